@@ -1,0 +1,52 @@
+"""Lease each Python task or shell command its own GPUs, on Dask distributed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from gpulease._clusters.local import LocalCluster as LocalCluster
+    from gpulease._clusters.queries import usage as usage
+    from gpulease._core.errors import CommandFailedError as CommandFailedError
+    from gpulease._core.errors import DriverError as DriverError
+    from gpulease._core.errors import GPULeaseError as GPULeaseError
+    from gpulease._core.errors import GPULeaseWarning as GPULeaseWarning
+    from gpulease._core.errors import MemoryLimitError as MemoryLimitError
+    from gpulease._core.errors import NoLeaseError as NoLeaseError
+    from gpulease._core.errors import TaskCrashedError as TaskCrashedError
+    from gpulease._core.errors import TaskTimeoutError as TaskTimeoutError
+    from gpulease._core.errors import UnsatisfiableRequestError as UnsatisfiableRequestError
+    from gpulease._runner.current import current_lease as current_lease
+    from gpulease._tasks.command import command as command
+    from gpulease._tasks.task import task as task
+
+# Imported on first use: task processes and `gpulease --help` must not pay for Dask.
+_HOMES = {
+    "CommandFailedError": "_core.errors",
+    "DriverError": "_core.errors",
+    "GPULeaseError": "_core.errors",
+    "GPULeaseWarning": "_core.errors",
+    "LocalCluster": "_clusters.local",
+    "MemoryLimitError": "_core.errors",
+    "NoLeaseError": "_core.errors",
+    "TaskCrashedError": "_core.errors",
+    "TaskTimeoutError": "_core.errors",
+    "UnsatisfiableRequestError": "_core.errors",
+    "command": "_tasks.command",
+    "current_lease": "_runner.current",
+    "task": "_tasks.task",
+    "usage": "_clusters.queries",
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gpulease' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"gpulease.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Running a file of commands, and the folder that records it."""

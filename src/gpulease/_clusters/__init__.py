@@ -1,0 +1,1 @@
+"""Ways to get a Dask cluster that has the plugins."""

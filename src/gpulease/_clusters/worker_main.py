@@ -1,0 +1,84 @@
+"""The process that a `Launcher` starts: a Dask nanny, which restarts its worker when that dies."""
+
+from __future__ import annotations
+
+import asyncio
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import socket
+import sys
+from contextlib import suppress
+from multiprocessing import forkserver
+
+from gpulease._clusters.launcher import Plan
+
+_PARENT_POLL = 1
+
+
+def main() -> None:
+    # The fork server imports what the worker needs while this process does the same for the nanny.
+    multiprocessing.set_forkserver_preload(["distributed", "gpulease._plugins.agent"])
+    forkserver.ensure_running()
+    import dask.config
+
+    from gpulease._plugins import internals
+
+    channel, parent = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
+    channel.set_inheritable(False)
+    try:
+        with channel.makefile("rb") as stream:
+            plan: Plan = pickle.load(stream)
+    except (EOFError, OSError):
+        return
+    dask.config.update(dask.config.config, plan.config)
+    dask.config.set(
+        {"distributed.worker.multiprocessing-method": "forkserver", "distributed.diagnostics.nvml": False}
+    )
+    internals.keep_forkserver_preload()
+    try:
+        asyncio.run(_serve(plan, channel, parent))
+    finally:
+        if os.getppid() != parent:
+            shutil.rmtree(plan.folder, ignore_errors=True)
+        _stop_helpers()
+
+
+async def _serve(plan: Plan, channel: socket.socket, parent: int) -> None:
+    from distributed import Nanny
+
+    loop, told_to_go = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, told_to_go.set)
+
+    def hung_up() -> None:
+        loop.remove_reader(channel)
+        told_to_go.set()
+
+    async def until_unwanted() -> None:
+        while os.getppid() == parent and not told_to_go.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(told_to_go.wait(), _PARENT_POLL)
+
+    async def run() -> None:
+        problem = ""
+        try:
+            await nanny
+        except Exception as error:
+            problem = str(error.__cause__ or error) or repr(error)
+        with suppress(OSError):
+            channel.sendall(pickle.dumps(problem))
+        if not problem:
+            await nanny.finished()
+
+    loop.add_reader(channel, hung_up)
+    nanny = Nanny(plan.scheduler, **plan.nanny_options)
+    await asyncio.wait([asyncio.create_task(each()) for each in (run, until_unwanted)], return_when=asyncio.FIRST_COMPLETED)
+    await nanny.close(timeout=plan.patience)
+
+
+def _stop_helpers() -> None:
+    """They would notice that we are gone, but only after our parent has been told that all is over."""
+    with suppress(AttributeError, OSError):
+        forkserver._forkserver._stop()  # type: ignore[attr-defined]

@@ -1,0 +1,105 @@
+"""The ledger's records: who offers what, who holds what, and who waits."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sortedcontainers import SortedList
+
+from gpulease._core.gpu import GPU, Condition, Offer
+from gpulease._core.request import Request
+
+NEVER = 2**62  # The deadline of a task with no timeout
+NOMINAL_MEMORY = 10**10  # Stands in for a size that the driver does not give, so that fractions work
+
+Order = tuple[float, ...]  # Lower runs first. The first number is the user's priority, negated.
+
+
+class Demand(NamedTuple):
+    """A request, with the restrictions that Dask's own arguments add."""
+
+    request: Request
+    workers: frozenset[str] = frozenset()
+    resources: tuple[tuple[str, int], ...] = ()
+
+
+class Ticket(NamedTuple):
+    """One waiting task. Orders are unique, so tickets compare by order alone."""
+
+    order: Order
+    key: Hashable
+    kind: str = ""  # Tasks of one kind run the same function
+    near: frozenset[str] = frozenset()  # The hosts that hold most of its inputs
+
+
+@dataclass(eq=False, slots=True)
+class Card:
+    """The bookings of one GPU, however many workers see it."""
+
+    capacity: int
+    booked: int = 0
+    lanes: set[Lane] = field(default_factory=set)
+    user: Node | None = None  # The worker that runs those lanes
+    fault: str = ""
+    warm: tuple[str, str] = ("", "")  # The worker and kind of its latest task
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """One worker's view of a card."""
+
+    gpu: GPU
+    card: Card
+    condition: Condition = field(default_factory=Condition)
+
+
+@dataclass(eq=False, slots=True)
+class Counter:
+    """Cores, RAM, slots or one of Dask's resources."""
+
+    total: int
+    used: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A worker."""
+
+    offer: Offer
+    seats: tuple[Seat, ...]
+    counters: dict[str, Counter]
+    neighbours: list[Node]  # All workers of its host, itself included
+    lanes: set[Lane] = field(default_factory=set)
+    exclusive: bool = False
+    paused: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Shape:
+    """The tasks that have the same demand. Only the first in the queue needs to be tried."""
+
+    demand: Demand
+    needs: tuple[tuple[str, int], ...]  # From the counters
+    queue: SortedList[Ticket] = field(default_factory=SortedList)
+    matches: dict[Node, tuple[Seat, ...] | None] = field(default_factory=dict)  # A cache
+    possible: bool = False  # Known to fit some worker, once it is free
+    passers: list[Order] = field(default_factory=list)  # The youngest tasks that went first, sorted
+    sites: dict[Node, None] = field(default_factory=dict)  # A reservation for each of its first tasks
+    lane_count: int = 0
+    hungry: dict[Lane, None] = field(default_factory=dict)  # Lanes that may take a task ahead of time
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """One booking. Its leases use it one after the other, and it ends with the last of them."""
+
+    id: int
+    shape: Shape
+    node: Node
+    seats: tuple[Seat, ...]
+    sizes: tuple[int, ...]  # What it books of each seat's card
+    since: int  # When its first lease is believed to have started
+    deadline: int = 0
+    leases: dict[int, Ticket] = field(default_factory=dict)

@@ -1,0 +1,59 @@
+"""Every error that gpulease raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpulease._core.lease import Usage
+
+
+class GPULeaseError(Exception):
+    """The base of gpulease's own errors. A task's own exception arrives as itself."""
+
+
+class InputError(GPULeaseError, ValueError):
+    """An option, setting or file cannot be used."""
+
+
+class DriverError(GPULeaseError):
+    """A GPU driver is installed but does not work."""
+
+
+class UnsatisfiableRequestError(GPULeaseError):
+    """More was asked for than there can ever be."""
+
+
+class NoLeaseError(GPULeaseError):
+    """GPU code was reached without a lease that covers it."""
+
+
+class TransferError(GPULeaseError):
+    """A function, argument, result or exception could not be pickled or unpickled."""
+
+
+class TaskTimeoutError(GPULeaseError, TimeoutError):
+    """The task ran past its `timeout` and was killed."""
+
+
+class TaskCrashedError(GPULeaseError):
+    """The task's process ended without giving a result."""
+
+
+class MemoryLimitError(GPULeaseError, MemoryError):
+    """The task used more RAM or GPU memory than it asked for, and was killed."""
+
+
+class CommandFailedError(GPULeaseError):
+    """A command exited with a status other than 0."""
+
+    def __init__(self, message: str, returncode: int = 1, stdout: str = "", stderr: str = "") -> None:
+        super().__init__(message)
+        self.returncode = returncode
+        self.stdout = stdout
+        self.stderr = stderr
+        self.usage: Usage | None = None
+
+
+class GPULeaseWarning(UserWarning):
+    """Something that a user would want to know, such as why a task waits."""

@@ -1,0 +1,365 @@
+"""The one record of who may use which GPU. Tell it what happened, then ask it to `decide`.
+
+Between calls of `decide`, no waiting task can start. So a decision looks only at what has changed: the
+workers that gained room, and the shapes whose first task is new. Times are milliseconds on any one clock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import count, islice
+from typing import NamedTuple
+
+from gpulease._core.book import NEVER, NOMINAL_MEMORY, Card, Counter, Demand, Lane, Node, Seat, Shape, Ticket
+from gpulease._core.gpu import GPU, Condition, Offer
+from gpulease._core.placement import (
+    NO_HOLDS,
+    Placement,
+    competes,
+    matching_seats,
+    needs_of,
+    outside_obstacle,
+    place,
+    reserve,
+)
+from gpulease._core.queue import Queue
+from gpulease._core.reasons import Explanation, explain
+from gpulease._core.request import WHOLE, Request
+from gpulease._core.reservations import count_pass, holds_against, reserve_where_due
+
+_MOST_CANDIDATES = 32  # Workers compared for one task
+_SHORT_MS = 200  # A task this short gets its successor sent ahead
+_ROUND_TRIP_MS = 25  # Shorter tasks get enough successors to bridge this...
+_LONGEST_LANE = 12  # ...up to this many
+_MOST_KINDS = 10_000
+
+
+class Grant(NamedTuple):
+    """Run this task on these GPUs, once the earlier leases of its lane have ended."""
+
+    key: Hashable
+    lease: int
+    lane: int
+    worker: str
+    gpus: tuple[GPU, ...]
+    fraction: int  # Of each GPU, in parts of WHOLE
+    gpu_memory: int  # The size of a share, if known
+
+
+class Recall(NamedTuple):
+    """Give this lease back, unless its task has started."""
+
+    lease: int
+    worker: str
+
+
+class Refusal(NamedTuple):
+    """These tasks can never run, and no longer wait."""
+
+    keys: tuple[Hashable, ...]
+    message: str
+
+
+Decision = Grant | Recall | Refusal
+
+
+class Ledger:
+    def __init__(self, *, most_passes: int = 8, workers_may_join: bool = False) -> None:
+        self.most_passes = most_passes
+        self.workers_may_join = workers_may_join
+        self.nodes: dict[str, Node] = {}
+        self.queue = Queue()
+        self.lanes: dict[int, Lane] = {}  # By lease
+        self._cards: dict[str, Card] = {}
+        self._hosts: dict[str, list[Node]] = {}
+        self._roomy: dict[Node, None] = {}  # Workers with a GPU that is not fully booked
+        self._changed: dict[Node, None] = {}
+        self._new: set[Shape] = set()
+        self._durations: dict[str, int] = {}
+        self._sent_ahead: dict[float, set[int]] = {}  # Leases, by priority
+        self._recalls: list[Decision] = []
+        self._ids = count(1)
+
+    # Events
+
+    def add_worker(self, offer: Offer) -> None:
+        self.remove_worker(offer.worker)
+        neighbours = self._hosts.setdefault(offer.host, [])
+        counters = {"cpus": Counter(offer.cpus), "memory": Counter(offer.memory)}
+        for other in neighbours:
+            if other.offer.allocation == offer.allocation:
+                counters = {name: other.counters[name] for name in counters}
+        counters["slots"] = Counter(offer.slots)
+        counters |= {f"resource {name}": Counter(total) for name, total in offer.resources.items()}
+        seats = tuple(
+            Seat(gpu, self._cards.setdefault(gpu.uuid, Card(gpu.memory or NOMINAL_MEMORY))) for gpu in offer.gpus
+        )
+        node = self.nodes[offer.worker] = Node(offer, seats, counters, neighbours)
+        neighbours.append(node)
+        self._touch(node)
+        self._new.update(shape for _, shape in self.queue.heads if not shape.possible or _pins_index(shape))
+
+    def remove_worker(self, worker: str) -> None:
+        """Forget a worker and its leases. Its host's lock keeps its GPUs until its processes are gone."""
+        node = self.nodes.pop(worker, None)
+        if node is None:
+            return
+        for lease in [lease for lane in node.lanes for lease in lane.leases]:
+            self.end(lease, 0)
+        node.neighbours.remove(node)
+        if not node.neighbours:
+            del self._hosts[node.offer.host]
+        self._roomy.pop(node, None)
+        self._changed.pop(node, None)
+        for shape in self.queue.shapes.values():
+            shape.sites.pop(node, None)
+        self._rematch([node])
+        for other in node.neighbours:
+            self._touch(other)
+
+    def set_paused(self, worker: str, paused: bool) -> None:
+        if node := self.nodes.get(worker):
+            node.paused = paused
+            self._touch(node)
+
+    def set_condition(self, worker: str, uuid: str, condition: Condition) -> None:
+        node = self.nodes[worker]
+        seat = next(seat for seat in node.seats if seat.gpu.uuid == uuid)
+        seat.condition = condition
+        if condition.fault and not seat.card.fault:
+            seat.card.fault = condition.fault
+            self._rematch(node.neighbours)
+        self._touch(node)
+
+    def submit(self, ticket: Ticket, demand: Demand) -> None:
+        shape = self.queue.add(ticket, demand)
+        if shape.queue[0] is ticket:
+            self._new.add(shape)
+        for priority, leases in self._sent_ahead.items():
+            if priority > ticket.order[0]:
+                overtaken = [lease for lease in leases if competes(shape, self.lanes[lease])]
+                self._recalls += (Recall(lease, self.lanes[lease].node.offer.worker) for lease in overtaken)
+                leases.difference_update(overtaken)
+
+    def withdraw(self, key: Hashable) -> None:
+        """Stop a task from waiting, if it does."""
+        if waiting := self.queue.tickets.get(key):
+            ticket, shape = waiting
+            if shape.sites and shape.queue.index(ticket) < len(shape.sites):
+                self._touch(shape.sites.popitem()[0])
+            self.queue.remove(key)
+
+    def end(self, lease: int, now: int, ran_ms: int | None = None) -> None:
+        """The lease's processes are idle or gone. `ran_ms` is None if its task never started."""
+        lane = self.lanes.pop(lease, None)
+        if lane is None:
+            return
+        ticket = lane.leases.pop(lease)
+        self._forget_ahead(lease, ticket)
+        if ran_ms is not None:
+            # Quick to believe that a kind is long, slow to believe that it is short.
+            self._durations[ticket.kind] = max(ran_ms, (self._durations.pop(ticket.kind, 0) + ran_ms) // 2)
+            if len(self._durations) > _MOST_KINDS:
+                del self._durations[next(iter(self._durations))]
+            lane.since = now
+            lane.shape.hungry[lane] = None
+        if not lane.leases:
+            self._close(lane)
+
+    # Decisions
+
+    def decide(self, now: int) -> list[Decision]:
+        decisions, self._recalls = self._recalls, []
+        for shape in list(self._new):
+            if shape.queue and (message := self._refusal(shape)):
+                keys = tuple(ticket.key for ticket in shape.queue)
+                for key in keys:
+                    self.withdraw(key)
+                decisions.append(Refusal(keys, message))
+        while self._changed or self._new:
+            self._start_what_fits(now, decisions)
+        self._send_ahead(now, decisions)
+        return decisions
+
+    def refusal(self, demand: Demand) -> str | None:
+        """Why a task with this demand would be refused, if it would."""
+        return self._refusal(Shape(demand, needs_of(demand)))
+
+    def explain(self, key: Hashable, now: int) -> Explanation:
+        """What stands in the way of a waiting task."""
+        ticket, shape = self.queue.tickets[key]
+        ahead = [other for other in self._ahead_of(ticket) if other is not shape]
+        request = shape.demand.request
+        return explain(shape, ((node, holds_against(request, ahead, node, now)) for node in self.nodes.values()))
+
+    def waits_only_its_turn(self, shape: Shape) -> bool:
+        """Whether these tasks would start if enough of our own ended."""
+        return any(reserve(shape, node, NO_HOLDS) for node in self.nodes.values())
+
+    def _refusal(self, shape: Shape) -> str | None:
+        request = shape.demand.request
+        matching = (node for node in self.nodes.values() if matching_seats(shape, node) is not None)
+        if _pins_index(shape):
+            hosts = sorted({node.offer.host for node in matching})
+            shape.possible = bool(hosts)
+            if len(hosts) > 1:
+                return (
+                    f"The task asks for {request.describe()}, but {len(hosts)} hosts have that index "
+                    f"({', '.join(hosts[:8])}). Add host=, or pin by UUID."
+                )
+        else:
+            shape.possible = shape.possible or any(matching)
+        if shape.possible or self.workers_may_join or not self.nodes:
+            return None
+        capacity = explain(shape, ((node, NO_HOLDS) for node in self.nodes.values())).describe()
+        return f"The task asks for {request.describe()}, which this cluster can never give:\n{capacity}"
+
+    def _start_what_fits(self, now: int, decisions: list[Decision]) -> None:
+        changed, self._changed = self._changed, {}
+        new, self._new = self._new, set()
+        heads = self.queue.heads
+        ahead: list[Shape] = []
+        while len(ahead) < len(heads):
+            ticket, shape = heads[len(ahead)]
+            nodes: Iterable[Node] = changed
+            if shape in new:
+                nodes = self._roomy if shape.demand.request.gpu_count else self.nodes.values()
+            placement = self._best_placement(shape, ticket, nodes, ahead, now) if nodes else None
+            if placement is None:
+                ahead.append(shape)
+                continue
+            lane = self._open(shape, placement, now)
+            count_pass(ahead, ticket, lane, self.most_passes)
+            decisions.append(self._grant(lane, ticket, now))
+            if self._changed:  # A reservation has ended, so start again from the first task.
+                self._changed |= changed
+                self._new = new
+                return
+
+    def _best_placement(
+        self, shape: Shape, ticket: Ticket, nodes: Iterable[Node], ahead: list[Shape], now: int
+    ) -> Placement | None:
+        if ticket.near:
+            near = (node for host in ticket.near for node in self._hosts.get(host, ()))
+            nodes = dict.fromkeys([*near, *nodes])
+        options: Iterator[Placement] = filter(None, (place(shape, ticket, node, NO_HOLDS) for node in nodes))
+        while batch := list(islice(options, _MOST_CANDIDATES)):
+            if ahead:
+                request = shape.demand.request
+                reserve_where_due(ahead, ticket, [option.node for option in batch], self.most_passes)
+                holds = ((option.node, holds_against(request, ahead, option.node, now)) for option in batch)
+                batch = list(filter(None, (place(shape, ticket, node, held) for node, held in holds)))
+            if batch:
+                return min(batch, key=lambda placement: placement.cost)
+        return None
+
+    def _send_ahead(self, now: int, decisions: list[Decision]) -> None:
+        """Put the next task on the worker while a short one runs, so that no GPU waits for the network."""
+        for shape in [shape for _, shape in self.queue.heads if shape.hungry]:
+            while shape.queue and shape.hungry:
+                lane = next(iter(shape.hungry))
+                del shape.hungry[lane]
+                ticket = shape.queue[0]
+                if self._may_follow(lane, ticket, now):
+                    grant = self._grant(lane, ticket, now)
+                    self._sent_ahead.setdefault(ticket.order[0], set()).add(grant.lease)
+                    decisions.append(grant)
+        while self._changed:
+            self._start_what_fits(now, decisions)
+
+    def _may_follow(self, lane: Lane, ticket: Ticket, now: int) -> bool:
+        work = sum(self._durations.get(earlier.kind, NEVER) for earlier in lane.leases.values())
+        request = lane.shape.demand.request
+        return (
+            work <= (_SHORT_MS if len(lane.leases) == 1 else _ROUND_TRIP_MS)
+            and len(lane.leases) < _LONGEST_LANE
+            and now - lane.since <= _SHORT_MS
+            and not lane.node.paused
+            and not request.exclusive
+            and (not ticket.near or lane.node.offer.host in ticket.near)
+            and not any(seat.card.fault or outside_obstacle(request, seat) for seat in lane.seats)
+            and not any(seat.condition.outside_work for seat in lane.seats)
+            and not any(competes(shape, lane) for shape in self._ahead_of(ticket))
+        )
+
+    # Bookkeeping
+
+    def _ahead_of(self, ticket: Ticket) -> list[Shape]:
+        return [shape for _, shape in self.queue.heads[: self.queue.position(ticket)]]
+
+    def _open(self, shape: Shape, placement: Placement, now: int) -> Lane:
+        node = placement.node
+        lane = Lane(next(self._ids), shape, node, placement.seats, placement.sizes, since=now)
+        for seat, size in zip(lane.seats, lane.sizes, strict=True):
+            seat.card.booked += size
+            seat.card.lanes.add(lane)
+            seat.card.user = node
+        for name, amount in shape.needs:
+            node.counters[name].used += amount
+        node.lanes.add(lane)
+        node.exclusive = shape.demand.request.exclusive
+        shape.lane_count += 1
+        if all(seat.card.booked == seat.card.capacity for seat in node.seats):
+            self._roomy.pop(node, None)
+        return lane
+
+    def _close(self, lane: Lane) -> None:
+        node, shape = lane.node, lane.shape
+        for seat, size in zip(lane.seats, lane.sizes, strict=True):
+            seat.card.booked -= size
+            seat.card.lanes.remove(lane)
+        for name, amount in shape.needs:
+            node.counters[name].used -= amount
+        node.lanes.remove(lane)
+        node.exclusive = False
+        shape.lane_count -= 1
+        shape.hungry.pop(lane, None)
+        self.queue.drop_if_unused(shape)
+        self._touch(node)
+
+    def _grant(self, lane: Lane, ticket: Ticket, now: int) -> Grant:
+        shape, worker = lane.shape, lane.node.offer.worker
+        request = shape.demand.request
+        if lane.node in shape.sites:
+            del shape.sites[lane.node]
+            self._touch(lane.node)
+        elif shape.sites:
+            self._touch(shape.sites.popitem()[0])
+        self.queue.remove(ticket.key)
+        lease = next(self._ids)
+        self.lanes[lease] = lane
+        lane.leases[lease] = ticket
+        lane.deadline = max(lane.deadline, now) + request.timeout_ms if request.timeout_ms else NEVER
+        shape.hungry[lane] = None
+        for seat in lane.seats:
+            seat.card.warm = worker, ticket.kind
+        fraction, size = WHOLE, 0
+        if request.is_share and not lane.seats[0].gpu.exclusive_process:
+            seat = lane.seats[0]
+            fraction = max(request.fraction, lane.sizes[0] * WHOLE // seat.card.capacity, 1)
+            size = lane.sizes[0] if seat.gpu.memory else 0
+        return Grant(ticket.key, lease, lane.id, worker, tuple(seat.gpu for seat in lane.seats), fraction, size)
+
+    def _forget_ahead(self, lease: int, ticket: Ticket) -> None:
+        if (leases := self._sent_ahead.get(ticket.order[0])) is not None:
+            leases.discard(lease)
+            if not leases:
+                del self._sent_ahead[ticket.order[0]]
+
+    def _touch(self, node: Node) -> None:
+        """Something on this worker's host may now fit that did not before."""
+        for other in node.neighbours:
+            self._changed[other] = self._roomy[other] = None
+
+    def _rematch(self, nodes: list[Node]) -> None:
+        """These workers have gone, or have lost a GPU."""
+        for shape in self.queue.shapes.values():
+            shape.possible = False
+            for node in nodes:
+                shape.matches.pop(node, None)
+        self._new.update(shape for _, shape in self.queue.heads)
+
+
+def _pins_index(shape: Shape) -> bool:
+    request = shape.demand.request
+    return not request.host and any(isinstance(name, int) for name in request.pin)

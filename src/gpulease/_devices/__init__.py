@@ -1,0 +1,1 @@
+"""Finding GPUs, reading their state, and showing or hiding them."""

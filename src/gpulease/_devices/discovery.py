@@ -1,0 +1,101 @@
+"""The pool of GPUs: everything that the sources find, narrowed by what the user asked for."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from gpulease._core.errors import DriverError, InputError, UnsatisfiableRequestError
+from gpulease._core.gpu import GPU
+from gpulease._core.request import parse_count, parse_gpu_list
+from gpulease._core.settings import Settings
+from gpulease._core.units import plural
+from gpulease._devices import amd, nvidia, simulated
+from gpulease._devices.inventory import Inventory, LeftOut, Probe
+
+
+def discover(
+    settings: Settings,
+    gpus: object = None,
+    devices: object = None,
+    simulate: object = None,
+    *,
+    environ: Mapping[str, str] = os.environ,
+    simulated_pool: str = "",
+) -> Inventory:
+    if isinstance(gpus, list | tuple):
+        raise InputError(f"gpus={gpus!r}: gpus is a count. To choose GPUs, use devices={list(gpus)!r}.")
+    if isinstance(devices, int):
+        raise InputError(f"devices={devices!r}: devices is a list. Use devices=[{devices}] or gpus={devices}.")
+    count = None if gpus is None else parse_count(gpus, "gpus")
+    names = None if devices is None else parse_gpu_list(devices, "devices")
+    host = socket.gethostname()
+    if simulate is not None:
+        found = simulated.simulate(simulate, host, simulated_pool)
+    else:
+        try:
+            found = _find_real(environ, host, Path(settings.system_root))
+        except DriverError:
+            if count != 0:
+                raise
+            found = Inventory(note="gpus=0 leaves out every GPU.")
+    if names is not None:
+        chosen = [_named(found, name) for name in names]
+        if len(set(chosen)) < len(chosen):
+            raise InputError(f"devices={list(names)!r} names a GPU twice. Name each once.")
+        found = _narrowed(found, chosen, f"devices={list(names)!r}")
+    if count is not None:
+        if count > len(found.gpus):
+            raise UnsatisfiableRequestError(f"{plural(count, 'GPU')} asked for, but {_what_there_is(found)}")
+        found = _narrowed(found, list(found.gpus[:count]), f"gpus={count}")
+    return found
+
+
+def open_probes(inventory: Inventory, settings: Settings) -> list[Probe]:
+    probes: list[Probe] = []
+    if gpus := [gpu for gpu in inventory.gpus if gpu.vendor == "nvidia"]:
+        probes.append(nvidia.NvidiaProbe(gpus))
+    if gpus := [gpu for gpu in inventory.gpus if gpu.vendor == "amd"]:
+        probes.append(amd.AmdProbe(gpus, Path(settings.system_root)))
+    return probes
+
+
+def _find_real(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
+    first = nvidia.find(environ, host, root)
+    indices = [gpu.index for gpu in first.gpus] + [entry.index for entry in first.left_out]
+    second = amd.find(environ, host, root, first_index=max(indices, default=-1) + 1)
+    notes = [source.note for source in (first, second) if source.vendors or not second.vendors]
+    return Inventory(
+        first.gpus + second.gpus,
+        first.left_out + second.left_out,
+        {**first.mask_entries, **second.mask_entries},
+        {**first.distances, **second.distances},
+        first.vendors | second.vendors,
+        " ".join(filter(None, notes)),
+    )
+
+
+def _named(found: Inventory, name: int | str) -> GPU:
+    matches = [gpu for gpu in found.gpus if gpu.is_named(name)]
+    if not matches:
+        raise UnsatisfiableRequestError(f"GPU {name} asked for, but {_what_there_is(found)}")
+    if len(matches) > 1:
+        raise InputError(f"{name!r} is the start of {len(matches)} UUIDs. Give more of it.")
+    return matches[0]
+
+
+def _what_there_is(found: Inventory) -> str:
+    if not found.gpus:
+        return f"this process may use none. {found.note}".strip()
+    indices = ", ".join(str(gpu.index) for gpu in found.gpus)
+    return f"this process may use only {plural(len(found.gpus), 'GPU')} (index {indices}). {found.note}".strip()
+
+
+def _narrowed(found: Inventory, chosen: list[GPU], option: str) -> Inventory:
+    dropped = [LeftOut(gpu.index, gpu.model, f"left out by {option}") for gpu in found.gpus if gpu not in chosen]
+    note = f"{found.note} {option} leaves out {'the others' if chosen else 'every GPU'}.".strip()
+    left_out = tuple(sorted([*found.left_out, *dropped]))
+    return replace(found, gpus=tuple(chosen), left_out=left_out, note=note if dropped else found.note)

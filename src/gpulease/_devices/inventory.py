@@ -1,0 +1,39 @@
+"""What a source of GPUs reports: once about what exists, and again and again about its state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from gpulease._core.gpu import GPU
+
+
+class LeftOut(NamedTuple):
+    index: int
+    model: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Inventory:
+    gpus: tuple[GPU, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
+    mask_entries: Mapping[str, str] = field(default_factory=dict)  # By UUID: how its vendor's mask names it
+    distances: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    vendors: frozenset[str] = frozenset()  # Of all GPUs on the host, those left out too
+    note: str = ""  # Why there are no GPUs, or no more
+
+
+class Reading(NamedTuple):
+    """A GPU's state. None stands for a figure that the driver does not give."""
+
+    used: int | None = None
+    utilisation: int | None = None
+    processes: Mapping[int, int | None] | None = None  # Memory, by process id
+    fault: str = ""
+
+
+class Probe(Protocol):
+    def read(self) -> dict[str, Reading]:
+        """The state of each GPU, by UUID."""

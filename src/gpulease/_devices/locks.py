@@ -1,0 +1,85 @@
+"""Locks that keep all gpulease workers of one host, whoever runs them, off each other's GPUs.
+
+They are byte-range locks on a file that every user may write to. The kernel drops them when the last
+process that holds the descriptor is gone, so none goes stale, and the default file, /dev/full, is on
+every Linux host and is shared even by jobs that have a private /tmp.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import struct
+from functools import lru_cache
+
+from gpulease._core.errors import InputError
+
+_FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
+
+
+@lru_cache(maxsize=8192)
+def _offset(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+
+
+class HostLocks:
+    """Per GPU: a claim, held while a task has it; and a mark, held while idle processes may have it open."""
+
+    def __init__(self, path: str, cluster: str) -> None:
+        try:
+            self.fd = os.open(path, os.O_RDWR)
+        except OSError as error:
+            raise InputError(
+                f"Cannot open the lock file {path}: {error.strerror}. "
+                "Set gpulease.lock-file to an existing file that all users of this host may write to."
+            ) from None
+        self._cluster = cluster
+        self._claims: set[str] = set()
+
+    def is_ours(self, uuid: str) -> bool:
+        return uuid in self._claims
+
+    def claim(self, uuid: str) -> bool:
+        if uuid in self._claims:
+            return True
+        # The cluster's tag comes first and goes last, so that our own workers never take us for strangers.
+        self._set(f"{uuid} {self._cluster}", fcntl.F_RDLCK)
+        if self._set(uuid, fcntl.F_WRLCK):
+            self._set(f"{uuid} warm", fcntl.F_RDLCK)
+            self._claims.add(uuid)
+            return True
+        self._set(f"{uuid} {self._cluster}", fcntl.F_UNLCK)
+        return False
+
+    def release(self, uuid: str) -> None:
+        """Give up the claim, but keep the mark."""
+        self._claims.discard(uuid)
+        self._set(uuid, fcntl.F_UNLCK)
+        self._set(f"{uuid} {self._cluster}", fcntl.F_UNLCK)
+
+    def unmark(self, uuid: str) -> None:
+        self._set(f"{uuid} warm", fcntl.F_UNLCK)
+
+    def claimed_by_another(self, uuid: str) -> bool:
+        return self._held_by_another(uuid)
+
+    def claimed_by_another_run(self, uuid: str) -> bool:
+        return self._held_by_another(uuid) and not self._held_by_another(f"{uuid} {self._cluster}")
+
+    def marked_by_another(self, uuid: str) -> bool:
+        return self._held_by_another(f"{uuid} warm")
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def _set(self, name: str, kind: int) -> bool:
+        try:
+            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, _offset(name), 1, 0))
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def _held_by_another(self, name: str) -> bool:
+        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _offset(name), 1, 0)
+        return bool(_FLOCK.unpack(fcntl.fcntl(self.fd, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK)

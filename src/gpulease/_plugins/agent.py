@@ -1,0 +1,165 @@
+"""The worker plugin: it offers the worker's GPUs, and runs leased tasks in processes of their own."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dask.system import CPU_COUNT
+from dask.typing import Key
+from dask.utils import key_split
+from distributed import Reschedule, Worker, WorkerPlugin
+from distributed.system import MEMORY_LIMIT
+
+from gpulease._core.gpu import Condition, Offer
+from gpulease._core.lease import Lease
+from gpulease._core.request import WHOLE, Request
+from gpulease._core.settings import Settings
+from gpulease._devices.inventory import Inventory
+from gpulease._plugins import internals, messages, transfer
+from gpulease._runner.attempt import Attempt, Outcome, Stop
+from gpulease._runner.supervisor import Supervisor
+from gpulease._tasks import guard
+
+_EXCLUSIVE_POLL = 0.02
+
+
+def make_offer(inventory: Inventory, threads: int) -> Offer:
+    return Offer(
+        worker="",
+        host=socket.gethostname(),
+        gpus=inventory.gpus,
+        distances=inventory.distances,
+        cpus=CPU_COUNT,
+        memory=MEMORY_LIMIT,
+        allocation=f"{os.environ.get('SLURM_JOB_ID', '')} {sorted(os.sched_getaffinity(0))}",
+        slots=threads,
+        note=inventory.note,
+    )
+
+
+@dataclass
+class _Held:
+    key: Key
+    attempt: Attempt
+    may_grow: bool
+    taken: bool = False  # Dask has asked us to run it
+
+
+class Agent(WorkerPlugin):
+    name = messages.PLUGIN_NAME
+
+    def __init__(self, inventory: Inventory, settings: Settings, environ: Mapping[str, str]) -> None:
+        """`environ` is what tasks get: the user's own, without the worker's mask and thread limits."""
+        self._inventory, self._settings, self._environ = inventory, settings, environ
+
+    async def setup(self, worker: Worker) -> None:  # type: ignore[override]
+        self._worker = worker
+        self._gpus = {gpu.uuid: gpu for gpu in self._inventory.gpus}
+        self._leases: dict[int, _Held] = {}
+        self._granted: dict[Key, _Held] = {}  # Not yet taken
+        self._exclusive: set[int] = set()
+        self.supervisor = Supervisor(
+            self._inventory, self._settings, self._environ, worker.scheduler.address, self._report_condition
+        )
+        worker.stream_handlers |= {
+            messages.GRANT: self._grant,
+            messages.REVOKE: self._revoke,
+            messages.RECALL: self._recall,
+        }
+        internals.take_over_leased_tasks(worker, self._run, lambda: not self._exclusive)
+        guard.agents.add(self)
+        self._joined = False
+        await self.supervisor.start()
+        # With no pause between them, so that nothing is granted on a GPU that outsiders already use.
+        self._send(op=messages.JOIN, offer=pickle.dumps(make_offer(self._inventory, worker.state.nthreads)))
+        self._joined = True
+        for uuid, condition in self.supervisor.monitor.conditions.items():
+            self._report_condition(uuid, condition)
+
+    async def teardown(self, worker: Worker) -> None:  # type: ignore[override]
+        if self in guard.agents:
+            guard.agents.remove(self)
+            await self.supervisor.close()
+
+    def _send(self, **message: Any) -> None:
+        internals.send_to_scheduler(self._worker, message)
+
+    def _report_condition(self, uuid: str, condition: Condition) -> None:
+        if self._joined:
+            self._send(op=messages.CONDITION, uuid=uuid, condition=tuple(condition))
+
+    def _grant(
+        self,
+        key: Key,
+        lease: int,
+        lane: int,
+        gpus: Sequence[str],
+        fraction: int,
+        gpu_memory: int,
+        request: tuple[Any, ...],
+        kind: str,
+        may_grow: bool,
+    ) -> None:
+        granted = Lease(lease, tuple(self._gpus[uuid] for uuid in gpus), fraction / WHOLE, gpu_memory or None)
+        attempt = Attempt(granted, lane, Request(*request), kind, f"The task {key_split(key)}")
+        self._leases[lease] = self._granted[key] = _Held(key, attempt, may_grow)
+        if attempt.request.exclusive:
+            self._exclusive.add(lease)
+
+    def _revoke(self, lease: int) -> None:
+        if held := self._leases.get(lease):
+            if held.taken:
+                self.supervisor.stop(held.attempt, Stop.ELSEWHERE)
+            else:
+                del self._granted[held.key]
+                self._end(held, Outcome())
+
+    def _recall(self, lease: int) -> None:
+        if held := self._leases.get(lease):
+            self.supervisor.recall(held.attempt)
+
+    def _end(self, held: _Held, outcome: Outcome) -> None:
+        lease = held.attempt.lease.id
+        del self._leases[lease]
+        usage = tuple(outcome.usage) if outcome.usage else None
+        self._send(op=messages.ENDED, lease=lease, usage=usage, grow=outcome.out_of_memory and held.may_grow)
+        if lease in self._exclusive:
+            self._exclusive.remove(lease)
+            internals.resume_threads(self._worker)
+
+    async def _run(
+        self, key: Key, node: internals.GraphNode, inputs: dict[Key, object], input_bytes: int
+    ) -> internals.Finished:
+        # A task that is cancelled and submitted again gets a new lease while Dask still awaits the old call.
+        while held := self._granted.pop(key, None):
+            held.taken = True
+            outcome = Outcome()
+            try:
+                outcome = await self._attempt(held.attempt, await transfer.pack(node, inputs, input_bytes))
+            finally:
+                self._end(held, outcome)
+            stopped = time.time()
+            await asyncio.sleep(0)  # Let the lane's next task start first.
+            if key in self._granted:
+                continue
+            if outcome.out_of_memory and held.may_grow:
+                break
+            if outcome.error:
+                raise internals.TaskFailed(outcome.error)
+            if outcome.reply and outcome.usage:
+                return internals.Finished(await transfer.unpack(outcome), stopped - outcome.usage.wall_time, stopped)
+        raise Reschedule  # This costs the task no retry.
+
+    async def _attempt(self, attempt: Attempt, packed: transfer.Packed) -> Outcome:
+        if packed.is_command:
+            attempt.is_command, attempt.name = True, "The command"
+        while attempt.request.exclusive and not attempt.stop and internals.ordinary_tasks_running(self._worker):
+            await asyncio.sleep(_EXCLUSIVE_POLL)
+        return await self.supervisor.run(attempt, packed.function, packed.arguments)

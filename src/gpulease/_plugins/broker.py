@@ -1,0 +1,261 @@
+"""The scheduler plugin: it holds tasks that need a lease until the ledger grants one."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+import time
+from dataclasses import replace
+from itertools import count
+from typing import Any, cast
+
+from dask.typing import Key
+from distributed import Scheduler, SchedulerPlugin
+from tornado.ioloop import PeriodicCallback
+
+from gpulease._core.book import Demand, Ticket
+from gpulease._core.errors import GPULeaseWarning, UnsatisfiableRequestError
+from gpulease._core.gpu import Condition, Offer
+from gpulease._core.growth import grown
+from gpulease._core.lease import Usage
+from gpulease._core.ledger import Grant, Ledger, Recall, Refusal
+from gpulease._core.request import WHOLE
+from gpulease._core.settings import Settings
+from gpulease._plugins import internals, messages
+from gpulease._plugins.jobs import Job, JobReader, in_parts
+from gpulease._plugins.notices import Notices
+
+_NOTICE_INTERVAL_MS = 500
+_NEAR_BYTES = 10**6  # Smaller inputs are not worth a choice of host
+_MOST_LEARNED = 10_000
+_NOWHERE: frozenset[str] = frozenset()
+
+
+def _now() -> int:
+    return int(time.monotonic() * 1000)
+
+
+class Broker(SchedulerPlugin):
+    name = messages.PLUGIN_NAME
+    idempotent = True
+
+    def __init__(self, settings: Settings, *, workers_may_join: bool) -> None:
+        self._settings, self._workers_may_join = settings, workers_may_join
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.ledger = Ledger(most_passes=self._settings.max_passes, workers_may_join=self._workers_may_join)
+        self.jobs: dict[Key, Job] = {}
+        self._grants: dict[int, tuple[Grant, Job]] = {}  # Until the agent says that the lease has ended
+        self._doomed: list[Key] = []
+        self._learned: dict[tuple[str, Demand], Demand] = {}  # What worked after running out of memory
+        self._notices = Notices(self.ledger, int(self._settings.warn_after * 1000))
+        self._serial = count()
+        self._loop = asyncio.get_running_loop()
+        self._will_decide = False
+        scheduler.stream_handlers |= {
+            messages.JOIN: self._join,
+            messages.CONDITION: self._condition,
+            messages.ENDED: self._ended,
+        }
+        scheduler.handlers["gpulease_usage"] = self._usage
+        internals.exempt_from_no_workers_timeout(scheduler, self._can_run_one_day)
+        self._timer = PeriodicCallback(self._send_notices, _NOTICE_INTERVAL_MS)
+        self._timer.start()
+
+    async def close(self) -> None:
+        self._timer.stop()
+
+    # What Dask tells us
+
+    def update_graph(self, scheduler: Scheduler, *, client: str, tasks: list[Key], **kwargs: Any) -> None:  # type: ignore[override]
+        reader, age = JobReader(scheduler, client), next(self._serial)
+        for key in tasks:
+            ts = scheduler.tasks[key]
+            if ts.state == "released" and key not in self.jobs and (job := reader.read(ts)):
+                assert ts.priority
+                job.order = (ts.priority[0], age, ts.priority[-1], next(self._serial))
+                self.jobs[key] = job
+                internals.hold(ts)
+
+    def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        job = self.jobs.get(key)
+        if job is None:
+            return
+        if start == "no-worker":
+            self.ledger.withdraw(key)
+            self._decide_soon()
+        elif start == "processing":
+            internals.hold(self.scheduler.tasks[key])
+            self._revoke(job)
+        if finish == "no-worker":
+            self._enqueue(key, job)
+        elif finish == "memory" and job.demand is not job.asked:
+            self._learn(job)
+        elif finish == "forgotten":
+            del self.jobs[key]
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:  # type: ignore[override]
+        self.ledger.remove_worker(worker)
+        self._grants = {lease: held for lease, held in self._grants.items() if held[0].worker != worker}
+        self._decide_soon()
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic in self.ledger.nodes and isinstance(msg, dict) and msg.get("action") == "worker-status-change":
+            self.ledger.set_paused(topic, msg["status"] != "running")
+            self._decide_soon()
+
+    def restart(self, scheduler: Scheduler) -> None:
+        for key, job in self.jobs.items():
+            self.ledger.withdraw(key)
+            self._revoke(job)
+        self.jobs.clear()
+
+    # What agents and clients tell us
+
+    def _join(self, worker: str, offer: bytes) -> None:
+        if ws := self.scheduler.workers.get(worker):
+            made: Offer = pickle.loads(offer)
+            aliases = frozenset({worker, str(ws.name), ws.host, made.host})
+            self.ledger.add_worker(replace(made, worker=worker, aliases=aliases, resources=in_parts(ws.resources)))
+            self.ledger.set_paused(worker, not internals.is_running(self.scheduler, worker))
+            self._decide_soon()
+
+    def _condition(self, worker: str, uuid: str, condition: tuple[Any, ...]) -> None:
+        if not (node := self.ledger.nodes.get(worker)):
+            return
+        seat, new = next(seat for seat in node.seats if seat.gpu.uuid == uuid), Condition(*condition)
+        where = f"{seat.gpu.describe()} on {seat.gpu.host}"
+        if new.fault and not seat.card.fault:
+            self._warn_everyone(f"{where} is quarantined: {new.fault}. Its tasks will run elsewhere.")
+        if new.stuck and not seat.condition.stuck:
+            self._warn_everyone(f"{where} is out of service: {new.stuck}.")
+        self.ledger.set_condition(worker, uuid, new)
+        self._decide_soon()
+
+    def _ended(self, worker: str, lease: int, usage: tuple[Any, ...] | None, grow: bool) -> None:
+        if lease not in self._grants:
+            return
+        grant, job = self._grants.pop(lease)
+        used = Usage(*usage) if usage else None
+        if job.grant is grant:
+            job.grant, job.usage = None, used or job.usage
+            if grow and (larger := grown(job.demand, grant, self.ledger.nodes.values())):
+                job.demand = job.demand._replace(request=larger)
+        self.ledger.end(lease, _now(), round(used.wall_time * 1000) + 1 if used else None)
+        self._decide_soon()
+
+    def _usage(self, key: Key) -> tuple[Any, ...] | None:
+        job = self.jobs.get(key)
+        return tuple(job.usage) if job and job.usage else None
+
+    # Acting on it
+
+    def _enqueue(self, key: Key, job: Job) -> None:
+        if job.error:
+            self._doomed.append(key)
+        else:
+            if job.demand is job.asked and self._learned:
+                job.demand = self._learned.get((job.kind, job.asked), job.asked)
+            self.ledger.submit(Ticket(job.order, key, job.kind, self._hosts_near(key)), job.demand)
+            self._notices.waiting(job.demand, job.client)
+        self._decide_soon()
+
+    def _hosts_near(self, key: Key) -> frozenset[str]:
+        held: dict[str, int] = {}
+        for dependency in self.scheduler.tasks[key].dependencies:
+            nodes = filter(None, (self.ledger.nodes.get(ws.address) for ws in dependency.who_has or ()))
+            for host in {node.offer.host for node in nodes}:
+                held[host] = held.get(host, 0) + dependency.get_nbytes()
+        most = max(held.values(), default=0)
+        return frozenset(host for host, size in held.items() if size == most) if most >= _NEAR_BYTES else _NOWHERE
+
+    def _learn(self, job: Job) -> None:
+        """Let the function's other calls start from the size that worked."""
+        if self._learned.get((job.kind, job.asked)) == job.demand:
+            return
+        self._learned[job.kind, job.asked] = job.demand
+        if len(self._learned) > _MOST_LEARNED:
+            del self._learned[next(iter(self._learned))]
+        shape = self.ledger.queue.shapes.get(job.asked)
+        for ticket in [ticket for ticket in (shape.queue if shape else ()) if ticket.kind == job.kind]:
+            key = cast(Key, ticket.key)
+            self.ledger.withdraw(key)
+            self._enqueue(key, self.jobs[key])
+
+    def _revoke(self, job: Job) -> None:
+        """Dask has let go of the task, but its GPUs stay booked until the agent has ended it."""
+        if grant := job.grant:
+            job.grant = None
+            internals.send_to_worker(self.scheduler, grant.worker, {"op": messages.REVOKE, "lease": grant.lease})
+
+    def _decide_soon(self) -> None:
+        # Never at once: Dask may be in the middle of a transition, and more events may follow.
+        if not self._will_decide:
+            self._will_decide = True
+            self._loop.call_soon(self._decide)
+
+    def _decide(self) -> None:
+        self._will_decide = False
+        while self._doomed:
+            key = self._doomed.pop()
+            if (job := self.jobs.get(key)) and job.error:
+                self._fail(key, job.error)
+        for decision in self.ledger.decide(_now()):
+            match decision:
+                case Grant():
+                    self._dispatch(decision)
+                case Recall(lease, worker):
+                    internals.send_to_worker(self.scheduler, worker, {"op": messages.RECALL, "lease": lease})
+                case Refusal(keys, message):
+                    for refused in keys:
+                        self._fail(cast(Key, refused), UnsatisfiableRequestError(message))
+
+    def _held(self, key: Key) -> internals.TaskState | None:
+        ts = self.scheduler.tasks.get(key)
+        return ts if ts and ts.state == "no-worker" else None
+
+    def _fail(self, key: Key, error: Exception) -> None:
+        if ts := self._held(key):
+            internals.fail(self.scheduler, ts, error)
+
+    def _dispatch(self, grant: Grant) -> None:
+        key = cast(Key, grant.key)
+        ts = self._held(key)  # An earlier decision of the same round may have released it.
+        if not ts or not internals.is_running(self.scheduler, grant.worker):
+            self.ledger.end(grant.lease, _now())
+            self._decide_soon()
+            if ts:
+                self.ledger.set_paused(grant.worker, True)
+                self._enqueue(key, self.jobs[key])
+            return
+        job = self.jobs[key]
+        job.grant, self._grants[grant.lease] = grant, (grant, job)
+        request = job.demand.request
+        message = {
+            "op": messages.GRANT,
+            "key": key,
+            "lease": grant.lease,
+            "lane": grant.lane,
+            "gpus": [gpu.uuid for gpu in grant.gpus],
+            "fraction": grant.fraction,
+            "gpu_memory": grant.gpu_memory,
+            "request": tuple(request),
+            "kind": job.kind,
+            "may_grow": request.grow_on_oom and bool(grown(job.demand, grant, self.ledger.nodes.values())),
+        }
+        internals.send_to_worker(self.scheduler, grant.worker, message)
+        internals.dispatch(self.scheduler, ts, grant.worker, {n: a / WHOLE for n, a in job.demand.resources})
+
+    def _can_run_one_day(self, key: Key) -> bool:
+        waiting = self.ledger.queue.tickets.get(key)
+        return bool(waiting and waiting[1].possible)
+
+    def _send_notices(self) -> None:
+        for client, message in self._notices.due(_now()):
+            internals.warn_client(self.scheduler, client, message, GPULeaseWarning)
+
+    def _warn_everyone(self, message: str) -> None:
+        self.scheduler.log_event(messages.PLUGIN_NAME, message)
+        for client in list(self.scheduler.client_comms):
+            internals.warn_client(self.scheduler, client, message, GPULeaseWarning)

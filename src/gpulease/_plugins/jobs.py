@@ -1,0 +1,92 @@
+"""Reading what a Dask task asks of gpulease."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+
+from distributed import Scheduler
+
+from gpulease._core.book import Demand, Order
+from gpulease._core.errors import GPULeaseError, InputError
+from gpulease._core.lease import Usage
+from gpulease._core.ledger import Grant
+from gpulease._core.request import WHOLE, Request, merge_requests, parse_request
+from gpulease._plugins import internals
+from gpulease._plugins.finder import Finder
+from gpulease._tasks.task import live_tasks
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A Dask task that needs a lease."""
+
+    asked: Demand
+    demand: Demand  # Larger than `asked` after running out of memory
+    kind: str
+    client: str
+    order: Order = ()
+    error: GPULeaseError | None = None  # What it fails with instead of running
+    grant: Grant | None = None
+    usage: Usage | None = None
+
+
+def is_gpu_resource(name: object) -> bool:
+    return isinstance(name, str) and name.lower() in ("gpu", "gpus")
+
+
+def in_parts(resources: Mapping[str, float]) -> dict[str, int]:
+    """Dask's other resources, in the ledger's integers."""
+    return {name: round(amount * WHOLE) for name, amount in resources.items() if not is_gpu_resource(name)}
+
+
+class JobReader:
+    """Reads the tasks of one graph."""
+
+    def __init__(self, scheduler: Scheduler, client: str) -> None:
+        self._scheduler, self._client = scheduler, client
+        self._finder = Finder() if live_tasks else None
+        self._kinds: dict[object, str] = {}
+
+    def read(self, ts: internals.TaskState) -> Job | None:
+        found = self._finder.find(ts.run_spec) if self._finder and not isinstance(ts.run_spec, internals.DataNode) else ()
+        if not found and not any(map(is_gpu_resource, ts.resource_restrictions or ())):
+            return None
+        workers, resources = internals.restrictions_of(self._scheduler, ts)
+        amounts = [amount for name, amount in resources.items() if is_gpu_resource(name) and amount != 0]
+        if not found and not (amounts and isinstance(ts.run_spec, internals.DaskTask)):
+            internals.set_resources(ts, {n: amount for n, amount in resources.items() if not is_gpu_resource(n)})
+            return None
+        request, error = Request(), None
+        try:
+            if ts.actor:
+                raise InputError("An actor cannot have a lease. Keep the state in a global of a task's module.")
+            requests = [task._request for task in found] + [parse_request({"gpus": n}) for n in amounts]
+            request = reduce(merge_requests, requests)
+        except GPULeaseError as problem:
+            error = problem
+        demand = _shared(Demand(request, workers, tuple(sorted(in_parts(resources).items()))))
+        for task in found:
+            if task not in self._kinds:
+                self._kinds[task] = task._kind()
+        kind = "+".join(self._kinds[task] for task in found) or _kind_of(ts.run_spec)
+        return Job(demand, demand, kind, self._client, error=error)
+
+
+@lru_cache(maxsize=1024)
+def _shared(demand: Demand) -> Demand:
+    """One object for equal demands, of which there may be millions."""
+    return demand
+
+
+def _kind_of(node: object) -> str:
+    """For a function that is not wrapped in `task`."""
+    function = node
+    while hasattr(function, "func"):
+        function = function.func
+    code = getattr(function, "__code__", None)
+    body = zlib.crc32(repr((code.co_code, code.co_names, code.co_firstlineno)).encode()) if code else ""
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    return f"{getattr(function, '__module__', '')}.{name}:{body}"

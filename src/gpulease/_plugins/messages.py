@@ -1,0 +1,13 @@
+"""The names of the messages between broker and agent. They travel on Dask's own streams, in order."""
+
+PLUGIN_NAME = "gpulease"
+
+# From an agent
+JOIN = "gpulease-join"  # offer
+CONDITION = "gpulease-condition"  # uuid, condition
+ENDED = "gpulease-ended"  # lease, usage, grow. Sent once the task's processes are idle or gone.
+
+# From the broker
+GRANT = "gpulease-grant"  # Comes just before Dask's own "compute-task"
+REVOKE = "gpulease-revoke"  # lease. End it, whether or not its task has started.
+RECALL = "gpulease-recall"  # lease. End it, unless its task has started.

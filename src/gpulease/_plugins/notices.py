@@ -1,0 +1,47 @@
+"""Telling clients, once, why their tasks wait for anything but their turn."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gpulease._core.book import Demand
+from gpulease._core.ledger import Ledger
+from gpulease._core.units import plural
+
+
+@dataclass
+class _Audience:
+    untold: set[str] = field(default_factory=set)
+    told: set[str] = field(default_factory=set)
+    blocked_since: int | None = None
+
+
+class Notices:
+    def __init__(self, ledger: Ledger, after_ms: int) -> None:
+        self._ledger, self._after_ms = ledger, after_ms
+        self._audiences: dict[Demand, _Audience] = {}
+
+    def waiting(self, demand: Demand, client: str) -> None:
+        audience = self._audiences.get(demand) or self._audiences.setdefault(demand, _Audience())
+        if client not in audience.told:
+            audience.untold.add(client)
+
+    def due(self, now: int) -> Iterator[tuple[str, str]]:
+        """Each client with what it should hear now."""
+        for demand, audience in list(self._audiences.items()):
+            shape = self._ledger.queue.shapes.get(demand)
+            if not shape or not shape.queue:
+                del self._audiences[demand]
+            elif not audience.untold or self._ledger.waits_only_its_turn(shape):
+                audience.blocked_since = None
+            elif audience.blocked_since is None:
+                audience.blocked_since = now
+            elif now - audience.blocked_since >= self._after_ms:
+                first, others = shape.queue[0].key, len(shape.queue) - 1
+                who = f"The task {first}" + (f", with {plural(others, 'other')} like it," if others else "")
+                reasons = self._ledger.explain(first, now).describe()
+                for client in audience.untold:
+                    yield client, f"{who} is waiting. It asks for {demand.request.describe()}, but:\n{reasons}"
+                audience.told |= audience.untold
+                audience.untold.clear()

@@ -1,0 +1,67 @@
+"""Between a Dask task on a worker and the bytes that a runner takes and gives."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import sys
+from typing import NamedTuple
+
+import cloudpickle
+from dask.typing import Key
+
+from gpulease._core.errors import CommandFailedError, TransferError
+from gpulease._plugins import internals
+from gpulease._runner import pickling
+from gpulease._runner.attempt import Outcome
+from gpulease._runner.shell import CommandResult
+from gpulease._runner.wire import Buffer
+from gpulease._tasks.task import Task
+
+_INLINE_BYTES = 10**6  # Anything larger is handled in a thread, so that the worker stays responsive.
+
+
+class Packed(NamedTuple):
+    function: bytes
+    arguments: list[Buffer]
+    is_command: bool
+
+
+async def pack(node: internals.GraphNode, inputs: dict[Key, object], input_bytes: int) -> Packed:
+    try:
+        return await asyncio.to_thread(_pack, node, inputs) if input_bytes > _INLINE_BYTES else _pack(node, inputs)
+    except Exception as error:
+        raise TransferError(
+            f"The task's arguments could not be pickled for the process that has its GPU: {error!r}. "
+            "Pass plain data, and create other objects inside the task."
+        ) from error
+
+
+def _pack(node: internals.GraphNode, inputs: dict[Key, object]) -> Packed:
+    function, args, kwargs = internals.call_of(node, inputs)
+    arguments, _ = pickling.dump((args, kwargs))
+    if isinstance(function, Task):
+        return Packed(function._pack(), arguments, function._is_command)
+    return Packed(cloudpickle.dumps(function), arguments, False)
+
+
+async def unpack(outcome: Outcome) -> object:
+    """The task's result. Raises `TaskFailed` with its exception, if it had one."""
+    reply = outcome.reply
+    assert reply and outcome.usage
+    try:
+        if reply.plain and len(outcome.buffers[0]) < _INLINE_BYTES:
+            value = pickling.load(outcome.buffers)
+        else:  # It may import a framework, which takes seconds.
+            value = await asyncio.to_thread(pickling.load, outcome.buffers)
+    except Exception as error:
+        what = "exception" if reply.failure else "result"
+        raise TransferError(
+            f"The task's {what} could not be unpickled by its worker on {socket.gethostname()}: {error!r}. "
+            f"It must load without a GPU, in {sys.executable}.\n{reply.failure[-6000:]}".rstrip()
+        ) from error
+    if isinstance(value, CommandResult | CommandFailedError):
+        value.usage = outcome.usage
+    if reply.failure:
+        raise internals.TaskFailed(value)
+    return value

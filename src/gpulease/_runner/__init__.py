@@ -1,0 +1,1 @@
+"""Starting, reusing, watching and killing the processes that tasks run in."""

@@ -1,0 +1,100 @@
+"""One try of one task on a worker, and how it can turn out."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gpulease._core.errors import GPULeaseError, MemoryLimitError, TaskCrashedError, TaskTimeoutError
+from gpulease._core.lease import Lease, Usage
+from gpulease._core.request import Request
+from gpulease._core.units import format_duration, format_size
+from gpulease._runner.process import Runner
+from gpulease._runner.shell import describe_exit, last_lines
+from gpulease._runner.wire import Buffer, Reply
+
+
+class Stop(Enum):
+    """Why an attempt is cut short."""
+
+    ELSEWHERE = auto()  # Cancelled, recalled, or its GPU is not to be had: no fault of the task's
+    TIMEOUT = auto()
+    RAM = auto()
+    GPU_MEMORY = auto()
+
+
+@dataclass(eq=False)
+class Attempt:
+    lease: Lease
+    lane: int
+    request: Request
+    kind: str
+    name: str
+    is_command: bool = False
+    stop: Stop | None = None
+    runner: Runner | None = None  # Set while it runs
+    started: float = 0
+    peak_memory: int = 0
+    peak_gpu_memory: int | None = None
+    cpu_time: float = 0  # As last sampled, for a task that does not live to report it
+    turn: asyncio.Event = field(default_factory=asyncio.Event)
+    gpus: frozenset[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.gpus = frozenset(gpu.uuid for gpu in self.lease.gpus)
+
+
+class Outcome(NamedTuple):
+    """With neither `reply` nor `error`, the task should run again under another lease."""
+
+    usage: Usage | None = None  # None if it never started
+    reply: Reply | None = None
+    buffers: Sequence[Buffer] = ()
+    error: GPULeaseError | None = None
+    out_of_memory: bool = False
+
+
+def error_for(attempt: Attempt, runner: Runner, stop: Stop | None) -> GPULeaseError:
+    """The error for an attempt that was killed, or that crashed."""
+    request, name = attempt.request, attempt.name
+    if attempt.is_command:
+        details = _section("Its last output:", last_lines(runner.trace))
+    else:
+        details = _section("It was here:", _stack(runner.trace))
+        details += _section("Its last output:", last_lines(runner.output_since(attempt.started)))
+    if not runner.gone.done():
+        details += "\nIts process cannot be killed, so its GPUs are out of service until that is gone."
+    match stop:
+        case Stop.TIMEOUT:
+            limit = format_duration(request.timeout_ms / 1000)
+            return TaskTimeoutError(f"{name} was killed at its timeout of {limit}.{details}")
+        case Stop.RAM:
+            return MemoryLimitError(
+                f"{name} was killed: it used {format_size(attempt.peak_memory)} of RAM, and asked for "
+                f"{format_size(request.memory)}. Raise memory.{details}"
+            )
+        case Stop.GPU_MEMORY:
+            return MemoryLimitError(
+                f"{name} was killed: it used {format_size(attempt.peak_gpu_memory or 0)} of GPU memory, and its "
+                f"share is {format_size(attempt.lease.gpu_memory or 0)}. Ask for more, or set grow_on_oom.{details}"
+            )
+    code = runner.ended.code if runner.ended else None
+    how = "lost the process that watched over it" if code is None else describe_exit(code)
+    hint = " That usually means that the host ran out of RAM." if code == -signal.SIGKILL else ""
+    return TaskCrashedError(f"{name} gave no result: its process {how}.{hint}{details}")
+
+
+def _section(title: str, body: str) -> str:
+    return f"\n{title}\n{body}" if body else ""
+
+
+def _stack(trace: str) -> str:
+    """faulthandler's dump, without gpulease's own frames."""
+    lines = trace.partition("\nExtension modules:")[0].splitlines()
+    kept = (line for line in lines if line and "gpulease/_runner/" not in line and '"<string>"' not in line)
+    text = "\n".join(kept)
+    return text if len(text) <= 4000 else f"{text[:1000]}\n  ...\n{text[-3000:]}"  # The main thread comes last.

@@ -1,0 +1,29 @@
+"""The lease of the task that this process runs."""
+
+from __future__ import annotations
+
+import os
+from functools import lru_cache
+
+from gpulease._core.errors import NoLeaseError
+from gpulease._core.lease import Lease, lease_from_json
+
+# In the environment, so that it reaches commands and the processes that a task starts.
+LEASE_VARIABLE = "GPULEASE_LEASE"
+
+_parse = lru_cache(maxsize=1)(lease_from_json)
+
+
+def lease_if_any() -> Lease | None:
+    text = os.environ.get(LEASE_VARIABLE)
+    return _parse(text) if text else None
+
+
+def current_lease() -> Lease:
+    """The lease of the running task. Also works in the processes and commands that it starts."""
+    if lease := lease_if_any():
+        return lease
+    raise NoLeaseError(
+        "current_lease() was called outside a leased task. Wrap the function in gpulease.task "
+        "and submit it to a gpulease cluster."
+    )

@@ -1,0 +1,211 @@
+"""The runner: it keeps one mask for life, and calls the functions that its worker sends."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import os
+import pickle
+import resource
+import signal
+import socket
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
+
+import cloudpickle
+import psutil
+
+from gpulease._core.errors import CommandFailedError, TransferError
+from gpulease._runner import failures, pickling, shell, wire
+from gpulease._runner.current import LEASE_VARIABLE
+from gpulease._runner.inside import tree
+from gpulease._runner.site import gpulease_caps
+
+STACK_SIGNAL = signal.SIGRTMAX - 3
+# Long-lived helpers of libraries. They never open a GPU, so they may stay with a warm process.
+_HELPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager", "_inductor/compile_worker")
+
+
+def main(env: dict[str, str], path: list[str], channel_fd: int, trace_fd: int) -> NoReturn:
+    code = 1
+    try:
+        _prepare(env, path, trace_fd)
+        channel = socket.socket(fileno=channel_fd)
+        channel.set_inheritable(False)
+        _serve(channel, trace_fd)
+        code = 0
+    except SystemExit as request:
+        if not isinstance(request.code, int | None):
+            print(request.code, file=sys.stderr)
+        code = request.code or 0 if isinstance(request.code, int | None) else 1
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(BaseException):
+            threading._shutdown()  # type: ignore[attr-defined]
+            atexit._run_exitfuncs()
+        _flush()
+        os._exit(code & 0xFF)
+
+
+def _prepare(env: dict[str, str], path: list[str], trace_fd: int) -> None:
+    os.setsid()
+    tree.die_with_parent(signal.SIGKILL)
+    tree.adopt_orphans()
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("500")  # When RAM runs out, the kernel should pick a task before the worker.
+    os.environ.update(env)
+    sys.path[:] = path
+    sys.argv[1:] = []
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    os.set_inheritable(trace_fd, False)
+    faulthandler.enable(trace_fd)
+    faulthandler.register(STACK_SIGNAL, trace_fd)
+    ForkingPickler.reducer_override = _by_value_if_needed  # type: ignore[assignment,method-assign]
+    gpulease_caps.install()
+
+
+def _by_value_if_needed(_: object, value: object) -> Any:
+    """Let multiprocessing pickle functions and classes of the user's script, which no child can import."""
+    if isinstance(value, types.FunctionType | type) and (
+        value.__module__ == "__main__" or "<" in value.__qualname__
+    ):
+        return pickle.loads, (cloudpickle.dumps(value),)
+    return NotImplemented
+
+
+def _serve(channel: socket.socket, trace_fd: int) -> None:
+    pid = os.getpid()
+    peak_reset = None
+    with suppress(OSError):
+        peak_reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
+    home = os.getcwd()
+    while True:
+        try:
+            call, arguments = wire.receive(channel)
+        except (EOFError, ConnectionError):
+            return
+        if peak_reset is not None:
+            os.write(peak_reset, b"5")
+        reply, buffers = _run(call, arguments, trace_fd)
+        if os.getpid() != pid:
+            os._exit(0)  # The task forked, and this copy returned too.
+        try:
+            wire.send(channel, reply, buffers)
+        except ConnectionError:
+            return
+        del buffers
+        with suppress(OSError):
+            os.chdir(home)
+
+
+def _run(call: wire.Call, arguments: list[wire.Buffer], trace_fd: int) -> tuple[wire.Reply, list[wire.Buffer]]:
+    os.environ[LEASE_VARIABLE] = call.lease
+    cpu_before = _cpu_time()
+    if call.is_command:
+        shell.supervision.on_output = lambda output: os.pwrite(trace_fd, output, 0)
+        previous = signal.signal(signal.SIGTERM, _outlive_the_command)
+    failure = evidence = ""
+    try:
+        buffers, plain = _pack_result(_call(call.function, arguments))
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        failure = "".join(traceback.format_exception(error))
+        output = (error.stdout, error.stderr) if isinstance(error, CommandFailedError) else ()
+        evidence = "\n".join([failure, *(text[-shell.TAIL_BYTES :] for text in output)])
+        buffers, plain = _pack_error(error, failure), False
+    _flush()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    if call.is_command:
+        signal.signal(signal.SIGTERM, previous)
+        shell.supervision.on_output = len
+        os.ftruncate(trace_fd, 0)
+        peak = shell.supervision.peak_memory
+    out_of_memory = bool(evidence) and failures.is_out_of_memory(evidence)
+    spoiled = _left_processes() or (bool(evidence) and not call.is_command and failures.spoils_process(evidence))
+    return wire.Reply(failure, plain, out_of_memory, spoiled, _cpu_time() - cpu_before, peak), buffers
+
+
+def _outlive_the_command(*_: object) -> None:
+    shell.supervision.stopping = True
+
+
+@lru_cache(maxsize=16)
+def _load_function(packed: bytes) -> Callable[..., Any]:
+    """Cached, so that a function from a script or notebook keeps its globals between calls."""
+    return pickle.loads(packed)  # type: ignore[no-any-return]
+
+
+def _call(packed: bytes, arguments: list[wire.Buffer]) -> object:
+    try:
+        function = _load_function(packed)
+        args, kwargs = pickling.load(arguments)
+    except Exception as error:
+        raise TransferError(
+            f"The task's function or arguments could not be unpickled on {socket.gethostname()}: {error!r}. "
+            f"All that they use must be importable by {sys.executable}."
+        ) from error
+    arguments.clear()
+    result = function(*args, **kwargs)
+    if isinstance(result, types.CoroutineType):
+        import asyncio  # Late: most runners never need it.
+
+        return asyncio.run(result)
+    return result
+
+
+def _pack_result(result: object) -> tuple[list[wire.Buffer], bool]:
+    try:
+        return pickling.dump(result, to_host=True)
+    except Exception as error:
+        raise TransferError(
+            f"The task ran, but its result ({type(result).__qualname__}) could not be pickled: {error!r}. "
+            "Return plain data, or save the object to a file and return the path."
+        ) from error
+
+
+def _pack_error(error: BaseException, text: str) -> list[wire.Buffer]:
+    from tblib import pickling_support
+
+    while (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename == __file__:
+        error.__traceback__ = frame.tb_next
+    try:
+        pickling_support.install(error)
+        return pickling.dump(error, to_host=True)[0]
+    except Exception as cause:
+        message = f"The task raised an exception that could not be pickled ({cause!r}):\n{text[-6000:]}"
+        return pickling.dump(TransferError(message))[0]
+
+
+def _left_processes() -> bool:
+    for process in tree.descendants():
+        with suppress(psutil.Error):
+            command_line = " ".join(process.cmdline())
+            if process.status() != psutil.STATUS_ZOMBIE and not _is_helper(process, command_line):
+                return True
+    return False
+
+
+def _is_helper(process: psutil.Process, command_line: str) -> bool:
+    # The fork server's children share its command line, but they do run the user's code.
+    forked_worker = "forkserver" in command_line and process.ppid() != os.getpid()
+    return any(helper in command_line for helper in _HELPERS) and not forked_worker
+
+
+def _cpu_time() -> float:
+    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    return own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()

@@ -1,0 +1,61 @@
+"""Pickling what goes to a runner and what comes back."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+
+from gpulease._runner.wire import Buffer
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    plain = True  # Nothing but built-in containers, numbers and text so far
+    to_host = False
+
+    def reducer_override(self, value: Any) -> Any:
+        self.plain = False
+        if self.to_host and (copy := host_copy(value)) is not value:
+            return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(value)
+
+
+def dump(value: object, *, to_host: bool = False) -> tuple[list[Buffer], bool]:
+    """The pickle followed by its arrays' own memory, and whether it holds only built-in types."""
+    stream = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
+    pickler.to_host = to_host
+    pickler.dump(value)
+    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)], pickler.plain
+
+
+def load(buffers: Sequence[Buffer]) -> Any:
+    return pickle.loads(buffers[0], buffers=buffers[1:])
+
+
+def host_copy(value: Any) -> Any:
+    """`value` in host memory, if it is an array that could not be unpickled without a GPU."""
+    # A framework that the task has not imported cannot have made the value.
+    torch, jax, tensorflow = (sys.modules.get(name) for name in ("torch", "jax", "tensorflow"))
+    if torch and isinstance(value, torch.Tensor):
+        # A Parameter pickles its data as a tensor, which comes here in turn.
+        if value.device.type in ("cpu", "meta") or isinstance(value, torch.nn.Parameter):
+            return value
+        return value.detach().cpu().requires_grad_(value.requires_grad)
+    # Pickled as themselves, these two would claim a GPU wherever they were loaded.
+    if jax and isinstance(value, jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return sys.modules["numpy"].array(jax.random.key_data(value) if is_key else value)
+    if tensorflow and isinstance(value, tensorflow.Tensor | tensorflow.Variable) and hasattr(value, "numpy"):
+        return sys.modules["numpy"].asarray(value.numpy())
+    kind = type(value)
+    if hasattr(kind, "__cuda_array_interface__") or kind.__module__.startswith("cupyx.scipy.sparse"):
+        for method in ("get", "copy_to_host"):  # CuPy, Numba
+            if hasattr(kind, method) and not hasattr(kind, "to_pandas"):
+                return getattr(value, method)()
+    return value

@@ -1,0 +1,132 @@
+"""Warm runners: which to reuse, and which must go first."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from gpulease._core.settings import Settings
+from gpulease._runner.inside import keeper
+from gpulease._runner.process import Runner, Template
+
+_SPARE_IDLE_RUNNERS = 16  # On top of two for each GPU
+
+
+class Use(NamedTuple):
+    """What a runner does, or last did."""
+
+    kind: str
+    fraction: float
+    since: float
+
+
+class Pool:
+    def __init__(self, environ: Mapping[str, str], settings: Settings, lock_fd: int, gpu_count: int) -> None:
+        self._environ, self._settings, self._lock_fd = environ, settings, lock_fd
+        self._most_idle = _SPARE_IDLE_RUNNERS + 2 * gpu_count
+        self._template = Template(environ, lock_fd)
+        self._outdated: set[Runner] = set()
+        self.busy: dict[Runner, Use] = {}
+        self.idle: dict[Runner, Use] = {}  # Oldest first
+        self.leaving: dict[Runner, float] = {}  # With the time by which each must be gone
+
+    def take(self, env: dict[str, str], gpus: frozenset[str], use: Use, *, fresh: bool) -> Runner:
+        """A runner for the task. Those in its way begin to leave: wait for `leaving_from` before using it."""
+        launch = keeper.Launch(env, list(sys.path), self._settings.grace)
+        alike = [] if fresh else [r for r in reversed(self.idle) if r.gpus == gpus and r.launch == launch]
+        runner = next((r for r in alike if self.idle[r].kind == use.kind), None)
+        runner = runner or next((r for r in alike if not gpus or not r.may_hold_gpu_memory()), None)
+        if runner:
+            del self.idle[runner]
+        else:
+            runner = self._start(launch, gpus)
+        self.busy[runner] = use
+        for uuid in gpus:
+            self._make_room(uuid)
+        return runner
+
+    def give_back(self, runner: Runner) -> None:
+        use = self.busy.pop(runner)
+        if runner in self._outdated or runner.ending:
+            self.retire(runner)
+            return
+        self.idle[runner] = use._replace(since=time.monotonic())
+        if len(self.idle) > self._most_idle:
+            self.retire(next(iter(self.idle)))
+
+    def retire(self, runner: Runner, order: bytes = keeper.RETIRE) -> None:
+        self.busy.pop(runner, None)
+        self.idle.pop(runner, None)
+        if not runner.gone.done():
+            runner.end(order)
+            patience = self._settings.grace + self._settings.kill_timeout
+            self.leaving.setdefault(runner, time.monotonic() + patience)
+
+    def retire_idle(self, condition: Callable[[Runner, Use], bool]) -> None:
+        for runner, use in list(self.idle.items()):
+            if condition(runner, use):
+                self.retire(runner)
+
+    def outdate_all(self) -> None:
+        """No present runner takes another task, because the code that it has imported has changed."""
+        self._outdated = set(self.busy)
+        self.retire_idle(lambda *_: True)
+
+    def leaving_from(self, gpus: frozenset[str]) -> list[Runner]:
+        return [runner for runner in self.leaving if not runner.gpus.isdisjoint(gpus)]
+
+    async def wait_until_gone(self, runners: Iterable[Runner]) -> bool:
+        """False if one of them cannot be killed."""
+        for runner in runners:
+            if runner in self.leaving and not runner.gone.done():
+                await asyncio.wait([runner.gone], timeout=max(0, self.leaving[runner] - time.monotonic()))
+            if not runner.gone.done():
+                return False
+        return True
+
+    def stuck(self) -> list[Runner]:
+        now = time.monotonic()
+        return [runner for runner, deadline in self.leaving.items() if deadline <= now]
+
+    def holders_of(self, uuid: str) -> list[Runner]:
+        """The runners that may have memory on this GPU."""
+        idle = (runner for runner in self.idle if uuid in runner.gpus and runner.may_hold_gpu_memory())
+        return [*(runner for runner in (*self.busy, *self.leaving) if uuid in runner.gpus), *idle]
+
+    async def close(self) -> None:
+        for runner in list(self.busy):
+            self.retire(runner, keeper.STOP)
+        self.retire_idle(lambda *_: True)
+        self._template.close()
+        if await self.wait_until_gone(list(self.leaving)):
+            await asyncio.to_thread(self._template.process.wait)
+
+    def _start(self, launch: keeper.Launch, gpus: frozenset[str]) -> Runner:
+        if self._template.process.poll() is not None:
+            self._template.close()
+            self._template = Template(self._environ, self._lock_fd)
+        runner = Runner(self._template, launch, gpus)
+        runner.gone.add_done_callback(lambda _: self._forget(runner))
+        return runner
+
+    def _forget(self, runner: Runner) -> None:
+        self.idle.pop(runner, None)
+        self.leaving.pop(runner, None)
+        self._outdated.discard(runner)
+
+    def _make_room(self, uuid: str) -> None:
+        """An idle runner may stay on a GPU only while its old share is not needed."""
+        idle = [runner for runner in reversed(self.idle) if uuid in runner.gpus]
+        if not idle:
+            return
+        room = 1.0001 - sum(use.fraction for runner, use in self.busy.items() if uuid in runner.gpus)
+        for runner in idle:
+            if not runner.may_hold_gpu_memory():
+                continue
+            if self.idle[runner].fraction <= room:
+                room -= self.idle[runner].fraction
+            else:
+                self.retire(runner)

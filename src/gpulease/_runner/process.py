@@ -1,0 +1,145 @@
+"""The worker's handles on the template and on one runner."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpulease._runner import wire
+from gpulease._runner.inside import keeper
+
+_PACKAGE_PARENT = str(Path(__file__).parents[2])
+_START_TEMPLATE = (
+    f"import sys; sys.path.append({_PACKAGE_PARENT!r}); from gpulease._runner.inside.template import main; main()"
+)
+_DRIVER_LIBRARIES = (b"/libcuda.so", b"/libamdhip64.so", b"/libhsa-runtime64.so")
+_SOCKET_BUFFER = 4 << 20
+
+
+class Template:
+    def __init__(self, environ: Mapping[str, str], lock_fd: int) -> None:
+        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START_TEMPLATE, str(theirs.fileno()), str(lock_fd)],
+                env=environ,
+                stdin=subprocess.DEVNULL,
+                pass_fds=(theirs.fileno(), lock_fd),
+                start_new_session=True,  # Ctrl-C is for the user's program to act on.
+            )
+
+    def fork(self, launch: keeper.Launch, fds: Sequence[int]) -> None:
+        socket.send_fds(self._requests, [pickle.dumps(launch)], fds)
+
+    def close(self) -> None:
+        """It exits once its keepers have."""
+        self._requests.close()
+
+
+class Runner:
+    """One runner, with all that it starts."""
+
+    def __init__(self, template: Template, launch: keeper.Launch, gpus: frozenset[str]) -> None:
+        self.launch, self.gpus = launch, gpus
+        self.pids: keeper.Started | None = None
+        self.ended: keeper.Ended | None = None
+        self.trace = ""  # Once it is gone: a Python stack, or a command's last output
+        self.ending = False
+        self.cpu_time = 0.0  # Of the tasks that it has finished
+        self._loop = asyncio.get_running_loop()
+        self.gone: asyncio.Future[None] = self._loop.create_future()
+        self._opened_gpu = False
+        self._control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._channel, their_channel = socket.socketpair()
+        self._trace_fd = os.memfd_create("gpulease-trace")
+        self._in_call = False
+        for channel in (self._channel, their_channel):
+            channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        # If the template has died, closing these is what tells us so.
+        with their_control, their_channel, suppress(OSError):
+            template.fork(launch, [their_control.fileno(), their_channel.fileno(), self._trace_fd])
+        self._control.setblocking(False)
+        self._channel.setblocking(False)
+        self._loop.add_reader(self._control, self._hear_from_keeper)
+
+    async def call(
+        self, call: wire.Call, arguments: Sequence[wire.Buffer]
+    ) -> tuple[wire.Reply, list[wire.Buffer]] | None:
+        """The runner's answer, or None if it ended without giving one."""
+        self._in_call = True
+        decoder = wire.decode()
+        try:
+            for piece in wire.encode(call, arguments):
+                await self._loop.sock_sendall(self._channel, piece)
+            while True:
+                space = next(decoder)
+                while space:
+                    if not (count := await self._loop.sock_recv_into(self._channel, space)):
+                        return None
+                    if space := space[count:]:
+                        await asyncio.sleep(0)  # A large result must not stall the worker.
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
+        except OSError:
+            return None
+        finally:
+            self._in_call = False
+            if self.gone.done():
+                self._channel.close()
+
+    def end(self, order: bytes) -> None:
+        """Have the keeper end the whole tree. `gone` says when it has."""
+        self.ending = True
+        with suppress(OSError):
+            self._control.send(order)
+        with suppress(OSError):
+            self._channel.shutdown(socket.SHUT_WR)
+
+    def hang_up(self) -> None:
+        """Make `call` return. What the runner has already sent is still read."""
+        with suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+
+    def may_hold_gpu_memory(self) -> bool:
+        """Judged by the libraries that it has loaded: a driver's process list is wrong in containers."""
+        if not self._opened_gpu and self.pids:
+            try:
+                mapped = Path(f"/proc/{self.pids.runner}/maps").read_bytes()
+            except OSError:
+                return True
+            self._opened_gpu = any(library in mapped for library in _DRIVER_LIBRARIES)
+        return self._opened_gpu
+
+    def output_since(self, moment: float) -> str:
+        pieces = self.ended.output if self.ended else []
+        return b"".join(data for at, data in pieces if at >= moment).decode(errors="replace")
+
+    def _hear_from_keeper(self) -> None:
+        try:
+            data = self._control.recv(1 << 16)
+        except (BlockingIOError, ConnectionResetError):
+            return  # A reset only says that our last order went unread; more may follow.
+        if not data:
+            self._finish()
+        elif isinstance(message := pickle.loads(data), keeper.Started):
+            self.pids = message
+        else:
+            self.ended = message
+
+    def _finish(self) -> None:
+        self.ending = True
+        self._loop.remove_reader(self._control)
+        self._control.close()
+        self.trace = os.pread(self._trace_fd, 1 << 16, 0).decode(errors="replace")
+        os.close(self._trace_fd)
+        self.hang_up()
+        if not self._in_call:
+            self._channel.close()
+        self.gone.set_result(None)

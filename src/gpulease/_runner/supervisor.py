@@ -1,0 +1,204 @@
+"""Running one worker's attempts: each in its turn, on GPUs that their last holders have left."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+
+from gpulease._core.gpu import Condition
+from gpulease._core.lease import Usage, lease_to_json
+from gpulease._core.settings import Settings
+from gpulease._devices.inventory import Inventory
+from gpulease._devices.locks import HostLocks
+from gpulease._devices.visibility import mask_for
+from gpulease._runner import wire
+from gpulease._runner.attempt import Attempt, Outcome, Stop, error_for
+from gpulease._runner.current import LEASE_VARIABLE
+from gpulease._runner.environment import memory_caps, thread_limits
+from gpulease._runner.inside import keeper
+from gpulease._runner.monitor import Monitor
+from gpulease._runner.pool import Pool, Use
+from gpulease._runner.process import Runner
+
+_LANE_PATIENCE = 0.25  # A task sent ahead goes back if the one before it turns out to be this long
+_LOCK_POLL = 0.01
+_ORDERS = {
+    Stop.ELSEWHERE: keeper.STOP,
+    Stop.TIMEOUT: keeper.STOP_WITH_STACK,
+    Stop.RAM: keeper.KILL,  # Grace would let these two harm their neighbours.
+    Stop.GPU_MEMORY: keeper.KILL,
+}
+
+
+class Supervisor:
+    def __init__(
+        self,
+        inventory: Inventory,
+        settings: Settings,
+        environ: Mapping[str, str],
+        cluster: str,
+        report: Callable[[str, Condition], None],
+    ) -> None:
+        self._inventory, self._settings = inventory, settings
+        self._environ = {name: value for name, value in environ.items() if name != LEASE_VARIABLE}
+        self._locks = HostLocks(settings.lock_file, cluster)
+        self._lanes: dict[int, deque[Attempt]] = {}
+        self._wanted: Counter[str] = Counter()  # How many attempts each GPU has, waiting ones too
+        self._running: set[Attempt] = set()
+        self._closed = False
+        self.pool = Pool(self._environ | mask_for(inventory), settings, self._locks.fd, len(inventory.gpus))
+        self.monitor = Monitor(inventory, settings, self.pool, self._locks, self._running, self.stop, report)
+
+    async def start(self) -> None:
+        await self.monitor.look()
+        self._watching = asyncio.create_task(self.monitor.watch())
+
+    async def close(self) -> None:
+        self._closed = True
+        self.stop_all()
+        self._watching.cancel()
+        await self.pool.close()
+        self.monitor.close()
+        self._locks.close()
+
+    def stop_all(self) -> None:
+        for attempt in [attempt for lane in self._lanes.values() for attempt in lane]:
+            self.stop(attempt, Stop.ELSEWHERE)
+
+    def stop(self, attempt: Attempt, why: Stop) -> None:
+        """End the attempt, or keep it from starting. `run` returns when that is done."""
+        if attempt.stop:
+            return
+        attempt.stop = why
+        attempt.turn.set()
+        if runner := attempt.runner:
+            order = keeper.STOP if attempt.is_command and why is Stop.TIMEOUT else _ORDERS[why]
+            self.pool.retire(runner, order)
+            patience = self._settings.grace + self._settings.kill_timeout
+            timer = asyncio.get_running_loop().call_later(patience, runner.hang_up)
+            runner.gone.add_done_callback(lambda _: timer.cancel())
+
+    def recall(self, attempt: Attempt) -> None:
+        if not attempt.turn.is_set():
+            self.stop(attempt, Stop.ELSEWHERE)
+
+    async def run(self, attempt: Attempt, function: bytes, arguments: Sequence[wire.Buffer]) -> Outcome:
+        """When this returns, the attempt's processes are idle or gone, or its GPUs are out of service."""
+        call = wire.Call(function, lease_to_json(attempt.lease), attempt.is_command)
+        lane = self._lanes.setdefault(attempt.lane, deque())
+        lane.append(attempt)
+        self._wanted.update(attempt.gpus)
+        try:
+            if len(lane) > 1:
+                timer = asyncio.get_running_loop().call_later(_LANE_PATIENCE, self.recall, attempt)
+                await attempt.turn.wait()
+                timer.cancel()
+            attempt.turn.set()
+            runner = await self._runner_for(attempt)
+            return await self._call(attempt, runner, call, arguments) if runner else Outcome()
+        finally:
+            lane.remove(attempt)
+            if lane:
+                lane[0].turn.set()
+            else:
+                del self._lanes[attempt.lane]
+            self._release(attempt)
+
+    async def _runner_for(self, attempt: Attempt) -> Runner | None:
+        if not await self._claim(attempt):
+            return None
+        lease, request = attempt.lease, attempt.request
+        any_lost = any(condition.fault for condition in self.monitor.conditions.values())
+        env = mask_for(self._inventory, lease.gpus, by_uuid=any_lost)
+        env |= thread_limits(request.cpus) | memory_caps(lease, self._settings.context_memory, self._environ)
+        use = Use(attempt.kind, lease.fraction, time.monotonic())
+        while True:
+            runner = self.pool.take(env, attempt.gpus, use, fresh=request.fresh and not attempt.is_command)
+            in_the_way = [r for r in self.pool.leaving_from(attempt.gpus) if not self._still_leased(r)]
+            if (in_the_way and not await self.pool.wait_until_gone(in_the_way)) or attempt.stop:
+                self.pool.retire(runner)
+                return None
+            if not (in_the_way and runner.ending):
+                return runner
+            self.pool.retire(runner)  # It died while it waited, through no fault of this task's.
+
+    def _still_leased(self, runner: Runner) -> bool:
+        """Whether this is a neighbour on a shared GPU, in its grace period."""
+        return any(attempt.runner is runner for attempt in self._running)
+
+    async def _claim(self, attempt: Attempt) -> bool:
+        """Lock the GPUs against the host's other workers, and wait for those workers' processes to leave."""
+        locks = self._locks
+        give_up = time.monotonic() + self._settings.grace + self._settings.kill_timeout
+        waited = False
+        while not attempt.stop and not self._closed:
+            if all(locks.claim(uuid) and not locks.marked_by_another(uuid) for uuid in sorted(attempt.gpus)):
+                if waited:  # While they were there, we could not tell what outsiders use.
+                    await self.monitor.look()
+                return not attempt.stop and all(self._is_usable(attempt, uuid) for uuid in attempt.gpus)
+            if time.monotonic() > give_up or any(map(locks.claimed_by_another_run, attempt.gpus)):
+                break
+            waited = True
+            await asyncio.sleep(_LOCK_POLL)
+        return False
+
+    def _is_usable(self, attempt: Attempt, uuid: str) -> bool:
+        condition = self.monitor.conditions[uuid]
+        return not (condition.fault or condition.stuck or (condition.outside_work and attempt.request.gpus))
+
+    def _release(self, attempt: Attempt) -> None:
+        self._wanted.subtract(attempt.gpus)
+        if self._closed:
+            return
+        for uuid in attempt.gpus:
+            if not self._wanted[uuid]:
+                self._locks.release(uuid)
+            if not attempt.started or self.pool.leaving:
+                self.monitor.publish(uuid)  # The scheduler must hear why, before it hears that the GPU is free.
+
+    async def _call(
+        self, attempt: Attempt, runner: Runner, call: wire.Call, arguments: Sequence[wire.Buffer]
+    ) -> Outcome:
+        attempt.runner, attempt.started = runner, time.monotonic()
+        self.monitor.last_used |= dict.fromkeys(attempt.gpus, attempt.started)
+        self._running.add(attempt)
+        timer = None
+        if timeout_ms := attempt.request.timeout_ms:
+            timer = asyncio.get_running_loop().call_later(timeout_ms / 1000, self.stop, attempt, Stop.TIMEOUT)
+        try:
+            reply, buffers = await runner.call(call, arguments) or (None, [])
+            stop, ended = attempt.stop, time.monotonic()
+            attempt.stop = stop or Stop.ELSEWHERE  # It is over, so nothing stops it from here on.
+            if reply and not (stop or reply.spoiled or (attempt.request.fresh and not attempt.is_command)):
+                self.pool.give_back(runner)
+            else:
+                self.pool.retire(runner)
+                await self.pool.wait_until_gone([runner])
+        except BaseException:
+            self.pool.retire(runner, keeper.STOP)
+            raise
+        finally:
+            if timer:
+                timer.cancel()
+            self._running.discard(attempt)
+            attempt.runner = None
+            self.monitor.last_used |= dict.fromkeys(attempt.gpus, time.monotonic())
+
+        cpu_time = reply.cpu_time if reply else max(0, attempt.cpu_time - runner.cpu_time)
+        runner.cpu_time += cpu_time
+        peak = max(attempt.peak_memory, reply.peak_memory if reply else 0)
+        usage = Usage(ended - attempt.started, cpu_time, peak, attempt.peak_gpu_memory)
+        if stop is Stop.ELSEWHERE or ((stop or not reply or reply.failure) and await self._gpu_failed(attempt)):
+            return Outcome(usage)
+        if reply and not stop:
+            return Outcome(usage, reply, buffers, out_of_memory=reply.out_of_memory)
+        return Outcome(usage, error=error_for(attempt, runner, stop), out_of_memory=stop is Stop.GPU_MEMORY)
+
+    async def _gpu_failed(self, attempt: Attempt) -> bool:
+        """A task often notices a dying GPU before we do, so look before blaming the task."""
+        if self._closed or not attempt.gpus or attempt.lease.gpus[0].simulated:
+            return False
+        await self.monitor.look()
+        return any(self.monitor.conditions[uuid].fault for uuid in attempt.gpus)

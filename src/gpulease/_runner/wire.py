@@ -1,0 +1,88 @@
+"""The messages between a worker and a runner, and how they lie on the socket.
+
+A message is a small pickled head, followed by the raw buffers of any large arrays.
+"""
+
+from __future__ import annotations
+
+import mmap
+import pickle
+import socket
+import struct
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+Buffer = bytes | bytearray | memoryview | mmap.mmap
+
+_LENGTH = struct.Struct("!Q")
+_LARGE = 1 << 16
+
+
+class Call(NamedTuple):
+    """The head of a message to a runner. Its buffers are the pickled `(args, kwargs)`."""
+
+    function: bytes
+    lease: str  # As JSON
+    is_command: bool
+
+
+class Reply(NamedTuple):
+    """The head of a runner's answer. Its buffers are the pickled result or exception."""
+
+    failure: str  # The traceback as text, if the task raised
+    plain: bool  # Unpickling imports nothing
+    out_of_memory: bool
+    spoiled: bool  # The process must run no other task
+    cpu_time: float
+    peak_memory: int
+
+
+def encode(head: object, buffers: Sequence[Buffer]) -> list[Buffer]:
+    """The pieces to send, one after the other. Small buffers travel inside the head."""
+    parts = [len(buffer) if len(buffer) >= _LARGE else bytearray(buffer) for buffer in buffers]
+    packed = pickle.dumps((head, parts), protocol=5)
+    return [_LENGTH.pack(len(packed)) + packed, *(buffer for buffer in buffers if len(buffer) >= _LARGE)]
+
+
+def decode() -> Generator[memoryview, None, tuple[Any, list[Buffer]]]:
+    """Yield each piece of memory for the caller to fill from the socket, then return the message."""
+    length = bytearray(_LENGTH.size)
+    yield memoryview(length)
+    packed = bytearray(_LENGTH.unpack(length)[0])
+    yield memoryview(packed)
+    head, parts = pickle.loads(packed)
+    buffers: list[Buffer] = []
+    for part in parts:
+        if isinstance(part, int):
+            buffers.append(_allocate(part))
+            yield memoryview(buffers[-1])
+        else:
+            buffers.append(part)
+    return head, buffers
+
+
+def _allocate(size: int) -> mmap.mmap:
+    # Unlike a bytearray, this is not zeroed first, and arrays can use it in place.
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # A kernel without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def send(channel: socket.socket, head: object, buffers: Sequence[Buffer]) -> None:
+    for piece in encode(head, buffers):
+        channel.sendall(piece)
+
+
+def receive(channel: socket.socket) -> tuple[Any, list[Buffer]]:
+    decoder = decode()
+    try:
+        while True:
+            space = next(decoder)
+            while space:
+                if not (count := channel.recv_into(space, 0, socket.MSG_WAITALL)):
+                    raise EOFError
+                space = space[count:]
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]

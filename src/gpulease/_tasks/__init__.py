@@ -1,0 +1,1 @@
+"""What users wrap their work in: `task` and `command`."""

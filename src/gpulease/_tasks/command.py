@@ -1,0 +1,62 @@
+"""`command`: a shell command as a task."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpulease._core.errors import InputError
+from gpulease._runner.shell import CommandResult, ShellJob
+from gpulease._tasks.task import Task
+
+LONGEST_ARGUMENT = 128 * 1024 - 1  # Linux's own limit, in bytes
+
+PathLike = str | os.PathLike[str]
+
+
+def command(
+    cmd: str | Sequence[PathLike | int | float],
+    *,
+    env: Mapping[str, object] | None = None,
+    cwd: PathLike | None = None,
+    **options: Any,
+) -> Task[[], CommandResult]:
+    """A task that runs `cmd`: a string through a shell, a list without one.
+
+    `env` adds to the worker's environment. `cwd` defaults to the current folder. The result has
+    `returncode`, `stdout`, `stderr` and `usage`; a status other than 0 raises `CommandFailedError`.
+    """
+    job = ShellJob(
+        check_command(cmd),
+        _checked_env(env),
+        cwd=None if cwd is None else os.path.abspath(cwd),
+        caller_cwd=os.getcwd(),
+    )
+    return Task(job, options, is_command=True)
+
+
+def check_command(cmd: object) -> str | tuple[str, ...]:
+    if isinstance(cmd, str):
+        words: tuple[str, ...] = (cmd,)
+    elif isinstance(cmd, list | tuple) and all(isinstance(w, str | os.PathLike | int | float) for w in cmd):
+        words = tuple(os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in cmd)
+    else:
+        raise InputError(f"A command is a string or a list of strings, not {cmd!r}.")
+    if not words or not words[0].strip():
+        raise InputError("The command is empty.")
+    if any("\0" in word for word in words):
+        raise InputError("The command holds a NUL character, which no program can be given. Remove it.")
+    if max(len(os.fsencode(word)) for word in words) > LONGEST_ARGUMENT:
+        raise InputError("The command is longer than Linux allows (128 KiB). Put it in a script and run that.")
+    return cmd if isinstance(cmd, str) else words
+
+
+def _checked_env(env: object) -> dict[str, str]:
+    if not isinstance(env, Mapping | None):
+        raise InputError(f"env={env!r} must be a dict of variables.")
+    variables = {str(name): str(value) for name, value in (env or {}).items()}
+    for name, value in variables.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise InputError(f"env: {name!r} cannot be set. Names must not hold '=', and nothing may hold a NUL.")
+    return variables

@@ -1,0 +1,43 @@
+"""Making sure that a GPU function never just runs where it has no lease."""
+
+from __future__ import annotations
+
+import sys
+import threading
+
+from gpulease._core.errors import NoLeaseError
+from gpulease._core.request import Request
+from gpulease._core.units import plural
+from gpulease._runner.current import lease_if_any
+
+agents: set[object] = set()  # Those in this process
+
+
+def check_lease(name: str, request: Request) -> None:
+    if lease := lease_if_any():
+        if not lease.covers(request):
+            held = plural(len(lease.gpus), "GPU") if lease.fraction >= 1 else f"{lease.fraction:g} of a GPU"
+            raise NoLeaseError(
+                f"{name} asks for {request.describe()}, but was called from a task whose lease ({held}) does "
+                "not cover that. Give the calling task at least the same options."
+            )
+    elif _in_dask_task():
+        remedy = (
+            "It was called from an ordinary task in which gpulease could not see it. Submit it itself, "
+            "or wrap the function that calls it in gpulease.task."
+            if agents
+            else "This cluster gives no leases: use gpulease.LocalCluster, or call gpulease.attach(client)."
+        )
+        raise NoLeaseError(f"{name} asks for {request.describe()}, but reached a worker without a lease. {remedy}")
+
+
+def _in_dask_task() -> bool:
+    if agents and threading.current_thread() is not threading.main_thread():
+        return True  # Perhaps a thread that an ordinary task started
+    if distributed := sys.modules.get("distributed"):
+        try:
+            distributed.get_worker()
+        except ValueError:
+            return False
+        return True
+    return False

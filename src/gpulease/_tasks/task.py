@@ -1,0 +1,170 @@
+"""`task`: a function together with what it asks for."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import hashlib
+import io
+import pickle
+import socket
+import sys
+import types
+import uuid
+import weakref
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+
+import cloudpickle
+
+from gpulease._core.errors import InputError, TransferError
+from gpulease._core.request import Request, parse_request
+from gpulease._tasks.guard import check_lease
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# While this is empty, no graph in this process can hold a task, and none needs to be searched.
+live_tasks: weakref.WeakSet[Task[Any, Any]] = weakref.WeakSet()
+
+
+class Task(Generic[P, R]):
+    """A function that runs under a lease.
+
+    The request travels with the function, because Dask drops annotations when it optimises a graph.
+    The function itself travels as bytes, so that only the process that calls it imports what it needs.
+    """
+
+    __name__: str
+
+    def __init__(self, function: Callable[P, R], options: Mapping[str, object], *, is_command: bool = False):
+        self._options = dict(options)
+        self._request = parse_request(options)
+        self._is_command = is_command
+        self._function: Callable[P, R] | None = function
+        self._packed = b""  # Only in a copy that was unpickled
+        functools.update_wrapper(self, function, updated=())
+        self.__name__ = "command" if is_command else _name_of(function)
+        live_tasks.add(self)
+
+    def options(self, **options: Any) -> Self:
+        """A copy with these options changed. `None` unsets one."""
+        changed = copy.copy(self)
+        changed._options = self._options | options
+        changed._request = parse_request(changed._options)
+        return changed
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        check_lease(self.__name__, self._request)
+        return self._load()(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Task[..., R]:
+        return self if instance is None else Task(types.MethodType(self._load(), instance), self._options)
+
+    def __repr__(self) -> str:
+        return f"<gpulease task {self.__name__}: {self._request.describe()}>"
+
+    def __copy__(self) -> Self:
+        twin = _new(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: getattr(self, name) for name in ("__name__", "_options", "_request", "_is_command")}
+        return _new, (Task,), state | {"_function": None, "_packed": self._pack()}
+
+    def __dask_tokenize__(self) -> object:
+        # Dask runs tasks with equal tokens once, but equal commands must both run.
+        return uuid.uuid4().hex if self._is_command else (self._kind(), tuple(self._request))
+
+    def _kind(self) -> str:
+        """The same for tasks that run the same function."""
+        return "command" if self._is_command else hashlib.blake2b(self._pack(), digest_size=12).hexdigest()
+
+    def _pack(self) -> bytes:
+        # Not cached where the function is at hand: in a notebook, its globals change between submissions.
+        if self._packed:
+            return self._packed
+        stream = io.BytesIO()
+        try:
+            _FunctionPickler(stream, protocol=5).dump(self._function)
+        except Exception as error:
+            raise TransferError(
+                f"The task {self.__name__} cannot be pickled: {error!r}. "
+                "Create that object inside the function, not in its globals or closure."
+            ) from error
+        return stream.getvalue()
+
+    def _load(self) -> Callable[P, R]:
+        if self._function is None:
+            try:
+                self._function = pickle.loads(self._packed)
+            except Exception as error:
+                raise TransferError(
+                    f"The task {self.__name__} could not be unpickled on {socket.gethostname()}: {error!r}. "
+                    f"All that it uses must be importable by {sys.executable}."
+                ) from error
+        assert self._function is not None
+        return self._function
+
+
+T = TypeVar("T", bound=Task[Any, Any])
+
+
+def _new(kind: type[T]) -> T:
+    blank = object.__new__(kind)
+    live_tasks.add(blank)
+    return blank
+
+
+def _name_of(function: object) -> str:
+    if isinstance(function, functools.partial):
+        return _name_of(function.func)
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+class _FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Task):  # Not packed separately, because tasks may refer to each other.
+            return _new, (Task,), value.__dict__
+        if isinstance(value, types.FunctionType) and _is_decorated_in_a_module(value):
+            return _import_decorated, (value.__module__, value.__qualname__)
+        return super().reducer_override(value)
+
+
+def _is_decorated_in_a_module(function: types.FunctionType) -> bool:
+    """Its name now means the task. Pickled by value, it would lose touch with its module's globals."""
+    module = function.__module__ or ""
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    if any(module == name or module.startswith(f"{name}.") for name in by_value):
+        return False
+    found: object = sys.modules.get(module)
+    for part in function.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return isinstance(found, Task) and found._function is function
+
+
+def _import_decorated(module: str, qualname: str) -> object:
+    found: Any = functools.reduce(getattr, qualname.split("."), import_module(module))
+    return found._load() if isinstance(found, Task) else found
+
+
+@overload
+def task(function: Callable[P, R], /, **options: Any) -> Task[P, R]: ...
+@overload
+def task(**options: Any) -> Callable[[Callable[P, R]], Task[P, R]]: ...
+def task(function: Any = None, /, **options: Any) -> Any:
+    """Make a function run under a lease when Dask calls it. Called directly, it is the plain function.
+
+    Use it as `@task`, `@task(gpus=2)` or `task(function, gpu_memory="10GB")`. The options are `gpus`,
+    `gpu_memory`, `pin`, `host`, `model`, `cpus`, `memory`, `exclusive`, `timeout`, `fresh` and `grow_on_oom`.
+    """
+    if function is None:
+        parse_request(options)
+        return functools.partial(task, **options)
+    if isinstance(function, Task):
+        return function.options(**options)
+    if not callable(function):
+        raise InputError(f"task() takes a function, not {function!r}. Name the options, as in task(gpus=2).")
+    return Task(function, options)
