@@ -33,9 +33,7 @@ LOOPBACK = "127.0.0.1"
 class WorkerProcess(ProcessInterface):
     """What `SpecCluster` starts and closes."""
 
-    def __init__(
-        self, scheduler: str, name: object, spare: list[Launcher], env: dict[str, str], plan: Plan
-    ) -> None:
+    def __init__(self, scheduler: str, name: object, spare: list[Launcher], env: dict[str, str], plan: Plan) -> None:
         super().__init__()
         self._launcher = spare.pop() if spare else Launcher(env)
         self._plan = plan._replace(scheduler=scheduler, nanny_options=plan.nanny_options | {"name": name})
@@ -105,7 +103,13 @@ class LocalCluster(SpecCluster):
             security = Security.temporary()
             shared = {"host": LOOPBACK, "protocol": "tls", "security": security}
             plan = worker_plan(
-                inventory, settings, self._folder, nthreads=threads, resources=resources, silence_logs=silence_logs, **shared
+                inventory,
+                settings,
+                self._folder,
+                nthreads=threads,
+                resources=resources,
+                silence_logs=silence_logs,
+                **shared,
             )
             scheduler = shared | {
                 "port": 0,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import multiprocessing
 import os
 import pickle
@@ -34,9 +35,8 @@ def main() -> None:
     except (EOFError, OSError):
         return
     dask.config.update(dask.config.config, plan.config)
-    dask.config.set(
-        {"distributed.worker.multiprocessing-method": "forkserver", "distributed.diagnostics.nvml": False}
-    )
+    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver", "distributed.diagnostics.nvml": False})
+    logging.getLogger("distributed").setLevel(plan.nanny_options["silence_logs"])
     internals.keep_forkserver_preload()
     try:
         asyncio.run(_serve(plan, channel, parent))
@@ -74,7 +74,9 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> None:
 
     loop.add_reader(channel, hung_up)
     nanny = Nanny(plan.scheduler, **plan.nanny_options)
-    await asyncio.wait([asyncio.create_task(each()) for each in (run, until_unwanted)], return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait(
+        [asyncio.create_task(each()) for each in (run, until_unwanted)], return_when=asyncio.FIRST_COMPLETED
+    )
     await nanny.close(timeout=plan.patience)
 
 

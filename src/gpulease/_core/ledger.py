@@ -24,7 +24,7 @@ from gpulease._core.placement import (
 )
 from gpulease._core.queue import Queue
 from gpulease._core.reasons import Explanation, explain
-from gpulease._core.request import WHOLE, Request
+from gpulease._core.request import WHOLE
 from gpulease._core.reservations import count_pass, holds_against, reserve_where_due
 
 _MOST_CANDIDATES = 32  # Workers compared for one task

@@ -80,8 +80,7 @@ def node_mismatch(shape: Shape, node: Node) -> tuple[Cause, str] | None:
 def seat_mismatches(request: Request, node: Node) -> dict[Seat, Cause | None]:
     """For each of the worker's GPUs, why it can never serve the request."""
     causes = {
-        seat: mismatch(request, seat.gpu) or (Cause.QUARANTINED if seat.card.fault else None)
-        for seat in node.seats
+        seat: mismatch(request, seat.gpu) or (Cause.QUARANTINED if seat.card.fault else None) for seat in node.seats
     }
     vendors = [seat.gpu.vendor for seat, cause in causes.items() if not cause]
     if request.gpus > 1 and len(set(vendors)) > 1:
@@ -131,8 +130,7 @@ def seat_obstacle(request: Request, seat: Seat, node: Node, holds: Holds) -> Cau
         return cause
     card = seat.card
     if card.lanes and (
-        card.user is not node
-        or card.booked + size_on(request, seat) > card.capacity - seat.condition.outside_memory
+        card.user is not node or card.booked + size_on(request, seat) > card.capacity - seat.condition.outside_memory
     ):
         return Cause.LEASED
     return Cause.RESERVED if card in holds.cards else None

@@ -127,8 +127,7 @@ def parse_gpu_list(value: object, name: str) -> tuple[int | str, ...]:
             names.append(text)
         else:
             raise InputError(
-                f"{name}={value!r}: {item!r} is neither the index nor the UUID of a GPU. "
-                "`gpulease devices` shows both."
+                f"{name}={value!r}: {item!r} is neither the index nor the UUID of a GPU. `gpulease devices` shows both."
             )
     if len(set(names)) < len(names):
         raise InputError(f"{name}={value!r} names a GPU twice. Name each once.")
@@ -183,9 +182,7 @@ def _parse_gpus(value: object) -> tuple[int, int]:
         # Rounded down, so that three thirds fit; the inner round() undoes 0.29 * 10000 == 2899.99...
         if amount < 1 and (fraction := math.floor(round(amount * WHOLE, 6))):
             return 0, fraction
-    raise InputError(
-        f"gpus={value!r} must be a whole number, or a fraction of one GPU from 0.0001 to below 1."
-    )
+    raise InputError(f"gpus={value!r} must be a whole number, or a fraction of one GPU from 0.0001 to below 1.")
 
 
 def _parse_text(value: object, name: str) -> str:

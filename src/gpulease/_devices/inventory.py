@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 from gpulease._core.gpu import GPU
 
 
-class LeftOut(NamedTuple):
+@dataclass(frozen=True, order=True)
+class LeftOut:
     index: int
     model: str
     reason: str

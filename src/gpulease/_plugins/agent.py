@@ -59,7 +59,7 @@ class Agent(WorkerPlugin):
         """`environ` is what tasks get: the user's own, without the worker's mask and thread limits."""
         self._inventory, self._settings, self._environ = inventory, settings, environ
 
-    async def setup(self, worker: Worker) -> None:  # type: ignore[override]
+    async def setup(self, worker: Worker) -> None:
         self._worker = worker
         self._gpus = {gpu.uuid: gpu for gpu in self._inventory.gpus}
         self._leases: dict[int, _Held] = {}
@@ -83,7 +83,7 @@ class Agent(WorkerPlugin):
         for uuid, condition in self.supervisor.monitor.conditions.items():
             self._report_condition(uuid, condition)
 
-    async def teardown(self, worker: Worker) -> None:  # type: ignore[override]
+    async def teardown(self, worker: Worker) -> None:
         if self in guard.agents:
             guard.agents.remove(self)
             await self.supervisor.close()

@@ -68,7 +68,7 @@ class Broker(SchedulerPlugin):
 
     # What Dask tells us
 
-    def update_graph(self, scheduler: Scheduler, *, client: str, tasks: list[Key], **kwargs: Any) -> None:  # type: ignore[override]
+    def update_graph(self, scheduler: Scheduler, *, client: str, tasks: list[Key], **kwargs: Any) -> None:
         reader, age = JobReader(scheduler, client), next(self._serial)
         for key in tasks:
             ts = scheduler.tasks[key]
@@ -78,7 +78,7 @@ class Broker(SchedulerPlugin):
                 self.jobs[key] = job
                 internals.hold(ts)
 
-    def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         job = self.jobs.get(key)
         if job is None:
             return
@@ -95,7 +95,7 @@ class Broker(SchedulerPlugin):
         elif finish == "forgotten":
             del self.jobs[key]
 
-    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:  # type: ignore[override]
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self.ledger.remove_worker(worker)
         self._grants = {lease: held for lease, held in self._grants.items() if held[0].worker != worker}
         self._decide_soon()

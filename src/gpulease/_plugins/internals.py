@@ -10,11 +10,8 @@ from typing import Any, NamedTuple
 
 import dask.config
 import distributed.utils
-from dask._task_spec import DataNode
-from dask._task_spec import GraphNode
-from dask._task_spec import NestedContainer
+from dask._task_spec import DataNode, GraphNode, NestedContainer, TaskRef
 from dask._task_spec import Task as DaskTask
-from dask._task_spec import TaskRef
 from dask.sizeof import sizeof
 from dask.typing import Key
 from distributed import Reschedule, Scheduler, Worker
@@ -237,7 +234,11 @@ def _start_without_threads(state: Any, may_use_threads: Callable[[], bool]) -> N
         return recommendations, []
 
     changes = {("waiting", "ready"): waiting_to_ready, ("constrained", "executing"): constrained_to_executing}
-    members = {"__slots__": (), "_TRANSITIONS_TABLE": {**table, **changes}, "_ensure_computing": ensure_computing}
+    members = {
+        "__slots__": (),
+        "_TRANSITIONS_TABLE": {**table, **changes},
+        "_ensure_computing": ensure_computing,
+    }
     state.__class__ = type(base.__name__, (base,), members)
 
 

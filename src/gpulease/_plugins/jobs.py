@@ -51,7 +51,9 @@ class JobReader:
         self._kinds: dict[object, str] = {}
 
     def read(self, ts: internals.TaskState) -> Job | None:
-        found = self._finder.find(ts.run_spec) if self._finder and not isinstance(ts.run_spec, internals.DataNode) else ()
+        found = (
+            self._finder.find(ts.run_spec) if self._finder and not isinstance(ts.run_spec, internals.DataNode) else ()
+        )
         if not found and not any(map(is_gpu_resource, ts.resource_restrictions or ())):
             return None
         workers, resources = internals.restrictions_of(self._scheduler, ts)

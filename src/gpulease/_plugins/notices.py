@@ -42,6 +42,9 @@ class Notices:
                 who = f"The task {first}" + (f", with {plural(others, 'other')} like it," if others else "")
                 reasons = self._ledger.explain(first, now).describe()
                 for client in audience.untold:
-                    yield client, f"{who} is waiting. It asks for {demand.request.describe()}, but:\n{reasons}"
+                    yield (
+                        client,
+                        f"{who} is waiting. It asks for {demand.request.describe()}, but:\n{reasons}",
+                    )
                 audience.told |= audience.untold
                 audience.untold.clear()

@@ -15,7 +15,7 @@ from gpulease._core.request import Request
 from gpulease._core.units import format_duration, format_size
 from gpulease._runner.process import Runner
 from gpulease._runner.shell import describe_exit, last_lines
-from gpulease._runner.wire import Buffer, Reply
+from gpulease._runner.wire import Buffer, Call, Reply
 
 
 class Stop(Enum):
@@ -35,6 +35,10 @@ class Attempt:
     kind: str
     name: str
     is_command: bool = False
+    call: Call | None = None
+    arguments: Sequence[Buffer] = ()
+    posted_to: Runner | None = None  # The runner in whose mailbox its call lies, or which has taken it
+    follower: Attempt | None = None  # The attempt that lies in its own runner's mailbox
     stop: Stop | None = None
     runner: Runner | None = None  # Set while it runs
     started: float = 0
@@ -46,6 +50,10 @@ class Attempt:
 
     def __post_init__(self) -> None:
         self.gpus = frozenset(gpu.uuid for gpu in self.lease.gpus)
+
+    @property
+    def needs_new_process(self) -> bool:
+        return self.request.fresh and not self.is_command  # A command always gets one.
 
 
 class Outcome(NamedTuple):

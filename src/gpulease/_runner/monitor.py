@@ -105,11 +105,15 @@ class Monitor:
 
     def _retire_idle_runners(self, now: float) -> None:
         unusable = {
-            uuid for uuid, condition in self.conditions.items() if condition.fault or self._locks.claimed_by_another(uuid)
+            uuid
+            for uuid, condition in self.conditions.items()
+            if condition.fault or self._locks.claimed_by_another(uuid)
         }
         self._pool.retire_idle(
-            lambda runner, use: now - use.since >= self._settings.idle_timeout
-            or (not unusable.isdisjoint(runner.gpus) and runner.may_hold_gpu_memory())
+            lambda runner, use: (
+                now - use.since >= self._settings.idle_timeout
+                or (not unusable.isdisjoint(runner.gpus) and runner.may_hold_gpu_memory())
+            )
         )
         for uuid in self.conditions:
             if not self._locks.is_ours(uuid) and not self._pool.holders_of(uuid):

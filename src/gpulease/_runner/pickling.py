@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import pickle
 import sys
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import cloudpickle
 from gpulease._runner.wire import Buffer
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     plain = True  # Nothing but built-in containers, numbers and text so far
     to_host = False
 
@@ -21,6 +22,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.plain = False
         if self.to_host and (copy := host_copy(value)) is not value:
             return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if isinstance(value, types.CodeType):
+            # Newer cloudpickle drops the file's name, without which a traceback cannot show the user's line.
+            build, parts = self.dispatch_table[types.CodeType](value)
+            return build, tuple("".join(value.co_filename) if part == "<dynamic-code>" else part for part in parts)
         return super().reducer_override(value)
 
 
@@ -28,7 +33,7 @@ def dump(value: object, *, to_host: bool = False) -> tuple[list[Buffer], bool]:
     """The pickle followed by its arrays' own memory, and whether it holds only built-in types."""
     stream = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
+    pickler = Pickler(stream, protocol=5, buffer_callback=buffers.append)
     pickler.to_host = to_host
     pickler.dump(value)
     return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)], pickler.plain

@@ -48,17 +48,21 @@ class Pool:
             self._make_room(uuid)
         return runner
 
-    def give_back(self, runner: Runner) -> None:
+    def give_back(self, runner: Runner, *, reusable: bool) -> None:
         use = self.busy.pop(runner)
-        if runner in self._outdated or runner.ending:
+        if runner.gone.done():
+            runner.close()
+        elif not reusable or not self.is_current(runner):
             self.retire(runner)
-            return
-        self.idle[runner] = use._replace(since=time.monotonic())
-        if len(self.idle) > self._most_idle:
-            self.retire(next(iter(self.idle)))
+        else:
+            self.idle[runner] = use._replace(since=time.monotonic())
+            if len(self.idle) > self._most_idle:
+                self.retire(next(iter(self.idle)))
+
+    def is_current(self, runner: Runner) -> bool:
+        return not runner.ending and runner not in self._outdated
 
     def retire(self, runner: Runner, order: bytes = keeper.RETIRE) -> None:
-        self.busy.pop(runner, None)
         self.idle.pop(runner, None)
         if not runner.gone.done():
             runner.end(order)
@@ -76,7 +80,8 @@ class Pool:
         self.retire_idle(lambda *_: True)
 
     def leaving_from(self, gpus: frozenset[str]) -> list[Runner]:
-        return [runner for runner in self.leaving if not runner.gpus.isdisjoint(gpus)]
+        """Not those that are still busy: a neighbour in its grace period is within its own share."""
+        return [r for r in self.leaving if not r.gpus.isdisjoint(gpus) and r not in self.busy]
 
     async def wait_until_gone(self, runners: Iterable[Runner]) -> bool:
         """False if one of them cannot be killed."""
@@ -116,6 +121,8 @@ class Pool:
         self.idle.pop(runner, None)
         self.leaving.pop(runner, None)
         self._outdated.discard(runner)
+        if runner not in self.busy:
+            runner.close()
 
     def _make_room(self, uuid: str) -> None:
         """An idle runner may stay on a GPU only while its old share is not needed."""

@@ -17,7 +17,7 @@ from gpulease._runner.inside import keeper
 
 _PACKAGE_PARENT = str(Path(__file__).parents[2])
 _START_TEMPLATE = (
-    f"import sys; sys.path.append({_PACKAGE_PARENT!r}); from gpulease._runner.inside.template import main; main()"
+    f"import sys; sys.path.append({_PACKAGE_PARENT!r})\nfrom gpulease._runner.inside.template import main; main()"
 )
 _DRIVER_LIBRARIES = (b"/libcuda.so", b"/libamdhip64.so", b"/libhsa-runtime64.so")
 _SOCKET_BUFFER = 4 << 20
@@ -58,25 +58,23 @@ class Runner:
         self._opened_gpu = False
         self._control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel, their_channel = socket.socketpair()
+        self._mail_slot, self._mailbox = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._trace_fd = os.memfd_create("gpulease-trace")
-        self._in_call = False
         for channel in (self._channel, their_channel):
             channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
         # If the template has died, closing these is what tells us so.
         with their_control, their_channel, suppress(OSError):
-            template.fork(launch, [their_control.fileno(), their_channel.fileno(), self._trace_fd])
+            sockets = (their_control, their_channel, self._mailbox)
+            template.fork(launch, [*(each.fileno() for each in sockets), self._trace_fd])
         self._control.setblocking(False)
         self._channel.setblocking(False)
         self._loop.add_reader(self._control, self._hear_from_keeper)
 
-    async def call(
-        self, call: wire.Call, arguments: Sequence[wire.Buffer]
-    ) -> tuple[wire.Reply, list[wire.Buffer]] | None:
-        """The runner's answer, or None if it ended without giving one."""
-        self._in_call = True
+    async def call(self, message: Sequence[wire.Buffer]) -> tuple[wire.Reply, list[wire.Buffer]] | None:
+        """Send what it does not have yet. Returns its answer, or None if it ended without giving one."""
         decoder = wire.decode()
         try:
-            for piece in wire.encode(call, arguments):
+            for piece in message:
                 await self._loop.sock_sendall(self._channel, piece)
             while True:
                 space = next(decoder)
@@ -89,10 +87,21 @@ class Runner:
             return done.value  # type: ignore[no-any-return]
         except OSError:
             return None
-        finally:
-            self._in_call = False
-            if self.gone.done():
-                self._channel.close()
+
+    def post(self, call: wire.Call, arguments: Sequence[wire.Buffer]) -> bool:
+        """Leave a small call for it to start as soon as its present one succeeds."""
+        if len(call.function) + sum(map(len, arguments)) > wire.LARGE:
+            return False
+        letter = pickle.dumps((call, [bytearray(buffer) for buffer in arguments]))
+        return len(letter) <= wire.LARGE and not self.ending and bool(self._mail_slot.send(letter))
+
+    def unpost(self) -> bool:
+        """False if it has already taken the call."""
+        return self.gone.done() or bool(wire.take_from(self._mailbox))
+
+    def close(self) -> None:
+        """Once it is gone, and nobody awaits an answer that it sent before."""
+        self._channel.close()
 
     def end(self, order: bytes) -> None:
         """Have the keeper end the whole tree. `gone` says when it has."""
@@ -136,10 +145,9 @@ class Runner:
     def _finish(self) -> None:
         self.ending = True
         self._loop.remove_reader(self._control)
-        self._control.close()
+        for each in (self._control, self._mail_slot, self._mailbox):
+            each.close()
         self.trace = os.pread(self._trace_fd, 1 << 16, 0).decode(errors="replace")
         os.close(self._trace_fd)
         self.hang_up()
-        if not self._in_call:
-            self._channel.close()
         self.gone.set_result(None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import select
 import shutil
@@ -9,7 +10,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -19,6 +20,7 @@ from gpulease._runner.current import lease_if_any
 
 KEPT_OUTPUT = 16 << 20  # Of each stream, from its end
 TAIL_BYTES = 4000
+COMMANDS_BYTE = 1  # Of a lock file
 _LINGER = 0.2  # How long output is still read after the shell exits, as from `cmd > >(tee log)`
 _POLL_MS = 50
 _LEASE_OWNS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
@@ -55,10 +57,14 @@ class ShellJob:
     cwd: str | None = None
     caller_cwd: str | None = None  # Used in place of `cwd` on hosts that have it
     log: str | None = None  # Both streams go here instead of into the result
+    lock_file: str | None = None  # Locked while the command runs
 
     def __call__(self) -> CommandResult:
         started = time.monotonic()
         with ExitStack() as stack:
+            if self.lock_file:
+                with suppress(OSError):  # If the folder is gone, the log says so.
+                    fcntl.lockf(stack.enter_context(open(self.lock_file, "rb")), fcntl.LOCK_SH, 1, COMMANDS_BYTE)
             log = stack.enter_context(_open_log(self.log)) if self.log else None
             process = stack.enter_context(self._start())
             try:
@@ -83,7 +89,7 @@ class ShellJob:
         return text if len(text) <= 300 else f"{text[:300]}..."
 
     def _start(self) -> subprocess.Popen[bytes]:
-        arguments = [_shell(), "-c", self.command] if isinstance(self.command, str) else list(self.command)
+        arguments = [find_shell(), "-c", self.command] if isinstance(self.command, str) else list(self.command)
         leased = lease_if_any() is not None
         env = {name: value for name, value in self.env.items() if not (leased and name in _LEASE_OWNS)}
         cwd = self.cwd or (self.caller_cwd if self.caller_cwd and os.path.isdir(self.caller_cwd) else None)
@@ -103,7 +109,7 @@ class ShellJob:
 
 
 @cache
-def _shell() -> str:
+def find_shell() -> str:
     return shutil.which("bash") or "/bin/sh"
 
 

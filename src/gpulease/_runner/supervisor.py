@@ -69,42 +69,81 @@ class Supervisor:
 
     def stop(self, attempt: Attempt, why: Stop) -> None:
         """End the attempt, or keep it from starting. `run` returns when that is done."""
-        if attempt.stop:
-            return
+        if attempt.stop or not self._unpost_follower(attempt):
+            return  # In the second case it has just finished, and its runner has gone on to the next.
         attempt.stop = why
-        attempt.turn.set()
-        if runner := attempt.runner:
-            order = keeper.STOP if attempt.is_command and why is Stop.TIMEOUT else _ORDERS[why]
-            self.pool.retire(runner, order)
-            patience = self._settings.grace + self._settings.kill_timeout
-            timer = asyncio.get_running_loop().call_later(patience, runner.hang_up)
-            runner.gone.add_done_callback(lambda _: timer.cancel())
+        if attempt.runner:
+            self._kill(attempt, attempt.runner)
+        elif self._unpost(attempt):
+            attempt.turn.set()
 
     def recall(self, attempt: Attempt) -> None:
-        if not attempt.turn.is_set():
+        if not attempt.turn.is_set() and self._unpost(attempt):
             self.stop(attempt, Stop.ELSEWHERE)
 
     async def run(self, attempt: Attempt, function: bytes, arguments: Sequence[wire.Buffer]) -> Outcome:
         """When this returns, the attempt's processes are idle or gone, or its GPUs are out of service."""
-        call = wire.Call(function, lease_to_json(attempt.lease), attempt.is_command)
+        attempt.call = wire.Call(function, lease_to_json(attempt.lease), attempt.is_command)
+        attempt.arguments = arguments
         lane = self._lanes.setdefault(attempt.lane, deque())
         lane.append(attempt)
         self._wanted.update(attempt.gpus)
         try:
             if len(lane) > 1:
+                self._post_follower(lane)
                 timer = asyncio.get_running_loop().call_later(_LANE_PATIENCE, self.recall, attempt)
                 await attempt.turn.wait()
                 timer.cancel()
             attempt.turn.set()
-            runner = await self._runner_for(attempt)
-            return await self._call(attempt, runner, call, arguments) if runner else Outcome()
+            runner = attempt.posted_to or await self._runner_for(attempt)
+            return await self._call(attempt, runner) if runner else Outcome()
         finally:
+            attempt.arguments = ()
             lane.remove(attempt)
             if lane:
                 lane[0].turn.set()
             else:
                 del self._lanes[attempt.lane]
             self._release(attempt)
+
+    def _post_follower(self, lane: deque[Attempt]) -> None:
+        """Hand the lane's next call to the runner now, so that the GPU never waits for this event loop."""
+        if len(lane) < 2:
+            return
+        first, second = lane[0], lane[1]
+        if (
+            first.runner
+            and second.call
+            and not (first.follower or first.stop or second.stop or first.needs_new_process)
+            and first.kind == second.kind
+            and self.pool.is_current(first.runner)
+            and first.runner.post(second.call, second.arguments)
+        ):
+            first.follower, second.posted_to = second, first.runner
+
+    def _unpost_follower(self, attempt: Attempt) -> bool:
+        """False if its runner has already taken the next call."""
+        if attempt.follower and attempt.follower.posted_to:
+            if not attempt.follower.posted_to.unpost():
+                return False
+            attempt.follower.posted_to = None
+            attempt.follower = None
+        return True
+
+    def _unpost(self, attempt: Attempt) -> bool:
+        """False if a runner has already taken its call."""
+        if not attempt.posted_to:
+            return True
+        first = self._lanes[attempt.lane][0]
+        return first.follower is attempt and self._unpost_follower(first)
+
+    def _kill(self, attempt: Attempt, runner: Runner) -> None:
+        assert attempt.stop
+        has_no_stack = attempt.is_command and attempt.stop is Stop.TIMEOUT
+        self.pool.retire(runner, keeper.STOP if has_no_stack else _ORDERS[attempt.stop])
+        patience = self._settings.grace + self._settings.kill_timeout
+        timer = asyncio.get_running_loop().call_later(patience, runner.hang_up)
+        runner.gone.add_done_callback(lambda _: timer.cancel())
 
     async def _runner_for(self, attempt: Attempt) -> Runner | None:
         if not await self._claim(attempt):
@@ -114,19 +153,12 @@ class Supervisor:
         env = mask_for(self._inventory, lease.gpus, by_uuid=any_lost)
         env |= thread_limits(request.cpus) | memory_caps(lease, self._settings.context_memory, self._environ)
         use = Use(attempt.kind, lease.fraction, time.monotonic())
-        while True:
-            runner = self.pool.take(env, attempt.gpus, use, fresh=request.fresh and not attempt.is_command)
-            in_the_way = [r for r in self.pool.leaving_from(attempt.gpus) if not self._still_leased(r)]
-            if (in_the_way and not await self.pool.wait_until_gone(in_the_way)) or attempt.stop:
-                self.pool.retire(runner)
-                return None
-            if not (in_the_way and runner.ending):
-                return runner
-            self.pool.retire(runner)  # It died while it waited, through no fault of this task's.
-
-    def _still_leased(self, runner: Runner) -> bool:
-        """Whether this is a neighbour on a shared GPU, in its grace period."""
-        return any(attempt.runner is runner for attempt in self._running)
+        runner = self.pool.take(env, attempt.gpus, use, fresh=attempt.needs_new_process)
+        in_the_way = self.pool.leaving_from(attempt.gpus)
+        if in_the_way and (not await self.pool.wait_until_gone(in_the_way) or attempt.stop or runner.ending):
+            self.pool.give_back(runner, reusable=False)
+            return None
+        return runner
 
     async def _claim(self, attempt: Attempt) -> bool:
         """Lock the GPUs against the host's other workers, and wait for those workers' processes to leave."""
@@ -158,43 +190,50 @@ class Supervisor:
             if not attempt.started or self.pool.leaving:
                 self.monitor.publish(uuid)  # The scheduler must hear why, before it hears that the GPU is free.
 
-    async def _call(
-        self, attempt: Attempt, runner: Runner, call: wire.Call, arguments: Sequence[wire.Buffer]
-    ) -> Outcome:
+    async def _call(self, attempt: Attempt, runner: Runner) -> Outcome:
         attempt.runner, attempt.started = runner, time.monotonic()
         self.monitor.last_used |= dict.fromkeys(attempt.gpus, attempt.started)
         self._running.add(attempt)
         timer = None
         if timeout_ms := attempt.request.timeout_ms:
             timer = asyncio.get_running_loop().call_later(timeout_ms / 1000, self.stop, attempt, Stop.TIMEOUT)
+        if attempt.stop:  # It was too late to keep it from starting.
+            self._kill(attempt, runner)
+        message = [] if attempt.posted_to else wire.encode(attempt.call, attempt.arguments)
+        self._post_follower(self._lanes[attempt.lane])
+        reply = None
         try:
-            reply, buffers = await runner.call(call, arguments) or (None, [])
-            stop, ended = attempt.stop, time.monotonic()
-            attempt.stop = stop or Stop.ELSEWHERE  # It is over, so nothing stops it from here on.
-            if reply and not (stop or reply.spoiled or (attempt.request.fresh and not attempt.is_command)):
-                self.pool.give_back(runner)
-            else:
-                self.pool.retire(runner)
-                await self.pool.wait_until_gone([runner])
-        except BaseException:
-            self.pool.retire(runner, keeper.STOP)
-            raise
+            reply, buffers = await runner.call(message) or (None, [])
         finally:
             if timer:
                 timer.cancel()
             self._running.discard(attempt)
-            attempt.runner = None
-            self.monitor.last_used |= dict.fromkeys(attempt.gpus, time.monotonic())
+            stop, ended = attempt.stop, time.monotonic()
+            self.monitor.last_used |= dict.fromkeys(attempt.gpus, ended)
+            self._let_go(attempt, runner, reply)
+        if runner.ending and not (reply and reply.continues):
+            await self.pool.wait_until_gone([runner])
 
         cpu_time = reply.cpu_time if reply else max(0, attempt.cpu_time - runner.cpu_time)
         runner.cpu_time += cpu_time
         peak = max(attempt.peak_memory, reply.peak_memory if reply else 0)
-        usage = Usage(ended - attempt.started, cpu_time, peak, attempt.peak_gpu_memory)
+        usage = Usage(reply.wall_time if reply else ended - attempt.started, cpu_time, peak, attempt.peak_gpu_memory)
         if stop is Stop.ELSEWHERE or ((stop or not reply or reply.failure) and await self._gpu_failed(attempt)):
             return Outcome(usage)
         if reply and not stop:
             return Outcome(usage, reply, buffers, out_of_memory=reply.out_of_memory)
         return Outcome(usage, error=error_for(attempt, runner, stop), out_of_memory=stop is Stop.GPU_MEMORY)
+
+    def _let_go(self, attempt: Attempt, runner: Runner, reply: wire.Reply | None) -> None:
+        """The runner passes to the follower whose call it has taken, or back to the pool."""
+        if not (reply and reply.continues and attempt.follower):
+            if follower := attempt.follower:
+                runner.unpost()
+                follower.posted_to = None
+            reusable = bool(reply and not (attempt.stop or reply.spoiled or attempt.needs_new_process))
+            self.pool.give_back(runner, reusable=reusable)
+        attempt.runner = attempt.follower = None
+        attempt.stop = attempt.stop or Stop.ELSEWHERE  # It is over, so nothing stops it from here on.
 
     async def _gpu_failed(self, attempt: Attempt) -> bool:
         """A task often notices a dying GPU before we do, so look before blaming the task."""

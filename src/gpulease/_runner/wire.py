@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 Buffer = bytes | bytearray | memoryview | mmap.mmap
 
 _LENGTH = struct.Struct("!Q")
-_LARGE = 1 << 16
+LARGE = 1 << 16
 
 
 class Call(NamedTuple):
@@ -34,15 +34,17 @@ class Reply(NamedTuple):
     plain: bool  # Unpickling imports nothing
     out_of_memory: bool
     spoiled: bool  # The process must run no other task
+    wall_time: float
     cpu_time: float
     peak_memory: int
+    continues: bool = False  # It has taken the next call from its mailbox
 
 
 def encode(head: object, buffers: Sequence[Buffer]) -> list[Buffer]:
     """The pieces to send, one after the other. Small buffers travel inside the head."""
-    parts = [len(buffer) if len(buffer) >= _LARGE else bytearray(buffer) for buffer in buffers]
+    parts = [len(buffer) if len(buffer) >= LARGE else bytearray(buffer) for buffer in buffers]
     packed = pickle.dumps((head, parts), protocol=5)
-    return [_LENGTH.pack(len(packed)) + packed, *(buffer for buffer in buffers if len(buffer) >= _LARGE)]
+    return [_LENGTH.pack(len(packed)) + packed, *(buffer for buffer in buffers if len(buffer) >= LARGE)]
 
 
 def decode() -> Generator[memoryview, None, tuple[Any, list[Buffer]]]:
@@ -68,6 +70,14 @@ def _allocate(size: int) -> mmap.mmap:
     with suppress(OSError):  # A kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def take_from(mailbox: socket.socket) -> bytes | None:
+    """The mailbox holds at most one call, sent ahead. Worker and runner can both take it, but only one does."""
+    try:
+        return mailbox.recv(LARGE, socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return None
 
 
 def send(channel: socket.socket, head: object, buffers: Sequence[Buffer]) -> None:

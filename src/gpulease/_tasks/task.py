@@ -19,7 +19,8 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 import cloudpickle
 
 from gpulease._core.errors import InputError, TransferError
-from gpulease._core.request import Request, parse_request
+from gpulease._core.request import parse_request
+from gpulease._runner.pickling import Pickler
 from gpulease._tasks.guard import check_lease
 
 P = ParamSpec("P")
@@ -124,7 +125,7 @@ def _name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
-class _FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _FunctionPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Task):  # Not packed separately, because tasks may refer to each other.
             return _new, (Task,), value.__dict__

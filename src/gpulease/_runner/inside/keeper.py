@@ -51,7 +51,7 @@ def wake_on_child_exit() -> int:
     return readable
 
 
-def keep(launch: Launch, control_fd: int, channel_fd: int, trace_fd: int, *, lock_fd: int) -> None:
+def keep(launch: Launch, control_fd: int, channel_fd: int, mailbox_fd: int, trace_fd: int, *, lock_fd: int) -> None:
     tree.adopt_orphans()
     child_ended = wake_on_child_exit()
     pipes = {target: os.pipe() for target in (1, 2)}
@@ -62,9 +62,9 @@ def keep(launch: Launch, control_fd: int, channel_fd: int, trace_fd: int, *, loc
             signal.signal(number, signal.SIG_DFL)
         for target, (_, writable) in pipes.items():
             os.dup2(writable, target)
-        _close_all_but(channel_fd, trace_fd)
-        serve.main(launch.env, launch.path, channel_fd, trace_fd)
-    for fd in (channel_fd, *(writable for _, writable in pipes.values())):
+        _close_all_but(channel_fd, mailbox_fd, trace_fd)
+        serve.main(launch.env, launch.path, channel_fd, mailbox_fd, trace_fd)
+    for fd in (channel_fd, mailbox_fd, *(writable for _, writable in pipes.values())):
         os.close(fd)
     output = _Output({readable: target for target, (readable, _) in pipes.items()})
     control = socket.socket(fileno=control_fd)

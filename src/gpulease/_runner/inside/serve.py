@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 import types
 from collections.abc import Callable
@@ -33,13 +34,13 @@ STACK_SIGNAL = signal.SIGRTMAX - 3
 _HELPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager", "_inductor/compile_worker")
 
 
-def main(env: dict[str, str], path: list[str], channel_fd: int, trace_fd: int) -> NoReturn:
+def main(env: dict[str, str], path: list[str], channel_fd: int, mailbox_fd: int, trace_fd: int) -> NoReturn:
     code = 1
     try:
         _prepare(env, path, trace_fd)
-        channel = socket.socket(fileno=channel_fd)
-        channel.set_inheritable(False)
-        _serve(channel, trace_fd)
+        for fd in (channel_fd, mailbox_fd, trace_fd):
+            os.set_inheritable(fd, False)
+        _serve(socket.socket(fileno=channel_fd), socket.socket(fileno=mailbox_fd), trace_fd)
         code = 0
     except SystemExit as request:
         if not isinstance(request.code, int | None):
@@ -65,50 +66,43 @@ def _prepare(env: dict[str, str], path: list[str], trace_fd: int) -> None:
     sys.path[:] = path
     sys.argv[1:] = []
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    os.set_inheritable(trace_fd, False)
     faulthandler.enable(trace_fd)
     faulthandler.register(STACK_SIGNAL, trace_fd)
-    ForkingPickler.reducer_override = _by_value_if_needed  # type: ignore[assignment,method-assign]
+    ForkingPickler.reducer_override = _by_value_if_needed  # type: ignore[method-assign]
     gpulease_caps.install()
 
 
 def _by_value_if_needed(_: object, value: object) -> Any:
     """Let multiprocessing pickle functions and classes of the user's script, which no child can import."""
-    if isinstance(value, types.FunctionType | type) and (
-        value.__module__ == "__main__" or "<" in value.__qualname__
-    ):
+    if isinstance(value, types.FunctionType | type) and (value.__module__ == "__main__" or "<" in value.__qualname__):
         return pickle.loads, (cloudpickle.dumps(value),)
     return NotImplemented
 
 
-def _serve(channel: socket.socket, trace_fd: int) -> None:
-    pid = os.getpid()
-    peak_reset = None
+def _serve(channel: socket.socket, mailbox: socket.socket, trace_fd: int) -> None:
+    pid, home = os.getpid(), os.getcwd()
+    peak_reset, following = None, None
     with suppress(OSError):
         peak_reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
-    home = os.getcwd()
-    while True:
-        try:
-            call, arguments = wire.receive(channel)
-        except (EOFError, ConnectionError):
-            return
-        if peak_reset is not None:
-            os.write(peak_reset, b"5")
-        reply, buffers = _run(call, arguments, trace_fd)
-        if os.getpid() != pid:
-            os._exit(0)  # The task forked, and this copy returned too.
-        try:
-            wire.send(channel, reply, buffers)
-        except ConnectionError:
-            return
-        del buffers
-        with suppress(OSError):
-            os.chdir(home)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            call, arguments = pickle.loads(following) if following else wire.receive(channel)
+            if peak_reset is not None:
+                os.write(peak_reset, b"5")
+            reply, buffers = _run(call, arguments, trace_fd)
+            if os.getpid() != pid:
+                os._exit(0)  # The task forked, and this copy returned too.
+            following = None if reply.failure or reply.spoiled else wire.take_from(mailbox)
+            wire.send(channel, reply._replace(continues=bool(following)), buffers)
+            del buffers
+            with suppress(OSError):
+                os.chdir(home)
 
 
 def _run(call: wire.Call, arguments: list[wire.Buffer], trace_fd: int) -> tuple[wire.Reply, list[wire.Buffer]]:
     os.environ[LEASE_VARIABLE] = call.lease
-    cpu_before = _cpu_time()
+    os.ftruncate(trace_fd, 0)
+    started, cpu_before = time.monotonic(), _cpu_time()
     if call.is_command:
         shell.supervision.on_output = lambda output: os.pwrite(trace_fd, output, 0)
         previous = signal.signal(signal.SIGTERM, _outlive_the_command)
@@ -127,11 +121,11 @@ def _run(call: wire.Call, arguments: list[wire.Buffer], trace_fd: int) -> tuple[
     if call.is_command:
         signal.signal(signal.SIGTERM, previous)
         shell.supervision.on_output = len
-        os.ftruncate(trace_fd, 0)
         peak = shell.supervision.peak_memory
     out_of_memory = bool(evidence) and failures.is_out_of_memory(evidence)
     spoiled = _left_processes() or (bool(evidence) and not call.is_command and failures.spoils_process(evidence))
-    return wire.Reply(failure, plain, out_of_memory, spoiled, _cpu_time() - cpu_before, peak), buffers
+    times = time.monotonic() - started, _cpu_time() - cpu_before
+    return wire.Reply(failure, plain, out_of_memory, spoiled, *times, peak), buffers
 
 
 def _outlive_the_command(*_: object) -> None:

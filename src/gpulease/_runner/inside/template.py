@@ -22,7 +22,7 @@ import psutil
 
 from gpulease._runner.inside import keeper, tree
 
-MOST_REQUEST_BYTES = 1 << 17
+_MOST_REQUEST_BYTES = 1 << 17
 
 
 def main() -> None:
@@ -49,11 +49,11 @@ def main() -> None:
             while abandoned:
                 os.close(abandoned.pop())
         if requests.fileno() in ready:
-            request, fds, _, _ = socket.recv_fds(requests, MOST_REQUEST_BYTES, 3)
+            request, fds, _, _ = socket.recv_fds(requests, _MOST_REQUEST_BYTES, 4)
             if not request:
                 sources.remove(requests.fileno())
-            elif pid := _fork_keeper(request, fds, [requests.fileno(), *controls.values(), *abandoned], lock_fd):
-                controls[pid] = fds.pop(0)
+            elif forked := _fork_keeper(request, fds, [requests.fileno(), *controls.values(), *abandoned], lock_fd):
+                controls[forked] = fds.pop(0)
             for fd in fds:
                 os.close(fd)
 

@@ -1,0 +1,68 @@
+"""The options of one command of a batch, as flags: on the command line, or on a `#gpulease` line."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
+
+from gpulease._core.errors import InputError
+from gpulease._core.request import OPTIONS, Request, parse_count, parse_request
+
+_SWITCHES = ("exclusive", "fresh", "grow_on_oom")
+_NUMBERS = ("gpus", "cpus", "retries", "priority")
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in (*OPTIONS, "retries", "priority")} | {
+    "gpus": "--gpus-per-task"
+}
+
+
+class CommandOptions(NamedTuple):
+    task: Mapping[str, object]  # For `gpulease.task`
+    request: Request
+    retries: int
+    priority: int
+
+
+def check_flags(flags: Mapping[str, object]) -> CommandOptions:
+    """`flags` holds text as typed, by the name of the Python option."""
+    values = {name: _number(value) if name in _NUMBERS else value for name, value in flags.items()}
+    if isinstance(models := values.get("model"), str):
+        values["model"] = models.split(",")
+    retries, priority = values.pop("retries", 0), values.pop("priority", 0)
+    try:
+        if not isinstance(priority, int):
+            raise InputError(f"priority={priority!r} must be a whole number.")
+        return CommandOptions(values, parse_request(values), parse_count(retries, "retries"), priority)
+    except InputError as error:
+        spelled = re.sub(rf"\b({'|'.join(_FLAGS)})=", lambda match: f"{_FLAGS[match[1]]} ", str(error))
+        raise InputError(spelled) from None
+
+
+def parse_directive(text: str) -> dict[str, object]:
+    """The flags on a `#gpulease` line."""
+    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name, flag in _FLAGS.items():
+        parser.add_argument(flag, dest=name, action=argparse.BooleanOptionalAction if name in _SWITCHES else "store")
+    try:
+        words = shlex.split(text, comments=True)
+    except ValueError as error:
+        raise InputError(f"{error}.") from None
+    flags, unknown = parser.parse_known_args(words)
+    if unknown:
+        raise InputError(f"{unknown[0]!r} is not an option of a command. These are: {', '.join(_FLAGS.values())}.")
+    return vars(flags)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}.")
+
+
+def _number(value: object) -> object:
+    for convert in (int, float):
+        with suppress(ValueError):
+            return convert(str(value))
+    return value

@@ -1,0 +1,32 @@
+"""`gpulease devices`."""
+
+from __future__ import annotations
+
+from gpulease._cli.output import notify, print_json, say, show, table
+from gpulease._core.units import format_size
+from gpulease._devices.inventory import Inventory
+
+_JSON_FIELDS = ("index", "uuid", "model", "memory", "host", "vendor", "simulated")
+
+
+def show_devices(inventory: Inventory, *, as_json: bool) -> None:
+    remarks = [f"Left out: GPU {entry.index} ({entry.model}): {entry.reason}" for entry in inventory.left_out]
+    if not inventory.gpus:
+        remarks.insert(0, f"No GPUs. {inventory.note}".strip())
+        if not inventory.left_out:
+            remarks.append("To try gpulease without any, add --simulate 4.")
+    if as_json:
+        print_json([{name: getattr(gpu, name) for name in _JSON_FIELDS} for gpu in inventory.gpus])
+    elif inventory.gpus:
+        rows = (
+            (
+                gpu.index,
+                gpu.model + " (simulated)" * gpu.simulated + " (exclusive-process)" * gpu.exclusive_process,
+                format_size(gpu.memory) if gpu.memory else "unknown",
+                gpu.uuid,
+            )
+            for gpu in inventory.gpus
+        )
+        show(table(("GPU", "Model", "Memory", "UUID"), rows))
+    for remark in remarks:
+        (notify if as_json else say)(remark)

@@ -1,0 +1,53 @@
+"""Printing. Users' text and their programs' output stay text: no markup, and no terminal escapes."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def plain(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def without_colour(output: str) -> str:
+    return _COLOUR_CODE.sub("", output)
+
+
+def say(text: str, style: str = "") -> None:
+    out.print(Text(plain(text), style))
+
+
+def notify(text: str, style: str = "") -> None:
+    err.print(Text(plain(text), style))
+
+
+def print_json(value: object) -> None:
+    json.dump(value, sys.stdout, indent=2)
+    print(flush=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        made.add_column(heading, overflow="fold", no_wrap=heading == "UUID")
+    for row in rows:
+        made.add_row(*(Text(plain(str(cell))) for cell in row))
+    return made
+
+
+def show(renderable: Table) -> None:
+    out.print(renderable, soft_wrap=False)

@@ -1,0 +1,80 @@
+"""How a run is going, and how it went."""
+
+from __future__ import annotations
+
+import textwrap
+import time
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from gpulease._batch.run import Failure, Tally
+from gpulease._cli.output import err, notify, say, without_colour
+from gpulease._core.units import format_duration, plural
+
+_LINE_INTERVAL = 5  # Seconds between lines when there is no terminal
+_MOST_FAILURES_SHOWN = 20
+
+
+class RunProgress:
+    """A bar on a terminal, and plain lines anywhere else."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self._started = self._last_finish = time.monotonic()
+        self._last_line = 0.0
+        self._bar = Progress(
+            BarColumn(bar_width=25),
+            TextColumn("{task.description}", markup=False),
+            console=err,
+            auto_refresh=False,
+            transient=True,
+            disable=not err.is_interactive,
+        )
+        self._task = self._bar.add_task("", total=tally.left)
+
+    def __enter__(self) -> RunProgress:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if err.is_interactive:
+            self._bar.stop()
+
+    def finished_some(self, failures: list[Failure]) -> None:
+        self._last_finish = now = time.monotonic()
+        for failure in failures:
+            notify(f"Line {failure.line} {failure.reason.splitlines()[0]}", "red")
+        if not err.is_interactive and (now - self._last_line >= _LINE_INTERVAL or not self._tally.left):
+            self._last_line = now
+            notify(self._status())
+
+    def redraw(self) -> None:
+        self._bar.update(self._task, completed=self._tally.finished, description=self._status(), refresh=True)
+
+    def _status(self) -> str:
+        tally = self._tally
+        parts = [f"{tally.finished:,}/{tally.finished + tally.left:,} done"]
+        if tally.failures:
+            parts.append(f"{len(tally.failures):,} failed")
+        parts.append(f"{format_duration(round(time.monotonic() - self._started))} so far")
+        if tally.finished and tally.left:
+            left = (self._last_finish - self._started) / tally.finished * tally.left
+            parts.append(f"about {format_duration(max(1, round(left - time.monotonic() + self._last_finish)))} left")
+        return ", ".join(parts)
+
+
+def print_summary(tally: Tally, seconds: float, folder: str) -> None:
+    failures = sorted(tally.failures)
+    for failure in failures[:_MOST_FAILURES_SHOWN]:
+        command = textwrap.shorten(failure.command.replace("\\\n", ""), 300, placeholder=" ...")
+        say(f"Line {failure.line} failed: {command}", "bold red")
+        say(textwrap.indent(f"It {failure.reason}" if failure.reason[0].islower() else failure.reason, "  "))
+        for line in without_colour(failure.output).splitlines():
+            say(f"  | {line[:300]}")
+        say(f"  Log: {failure.log}\n")
+    if more := failures[_MOST_FAILURES_SHOWN:]:
+        numbers = ", ".join(str(failure.line) for failure in more[:200]) + ", ..." * (len(more) > 200)
+        say(textwrap.fill(f"{plural(len(more), 'more line')} failed: {numbers}", 80) + "\n", "bold red")
+    counts = ((len(failures), "failed"), (tally.left, "not finished"), (tally.skipped, "done earlier"))
+    others = "".join(f", {count:,} {what}" for count, what in counts if count)
+    say(f"{tally.succeeded:,} succeeded{others}, in {format_duration(seconds)}. Logs: {folder}/logs", "bold")

@@ -1,0 +1,312 @@
+/* A stand-in for NVIDIA's driver, built as both libnvidia-ml.so.1 and libcuda.so.1.
+ *
+ * Its whole state is the folder $STANDIN_GPUS, so that all processes share it and tests can change it:
+ *
+ *   count                     how many cards there are; MIG instances are numbered after them
+ *   fail/FUNCTION             the error code that this function returns
+ *   N/FIELD                   uuid, name, memory, speed, mode, numa, nvlink, parent, graphics, ...
+ *   N/fail/FUNCTION, N/lost   the same for one GPU, and for all of its functions
+ *   N/use/PID                 the bytes that a process holds; it counts while that process locks the file
+ *   events                    lines of "GPU TYPE DATA" to deliver
+ *   records                   lines of "TIME PID GPU EVENT HELD OTHERS", written here
+ */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <time.h>
+#include <unistd.h>
+
+typedef unsigned long long u64;
+enum { MOST = 64, TEXT = 96, CONTEXT_BYTES = 300000000 };
+enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, GPU_IS_LOST = 15 };
+enum { CU_OUT_OF_MEMORY = 2, CU_NOT_INITIALIZED = 3, CU_UNAVAILABLE = 46, CU_NO_DEVICE = 100,
+       CU_INVALID_DEVICE = 101, CU_UNKNOWN = 999 };
+
+/* The folder */
+
+static int open_at(int flags, const char *format, ...) {
+    char path[4096];
+    const char *root = getenv("STANDIN_GPUS");
+    int length = snprintf(path, sizeof path, "%s/", root ? root : "/nonexistent");
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(path + length, sizeof path - length, format, arguments);
+    va_end(arguments);
+    return open(path, flags | O_CLOEXEC, 0666);
+}
+
+static int read_text(int fd, char *text) {
+    ssize_t length = fd < 0 ? 0 : pread(fd, text, TEXT - 1, 0);
+    text[length > 0 ? length : 0] = 0;
+    if (fd >= 0) close(fd);
+    return length > 0;
+}
+
+static long long read_number(int fd, long long otherwise) {
+    char text[TEXT];
+    return read_text(fd, text) ? atoll(text) : otherwise;
+}
+
+static int text_of(int gpu, const char *name, char *text) { return read_text(open_at(O_RDONLY, "%d/%s", gpu, name), text); }
+static long long field(int gpu, const char *name, long long otherwise) { return read_number(open_at(O_RDONLY, "%d/%s", gpu, name), otherwise); }
+static int card_count(void) { return read_number(open_at(O_RDONLY, "count"), 0); }
+static int exists(int gpu) { return field(gpu, "memory", -1) >= 0; }
+
+static int failure(int gpu, const char *function) {
+    int code = read_number(open_at(O_RDONLY, "fail/%s", function), 0);
+    if (code || gpu < 0) return code;
+    return field(gpu, "lost", 0) ? GPU_IS_LOST : read_number(open_at(O_RDONLY, "%d/fail/%s", gpu, function), 0);
+}
+
+struct process { unsigned pid; u64 bytes; unsigned instance, compute_instance; };
+
+/* The live processes that have the GPU open. The kernel drops a lock when its holder exits. */
+static int holders(int gpu, struct process *found, int skip_pid) {
+    int count = 0;
+    DIR *folder = fdopendir(open_at(O_RDONLY, "%d/use", gpu));
+    for (struct dirent *entry; folder && count < MOST && (entry = readdir(folder));) {
+        int pid = atoi(entry->d_name);
+        if (pid <= 0 || pid == skip_pid) continue;
+        int fd = open_at(O_RDONLY, "%d/use/%d", gpu, pid);
+        struct flock lock = {.l_type = F_WRLCK};
+        if (fd < 0) continue;
+        if (!fcntl(fd, F_OFD_GETLK, &lock) && lock.l_type != F_UNLCK) {
+            found[count++] = (struct process){.pid = pid, .bytes = read_number(fd, 0)};
+        } else {
+            close(fd);
+            if (skip_pid) unlinkat(dirfd(folder), entry->d_name, 0); /* Only under the lock of change() */
+        }
+    }
+    if (folder) closedir(folder);
+    return count;
+}
+
+static u64 used_by(int gpu, const struct process *found, int count) {
+    u64 used = field(gpu, "graphics", 0);
+    for (int i = 0; i < count; i++) used += found[i].bytes;
+    return used;
+}
+
+#ifdef NVML
+
+#define GPU(handle) ((int)(long)(handle) - 1)
+#define HANDLE(gpu) ((void *)(long)((gpu) + 1))
+#define MAY_FAIL(gpu) do { int code = failure(gpu, __func__); if (code) return code; } while (0)
+
+int nvmlInitWithFlags(unsigned flags) { (void)flags; MAY_FAIL(-1); return getenv("STANDIN_GPUS") ? 0 : 12; }
+int nvmlShutdown(void) { return 0; }
+const char *nvmlErrorString(int code) { (void)code; return "stand-in error"; }
+int nvmlDeviceGetCount_v2(unsigned *count) { MAY_FAIL(-1); *count = card_count(); return 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned gpu, void **handle) { MAY_FAIL((int)gpu); *handle = HANDLE(gpu); return 0; }
+int nvmlDeviceGetUUID(void *h, char *text, unsigned size) { (void)size; MAY_FAIL(GPU(h)); text_of(GPU(h), "uuid", text); return 0; }
+int nvmlDeviceGetName(void *h, char *text, unsigned size) { (void)size; MAY_FAIL(GPU(h)); text_of(GPU(h), "name", text); return 0; }
+int nvmlDeviceGetComputeMode(void *h, int *mode) { MAY_FAIL(GPU(h)); *mode = field(GPU(h), "mode", 0); return 0; }
+int nvmlDeviceGetMaxMigDeviceCount(void *h, unsigned *count) { MAY_FAIL(GPU(h)); *count = 7; return 0; }
+int nvmlDeviceGetComputeInstanceId(void *h, unsigned *id) { MAY_FAIL(GPU(h)); *id = 0; return 0; }
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, void **handle) {
+    char text[TEXT];
+    for (int gpu = 0; text_of(gpu, "uuid", text); gpu++)
+        if (!strcmp(text, uuid)) { MAY_FAIL(gpu); *handle = HANDLE(gpu); return 0; }
+    return NOT_FOUND;
+}
+
+static u64 used(int gpu) {
+    struct process found[MOST];
+    return used_by(gpu, found, holders(gpu, found, 0));
+}
+
+int nvmlDeviceGetMemoryInfo(void *h, u64 *memory) {
+    MAY_FAIL(GPU(h));
+    memory[0] = field(GPU(h), "memory", 0);
+    memory[2] = used(GPU(h)) + field(GPU(h), "reserved", 0);
+    memory[1] = memory[0] - memory[2];
+    return 0;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(void *h, u64 *memory) {
+    MAY_FAIL(GPU(h));
+    memory[1] = field(GPU(h), "memory", 0);
+    memory[2] = field(GPU(h), "reserved", 0);
+    memory[4] = used(GPU(h));
+    memory[3] = memory[1] - memory[2] - memory[4];
+    return 0;
+}
+
+int nvmlDeviceGetUtilizationRates(void *h, unsigned *rates) {
+    MAY_FAIL(GPU(h));
+    rates[0] = rates[1] = field(GPU(h), "utilisation", 0);
+    return 0;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(void *h, unsigned *count, struct process *out) {
+    MAY_FAIL(GPU(h));
+    struct process found[MOST];
+    unsigned room = *count;
+    *count = holders(GPU(h), found, 0);
+    if (*count > room) return INSUFFICIENT_SIZE;
+    for (unsigned i = 0; i < *count; i++) {
+        out[i] = found[i];
+        out[i].pid += field(GPU(h), "pid_offset", 0); /* As in a container */
+    }
+    return 0;
+}
+
+int nvmlDeviceGetMigMode(void *h, unsigned *current, unsigned *pending) {
+    MAY_FAIL(GPU(h));
+    *current = *pending = field(GPU(h), "mig", 0);
+    return *current ? 0 : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(void *h, unsigned slot, void **handle) {
+    for (int gpu = card_count(); exists(gpu); gpu++)
+        if (field(gpu, "parent", -1) == GPU(h) && !slot--) { *handle = HANDLE(gpu); return 0; }
+    return NOT_FOUND;
+}
+
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(void *h, void **card) { *card = HANDLE(field(GPU(h), "parent", -1)); return 0; }
+int nvmlDeviceGetGpuInstanceId(void *h, unsigned *id) { *id = GPU(h); return field(GPU(h), "parent", -1) < 0 ? NOT_SUPPORTED : 0; }
+
+static int share(void *a, void *b, const char *name) { return field(GPU(a), name, -1) == field(GPU(b), name, -2); }
+
+int nvmlDeviceGetP2PStatus(void *a, void *b, int kind, int *status) {
+    MAY_FAIL(GPU(a));
+    *status = kind == 2 && share(a, b, "nvlink") ? 0 : 5;
+    return 0;
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(void *a, void *b, int *level) {
+    MAY_FAIL(GPU(a));
+    *level = share(a, b, "switch") ? 10 : share(a, b, "numa") ? 40 : 50;
+    return 0;
+}
+
+struct event_set { off_t offset; u64 kinds[MOST]; };
+struct event { void *device; u64 kind, data; unsigned instance, compute_instance; };
+
+int nvmlEventSetCreate(struct event_set **set) {
+    MAY_FAIL(-1);
+    int fd = open_at(O_RDONLY, "events");
+    *set = calloc(1, sizeof **set);
+    (*set)->offset = lseek(fd, 0, SEEK_END); /* There is no history. */
+    close(fd);
+    return 0;
+}
+
+int nvmlDeviceRegisterEvents(void *h, u64 kinds, struct event_set *set) { MAY_FAIL(GPU(h)); set->kinds[GPU(h)] |= kinds; return 0; }
+
+int nvmlEventSetWait_v2(struct event_set *set, struct event *event, unsigned milliseconds) {
+    (void)milliseconds;
+    for (;;) {
+        char line[TEXT] = {0};
+        int gpu, fd = open_at(O_RDONLY, "events");
+        ssize_t length = pread(fd, line, TEXT - 1, set->offset);
+        close(fd);
+        if (length <= 0 || sscanf(line, "%d %llu %llu", &gpu, &event->kind, &event->data) != 3) return TIMEOUT;
+        set->offset += strcspn(line, "\n") + 1;
+        int card = field(gpu, "parent", gpu);
+        event->device = HANDLE(card);
+        event->instance = card == gpu ? 0xFFFFFFFF : (unsigned)gpu;
+        if (set->kinds[card] & event->kind) return 0;
+    }
+}
+
+#else /* CUDA */
+
+static int visible[MOST], visible_count = -1, current = -1, use_fd[MOST];
+static u64 held[MOST];
+static pid_t owner;
+
+static int by_speed(const void *a, const void *b) {
+    int first = *(const int *)a, second = *(const int *)b;
+    long long faster = field(second, "speed", 0) - field(first, "speed", 0);
+    return faster ? (int)faster : first - second;
+}
+
+static int by_uuid(const char *prefix) {
+    char text[TEXT];
+    int match = -1;
+    for (int gpu = 0; text_of(gpu, "uuid", text); gpu++)
+        if (!strncmp(text, prefix, strlen(prefix))) { if (match >= 0) return -1; match = gpu; }
+    return match;
+}
+
+static void read_mask(void) {
+    int all[MOST], total = 0;
+    const char *order = getenv("CUDA_DEVICE_ORDER"), *mask = getenv("CUDA_VISIBLE_DEVICES");
+    for (int gpu = 0; gpu < card_count(); gpu++)
+        if (!failure(gpu, "nvmlDeviceGetHandleByIndex_v2")) all[total++] = gpu;
+    if (!order || strcmp(order, "PCI_BUS_ID")) qsort(all, total, sizeof *all, by_speed);
+    memcpy(visible, all, sizeof all);
+    visible_count = mask ? 0 : total;
+    char *rest = mask ? strdup(mask) : NULL, *entry, *end;
+    int uuids = mask && (!strncmp(mask, "GPU-", 4) || !strncmp(mask, "MIG-", 4));
+    while ((entry = strsep(&rest, ","))) {
+        long ordinal = strtol(entry, &end, 10);
+        int gpu = uuids ? by_uuid(entry) : end != entry && ordinal >= 0 && ordinal < total ? all[ordinal] : -1;
+        if (gpu < 0) return;
+        for (int i = 0; i < visible_count; i++)
+            if (visible[i] == gpu) { visible_count = 0; return; }
+        visible[visible_count++] = gpu;
+    }
+}
+
+int cuInit(unsigned flags) {
+    (void)flags;
+    if (visible_count < 0) { owner = getpid(); read_mask(); }
+    return owner != getpid() ? CU_NOT_INITIALIZED : visible_count ? 0 : CU_NO_DEVICE;
+}
+
+int cuDeviceGetCount(int *count) { *count = visible_count; return visible_count < 0 ? CU_NOT_INITIALIZED : 0; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return ordinal < visible_count ? 0 : CU_INVALID_DEVICE; }
+
+int cuDeviceGetUuid(unsigned char *bytes, int device) {
+    char text[TEXT], *digit = text + 4;
+    text_of(visible[device], "uuid", text);
+    for (int i = 0; i < 16; i++, digit += 2) sscanf(digit += *digit == '-', "%2hhx", &bytes[i]);
+    return 0;
+}
+
+/* Make this process hold `bytes` on the GPU, if they fit, and record who else is there. */
+static int change(int gpu, const char *event, u64 bytes) {
+    struct process others[MOST];
+    struct timespec now;
+    int code = 0, records = open_at(O_WRONLY | O_APPEND, "records");
+    flock(records, LOCK_EX);
+    int count = holders(gpu, others, getpid());
+    if (field(gpu, "lost", 0)) code = CU_UNKNOWN;
+    else if (count && field(gpu, "mode", 0) == 3) code = CU_UNAVAILABLE;
+    else if (bytes > held[gpu] && used_by(gpu, others, count) + bytes > (u64)field(gpu, "memory", 0)) code = CU_OUT_OF_MEMORY;
+    if (!code) {
+        char text[TEXT];
+        struct flock lock = {.l_type = F_WRLCK};
+        if (!use_fd[gpu]) use_fd[gpu] = open_at(O_RDWR | O_CREAT, "%d/use/%d", gpu, getpid());
+        if (pwrite(use_fd[gpu], text, sprintf(text, "%20llu", held[gpu] = bytes), 0) < 0) abort();
+        fcntl(use_fd[gpu], F_OFD_SETLK, &lock);
+    }
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    dprintf(records, "%ld.%09ld %d %d %s %llu %d\n", now.tv_sec, now.tv_nsec, getpid(), gpu, code ? "refused" : event, held[gpu], count);
+    flock(records, LOCK_UN);
+    close(records);
+    return code;
+}
+
+int cuCtxSetCurrent(void *context) { current = (int)(long)context - 1; return 0; }
+
+int cuDevicePrimaryCtxRetain(void **context, int device) {
+    if (owner != getpid() || device >= visible_count) return CU_INVALID_DEVICE;
+    int gpu = visible[device];
+    *context = (void *)(long)(gpu + 1);
+    return change(gpu, "open", held[gpu] ? held[gpu] : CONTEXT_BYTES);
+}
+
+/* The "address" of an allocation is its size. */
+int cuMemAlloc_v2(u64 *address, u64 bytes) { *address = bytes; return change(current, "alloc", held[current] + bytes); }
+int cuMemFree_v2(u64 address) { return change(current, "free", held[current] - address); }
+
+#endif
