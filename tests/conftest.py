@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -82,6 +83,13 @@ def gate(tmp_path):
     made = Gate(tmp_path / "gate")
     yield made
     made.open()
+
+
+@pytest.fixture
+def scratch():
+    """For TMPDIR. Its path is short, because sockets are made in it."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
 class Cli:

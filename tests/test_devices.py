@@ -76,7 +76,8 @@ def test_a_card_that_cannot_be_used_is_left_out_and_does_not_shift_the_others(dr
 
 def test_mps_gets_uuids(driver, tmp_path):
     (tmp_path / "control").touch()
-    inventory = found(env={"CUDA_MPS_PIPE_DIRECTORY": str(tmp_path)}) if driver.add(2) else None
+    driver.add(2)
+    inventory = found(env={"CUDA_MPS_PIPE_DIRECTORY": str(tmp_path)})
     assert mask_for(inventory, inventory.gpus[1:])["CUDA_VISIBLE_DEVICES"] == driver.uuids[1]
 
 

@@ -172,11 +172,9 @@ def test_tasks_are_sent_ahead_only_behind_short_ones_and_recalled_for_a_higher_p
 
 
 def random_options(rng):
-    options = rng.choice(
-        [{}, {}, {"gpus": 2}, {"gpus": 4}, {"gpus": 0}, {"gpus": rng.choice([0.2, 1 / 3, 0.6])}]
-        + [{"gpu_memory": rng.choice([5, 10, 30]) * GB}, {"gpus": 1, "gpu_memory": 20 * GB}]
-        + [{"model": "m16"}, {"pin": rng.randrange(3), "host": "h0"}]
-    )
+    wholes = [{}, {}, {"gpus": 2}, {"gpus": 4}, {"gpus": 0}, {"gpus": 1, "gpu_memory": 20 * GB}]
+    shares = [{"gpus": rng.choice([0.2, 1 / 3, 0.6])}, {"gpu_memory": rng.choice([5, 10, 30]) * GB}]
+    options = rng.choice([*wholes, *shares, {"model": "m16"}, {"pin": rng.randrange(3), "host": "h0"}])
     extras = {"cpus": rng.randint(1, 9), "memory": 40 * GB, "exclusive": True, "timeout": rng.choice([1, 5])}
     return options | {name: value for name, value in extras.items() if rng.random() < 0.12}
 

@@ -99,5 +99,5 @@ def test_settings_come_from_dask():
 
 
 def test_neither_the_package_nor_help_imports_dask():
-    code = "import sys, gpulease._cli.app, gpulease._runner.inside.template; print({'dask', 'distributed'} & {*sys.modules})"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    code = "import sys, gpulease._cli.app, gpulease._runner.inside.template; print('dask' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -220,7 +220,7 @@ with gpulease.LocalCluster(gpus=0) as cluster, distributed.Client(cluster) as cl
     assert script(source) == "1\n"
 
 
-def test_a_users_script(driver, script, tmp_path):
+def test_a_users_script(driver, script, tmp_path, scratch):
     """It has no `__main__` guard, opens CUDA first, and has a module that reads the mask on import."""
     driver.add(3)
     (tmp_path / "mine.py").write_text("import work\nSEEN = work.visible()\ndef seen(): return len(SEEN)\n")
@@ -260,12 +260,12 @@ with gpulease.LocalCluster(dashboard_address=None) as cluster, Client(cluster) a
     assert dict(os.environ) == before
 assert dict(os.environ) == before and dask.config.get("distributed.diagnostics.nvml")
 """
-    output = script(source, TMPDIR=str(tmp_path / "gate") if (tmp_path / "gate").mkdir() is None else "")
+    output = script(source, TMPDIR=str(scratch))
     assert output.count("script runs [0, 1, 2]") == 1
     threads = os.environ.get("OMP_NUM_THREADS")
     for call, method in enumerate(("fork", "spawn", "forkserver"), 1):
         assert f"printed in {method} call {call} {threads}" in output
-    assert list((tmp_path / "gate").iterdir()) == []
+    assert list(scratch.iterdir()) == []
 
 
 @pytest.mark.any_dask

@@ -23,13 +23,12 @@ def parse_size(value: object, name: str, *, allow_zero: bool = False) -> int:
         if isinstance(value, bool) or not isinstance(value, Real | str) or not re.search(r"\d", text):
             raise ValueError
         size = int(parse_bytes(text))
+        bare = 0 if text[-1].isalpha() else float(text)
     except (ValueError, OverflowError):
         raise InputError(f"{name}={value!r} is not a size. Write it like '10GB' or '512 MiB'.") from None
-    if size == 0 and allow_zero:
-        return 0
-    if 0 < float(size) < _SMALLEST_BARE_SIZE and not text[-1].isalpha():
+    if 0 < bare < _SMALLEST_BARE_SIZE:
         raise InputError(f"{name}={value!r} is ambiguous. Give a unit, such as '{text}GB' or '{text}MB'.")
-    if not 0 < size <= _LARGEST_SIZE:
+    if not 0 <= size <= _LARGEST_SIZE or (size == 0 and not allow_zero):
         raise InputError(f"{name}={value!r} is out of range. Give a size above 0, such as '10GB'.")
     return size
 

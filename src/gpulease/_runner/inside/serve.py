@@ -17,16 +17,14 @@ import types
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
-import cloudpickle
 import psutil
 
 from gpulease._core.errors import CommandFailedError, TransferError
 from gpulease._runner import failures, pickling, shell, wire
 from gpulease._runner.current import LEASE_VARIABLE
-from gpulease._runner.inside import tree
+from gpulease._runner.inside import multiprocess, tree
 from gpulease._runner.site import gpulease_caps
 
 STACK_SIGNAL = signal.SIGRTMAX - 3
@@ -68,15 +66,8 @@ def _prepare(env: dict[str, str], path: list[str], trace_fd: int) -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable(trace_fd)
     faulthandler.register(STACK_SIGNAL, trace_fd)
-    ForkingPickler.reducer_override = _by_value_if_needed  # type: ignore[method-assign]
+    multiprocess.pickle_script_by_value()
     gpulease_caps.install()
-
-
-def _by_value_if_needed(_: object, value: object) -> Any:
-    """Let multiprocessing pickle functions and classes of the user's script, which no child can import."""
-    if isinstance(value, types.FunctionType | type) and (value.__module__ == "__main__" or "<" in value.__qualname__):
-        return pickle.loads, (cloudpickle.dumps(value),)
-    return NotImplemented
 
 
 def _serve(channel: socket.socket, mailbox: socket.socket, trace_fd: int) -> None:

@@ -1,0 +1,129 @@
+"""The real CPU builds of PyTorch, TensorFlow and JAX, inside leases."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+from standin import GB
+
+from gpulease import command, task
+from gpulease._core.gpu import GPU
+from gpulease._core.lease import Lease
+from gpulease._runner.environment import memory_caps
+
+pytestmark = pytest.mark.any_dask
+
+
+def test_torch_results_arrive_on_the_host_and_data_loaders_work(shared):
+    def train():
+        import torch
+
+        class OnGpu(torch.Tensor):
+            """A CPU build has no CUDA tensors, so this only says that it is one."""
+
+            device = torch.device("cuda")
+
+            def cpu(self):
+                return self.as_subclass(torch.Tensor)
+
+        class Squares(torch.utils.data.Dataset):
+            def __len__(self):
+                return 8
+
+            def __getitem__(self, n):
+                return n * n
+
+        total = sum(batch.sum() for batch in torch.utils.data.DataLoader(Squares(), batch_size=2, num_workers=2))
+        model = torch.nn.Linear(2, 1)
+        model.register_buffer("scale", torch.ones(2).as_subclass(OnGpu))
+        return {"nested": [total.as_subclass(OnGpu)], "model": model}
+
+    def describe(result):
+        total, model = result["nested"][0], result["model"]
+        return [(type(t).__name__, t.device.type) for t in (total, model.scale, model.weight)], int(total)
+
+    kinds = [("Tensor", "cpu"), ("Tensor", "cpu"), ("Parameter", "cpu")]
+    assert shared.submit(describe, shared.submit(task(train))).result() == (kinds, 140)
+
+
+def test_jax_tensorflow_and_cuda_arrays_arrive_as_numpy(shared):
+    def compute():
+        import jax
+        import tensorflow as tf
+
+        class CudaArray:
+            __cuda_array_interface__ = None
+
+            def get(self):
+                return np.arange(3)
+
+        return {"all": (jax.numpy.arange(3), tf.range(3), tf.Variable([0, 1, 2]), CudaArray())}
+
+    for array in shared.submit(task(compute)).result()["all"]:
+        assert type(array) is np.ndarray and array.tolist() == [0, 1, 2]
+
+
+TORCH = """
+import sys
+assert "torch" not in sys.modules
+import torch
+torch.cuda.set_per_process_memory_fraction = lambda fraction: print("cap", fraction)
+torch.cuda._queued_calls[-1][0]()  # As PyTorch does when it first opens a GPU
+print(sorted({"tensorflow", "jax"} & set(sys.modules)))
+"""
+
+
+def test_pytorch_is_told_its_share_in_functions_and_commands(shared):
+    def run():
+        lines = []
+        exec(TORCH, {"print": lambda *words: lines.append(" ".join(map(str, words)))})
+        return lines
+
+    expected = ["cap 0.2375", "[]"]  # 10 GB, less the context, of 40 GB
+    function = shared.submit(task(run, gpu_memory="10GB", fresh=True))
+    assert shared.submit(command([sys.executable, "-c", TORCH], gpus=0.25)).result().stdout.splitlines() == expected
+    assert function.result() == expected
+
+
+TENSORFLOW = """
+import sys, tensorflow as tf
+from tensorflow.python.eager import context
+# A CPU build finds no GPU, so we add two to its list. Its own checks of the settings are the real ones.
+state = context.context()
+state._initialize_physical_devices()
+gpus = [context.PhysicalDevice(f"/physical_device:GPU:{n}", "GPU") for n in (0, 1)]
+state._physical_devices += gpus
+state._memory_growth_map.update(dict.fromkeys(gpus))
+tf.config.experimental.set_memory_growth(gpus[1], True)
+tf.constant(1)
+print([[each.memory_limit for each in tf.config.get_logical_device_configuration(gpu) or ()] for gpu in gpus])
+"""
+
+
+def test_tensorflow_is_told_its_share_unless_the_program_has_its_own_setting(shared):
+    result = shared.submit(command([sys.executable, "-c", TENSORFLOW], gpu_memory="10GB")).result()
+    assert result.stdout == f"[[{9_500_000_000 >> 20}], []]\n"
+
+
+def test_jax_and_cupy_are_told_their_share(shared):
+    def caps():
+        from jaxlib import xla_client
+
+        options = xla_client.generate_pjrt_gpu_plugin_options()
+        return options.get("memory_fraction"), options.get("preallocate"), os.environ.get("CUPY_GPU_MEMORY_LIMIT")
+
+    assert shared.submit(task(caps, gpu_memory="10GB")).result() == (0.2375, False, "9500000000")
+    assert shared.submit(task(caps)).result() == (None, None, None)
+
+
+def test_the_users_own_settings_stand(tmp_path, script):
+    lease = Lease(1, (GPU(0, "GPU-0", "A100", 40 * GB, "host"),), 0.25, 10 * GB)
+    own = {"XLA_CLIENT_MEM_FRACTION": "0.1", "CUPY_GPU_MEMORY_LIMIT": "1%", "PYTHONPATH": str(tmp_path / "own")}
+    caps = memory_caps(lease, 0, own)
+    assert not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "CUPY_GPU_MEMORY_LIMIT"} & set(caps)
+    (tmp_path / "own").mkdir()
+    (tmp_path / "own/sitecustomize.py").write_text("print('own sitecustomize')")
+    source = "import torch; print(any('gpulease' in call.__module__ for call, _ in torch.cuda._queued_calls))"
+    output = script(source, **caps, PYTORCH_CUDA_ALLOC_CONF="per_process_memory_fraction:0.1")
+    assert output == "own sitecustomize\nFalse\n"
