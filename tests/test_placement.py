@@ -131,7 +131,7 @@ def test_grow_on_oom(shared, tmp_path):
 
     def tries(*args):
         (tmp_path / "tries").write_text("")
-        error = shared.submit(task(need, gpu_memory="3GB", grow_on_oom=True), *args).exception()
+        error = shared.submit(task(need, gpu_memory="3GB", grow_on_oom=True, fresh=True), *args).exception()
         return [int(size) for size in (tmp_path / "tries").read_text().split()], error and str(error)
 
     assert tries(10, "bad input") == ([3], "bad input")

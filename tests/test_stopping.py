@@ -233,6 +233,11 @@ def test_an_idle_process_never_keeps_memory_from_another_task(shared):
     assert not is_alive(pids[0])
 
 
+def test_what_earlier_calls_left_behind_does_not_fail_a_later_one(shared):
+    leaky = task(lambda _: work.open_gpus(25), pin=2)
+    assert shared.gather(shared.map(leaky, range(5))) == [[2]] * 5
+
+
 @pytest.mark.parametrize(
     ("error", "retired"),
     [("CUDA out of memory", True), ("CUDA error: an illegal memory access", True), ("bad input", False)],

@@ -69,7 +69,7 @@ def worker_plan(inventory: Inventory, settings: Settings, folder: str, **nanny_o
     }
     # A client puts itself in the configuration as the default scheduler.
     config = {name: value for name, value in dask.config.config.items() if name not in ("scheduler", "shuffle")}
-    return Plan("", defaults | nanny_options, config, folder, settings.grace + settings.kill_timeout + 5)
+    return Plan("", defaults | nanny_options, config, folder, 1.25 * settings.grace + 3)
 
 
 class LocalCluster(SpecCluster):

@@ -77,7 +77,10 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> None:
     await asyncio.wait(
         [asyncio.create_task(each()) for each in (run, until_unwanted)], return_when=asyncio.FIRST_COMPLETED
     )
-    await nanny.close(timeout=plan.patience)
+    # The worker goes first: if it is closing by itself, it would wait in vain for a nanny that has closed.
+    nanny.close_gracefully()
+    await nanny.kill(timeout=plan.patience)
+    await nanny.close()
 
 
 def _stop_helpers() -> None:

@@ -40,7 +40,7 @@ class TaskCrashedError(GPULeaseError):
     """The task's process ended without giving a result."""
 
 
-class MemoryLimitError(GPULeaseError, MemoryError):
+class MemoryLimitError(GPULeaseError):
     """The task used more RAM or GPU memory than it asked for, and was killed."""
 
 

@@ -129,7 +129,8 @@ class Agent(WorkerPlugin):
         lease = held.attempt.lease.id
         del self._leases[lease]
         usage = tuple(outcome.usage) if outcome.usage else None
-        self._send(op=messages.ENDED, lease=lease, usage=usage, grow=outcome.out_of_memory and held.may_grow)
+        grow = outcome.out_of_memory and held.may_grow
+        self._send(op=messages.ENDED, lease=lease, usage=usage, grow=grow, fresh=outcome.needs_fresh)
         if lease in self._exclusive:
             self._exclusive.remove(lease)
             internals.resume_threads(self._worker)

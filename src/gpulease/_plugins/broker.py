@@ -133,13 +133,13 @@ class Broker(SchedulerPlugin):
         self.ledger.set_condition(worker, uuid, new)
         self._decide_soon()
 
-    def _ended(self, worker: str, lease: int, usage: tuple[Any, ...] | None, grow: bool) -> None:
+    def _ended(self, worker: str, lease: int, usage: tuple[Any, ...] | None, grow: bool, fresh: bool) -> None:
         if lease not in self._grants:
             return
         grant, job = self._grants.pop(lease)
         used = Usage(*usage) if usage else None
         if job.grant is grant:
-            job.grant, job.usage = None, used or job.usage
+            job.grant, job.usage, job.fresh = None, used or job.usage, job.fresh or fresh
             if grow and (larger := grown(job.demand, grant, self.ledger.nodes.values())):
                 job.demand = job.demand._replace(request=larger)
         self.ledger.end(lease, _now(), round(used.wall_time * 1000) + 1 if used else None)
@@ -240,7 +240,7 @@ class Broker(SchedulerPlugin):
             "gpus": [gpu.uuid for gpu in grant.gpus],
             "fraction": grant.fraction,
             "gpu_memory": grant.gpu_memory,
-            "request": tuple(request),
+            "request": tuple(request._replace(fresh=True) if job.fresh else request),
             "kind": job.kind,
             "may_grow": request.grow_on_oom and bool(grown(job.demand, grant, self.ledger.nodes.values())),
         }

@@ -220,6 +220,11 @@ def _start_without_threads(state: Any, may_use_threads: Callable[[], bool]) -> N
         self.executing.discard(ts)
         return self._ensure_computing()[0], start(self, ts, stimulus_id)[1]
 
+    def cancelled_to_waiting(self: Any, ts: Any, *, stimulus_id: str) -> Any:
+        recommendations, messages = table["cancelled", "waiting"](self, ts, stimulus_id=stimulus_id)
+        # The scheduler must not be told a second time that the task takes no thread.
+        return recommendations, [] if _is_leased(ts) else messages
+
     def ensure_computing(self: Any) -> Any:
         recommendations = {}
         for ts in list(constrained):
@@ -233,7 +238,11 @@ def _start_without_threads(state: Any, may_use_threads: Callable[[], bool]) -> N
             recommendations |= base._ensure_computing(self)[0]
         return recommendations, []
 
-    changes = {("waiting", "ready"): waiting_to_ready, ("constrained", "executing"): constrained_to_executing}
+    changes = {
+        ("waiting", "ready"): waiting_to_ready,
+        ("cancelled", "waiting"): cancelled_to_waiting,
+        ("constrained", "executing"): constrained_to_executing,
+    }
     members = {
         "__slots__": (),
         "_TRANSITIONS_TABLE": {**table, **changes},

@@ -29,6 +29,7 @@ class Job:
     client: str
     order: Order = ()
     error: GPULeaseError | None = None  # What it fails with instead of running
+    fresh: bool = False  # It has run out of memory in a warm process
     grant: Grant | None = None
     usage: Usage | None = None
 

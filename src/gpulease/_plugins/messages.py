@@ -5,7 +5,7 @@ PLUGIN_NAME = "gpulease"
 # From an agent
 JOIN = "gpulease-join"  # offer
 CONDITION = "gpulease-condition"  # uuid, condition
-ENDED = "gpulease-ended"  # lease, usage, grow. Sent once the task's processes are idle or gone.
+ENDED = "gpulease-ended"  # lease, usage, grow, fresh. Sent once the task's processes are idle or gone.
 
 # From the broker
 GRANT = "gpulease-grant"  # Comes just before Dask's own "compute-task"

@@ -52,6 +52,10 @@ class Attempt:
         self.gpus = frozenset(gpu.uuid for gpu in self.lease.gpus)
 
     @property
+    def has_real_gpus(self) -> bool:
+        return any(not gpu.simulated for gpu in self.lease.gpus)
+
+    @property
     def needs_new_process(self) -> bool:
         return self.request.fresh and not self.is_command  # A command always gets one.
 
@@ -64,6 +68,7 @@ class Outcome(NamedTuple):
     buffers: Sequence[Buffer] = ()
     error: GPULeaseError | None = None
     out_of_memory: bool = False
+    needs_fresh: bool = False  # It ran out of memory where earlier calls may have left some
 
 
 def error_for(attempt: Attempt, runner: Runner, stop: Stop | None) -> GPULeaseError:

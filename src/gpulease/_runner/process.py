@@ -52,7 +52,8 @@ class Runner:
         self.ended: keeper.Ended | None = None
         self.trace = ""  # Once it is gone: a Python stack, or a command's last output
         self.ending = False
-        self.cpu_time = 0.0  # Of the tasks that it has finished
+        self.tasks_run = 0
+        self.cpu_time = 0.0  # Of those tasks
         self._loop = asyncio.get_running_loop()
         self.gone: asyncio.Future[None] = self._loop.create_future()
         self._opened_gpu = False

@@ -216,13 +216,17 @@ class Supervisor:
 
         cpu_time = reply.cpu_time if reply else max(0, attempt.cpu_time - runner.cpu_time)
         runner.cpu_time += cpu_time
+        runner.tasks_run += 1
         peak = max(attempt.peak_memory, reply.peak_memory if reply else 0)
         usage = Usage(reply.wall_time if reply else ended - attempt.started, cpu_time, peak, attempt.peak_gpu_memory)
         if stop is Stop.ELSEWHERE or ((stop or not reply or reply.failure) and await self._gpu_failed(attempt)):
             return Outcome(usage)
+        out_of_memory = stop is Stop.GPU_MEMORY or bool(reply and not stop and reply.out_of_memory)
+        if out_of_memory and runner.tasks_run > 1 and attempt.has_real_gpus and not attempt.is_command:
+            return Outcome(usage, needs_fresh=True)
         if reply and not stop:
-            return Outcome(usage, reply, buffers, out_of_memory=reply.out_of_memory)
-        return Outcome(usage, error=error_for(attempt, runner, stop), out_of_memory=stop is Stop.GPU_MEMORY)
+            return Outcome(usage, reply, buffers, out_of_memory=out_of_memory)
+        return Outcome(usage, error=error_for(attempt, runner, stop), out_of_memory=out_of_memory)
 
     def _let_go(self, attempt: Attempt, runner: Runner, reply: wire.Reply | None) -> None:
         """The runner passes to the follower whose call it has taken, or back to the pool."""
@@ -237,7 +241,7 @@ class Supervisor:
 
     async def _gpu_failed(self, attempt: Attempt) -> bool:
         """A task often notices a dying GPU before we do, so look before blaming the task."""
-        if self._closed or not attempt.gpus or attempt.lease.gpus[0].simulated:
+        if self._closed or not attempt.has_real_gpus:
             return False
         await self.monitor.look()
         return any(self.monitor.conditions[uuid].fault for uuid in attempt.gpus)

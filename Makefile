@@ -1,0 +1,48 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+OLDEST_DASK := $(shell sed -n 's/.*"distributed>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+PIP := .venv/bin/python -m pip install --quiet
+PYTEST := .venv/bin/python -m pytest -q
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: demo test test-gpu test-oldest lint chaos benchmark
+
+demo: .venv/has-demo
+	sh examples/demo.sh
+
+# The real-GPU tests need a process that has not loaded the stand-in driver.
+test: test-gpu
+	$(PYTEST) -n 3 --dist loadfile -m "not real_gpu"
+
+test-gpu: .venv/has-test
+	$(PYTEST) -m real_gpu tests/real_gpu
+
+test-oldest: .venv/has-test .venv/dask-$(OLDEST_DASK)
+	PYTHONPATH=$(CURDIR)/.venv/dask-$(OLDEST_DASK) $(PYTEST) -n 3 --dist loadfile -m "not real_gpu and not any_dask"
+
+lint: .venv/has-lint
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+chaos: .venv/has-demo
+	.venv/bin/python tests/chaos.py --tasks 10000
+
+benchmark: .venv/has-demo
+	.venv/bin/python benchmarks/run.py
+
+.venv/has-package: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(PIP) "pip>=25.1"
+	$(PIP) --editable .
+	touch $@
+
+.PRECIOUS: .venv/has-%
+.venv/has-%: .venv/has-package
+	$(PIP) --group $*
+	touch $@
+
+.venv/dask-%: | .venv/has-package
+	$(PIP) --no-deps --target $@ dask==$* distributed==$*

@@ -1,0 +1,90 @@
+"""One test for each assumption that src/gpulease/_plugins/internals.py makes about Dask."""
+
+import os
+
+import dask
+import distributed
+import pytest
+import work
+from dask._task_spec import List, Task, TaskRef
+from work import wait_for
+
+import gpulease
+from gpulease import task
+from gpulease._plugins import internals
+
+
+def test_ci_tests_the_ends_of_the_supported_range():
+    from importlib.metadata import requires
+
+    from packaging.requirements import Requirement
+
+    (wanted,) = (each for each in map(Requirement, requires("gpulease")) if each.name == "distributed")
+    assert distributed.__version__ in wanted.specifier and dask.__version__ in wanted.specifier
+
+
+def test_held_tasks_rest_in_no_worker_and_leased_ones_take_no_thread(shared, gate):
+    futures = shared.map(task(gate.hold, gpus=4), "ab", workers=["nowhere"], allow_other_workers=True)
+    gate.expect("a")
+    scheduler = shared.cluster.scheduler
+    running, held = (scheduler.tasks[future.key] for future in futures)
+    assert (held.state, running in running.processing_on.long_running) == ("no-worker", True)
+    assert running not in scheduler.extensions["stealing"].key_stealable
+    states = shared.run(lambda dask_worker: (len(dask_worker.state.executing), len(dask_worker.state.long_running)))
+    assert list(states.values()) == [(0, 1)]
+    gate.open()
+    shared.gather(futures)
+
+
+def test_a_paused_worker_is_granted_nothing(shared):
+    def set_status(name, dask_worker):
+        dask_worker.memory_manager.memory_pause_fraction = False
+        dask_worker.status = distributed.Status[name]
+
+    shared.run(set_status, "paused")
+    wait_for(lambda: not shared.cluster.scheduler.running)
+    with pytest.warns(gpulease.GPULeaseWarning, match="paused") as heard:
+        future = shared.submit(task(abs), -4)
+        wait_for(lambda: heard.list)
+    shared.run(set_status, "running")
+    assert future.result() == 4
+
+
+def test_waiting_for_a_gpu_is_not_a_no_workers_timeout(start, gate):
+    with dask.config.set({"distributed.scheduler.no-workers-timeout": "0.1s"}):
+        client = start(simulate=1)
+    futures = client.map(task(gate.hold), "ab")
+    gate.expect("a")
+    assert "NoValidWorker" in repr(client.submit(abs, 1, resources={"other": 1}).exception())
+    gate.open()
+    assert client.gather(futures) == [None, None]
+
+
+def test_other_resources_are_counted_without_threads_or_idle_gpus(start, gate):
+    client = start(simulate=2, threads=1, resources={"licence": 1})
+    futures = [client.submit(gate.hold, "thread")]
+    gate.expect("thread")
+    futures += client.map(task(gate.hold), "ab", resources={"licence": 1})
+    futures.append(client.submit(task(gate.hold), "c"))
+    gate.expect("a", "c")
+    assert "b" not in gate.arrived()
+    gate.open()
+    client.gather(futures)
+    assert list(client.run(lambda dask_worker: dask_worker.state.available_resources).values()) == [{"licence": 1}]
+
+
+def test_a_task_may_ask_to_be_rescheduled(shared, gate):
+    def twice():
+        gate.arrive(gpulease.current_lease().id)
+        if len(gate.arrived()) < 2:
+            raise distributed.Reschedule
+        return os.getpid()
+
+    assert shared.submit(task(twice)).result() and len(gate.arrived()) == 2
+
+
+def test_only_plain_data_is_evaluated_outside_the_runner():
+    plain = Task("key", work.square, List(TaskRef("x"), 2), y=3)
+    assert internals.call_of(plain, {"x": 1}) == (work.square, ([1, 2],), {"y": 3})
+    function, args, _ = internals.call_of(Task("key", abs, Task(None, work.square, TaskRef("x"))), {"x": 3})
+    assert isinstance(args[0], Task) and function(*args) == 9
