@@ -37,7 +37,7 @@ def run_batch(client, rng, count, harm):
     fates = rng.choices(list(FATES), [weight for weight, _ in FATES.values()], k=count)
     futures = []
     for fate in fates:
-        action = gpulease.task(work.act, gpus=rng.choice([1, 1, 1, 2, 3]))
+        action = gpulease.task(work.act, gpus=rng.choice([1, 1, 1, 2, 3]), fresh="daemon" in fate)
         futures.append(client.submit(action.options(timeout=0.3) if fate == "hang" else action, fate, pure=False))
     harm_at, endings = rng.randrange(count), Counter()
     for position, (fate, future) in enumerate(zip(fates, futures, strict=True)):
@@ -94,7 +94,7 @@ def run(tasks, seed, driver, scratch):
             work.wait_for(lambda: worker_descriptors() <= descriptors)
             family = me.children(recursive=True)
     assert sum(endings.values()) == tasks
-    assert driver.double_bookings() == []
+    assert driver.double_bookings() == [], driver.double_bookings()
     work.wait_for(lambda: not any(work.is_alive(each.pid) for each in family if each.pid not in processes))
     assert not [pid for pid in {record.pid for record in driver.records()} if is_ours(pid, driver)]
     assert driver.holders() == set()

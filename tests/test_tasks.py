@@ -240,11 +240,15 @@ def scaled(box):
 
 @gpulease.task(pin=0)
 def load(method):
-    cache.append(method)
     with ProcessPoolExecutor(2, multiprocessing.get_context(method)) as pool:
         boxes = list(pool.map(scaled, [Box(1), Box(2)]))
-    print("printed in", method, "call", len(cache), os.environ.get("OMP_NUM_THREADS"))
+    print("printed in", method, os.environ.get("OMP_NUM_THREADS"))
     return boxes[-1]
+
+@gpulease.task(pin=0)
+def remember(value):
+    cache.append(value)
+    return cache
 
 @gpulease.task
 def factorial(n):
@@ -256,6 +260,7 @@ with gpulease.LocalCluster(dashboard_address=None) as cluster, Client(cluster) a
         assert isinstance(box, Box) and box.value == 4
     assert client.submit(gpulease.task(mine.seen)).result() == 1
     assert client.submit(gpulease.task(work.open_gpus, gpus=3)).result() == [0, 1, 2]
+    assert [client.submit(remember, n).result() for n in (1, 2)] == [[1], [1, 2]]
     assert client.submit(factorial, 5).result() == 120
     assert dict(os.environ) == before
 assert dict(os.environ) == before and dask.config.get("distributed.diagnostics.nvml")
@@ -263,8 +268,8 @@ assert dict(os.environ) == before and dask.config.get("distributed.diagnostics.n
     output = script(source, TMPDIR=str(scratch))
     assert output.count("script runs [0, 1, 2]") == 1
     threads = os.environ.get("OMP_NUM_THREADS")
-    for call, method in enumerate(("fork", "spawn", "forkserver"), 1):
-        assert f"printed in {method} call {call} {threads}" in output
+    for method in ("fork", "spawn", "forkserver"):
+        assert f"printed in {method} {threads}" in output
     assert list(scratch.iterdir()) == []
 
 

@@ -142,6 +142,15 @@ def count_calls():
     return os.getpid(), len(calls), sys.modules[__name__].calls is calls
 
 
+@gpulease.task
+def _add_ten_per_gpu(x):
+    return x + 10 * len(open_gpus())
+
+
+def calls_a_task(x):
+    return _add_ten_per_gpu(x)
+
+
 def square(number):
     return number * number
 

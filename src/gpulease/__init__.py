@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from gpulease._clusters.attach import attach as attach
     from gpulease._clusters.local import LocalCluster as LocalCluster
     from gpulease._clusters.queries import usage as usage
     from gpulease._core.errors import CommandFailedError as CommandFailedError
@@ -33,6 +34,7 @@ _HOMES = {
     "TaskCrashedError": "_core.errors",
     "TaskTimeoutError": "_core.errors",
     "UnsatisfiableRequestError": "_core.errors",
+    "attach": "_clusters.attach",
     "command": "_tasks.command",
     "current_lease": "_runner.current",
     "task": "_tasks.task",

@@ -23,7 +23,7 @@ from gpulease._devices.discovery import discover
 from gpulease._devices.inventory import Inventory
 from gpulease._devices.locks import HostLocks
 from gpulease._devices.visibility import mask_for
-from gpulease._plugins import internals
+from gpulease._plugins import fusion, internals
 from gpulease._plugins.agent import Agent
 from gpulease._plugins.broker import Broker
 
@@ -119,6 +119,7 @@ class LocalCluster(SpecCluster):
                 "plugins": [Broker(settings, workers_may_join=False)],
             }
             worker = {"cls": WorkerProcess, "options": {"spare": self._spare, "env": env, "plan": plan}}
+            fusion.warn_about_dataframe_annotations()
             internals.switch_off_dask_nvml()
             super().__init__(
                 scheduler={"cls": Scheduler, "options": scheduler},

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import re
 import subprocess
 import sys
@@ -49,6 +51,15 @@ def resolve(mask: str, by_ordinal: Sequence[str], names: Mapping[str, str]) -> l
             return []  # A repeated one voids it.
         shown.append(uuid)
     return shown
+
+
+def is_cuda_open() -> bool:
+    """Whether CUDA has already read its mask in this process."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return not cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
 
 
 def order_by_cuda(environ: Mapping[str, str]) -> list[str] | None:

@@ -26,12 +26,7 @@ def discover(
     environ: Mapping[str, str] = os.environ,
     simulated_pool: str = "",
 ) -> Inventory:
-    if isinstance(gpus, list | tuple):
-        raise InputError(f"gpus={gpus!r}: gpus is a count. To choose GPUs, use devices={list(gpus)!r}.")
-    if isinstance(devices, int):
-        raise InputError(f"devices={devices!r}: devices is a list. Use devices=[{devices}] or gpus={devices}.")
-    count = None if gpus is None else parse_count(gpus, "gpus")
-    names = None if devices is None else parse_gpu_list(devices, "devices")
+    count, names = check_pool_options(gpus, devices, simulate)
     host = socket.gethostname()
     if simulate is not None:
         found = simulated.simulate(simulate, host, simulated_pool)
@@ -52,6 +47,22 @@ def discover(
             raise UnsatisfiableRequestError(f"{plural(count, 'GPU')} asked for, but {_what_there_is(found)}")
         found = _narrowed(found, list(found.gpus[:count]), f"gpus={count}")
     return found
+
+
+def check_pool_options(
+    gpus: object, devices: object, simulate: object
+) -> tuple[int | None, tuple[int | str, ...] | None]:
+    """The count and the names. This needs no driver, so it can run where the options are written."""
+    if isinstance(gpus, list | tuple):
+        raise InputError(f"gpus={gpus!r}: gpus is a count. To choose GPUs, use devices={list(gpus)!r}.")
+    if isinstance(devices, int):
+        raise InputError(f"devices={devices!r}: devices is a list. Use devices=[{devices}] or gpus={devices}.")
+    if simulate is not None:
+        simulated.simulate(simulate, "")
+    return (
+        None if gpus is None else parse_count(gpus, "gpus"),
+        None if devices is None else parse_gpu_list(devices, "devices"),
+    )
 
 
 def open_probes(inventory: Inventory, settings: Settings) -> list[Probe]:

@@ -55,9 +55,12 @@ class _Held:
 class Agent(WorkerPlugin):
     name = messages.PLUGIN_NAME
 
-    def __init__(self, inventory: Inventory, settings: Settings, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, inventory: Inventory, settings: Settings, environ: Mapping[str, str], *, owns_process: bool = True
+    ) -> None:
         """`environ` is what tasks get: the user's own, without the worker's mask and thread limits."""
         self._inventory, self._settings, self._environ = inventory, settings, environ
+        self._owns_process = owns_process
 
     async def setup(self, worker: Worker) -> None:
         self._worker = worker
@@ -74,7 +77,8 @@ class Agent(WorkerPlugin):
             messages.RECALL: self._recall,
         }
         internals.take_over_leased_tasks(worker, self._run, lambda: not self._exclusive)
-        guard.agents.add(self)
+        internals.after_upload(worker, self.supervisor.pool.outdate_all)
+        guard.agents[self] = self._owns_process
         self._joined = False
         await self.supervisor.start()
         # With no pause between them, so that nothing is granted on a GPU that outsiders already use.
@@ -85,7 +89,7 @@ class Agent(WorkerPlugin):
 
     async def teardown(self, worker: Worker) -> None:
         if self in guard.agents:
-            guard.agents.remove(self)
+            del guard.agents[self]
             await self.supervisor.close()
 
     def _send(self, **message: Any) -> None:

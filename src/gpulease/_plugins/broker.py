@@ -21,7 +21,7 @@ from gpulease._core.lease import Usage
 from gpulease._core.ledger import Grant, Ledger, Recall, Refusal
 from gpulease._core.request import WHOLE
 from gpulease._core.settings import Settings
-from gpulease._plugins import internals, messages
+from gpulease._plugins import fusion, internals, messages
 from gpulease._plugins.jobs import Job, JobReader, in_parts
 from gpulease._plugins.notices import Notices
 
@@ -60,6 +60,7 @@ class Broker(SchedulerPlugin):
         }
         scheduler.handlers["gpulease_usage"] = self._usage
         internals.exempt_from_no_workers_timeout(scheduler, self._can_run_one_day)
+        fusion.keep_gpu_steps_apart()
         self._timer = PeriodicCallback(self._send_notices, _NOTICE_INTERVAL_MS)
         self._timer.start()
 

@@ -1,4 +1,4 @@
-"""Every use of Dask's private parts. tests/test_dask_internals.py checks each assumption."""
+"""Every use of Dask's private parts, but for fusion.py. tests/test_dask_internals.py checks each assumption."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ from distributed.worker_state_machine import (
     RescheduleEvent,
     UnpauseEvent,
 )
+
+from gpulease._tasks.task import call_each
 
 __all__ = ["DaskTask", "DataNode", "GraphNode", "NestedContainer", "TaskRef", "TaskState"]
 
@@ -251,6 +253,18 @@ def _start_without_threads(state: Any, may_use_threads: Callable[[], bool]) -> N
     state.__class__ = type(base.__name__, (base,), members)
 
 
+def after_upload(worker: Worker, callback: Callable[[], None]) -> None:
+    upload_file = worker.upload_file
+
+    async def upload_and_tell(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await upload_file(*args, **kwargs)
+        finally:
+            callback()
+
+    worker.upload_file = upload_and_tell  # type: ignore[method-assign]
+
+
 def ordinary_tasks_running(worker: Worker) -> bool:
     return any(not _is_leased(ts) for ts in (*worker.state.executing, *worker.state.long_running))
 
@@ -265,6 +279,9 @@ def call_of(node: GraphNode, inputs: dict[Key, object]) -> tuple[Any, tuple[obje
     """The function and arguments that the node stands for. Only plain data is looked at here."""
     if type(node) is DaskTask and all(map(_is_data, (*node.args, *node.kwargs.values()))):
         args, kwargs = DaskTask(node.key, _arguments, *node.args, **node.kwargs)(inputs)
+        if type(getattr(node.func, "func", node.func)).__module__ == "joblib._dask":
+            # Joblib's own loop needs a client, which a runner does not have.
+            return call_each, (kwargs["tasks"],), {}
         return node.func, args, kwargs
     return operator.call, (node, inputs), {}
 

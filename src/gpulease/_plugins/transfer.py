@@ -10,7 +10,7 @@ from typing import NamedTuple
 import cloudpickle
 from dask.typing import Key
 
-from gpulease._core.errors import CommandFailedError, TransferError
+from gpulease._core.errors import CommandFailedError, GPULeaseError, TransferError
 from gpulease._plugins import internals
 from gpulease._runner import pickling
 from gpulease._runner.attempt import Outcome
@@ -18,6 +18,7 @@ from gpulease._runner.shell import CommandResult
 from gpulease._runner.wire import Buffer
 from gpulease._tasks.task import Task
 
+_NO_DASK_HERE = ("No worker found", "No global client found", "No clients found")
 _INLINE_BYTES = 10**6  # Anything larger is handled in a thread, so that the worker stays responsive.
 
 
@@ -62,6 +63,11 @@ async def unpack(outcome: Outcome) -> object:
         ) from error
     if isinstance(value, CommandResult | CommandFailedError):
         value.usage = outcome.usage
+    if isinstance(value, ValueError) and reply.failure and str(value).startswith(_NO_DASK_HERE):
+        raise GPULeaseError(
+            "A leased task runs outside its Dask worker, so it cannot use get_worker(), get_client() or "
+            "worker_client(), or wait for futures. Do that in an ordinary task, which submits the GPU work."
+        ) from value
     if reply.failure:
         raise internals.TaskFailed(value)
     return value

@@ -10,7 +10,7 @@ from gpulease._core.request import Request
 from gpulease._core.units import plural
 from gpulease._runner.current import lease_if_any
 
-agents: set[object] = set()  # Those in this process
+agents: dict[object, bool] = {}  # Those in this process, and whether it is a worker and nothing else
 
 
 def check_lease(name: str, request: Request) -> None:
@@ -32,7 +32,7 @@ def check_lease(name: str, request: Request) -> None:
 
 
 def _in_dask_task() -> bool:
-    if agents and threading.current_thread() is not threading.main_thread():
+    if any(agents.values()) and threading.current_thread() is not threading.main_thread():
         return True  # Perhaps a thread that an ordinary task started
     if distributed := sys.modules.get("distributed"):
         try:

@@ -12,7 +12,7 @@ import sys
 import types
 import uuid
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -20,8 +20,10 @@ import cloudpickle
 
 from gpulease._core.errors import InputError, TransferError
 from gpulease._core.request import parse_request
+from gpulease._runner.current import lease_if_any
 from gpulease._runner.pickling import Pickler
 from gpulease._tasks.guard import check_lease
+from gpulease._tasks.trial import run_trial, trial_caller
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -57,6 +59,8 @@ class Task(Generic[P, R]):
         return changed
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._request.gpu_count and not lease_if_any() and (caller := trial_caller()):
+            return run_trial(caller, self.__name__, functools.partial(self, *args, **kwargs))  # type: ignore[no-any-return]
         check_lease(self.__name__, self._request)
         return self._load()(*args, **kwargs)
 
@@ -149,6 +153,10 @@ def _is_decorated_in_a_module(function: types.FunctionType) -> bool:
 def _import_decorated(module: str, qualname: str) -> object:
     found: Any = functools.reduce(getattr, qualname.split("."), import_module(module))
     return found._load() if isinstance(found, Task) else found
+
+
+def call_each(calls: Iterable[tuple[Callable[..., R], tuple[Any, ...], dict[str, Any]]]) -> list[R]:
+    return [function(*args, **kwargs) for function, args, kwargs in calls]
 
 
 @overload

@@ -162,12 +162,14 @@ def _pack_error(error: BaseException, text: str) -> list[wire.Buffer]:
 
     while (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename == __file__:
         error.__traceback__ = frame.tb_next
-    try:
-        pickling_support.install(error)
-        return pickling.dump(error, to_host=True)[0]
-    except Exception as cause:
-        message = f"The task raised an exception that could not be pickled ({cause!r}):\n{text[-6000:]}"
-        return pickling.dump(TransferError(message))[0]
+    for _ in range(2):
+        try:
+            pickling_support.install(error)
+            return pickling.dump(error, to_host=True)[0]
+        except Exception as problem:
+            message = f"The task raised an exception that could not be pickled ({problem!r}):\n{text[-6000:]}"
+            error.__cause__ = error.__context__ = None  # The fault may lie in an earlier exception.
+    return pickling.dump(TransferError(message))[0]
 
 
 def _left_processes() -> bool:

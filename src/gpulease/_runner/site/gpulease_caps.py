@@ -14,13 +14,16 @@ _TORCH_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH
 
 
 def install() -> None:
-    if FRACTION_VARIABLE not in os.environ:
-        return
-    for name, cap in _CAPS.items():
-        if name in sys.modules:  # The process was forked with it loaded.
-            cap(sys.modules[name])
-        else:
-            sys.meta_path.insert(0, _AfterImport(name, cap))
+    if FRACTION_VARIABLE in os.environ:
+        when_imported("torch", _cap_torch)
+        when_imported("tensorflow", _cap_tensorflow)
+
+
+def when_imported(name: str, action: Any) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, action))
 
 
 class _AfterImport:
@@ -75,6 +78,3 @@ def _cap_tensorflow(tensorflow: Any) -> None:
         return initialise(self)
 
     context.ensure_initialized = cap_and_initialise
-
-
-_CAPS = {"torch": _cap_torch, "tensorflow": _cap_tensorflow}

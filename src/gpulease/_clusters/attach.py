@@ -1,0 +1,64 @@
+"""`attach`: leases on a Dask cluster that something else started."""
+
+from __future__ import annotations
+
+import uuid
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+from distributed import Client
+
+from gpulease._clusters import bootstrap
+from gpulease._core.errors import GPULeaseError, GPULeaseWarning
+from gpulease._core.settings import load_settings
+from gpulease._devices.discovery import check_pool_options
+from gpulease._plugins import fusion, messages
+from gpulease._plugins.broker import Broker
+from gpulease._plugins.guest import Terms, process_identity
+
+# So that it can run, and say so, where gpulease is not installed.
+cloudpickle.register_pickle_by_value(bootstrap)
+
+
+def attach(
+    client: Client,
+    gpus: int | None = None,
+    devices: Sequence[int | str] | None = None,
+    simulate: int | str | None = None,
+) -> Any:
+    """Give leases on this client's cluster, for its present and future workers. Twice is harmless.
+
+    `gpus`, `devices` and `simulate` choose each worker's GPUs, as in `LocalCluster`. Workers on one host
+    that see the same GPUs share them. With an asynchronous client, await it.
+    """
+    check_pool_options(gpus, devices, simulate)
+    terms = Terms(load_settings(), gpus, devices, simulate, uuid.uuid4().hex, process_identity())
+    fusion.warn_about_dataframe_annotations()
+
+    def warn(remarks: list[str]) -> None:
+        for remark in remarks:
+            warnings.warn(remark, GPULeaseWarning, stacklevel=3)
+
+    async def attach_and_warn() -> None:
+        warn(await _attach(client, terms))
+
+    return attach_and_warn() if client.asynchronous else warn(client.sync(_attach, client, terms))
+
+
+async def _attach(client: Client, terms: Terms) -> list[str]:
+    has_broker, missing = await client.run_on_scheduler(bootstrap.check_scheduler, messages.PLUGIN_NAME)
+    if missing:
+        raise GPULeaseError(missing)
+    if has_broker:
+        return []
+    plugin = bootstrap.Bootstrap(cloudpickle.dumps(terms), present=set(await client.nthreads()))
+    # Every worker looks for its GPUs first, so that a refusal leaves the cluster as it was.
+    problems = await client.run(plugin.rehearse)
+    if any(problems.values()):
+        raise GPULeaseError("\n".join(filter(None, problems.values())))
+    await client.register_plugin(Broker(terms.settings, workers_may_join=True))
+    await client.register_plugin(plugin)
+    remarks = await client.run(bootstrap.remarks_of, workers=list(plugin.present), on_error="ignore")
+    return [remark for each in remarks.values() for remark in each]

@@ -1,0 +1,118 @@
+"""Keeping Dask's optimiser from fusing GPU steps with other steps.
+
+Fusion drops annotations, and would make a GPU wait while CPU steps run. Dask optimises arrays, bags and
+delayed on the scheduler, so that is where we step in, and only for graphs that have a GPU step.
+With internals.py, this is all that uses Dask's private parts.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import dask
+import distributed.scheduler
+from dask._expr import Expr, HLGExpr
+from dask._task_spec import Alias
+from dask.blockwise import Blockwise, optimize_blockwise
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+from gpulease._core.errors import GPULeaseWarning
+from gpulease._plugins.finder import Finder
+from gpulease._plugins.jobs import is_gpu_resource
+from gpulease._runner.site.gpulease_caps import when_imported
+from gpulease._tasks.task import live_tasks
+
+_FENCE = "gpulease-step"  # Dask fuses layers only if an annotation that it does not know is equal in both.
+
+
+@functools.cache
+def keep_gpu_steps_apart() -> None:
+    materialize = distributed.scheduler._materialize_graph
+
+    def materialize_apart(expr: Expr, **kwargs: Any) -> Any:
+        finder, fused_frames = Finder(), set()
+        for part in _parts(expr):
+            if isinstance(part, HLGExpr) and (optimise := part.low_level_optimizer):
+                position = part._parameters.index("low_level_optimizer")
+                part.operands[position] = functools.partial(_optimise, optimise, finder)
+            elif live_tasks and type(part).__name__ == "Fused" and finder.find([step.operands for step in part.exprs]):
+                fused_frames.add(part._name)
+        graph, annotations = materialize(expr, **kwargs)
+        if fused_frames:
+            _unfuse(graph, fused_frames)
+        return graph, annotations
+
+    distributed.scheduler._materialize_graph = materialize_apart  # type: ignore[assignment]
+
+
+def _parts(root: Expr) -> Iterator[Any]:
+    stack, seen = [root], set()
+    while stack:
+        if id(expr := stack.pop()) not in seen:
+            seen.add(id(expr))
+            yield expr
+            stack += (operand for operand in expr.operands if isinstance(operand, Expr))
+
+
+def _optimise(optimise: Callable[..., Any], finder: Finder, graph: Any, keys: Any) -> Any:
+    fences = {name: fence for name, layer in getattr(graph, "layers", {}).items() if (fence := _fence(layer, finder))}
+    if not fences:
+        return optimise(graph, keys)
+    layers = dict(graph.layers)
+    for name, fence in fences.items():
+        if isinstance(layers[name], Blockwise):
+            layers[name] = copy.copy(layers[name])
+            layers[name].annotations = {**(layers[name].annotations or {}), _FENCE: fence}
+    wanted = list(flatten(keys if isinstance(keys, list | set) else [keys]))
+    return optimize_blockwise(HighLevelGraph(layers, graph.dependencies), keys=wanted).cull(set(wanted))
+
+
+def _fence(layer: Any, finder: Finder) -> str:
+    """Equal for layers that ask for the same, and empty for those that need no lease."""
+    resources = (layer.annotations or {}).get("resources") or {}
+    annotated = callable(resources) or any(map(is_gpu_resource, resources))
+    contents: object = None
+    if isinstance(layer, Blockwise):
+        contents = [layer.task, [value for value, index in layer.indices if index is None]]
+    elif isinstance(layer, MaterializedLayer):
+        contents = list(layer.mapping.values())
+    requests = {task._request for task in finder.find(contents)} if live_tasks else set()
+    return repr((sorted(map(repr, requests)), resources)) if requests or annotated else ""
+
+
+def _unfuse(graph: dict[Any, Any], names: set[str]) -> None:
+    """A dataframe arrives already fused, but each step inside still has a key of its own."""
+    for key in [key for key in graph if isinstance(key, tuple) and key[0] in names]:
+        if getattr(graph[key], "has_subgraph", bool)():
+            steps, last = graph[key].args[:2]
+            graph[key] = Alias(key, target=last)
+            for step_key, step in steps.items():
+                graph.setdefault(step_key, step)
+
+
+@functools.cache
+def warn_about_dataframe_annotations() -> None:
+    """A dataframe forgets annotations before any scheduler sees it, so this has to happen in the client."""
+
+    def watch(module: Any) -> None:
+        initialise = module.FrameBase.__init__
+
+        def warn_and_initialise(self: object, *args: Any, **kwargs: Any) -> None:
+            resources = dask.get_annotations().get("resources")
+            if isinstance(resources, dict) and any(map(is_gpu_resource, resources)):
+                warnings.warn(
+                    "Dask dataframes drop annotations, so this step would get no GPU. Wrap its function "
+                    "instead: df.map_partitions(gpulease.task(function), meta=...).",
+                    GPULeaseWarning,
+                    stacklevel=1,
+                )
+            initialise(self, *args, **kwargs)
+
+        module.FrameBase.__init__ = warn_and_initialise
+
+    when_imported("dask.dataframe.dask_expr._collection", watch)
