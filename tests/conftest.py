@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -6,10 +7,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import dask
+import hosts
 import pytest
 import standin
 from distributed import Client
-from work import Gate
+from work import Gate, wait_for
 
 import gpulease
 
@@ -98,11 +100,11 @@ class Cli:
     def __init__(self, folder, stack):
         self.folder, self._stack = folder, stack
 
-    def start(self, *arguments, env=(), **options):
+    def start(self, *arguments, env=(), on=None, **options):
         quick = {f"DASK_GPULEASE__{name.upper().replace('-', '_')}": value for name, value in QUICK.items()}
         process = subprocess.Popen(
-            [Path(sys.executable).with_name("gpulease"), *map(str, arguments)],
-            env=os.environ | quick | dict(env),
+            [*(on.prefix if on else ()), Path(sys.executable).with_name("gpulease"), *map(str, arguments)],
+            env=os.environ | quick | (on.env if on else {}) | dict(env),
             **{"cwd": self.folder, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options,
         )
         self._stack.enter_context(process)
@@ -114,6 +116,16 @@ class Cli:
         stdout, stderr = process.communicate(input)
         assert "Traceback" not in stderr, stderr
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def serve(self, *arguments, until, **options):
+        """Start a scheduler or worker, and wait for it to say `until`. What it says is in `.log`."""
+        log = self.folder / f"{arguments[0]}-{len(list(self.folder.glob('*.log')))}.log"
+        with open(log, "w") as file:
+            process = self.start(*arguments, stdout=file, stderr=file, **options)
+        process.log = log
+        wait_for(lambda: until in log.read_text() or process.poll() is not None)
+        assert until in log.read_text(), log.read_text()
+        return process
 
     def file(self, *lines):
         (self.folder / "jobs.txt").write_text("".join(f"{line}\n" for line in lines))
@@ -141,6 +153,14 @@ def script(tmp_path):
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def network(tmp_path, libraries):
+    if os.geteuid() or not shutil.which("ip"):
+        pytest.skip("network namespaces need root and iproute2")
+    with ExitStack() as stack:
+        yield hosts.Network(tmp_path, libraries, stack)
 
 
 @pytest.fixture

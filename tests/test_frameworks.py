@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from conftest import ROOT
 from standin import GB
 
 from gpulease import command, task
@@ -127,3 +128,10 @@ def test_the_users_own_settings_stand(tmp_path, script):
     source = "import torch; print(any('gpulease' in call.__module__ for call, _ in torch.cuda._queued_calls))"
     output = script(source, **caps, PYTORCH_CUDA_ALLOC_CONF="per_process_memory_fraction:0.1")
     assert output == "own sitecustomize\nFalse\n"
+
+
+def test_the_pipeline_example(script):
+    lines = script(f"import runpy, sys; sys.argv[1:] = ['--simulate']; runpy.run_path('{ROOT}/examples/pipeline.py')")
+    expected = [f"item {n}: 300" for n in range(6)]
+    expected[2] = "item 2: The task infer was killed at its timeout of 3 s."
+    assert lines.splitlines() == expected

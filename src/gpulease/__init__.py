@@ -7,8 +7,11 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from gpulease._clusters.attach import attach as attach
+    from gpulease._clusters.connect import connect as connect
     from gpulease._clusters.local import LocalCluster as LocalCluster
     from gpulease._clusters.queries import usage as usage
+    from gpulease._clusters.slurm.cluster import SLURMCluster as SLURMCluster
+    from gpulease._core.errors import ClusterError as ClusterError
     from gpulease._core.errors import CommandFailedError as CommandFailedError
     from gpulease._core.errors import DriverError as DriverError
     from gpulease._core.errors import GPULeaseError as GPULeaseError
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 # Imported on first use: task processes and `gpulease --help` must not pay for Dask.
 _HOMES = {
+    "ClusterError": "_core.errors",
     "CommandFailedError": "_core.errors",
     "DriverError": "_core.errors",
     "GPULeaseError": "_core.errors",
@@ -31,18 +35,20 @@ _HOMES = {
     "LocalCluster": "_clusters.local",
     "MemoryLimitError": "_core.errors",
     "NoLeaseError": "_core.errors",
+    "SLURMCluster": "_clusters.slurm.cluster",
     "TaskCrashedError": "_core.errors",
     "TaskTimeoutError": "_core.errors",
     "UnsatisfiableRequestError": "_core.errors",
     "attach": "_clusters.attach",
     "command": "_tasks.command",
+    "connect": "_clusters.connect",
     "current_lease": "_runner.current",
     "task": "_tasks.task",
     "usage": "_clusters.queries",
 }
 
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES)
+    __all__ = sorted(_HOMES.keys() - {"SLURMCluster"})  # That one needs an extra.
 
     def __getattr__(name):
         if name not in _HOMES:
@@ -51,4 +57,4 @@ if not TYPE_CHECKING:
         return value
 
     def __dir__():
-        return [*__all__, "__version__"]
+        return [*_HOMES, "__version__"]

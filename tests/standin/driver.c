@@ -239,8 +239,8 @@ static int by_uuid(const char *prefix) {
 static void read_mask(void) {
     int all[MOST], total = 0;
     const char *order = getenv("CUDA_DEVICE_ORDER"), *mask = getenv("CUDA_VISIBLE_DEVICES");
-    for (int gpu = 0; gpu < card_count(); gpu++)
-        if (!failure(gpu, "nvmlDeviceGetHandleByIndex_v2")) all[total++] = gpu;
+    for (int gpu = 0; gpu < card_count(); gpu++) /* A card that was lost while in service keeps its number. */
+        if (field(gpu, "fail/nvmlDeviceGetHandleByIndex_v2", 0) == 0) all[total++] = gpu;
     if (!order || strcmp(order, "PCI_BUS_ID")) qsort(all, total, sizeof *all, by_speed);
     memcpy(visible, all, sizeof all);
     visible_count = mask ? 0 : total;

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from gpulease._core.errors import InputError
 from gpulease._core.request import OPTIONS, Request, parse_count, parse_request
+from gpulease._files.shipment import Shipment, plan_shipment
 
 _SWITCHES = ("exclusive", "fresh", "grow_on_oom")
+_PATHS = ("inputs", "outputs")
 _NUMBERS = ("gpus", "cpus", "retries", "priority")
-_FLAGS = {name: f"--{name.replace('_', '-')}" for name in (*OPTIONS, "retries", "priority")} | {
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in (*OPTIONS, *_PATHS, "retries", "priority")} | {
     "gpus": "--gpus-per-task"
 }
 
@@ -24,6 +27,7 @@ class CommandOptions(NamedTuple):
     request: Request
     retries: int
     priority: int
+    shipment: Shipment
 
 
 def check_flags(flags: Mapping[str, object]) -> CommandOptions:
@@ -32,10 +36,17 @@ def check_flags(flags: Mapping[str, object]) -> CommandOptions:
     if isinstance(models := values.get("model"), str):
         values["model"] = models.split(",")
     retries, priority = values.pop("retries", 0), values.pop("priority", 0)
+    inputs, outputs = (_paths(values.pop(name, ())) for name in _PATHS)
     try:
         if not isinstance(priority, int):
             raise InputError(f"priority={priority!r} must be a whole number.")
-        return CommandOptions(values, parse_request(values), parse_count(retries, "retries"), priority)
+        return CommandOptions(
+            values,
+            parse_request(values),
+            parse_count(retries, "retries"),
+            priority,
+            plan_shipment(inputs, outputs, os.getcwd()),
+        )
     except InputError as error:
         spelled = re.sub(rf"\b({'|'.join(_FLAGS)})=", lambda match: f"{_FLAGS[match[1]]} ", str(error))
         raise InputError(spelled) from None
@@ -45,7 +56,12 @@ def parse_directive(text: str) -> dict[str, object]:
     """The flags on a `#gpulease` line."""
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for name, flag in _FLAGS.items():
-        parser.add_argument(flag, dest=name, action=argparse.BooleanOptionalAction if name in _SWITCHES else "store")
+        if name in _PATHS:
+            parser.add_argument(flag, dest=name, action="extend", nargs="+")
+        else:
+            parser.add_argument(
+                flag, dest=name, action=argparse.BooleanOptionalAction if name in _SWITCHES else "store"
+            )
     try:
         words = shlex.split(text, comments=True)
     except ValueError as error:
@@ -59,6 +75,10 @@ def parse_directive(text: str) -> dict[str, object]:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}.")
+
+
+def _paths(lists: Any) -> list[str]:
+    return [path for text in lists for path in text.split(",")]
 
 
 def _number(value: object) -> object:

@@ -17,9 +17,11 @@ from gpulease._batch.folder import RunFolder
 from gpulease._batch.journal import Record
 from gpulease._batch.script import Block, Line, Script
 from gpulease._core.book import Demand
-from gpulease._core.errors import CommandFailedError, GPULeaseError, InputError
+from gpulease._core.errors import ClusterError, CommandFailedError, InputError
 from gpulease._core.ledger import Ledger
-from gpulease._runner.shell import TAIL_BYTES, ShellJob, describe_exit, last_lines
+from gpulease._files.depot import depot
+from gpulease._files.shipment import Shipment
+from gpulease._runner.shell import ShellJob, describe_exit, last_lines, read_tail
 from gpulease._tasks.task import Task
 
 # Dask gets a long file piece by piece, so that it starts at once and memory stays small.
@@ -59,8 +61,9 @@ def refuse_impossible(script: Script, ledger: Ledger) -> None:
 
 
 class Run:
-    def __init__(self, script: Script, folder: RunFolder) -> None:
-        self._script, self._folder = script, folder
+    def __init__(self, script: Script, folder: RunFolder, *, remote: bool) -> None:
+        """`remote`: the workers may not see this disk, so logs must travel."""
+        self._script, self._folder, self._remote = script, folder, remote
         lines = [line for block in script.blocks for line in block.lines]
         self.tally = Tally(len(lines), sum(map(folder.has_succeeded, lines)))
         self._lines: dict[Future[Any], Line] = {}
@@ -94,10 +97,10 @@ class Run:
                 yield block, piece
 
     def _submit(self, client: Client, block: Block, lines: list[Line]) -> list[Future[Any]]:
-        folder, options, cwd, token = self._folder, block.options, os.getcwd(), uuid.uuid4().hex
+        options, token = block.options, uuid.uuid4().hex
         futures: list[Future[Any]] = client.map(
             Task(ShellJob.__call__, options.task, is_command=True),
-            [ShellJob(line.text, cwd=cwd, log=folder.log_path(line), lock_file=folder.lock_file) for line in lines],
+            [self._job(line, options.shipment) for line in lines],
             key=[f"line-{line.number}-{token}" for line in lines],
             retries=options.retries,
             priority=options.priority,
@@ -106,25 +109,38 @@ class Run:
         self._lines.update(zip(futures, lines, strict=True))
         return futures
 
+    def _job(self, line: Line, shipment: Shipment) -> ShellJob:
+        log = self._folder.log_path(line)
+        if self._remote:
+            return ShellJob(line.text, caller_cwd=os.getcwd(), shipment=depot.seal(shipment._replace(log=log)))
+        sealed = depot.seal(shipment) if shipment.inputs or shipment.outputs else None
+        return ShellJob(line.text, cwd=os.getcwd(), log=log, lock_file=self._folder.lock_file, shipment=sealed)
+
     async def _record(self, futures: list[Future[Any]]) -> list[Failure]:
         records: list[Record] = []
-        failures = []
+        failures, lost = [], None
         for future in futures:
             line = self._lines[future]
             record = {"line": line.number, "command": line.text, "repeat": line.repeat, "time": time.time()}
             record |= {"event": "succeeded", "log": self._folder.log_name(line)}
             if future.status == "error":
-                failures.append(self._failure(line, await future.exception()))
+                if isinstance(error := await future.exception(), ClusterError):
+                    lost = error  # No fault of this line's
+                    continue
+                failures.append(self._failure(line, error))
                 record |= {"event": "failed", "reason": failures[-1].reason}
             elif future.status != "finished":
-                raise GPULeaseError("The cluster has gone away.")
+                lost = ClusterError("The cluster has gone away.")
+                continue
             records.append(record)
         self._folder.journal.append(records)
         for future in futures:
             del self._lines[future]
             future.release()
-        self.tally.succeeded += len(futures) - len(failures)
+        self.tally.succeeded += len(records) - len(failures)
         self.tally.failures += failures
+        if lost:
+            raise lost
         if time.monotonic() - self._synced > _SYNC_INTERVAL:
             await asyncio.to_thread(self._folder.journal.sync)
             self._synced = time.monotonic()
@@ -134,14 +150,5 @@ class Run:
         reason = str(error).partition("\nIts last output:")[0].removeprefix("The command ") or repr(error)
         if isinstance(error, CommandFailedError) and "could not start" not in reason[:20]:
             reason = describe_exit(error.returncode)
-        output = last_lines(_tail(self._folder.log_path(line)), _SHOWN_LINES)
+        output = last_lines(read_tail(self._folder.log_path(line)), _SHOWN_LINES)
         return Failure(line.number, line.text, reason, output, str(self._folder.path / self._folder.log_name(line)))
-
-
-def _tail(path: str) -> str:
-    try:
-        with open(path, "rb") as log:
-            log.seek(max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES))
-            return log.read(TAIL_BYTES).decode(errors="replace")
-    except OSError:
-        return ""

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gpulease import __version__
-from gpulease._core.errors import GPULeaseError
+from gpulease._core.errors import GPULeaseError, InputError
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -31,6 +31,13 @@ def _value(flag: str, metavar: str, text: str) -> Any:
 Gpus = Annotated[int | None, _value("--gpus", "N", "Use this many GPUs (default: all).")]
 Devices = Annotated[str | None, _value("--devices", "0,2", "Use these GPUs, by index or UUID.")]
 Simulate = Annotated[str | None, _value("--simulate", "SPEC", "Pretend GPUs: 4, or 2xA100:80GB,2xT4:16GB.")]
+RunningCluster = Annotated[Path | None, _value("--cluster-file", "FILE", "Use the running cluster that wrote this.")]
+Threads = Annotated[int | None, _value("--threads", "N", "How many ordinary Dask tasks run at once.")]
+Require = Annotated[
+    list[str] | None, _value("--require", "NAME", "Join only if torch, tensorflow, jax or cupy can use the GPUs.")
+]
+Listen = Annotated[str | None, _value("--host", "ADDRESS", "Listen on this address.")]
+Interface = Annotated[str | None, _value("--interface", "NAME", "Use this network interface, such as ib0.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -55,6 +62,7 @@ def run(
     gpus: Gpus = None,
     devices: Devices = None,
     simulate: Simulate = None,
+    cluster_file: RunningCluster = None,
     gpus_per_task: Annotated[
         str | None, _value("--gpus-per-task", "N", "Whole GPUs (default 1), a fraction of one, or 0.")
     ] = None,
@@ -74,6 +82,25 @@ def run(
     grow_on_oom: Annotated[
         bool, typer.Option("--grow-on-oom", help="Out of GPU memory? Run again with a larger share.")
     ] = False,
+    inputs: Annotated[
+        list[str] | None, _value("--inputs", "PATHS", "Send these files and folders, and run in a scratch folder.")
+    ] = None,
+    outputs: Annotated[list[str] | None, _value("--outputs", "PATHS", "Bring these files and folders back.")] = None,
+    slurm: Annotated[
+        bool, typer.Option("--slurm", help="Run in Slurm jobs, each with --gpus GPUs (default 1).")
+    ] = False,
+    jobs: Annotated[int | None, _value("--jobs", "N", "Slurm: at most this many jobs at once (default 1).")] = None,
+    partition: Annotated[str | None, _value("--partition", "NAME", "Slurm: the partition.")] = None,
+    account: Annotated[str | None, _value("--account", "NAME", "Slurm: the account.")] = None,
+    time: Annotated[str | None, _value("--time", "TIME", "Slurm: each job's time limit (default 00:30:00).")] = None,
+    gpu_type: Annotated[str | None, _value("--gpu-type", "NAME", "Slurm: the type of GPU.")] = None,
+    job_cpus: Annotated[int | None, _value("--job-cpus", "N", "Slurm: cores of a job (default 4 a GPU).")] = None,
+    job_memory: Annotated[
+        str | None, _value("--job-memory", "SIZE", "Slurm: RAM of a job (default 16GB a GPU).")
+    ] = None,
+    modules: Annotated[list[str] | None, _value("--module", "NAME", "Slurm: load this module in each job.")] = None,
+    require: Require = None,
+    interface: Interface = None,
     run_dir: Annotated[
         Path | None, _value("--run-dir", "DIR", "For logs and the journal (default: in gpulease-runs/).")
     ] = None,
@@ -85,7 +112,9 @@ def run(
     A line such as "#gpulease --gpus-per-task 2 --timeout 1h" sets options for the lines that follow.
     Exits with 0 if all succeeded, 1 if some failed, 2 on bad input (nothing ran), 130 if interrupted.
     """
+    from gpulease._cli.pools import choose_pool
     from gpulease._cli.run import run_file
+    from gpulease._core.request import parse_count
 
     flags = {
         "gpus": gpus_per_task,
@@ -101,9 +130,26 @@ def run(
         "exclusive": exclusive,
         "fresh": fresh,
         "grow_on_oom": grow_on_oom,
+        "inputs": inputs,
+        "outputs": outputs,
     }
+    job: dict[str, Any] = {
+        "queue": partition,
+        "account": account,
+        "walltime": time,
+        "gpu_type": gpu_type,
+        "cores": job_cpus,
+        "memory": job_memory,
+        "modules": modules,
+        "require": require,
+        "interface": interface,
+    }
+    job = {name: value for name, value in job.items() if value is not None}
+    if (job or jobs is not None) and not slurm:
+        raise InputError("Some of these flags describe Slurm jobs. Add --slurm, or remove them.")
+    job["jobs"] = parse_count(1 if jobs is None else jobs, "--jobs", least=1)
     given = {name: value for name, value in flags.items() if value is not None}
-    pool = {"gpus": gpus, "devices": devices, "simulate": simulate}
+    pool = choose_pool({"gpus": gpus, "devices": devices, "simulate": simulate}, cluster_file, job if slurm else None)
     raise typer.Exit(run_file(file, pool, given, run_dir, resume=resume, as_json=as_json))
 
 
@@ -115,6 +161,73 @@ def devices(gpus: Gpus = None, devices: Devices = None, simulate: Simulate = Non
     from gpulease._devices.discovery import discover
 
     show_devices(discover(load_settings(), gpus, devices, simulate), as_json=as_json)
+
+
+@app.command()
+def scheduler(
+    cluster_file: Annotated[Path, _value("--cluster-file", "FILE", "Write the address and credentials here.")],
+    host: Listen = None,
+    interface: Interface = None,
+    port: Annotated[int, _value("--port", "N", "Listen on this port (default: any that is free).")] = 0,
+    dashboard: Annotated[
+        str, _value("--dashboard-address", "HOST:PORT", "It has no password (default: 127.0.0.1, any port).")
+    ] = "127.0.0.1:0",
+    with_worker: Annotated[bool, typer.Option("--with-worker", help="Also offer this host's GPUs.")] = False,
+    gpus: Gpus = None,
+    devices: Devices = None,
+    simulate: Simulate = None,
+    threads: Threads = None,
+    require: Require = None,
+) -> None:
+    """Start a cluster that workers on other machines can join. Ctrl-C ends it."""
+    from gpulease._cli.serve import serve_scheduler
+
+    pool = {"gpus": gpus, "devices": devices, "simulate": simulate}
+    if not with_worker and any(value is not None for value in (*pool.values(), threads, require)):
+        raise InputError("Some of these flags describe a worker. Add --with-worker, or remove them.")
+    worker = {"pool": pool, "threads": threads, "require": require} if with_worker else None
+    serve_scheduler(cluster_file, {"host": host, "interface": interface}, port, dashboard, worker)
+
+
+@app.command()
+def worker(
+    cluster_file: Annotated[Path, _value("--cluster-file", "FILE", "The scheduler's file. It need not exist yet.")],
+    gpus: Gpus = None,
+    devices: Devices = None,
+    simulate: Simulate = None,
+    threads: Threads = None,
+    require: Require = None,
+    host: Listen = None,
+    interface: Interface = None,
+    name: Annotated[str | None, _value("--name", "NAME", "A name for Dask's workers=.")] = None,
+    wait: Annotated[
+        str | None, _value("--wait", "TIME", "Give up on the scheduler after this (default: never).")
+    ] = None,
+    local_directory: Annotated[str | None, _value("--local-directory", "DIR", "For scratch files.")] = None,
+) -> None:
+    """Offer this machine's GPUs to a cluster, until Ctrl-C or the scheduler's end."""
+    from gpulease._cli.serve import serve_worker
+    from gpulease._core.units import parse_duration
+
+    pool = {"gpus": gpus, "devices": devices, "simulate": simulate}
+    patience = None if wait is None else parse_duration(wait, "--wait", allow_zero=True) / 1000
+    options = {"threads": threads, "host": host, "interface": interface, "local_directory": local_directory}
+    serve_worker(cluster_file, pool, require or (), patience, name, **options)
+
+
+@app.command()
+def doctor(
+    gpus: Gpus = None,
+    devices: Devices = None,
+    simulate: Simulate = None,
+    cluster_file: RunningCluster = None,
+    as_json: Json = False,
+) -> None:
+    """Say why each installed framework does or does not see the GPUs. Exits with 1 if something is wrong."""
+    from gpulease._cli.doctor import run_doctor
+
+    pool = {"gpus": gpus, "devices": devices, "simulate": simulate}
+    raise typer.Exit(run_doctor(pool, cluster_file, as_json=as_json))
 
 
 def main() -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 import sys
+import warnings
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -33,6 +35,22 @@ def say(text: str, style: str = "") -> None:
 
 def notify(text: str, style: str = "") -> None:
     err.print(Text(plain(text), style))
+
+
+def show_warnings() -> None:
+    warnings.showwarning = lambda message, *_, **__: notify(f"Warning: {message}", "yellow")
+
+
+def show_logs(level: int) -> None:
+    """Ours from `level` up, and Dask's errors."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            notify(self.format(record))
+
+    logging.getLogger("distributed").setLevel(logging.ERROR)
+    logging.getLogger("gpulease").setLevel(level)
+    logging.getLogger("gpulease").addHandler(Handler())
 
 
 def print_json(value: object) -> None:

@@ -3,67 +3,51 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import shlex
-import signal
 import sys
 import time
-import warnings
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
-from typing import Any
-
-from distributed import Client
 
 from gpulease._batch.folder import RunFolder, default_folder
 from gpulease._batch.run import Run, refuse_impossible
 from gpulease._batch.script import Script, read_script
-from gpulease._cli.output import notify, print_json
+from gpulease._cli.output import notify, print_json, show_warnings
+from gpulease._cli.pools import Pool
 from gpulease._cli.progress import RunProgress, print_summary
-from gpulease._clusters.local import LocalCluster
-from gpulease._core.errors import GPULeaseError, InputError
-from gpulease._core.ledger import Ledger
-from gpulease._core.settings import load_settings
+from gpulease._cli.signals import until_interrupted
+from gpulease._core.errors import ClusterError, GPULeaseError, InputError
 from gpulease._core.units import plural
-from gpulease._devices.discovery import discover
-from gpulease._plugins.agent import make_offer
 
 SUCCEEDED, FAILED, INTERRUPTED = 0, 1, 130
 _REDRAW_INTERVAL = 0.25
 
 
 def run_file(
-    file: str,
-    pool: Mapping[str, Any],
-    flags: Mapping[str, object],
-    run_dir: Path | None,
-    *,
-    resume: bool,
-    as_json: bool,
+    file: str, pool: Pool, flags: Mapping[str, object], run_dir: Path | None, *, resume: bool, as_json: bool
 ) -> int:
     script = _read(file, flags)
-    inventory = discover(load_settings(), **pool)
-    ledger = Ledger()
-    ledger.add_worker(make_offer(inventory, threads=1))
     try:
-        refuse_impossible(script, ledger)
+        refuse_impossible(script, pool.ledger)
     except InputError as error:
-        hint = "" if inventory.gpus else "\nAdd --simulate 4 to try it without GPUs, or --gpus-per-task 0."
-        raise InputError(f"{error}{hint}") from None
+        raise InputError(f"{error}\n{pool.advice}".strip()) from None
+    show_warnings()
     for warning in script.warnings:
         notify(f"Warning: {warning}", "yellow")
     path = run_dir or default_folder(script.name, resume=resume)
     started = time.monotonic()
     with closing(RunFolder(path, resume=resume, notify=notify)) as folder:
-        run = Run(script, folder)
-        run.begin()
-        status = SUCCEEDED
+        run, status = Run(script, folder, remote=pool.remote), SUCCEEDED
         if run.tally.left:
-            gpus = plural(len(inventory.gpus), "simulated GPU" if pool["simulate"] is not None else "GPU")
-            notify(f"Running {plural(run.tally.left, 'command')} on {gpus}. Logs: {path}/logs")
-            warnings.showwarning = lambda message, *_, **__: notify(f"Warning: {message}", "yellow")
-            status = asyncio.run(_execute(run, pool))
+            notify(f"Running {plural(run.tally.left, 'command')} on {pool.description}. Logs: {path}/logs")
+            try:
+                status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, pool))) else SUCCEEDED
+            except GPULeaseError as error:
+                if not run.tally.finished and isinstance(error, ClusterError):
+                    raise
+                notify(f"Error: {error}", "bold red")
+                status = FAILED
     tally = run.tally
     if as_json:
         counts = {"succeeded": tally.succeeded, "failed": len(tally.failures), "skipped": tally.skipped}
@@ -91,28 +75,20 @@ def _read(file: str, flags: Mapping[str, object]) -> Script:
         raise InputError(f"Cannot read {file}: {error.strerror}. Give a file with one command on each line.") from None
 
 
-async def _execute(run: Run, pool: Mapping[str, Any]) -> int:
-    interrupted = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
-    async with (
-        LocalCluster(**pool, dashboard_address=None, asynchronous=True, silence_logs=logging.CRITICAL) as cluster,
-        Client(cluster, asynchronous=True) as client,
-    ):
+async def _execute(run: Run, pool: Pool) -> None:
+    async def keep_drawing() -> None:
+        while True:
+            progress.redraw()
+            await asyncio.sleep(_REDRAW_INTERVAL)
+
+    async with pool.open() as client:
+        run.begin()
         with RunProgress(run.tally) as progress:
-            work = asyncio.create_task(run.execute(client, progress.finished_some))
-            waiters = [work, asyncio.create_task(interrupted.wait())]
-            while not work.done() and not interrupted.is_set():
-                progress.redraw()
-                await asyncio.wait(waiters, timeout=_REDRAW_INTERVAL, return_when=asyncio.FIRST_COMPLETED)
-            work.cancel()
+            drawing = asyncio.create_task(keep_drawing())
             try:
-                with suppress(asyncio.CancelledError):
-                    await work
-            except GPULeaseError as error:
-                notify(f"Error: {error}", "bold red")
-                return FAILED
-        if run.tally.left:
-            notify("Interrupted. Stopping the commands that still run.")
-    return INTERRUPTED if run.tally.left else SUCCEEDED
+                await run.execute(client, progress.finished_some)
+            except asyncio.CancelledError:
+                notify("Interrupted. Stopping the commands that still run.")
+                raise
+            finally:
+                drawing.cancel()

@@ -14,7 +14,7 @@ from gpulease._clusters import bootstrap
 from gpulease._core.errors import GPULeaseError, GPULeaseWarning
 from gpulease._core.settings import load_settings
 from gpulease._devices.discovery import check_pool_options
-from gpulease._plugins import fusion, messages
+from gpulease._plugins import fusion, messages, relay
 from gpulease._plugins.broker import Broker
 from gpulease._plugins.guest import Terms, process_identity
 
@@ -52,6 +52,7 @@ async def _attach(client: Client, terms: Terms) -> list[str]:
     if missing:
         raise GPULeaseError(missing)
     if has_broker:
+        await relay.serve_files(client)
         return []
     plugin = bootstrap.Bootstrap(cloudpickle.dumps(terms), present=set(await client.nthreads()))
     # Every worker looks for its GPUs first, so that a refusal leaves the cluster as it was.
@@ -60,5 +61,6 @@ async def _attach(client: Client, terms: Terms) -> list[str]:
         raise GPULeaseError("\n".join(filter(None, problems.values())))
     await client.register_plugin(Broker(terms.settings, workers_may_join=True))
     await client.register_plugin(plugin)
+    await relay.serve_files(client)
     remarks = await client.run(bootstrap.remarks_of, workers=list(plugin.present), on_error="ignore")
     return [remark for each in remarks.values() for remark in each]

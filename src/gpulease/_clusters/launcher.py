@@ -16,8 +16,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from gpulease._core.errors import GPULeaseError
+from gpulease._core.errors import ClusterError
 from gpulease._runner.current import LEASE_VARIABLE
+
+LOST_CONTACT_STATUS = 3
 
 
 class Plan(NamedTuple):
@@ -57,7 +59,7 @@ class Launcher:
         except (EOFError, OSError):
             problem = f"its process exited with status {self.process.wait()}"
         if problem:
-            raise GPULeaseError(f"The worker could not start: {problem}")
+            raise ClusterError(f"The worker could not start: {problem}")
 
     async def close(self, patience: float) -> None:
         # Not just close(): a child that the user forked may hold a copy of this socket.

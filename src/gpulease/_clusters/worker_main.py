@@ -14,7 +14,7 @@ import sys
 from contextlib import suppress
 from multiprocessing import forkserver
 
-from gpulease._clusters.launcher import Plan
+from gpulease._clusters.launcher import LOST_CONTACT_STATUS, Plan
 
 _PARENT_POLL = 1
 
@@ -39,15 +39,25 @@ def main() -> None:
     logging.getLogger("distributed").setLevel(plan.nanny_options["silence_logs"])
     internals.keep_forkserver_preload()
     try:
-        asyncio.run(_serve(plan, channel, parent))
+        if asyncio.run(_serve(plan, channel, parent)):
+            sys.exit(LOST_CONTACT_STATUS)
     finally:
         if os.getppid() != parent:
             shutil.rmtree(plan.folder, ignore_errors=True)
         _stop_helpers()
 
 
-async def _serve(plan: Plan, channel: socket.socket, parent: int) -> None:
+async def _serve(plan: Plan, channel: socket.socket, parent: int) -> bool:
+    """Returns whether the worker closed because it was cut off."""
     from distributed import Nanny
+
+    from gpulease._plugins.lifetime import LOST_CONTACT
+
+    reasons: list[str] = []
+
+    def note_reason(reason: str = "") -> None:
+        reasons.append(reason)
+        nanny.close_gracefully(reason)
 
     loop, told_to_go = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, told_to_go.set)
@@ -81,6 +91,7 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> None:
     nanny.close_gracefully()
     await nanny.kill(timeout=plan.patience)
     await nanny.close()
+    return LOST_CONTACT in reasons
 
 
 def _stop_helpers() -> None:

@@ -63,6 +63,13 @@ class Counter:
     used: int = 0
 
 
+@dataclass(slots=True)
+class Clock:
+    """The time that the ledger was last told."""
+
+    now: int = 0
+
+
 @dataclass(eq=False, slots=True)
 class Node:
     """A worker."""
@@ -71,9 +78,13 @@ class Node:
     seats: tuple[Seat, ...]
     counters: dict[str, Counter]
     neighbours: list[Node]  # All workers of its host, itself included
+    clock: Clock
     lanes: set[Lane] = field(default_factory=set)
     exclusive: bool = False
     paused: bool = False
+
+    def ends_before(self, timeout_ms: int) -> bool:
+        return bool(timeout_ms and self.offer.ends_at and self.clock.now + timeout_ms > self.offer.ends_at)
 
 
 @dataclass(eq=False, slots=True)

@@ -20,6 +20,10 @@ class DriverError(GPULeaseError):
     """A GPU driver is installed but does not work."""
 
 
+class ClusterError(GPULeaseError):
+    """A scheduler, worker or Slurm job cannot start, cannot be reached, or is refused."""
+
+
 class UnsatisfiableRequestError(GPULeaseError):
     """More was asked for than there can ever be."""
 
@@ -29,7 +33,7 @@ class NoLeaseError(GPULeaseError):
 
 
 class TransferError(GPULeaseError):
-    """A function, argument, result or exception could not be pickled or unpickled."""
+    """A function, argument, result or exception could not be pickled, or a command's file could not be moved."""
 
 
 class TaskTimeoutError(GPULeaseError, TimeoutError):

@@ -65,4 +65,5 @@ class Offer:
     slots: int = 1  # How many tasks that ask for neither a GPU nor `cpus` run at once
     resources: Mapping[str, int] = field(default_factory=dict)  # Dask's other resources, in parts of WHOLE
     aliases: frozenset[str] = frozenset()  # The names by which Dask's `workers=` can mean this worker
+    ends_at: int | None = None  # When it stops, on the ledger's clock
     note: str = ""  # Why there are no GPUs, or no more

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from itertools import count, islice
 from typing import NamedTuple
 
-from gpulease._core.book import NEVER, NOMINAL_MEMORY, Card, Counter, Demand, Lane, Node, Seat, Shape, Ticket
+from gpulease._core.book import NEVER, NOMINAL_MEMORY, Card, Clock, Counter, Demand, Lane, Node, Seat, Shape, Ticket
 from gpulease._core.gpu import GPU, Condition, Offer
 from gpulease._core.placement import (
     NO_HOLDS,
@@ -22,6 +22,7 @@ from gpulease._core.placement import (
     place,
     reserve,
 )
+from gpulease._core.prospect import Prospect
 from gpulease._core.queue import Queue
 from gpulease._core.reasons import Explanation, explain
 from gpulease._core.request import WHOLE
@@ -64,9 +65,13 @@ Decision = Grant | Recall | Refusal
 
 
 class Ledger:
-    def __init__(self, *, most_passes: int = 8, workers_may_join: bool = False) -> None:
+    def __init__(
+        self, *, most_passes: int = 8, workers_may_join: bool = False, prospect: Prospect | None = None
+    ) -> None:
         self.most_passes = most_passes
         self.workers_may_join = workers_may_join
+        self.prospect = prospect  # What every worker that may join is like, if that is known
+        self._clock = Clock()
         self.nodes: dict[str, Node] = {}
         self.queue = Queue()
         self.lanes: dict[int, Lane] = {}  # By lease
@@ -94,7 +99,7 @@ class Ledger:
         seats = tuple(
             Seat(gpu, self._cards.setdefault(gpu.uuid, Card(gpu.memory or NOMINAL_MEMORY))) for gpu in offer.gpus
         )
-        node = self.nodes[offer.worker] = Node(offer, seats, counters, neighbours)
+        node = self.nodes[offer.worker] = Node(offer, seats, counters, neighbours, self._clock)
         neighbours.append(node)
         self._touch(node)
         self._new.update(shape for _, shape in self.queue.heads if not shape.possible or _pins_index(shape))
@@ -169,6 +174,7 @@ class Ledger:
     # Decisions
 
     def decide(self, now: int) -> list[Decision]:
+        self._clock.now = now
         decisions, self._recalls = self._recalls, []
         for shape in list(self._new):
             if shape.queue and (message := self._refusal(shape)):
@@ -209,10 +215,13 @@ class Ledger:
                 )
         else:
             shape.possible = shape.possible or any(matching)
-        if shape.possible or self.workers_may_join or not self.nodes:
-            return None
-        capacity = explain(shape, ((node, NO_HOLDS) for node in self.nodes.values())).describe()
-        return f"The task asks for {request.describe()}, which this cluster can never give:\n{capacity}"
+        if self.prospect and not self.prospect.could_run(request) and not self.waits_only_its_turn(shape):
+            return self.never(shape, self.prospect.describe())
+        return None if shape.possible or self.workers_may_join or not self.nodes else self.never(shape)
+
+    def never(self, shape: Shape, capacity: str = "") -> str:
+        capacity = capacity or explain(shape, ((node, NO_HOLDS) for node in self.nodes.values())).describe()
+        return f"The task asks for {shape.demand.request.describe()}, which this cluster can never give:\n{capacity}"
 
     def _start_what_fits(self, now: int, decisions: list[Decision]) -> None:
         changed, self._changed = self._changed, {}
@@ -274,7 +283,7 @@ class Ledger:
             work <= (_SHORT_MS if len(lane.leases) == 1 else _ROUND_TRIP_MS)
             and len(lane.leases) < _LONGEST_LANE
             and now - lane.since <= _SHORT_MS
-            and not lane.node.paused
+            and not (lane.node.paused or lane.node.ends_before(request.timeout_ms))
             and not request.exclusive
             and (not ticket.near or lane.node.offer.host in ticket.near)
             and not any(seat.card.fault or outside_obstacle(request, seat) for seat in lane.seats)

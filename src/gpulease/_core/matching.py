@@ -28,6 +28,7 @@ class Cause(StrEnum):
     OTHER_RUN = "other-run"
     OUTSIDE_USE = "outside-use"
     PAUSED = "paused"
+    ENDING = "ending"
     # These pass as our own tasks end: the task only waits its turn.
     LEASED = "leased"
     RESERVED = "reserved"

@@ -140,6 +140,8 @@ def node_obstacle(shape: Shape, node: Node, holds: Holds) -> tuple[Cause, str] |
     exclusive = shape.demand.request.exclusive
     if node.paused:
         return Cause.PAUSED, ""
+    if node.ends_before(shape.demand.request.timeout_ms):
+        return Cause.ENDING, ""
     if node.exclusive or (exclusive and node.lanes):
         return Cause.EXCLUSIVE, ""
     if node in (holds.nodes if exclusive else holds.whole_nodes):
@@ -225,7 +227,7 @@ def reserve(shape: Shape, node: Node, holds: Holds) -> Reservation | None:
     None where waiting for our own tasks would not help: no GPU idles for a task that waits on outsiders.
     """
     seats = matching_seats(shape, node)
-    if seats is None or node.paused:
+    if seats is None or node.paused or node.ends_before(shape.demand.request.timeout_ms):
         return None
     request = shape.demand.request
     cards = [s.card for s in seats if s.card not in holds.cards and not outside_obstacle(request, s)]

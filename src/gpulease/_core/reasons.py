@@ -24,6 +24,7 @@ _PLAIN = {
     Cause.OTHER_WORKER: "not among the task's workers=",
     Cause.OTHER_RUN: "in use by another gpulease run",
     Cause.PAUSED: "the worker is paused or closing",
+    Cause.ENDING: "its job ends before the task's timeout would",
     Cause.RESERVED: "reserved for a task that has waited longer",
     Cause.EXCLUSIVE: "other tasks run here, and one of the two must run alone",
 }

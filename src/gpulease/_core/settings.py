@@ -21,6 +21,8 @@ class Settings:
     idle_timeout: float = 60
     poll_interval: float = 0.25
     warn_after: float = 2
+    contact_timeout: float = 120
+    input_cache: int = 20 * 10**9
     max_passes: int = 8
     outside_tolerance: int = 10**9
     context_memory: int = 500 * 10**6
@@ -52,6 +54,8 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "idle-timeout": _seconds_or_zero,
     "poll-interval": _seconds,
     "warn-after": _seconds_or_zero,
+    "contact-timeout": _seconds,
+    "input-cache": _size,
     "max-passes": parse_count,
     "outside-tolerance": _size,
     "context-memory": _size,

@@ -14,6 +14,7 @@ from gpulease._core.request import parse_count, parse_gpu_list
 from gpulease._core.settings import Settings
 from gpulease._core.units import plural
 from gpulease._devices import amd, nvidia, simulated
+from gpulease._devices.allocation import is_job_without_gpus
 from gpulease._devices.inventory import Inventory, LeftOut, Probe
 
 
@@ -37,6 +38,9 @@ def discover(
             if count != 0:
                 raise
             found = Inventory(note="gpus=0 leaves out every GPU.")
+        if is_job_without_gpus(environ):
+            reason = f"Slurm job {environ['SLURM_JOB_ID']}, which was granted no GPU,"
+            found = _narrowed(found, [], reason)
     if names is not None:
         chosen = [_named(found, name) for name in names]
         if len(set(chosen)) < len(chosen):
@@ -106,7 +110,9 @@ def _what_there_is(found: Inventory) -> str:
 
 
 def _narrowed(found: Inventory, chosen: list[GPU], option: str) -> Inventory:
-    dropped = [LeftOut(gpu.index, gpu.model, f"left out by {option}") for gpu in found.gpus if gpu not in chosen]
+    dropped = [
+        LeftOut(gpu.index, gpu.model, f"left out by {option}".rstrip(",")) for gpu in found.gpus if gpu not in chosen
+    ]
     note = f"{found.note} {option} leaves out {'the others' if chosen else 'every GPU'}.".strip()
     left_out = tuple(sorted([*found.left_out, *dropped]))
     return replace(found, gpus=tuple(chosen), left_out=left_out, note=note if dropped else found.note)

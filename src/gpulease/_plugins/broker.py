@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import pickle
 import time
 from dataclasses import replace
@@ -19,13 +20,19 @@ from gpulease._core.gpu import Condition, Offer
 from gpulease._core.growth import grown
 from gpulease._core.lease import Usage
 from gpulease._core.ledger import Grant, Ledger, Recall, Refusal
+from gpulease._core.prospect import Prospect
 from gpulease._core.request import WHOLE
 from gpulease._core.settings import Settings
+from gpulease._core.units import plural
 from gpulease._plugins import fusion, internals, messages
 from gpulease._plugins.jobs import Job, JobReader, in_parts
 from gpulease._plugins.notices import Notices
+from gpulease._plugins.relay import Relay
+from gpulease._plugins.roster import Roster
 
-_NOTICE_INTERVAL_MS = 500
+logger = logging.getLogger("gpulease")
+
+_TICK_MS = 500
 _NEAR_BYTES = 10**6  # Smaller inputs are not worth a choice of host
 _MOST_LEARNED = 10_000
 _NOWHERE: frozenset[str] = frozenset()
@@ -39,17 +46,20 @@ class Broker(SchedulerPlugin):
     name = messages.PLUGIN_NAME
     idempotent = True
 
-    def __init__(self, settings: Settings, *, workers_may_join: bool) -> None:
-        self._settings, self._workers_may_join = settings, workers_may_join
+    def __init__(self, settings: Settings, *, workers_may_join: bool, prospect: Prospect | None = None) -> None:
+        self._settings, self._workers_may_join, self._prospect = settings, workers_may_join, prospect
 
     async def start(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.ledger = Ledger(most_passes=self._settings.max_passes, workers_may_join=self._workers_may_join)
+        self.ledger = Ledger(
+            most_passes=self._settings.max_passes, workers_may_join=self._workers_may_join, prospect=self._prospect
+        )
+        self.roster, self._relay = Roster(scheduler, self._settings), Relay(scheduler)
         self.jobs: dict[Key, Job] = {}
         self._grants: dict[int, tuple[Grant, Job]] = {}  # Until the agent says that the lease has ended
         self._doomed: list[Key] = []
         self._learned: dict[tuple[str, Demand], Demand] = {}  # What worked after running out of memory
-        self._notices = Notices(self.ledger, int(self._settings.warn_after * 1000))
+        self._notices = Notices(self.ledger, int(self._settings.warn_after * 1000), self.roster.refusals)
         self._serial = count()
         self._loop = asyncio.get_running_loop()
         self._will_decide = False
@@ -61,7 +71,7 @@ class Broker(SchedulerPlugin):
         scheduler.handlers["gpulease_usage"] = self._usage
         internals.exempt_from_no_workers_timeout(scheduler, self._can_run_one_day)
         fusion.keep_gpu_steps_apart()
-        self._timer = PeriodicCallback(self._send_notices, _NOTICE_INTERVAL_MS)
+        self._timer = PeriodicCallback(self._tick, _TICK_MS)
         self._timer.start()
 
     async def close(self) -> None:
@@ -101,6 +111,9 @@ class Broker(SchedulerPlugin):
         self._grants = {lease: held for lease, held in self._grants.items() if held[0].worker != worker}
         self._decide_soon()
 
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        self._relay.remove_client(client)
+
     def log_event(self, topic: str, msg: Any) -> None:
         if topic in self.ledger.nodes and isinstance(msg, dict) and msg.get("action") == "worker-status-change":
             self.ledger.set_paused(topic, msg["status"] != "running")
@@ -114,11 +127,14 @@ class Broker(SchedulerPlugin):
 
     # What agents and clients tell us
 
-    def _join(self, worker: str, offer: bytes) -> None:
-        if ws := self.scheduler.workers.get(worker):
+    def _join(self, worker: str, identity: dict[str, str], offer: bytes, seconds_left: float | None) -> None:
+        if self.roster.admits(identity) and (ws := self.scheduler.workers.get(worker)):
             made: Offer = pickle.loads(offer)
+            if seconds_left is not None:
+                made = replace(made, ends_at=_now() + int(seconds_left * 1000))
             aliases = frozenset({worker, str(ws.name), ws.host, made.host})
             self.ledger.add_worker(replace(made, worker=worker, aliases=aliases, resources=in_parts(ws.resources)))
+            logger.info("The worker %s on %s has joined, with %s.", worker, made.host, plural(len(made.gpus), "GPU"))
             self.ledger.set_paused(worker, not internals.is_running(self.scheduler, worker))
             self._decide_soon()
 
@@ -128,9 +144,9 @@ class Broker(SchedulerPlugin):
         seat, new = next(seat for seat in node.seats if seat.gpu.uuid == uuid), Condition(*condition)
         where = f"{seat.gpu.describe()} on {seat.gpu.host}"
         if new.fault and not seat.card.fault:
-            self._warn_everyone(f"{where} is quarantined: {new.fault}. Its tasks will run elsewhere.")
+            self.roster.announce(f"{where} is quarantined: {new.fault}. Its tasks will run elsewhere.")
         if new.stuck and not seat.condition.stuck:
-            self._warn_everyone(f"{where} is out of service: {new.stuck}.")
+            self.roster.announce(f"{where} is out of service: {new.stuck}.")
         self.ledger.set_condition(worker, uuid, new)
         self._decide_soon()
 
@@ -252,11 +268,22 @@ class Broker(SchedulerPlugin):
         waiting = self.ledger.queue.tickets.get(key)
         return bool(waiting and waiting[1].possible)
 
-    def _send_notices(self) -> None:
-        for client, message in self._notices.due(_now()):
-            internals.warn_client(self.scheduler, client, message, GPULeaseWarning)
+    def fail_stranded(self, error: Exception | None) -> bool:
+        """Fail the tasks that no present worker can run, as unsatisfiable if there is no `error`."""
+        self._decide()
+        shapes = [shape for _, shape in self.ledger.queue.heads if not shape.possible]
+        ordinary = internals.stranded_ordinary_tasks(self.scheduler) if error else []
+        for shape in shapes:
+            reason = error or UnsatisfiableRequestError(self.ledger.never(shape))
+            for ticket in list(shape.queue):
+                self._fail(cast(Key, ticket.key), reason)
+        for ts in ordinary:
+            if error and ts.state in ("no-worker", "queued"):
+                internals.fail(self.scheduler, ts, error)
+        return bool(ordinary or shapes)
 
-    def _warn_everyone(self, message: str) -> None:
-        self.scheduler.log_event(messages.PLUGIN_NAME, message)
-        for client in list(self.scheduler.client_comms):
+    def _tick(self) -> None:
+        self.roster.tick(_TICK_MS / 1000)
+        self._decide_soon()  # Time passes: a job's end draws near.
+        for client, message in self._notices.due(_now()):
             internals.warn_client(self.scheduler, client, message, GPULeaseWarning)

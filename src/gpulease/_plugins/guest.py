@@ -50,7 +50,7 @@ async def join(worker: Worker, terms: Terms) -> list[str]:
     """Returns what the user should know about this worker."""
     inventory = find_gpus(terms)
     in_client = terms.client_process == process_identity()
-    agent = Agent(inventory, terms.settings, _environment(terms), owns_process=not in_client)
+    agent = Agent(inventory, terms.settings, _environment(terms), remote=not in_client, owns_process=not in_client)
     await worker.plugin_add(plugin=agent, name=agent.name, catch_errors=False)
     if not in_client:
         os.environ.update(mask_for(inventory))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import pickle
 from collections.abc import Awaitable, Callable, Mapping
@@ -117,6 +118,23 @@ def exempt_from_no_workers_timeout(scheduler: Scheduler, is_exempt: Callable[[Ke
 def send_to_worker(scheduler: Scheduler, worker: str, message: dict[str, Any]) -> None:
     if worker in scheduler.stream_comms:
         scheduler.worker_send(worker, message)
+
+
+async def drop_worker(scheduler: Scheduler, worker: str) -> None:
+    stream = scheduler.stream_comms.get(worker)
+    await scheduler.remove_worker(worker, stimulus_id=_stimulus())
+    if stream:
+        stream.abort()
+
+
+def stranded_ordinary_tasks(scheduler: Scheduler) -> list[TaskState]:
+    """Those that wait because there is no worker at all."""
+    return [] if scheduler.workers else [ts for ts in (*scheduler.queued, *scheduler.unrunnable) if not _is_leased(ts)]
+
+
+def has_ordinary_work(scheduler: Scheduler) -> bool:
+    running = (ts for ws in scheduler.workers.values() for ts in ws.processing)
+    return bool(scheduler.queued) or not all(map(_is_leased, itertools.chain(running, scheduler.unrunnable)))
 
 
 def warn_client(scheduler: Scheduler, client: str, message: str, category: type[Warning]) -> None:

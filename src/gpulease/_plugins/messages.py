@@ -1,13 +1,16 @@
 """The names of the messages between broker and agent. They travel on Dask's own streams, in order."""
 
 PLUGIN_NAME = "gpulease"
+PINGS_PER_TIMEOUT = 10
 
 # From an agent
-JOIN = "gpulease-join"  # offer
+JOIN = "gpulease-join"  # identity, offer, seconds_left
 CONDITION = "gpulease-condition"  # uuid, condition
 ENDED = "gpulease-ended"  # lease, usage, grow, fresh. Sent once the task's processes are idle or gone.
+PING = "gpulease-ping"
 
 # From the broker
+PONG = "gpulease-pong"
 GRANT = "gpulease-grant"  # Comes just before Dask's own "compute-task"
 REVOKE = "gpulease-revoke"  # lease. End it, whether or not its task has started.
 RECALL = "gpulease-recall"  # lease. End it, unless its task has started.

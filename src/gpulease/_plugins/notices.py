@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from gpulease._core.book import Demand
@@ -18,8 +18,8 @@ class _Audience:
 
 
 class Notices:
-    def __init__(self, ledger: Ledger, after_ms: int) -> None:
-        self._ledger, self._after_ms = ledger, after_ms
+    def __init__(self, ledger: Ledger, after_ms: int, refusals: Iterable[str]) -> None:
+        self._ledger, self._after_ms, self._refusals = ledger, after_ms, refusals
         self._audiences: dict[Demand, _Audience] = {}
 
     def waiting(self, demand: Demand, client: str) -> None:
@@ -40,7 +40,9 @@ class Notices:
             elif now - audience.blocked_since >= self._after_ms:
                 first, others = shape.queue[0].key, len(shape.queue) - 1
                 who = f"The task {first}" + (f", with {plural(others, 'other')} like it," if others else "")
-                reasons = self._ledger.explain(first, now).describe()
+                reasons = "\n".join(
+                    [self._ledger.explain(first, now).describe(), *([] if shape.possible else self._refusals)]
+                )
                 for client in audience.untold:
                     yield (
                         client,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import pickle
 import socket
 import sys
 from typing import NamedTuple
@@ -10,27 +11,30 @@ from typing import NamedTuple
 import cloudpickle
 from dask.typing import Key
 
-from gpulease._core.errors import CommandFailedError, GPULeaseError, TransferError
+from gpulease._core.errors import CommandFailedError, GPULeaseError, InputError, TransferError
 from gpulease._plugins import internals
 from gpulease._runner import pickling
 from gpulease._runner.attempt import Outcome
-from gpulease._runner.shell import CommandResult
+from gpulease._runner.shell import CommandResult, ShellJob
 from gpulease._runner.wire import Buffer
 from gpulease._tasks.task import Task
 
 _NO_DASK_HERE = ("No worker found", "No global client found", "No clients found")
+_RUN_JOB = pickle.dumps(ShellJob.__call__)
 _INLINE_BYTES = 10**6  # Anything larger is handled in a thread, so that the worker stays responsive.
 
 
 class Packed(NamedTuple):
     function: bytes
     arguments: list[Buffer]
-    is_command: bool
+    job: ShellJob | None = None  # If it is a command
 
 
 async def pack(node: internals.GraphNode, inputs: dict[Key, object], input_bytes: int) -> Packed:
     try:
         return await asyncio.to_thread(_pack, node, inputs) if input_bytes > _INLINE_BYTES else _pack(node, inputs)
+    except InputError:
+        raise
     except Exception as error:
         raise TransferError(
             f"The task's arguments could not be pickled for the process that has its GPU: {error!r}. "
@@ -40,10 +44,17 @@ async def pack(node: internals.GraphNode, inputs: dict[Key, object], input_bytes
 
 def _pack(node: internals.GraphNode, inputs: dict[Key, object]) -> Packed:
     function, args, kwargs = internals.call_of(node, inputs)
+    if isinstance(function, Task) and function._is_command:
+        jobs = [each for each in (function._load(), *args) if isinstance(each, ShellJob)]
+        if len(args) + len(kwargs) != (function._load() is ShellJob.__call__):
+            raise InputError("A command takes no arguments. Make one gpulease.command() for each command line.")
+        return pack_command(jobs[0])
     arguments, _ = pickling.dump((args, kwargs))
-    if isinstance(function, Task):
-        return Packed(function._pack(), arguments, function._is_command)
-    return Packed(cloudpickle.dumps(function), arguments, False)
+    return Packed(function._pack() if isinstance(function, Task) else cloudpickle.dumps(function), arguments)
+
+
+def pack_command(job: ShellJob) -> Packed:
+    return Packed(_RUN_JOB, [pickle.dumps(((job,), {}))], job)
 
 
 async def unpack(outcome: Outcome) -> object:

@@ -70,6 +70,10 @@ class Outcome(NamedTuple):
     out_of_memory: bool = False
     needs_fresh: bool = False  # It ran out of memory where earlier calls may have left some
 
+    @property
+    def failed(self) -> bool:
+        return bool(self.error or (self.reply and self.reply.failure))
+
 
 def error_for(attempt: Attempt, runner: Runner, stop: Stop | None) -> GPULeaseError:
     """The error for an attempt that was killed, or that crashed."""

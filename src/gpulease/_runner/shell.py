@@ -20,6 +20,7 @@ from gpulease._runner.current import lease_if_any
 
 KEPT_OUTPUT = 16 << 20  # Of each stream, from its end
 TAIL_BYTES = 4000
+NEXT_TRY = b"\n--- gpulease: next try ---\n"
 COMMANDS_BYTE = 1  # Of a lock file
 _LINGER = 0.2  # How long output is still read after the shell exits, as from `cmd > >(tee log)`
 _POLL_MS = 50
@@ -58,8 +59,11 @@ class ShellJob:
     caller_cwd: str | None = None  # Used in place of `cwd` on hosts that have it
     log: str | None = None  # Both streams go here instead of into the result
     lock_file: str | None = None  # Locked while the command runs
+    shipment: tuple[str, bytes, bytes] | None = None  # Its files, which the worker moves
 
     def __call__(self) -> CommandResult:
+        if self.shipment and lease_if_any():
+            raise GPULeaseError("A command with inputs or outputs must be submitted itself, not called by a task.")
         started = time.monotonic()
         with ExitStack() as stack:
             if self.lock_file:
@@ -131,7 +135,7 @@ def _open_log(path: str) -> Iterator[Callable[[bytes], None]]:
         raise failure(error) from None
     try:
         if os.fstat(fd).st_size:
-            write(b"\n--- gpulease: next try ---\n")
+            write(NEXT_TRY)
         yield write
     finally:
         os.close(fd)
@@ -167,6 +171,15 @@ def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | No
         for data in kept.values()
     ]
     return texts[0], "".join(texts[1:])
+
+
+def read_tail(path: str) -> str:
+    try:
+        with open(path, "rb") as log:
+            log.seek(max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES))
+            return log.read(TAIL_BYTES).decode(errors="replace")
+    except OSError:
+        return ""
 
 
 def last_lines(output: str, count: int = 20) -> str:

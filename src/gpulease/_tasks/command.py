@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpulease._core.errors import InputError
+from gpulease._files.depot import depot
+from gpulease._files.shipment import plan_shipment
 from gpulease._runner.shell import CommandResult, ShellJob
 from gpulease._tasks.task import Task
 
@@ -18,6 +20,8 @@ PathLike = str | os.PathLike[str]
 def command(
     cmd: str | Sequence[PathLike | int | float],
     *,
+    inputs: PathLike | Sequence[PathLike] | None = None,
+    outputs: PathLike | Sequence[PathLike] | None = None,
     env: Mapping[str, object] | None = None,
     cwd: PathLike | None = None,
     **options: Any,
@@ -26,12 +30,18 @@ def command(
 
     `env` adds to the worker's environment. `cwd` defaults to the current folder. The result has
     `returncode`, `stdout`, `stderr` and `usage`; a status other than 0 raises `CommandFailedError`.
+
+    With `inputs` or `outputs` (files and folders, relative to `cwd`), the command runs in a scratch folder
+    on its worker, and needs no shared disk.
     """
+    folder = os.path.abspath(cwd or ".")
+    shipment = plan_shipment(inputs, outputs, folder)
     job = ShellJob(
         check_command(cmd),
         _checked_env(env),
-        cwd=None if cwd is None else os.path.abspath(cwd),
-        caller_cwd=os.getcwd(),
+        cwd=None if cwd is None else folder,
+        caller_cwd=folder,
+        shipment=depot.seal(shipment) if shipment.inputs or shipment.outputs else None,
     )
     return Task(job, options, is_command=True)
 

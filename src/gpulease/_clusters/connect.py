@@ -1,0 +1,49 @@
+"""`connect`: a client for a cluster that `gpulease scheduler` started."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from distributed import Client, rpc
+
+from gpulease._clusters.cluster_file import ClusterFile
+from gpulease._core.errors import ClusterError, GPULeaseWarning
+from gpulease._plugins import fusion, handshake, relay
+
+
+async def shake_hands(found: ClusterFile, role: str) -> list[str]:
+    """Raises if we cannot work with the scheduler. Returns the refusals of workers that it has lately made."""
+    async with rpc(found.address, connection_args=found.security().get_connection_args(role)) as scheduler:
+        answer = await scheduler.gpulease_handshake(role=role, identity=handshake.identity())
+    if problem := handshake.incompatibility(role, handshake.identity(), answer["identity"]):
+        raise ClusterError(problem)
+    return list(answer["refusals"])
+
+
+class _ClusterClient(Client):
+    """It shakes hands before Dask does anything else, and serves its commands' files."""
+
+    found: ClusterFile
+
+    async def _start(self, *args: Any, **kwargs: Any) -> Any:
+        for refusal in await shake_hands(self.found, "client"):
+            warnings.warn(refusal, GPULeaseWarning, stacklevel=1)
+        started = await super()._start(*args, **kwargs)
+        await relay.serve_files(self)
+        return started
+
+    def __init__(self, found: ClusterFile, **options: Any) -> None:
+        self.found = found
+        super().__init__(found.address, security=found.security(), **options)
+
+
+def connect(cluster_file: str | os.PathLike[str], **client_options: Any) -> Client:
+    """A Dask `Client` for the cluster that wrote this file. Options such as `asynchronous` go to `Client`."""
+    found = ClusterFile.read(Path(cluster_file).expanduser())
+    if problem := found.problem():
+        raise ClusterError(f"Cannot use {cluster_file}: {problem}. Start the scheduler, or get its present file.")
+    fusion.warn_about_dataframe_annotations()
+    return _ClusterClient(found, **client_options)

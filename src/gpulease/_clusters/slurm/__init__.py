@@ -1,0 +1,1 @@
+"""Workers in Slurm jobs, on dask-jobqueue."""

@@ -1,0 +1,47 @@
+"""Scaling on GPU demand, without cancelling a job that works or losing a result."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from distributed import Adaptive
+
+from gpulease._core.prospect import workers_needed
+from gpulease._plugins import internals
+
+LOCAL_WORKER = "local"
+
+
+class GPUAdaptive(Adaptive):
+    cluster: Any
+
+    async def target(self) -> int:
+        cluster = self.cluster
+        scheduler, broker = cluster.scheduler, cluster.broker
+        local = [node for node in broker.ledger.nodes.values() if LOCAL_WORKER in node.offer.aliases]
+        wanted = math.ceil(workers_needed(broker.ledger, exempt=local))
+        if internals.has_ordinary_work(scheduler):
+            wanted = max(wanted, scheduler.adaptive_target(self.target_duration) - len(local))
+        return wanted
+
+    async def safe_target(self) -> int:
+        target = await super().safe_target()
+        return min(target, len(self.plan)) if self.cluster.watch.holds_back() else target
+
+    async def workers_to_close(self, target: int) -> list[str]:
+        workers = [ws for ws in self.cluster.scheduler.workers.values() if ws.name in self.plan]
+        idle = sorted((ws for ws in workers if not ws.processing), key=lambda ws: ws.nbytes)
+        closing = idle[: max(0, len(workers) - target)]
+        if len(closing) == len(self.cluster.scheduler.workers) and closing and closing[-1].has_what:
+            closing.pop()  # Its results would have nowhere to go.
+        return [ws.name for ws in closing]
+
+    async def scale_down(self, workers: Any) -> None:
+        scheduler, names = self.cluster.scheduler, set(workers)
+        if idle := [ws.address for ws in scheduler.workers.values() if ws.name in names and not ws.processing]:
+            self.cluster.watch.retiring |= names
+            await scheduler.retire_workers(idle, remove=True, close_workers=True)
+        # Dask keeps a worker whose results it could not move. Its job must stay too.
+        await self.cluster.scale_down(names - {ws.name for ws in scheduler.workers.values()})
+        self.cluster.watch.retiring -= names

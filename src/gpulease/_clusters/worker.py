@@ -1,0 +1,104 @@
+"""A worker with an agent, in a process of its own, for any kind of cluster."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import shutil
+import tempfile
+from typing import Any
+
+import dask.config
+from distributed import Security
+from distributed.deploy.spec import ProcessInterface
+
+from gpulease._clusters.launcher import LOST_CONTACT_STATUS, Launcher, Plan
+from gpulease._core.request import parse_count
+from gpulease._core.settings import Settings
+from gpulease._devices.inventory import Inventory
+from gpulease._devices.locks import HostLocks
+from gpulease._devices.visibility import mask_for
+from gpulease._plugins.agent import Agent, granted_cpus, granted_memory
+
+LOOPBACK = "127.0.0.1"
+
+
+class WorkerRecipe:
+    """All that is needed to start workers, but for the scheduler's address. Close it afterwards."""
+
+    def __init__(
+        self, inventory: Inventory, settings: Settings, threads: int | None, *, remote: bool, **nanny_options: Any
+    ) -> None:
+        """`remote`: the scheduler is not this process's own, so the worker may lose contact with it."""
+        threads = granted_cpus(os.environ) if threads is None else parse_count(threads, "threads", least=1)
+        HostLocks(settings.lock_file, "").close()  # A bad setting is better refused here than in the worker.
+        self.folder = make_folder(nanny_options.pop("local_directory", None))
+        self._env = _environment(inventory)
+        self._spare = [Launcher(self._env)]
+        self._patience = 1.25 * settings.grace + 3  # A nanny kills its worker at 80% of this.
+        self._nanny_options = {
+            "nthreads": threads,
+            "memory_limit": granted_memory(os.environ),
+            "local_directory": self.folder,
+            "plugins": [Agent(inventory, settings, dict(os.environ), remote=remote)],
+            "protocol": "tls",
+            "dashboard_address": f"{LOOPBACK}:0",
+            "dashboard": False,
+            "silence_logs": logging.WARNING,
+        } | nanny_options
+
+    def prepare(self, scheduler: str, security: Security, name: object) -> tuple[Launcher, Plan]:
+        # A client puts itself in the configuration as the default scheduler.
+        config = {key: value for key, value in dask.config.config.items() if key not in ("scheduler", "shuffle")}
+        options = self._nanny_options | {"security": security, "name": name}
+        launcher = self._spare.pop() if self._spare else Launcher(self._env)
+        return launcher, Plan(scheduler, options, config, self.folder, self._patience)
+
+    def close(self) -> None:
+        while self._spare:
+            self._spare.pop().abandon()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class WorkerProcess(ProcessInterface):
+    """What `SpecCluster` starts and closes."""
+
+    def __init__(self, scheduler: str, name: object, recipe: WorkerRecipe, security: Security) -> None:
+        super().__init__()
+        self._launcher, self._plan = recipe.prepare(scheduler, security, name)
+
+    @property
+    def has_exited(self) -> bool:
+        return self._launcher.process.poll() is not None
+
+    @property
+    def lost_contact(self) -> bool:
+        return self._launcher.process.returncode == LOST_CONTACT_STATUS
+
+    async def start(self) -> None:
+        try:
+            await asyncio.to_thread(self._launcher.start, self._plan)
+        except BaseException:
+            await self.close()
+            raise
+        await super().start()
+
+    async def close(self) -> None:
+        await self._launcher.close(self._plan.patience + 5)
+        await super().close()
+
+
+def make_folder(parent: str | None = None) -> str:
+    """A private folder for spilled data and other scratch files."""
+    if parent := parent or dask.config.get("temporary-directory", None):
+        os.makedirs(parent, exist_ok=True)
+    return tempfile.mkdtemp(prefix="gpulease-", dir=parent)
+
+
+def _environment(inventory: Inventory) -> dict[str, str]:
+    """A worker sees no GPU, which is what hides them from ordinary tasks."""
+    dask_defaults = dask.config.get("distributed.nanny.pre-spawn-environ", {})
+    env = {name: os.environ.get(name, str(value)) for name, value in dask_defaults.items() if value is not None}
+    # Workers must agree on hashes; Dask's nanny uses this seed too.
+    return env | {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "6640"} | mask_for(inventory)

@@ -1,0 +1,1 @@
+"""Moving a command's inputs, outputs and log between its caller and its worker."""

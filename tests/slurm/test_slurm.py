@@ -1,0 +1,189 @@
+"""Against a real Slurm, with the stand-in driver: `make test-slurm`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import distributed
+import pytest
+import work
+from conftest import ROOT
+from work import wait_for
+
+import gpulease
+from gpulease import command, task
+
+pytestmark = [
+    pytest.mark.slurm,
+    pytest.mark.skipif("GPULEASE_TEST_SLURM" not in os.environ, reason="needs root and Slurm; see tests/slurm/sandbox"),
+]
+ADAPT = {"interval": "0.2s", "wait_count": 2}
+
+
+def jobs(states="PENDING,RUNNING"):
+    return subprocess.check_output(["squeue", "--noheader", "--format=%i", f"--states={states}"], text=True).split()
+
+
+@pytest.fixture
+def slurm(driver, tmp_path, monkeypatch):
+    """Starts a SLURMCluster, and gives its client. Closing must cancel its jobs and leave no file."""
+    driver.add(4)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]))
+    with ExitStack() as stack:
+
+        def start(*args, **options):
+            options = {
+                "interface": "lo",
+                "cores": 2,
+                "memory": "2GB",
+                "scheduler_options": {"dashboard": False},
+            } | options
+            cluster = stack.enter_context(gpulease.SLURMCluster(*args, **options))
+            return stack.enter_context(distributed.Client(cluster, set_as_default=False))
+
+        yield start
+    assert jobs() == []
+    assert not list(tmp_path.glob(".gpulease*"))
+    wait_for(lambda: not jobs("COMPLETING"))
+    assert driver.double_bookings() == []
+
+
+@pytest.fixture
+def modules(tmp_path, monkeypatch):
+    """The module `lab` provides a Python of its own."""
+    (tmp_path / "modules").mkdir()
+    (tmp_path / "lab").mkdir()
+    (tmp_path / "lab/python3").write_text(f'#!/bin/sh\nexport PYTHON_FROM=lab\nexec {sys.executable} "$@"')
+    (tmp_path / "lab/python3").chmod(0o755)
+    (tmp_path / "modules/lab").write_text(f"#%Module\nsetenv LAB loaded\nprepend-path PATH {tmp_path}/lab\n")
+    monkeypatch.setenv("MODULEPATH", str(tmp_path / "modules"))
+
+
+# What a device cgroup does: the job's GPUs are the only ones, and count from 0.
+RENUMBER = """view=$STANDIN_GPUS-$SLURM_JOB_ID; mkdir $view; echo 2 > $view/count
+ln -s $STANDIN_GPUS/{records,events} $view
+ln -s $STANDIN_GPUS/${SLURM_JOB_GPUS%,*} $view/0; ln -s $STANDIN_GPUS/${SLURM_JOB_GPUS#*,} $view/1
+export STANDIN_GPUS=$view CUDA_VISIBLE_DEVICES=0,1"""
+
+
+def test_two_jobs_on_a_node_with_modules_and_renumbered_gpus(slurm, driver, modules, gate):
+    client = slurm(2, gpus=2, gpu_type="a100", modules=["lab"], job_script_prologue=[RENUMBER])
+    assert "PRIVATE KEY" not in client.cluster.job_script() and "--gres=gpu:a100:2" in client.cluster.job_script()
+    futures = client.map(task(lambda n: (work.hold(gate, n), work.visible()[0])[1]), range(4))
+    gate.expect_count(4)
+    gate.open()
+    assert sorted(f"GPU-{uuid}" for uuid in client.gather(futures)) == sorted(driver.uuids)
+    assert client.submit(command("echo $LAB $PYTHON_FROM")).result().stdout == "loaded lab\n"
+    with pytest.raises(gpulease.UnsatisfiableRequestError, match="another model"):
+        client.submit(task(abs, model="h100"), 1).result()
+
+
+def test_a_job_that_was_granted_no_gpu_offers_none(slurm):
+    done = subprocess.run(["srun", sys.executable, "-m", "gpulease", "devices"], capture_output=True, text=True)
+    assert "No GPUs" in done.stdout and "which was granted no GPU" in done.stdout
+
+
+def test_sbatch_refusals_are_raised(slurm):
+    with pytest.raises(gpulease.ClusterError, match="Invalid partition name"):
+        slurm(queue="nope")
+    with pytest.raises(gpulease.ClusterError, match="node configuration is not available"):
+        slurm(gpus=5)
+    with pytest.raises(ValueError, match="with gpus="):
+        slurm(job_extra_directives=["--gres=gpu:2"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"modules": ["nope"]}, r"ended \(FAILED\).*cannot load the module nope"),
+        ({"gpus": 2, "job_script_prologue": ["export CUDA_VISIBLE_DEVICES=0"]}, "2 GPUs asked for, but.*only 1 GPU"),
+        ({"require": "torch"}, "the driver shows 1 GPU, but this PyTorch is a CPU build"),
+        ({"walltime": "02:00:00"}, "can never start: PartitionTimeLimit"),
+    ],
+)
+def test_a_job_that_gives_no_worker_is_an_error(slurm, options, message):
+    client = slurm(1, **options)
+    futures = [client.submit(task(abs), 1), client.submit(abs, 1)]
+    for wait in (*(future.result for future in futures), lambda: client.wait_for_workers(1)):
+        with pytest.raises(gpulease.ClusterError, match=f"(?s){message}"):
+            wait()
+
+
+def test_adapt_follows_gpu_demand_from_zero_and_back(slurm, driver, gate):
+    client = slurm(gpus=2)
+    client.cluster.adapt(**ADAPT)
+    before = jobs("all")
+    for options in ({"gpus": 3}, {"timeout": "1h"}, {"cpus": 3}):
+        with pytest.raises(gpulease.UnsatisfiableRequestError, match="each job: has 2 GPUs, 2 CPUs"):
+            client.submit(task(abs, **options), 1).result()
+    assert jobs("all") == before
+
+    with pytest.warns(gpulease.GPULeaseWarning) as heard:
+        futures = client.map(task(lambda n: work.hold(gate, n)), range(6))
+        gate.expect_count(4)
+        wait_for(lambda: any("Its reason: Resources" in str(each.message) for each in heard))
+    assert len(jobs()) == 3
+    for n in range(1, 6):
+        gate.open(n)
+    distributed.wait(futures[1:])
+    wait_for(lambda: len(jobs()) == 1)
+    gate.open()
+    assert all(client.gather(futures))
+    assert len(driver.records()) == 6  # Nothing ran twice.
+    del futures
+    wait_for(lambda: not jobs())
+
+
+def test_the_end_of_a_job(slurm, gate, monkeypatch):
+    # The first job gets one minute, and this grace makes its worker leave after a fifth of that.
+    monkeypatch.setenv("DASK_GPULEASE__GRACE", "40s")
+    shorten = "mkdir first && scontrol update JobId=$SLURM_JOB_ID TimeLimit=1"
+    client = slurm(1, gpus=2, walltime="00:10:00", job_script_prologue=[shorten])
+
+    def job_id(wait):
+        if wait and not gate.arrived():
+            gate.hold(os.environ["SLURM_JOB_ID"])
+        return os.environ["SLURM_JOB_ID"]
+
+    long, cut_off = client.submit(task(job_id, timeout="2m"), False), client.submit(task(job_id), True)
+    gate.expect_count(1)
+    assert long.result() == cut_off.result() not in gate.arrived()
+
+
+def test_a_cancelled_jobs_command_runs_again(slurm, gate):
+    client = slurm(1)
+    future = client.submit(command(f"{work.COMMAND} 1 {gate.folder} $SLURM_JOB_ID"))
+    gate.expect_count(1)
+    subprocess.run(["scancel", *gate.arrived()], check=True)
+    gate.expect_count(2)
+    gate.open()
+    assert future.result().returncode == 0
+
+
+def test_the_example_uses_the_gpus_of_its_own_job(slurm, driver, modules):
+    example = [sys.executable, ROOT / "examples/slurm.py", "--interface", "lo", "--module", "lab"]
+    output = subprocess.check_output(["srun", "--gres=gpu:3", "--mem=4G", *example], text=True)
+    assert len(output.splitlines()) == 8
+    assert {line.split()[4] for line in output.splitlines()} <= set(driver.uuids[:3])
+
+
+def test_run(slurm, cli, gate, tmp_path):
+    flags = ("--slurm", "--partition", "gpu", "--time", "10", "--jobs", 2, "--gpus", 2, "--interface", "lo")
+    assert (
+        "line 1: The task asks for 3 GPUs" in cli("run", cli.file("#gpulease --gpus-per-task 3", "true"), *flags).stderr
+    )
+    refused = cli("run", cli.file("true"), "--slurm", "--partition", "nope", "--interface", "lo")
+    assert (refused.returncode, "Invalid partition" in refused.stderr) == (2, True)
+
+    file = cli.file(*[f"{work.COMMAND} 1 {gate.folder}"] * 6)
+    run = cli.start("run", file, *flags, "--run-dir", "out")
+    gate.expect_count(4)
+    run.send_signal(signal.SIGINT)
+    assert (run.wait(), jobs()) == (130, [])
+    gate.open()
+    assert json.loads(cli("run", file, *flags, "--run-dir", "out", "--resume", "--json").stdout)["succeeded"] == 6
+    assert (tmp_path / "out/logs/line-0006.log").read_text().strip() in "0123"

@@ -1,0 +1,87 @@
+"""Commands with inputs and outputs."""
+
+import os
+
+import pytest
+
+import gpulease
+from gpulease import command
+from gpulease._files.depot import depot
+from gpulease._files.shipment import plan_shipment
+
+pytestmark = pytest.mark.any_dask
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    (tmp_path / "home/data/empty").mkdir(parents=True)
+    (tmp_path / "home/data/é f.txt").write_text("nested")
+    (tmp_path / "tool").write_text("#!/bin/sh\necho tool")
+    (tmp_path / "tool").chmod(0o755)
+    monkeypatch.chdir(tmp_path / "home")
+    return tmp_path / "home"
+
+
+def test_files_and_folders_go_and_come_back(shared, home):
+    (home / "out").mkdir()
+    (home / "out/earlier").touch()
+    line = "pwd; ./tool > deep/er/a; cp -r data out; echo changed > data/*.txt; touch far stray"
+    job = command(line, inputs=["data", "../tool"], outputs=["deep/er/a", "out", home.parent / "far"])
+    for _ in range(2):
+        scratch = shared.submit(job).result().stdout.strip()
+    assert not os.path.exists(scratch)
+    assert (home / "deep/er/a").read_text() == "tool\n" and (home.parent / "far").exists()
+    assert sorted(os.listdir(home / "out")) == ["earlier", "empty", "é f.txt"]
+    assert (home / "out/é f.txt").read_text() == (home / "data/é f.txt").read_text() == "nested"
+    assert sorted(os.listdir(home)) == ["data", "deep", "out"]
+
+
+def test_an_input_travels_once_until_it_changes(shared, home, monkeypatch):
+    reads, read = [], depot.do_read
+    monkeypatch.setattr(depot, "do_read", lambda *arguments: reads.append(arguments) or read(*arguments))
+    for text in ("one", "two"):
+        (home / "in").write_text(text)
+        results = shared.gather([shared.submit(command("cat in", inputs="in")) for _ in range(10)])
+        assert {result.stdout for result in results} == {text}
+    assert len(reads) == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("touch a", "did not make its output b. Its folder holds: a"),
+        ("touch a b; exit 1", "status 1"),
+        ("touch a; ln -s /etc/hostname b", "leads out of the command's folder"),
+        ("touch a; mkdir b; ln -s . b/loop", "a link that loops"),
+        ("touch a; mkdir -p b/link; touch b/link/escaped", "cannot replace"),
+    ],
+)
+def test_outputs_arrive_whole_or_not_at_all(shared, home, line, message):
+    (home / "b").mkdir()
+    (home / "b/link").symlink_to(home / "data/empty")
+    with pytest.raises(gpulease.GPULeaseError, match=message):
+        shared.submit(command(line, outputs=["a", "b"])).result()
+    assert sorted(os.listdir(home)) == ["b", "data"] and os.listdir(home / "data/empty") == []
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"inputs": ["nothing"]}, "does not exist"),
+        ({"inputs": ["/dev/zero"]}, "not a file or folder"),
+        ({"outputs": ["."]}, "no name of its own"),
+        ({"outputs": ["/a/x", "/b/x"]}, "both be called x"),
+        ({"outputs": 3}, "list of paths"),
+    ],
+)
+def test_bad_files_are_refused_before_submission(files, message):
+    with pytest.raises(ValueError, match=message):
+        command("true", **files)
+
+
+def test_a_worker_reaches_only_the_files_that_were_named(home):
+    sealed = depot.seal(plan_shipment(["data"], ["out"], str(home)))
+    assert "not among" in depot.serve(sealed, "read", ("data/../../tool", "", 0))[0]
+    assert "not among" in depot.serve(sealed, "write", ("id", "out/../x", 0o100644, 0, b""))[0]
+    forged = sealed._replace(body=depot.seal(plan_shipment(["../tool"], [], str(home))).body)
+    assert depot.serve(forged, "list", ()) == ("These files were not offered.", None)

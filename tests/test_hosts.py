@@ -1,0 +1,224 @@
+"""Clusters of `gpulease scheduler` and `gpulease worker`."""
+
+import json
+import os
+import stat
+import subprocess
+import sys
+
+import distributed
+import psutil
+import pytest
+import work
+from conftest import ROOT
+from work import is_alive, wait_for
+
+import gpulease
+from gpulease import task
+from gpulease._clusters.cluster_file import ClusterFile
+from gpulease._clusters.frameworks import judge
+from gpulease._plugins import handshake
+
+FILE = ("--cluster-file", "cluster.json")
+HERE = (*FILE, "--host", "127.0.0.1")
+TESTS = {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])}
+
+
+def older_install(folder, change):
+    (folder / "old").mkdir(exist_ok=True)
+    (folder / "old/sitecustomize.py").write_text(change)
+    return {"PYTHONPATH": os.pathsep.join([str(folder / "old"), TESTS["PYTHONPATH"]])}
+
+
+def test_the_life_of_a_cluster(driver, cli, tmp_path):
+    driver.add(3)
+    early = cli.serve("worker", *HERE, "--gpus", 0, "--name", "cpu", until="does not exist yet", env=TESTS)
+    scheduler = cli.serve("scheduler", *HERE, "--with-worker", "--devices", "1", until="On each machine", env=TESTS)
+    path = tmp_path / "cluster.json"
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert "still runs" in cli("scheduler", *HERE).stderr
+    with gpulease.connect(path, set_as_default=False) as client:
+        client.wait_for_workers(2)
+        assert client.submit(task(work.open_gpus)).result() == [1]
+        assert client.submit(task(work.visible, gpus=0), workers=["cpu"]).result() == []
+        with pytest.warns(gpulease.GPULeaseWarning, match=r"(?s)asks for 2 GPUs.*has 1 GPU") as heard:
+            wide = client.submit(task(work.open_gpus, gpus=2))
+            wait_for(lambda: heard.list)
+        late = cli.serve("worker", *HERE, "--devices", "0,2", until="Joined", env=TESTS)
+        assert wide.result() == [0, 2]
+    assert "offers 0 GPUs. gpus=0 leaves out every GPU" in early.log.read_text()
+
+    found = ClusterFile.read(path)
+    with pytest.raises(Exception, match=r"(?i)ssl|tls|certificate|timed out"):
+        distributed.Client(found.address, security=distributed.Security.temporary(), timeout=2)
+    ClusterFile.of(found.address, distributed.Security.temporary()).write(tmp_path / "forged.json")
+    with pytest.raises(gpulease.ClusterError, match="other credentials"):
+        gpulease.connect(tmp_path / "forged.json")
+    family = [member for each in (scheduler, early, late) for member in psutil.Process(each.pid).children(True)]
+    public = [each.log.read_text() for each in (scheduler, early, late)] + [str(each.cmdline()) for each in family]
+    assert found.key.splitlines()[3] not in "".join(public)
+
+    scheduler.terminate()
+    assert [each.wait() for each in (scheduler, early, late)] == [0, 0, 0]
+    wait_for(lambda: not any(is_alive(member.pid) for member in family))
+    assert not path.exists()
+
+
+def test_a_killed_scheduler_leaves_no_task_running(driver, cli, gate):
+    driver.add(1)
+    scheduler = cli.serve("scheduler", *HERE, until="On each machine")
+    worker = cli.serve("worker", *HERE, until="Joined")
+    run = cli.start("run", cli.file(f"trap '' TERM; {work.COMMAND} 1 {gate.folder} task"), *FILE)
+    pid = gate.pid("task")
+    scheduler.kill()
+    worker.wait()
+    assert not is_alive(pid)
+    assert run.wait() != 0 and "has gone away" in run.stderr.read()
+    assert "no scheduler answers" in cli("worker", *HERE, "--wait", "0").stderr
+
+
+@pytest.mark.parametrize(
+    ("theirs", "accepted"),
+    [
+        ({"python": "3.12.4", "gpulease": "0.1.9", "distributed": "2026.1.2"}, True),
+        ({"python": "3.11.1"}, False),
+        ({"protocol": "0"}, False),
+        ({"distributed": "2025.1.0"}, False),
+    ],
+)
+def test_which_versions_agree(theirs, accepted):
+    ours = handshake.identity() | {"python": "3.12.1", "distributed": "2026.1.0"}
+    problem = handshake.incompatibility("worker", ours | theirs, ours)
+    assert (
+        not problem if accepted else all(value in problem and ours[name] in problem for name, value in theirs.items())
+    )
+
+
+@pytest.mark.any_dask
+def test_a_version_1_cluster_file_opens_and_bad_ones_are_named(tmp_path):
+    security, path = distributed.Security.temporary(), tmp_path / "file"
+    stored = {"format": "gpulease-cluster", "version": 1, "address": "tls://127.0.0.1:1"}
+    stored |= {
+        "authority": security.tls_ca_file,
+        "certificate": security.tls_worker_cert,
+        "key": security.tls_worker_key,
+    }
+    cases = {
+        "no scheduler answers at tls://127.0.0.1:1": "\ufeff" + json.dumps(stored),
+        "format version 2": json.dumps(stored | {"version": 2}),
+        "is damaged": json.dumps(stored | {"key": "x\ny"}),
+        "not a cluster file": "[]",
+    }
+    for message, text in cases.items():
+        path.write_text(text)
+        with pytest.raises(gpulease.GPULeaseError, match=message):
+            gpulease.connect(path)
+
+
+@pytest.mark.any_dask
+def test_doctor_and_require_name_a_cpu_build(driver, cli, tmp_path):
+    driver.add(1)
+    cli.serve("scheduler", *HERE, "--with-worker", until="On each machine")
+    doctor = cli.start("doctor", *FILE)
+    with gpulease.connect(tmp_path / "cluster.json", set_as_default=False) as client:
+        with pytest.warns(gpulease.GPULeaseWarning, match="shows 1 GPU, but this TensorFlow is a CPU build") as heard:
+            refused = cli("worker", *HERE, "--require", "tensorflow")
+            wait_for(lambda: heard.list)
+        assert len(client.nthreads()) == 1
+    assert refused.returncode != 0 and "tensorflow[and-cuda]" in refused.stderr
+    output, _ = doctor.communicate()
+    assert doctor.returncode == 1 and "ok   Driver: shows 1 GPU" in output and "Verdict: 3 problems" in output
+    for name in ("PyTorch", "TensorFlow", "JAX"):
+        assert f"FAIL {name}: the driver shows 1 GPU, but this {name} is a CPU build" in output
+
+
+@pytest.mark.any_dask
+def test_doctor_on_this_machine(driver, cli, tmp_path):
+    driver.add(1)
+    (tmp_path / "broken").mkdir()
+    for name in ("torch", "tensorflow", "jax"):
+        (tmp_path / f"broken/{name}.py").write_text("import ctypes; ctypes.CDLL('libcudart.so.99')")
+    env = {"PYTHONPATH": str(tmp_path / "broken"), "CUDA_VISIBLE_DEVICES": "7", "SLURM_JOB_ID": "5"}
+    (findings,) = json.loads(cli("doctor", "--json", env=env).stdout)["workers"].values()
+    problems = {each["check"]: each["text"] for each in findings if each["ok"] is False}
+    assert problems["Mask"] == "CUDA_VISIBLE_DEVICES='7' hides every GPU"
+    assert problems["Slurm"] == "job 5 was granted no GPU"
+    assert problems["PyTorch"] == "PyTorch cannot load libcudart.so.99"
+    driver.fail("nvmlInitWithFlags", 18)
+    assert "FAIL Driver: The NVIDIA driver" in cli("doctor").stdout
+
+
+def test_a_gpu_build_is_judged_by_what_it_finds():
+    report = {"installed": True, "gpu_build": True, "gpus": 0, "version": "2.22", "error": ""}
+    log = "Could not load dynamic library 'libcudart.so.12'; dlerror: libcudart.so.12: cannot open shared object file"
+    assert judge("tensorflow", "python", 1, 0, json.dumps(report), log).text == "TensorFlow cannot load libcudart.so.12"
+    assert judge("tensorflow", "python", 1, 0, json.dumps(report | {"gpus": 1}), "").ok
+
+
+@pytest.mark.any_dask
+def test_large_files_move_in_bounded_memory(cli, tmp_path):
+    size = 500 * 10**6
+    with open(tmp_path / "big", "wb") as file:
+        file.seek(size - 3)
+        file.write(b"end")
+    processes = [
+        cli.serve("scheduler", *HERE, until="On each machine"),
+        cli.serve("worker", *HERE, "--simulate", 1, until="Joined"),
+    ]
+    run = cli.start("run", cli.file("mv big copy"), *FILE, "--inputs", "big", "--outputs", "copy")
+    _, status, usage = os.wait4(run.pid, 0)
+    assert status == 0, run.communicate()
+    subprocess.run(["cmp", "big", "copy"], cwd=tmp_path, check=True)
+    (tmp_path / "copy").unlink()
+    family = [psutil.Process(processes[0].pid), *psutil.Process(processes[1].pid).children(recursive=True)]
+    peaks = [int(open(f"/proc/{each.pid}/status").read().split("VmHWM:")[1].split()[0]) for each in family]  # noqa: SIM115
+    assert max(usage.ru_maxrss, *peaks) * 1024 < size
+
+
+@pytest.mark.any_dask
+def test_simulations_on_hosts_that_share_nothing_one_of_which_is_cut_off(network, cli, gate, tmp_path):
+    head, good, doomed, cpu, old = (network.host(name, 2) for name in ("head", "good", "doomed", "cpu", "old"))
+    home = tmp_path / "home"
+    home.mkdir()
+    file = ("--cluster-file", tmp_path / "cluster.json")
+    env = {"DASK_GPULEASE__CONTACT_TIMEOUT": "4s"}
+    scheduler = cli.serve("scheduler", *file, "--host", head.address, on=head, env=env, until="On each machine")
+    workers = {}
+    for host, flags in ((good, ()), (doomed, ()), (cpu, ("--gpus", 0))):
+        host.hide(home)
+        workers[host] = cli.serve("worker", *file, *flags, on=host, env=env, until="Joined")
+
+    refused = cli(
+        "worker",
+        *file,
+        on=old,
+        env=older_install(tmp_path, "import platform; platform.python_version = lambda: '3.9.2'"),
+    )
+    mismatch = "The worker on old has Python 3.9.2 (gpulease 0.1.0, in "
+    assert refused.returncode != 0 and mismatch in refused.stderr and mismatch in scheduler.log.read_text()
+    assert f"the scheduler on head has Python {sys.version.split()[0]}" in refused.stderr
+
+    def example(name):
+        command = [*head.prefix, sys.executable, ROOT / "examples" / name, file[1]]
+        done = subprocess.run(command, cwd=home, capture_output=True, text=True, check=True)
+        assert mismatch in done.stderr
+        return done.stdout
+
+    assert "speed 8: 3996000 on" in example("simulations.py")
+    assert "task pinned: " in example("several_hosts.py")
+
+    simulate = f"hostname; {work.COMMAND} 1 {gate.folder} $(hostname)-$$; wc -l < mesh.txt"
+    lines = [f"#gpulease --inputs mesh.txt --outputs out/{n}\n{simulate} > out/{n}" for n in range(8)]
+    (home / "jobs.txt").write_text("\n".join(lines))
+    run = cli.start("run", "jobs.txt", *file, "--run-dir", "run", on=head, cwd=home)
+    gate.expect_count(4)
+    victims = [gate.pid(name) for name in gate.arrived() if name.startswith("doomed")]
+    doomed.cut_off()
+    wait_for(lambda: "has been cut off" in scheduler.log.read_text())
+    assert len(victims) == 2 and not any(map(is_alive, victims))
+    gate.open()
+    assert run.wait() == 0, run.communicate()
+    assert [(home / f"out/{n}").read_text() for n in range(8)] == ["1000\n"] * 8
+    assert all("good\n" in log.read_text() for log in (home / "run/logs").iterdir())
+    assert workers[doomed].wait() != 0
+    assert cpu.driver.records() == old.driver.records() == good.driver.double_bookings() == []
