@@ -84,6 +84,7 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> bool:
 
     loop.add_reader(channel, hung_up)
     nanny = Nanny(plan.scheduler, **plan.nanny_options)
+    nanny.handlers["close_gracefully"] = note_reason
     await asyncio.wait(
         [asyncio.create_task(each()) for each in (run, until_unwanted)], return_when=asyncio.FIRST_COMPLETED
     )

@@ -66,7 +66,8 @@ class SLURMCluster(dask_jobqueue.slurm.SLURMCluster):
     `local_worker=True` adds the GPUs that this process may use.
     """
 
-    job_cls = Job
+    job_cls: Any = Job
+    loop: Any
     status: Status
 
     def __init__(
@@ -159,7 +160,8 @@ class SLURMCluster(dask_jobqueue.slurm.SLURMCluster):
 
     def adapt(self, *args: Any, **options: Any) -> Any:
         self.watch.failure = None
-        return super().adapt(*args, **{"Adaptive": GPUAdaptive} | options)
+        options.setdefault("Adaptive", GPUAdaptive)
+        return super().adapt(*args, **options)
 
     def scale(self, *args: Any, **options: Any) -> Any:
         self.watch.failure = None
