@@ -32,6 +32,7 @@ class Network:
 
     def __init__(self, folder, libraries, stack):
         self._folder, self._libraries, self._stack, self._count = folder, libraries, stack, 0
+        (folder / "hosts").write_text("127.0.0.1 localhost\n")
         self._switch = Host("switch", stack)
         self._switch.sh("ip link add bridge type bridge && ip link set bridge up")
 
@@ -46,4 +47,7 @@ class Network:
             f"ip link set dev to-{name} master bridge up"
         )
         host.sh(f"ip address add {host.address}/24 dev eth0; ip link set eth0 up")
+        with open(self._folder / "hosts", "a") as names:
+            print(host.address, name, file=names)
+        host.sh(f"mount --bind {self._folder / 'hosts'} /etc/hosts")
         return host

@@ -44,7 +44,7 @@ def read(data, **flags):
 @pytest.mark.parametrize("end", ["", "\n", " \n\n", " \\\n"])
 def test_files_as_people_save_them(encoding, newline, end):
     blocks = read((TEXT + end).replace("\n", newline).encode(encoding), timeout="5").blocks
-    assert [(*line, block.options.request.describe()) for block in blocks for line in block.lines] == EXPECTED
+    assert [(*line, block.options.task._request.describe()) for block in blocks for line in block.lines] == EXPECTED
 
 
 def test_other_encodings_reach_the_shell_unchanged():

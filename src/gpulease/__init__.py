@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gpulease._core.errors import DriverError as DriverError
     from gpulease._core.errors import GPULeaseError as GPULeaseError
     from gpulease._core.errors import GPULeaseWarning as GPULeaseWarning
+    from gpulease._core.errors import GroupFailedError as GroupFailedError
     from gpulease._core.errors import MemoryLimitError as MemoryLimitError
     from gpulease._core.errors import NoLeaseError as NoLeaseError
     from gpulease._core.errors import TaskCrashedError as TaskCrashedError
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from gpulease._core.errors import UnsatisfiableRequestError as UnsatisfiableRequestError
     from gpulease._runner.current import current_lease as current_lease
     from gpulease._tasks.command import command as command
+    from gpulease._tasks.group import init_jax as init_jax
+    from gpulease._tasks.group import run_group as run_group
     from gpulease._tasks.task import task as task
 
 # Imported on first use: task processes and `gpulease --help` must not pay for Dask.
@@ -32,6 +35,7 @@ _HOMES = {
     "DriverError": "_core.errors",
     "GPULeaseError": "_core.errors",
     "GPULeaseWarning": "_core.errors",
+    "GroupFailedError": "_core.errors",
     "LocalCluster": "_clusters.local",
     "MemoryLimitError": "_core.errors",
     "NoLeaseError": "_core.errors",
@@ -43,6 +47,8 @@ _HOMES = {
     "command": "_tasks.command",
     "connect": "_clusters.connect",
     "current_lease": "_runner.current",
+    "init_jax": "_tasks.group",
+    "run_group": "_tasks.group",
     "task": "_tasks.task",
     "usage": "_clusters.queries",
 }

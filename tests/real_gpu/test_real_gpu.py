@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import work
-from conftest import running
+from conftest import ROOT, running
 
 import gpulease
 from gpulease import command, task
@@ -92,3 +92,21 @@ def test_a_sticky_error_costs_one_task(client, gpus):
     pinned = task(pick, pin=gpus[0].index)
     assert "CUDA error" in str(client.submit(pinned, 99).exception())
     assert client.submit(pinned, 2).result() == 2
+
+
+def test_a_group_on_nccl(client, gpus):
+    size = min(len(gpus), 2)
+    results = gpulease.run_group(client, command([sys.executable, ROOT / "examples/ddp.py"]), size=size).result()
+    assert all("same weights as one process: True" in result.stdout for result in results)
+
+
+def test_two_ranks_share_one_card(client, gpus):
+    def add_up():
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        total = torch.ones(1, device=f"cuda:{os.environ['LOCAL_RANK']}")
+        torch.distributed.all_reduce(total)
+        return total.item()
+
+    assert gpulease.run_group(client, add_up, size=2, gpus=0.4, pin=gpus[0].index).result() == [2, 2]

@@ -102,7 +102,7 @@ def test_sbatch_refusals_are_raised(slurm):
         ({"modules": ["nope"]}, r"ended \(FAILED\).*cannot load the module nope"),
         ({"gpus": 2, "job_script_prologue": ["export CUDA_VISIBLE_DEVICES=0"]}, "2 GPUs asked for, but.*only 1 GPU"),
         ({"require": "torch"}, "the driver shows 1 GPU, but this PyTorch is a CPU build"),
-        ({"walltime": "02:00:00"}, "can never start: PartitionTimeLimit"),
+        ({"walltime": "02:00:00"}, "can never start: Partition(TimeLimit|Config)"),
     ],
 )
 def test_a_job_that_gives_no_worker_is_an_error(slurm, options, message):
@@ -129,7 +129,7 @@ def test_adapt_follows_gpu_demand_from_zero_and_back(slurm, driver, gate):
     assert len(jobs()) == 3
     for n in range(1, 6):
         gate.open(n)
-    distributed.wait(futures[1:])
+    client.gather(futures[1:])
     wait_for(lambda: len(jobs()) == 1)
     gate.open()
     assert all(client.gather(futures))
@@ -187,3 +187,11 @@ def test_run(slurm, cli, gate, tmp_path):
     gate.open()
     assert json.loads(cli("run", file, *flags, "--run-dir", "out", "--resume", "--json").stdout)["succeeded"] == 6
     assert (tmp_path / "out/logs/line-0006.log").read_text().strip() in "0123"
+
+
+def test_adapt_asks_for_enough_jobs_for_a_group(slurm):
+    client = slurm(gpus=2)
+    client.cluster.adapt(maximum_jobs=2, **ADAPT)
+    assert len(set(gpulease.run_group(client, lambda: os.environ["SLURM_JOB_ID"], size=3).result())) == 2
+    with pytest.raises(gpulease.UnsatisfiableRequestError, match="group of 5"):
+        gpulease.run_group(client, abs, size=5).result()

@@ -11,20 +11,22 @@ from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 from gpulease._core.errors import InputError
-from gpulease._core.request import OPTIONS, Request, parse_count, parse_request
+from gpulease._core.request import OPTIONS, parse_count
 from gpulease._files.shipment import Shipment, plan_shipment
+from gpulease._runner.shell import ShellJob
+from gpulease._tasks.group import group_task
+from gpulease._tasks.task import Task
 
 _SWITCHES = ("exclusive", "fresh", "grow_on_oom")
 _PATHS = ("inputs", "outputs")
-_NUMBERS = ("gpus", "cpus", "retries", "priority")
-_FLAGS = {name: f"--{name.replace('_', '-')}" for name in (*OPTIONS, *_PATHS, "retries", "priority")} | {
+_NUMBERS = ("gpus", "cpus", "ranks", "retries", "priority")
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in (*OPTIONS, *_PATHS, "ranks", "retries", "priority")} | {
     "gpus": "--gpus-per-task"
 }
 
 
 class CommandOptions(NamedTuple):
-    task: Mapping[str, object]  # For `gpulease.task`
-    request: Request
+    task: Task[..., Any]  # Runs a `ShellJob`
     retries: int
     priority: int
     shipment: Shipment
@@ -40,9 +42,12 @@ def check_flags(flags: Mapping[str, object]) -> CommandOptions:
     try:
         if not isinstance(priority, int):
             raise InputError(f"priority={priority!r} must be a whole number.")
+        ranks = values.pop("ranks", None)
+        task: Task[..., Any] = Task(ShellJob.__call__, values, is_command=True)
+        if ranks is not None:
+            task = group_task(task, parse_count(ranks, "ranks", least=1), None, {})
         return CommandOptions(
-            values,
-            parse_request(values),
+            task,
             parse_count(retries, "retries"),
             priority,
             plan_shipment(inputs, outputs, os.getcwd()),

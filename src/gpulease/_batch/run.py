@@ -17,12 +17,11 @@ from gpulease._batch.folder import RunFolder
 from gpulease._batch.journal import Record
 from gpulease._batch.script import Block, Line, Script
 from gpulease._core.book import Demand
-from gpulease._core.errors import ClusterError, CommandFailedError, InputError
+from gpulease._core.errors import ClusterError, CommandFailedError, GroupFailedError, InputError
 from gpulease._core.ledger import Ledger
 from gpulease._files.depot import depot
 from gpulease._files.shipment import Shipment
 from gpulease._runner.shell import ShellJob, describe_exit, last_lines, read_tail
-from gpulease._tasks.task import Task
 
 # Dask gets a long file piece by piece, so that it starts at once and memory stays small.
 _WINDOW, _PIECE = 10_000, 500
@@ -56,7 +55,7 @@ class Tally:
 
 def refuse_impossible(script: Script, ledger: Ledger) -> None:
     for block in script.blocks:
-        if refusal := ledger.refusal(Demand(block.options.request)):
+        if refusal := ledger.refusal(Demand(block.options.task._request, roles=block.options.task._roles)):
             raise InputError(f"{script.name}, line {block.directive or block.lines[0].number}: {refusal}")
 
 
@@ -99,7 +98,7 @@ class Run:
     def _submit(self, client: Client, block: Block, lines: list[Line]) -> list[Future[Any]]:
         options, token = block.options, uuid.uuid4().hex
         futures: list[Future[Any]] = client.map(
-            Task(ShellJob.__call__, options.task, is_command=True),
+            options.task,
             [self._job(line, options.shipment) for line in lines],
             key=[f"line-{line.number}-{token}" for line in lines],
             retries=options.retries,
@@ -148,6 +147,8 @@ class Run:
 
     def _failure(self, line: Line, error: BaseException) -> Failure:
         reason = str(error).partition("\nIts last output:")[0].removeprefix("The command ") or repr(error)
+        if isinstance(error, GroupFailedError) and isinstance(error.__cause__, CommandFailedError):
+            reason = f"{describe_exit(error.__cause__.returncode)}, first in rank {error.rank}"
         if isinstance(error, CommandFailedError) and "could not start" not in reason[:20]:
             reason = describe_exit(error.returncode)
         output = last_lines(read_tail(self._folder.log_path(line)), _SHOWN_LINES)

@@ -75,6 +75,9 @@ def run(
     cpus: Annotated[str | None, _value("--cpus", "N", "Cores for each command.")] = None,
     memory: Annotated[str | None, _value("--memory", "SIZE", "RAM for each command, which is killed past it.")] = None,
     timeout: Annotated[str | None, _value("--timeout", "TIME", "Kill a command after 90s, 2h, 01:30:00.")] = None,
+    ranks: Annotated[
+        str | None, _value("--ranks", "N", "Start each command N times together, as torchrun does.")
+    ] = None,
     retries: Annotated[str | None, _value("--retries", "N", "Try a failed command again, up to N times.")] = None,
     priority: Annotated[str | None, _value("--priority", "N", "Higher runs first (default 0).")] = None,
     exclusive: Annotated[bool, typer.Option("--exclusive", help="Run nothing else on the worker meanwhile.")] = False,
@@ -125,6 +128,7 @@ def run(
         "cpus": cpus,
         "memory": memory,
         "timeout": timeout,
+        "ranks": ranks,
         "retries": retries,
         "priority": priority,
         "exclusive": exclusive,

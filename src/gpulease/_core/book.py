@@ -10,6 +10,7 @@ from sortedcontainers import SortedList
 
 from gpulease._core.gpu import GPU, Condition, Offer
 from gpulease._core.request import Request
+from gpulease._core.roles import Role, describe_roles
 
 NEVER = 2**62  # The deadline of a task with no timeout
 NOMINAL_MEMORY = 10**10  # Stands in for a size that the driver does not give, so that fractions work
@@ -23,6 +24,14 @@ class Demand(NamedTuple):
     request: Request
     workers: frozenset[str] = frozenset()
     resources: tuple[tuple[str, int], ...] = ()
+    roles: tuple[Role, ...] = ()  # For a group, whose `request` holds only the time after which all have ended
+
+    def describe(self) -> str:
+        return describe_roles(self.roles) if self.roles else self.request.describe()
+
+    def requests(self) -> list[tuple[Request, int]]:
+        """Each with how many processes need it."""
+        return [(role.request, role.size) for role in self.roles] or [(self.request, 1)]
 
 
 class Ticket(NamedTuple):
@@ -100,6 +109,8 @@ class Shape:
     sites: dict[Node, None] = field(default_factory=dict)  # A reservation for each of its first tasks
     lane_count: int = 0
     hungry: dict[Lane, None] = field(default_factory=dict)  # Lanes that may take a task ahead of time
+    roles: list[tuple[Shape, int]] = field(default_factory=list)  # Of a group, each with its size
+    reserved: list[Lane] = field(default_factory=list)  # What a group's first task waits for; never booked
 
 
 @dataclass(eq=False, slots=True)
@@ -114,3 +125,23 @@ class Lane:
     since: int  # When its first lease is believed to have started
     deadline: int = 0
     leases: dict[int, Ticket] = field(default_factory=dict)
+    group: Shape | None = None  # If it is a rank's; `shape` is then that of its role
+
+    def book(self) -> None:
+        for seat, size in zip(self.seats, self.sizes, strict=True):
+            seat.card.booked += size
+            seat.card.lanes.add(self)
+            seat.card.user = self.node
+        for name, amount in self.shape.needs:
+            self.node.counters[name].used += amount
+        self.node.lanes.add(self)
+        self.node.exclusive = self.shape.demand.request.exclusive
+
+    def unbook(self) -> None:
+        for seat, size in zip(self.seats, self.sizes, strict=True):
+            seat.card.booked -= size
+            seat.card.lanes.remove(self)
+        for name, amount in self.shape.needs:
+            self.node.counters[name].used -= amount
+        self.node.lanes.remove(self)
+        self.node.exclusive = False

@@ -59,5 +59,13 @@ class CommandFailedError(GPULeaseError):
         self.usage: Usage | None = None
 
 
+class GroupFailedError(GPULeaseError):
+    """A rank of a group failed, and all were stopped. `rank` is the first that did, if that is known."""
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
 class GPULeaseWarning(UserWarning):
     """Something that a user would want to know, such as why a task waits."""

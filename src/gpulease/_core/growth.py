@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gpulease._core.book import Demand, Node, Shape
+from gpulease._core.book import Demand, Node
 from gpulease._core.ledger import Grant
-from gpulease._core.placement import matching_seats, needs_of
+from gpulease._core.placement import matching_seats, shape_of
 from gpulease._core.request import WHOLE, Request
 
 
@@ -19,7 +19,7 @@ def grown(demand: Demand, grant: Grant, nodes: Iterable[Node]) -> Request | None
             return None
         doubled = 2 * request.fraction
         return request._replace(fraction=doubled) if doubled < WHOLE else request._replace(gpus=1, fraction=0)
-    shape = Shape(demand, needs_of(demand))
+    shape = shape_of(demand)
     larger: set[int] = set()
     for node in nodes:
         sizes = sorted((seat.gpu.memory or 0 for seat in matching_seats(shape, node) or ()), reverse=True)

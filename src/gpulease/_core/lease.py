@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gpulease._core.gpu import GPU
 from gpulease._core.matching import is_host, mismatch
 from gpulease._core.request import WHOLE, Request
+from gpulease._core.roles import Group
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,7 @@ class Lease:
     gpus: tuple[GPU, ...]  # In the order that CUDA numbers them inside the task
     fraction: float = 1.0  # Of each GPU
     gpu_memory: int | None = None  # The size of a share; None for whole GPUs, or where it is unknown
+    group: Group | None = None  # In a rank of a group
 
     def covers(self, request: Request) -> bool:
         """Whether a function with this request may run in place, under this lease."""
@@ -50,7 +52,14 @@ class Usage(NamedTuple):
 
 def lease_to_json(lease: Lease) -> str:
     gpus = ",".join(map(_gpu_to_json, lease.gpus))
-    rest = json.dumps({"id": lease.id, "fraction": lease.fraction, "gpu_memory": lease.gpu_memory})
+    rest = json.dumps(
+        {
+            "id": lease.id,
+            "fraction": lease.fraction,
+            "gpu_memory": lease.gpu_memory,
+            "group": lease.group and asdict(lease.group),
+        }
+    )
     return f'{{"gpus":[{gpus}],{rest[1:]}'
 
 
@@ -61,4 +70,6 @@ def _gpu_to_json(gpu: GPU) -> str:
 
 def lease_from_json(text: str) -> Lease:
     fields = json.loads(text)
+    if group := fields["group"]:
+        fields["group"] = Group(**{**group, "peers": tuple(group["peers"])})
     return Lease(**{**fields, "gpus": tuple(GPU(**gpu) for gpu in fields["gpus"])})

@@ -7,26 +7,27 @@ workers that gained room, and the shapes whose first task is new. Times are mill
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
-from itertools import count, islice
+from itertools import count, islice, product
 from typing import NamedTuple
 
 from gpulease._core.book import NEVER, NOMINAL_MEMORY, Card, Clock, Counter, Demand, Lane, Node, Seat, Shape, Ticket
+from gpulease._core.gang import When, plan_group
 from gpulease._core.gpu import GPU, Condition, Offer
 from gpulease._core.placement import (
     NO_HOLDS,
     Placement,
     competes,
     matching_seats,
-    needs_of,
     outside_obstacle,
     place,
     reserve,
+    shape_of,
 )
 from gpulease._core.prospect import Prospect
 from gpulease._core.queue import Queue
 from gpulease._core.reasons import Explanation, explain
 from gpulease._core.request import WHOLE
-from gpulease._core.reservations import count_pass, holds_against, reserve_where_due
+from gpulease._core.reservations import count_pass, holds_against, reserve_for_groups, reserve_where_due
 
 _MOST_CANDIDATES = 32  # Workers compared for one task
 _SHORT_MS = 200  # A task this short gets its successor sent ahead
@@ -47,6 +48,11 @@ class Grant(NamedTuple):
     gpu_memory: int  # The size of a share, if known
 
 
+class GroupGrant(NamedTuple):
+    key: Hashable
+    ranks: tuple[Grant, ...]
+
+
 class Recall(NamedTuple):
     """Give this lease back, unless its task has started."""
 
@@ -61,7 +67,7 @@ class Refusal(NamedTuple):
     message: str
 
 
-Decision = Grant | Recall | Refusal
+Decision = Grant | GroupGrant | Recall | Refusal
 
 
 class Ledger:
@@ -111,6 +117,7 @@ class Ledger:
             return
         for lease in [lease for lane in node.lanes for lease in lane.leases]:
             self.end(lease, 0)
+        self._unreserve_groups_on(node)
         node.neighbours.remove(node)
         if not node.neighbours:
             del self._hosts[node.offer.host]
@@ -125,12 +132,14 @@ class Ledger:
     def set_paused(self, worker: str, paused: bool) -> None:
         if node := self.nodes.get(worker):
             node.paused = paused
+            self._unreserve_groups_on(node)
             self._touch(node)
 
     def set_condition(self, worker: str, uuid: str, condition: Condition) -> None:
         node = self.nodes[worker]
         seat = next(seat for seat in node.seats if seat.gpu.uuid == uuid)
         seat.condition = condition
+        self._unreserve_groups_on(node)
         if condition.fault and not seat.card.fault:
             seat.card.fault = condition.fault
             self._rematch(node.neighbours)
@@ -151,8 +160,9 @@ class Ledger:
         if waiting := self.queue.tickets.get(key):
             ticket, shape = waiting
             if shape.sites and shape.queue.index(ticket) < len(shape.sites):
-                self._touch(shape.sites.popitem()[0])
-            self.queue.remove(key)
+                self._dequeue(shape, ticket, None)
+            else:
+                self.queue.remove(key)
 
     def end(self, lease: int, now: int, ran_ms: int | None = None) -> None:
         """The lease's processes are idle or gone. `ran_ms` is None if its task never started."""
@@ -189,7 +199,7 @@ class Ledger:
 
     def refusal(self, demand: Demand) -> str | None:
         """Why a task with this demand would be refused, if it would."""
-        return self._refusal(Shape(demand, needs_of(demand)))
+        return self._refusal(shape_of(demand))
 
     def explain(self, key: Hashable, now: int) -> Explanation:
         """What stands in the way of a waiting task."""
@@ -200,12 +210,16 @@ class Ledger:
 
     def waits_only_its_turn(self, shape: Shape) -> bool:
         """Whether these tasks would start if enough of our own ended."""
+        if shape.roles:
+            return bool(plan_group(shape, self.nodes.values(), When.ONCE_OURS_END))
         return any(reserve(shape, node, NO_HOLDS) for node in self.nodes.values())
 
     def _refusal(self, shape: Shape) -> str | None:
         request = shape.demand.request
         matching = (node for node in self.nodes.values() if matching_seats(shape, node) is not None)
-        if _pins_index(shape):
+        if shape.roles:
+            shape.possible = shape.possible or bool(plan_group(shape, self.nodes.values(), When.EVER))
+        elif _pins_index(shape):
             hosts = sorted({node.offer.host for node in matching})
             shape.possible = bool(hosts)
             if len(hosts) > 1:
@@ -215,13 +229,13 @@ class Ledger:
                 )
         else:
             shape.possible = shape.possible or any(matching)
-        if self.prospect and not self.prospect.could_run(request) and not self.waits_only_its_turn(shape):
+        if self.prospect and not self.prospect.could_run(shape.demand) and not self.waits_only_its_turn(shape):
             return self.never(shape, self.prospect.describe())
         return None if shape.possible or self.workers_may_join or not self.nodes else self.never(shape)
 
     def never(self, shape: Shape, capacity: str = "") -> str:
         capacity = capacity or explain(shape, ((node, NO_HOLDS) for node in self.nodes.values())).describe()
-        return f"The task asks for {shape.demand.request.describe()}, which this cluster can never give:\n{capacity}"
+        return f"The task asks for {shape.demand.describe()}, which this cluster can never give:\n{capacity}"
 
     def _start_what_fits(self, now: int, decisions: list[Decision]) -> None:
         changed, self._changed = self._changed, {}
@@ -233,17 +247,45 @@ class Ledger:
             nodes: Iterable[Node] = changed
             if shape in new:
                 nodes = self._roomy if shape.demand.request.gpu_count else self.nodes.values()
-            placement = self._best_placement(shape, ticket, nodes, ahead, now) if nodes else None
-            if placement is None:
+            start = self._start_group if shape.roles else self._start_task
+            if not (nodes and (decision := start(shape, ticket, nodes, ahead, now))):
                 ahead.append(shape)
                 continue
-            lane = self._open(shape, placement, now)
-            count_pass(ahead, ticket, lane, self.most_passes)
-            decisions.append(self._grant(lane, ticket, now))
+            decisions.append(decision)
             if self._changed:  # A reservation has ended, so start again from the first task.
                 self._changed |= changed
                 self._new = new
                 return
+
+    def _start_task(
+        self, shape: Shape, ticket: Ticket, nodes: Iterable[Node], ahead: list[Shape], now: int
+    ) -> Decision | None:
+        placement = self._best_placement(shape, ticket, nodes, ahead, now)
+        if placement is None:
+            return None
+        lane = self._open(shape, placement, now)
+        count_pass(ahead, ticket, [lane], self.most_passes)
+        return self._grant(lane, ticket, now)
+
+    def _start_group(
+        self, shape: Shape, ticket: Ticket, _: Iterable[Node], ahead: list[Shape], now: int
+    ) -> Decision | None:
+        nodes, request = list(self.nodes.values()), shape.demand.request
+        places = plan_group(shape, nodes, When.NOW)
+        if places and ahead:
+            self._reserve_where_due(ahead, ticket, [place.node for place in places])
+            places = plan_group(shape, nodes, When.NOW, lambda node: holds_against(request, ahead, node, now))
+        if not places:
+            return None
+        roles = (role for role, size in shape.roles for _ in range(size))
+        lanes = [self._open(role, place, now, shape) for role, place in zip(roles, places, strict=True)]
+        count_pass(ahead, ticket, lanes, self.most_passes)
+        self._dequeue(shape, ticket, None)
+        return GroupGrant(ticket.key, tuple(self._grant(lane, ticket, now) for lane in lanes))
+
+    def _reserve_where_due(self, ahead: list[Shape], passer: Ticket, nodes: list[Node]) -> None:
+        reserve_where_due(ahead, passer, nodes, self.most_passes)
+        reserve_for_groups(ahead, passer, self.nodes.values(), self.most_passes)
 
     def _best_placement(
         self, shape: Shape, ticket: Ticket, nodes: Iterable[Node], ahead: list[Shape], now: int
@@ -255,7 +297,7 @@ class Ledger:
         while batch := list(islice(options, _MOST_CANDIDATES)):
             if ahead:
                 request = shape.demand.request
-                reserve_where_due(ahead, ticket, [option.node for option in batch], self.most_passes)
+                self._reserve_where_due(ahead, ticket, [option.node for option in batch])
                 holds = ((option.node, holds_against(request, ahead, option.node, now)) for option in batch)
                 batch = list(filter(None, (place(shape, ticket, node, held) for node, held in holds)))
             if batch:
@@ -296,45 +338,49 @@ class Ledger:
     def _ahead_of(self, ticket: Ticket) -> list[Shape]:
         return [shape for _, shape in self.queue.heads[: self.queue.position(ticket)]]
 
-    def _open(self, shape: Shape, placement: Placement, now: int) -> Lane:
+    def _open(self, shape: Shape, placement: Placement, now: int, group: Shape | None = None) -> Lane:
         node = placement.node
-        lane = Lane(next(self._ids), shape, node, placement.seats, placement.sizes, since=now)
-        for seat, size in zip(lane.seats, lane.sizes, strict=True):
-            seat.card.booked += size
-            seat.card.lanes.add(lane)
-            seat.card.user = node
-        for name, amount in shape.needs:
-            node.counters[name].used += amount
-        node.lanes.add(lane)
-        node.exclusive = shape.demand.request.exclusive
-        shape.lane_count += 1
+        lane = Lane(next(self._ids), shape, node, placement.seats, placement.sizes, since=now, group=group)
+        lane.book()
+        (group or shape).lane_count += 1
         if all(seat.card.booked == seat.card.capacity for seat in node.seats):
             self._roomy.pop(node, None)
         return lane
 
     def _close(self, lane: Lane) -> None:
-        node, shape = lane.node, lane.shape
-        for seat, size in zip(lane.seats, lane.sizes, strict=True):
-            seat.card.booked -= size
-            seat.card.lanes.remove(lane)
-        for name, amount in shape.needs:
-            node.counters[name].used -= amount
-        node.lanes.remove(lane)
-        node.exclusive = False
+        lane.unbook()
+        shape = lane.group or lane.shape
         shape.lane_count -= 1
-        shape.hungry.pop(lane, None)
+        lane.shape.hungry.pop(lane, None)
         self.queue.drop_if_unused(shape)
-        self._touch(node)
+        self._touch(lane.node)
+
+    def _dequeue(self, shape: Shape, ticket: Ticket, node: Node | None) -> None:
+        """Take out a task, and with it one reservation: that on `node`, if there is one."""
+        if shape.roles:
+            self._unreserve(shape)
+        elif node and node in shape.sites:
+            del shape.sites[node]
+            self._touch(node)
+        elif shape.sites:
+            self._touch(shape.sites.popitem()[0])
+        self.queue.remove(ticket.key)
+
+    def _unreserve(self, group: Shape) -> None:
+        while group.sites:
+            self._touch(group.sites.popitem()[0])
+
+    def _unreserve_groups_on(self, node: Node) -> None:
+        """Their places may have become unusable, so they must choose anew."""
+        for _, shape in self.queue.heads:
+            if shape.roles and any(other in shape.sites for other in node.neighbours):
+                self._unreserve(shape)
 
     def _grant(self, lane: Lane, ticket: Ticket, now: int) -> Grant:
         shape, worker = lane.shape, lane.node.offer.worker
         request = shape.demand.request
-        if lane.node in shape.sites:
-            del shape.sites[lane.node]
-            self._touch(lane.node)
-        elif shape.sites:
-            self._touch(shape.sites.popitem()[0])
-        self.queue.remove(ticket.key)
+        if not lane.group:
+            self._dequeue(shape, ticket, lane.node)
         lease = next(self._ids)
         self.lanes[lease] = lane
         lane.leases[lease] = ticket
@@ -364,8 +410,8 @@ class Ledger:
         """These workers have gone, or have lost a GPU."""
         for shape in self.queue.shapes.values():
             shape.possible = False
-            for node in nodes:
-                shape.matches.pop(node, None)
+            for each, node in product([shape, *(role for role, _ in shape.roles)], nodes):
+                each.matches.pop(node, None)
         self._new.update(shape for _, shape in self.queue.heads)
 
 

@@ -56,9 +56,15 @@ class Holds:
 NO_HOLDS = Holds()
 
 
-def needs_of(demand: Demand) -> tuple[tuple[str, int], ...]:
+def shape_of(demand: Demand, *, is_rank: bool = False) -> Shape:
+    shape = Shape(demand, _needs(demand, is_rank))
+    shape.roles = [(shape_of(Demand(role.request, demand.workers), is_rank=True), role.size) for role in demand.roles]
+    return shape
+
+
+def _needs(demand: Demand, is_rank: bool) -> tuple[tuple[str, int], ...]:
     request = demand.request
-    slots = int(not request.gpu_count and not request.cpus)
+    slots = int(not (request.gpu_count or request.cpus or is_rank))  # A group's size is limit enough.
     own = (("cpus", request.cpus), ("memory", request.memory), ("slots", slots))
     others = ((f"resource {name}", amount) for name, amount in demand.resources)
     return tuple((name, amount) for name, amount in (*own, *others) if amount)
@@ -236,8 +242,12 @@ def reserve(shape: Shape, node: Node, holds: Holds) -> Reservation | None:
     # This order only ever swaps a reserved card for one that is free sooner, so the wait is bounded.
     cards.sort(key=lambda card: (_free_at(card.lanes), len(card.lanes)))
     del cards[request.gpu_count :]
+    return reservation_of(shape, node, cards)
+
+
+def reservation_of(shape: Shape, node: Node, cards: Sequence[Card]) -> Reservation:
     lanes = {lane for card in cards for lane in card.lanes}
-    if request.exclusive or node.exclusive:
+    if shape.demand.request.exclusive or node.exclusive:
         lanes |= node.lanes
     for name, amount in shape.needs:
         counter = node.counters[name]
@@ -254,6 +264,8 @@ def is_harmless(request: Request, reservation: Reservation, now: int) -> bool:
 
 def competes(shape: Shape, lane: Lane) -> bool:
     """Whether the lane holds anything that a task of this shape could use."""
+    if shape.roles:
+        return any(competes(role, lane) for role, _ in shape.roles)
     cards = [seat.card for seat in lane.seats]
     exclusive = shape.demand.request.exclusive or lane.shape.demand.request.exclusive
     for node in lane.node.neighbours:

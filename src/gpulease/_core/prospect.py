@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpulease._core.book import Node
+from gpulease._core.book import Demand, Node
 from gpulease._core.placement import matching_seats
 from gpulease._core.request import WHOLE, Request
 from gpulease._core.units import format_duration, format_size, plural
@@ -22,10 +22,13 @@ class Prospect(NamedTuple):
     memory: int
     lifetime_ms: int = 0
 
-    def could_run(self, request: Request) -> bool:
-        in_time = not self.lifetime_ms or request.timeout_ms <= self.lifetime_ms
-        return (
-            request.gpu_count <= self.gpus and request.cpus <= self.cpus and request.memory <= self.memory and in_time
+    def could_run(self, demand: Demand) -> bool:
+        return all(
+            request.gpu_count <= self.gpus
+            and request.cpus <= self.cpus
+            and request.memory <= self.memory
+            and (not self.lifetime_ms or request.timeout_ms <= self.lifetime_ms)
+            for request, _ in demand.requests()
         )
 
     def at_once(self, request: Request, gpu_memory: int) -> int:
@@ -51,9 +54,15 @@ def workers_needed(ledger: Ledger, exempt: Sequence[Node]) -> float:
     needed = 0.0
     for shape in ledger.queue.shapes.values():
         request = shape.demand.request
-        if prospect.could_run(request):
-            running = shape.lane_count - sum(lane.shape is shape for node in exempt for lane in node.lanes)
-            needed += (running + len(shape.queue)) / prospect.at_once(request, size)
+        if prospect.could_run(shape.demand):
+            # A group's ranks without GPUs fit in beside the others.
+            requests = [each for each in shape.demand.requests() if each[0].gpu_count or each[0].cpus]
+            requests = requests or shape.demand.requests()[:1]
+            per_task = sum(count / prospect.at_once(asked, size) for asked, count in requests)
+            lanes = shape.lane_count - sum(
+                (lane.group or lane.shape) is shape for node in exempt for lane in node.lanes
+            )
+            needed += per_task * (len(shape.queue) + lanes / sum(count for _, count in shape.demand.requests()))
             # Workers that are too near their end for these tasks are no help to them.
             if shape.queue and request.timeout_ms:
                 needed += sum(

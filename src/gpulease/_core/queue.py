@@ -6,7 +6,7 @@ from bisect import bisect_left, insort
 from collections.abc import Hashable
 
 from gpulease._core.book import Demand, Shape, Ticket
-from gpulease._core.placement import needs_of
+from gpulease._core.placement import shape_of
 
 
 class Queue:
@@ -18,7 +18,7 @@ class Queue:
     def add(self, ticket: Ticket, demand: Demand) -> Shape:
         shape = self.shapes.get(demand)
         if shape is None:
-            shape = self.shapes[demand] = Shape(demand, needs_of(demand))
+            shape = self.shapes[demand] = shape_of(demand)
         head = shape.queue[0] if shape.queue else None
         shape.queue.add(ticket)
         self.tickets[ticket.key] = ticket, shape

@@ -53,6 +53,8 @@ class Explanation(NamedTuple):
 
 
 def explain(shape: Shape, nodes: Iterable[tuple[Node, Holds]]) -> Explanation:
+    if shape.roles:
+        return _explain_group(shape, list(nodes))
     request = shape.demand.request
     obstacles: list[Obstacle] = []
     possible = False
@@ -77,6 +79,12 @@ def explain(shape: Shape, nodes: Iterable[tuple[Node, Holds]]) -> Explanation:
             if cause
         )
     return Explanation(request, possible, tuple(obstacles))
+
+
+def _explain_group(shape: Shape, nodes: list[tuple[Node, Holds]]) -> Explanation:
+    sizes = [Obstacle(node.offer.host, "", Cause.TOO_FEW_GPUS, _capacity(node, len(node.seats))) for node, _ in nodes]
+    by_role = (obstacle for role, _ in shape.roles for obstacle in explain(role, nodes).obstacles)
+    return Explanation(shape.demand.request, shape.possible, (*([] if shape.possible else sizes), *by_role))
 
 
 def _capacity(node: Node, suitable: int) -> str:

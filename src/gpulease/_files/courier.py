@@ -70,7 +70,9 @@ class Courier:
 class Errand:
     """The files of one try of one command."""
 
-    def __init__(self, courier: Courier, job: ShellJob) -> None:
+    def __init__(self, courier: Courier, job: ShellJob, rank: int | None) -> None:
+        """Of a group's ranks, only the first must make every output."""
+        self._rank = rank
         self._courier, self._sealed = courier, Sealed(*job.shipment or ())
         self._shipment = shipment = self._sealed.shipment()
         self._id = uuid.uuid4().hex
@@ -127,7 +129,7 @@ class Errand:
             await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
 
     def _list_outputs(self) -> list[Entry]:
-        names = self._shipment.outputs
+        names = [name for name in self._shipment.outputs if not self._rank or (self._scratch / name).exists()]
         if missing := [name for name in names if not (self._scratch / name).exists()]:
             made = ", ".join(sorted(os.listdir(self._scratch))[:10]) or "nothing"
             raise TransferError(f"The command did not make its output {missing[0]}. Its folder holds: {made}.")
@@ -144,7 +146,7 @@ class Errand:
                 await asyncio.wait_for(self._finished.wait(), _LOG_INTERVAL)
             last = self._finished.is_set()
             while self._log.exists() and ((data := _read(self._log, self._log_sent or 0)) or self._log_sent is None):
-                await self._ask("log", self._log_sent or 0, data)
+                await self._ask("log", not self._log_sent and self._rank is None, data)
                 self._log_sent = (self._log_sent or 0) + len(data)
 
     async def _ask(self, action: str, *arguments: Any) -> Any:

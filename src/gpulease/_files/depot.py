@@ -71,10 +71,10 @@ class Depot:
                 raise GPULeaseError(f"The input {file.name} changed while it was being sent.")
         return data
 
-    def do_log(self, shipment: Shipment, offset: int, data: bytes) -> None:
+    def do_log(self, shipment: Shipment, is_new_try: bool, data: bytes) -> None:
         assert shipment.log
         with open(shipment.log, "ab") as log:
-            log.write(NEXT_TRY * bool(log.tell() and not offset) + data)
+            log.write(NEXT_TRY * bool(log.tell() and is_new_try) + data)
 
     def do_write(self, shipment: Shipment, delivery: str, name: str, mode: int, offset: int, data: bytes) -> None:
         root = _root(name, shipment.outputs)

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import pickle
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any, cast
@@ -15,13 +16,13 @@ from distributed import Scheduler, SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
 from gpulease._core.book import Demand, Ticket
-from gpulease._core.errors import GPULeaseWarning, UnsatisfiableRequestError
+from gpulease._core.errors import GPULeaseWarning, GroupFailedError, UnsatisfiableRequestError
 from gpulease._core.gpu import Condition, Offer
 from gpulease._core.growth import grown
 from gpulease._core.lease import Usage
-from gpulease._core.ledger import Grant, Ledger, Recall, Refusal
+from gpulease._core.ledger import Grant, GroupGrant, Ledger, Recall, Refusal
 from gpulease._core.prospect import Prospect
-from gpulease._core.request import WHOLE
+from gpulease._core.request import WHOLE, Request
 from gpulease._core.settings import Settings
 from gpulease._core.units import plural
 from gpulease._plugins import fusion, internals, messages
@@ -29,6 +30,7 @@ from gpulease._plugins.jobs import Job, JobReader, in_parts
 from gpulease._plugins.notices import Notices
 from gpulease._plugins.relay import Relay
 from gpulease._plugins.roster import Roster
+from gpulease._runner.rank import Member
 
 logger = logging.getLogger("gpulease")
 
@@ -98,7 +100,9 @@ class Broker(SchedulerPlugin):
             self._decide_soon()
         elif start == "processing":
             internals.hold(self.scheduler.tasks[key])
-            self._revoke(job)
+            self._revoke(key, job)
+        if finish in ("memory", "erred"):
+            job.leases = ()
         if finish == "no-worker":
             self._enqueue(key, job)
         elif finish == "memory" and job.demand is not job.asked:
@@ -108,7 +112,10 @@ class Broker(SchedulerPlugin):
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self.ledger.remove_worker(worker)
-        self._grants = {lease: held for lease, held in self._grants.items() if held[0].worker != worker}
+        for grant, job in [held for held in self._grants.values() if held[0].worker == worker]:
+            del self._grants[grant.lease]
+            if grant.lease in job.leases:
+                self._lose_rank(grant, job)
         self._decide_soon()
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
@@ -122,7 +129,7 @@ class Broker(SchedulerPlugin):
     def restart(self, scheduler: Scheduler) -> None:
         for key, job in self.jobs.items():
             self.ledger.withdraw(key)
-            self._revoke(job)
+            self._revoke(key, job)
         self.jobs.clear()
 
     # What agents and clients tell us
@@ -155,8 +162,8 @@ class Broker(SchedulerPlugin):
             return
         grant, job = self._grants.pop(lease)
         used = Usage(*usage) if usage else None
-        if job.grant is grant:
-            job.grant, job.usage, job.fresh = None, used or job.usage, job.fresh or fresh
+        if job.grants.pop(lease, None):
+            job.usage, job.fresh = used or job.usage, job.fresh or fresh
             if grow and (larger := grown(job.demand, grant, self.ledger.nodes.values())):
                 job.demand = job.demand._replace(request=larger)
         self.ledger.end(lease, _now(), round(used.wall_time * 1000) + 1 if used else None)
@@ -200,11 +207,33 @@ class Broker(SchedulerPlugin):
             self.ledger.withdraw(key)
             self._enqueue(key, self.jobs[key])
 
-    def _revoke(self, job: Job) -> None:
-        """Dask has let go of the task, but its GPUs stay booked until the agent has ended it."""
-        if grant := job.grant:
-            job.grant = None
-            internals.send_to_worker(self.scheduler, grant.worker, {"op": messages.REVOKE, "lease": grant.lease})
+    def _revoke(self, key: Key, job: Job) -> None:
+        """Dask has let go of the task, but its GPUs stay booked until the agents have ended it."""
+        if job.leader:
+            internals.send_to_worker(self.scheduler, job.leader, {"op": messages.DISBAND, "key": key})
+            job.leader = ""
+        while job.grants:
+            lease, grant = job.grants.popitem()
+            internals.send_to_worker(self.scheduler, grant.worker, {"op": messages.REVOKE, "lease": lease})
+
+    def _lose_rank(self, grant: Grant, job: Job) -> None:
+        """A group that loses a worker has failed, which costs it a retry like any other failure."""
+        key = cast(Key, grant.key)
+        if job.error or not (ts := self.scheduler.tasks.get(key)):
+            return
+        if ts.retries:
+            ts.retries -= 1
+        else:
+            rank = job.leases.index(grant.lease)
+            job.error = GroupFailedError(
+                f"Rank {rank} of {len(job.leases)} failed first:\nIts worker, {grant.worker}, was lost.", rank
+            )
+        job.leases = ()
+        if ts.state == "no-worker":
+            self.ledger.withdraw(key)
+            self._enqueue(key, job)
+        else:
+            internals.reschedule(self.scheduler, ts)
 
     def _decide_soon(self) -> None:
         # Never at once: Dask may be in the middle of a transition, and more events may follow.
@@ -218,10 +247,14 @@ class Broker(SchedulerPlugin):
             key = self._doomed.pop()
             if (job := self.jobs.get(key)) and job.error:
                 self._fail(key, job.error)
+                if isinstance(job.error, GroupFailedError):
+                    job.error = None  # `future.retry()` may try again.
         for decision in self.ledger.decide(_now()):
             match decision:
                 case Grant():
-                    self._dispatch(decision)
+                    self._dispatch(cast(Key, decision.key), [decision])
+                case GroupGrant():
+                    self._dispatch(cast(Key, decision.key), decision.ranks)
                 case Recall(lease, worker):
                     internals.send_to_worker(self.scheduler, worker, {"op": messages.RECALL, "lease": lease})
                 case Refusal(keys, message):
@@ -236,19 +269,36 @@ class Broker(SchedulerPlugin):
         if ts := self._held(key):
             internals.fail(self.scheduler, ts, error)
 
-    def _dispatch(self, grant: Grant) -> None:
-        key = cast(Key, grant.key)
+    def _dispatch(self, key: Key, grants: Sequence[Grant]) -> None:
         ts = self._held(key)  # An earlier decision of the same round may have released it.
-        if not ts or not internals.is_running(self.scheduler, grant.worker):
-            self.ledger.end(grant.lease, _now())
-            self._decide_soon()
+        stopped = [grant.worker for grant in grants if not internals.is_running(self.scheduler, grant.worker)]
+        if not ts or stopped:
+            for grant in grants:
+                self.ledger.end(grant.lease, _now())
+            for worker in stopped:
+                self.ledger.set_paused(worker, True)
             if ts:
-                self.ledger.set_paused(grant.worker, True)
                 self._enqueue(key, self.jobs[key])
+            self._decide_soon()
             return
-        job = self.jobs[key]
-        job.grant, self._grants[grant.lease] = grant, (grant, job)
-        request = job.demand.request
+        job, worker = self.jobs[key], grants[0].worker
+        if job.demand.roles:
+            roles = [role for role in job.demand.roles for _ in range(role.size)]
+            members = []
+            for role, grant in zip(roles, grants, strict=True):
+                self._send_grant(None, grant, job, role.request)
+                members.append(Member(role, grant.worker, grant.lease, tuple(gpu.uuid for gpu in grant.gpus)))
+            job.leader, job.leases = worker, tuple(grant.lease for grant in grants)
+            internals.send_to_worker(
+                self.scheduler, worker, {"op": messages.LEAD, "key": key, "members": pickle.dumps(members)}
+            )
+        else:
+            request = job.demand.request
+            self._send_grant(key, grants[0], job, request._replace(fresh=True) if job.fresh else request)
+        internals.dispatch(self.scheduler, ts, worker, {name: parts / WHOLE for name, parts in job.demand.resources})
+
+    def _send_grant(self, key: Key | None, grant: Grant, job: Job, request: Request) -> None:
+        job.grants[grant.lease], self._grants[grant.lease] = grant, (grant, job)
         message = {
             "op": messages.GRANT,
             "key": key,
@@ -257,21 +307,20 @@ class Broker(SchedulerPlugin):
             "gpus": [gpu.uuid for gpu in grant.gpus],
             "fraction": grant.fraction,
             "gpu_memory": grant.gpu_memory,
-            "request": tuple(request._replace(fresh=True) if job.fresh else request),
+            "request": tuple(request),
             "kind": job.kind,
             "may_grow": request.grow_on_oom and bool(grown(job.demand, grant, self.ledger.nodes.values())),
         }
         internals.send_to_worker(self.scheduler, grant.worker, message)
-        internals.dispatch(self.scheduler, ts, grant.worker, {n: a / WHOLE for n, a in job.demand.resources})
 
     def _can_run_one_day(self, key: Key) -> bool:
         waiting = self.ledger.queue.tickets.get(key)
         return bool(waiting and waiting[1].possible)
 
-    def fail_stranded(self, error: Exception | None) -> bool:
+    def fail_stranded(self, error: Exception | None, *, groups: bool) -> bool:
         """Fail the tasks that no present worker can run, as unsatisfiable if there is no `error`."""
         self._decide()
-        shapes = [shape for _, shape in self.ledger.queue.heads if not shape.possible]
+        shapes = [shape for _, shape in self.ledger.queue.heads if not shape.possible and (groups or not shape.roles)]
         ordinary = internals.stranded_ordinary_tasks(self.scheduler) if error else []
         for shape in shapes:
             reason = error or UnsatisfiableRequestError(self.ledger.never(shape))

@@ -91,6 +91,10 @@ def dispatch(scheduler: Scheduler, ts: TaskState, worker: str, resources: Mappin
         scheduler.check_idle_saturated(ws)
 
 
+def reschedule(scheduler: Scheduler, ts: TaskState) -> None:
+    scheduler._reschedule(ts.key, stimulus_id=_stimulus())
+
+
 def is_running(scheduler: Scheduler, worker: str) -> bool:
     return scheduler.workers.get(worker) in scheduler.running
 
@@ -156,7 +160,7 @@ def send_to_scheduler(worker: Worker, message: dict[str, Any]) -> None:
 
 class Finished(NamedTuple):
     value: object
-    start: float
+    start: float  # On the scheduler's clock
     stop: float
 
 
@@ -181,8 +185,8 @@ def take_over_leased_tasks(worker: Worker, run: Run, may_use_threads: Callable[[
                 key=key,
                 run_id=ts.run_id,
                 value=value,
-                start=start + worker.scheduler_delay,
-                stop=stop + worker.scheduler_delay,
+                start=start,
+                stop=stop,
                 nbytes=sizeof(value),
                 type=type(value),
                 stimulus_id=_stimulus(),

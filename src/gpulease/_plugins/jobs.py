@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, reduce
+from typing import Any
 
 from distributed import Scheduler
 
@@ -16,7 +17,7 @@ from gpulease._core.ledger import Grant
 from gpulease._core.request import WHOLE, Request, merge_requests, parse_request
 from gpulease._plugins import internals
 from gpulease._plugins.finder import Finder
-from gpulease._tasks.task import live_tasks
+from gpulease._tasks.task import Task, live_tasks
 
 
 @dataclass(eq=False, slots=True)
@@ -30,7 +31,9 @@ class Job:
     order: Order = ()
     error: GPULeaseError | None = None  # What it fails with instead of running
     fresh: bool = False  # It has run out of memory in a warm process
-    grant: Grant | None = None
+    grants: dict[int, Grant] = field(default_factory=dict)  # By lease; a group has one for each rank
+    leases: tuple[int, ...] = ()  # Of a group's present try, by rank
+    leader: str = ""  # The worker that runs a group
     usage: Usage | None = None
 
 
@@ -55,6 +58,8 @@ class JobReader:
         found = (
             self._finder.find(ts.run_spec) if self._finder and not isinstance(ts.run_spec, internals.DataNode) else ()
         )
+        if isinstance(group := getattr(ts.run_spec, "func", None), Task) and group._roles:
+            return self._read_group(ts, group)
         if not found and not any(map(is_gpu_resource, ts.resource_restrictions or ())):
             return None
         workers, resources = internals.restrictions_of(self._scheduler, ts)
@@ -76,6 +81,12 @@ class JobReader:
                 self._kinds[task] = task._kind()
         kind = "+".join(self._kinds[task] for task in found) or _kind_of(ts.run_spec)
         return Job(demand, demand, kind, self._client, error=error)
+
+    def _read_group(self, ts: internals.TaskState, group: Task[Any, Any]) -> Job:
+        timeouts = [role.request.timeout_ms for role in group._roles if not role.serves]
+        workers, _ = internals.restrictions_of(self._scheduler, ts)
+        demand = Demand(Request(timeout_ms=max(timeouts) * all(timeouts)), workers, roles=group._roles)
+        return Job(demand, demand, "group", self._client)
 
 
 @lru_cache(maxsize=1024)

@@ -13,4 +13,6 @@ PING = "gpulease-ping"
 PONG = "gpulease-pong"
 GRANT = "gpulease-grant"  # Comes just before Dask's own "compute-task"
 REVOKE = "gpulease-revoke"  # lease. End it, whether or not its task has started.
+LEAD = "gpulease-lead"  # key, members. In place of a grant for the task that stands for a group.
+DISBAND = "gpulease-disband"  # key. Stop leading that group.
 RECALL = "gpulease-recall"  # lease. End it, unless its task has started.

@@ -46,7 +46,7 @@ class Notices:
                 for client in audience.untold:
                     yield (
                         client,
-                        f"{who} is waiting. It asks for {demand.request.describe()}, but:\n{reasons}",
+                        f"{who} is waiting. It asks for {demand.describe()}, but:\n{reasons}",
                     )
                 audience.told |= audience.untold
                 audience.untold.clear()

@@ -41,7 +41,9 @@ class Attempt:
     follower: Attempt | None = None  # The attempt that lies in its own runner's mailbox
     stop: Stop | None = None
     runner: Runner | None = None  # Set while it runs
+    env: dict[str, str] = field(default_factory=dict)  # Of a rank
     started: float = 0
+    ended: float = 0
     peak_memory: int = 0
     peak_gpu_memory: int | None = None
     cpu_time: float = 0  # As last sampled, for a task that does not live to report it
@@ -57,7 +59,8 @@ class Attempt:
 
     @property
     def needs_new_process(self) -> bool:
-        return self.request.fresh and not self.is_command  # A command always gets one.
+        # A command always gets one of its own, but a rank's runner is of no use to anyone else.
+        return self.request.fresh and (not self.is_command or bool(self.env))
 
 
 class Outcome(NamedTuple):
@@ -69,6 +72,7 @@ class Outcome(NamedTuple):
     error: GPULeaseError | None = None
     out_of_memory: bool = False
     needs_fresh: bool = False  # It ran out of memory where earlier calls may have left some
+    ended: float = 0  # On the scheduler's clock
 
     @property
     def failed(self) -> bool:

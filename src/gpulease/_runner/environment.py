@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 
 from gpulease._core.lease import Lease
@@ -34,9 +33,7 @@ def memory_caps(lease: Lease, context_memory: int, users: Mapping[str, str]) -> 
         fraction, cupy_limit = size / total, str(size)
         ours[gpulease_caps.BYTES_VARIABLE] = str(size)
     ours[gpulease_caps.FRACTION_VARIABLE] = f"{fraction:.6f}"
-    ours["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [os.path.dirname(gpulease_caps.__file__), users.get("PYTHONPATH")])
-    )
+    ours["PYTHONPATH"] = gpulease_caps.python_path(users)
     defaults = {
         "CUPY_GPU_MEMORY_LIMIT": cupy_limit,
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",

@@ -33,9 +33,9 @@ class Pool:
         self.idle: dict[Runner, Use] = {}  # Oldest first
         self.leaving: dict[Runner, float] = {}  # With the time by which each must be gone
 
-    def take(self, env: dict[str, str], gpus: frozenset[str], use: Use, *, fresh: bool) -> Runner:
+    def take(self, env: dict[str, str], label: bytes, gpus: frozenset[str], use: Use, *, fresh: bool) -> Runner:
         """A runner for the task. Those in its way begin to leave: wait for `leaving_from` before using it."""
-        launch = keeper.Launch(env, list(sys.path), self._settings.grace)
+        launch = keeper.Launch(env, list(sys.path), self._settings.grace, label)
         alike = [] if fresh else [r for r in reversed(self.idle) if r.gpus == gpus and r.launch == launch]
         runner = next((r for r in alike if self.idle[r].kind == use.kind), None)
         runner = runner or next((r for r in alike if not gpus or not r.may_hold_gpu_memory()), None)

@@ -17,6 +17,7 @@ from functools import cache
 from gpulease._core.errors import CommandFailedError, GPULeaseError
 from gpulease._core.lease import Usage
 from gpulease._runner.current import lease_if_any
+from gpulease._runner.labels import Labeller, rank_label
 
 KEPT_OUTPUT = 16 << 20  # Of each stream, from its end
 TAIL_BYTES = 4000
@@ -122,7 +123,11 @@ def _open_log(path: str) -> Iterator[Callable[[bytes], None]]:
     def failure(error: OSError) -> GPULeaseError:
         return GPULeaseError(f"Cannot write the log {path}: {error.strerror}. The command was stopped.")
 
+    group = lease.group if (lease := lease_if_any()) else None
+    labeller = Labeller(rank_label(group.rank) if group else b"")
+
     def write(data: bytes) -> None:
+        data = labeller.feed(data)
         try:
             while data:
                 data = data[os.write(fd, data) :]
@@ -134,9 +139,10 @@ def _open_log(path: str) -> Iterator[Callable[[bytes], None]]:
     except OSError as error:
         raise failure(error) from None
     try:
-        if os.fstat(fd).st_size:
+        if os.fstat(fd).st_size and not group:  # Ranks share one log.
             write(NEXT_TRY)
         yield write
+        write(b"")
     finally:
         os.close(fd)
 

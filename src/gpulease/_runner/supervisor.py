@@ -18,6 +18,7 @@ from gpulease._runner.attempt import Attempt, Outcome, Stop, error_for
 from gpulease._runner.current import LEASE_VARIABLE
 from gpulease._runner.environment import memory_caps, thread_limits
 from gpulease._runner.inside import keeper
+from gpulease._runner.labels import rank_label
 from gpulease._runner.monitor import Monitor
 from gpulease._runner.pool import Pool, Use
 from gpulease._runner.process import Runner
@@ -152,8 +153,10 @@ class Supervisor:
         any_lost = any(condition.fault for condition in self.monitor.conditions.values())
         env = mask_for(self._inventory, lease.gpus, by_uuid=any_lost)
         env |= thread_limits(request.cpus) | memory_caps(lease, self._settings.context_memory, self._environ)
+        env |= attempt.env
+        label = rank_label(lease.group.rank) if lease.group else b""
         use = Use(attempt.kind, lease.fraction, time.monotonic())
-        runner = self.pool.take(env, attempt.gpus, use, fresh=attempt.needs_new_process)
+        runner = self.pool.take(env, label, attempt.gpus, use, fresh=attempt.needs_new_process)
         in_the_way = self.pool.leaving_from(attempt.gpus)
         if in_the_way and (not await self.pool.wait_until_gone(in_the_way) or attempt.stop or runner.ending):
             self.pool.give_back(runner, reusable=False)
@@ -209,6 +212,7 @@ class Supervisor:
                 timer.cancel()
             self._running.discard(attempt)
             stop, ended = attempt.stop, time.monotonic()
+            attempt.ended = ended
             self.monitor.last_used |= dict.fromkeys(attempt.gpus, ended)
             self._let_go(attempt, runner, reply)
         if runner.ending and not (reply and reply.continues):

@@ -20,6 +20,7 @@ import cloudpickle
 
 from gpulease._core.errors import InputError, TransferError
 from gpulease._core.request import parse_request
+from gpulease._core.roles import Role
 from gpulease._runner.current import lease_if_any
 from gpulease._runner.pickling import Pickler
 from gpulease._tasks.guard import check_lease
@@ -40,6 +41,7 @@ class Task(Generic[P, R]):
     """
 
     __name__: str
+    _roles: tuple[Role, ...] = ()  # If it stands for a group
 
     def __init__(self, function: Callable[P, R], options: Mapping[str, object], *, is_command: bool = False):
         self._options = dict(options)
@@ -76,7 +78,7 @@ class Task(Generic[P, R]):
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: getattr(self, name) for name in ("__name__", "_options", "_request", "_is_command")}
+        state = {name: getattr(self, name) for name in ("__name__", "_options", "_request", "_is_command", "_roles")}
         return _new, (Task,), state | {"_function": None, "_packed": self._pack()}
 
     def __dask_tokenize__(self) -> object:

@@ -68,6 +68,7 @@ class SLURMCluster(dask_jobqueue.slurm.SLURMCluster):
 
     job_cls: Any = Job
     loop: Any
+    _adaptive: Any
     status: Status
 
     def __init__(
@@ -157,6 +158,10 @@ class SLURMCluster(dask_jobqueue.slurm.SLURMCluster):
     @property
     def is_adaptive(self) -> bool:
         return bool(self._adaptive and self._adaptive.periodic_callback)
+
+    @property
+    def is_at_maximum(self) -> bool:
+        return self.is_adaptive and len(self.worker_spec) >= self._adaptive.maximum
 
     def adapt(self, *args: Any, **options: Any) -> Any:
         self.watch.failure = None

@@ -115,7 +115,7 @@ class JobWatch(SchedulerPlugin):
         """No job is on its way, so the workers that we have are all there will be."""
         broker = self._cluster.broker
         if self.failure:
-            if broker.fail_stranded(self.failure) and self._cluster.is_adaptive:
+            if broker.fail_stranded(self.failure, groups=True) and self._cluster.is_adaptive:
                 self.failure = None  # The user has heard. New work may try again.
         elif self._cluster.worker_spec and len(broker.ledger.nodes) == len(self._present()):
-            broker.fail_stranded(None)
+            broker.fail_stranded(None, groups=self._cluster.is_at_maximum)

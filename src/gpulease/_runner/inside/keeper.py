@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpulease._runner.inside import serve, tree
+from gpulease._runner.labels import Labeller
 from gpulease._runner.shell import TAIL_BYTES
 
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -31,6 +32,7 @@ class Launch(NamedTuple):
     env: dict[str, str]
     path: list[str]
     grace: float
+    label: bytes  # For each line of its output
 
 
 class Started(NamedTuple):
@@ -66,7 +68,7 @@ def keep(launch: Launch, control_fd: int, channel_fd: int, mailbox_fd: int, trac
         serve.main(launch.env, launch.path, channel_fd, mailbox_fd, trace_fd)
     for fd in (channel_fd, mailbox_fd, *(writable for _, writable in pipes.values())):
         os.close(fd)
-    output = _Output({readable: target for target, (readable, _) in pipes.items()})
+    output = _Output({readable: target for target, (readable, _) in pipes.items()}, launch.label)
     control = socket.socket(fileno=control_fd)
     with suppress(OSError):
         control.send(pickle.dumps(Started(os.getpid(), runner)))
@@ -147,8 +149,9 @@ class _Output:
     It has a thread to itself, because a terminal that blocks must not delay a kill.
     """
 
-    def __init__(self, targets: dict[int, int]) -> None:
+    def __init__(self, targets: dict[int, int], label: bytes) -> None:
         self._targets = targets
+        self._labellers = {fd: Labeller(label) for fd in targets}
         self._pieces: deque[tuple[float, bytes]] = deque(maxlen=200)
         self._thread = threading.Thread(target=self._copy, daemon=True)
         self._thread.start()
@@ -166,11 +169,12 @@ class _Output:
             poller.register(fd, select.POLLIN)
         while self._targets:
             for fd, _ in poller.poll():
-                if not (data := os.read(fd, 1 << 16)):
+                if data := os.read(fd, 1 << 16):
+                    self._pieces.append((time.monotonic(), data[-TAIL_BYTES:]))
+                unwritten = self._labellers[fd].feed(data)
+                with suppress(OSError):
+                    while unwritten:
+                        unwritten = unwritten[os.write(self._targets[fd], unwritten) :]
+                if not data:
                     poller.unregister(fd)
                     del self._targets[fd]
-                    continue
-                self._pieces.append((time.monotonic(), data[-TAIL_BYTES:]))
-                with suppress(OSError):
-                    while data:
-                        data = data[os.write(self._targets[fd], data) :]

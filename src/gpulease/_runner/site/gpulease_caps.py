@@ -4,16 +4,25 @@ This may run in any Python 3, so it uses only the standard library, and old synt
 """
 
 import importlib.util
+import json
 import os
 import sys
 from typing import Any
 
 FRACTION_VARIABLE = "GPULEASE_MEMORY_FRACTION"
 BYTES_VARIABLE = "GPULEASE_MEMORY_BYTES"
+TENSORFLOW_VIEW_VARIABLE = "GPULEASE_TENSORFLOW_VIEW"
 _TORCH_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
+def python_path(environ: Any) -> str:
+    """The PYTHONPATH with which any Python calls `install` at start-up."""
+    return os.pathsep.join(filter(None, [os.path.dirname(__file__), environ.get("PYTHONPATH")]))
+
+
 def install() -> None:
+    if TENSORFLOW_VIEW_VARIABLE in os.environ:
+        when_imported("tensorflow", _narrow_view)
     if FRACTION_VARIABLE in os.environ:
         when_imported("torch", _cap_torch)
         when_imported("tensorflow", _cap_tensorflow)
@@ -51,6 +60,12 @@ class _AfterImport:
 
         spec.loader.exec_module = load_and_act
         return spec
+
+
+def _narrow_view(_: Any) -> None:
+    """TensorFlow takes the memory of all GPUs that it sees, so a rank that uses it must see only its own."""
+    if "torch" not in sys.modules:  # A PyTorch program may import TensorFlow just for TensorBoard.
+        os.environ.update(json.loads(os.environ[TENSORFLOW_VIEW_VARIABLE]))
 
 
 def _cap_torch(torch: Any) -> None:

@@ -1,0 +1,212 @@
+"""Groups of ranks."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import work
+from conftest import ROOT
+from work import is_alive, wait_for
+
+import gpulease
+from gpulease import command, run_group, task
+
+
+def rank_holds(gate, name):
+    """Opens the rank's own GPU only, as a framework would."""
+
+    def hold():
+        lease = gpulease.current_lease()
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[
+            int(os.environ["LOCAL_RANK"])
+        ]
+        assert work.hold(gate, f"{name}{lease.group.rank}") == [gpu.index for gpu in lease.gpus]
+        return lease.group.rank
+
+    return hold
+
+
+def test_what_a_rank_is_told(shared):
+    def look(word):
+        lease = gpulease.current_lease()
+        return word, lease, work.visible(), dict(os.environ)
+
+    results = run_group(shared, look, shared.submit(str.upper, "hi"), size=3).result()
+    uuids = [lease.gpus[0].uuid[4:] for _, lease, _, _ in results]
+    for rank, (word, lease, seen, env) in enumerate(results):
+        group = lease.group
+        assert (word, group.rank, group.size, group.local_rank, group.role) == ("HI", rank, 3, rank, "worker")
+        assert seen == uuids and len(set(seen)) == len(set(group.peers)) == 3
+        assert [env[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")] == [str(rank), str(rank), "3"]
+        assert json.loads(env["TF_CONFIG"])["cluster"] == {"worker": list(group.peers)}
+
+
+def test_roles_and_ranks_that_only_serve(shared, gate):
+    def act():
+        group = gpulease.current_lease().group
+        if group.role == "ps":
+            gate.hold(f"ps{group.role_index}")
+        gate.expect("ps0", "ps1", "ps2")
+        return len(work.visible()), os.environ["LOCAL_RANK"], gpulease.current_lease().fraction
+
+    roles = {"ps": {"size": 3, "gpus": 0}, "worker": {"size": 4, "gpus": 0.5}, "chief": 1}
+    assert run_group(shared, act, roles=roles).result() == [None] * 3 + [(1, "0", 0.5)] * 4 + [(1, "0", 1)]
+    assert not is_alive(gate.pid("ps0"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs size"),
+        ({"size": 0}, "whole number"),
+        ({"roles": {"ps": 1}}, "never end"),
+        ({"size": 10**5}, "4,096"),
+    ],
+)
+def test_bad_groups_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        run_group(None, abs, **options)
+
+
+def test_a_group_that_can_never_fit_fails_at_once(shared):
+    with pytest.raises(gpulease.UnsatisfiableRequestError, match=r"(?s)group of 5 ranks with 1 GPU.*has 4 GPUs"):
+        run_group(shared, abs, size=5).result()
+
+
+def test_two_groups_that_each_need_three_of_four_gpus(shared, gate):
+    futures = [run_group(shared, rank_holds(gate, name), size=3) for name in "ab"]
+    gate.expect("a0", "a1", "a2")
+    assert len(shared.submit(task(work.open_gpus), pure=False).result()) == 1  # The second holds nothing.
+    assert len(gate.arrived()) == 3
+    gate.open()
+    assert shared.gather(futures) == [[0, 1, 2]] * 2
+    assert shared.driver.double_bookings() == []
+
+
+def test_a_group_is_not_starved_by_a_stream_of_single_tasks(shared, gate):
+    blocker = shared.submit(task(gate.hold), "blocker")
+    gate.expect("blocker")
+    group = run_group(shared, lambda: len(gate.arrived()), size=4)
+    stream = shared.map(task(gate.arrive), range(60))
+    shared.gather(stream[:8])
+    gate.open()
+    assert min(group.result()) == 1 + 8
+    shared.gather([blocker, *stream])
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("raise", r"raise KeyError.*KeyError: 'the cause'"),
+        ("kill", "SIGKILL"),
+        ("hang", "timeout of 3 s"),
+        ("cancel", None),
+    ],
+)
+def test_when_one_rank_fails_all_stop_and_it_is_named(shared, gate, how, message):
+    def act():
+        rank = gpulease.current_lease().group.rank
+        gate.arrive(rank)
+        gate.expect(0, 1, 2)
+        if rank == 0 and how == "raise":  # It feels the failure before its cause has been reported.
+            gate.arrive("echo")
+            raise RuntimeError("Connection closed by peer")
+        if rank == 1 and how == "raise":
+            gate.expect("echo")
+            raise KeyError("the cause")
+        gate.hold(rank)
+
+    roles = {"first": 1, "second": {"timeout": 3 if how == "hang" else None}, "third": 1}
+    future = run_group(shared, act, roles=roles)
+    pids = [gate.pid(rank) for rank in range(3)]
+    if how == "cancel":
+        future.cancel()
+    else:
+        if how == "kill":
+            os.kill(pids[1], signal.SIGKILL)
+        with pytest.raises(gpulease.GroupFailedError, match=f"(?s)^Rank 1 of 3.*{message}") as caught:
+            future.result()
+        assert caught.value.rank == 1 and caught.value.__cause__ and "Connection closed" not in str(caught.value)
+    assert shared.submit(task(lambda: [is_alive(pid) for pid in pids], gpus=4)).result() == [False] * 3
+
+
+def test_a_retry_restarts_the_whole_group(shared, gate):
+    def act():
+        rank = gpulease.current_lease().group.rank
+        again = f"first{rank}" in gate.arrived()
+        gate.arrive(f"first{rank}")
+        gate.expect("first0", "first1")
+        return 1 / (again or rank), again
+
+    assert run_group(shared, act, size=2, retries=1).result() == [(1, True)] * 2
+
+
+def test_commands_as_ranks(shared, cli, tmp_path):
+    results = run_group(shared, command("echo $RANK of $WORLD_SIZE"), size=2, gpus=2).result()
+    assert [result.stdout for result in results] == ["0 of 2\n", "1 of 2\n"]
+    file = cli.file("printf $RANK", "[ $RANK = 0 ] && sleep 600 || exit 7")
+    done = cli("run", file, "--ranks", 2, "--simulate", 2, "--run-dir", "out")
+    assert sorted((tmp_path / "out/logs/line-0001.log").read_text().splitlines()) == ["[rank 0] 0", "[rank 1] 1"]
+    assert "It exited with status 7, first in rank 1" in done.stdout
+
+
+JAX = """
+import jax, gpulease, os
+gpulease.init_jax()
+total = jax.pmap(lambda x: jax.lax.psum(x, "i"), axis_name="i")(jax.numpy.array([jax.process_index() + 1]))
+print("sum", int(total[0]), "GPU", os.environ["JAX_LOCAL_DEVICE_IDS"], "of", os.environ["CUDA_VISIBLE_DEVICES"])
+"""
+TENSORFLOW = """
+import os, tensorflow as tf
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+total = strategy.reduce("SUM", strategy.run(lambda: tf.constant(int(os.environ["RANK"]) + 1.0)), axis=None)
+print("sum", int(total), "GPU", os.environ["LOCAL_RANK"], "of", os.environ["CUDA_VISIBLE_DEVICES"])
+"""
+
+
+@pytest.fixture
+def lab(network, cli, tmp_path):
+    """A scheduler's host, and two others with two GPUs and one."""
+    head, file = network.host("head"), ("--cluster-file", tmp_path / "cluster.json")
+    cli.serve("scheduler", *file, "--host", head.address, on=head, until="On each machine")
+    head.workers = [
+        cli.serve("worker", *file, on=network.host(name, gpus), until="Joined")
+        for name, gpus in (("two", 2), ("one", 1))
+    ]
+    head.run = lambda *lines: cli.start("run", cli.file(*lines), *file, "--run-dir", "out", on=head)
+    return head
+
+
+@pytest.mark.any_dask
+@pytest.mark.timeout(500)
+def test_real_frameworks_over_two_hosts(lab, tmp_path):
+    for name, source in (("use_jax", JAX), ("use_tensorflow", TENSORFLOW)):
+        (tmp_path / f"{name}.py").write_text(source)
+    programs = (ROOT / "examples/ddp.py", "use_jax.py", "use_tensorflow.py")
+    run = lab.run("#gpulease --ranks 3", *(f"{sys.executable} {program}" for program in programs))
+    assert run.wait() == 0, run.stdout.read()
+    logs = [(tmp_path / f"out/logs/line-000{n}.log").read_text() for n in (2, 3, 4)]
+    for rank, (host_view, own_view) in enumerate(
+        [("0 of 0,1", "0 of 0"), ("1 of 0,1", "0 of 1"), ("0 of 0", "0 of 0")]
+    ):
+        assert f"[rank {rank}] same weights as one process: True; GPU {host_view}\n" in logs[0]
+        assert f"[rank {rank}] sum 6 GPU {host_view}\n" in logs[1]
+        assert f"[rank {rank}] sum 6 GPU {own_view}\n" in logs[2]
+
+    example = [*lab.prefix, sys.executable, ROOT / "examples/tensorflow_servers.py", tmp_path / "cluster.json"]
+    assert subprocess.check_output(example, text=True) == "total: 600.0\n"
+    served = lab.workers[0].log.read_text()
+    assert all(f"[rank {rank}] sees {mask!r}" in served for rank, mask in ((1, ""), (2, "0"), (3, "0"), (4, "1")))
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_group_that_loses_a_host(lab, gate, lost):
+    run = lab.run("#gpulease --ranks 3", f"{work.COMMAND} 0 {gate.folder} $RANK")
+    pids = [gate.pid(rank) for rank in range(3)]
+    lab.workers[lost].kill()
+    assert run.wait() == 1
+    assert f"Rank {2 * lost} of 3" in (summary := run.stdout.read()) and "was lost" in summary
+    wait_for(lambda: not any(map(is_alive, pids)))
