@@ -112,7 +112,7 @@ def test_stopping_and_resuming_after_edits(cli, gate, tmp_path, scratch, number)
     options = ("--simulate", "1", "--run-dir", "out")
     process = cli.start("run", cli.file(first, failing, hang), *options, env={"TMPDIR": str(scratch)})
     gate.expect("hung")
-    wait_for(lambda: len(read_journal(tmp_path / "out/journal")[0]) == 3)
+    wait_for(lambda: sum("line" in record for record in read_journal(tmp_path / "out/journal")[0]) == 2)
     assert "Another gpulease run is using out" in cli("run", "jobs.txt", *options, "--resume").stderr
     family = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)

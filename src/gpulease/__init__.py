@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from gpulease._clusters.attach import attach as attach
     from gpulease._clusters.connect import connect as connect
     from gpulease._clusters.local import LocalCluster as LocalCluster
+    from gpulease._clusters.queries import report as report
+    from gpulease._clusters.queries import status as status
     from gpulease._clusters.queries import usage as usage
     from gpulease._clusters.slurm.cluster import SLURMCluster as SLURMCluster
     from gpulease._core.errors import ClusterError as ClusterError
@@ -48,7 +50,9 @@ _HOMES = {
     "connect": "_clusters.connect",
     "current_lease": "_runner.current",
     "init_jax": "_tasks.group",
+    "report": "_clusters.queries",
     "run_group": "_tasks.group",
+    "status": "_clusters.queries",
     "task": "_tasks.task",
     "usage": "_clusters.queries",
 }

@@ -19,6 +19,7 @@ from gpulease._runner.shell import COMMANDS_BYTE
 
 DEFAULT_PARENT = Path("gpulease-runs")
 JOURNAL = "journal"
+CLUSTER_FILE = "cluster.json"  # There while the run goes on, so that `gpulease status` finds it
 _RUN_BYTE = 0
 _EARLIER_COMMANDS_PATIENCE = 60
 

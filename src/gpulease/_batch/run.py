@@ -13,14 +13,18 @@ from typing import Any, NamedTuple
 
 from distributed import Client, Future, as_completed
 
-from gpulease._batch.folder import RunFolder
+from gpulease._batch.folder import CLUSTER_FILE, RunFolder
 from gpulease._batch.journal import Record
 from gpulease._batch.script import Block, Line, Script
+from gpulease._clusters.cluster_file import ClusterFile
+from gpulease._clusters.queries import ask
 from gpulease._core.book import Demand
 from gpulease._core.errors import ClusterError, CommandFailedError, GroupFailedError, InputError
 from gpulease._core.ledger import Ledger
 from gpulease._files.depot import depot
 from gpulease._files.shipment import Shipment
+from gpulease._insight.advice import advise
+from gpulease._insight.tries import Try
 from gpulease._runner.shell import ShellJob, describe_exit, last_lines, read_tail
 
 # Dask gets a long file piece by piece, so that it starts at once and memory stays small.
@@ -43,6 +47,7 @@ class Tally:
     skipped: int
     succeeded: int = 0
     failures: list[Failure] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
 
     @property
     def finished(self) -> int:
@@ -66,7 +71,10 @@ class Run:
         lines = [line for block in script.blocks for line in block.lines]
         self.tally = Tally(len(lines), sum(map(folder.has_succeeded, lines)))
         self._lines: dict[Future[Any], Line] = {}
-        self._synced = time.monotonic()
+        self._serial = 0  # Of the scheduler's history, as far as it is in the journal
+        self._next_sync = 0.0
+        self._gpus: set[str] = set()
+        self._measured: list[Try] = []
 
     def begin(self) -> None:
         self._folder.journal.append([{"event": "started", "time": time.time(), "file": self._script.name}])
@@ -75,6 +83,11 @@ class Run:
         """Cancelling this leaves the commands running: close the client to end them."""
         completed = as_completed(loop=client.loop)
         pieces = self._pieces()
+        found, path = (
+            ClusterFile.of(client.scheduler_info()["address"], client.security),
+            self._folder.path / CLUSTER_FILE,
+        )
+        found.write(path)
         try:
             while self.tally.left:
                 while len(self._lines) < _WINDOW and (piece := next(pieces, None)):
@@ -83,11 +96,28 @@ class Run:
                 batch = [await anext(completed)]
                 batch += completed.next_batch(block=False)
                 on_progress(await self._record(batch))
+                if time.monotonic() >= self._next_sync or not self.tally.left:
+                    await self._record_history(client)
         except asyncio.CancelledError:
             await self._record([future for future in self._lines if future.status == "finished"])
+            await self._record_history(client)
             raise
         finally:
+            found.remove(path)
+            self.tally.advice = advise(self._measured)
             self._folder.journal.sync()
+
+    async def _record_history(self, client: Client) -> None:
+        history = await ask(client, "history", after=self._serial, client=client.id)
+        self._serial, tries = history["serial"], [Try(*each) for each in history["tries"]]
+        gpus = [gpu for gpu in history["gpus"] if gpu["uuid"] not in self._gpus]
+        self._gpus.update(gpu["uuid"] for gpu in gpus)
+        self._measured += (each for each in tries if each.peak_gpu_memory is not None)
+        records: list[Record] = [{"event": "gpu", "gpu": gpu} for gpu in gpus]
+        records += ({"event": "tried", **each._asdict(), "detail": ""} for each in tries)
+        self._folder.journal.append(records)
+        await asyncio.to_thread(self._folder.journal.sync)
+        self._next_sync = time.monotonic() + _SYNC_INTERVAL
 
     def _pieces(self) -> Iterator[tuple[Block, list[Line]]]:
         for block in sorted(self._script.blocks, key=lambda block: -block.options.priority):
@@ -140,9 +170,6 @@ class Run:
         self.tally.failures += failures
         if lost:
             raise lost
-        if time.monotonic() - self._synced > _SYNC_INTERVAL:
-            await asyncio.to_thread(self._folder.journal.sync)
-            self._synced = time.monotonic()
         return failures
 
     def _failure(self, line: Line, error: BaseException) -> Failure:

@@ -32,6 +32,9 @@ Gpus = Annotated[int | None, _value("--gpus", "N", "Use this many GPUs (default:
 Devices = Annotated[str | None, _value("--devices", "0,2", "Use these GPUs, by index or UUID.")]
 Simulate = Annotated[str | None, _value("--simulate", "SPEC", "Pretend GPUs: 4, or 2xA100:80GB,2xT4:16GB.")]
 RunningCluster = Annotated[Path | None, _value("--cluster-file", "FILE", "Use the running cluster that wrote this.")]
+RunDir = Annotated[Path | None, _value("--run-dir", "DIR", "Use the run going on there (default: the only one).")]
+GpuName = Annotated[str, typer.Argument(metavar="GPU", help="An index, HOST:INDEX or a UUID.")]
+OnHost = Annotated[str | None, _value("--host", "NAME", "The GPU's host.")]
 Threads = Annotated[int | None, _value("--threads", "N", "How many ordinary Dask tasks run at once.")]
 Require = Annotated[
     list[str] | None, _value("--require", "NAME", "Join only if torch, tensorflow, jax or cupy can use the GPUs.")
@@ -232,6 +235,66 @@ def doctor(
 
     pool = {"gpus": gpus, "devices": devices, "simulate": simulate}
     raise typer.Exit(run_doctor(pool, cluster_file, as_json=as_json))
+
+
+@app.command()
+def status(
+    folder: Annotated[Path | None, typer.Argument(metavar="RUN_DIR", help="As --run-dir.", show_default=False)] = None,
+    run_dir: RunDir = None,
+    cluster_file: RunningCluster = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show which task is on which GPU, and why the others wait."""
+    from gpulease._cli.look import Target, show_status
+
+    show_status(Target(cluster_file, folder or run_dir), watch=watch, as_json=as_json)
+
+
+@app.command()
+def explain(
+    key: Annotated[str, typer.Argument(metavar="KEY", help="A task's key or its start, or a line number of a run.")],
+    run_dir: RunDir = None,
+    cluster_file: RunningCluster = None,
+    as_json: Json = False,
+) -> None:
+    """Say why a task waits."""
+    from gpulease._cli.look import Target, show_explanation
+
+    show_explanation(Target(cluster_file, run_dir), key, as_json=as_json)
+
+
+@app.command()
+def drain(gpu: GpuName, host: OnHost = None, run_dir: RunDir = None, cluster_file: RunningCluster = None) -> None:
+    """Take a GPU out of service. The tasks that it has finish."""
+    from gpulease._cli.look import Target, set_drained
+
+    set_drained(Target(cluster_file, run_dir), gpu, host, drained=True)
+
+
+@app.command()
+def undrain(gpu: GpuName, host: OnHost = None, run_dir: RunDir = None, cluster_file: RunningCluster = None) -> None:
+    """Put a drained GPU back in service."""
+    from gpulease._cli.look import Target, set_drained
+
+    set_drained(Target(cluster_file, run_dir), gpu, host, drained=False)
+
+
+@app.command()
+def report(
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The folder of a run, ended or not.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: report.html in that folder.")
+    ] = None,
+) -> None:
+    """Write one HTML page about a run, and print its path."""
+    from gpulease._batch.report import report_data
+    from gpulease._cli.output import say
+    from gpulease._insight.page import write_report
+
+    path = output or run_dir / "report.html"
+    write_report(report_data(run_dir), path)
+    say(str(path))
 
 
 def main() -> None:

@@ -6,8 +6,6 @@ from gpulease._cli.output import notify, print_json, say, show, table
 from gpulease._core.units import format_size
 from gpulease._devices.inventory import Inventory
 
-_JSON_FIELDS = ("index", "uuid", "model", "memory", "host", "vendor", "simulated")
-
 
 def show_devices(inventory: Inventory, *, as_json: bool) -> None:
     remarks = [f"Left out: GPU {entry.index} ({entry.model}): {entry.reason}" for entry in inventory.left_out]
@@ -16,7 +14,7 @@ def show_devices(inventory: Inventory, *, as_json: bool) -> None:
         if not inventory.left_out:
             remarks.append("To try gpulease without any, add --simulate 4.")
     if as_json:
-        print_json([{name: getattr(gpu, name) for name in _JSON_FIELDS} for gpu in inventory.gpus])
+        print_json([gpu.as_data() for gpu in inventory.gpus])
     elif inventory.gpus:
         rows = (
             (

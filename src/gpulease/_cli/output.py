@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import logging
-import re
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
@@ -14,19 +13,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from gpulease._core.text import plain
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-
-
-def plain(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def without_colour(output: str) -> str:
-    return _COLOUR_CODE.sub("", output)
 
 
 def say(text: str, style: str = "") -> None:
@@ -53,8 +43,8 @@ def show_logs(level: int) -> None:
     logging.getLogger("gpulease").addHandler(Handler())
 
 
-def print_json(value: object) -> None:
-    json.dump(value, sys.stdout, indent=2)
+def print_json(value: object, *, one_line: bool = False) -> None:
+    json.dump(value, sys.stdout, indent=None if one_line else 2)
     print(flush=True)
 
 

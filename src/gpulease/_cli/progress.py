@@ -8,7 +8,8 @@ import time
 from rich.progress import BarColumn, Progress, TextColumn
 
 from gpulease._batch.run import Failure, Tally
-from gpulease._cli.output import err, notify, say, without_colour
+from gpulease._cli.output import err, notify, say
+from gpulease._core.text import without_colour
 from gpulease._core.units import format_duration, plural
 
 _LINE_INTERVAL = 5  # Seconds between lines when there is no terminal
@@ -75,6 +76,8 @@ def print_summary(tally: Tally, seconds: float, folder: str) -> None:
     if more := failures[_MOST_FAILURES_SHOWN:]:
         numbers = ", ".join(str(failure.line) for failure in more[:200]) + ", ..." * (len(more) > 200)
         say(textwrap.fill(f"{plural(len(more), 'more line')} failed: {numbers}", 80) + "\n", "bold red")
+    for advice in tally.advice:
+        say(textwrap.fill(advice, 80, break_on_hyphens=False) + "\n", "yellow")
     counts = ((len(failures), "failed"), (tally.left, "not finished"), (tally.skipped, "done earlier"))
     others = "".join(f", {count:,} {what}" for count, what in counts if count)
     say(f"{tally.succeeded:,} succeeded{others}, in {format_duration(seconds)}. Logs: {folder}/logs", "bold")

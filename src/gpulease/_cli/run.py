@@ -52,7 +52,9 @@ def run_file(
     if as_json:
         counts = {"succeeded": tally.succeeded, "failed": len(tally.failures), "skipped": tally.skipped}
         failures = [failure._asdict() for failure in sorted(tally.failures)]
-        print_json({"run_dir": str(path), **counts, "unfinished": tally.left, "failures": failures})
+        print_json(
+            {"run_dir": str(path), **counts, "unfinished": tally.left, "failures": failures, "advice": tally.advice}
+        )
     else:
         print_summary(tally, time.monotonic() - started, str(path))
     if tally.left or tally.failures:

@@ -52,6 +52,7 @@ class Card:
     lanes: set[Lane] = field(default_factory=set)
     user: Node | None = None  # The worker that runs those lanes
     fault: str = ""
+    drained: bool = False
     warm: tuple[str, str] = ("", "")  # The worker and kind of its latest task
 
 

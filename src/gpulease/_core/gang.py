@@ -110,7 +110,7 @@ class _Copies:
         seats = []
         for seat in by_wait:
             card = seat.card
-            blank = Card(card.capacity, fault=card.fault)
+            blank = Card(card.capacity, fault=card.fault, drained=card.drained and not ever)
             if now:
                 blank = replace(card, lanes=set(card.lanes))
             condition = (

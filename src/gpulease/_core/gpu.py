@@ -36,6 +36,11 @@ class GPU:
         """Whether `name` is this GPU's index, its UUID, or the start of its UUID."""
         return self.index == name if isinstance(name, int) else self.uuid.lower().startswith(name.lower())
 
+    def as_data(self) -> dict[str, object]:
+        return {
+            name: getattr(self, name) for name in ("index", "uuid", "model", "memory", "host", "vendor", "simulated")
+        }
+
     def describe(self) -> str:
         details = [self.model, format_size(self.memory) if self.memory else "", "simulated" * self.simulated]
         return f"GPU {self.index} ({', '.join(filter(None, details))})"

@@ -145,6 +145,14 @@ class Ledger:
             self._rematch(node.neighbours)
         self._touch(node)
 
+    def set_drained(self, uuid: str, drained: bool) -> None:
+        card = self._cards[uuid]
+        card.drained = drained
+        for node in [node for node in self.nodes.values() if any(seat.card is card for seat in node.seats)]:
+            self._unreserve_groups_on(node)
+            self._touch(node)
+        self._recalls += (Recall(lease, lane.node.offer.worker) for lane in card.lanes for lease in lane.leases)
+
     def submit(self, ticket: Ticket, demand: Demand) -> None:
         shape = self.queue.add(ticket, demand)
         if shape.queue[0] is ticket:

@@ -24,6 +24,7 @@ class Cause(StrEnum):
     TOO_LITTLE = "too-little"
     QUARANTINED = "quarantined"
     # These pass when someone else acts.
+    DRAINED = "drained"
     STUCK = "stuck"
     OTHER_RUN = "other-run"
     OUTSIDE_USE = "outside-use"
@@ -34,6 +35,13 @@ class Cause(StrEnum):
     RESERVED = "reserved"
     USED_UP = "used-up"
     EXCLUSIVE = "exclusive"
+
+    @property
+    def passes(self) -> bool:
+        return list(Cause).index(self) >= list(Cause).index(Cause.DRAINED)
+
+
+OWN_TURN = frozenset({Cause.LEASED, Cause.RESERVED, Cause.USED_UP, Cause.EXCLUSIVE})
 
 
 def mismatch(request: Request, gpu: GPU) -> Cause | None:

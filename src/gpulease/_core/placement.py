@@ -120,6 +120,8 @@ def size_on(request: Request, seat: Seat) -> int:
 def outside_obstacle(request: Request, seat: Seat) -> Cause | None:
     """What would keep the task off this GPU even if all our own tasks ended."""
     condition, capacity = seat.condition, seat.card.capacity
+    if seat.card.drained:
+        return Cause.DRAINED
     if condition.stuck:
         return Cause.STUCK
     if condition.other_run:

@@ -22,6 +22,7 @@ _PLAIN = {
     Cause.OTHER_VENDOR: "one task's GPUs must be of one vendor",
     Cause.OTHER_HOST: "another host",
     Cause.OTHER_WORKER: "not among the task's workers=",
+    Cause.DRAINED: "drained, until `gpulease undrain`",
     Cause.OTHER_RUN: "in use by another gpulease run",
     Cause.PAUSED: "the worker is paused or closing",
     Cause.ENDING: "its job ends before the task's timeout would",

@@ -23,6 +23,7 @@ class Settings:
     warn_after: float = 2
     contact_timeout: float = 120
     input_cache: int = 20 * 10**9
+    history: int = 100_000
     max_passes: int = 8
     outside_tolerance: int = 10**9
     context_memory: int = 500 * 10**6
@@ -56,6 +57,7 @@ _PARSERS: dict[str, Callable[[object, str], Any]] = {
     "warn-after": _seconds_or_zero,
     "contact-timeout": _seconds,
     "input-cache": _size,
+    "history": parse_count,
     "max-passes": parse_count,
     "outside-tolerance": _size,
     "context-memory": _size,

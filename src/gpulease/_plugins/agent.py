@@ -94,6 +94,7 @@ class Agent(WorkerPlugin):
         internals.after_upload(worker, self.supervisor.pool.outdate_all)
         guard.agents[self] = self._owns_process
         await self.supervisor.start()
+        self._start(self._report_readings())
         seconds_left = None
         if self._remote:
             self._start(lifetime.stay_in_contact(worker, settings.contact_timeout, self.supervisor.stop_all))
@@ -119,6 +120,15 @@ class Agent(WorkerPlugin):
 
     def _send(self, **message: Any) -> None:
         internals.send_to_scheduler(self._worker, message)
+
+    async def _report_readings(self) -> None:
+        monitor, reported = self.supervisor.monitor, None
+        while True:
+            readings = {uuid: (reading.used, reading.utilisation) for uuid, reading in monitor.readings.items()}
+            if (news := (readings, monitor.unopened())) != reported:
+                self._send(op=messages.READINGS, readings=readings, unopened=news[1])
+                reported = news
+            await asyncio.sleep(4 * self._settings.poll_interval)
 
     def _report_condition(self, uuid: str, condition: Condition) -> None:
         if self._joined:

@@ -16,7 +16,7 @@ from distributed import Scheduler, SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
 from gpulease._core.book import Demand, Ticket
-from gpulease._core.errors import GPULeaseWarning, GroupFailedError, UnsatisfiableRequestError
+from gpulease._core.errors import GroupFailedError, UnsatisfiableRequestError
 from gpulease._core.gpu import Condition, Offer
 from gpulease._core.growth import grown
 from gpulease._core.lease import Usage
@@ -25,11 +25,14 @@ from gpulease._core.prospect import Prospect
 from gpulease._core.request import WHOLE, Request
 from gpulease._core.settings import Settings
 from gpulease._core.units import plural
-from gpulease._plugins import fusion, internals, messages
-from gpulease._plugins.jobs import Job, JobReader, in_parts
+from gpulease._plugins import dashboard, fusion, internals, messages
+from gpulease._plugins.history import History, try_of
+from gpulease._plugins.jobs import Job, JobReader, in_parts, now_ms
 from gpulease._plugins.notices import Notices
+from gpulease._plugins.overview import Overview
 from gpulease._plugins.relay import Relay
 from gpulease._plugins.roster import Roster
+from gpulease._runner.monitor import UNOPENED_AFTER
 from gpulease._runner.rank import Member
 
 logger = logging.getLogger("gpulease")
@@ -38,10 +41,6 @@ _TICK_MS = 500
 _NEAR_BYTES = 10**6  # Smaller inputs are not worth a choice of host
 _MOST_LEARNED = 10_000
 _NOWHERE: frozenset[str] = frozenset()
-
-
-def _now() -> int:
-    return int(time.monotonic() * 1000)
 
 
 class Broker(SchedulerPlugin):
@@ -58,10 +57,10 @@ class Broker(SchedulerPlugin):
         )
         self.roster, self._relay = Roster(scheduler, self._settings), Relay(scheduler)
         self.jobs: dict[Key, Job] = {}
-        self._grants: dict[int, tuple[Grant, Job]] = {}  # Until the agent says that the lease has ended
+        self.leases: dict[int, tuple[Grant, Job]] = {}  # Until the agent says that the lease has ended
         self._doomed: list[Key] = []
         self._learned: dict[tuple[str, Demand], Demand] = {}  # What worked after running out of memory
-        self._notices = Notices(self.ledger, int(self._settings.warn_after * 1000), self.roster.refusals)
+        self._notices = Notices(scheduler, self.ledger, int(self._settings.warn_after * 1000), self.roster.refusals)
         self._serial = count()
         self._loop = asyncio.get_running_loop()
         self._will_decide = False
@@ -69,8 +68,10 @@ class Broker(SchedulerPlugin):
             messages.JOIN: self._join,
             messages.CONDITION: self._condition,
             messages.ENDED: self._ended,
+            messages.READINGS: self._readings,
         }
-        scheduler.handlers["gpulease_usage"] = self._usage
+        self.history, self.overview = History(self._settings.history), Overview(self)
+        dashboard.serve(self)
         internals.exempt_from_no_workers_timeout(scheduler, self._can_run_one_day)
         fusion.keep_gpu_steps_apart()
         self._timer = PeriodicCallback(self._tick, _TICK_MS)
@@ -78,6 +79,7 @@ class Broker(SchedulerPlugin):
 
     async def close(self) -> None:
         self._timer.stop()
+        dashboard.brokers.discard(self)
 
     # What Dask tells us
 
@@ -97,13 +99,14 @@ class Broker(SchedulerPlugin):
             return
         if start == "no-worker":
             self.ledger.withdraw(key)
-            self._decide_soon()
+            self.decide_soon()
         elif start == "processing":
             internals.hold(self.scheduler.tasks[key])
             self._revoke(key, job)
         if finish in ("memory", "erred"):
-            job.leases = ()
+            job.workers = ()
         if finish == "no-worker":
+            job.queued = time.time()
             self._enqueue(key, job)
         elif finish == "memory" and job.demand is not job.asked:
             self._learn(job)
@@ -111,12 +114,20 @@ class Broker(SchedulerPlugin):
             del self.jobs[key]
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        node = self.ledger.nodes.get(worker)
         self.ledger.remove_worker(worker)
-        for grant, job in [held for held in self._grants.values() if held[0].worker == worker]:
-            del self._grants[grant.lease]
-            if grant.lease in job.leases:
-                self._lose_rank(grant, job)
-        self._decide_soon()
+        self.leases = {lease: held for lease, held in self.leases.items() if held[0].worker != worker}
+        if node and not node.ends_before(1):  # The end of a job's time is nobody's failure.
+            for key, job in [(key, job) for key, job in self.jobs.items() if worker in job.workers]:
+                self._lose_rank(key, job, worker)
+        self.decide_soon()
+
+    def valid_workers_downscaling(self, scheduler: Scheduler, workers: list[Any]) -> list[Any]:
+        return [ws for ws in workers if not self.is_busy(ws.address)]
+
+    def is_busy(self, worker: str) -> bool:
+        """Dask does not know of the ranks that a worker runs for another's group."""
+        return worker in self.ledger.nodes and bool(self.ledger.nodes[worker].lanes)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         self._relay.remove_client(client)
@@ -124,7 +135,7 @@ class Broker(SchedulerPlugin):
     def log_event(self, topic: str, msg: Any) -> None:
         if topic in self.ledger.nodes and isinstance(msg, dict) and msg.get("action") == "worker-status-change":
             self.ledger.set_paused(topic, msg["status"] != "running")
-            self._decide_soon()
+            self.decide_soon()
 
     def restart(self, scheduler: Scheduler) -> None:
         for key, job in self.jobs.items():
@@ -138,12 +149,13 @@ class Broker(SchedulerPlugin):
         if self.roster.admits(identity) and (ws := self.scheduler.workers.get(worker)):
             made: Offer = pickle.loads(offer)
             if seconds_left is not None:
-                made = replace(made, ends_at=_now() + int(seconds_left * 1000))
+                made = replace(made, ends_at=now_ms() + int(seconds_left * 1000))
             aliases = frozenset({worker, str(ws.name), ws.host, made.host})
             self.ledger.add_worker(replace(made, worker=worker, aliases=aliases, resources=in_parts(ws.resources)))
+            self.overview.note_worker(self.ledger.nodes[worker])
             logger.info("The worker %s on %s has joined, with %s.", worker, made.host, plural(len(made.gpus), "GPU"))
             self.ledger.set_paused(worker, not internals.is_running(self.scheduler, worker))
-            self._decide_soon()
+            self.decide_soon()
 
     def _condition(self, worker: str, uuid: str, condition: tuple[Any, ...]) -> None:
         if not (node := self.ledger.nodes.get(worker)):
@@ -155,23 +167,30 @@ class Broker(SchedulerPlugin):
         if new.stuck and not seat.condition.stuck:
             self.roster.announce(f"{where} is out of service: {new.stuck}.")
         self.ledger.set_condition(worker, uuid, new)
-        self._decide_soon()
+        self.decide_soon()
 
-    def _ended(self, worker: str, lease: int, usage: tuple[Any, ...] | None, grow: bool, fresh: bool) -> None:
-        if lease not in self._grants:
+    def _ended(
+        self, worker: str, lease: int, usage: tuple[Any, ...] | None, end: float, result: str, detail: str, again: str
+    ) -> None:
+        if lease not in self.leases:
             return
-        grant, job = self._grants.pop(lease)
+        grant, job = self.leases.pop(lease)
         used = Usage(*usage) if usage else None
         if job.grants.pop(lease, None):
-            job.usage, job.fresh = used or job.usage, job.fresh or fresh
-            if grow and (larger := grown(job.demand, grant, self.ledger.nodes.values())):
+            job.usage, job.fresh = used or job.usage, job.fresh or again == "fresh"
+            if again == "larger" and (larger := grown(job.demand, grant, self.ledger.nodes.values())):
                 job.demand = job.demand._replace(request=larger)
-        self.ledger.end(lease, _now(), round(used.wall_time * 1000) + 1 if used else None)
-        self._decide_soon()
+        if used:
+            self.history.add(job.client, try_of(grant, job, end - used.wall_time, end, result, used), detail)
+            if used.peak_gpu_memory == 0 and result == "succeeded":
+                self._notices.unopened(job, "never opened its GPU")
+        self.ledger.end(lease, now_ms(), round(used.wall_time * 1000) + 1 if used else None)
+        self.decide_soon()
 
-    def _usage(self, key: Key) -> tuple[Any, ...] | None:
-        job = self.jobs.get(key)
-        return tuple(job.usage) if job and job.usage else None
+    def _readings(self, worker: str, readings: dict[str, tuple[int | None, int | None]], unopened: list[int]) -> None:
+        self.overview.readings |= readings
+        for lease in self.leases.keys() & unopened:
+            self._notices.unopened(self.leases[lease][1], f"has not opened its GPU in {UNOPENED_AFTER} s")
 
     # Acting on it
 
@@ -183,7 +202,7 @@ class Broker(SchedulerPlugin):
                 job.demand = self._learned.get((job.kind, job.asked), job.asked)
             self.ledger.submit(Ticket(job.order, key, job.kind, self._hosts_near(key)), job.demand)
             self._notices.waiting(job.demand, job.client)
-        self._decide_soon()
+        self.decide_soon()
 
     def _hosts_near(self, key: Key) -> frozenset[str]:
         held: dict[str, int] = {}
@@ -216,26 +235,23 @@ class Broker(SchedulerPlugin):
             lease, grant = job.grants.popitem()
             internals.send_to_worker(self.scheduler, grant.worker, {"op": messages.REVOKE, "lease": lease})
 
-    def _lose_rank(self, grant: Grant, job: Job) -> None:
+    def _lose_rank(self, key: Key, job: Job, worker: str) -> None:
         """A group that loses a worker has failed, which costs it a retry like any other failure."""
-        key = cast(Key, grant.key)
-        if job.error or not (ts := self.scheduler.tasks.get(key)):
-            return
+        ts, rank, size = self.scheduler.tasks[key], job.workers.index(worker), len(job.workers)
+        job.workers = ()
+        if ts.retries != job.retries:
+            return  # Its leader has reported this already.
         if ts.retries:
             ts.retries -= 1
         else:
-            rank = job.leases.index(grant.lease)
-            job.error = GroupFailedError(
-                f"Rank {rank} of {len(job.leases)} failed first:\nIts worker, {grant.worker}, was lost.", rank
-            )
-        job.leases = ()
+            job.error = GroupFailedError(f"Rank {rank} of {size} failed first:\nIts worker, {worker}, was lost.", rank)
         if ts.state == "no-worker":
             self.ledger.withdraw(key)
             self._enqueue(key, job)
         else:
             internals.reschedule(self.scheduler, ts)
 
-    def _decide_soon(self) -> None:
+    def decide_soon(self) -> None:
         # Never at once: Dask may be in the middle of a transition, and more events may follow.
         if not self._will_decide:
             self._will_decide = True
@@ -249,7 +265,7 @@ class Broker(SchedulerPlugin):
                 self._fail(key, job.error)
                 if isinstance(job.error, GroupFailedError):
                     job.error = None  # `future.retry()` may try again.
-        for decision in self.ledger.decide(_now()):
+        for decision in self.ledger.decide(now_ms()):
             match decision:
                 case Grant():
                     self._dispatch(cast(Key, decision.key), [decision])
@@ -274,12 +290,12 @@ class Broker(SchedulerPlugin):
         stopped = [grant.worker for grant in grants if not internals.is_running(self.scheduler, grant.worker)]
         if not ts or stopped:
             for grant in grants:
-                self.ledger.end(grant.lease, _now())
+                self.ledger.end(grant.lease, now_ms())
             for worker in stopped:
                 self.ledger.set_paused(worker, True)
             if ts:
                 self._enqueue(key, self.jobs[key])
-            self._decide_soon()
+            self.decide_soon()
             return
         job, worker = self.jobs[key], grants[0].worker
         if job.demand.roles:
@@ -288,7 +304,7 @@ class Broker(SchedulerPlugin):
             for role, grant in zip(roles, grants, strict=True):
                 self._send_grant(None, grant, job, role.request)
                 members.append(Member(role, grant.worker, grant.lease, tuple(gpu.uuid for gpu in grant.gpus)))
-            job.leader, job.leases = worker, tuple(grant.lease for grant in grants)
+            job.leader, job.workers, job.retries = worker, tuple(grant.worker for grant in grants), ts.retries
             internals.send_to_worker(
                 self.scheduler, worker, {"op": messages.LEAD, "key": key, "members": pickle.dumps(members)}
             )
@@ -298,7 +314,7 @@ class Broker(SchedulerPlugin):
         internals.dispatch(self.scheduler, ts, worker, {name: parts / WHOLE for name, parts in job.demand.resources})
 
     def _send_grant(self, key: Key | None, grant: Grant, job: Job, request: Request) -> None:
-        job.grants[grant.lease], self._grants[grant.lease] = grant, (grant, job)
+        job.grants[grant.lease], self.leases[grant.lease] = grant, (grant, job)
         message = {
             "op": messages.GRANT,
             "key": key,
@@ -333,6 +349,5 @@ class Broker(SchedulerPlugin):
 
     def _tick(self) -> None:
         self.roster.tick(_TICK_MS / 1000)
-        self._decide_soon()  # Time passes: a job's end draws near.
-        for client, message in self._notices.due(_now()):
-            internals.warn_client(self.scheduler, client, message, GPULeaseWarning)
+        self.decide_soon()  # Time passes: a job's end draws near.
+        self._notices.tell_the_blocked(now_ms())

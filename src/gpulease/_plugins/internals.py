@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 import pickle
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic, time
 from typing import Any, NamedTuple
@@ -139,6 +140,12 @@ def stranded_ordinary_tasks(scheduler: Scheduler) -> list[TaskState]:
 def has_ordinary_work(scheduler: Scheduler) -> bool:
     running = (ts for ws in scheduler.workers.values() for ts in ws.processing)
     return bool(scheduler.queued) or not all(map(_is_leased, itertools.chain(running, scheduler.unrunnable)))
+
+
+def link_from_dashboard(scheduler: Scheduler, page: str) -> None:
+    dashboard = sys.modules.get("distributed.dashboard.scheduler")
+    if dashboard and scheduler.http_application.applications:  # Only with Bokeh has Dask a menu.
+        dashboard.template_variables(scheduler)["pages"].insert(1, page)
 
 
 def warn_client(scheduler: Scheduler, client: str, message: str, category: type[Warning]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,8 +16,10 @@ from gpulease._core.errors import GPULeaseError, InputError
 from gpulease._core.lease import Usage
 from gpulease._core.ledger import Grant
 from gpulease._core.request import WHOLE, Request, merge_requests, parse_request
+from gpulease._core.text import plain
 from gpulease._plugins import internals
 from gpulease._plugins.finder import Finder
+from gpulease._runner.shell import ShellJob
 from gpulease._tasks.task import Task, live_tasks
 
 
@@ -28,13 +31,22 @@ class Job:
     demand: Demand  # Larger than `asked` after running out of memory
     kind: str
     client: str
+    name: str  # For people
+    sort: str  # The same for tasks that run the same function with the same request
+    queued: float = 0
     order: Order = ()
     error: GPULeaseError | None = None  # What it fails with instead of running
     fresh: bool = False  # It has run out of memory in a warm process
     grants: dict[int, Grant] = field(default_factory=dict)  # By lease; a group has one for each rank
-    leases: tuple[int, ...] = ()  # Of a group's present try, by rank
+    workers: tuple[str, ...] = ()  # Of a group's latest try, by rank
+    retries: int = 0  # How many it had left then
     leader: str = ""  # The worker that runs a group
     usage: Usage | None = None
+
+
+def now_ms() -> int:
+    """The ledger's clock."""
+    return int(time.monotonic() * 1000)
 
 
 def is_gpu_resource(name: object) -> bool:
@@ -80,19 +92,34 @@ class JobReader:
             if task not in self._kinds:
                 self._kinds[task] = task._kind()
         kind = "+".join(self._kinds[task] for task in found) or _kind_of(ts.run_spec)
-        return Job(demand, demand, kind, self._client, error=error)
+        return Job(demand, demand, kind, self._client, *_names(ts, demand), error=error)
 
     def _read_group(self, ts: internals.TaskState, group: Task[Any, Any]) -> Job:
         timeouts = [role.request.timeout_ms for role in group._roles if not role.serves]
         workers, _ = internals.restrictions_of(self._scheduler, ts)
         demand = Demand(Request(timeout_ms=max(timeouts) * all(timeouts)), workers, roles=group._roles)
-        return Job(demand, demand, "group", self._client)
+        return Job(demand, demand, "group", self._client, *_names(ts, demand))
 
 
 @lru_cache(maxsize=1024)
 def _shared(demand: Demand) -> Demand:
     """One object for equal demands, of which there may be millions."""
     return demand
+
+
+def _names(ts: internals.TaskState, demand: Demand) -> tuple[str, str]:
+    function = getattr(ts.run_spec, "func", None)
+    if not (isinstance(function, Task) and function._is_command):
+        return str(ts.key), _sort(ts.prefix.name, demand)
+    arguments = (getattr(each, "value", each) for each in getattr(ts.run_spec, "args", ()))
+    job = next((each for each in (function._load(), *arguments) if isinstance(each, ShellJob)), None)
+    # Dask's messages cannot carry the bytes of a command that is not UTF-8.
+    return plain(job.describe()) if job else str(ts.key), _sort("command", demand)
+
+
+@lru_cache(maxsize=1024)
+def _sort(function: str, demand: Demand) -> str:
+    return f"{function}: {demand.describe()}"
 
 
 def _kind_of(node: object) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from distributed import Reschedule
 
-from gpulease._core.errors import CommandFailedError, GroupFailedError, TaskTimeoutError
+from gpulease._core.errors import GroupFailedError, TaskTimeoutError
 from gpulease._plugins import internals, transfer
 from gpulease._runner.attempt import Outcome
 from gpulease._runner.rank import Member
@@ -84,30 +84,25 @@ async def _until_decided(members: Sequence[Member], ranks: list[asyncio.Task[Out
     return None
 
 
-def _account(outcome: Outcome) -> str:
-    return str(outcome.error) if outcome.error else outcome.reply.failure if outcome.reply else ""
-
-
 def _is_echo(outcome: Outcome) -> bool:
-    return not isinstance(outcome.error, TaskTimeoutError) and bool(_ECHO.search(_account(outcome)))
+    return not isinstance(outcome.error, TaskTimeoutError) and bool(_ECHO.search(outcome.account))
 
 
 async def _failure(members: Sequence[Member], outcomes: Sequence[Outcome]) -> GroupFailedError:
     failed = [rank for rank, outcome in enumerate(outcomes) if outcome.failed]
     rank = min(failed, key=lambda rank: (_is_echo(outcomes[rank]), outcomes[rank].ended))
     member, cause = members[rank], outcomes[rank].error
-    account = _account(outcomes[rank])
+    account = outcomes[rank].account
     if cause is None:
         try:
             await transfer.unpack(outcomes[rank])
         except Exception as error:
             cause = error.error if isinstance(error, internals.TaskFailed) else error  # type: ignore[assignment]
-        account = str(cause) if isinstance(cause, CommandFailedError) else account
     message = f"Rank {rank} of {len(members)} ({member.role.name}, on {member.address}) failed first:\n"
     message += account[-5000:].rstrip()
     # The rank that hangs and those that wait for it run out of time together, so show where each was.
     others = [other for other in failed if other != rank and isinstance(outcomes[other].error, TaskTimeoutError)]
-    message += "".join(f"\nRank {other}: {_account(outcomes[other])[:1000]}" for other in others[:3])
+    message += "".join(f"\nRank {other}: {outcomes[other].account[:1000]}" for other in others[:3])
     failure = GroupFailedError(message, rank)
     failure.__cause__ = cause
     return failure

@@ -1,13 +1,22 @@
-"""Telling clients, once, why their tasks wait for anything but their turn."""
+"""Telling clients, once, that their tasks wait for anything but their turn, or leave their GPUs unused."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from distributed import Scheduler
+
 from gpulease._core.book import Demand
+from gpulease._core.errors import GPULeaseWarning
 from gpulease._core.ledger import Ledger
+from gpulease._core.text import plain
 from gpulease._core.units import plural
+from gpulease._insight.advice import UNOPENED_REMEDY
+from gpulease._plugins import internals
+from gpulease._plugins.jobs import Job
+
+_MOST_REMEMBERED = 10_000
 
 
 @dataclass
@@ -18,8 +27,10 @@ class _Audience:
 
 
 class Notices:
-    def __init__(self, ledger: Ledger, after_ms: int, refusals: Iterable[str]) -> None:
+    def __init__(self, scheduler: Scheduler, ledger: Ledger, after_ms: int, refusals: Iterable[str]) -> None:
         self._ledger, self._after_ms, self._refusals = ledger, after_ms, refusals
+        self._scheduler = scheduler
+        self._told_unopened: set[str] = set()
         self._audiences: dict[Demand, _Audience] = {}
 
     def waiting(self, demand: Demand, client: str) -> None:
@@ -27,8 +38,17 @@ class Notices:
         if client not in audience.told:
             audience.untold.add(client)
 
-    def due(self, now: int) -> Iterator[tuple[str, str]]:
-        """Each client with what it should hear now."""
+    def unopened(self, job: Job, what: str) -> None:
+        if (told := f"{job.client} {job.sort}") not in self._told_unopened:
+            if len(self._told_unopened) > _MOST_REMEMBERED:
+                self._told_unopened.clear()
+            self._told_unopened.add(told)
+            self._warn(job.client, f"The task {job.name} {what}. {UNOPENED_REMEDY}")
+
+    def _warn(self, client: str, message: str) -> None:
+        internals.warn_client(self._scheduler, client, plain(message), GPULeaseWarning)
+
+    def tell_the_blocked(self, now: int) -> None:
         for demand, audience in list(self._audiences.items()):
             shape = self._ledger.queue.shapes.get(demand)
             if not shape or not shape.queue:
@@ -44,9 +64,6 @@ class Notices:
                     [self._ledger.explain(first, now).describe(), *([] if shape.possible else self._refusals)]
                 )
                 for client in audience.untold:
-                    yield (
-                        client,
-                        f"{who} is waiting. It asks for {demand.describe()}, but:\n{reasons}",
-                    )
+                    self._warn(client, f"{who} is waiting. It asks for {demand.describe()}, but:\n{reasons}")
                 audience.told |= audience.untold
                 audience.untold.clear()

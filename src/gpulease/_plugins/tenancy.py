@@ -17,6 +17,7 @@ from distributed import Worker
 from gpulease._core.lease import Lease
 from gpulease._core.request import WHOLE, Request
 from gpulease._core.settings import Settings
+from gpulease._core.text import plain
 from gpulease._devices.inventory import Inventory
 from gpulease._files.courier import Courier, Errand
 from gpulease._plugins import internals, messages, relay, transfer
@@ -24,6 +25,7 @@ from gpulease._runner.attempt import Attempt, Outcome, Stop
 from gpulease._runner.supervisor import Supervisor
 
 _EXCLUSIVE_POLL = 0.02
+_DETAIL_LENGTH = 2000
 
 
 @dataclass
@@ -96,15 +98,16 @@ class Tenancy:
                     if not held.fetching.cancelled():
                         held.fetching.result()
                 outcome = await self._attempt(held.attempt, packed)
+                ago = time.monotonic() - held.attempt.ended
+                outcome = outcome._replace(ended=time.time() - ago + self._worker.scheduler_delay)
             finally:
                 self._end(held, outcome)  # The GPUs need not wait for files to travel.
-            ended = time.time() - (time.monotonic() - held.attempt.ended)
             await asyncio.sleep(0)  # Let the lane's next task start first.
             if errand:
                 await errand.finish_log()
                 if outcome.reply and not outcome.failed:
                     await errand.deliver_outputs()
-            return outcome._replace(ended=ended + self._worker.scheduler_delay)
+            return outcome
         finally:
             if errand:
                 await errand.clean_up()
@@ -123,8 +126,10 @@ class Tenancy:
             "op": messages.ENDED,
             "lease": lease,
             "usage": tuple(outcome.usage) if outcome.usage else None,
-            "grow": outcome.out_of_memory and held.may_grow,
-            "fresh": outcome.needs_fresh,
+            "end": outcome.ended,
+            "result": "failed" if outcome.failed else "succeeded" if outcome.reply else "stopped",
+            "detail": plain(outcome.account[-_DETAIL_LENGTH:]),
+            "again": "larger" if outcome.out_of_memory and held.may_grow else "fresh" * outcome.needs_fresh,
         }
         internals.send_to_scheduler(self._worker, message)
         if lease in self.exclusive:

@@ -46,6 +46,7 @@ class Attempt:
     ended: float = 0
     peak_memory: int = 0
     peak_gpu_memory: int | None = None
+    unopened_looks: int = 0  # How often the driver certainly showed none of its processes; -1 after any doubt
     cpu_time: float = 0  # As last sampled, for a task that does not live to report it
     turn: asyncio.Event = field(default_factory=asyncio.Event)
     gpus: frozenset[str] = field(init=False)
@@ -75,8 +76,13 @@ class Outcome(NamedTuple):
     ended: float = 0  # On the scheduler's clock
 
     @property
+    def account(self) -> str:
+        """What went wrong, as text."""
+        return str(self.error) if self.error else self.reply.failure if self.reply else ""
+
+    @property
     def failed(self) -> bool:
-        return bool(self.error or (self.reply and self.reply.failure))
+        return bool(self.account)
 
 
 def error_for(attempt: Attempt, runner: Runner, stop: Stop | None) -> GPULeaseError:

@@ -20,6 +20,8 @@ from gpulease._runner.sampling import Sample, take_sample
 
 logger = logging.getLogger("gpulease")
 
+UNOPENED_AFTER = 60  # Seconds
+_LOOKS_TO_BE_SURE = 3
 _DRIVER_PATIENCE = 10  # Seconds. A driver that hangs must not hang us.
 _UTILISATION_LAG = 2  # The driver averages over up to a second
 
@@ -140,10 +142,21 @@ class Monitor:
         attempt.cpu_time = tree.cpu_time
         if tree.memory > attempt.request.memory > 0:
             self._stop(attempt, Stop.RAM)
+        unopened = bool(attempt.gpus)
         for uuid in attempt.gpus:
-            processes = sample.readings.get(uuid, Reading()).processes or {}
-            sizes = [size for pid, size in processes.items() if pid in tree.pids and size is not None]
-            if sizes:
-                attempt.peak_gpu_memory = max(attempt.peak_gpu_memory or 0, sum(sizes))
-                if sum(sizes) > (attempt.lease.gpu_memory or 0) > 0:
+            processes = sample.readings.get(uuid, Reading()).processes
+            unopened &= (
+                processes is not None and sample.unknown.isdisjoint(processes) and tree.pids.isdisjoint(processes)
+            )
+            if size := sum(size or 0 for pid, size in (processes or {}).items() if pid in tree.pids):
+                attempt.peak_gpu_memory = max(attempt.peak_gpu_memory or 0, size)
+                if size > (attempt.lease.gpu_memory or 0) > 0:
                     self._stop(attempt, Stop.GPU_MEMORY)
+        if not attempt.peak_gpu_memory and attempt.unopened_looks >= 0:
+            attempt.unopened_looks = attempt.unopened_looks + 1 if unopened else -1
+            attempt.peak_gpu_memory = 0 if attempt.unopened_looks >= _LOOKS_TO_BE_SURE else None
+
+    def unopened(self) -> list[int]:
+        """The leases of tasks that have run for long without opening their GPUs."""
+        long_ago = time.monotonic() - UNOPENED_AFTER
+        return [each.lease.id for each in self._running if each.peak_gpu_memory == 0 and each.started < long_ago]

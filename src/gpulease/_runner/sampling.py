@@ -22,6 +22,7 @@ class Sample(NamedTuple):
     readings: dict[str, Reading]
     trees: dict[int, Tree]  # By keeper
     strangers: frozenset[int]  # Processes on the GPUs that are certainly not ours
+    unknown: frozenset[int] = frozenset()  # Those that may be
 
 
 def take_sample(probes: Sequence[Probe], memory_limits: Mapping[int, int]) -> Sample:
@@ -42,8 +43,9 @@ def take_sample(probes: Sequence[Probe], memory_limits: Mapping[int, int]) -> Sa
             members += children[member.pid]
         trees[keeper] = _measure(members, limit)
     # In a container the driver may give the host's ids, which mean nothing here.
-    strangers = frozenset(filter(psutil.pid_exists, listed - {process.pid for process in ours}))
-    return Sample(readings, trees, strangers)
+    others = frozenset(listed - {process.pid for process in ours})
+    strangers = frozenset(filter(psutil.pid_exists, others))
+    return Sample(readings, trees, strangers, others - strangers)
 
 
 def _measure(members: list[psutil.Process], limit: int) -> Tree:

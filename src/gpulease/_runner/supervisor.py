@@ -238,6 +238,8 @@ class Supervisor:
             if follower := attempt.follower:
                 runner.unpost()
                 follower.posted_to = None
+            if not reply:
+                self.pool.retire(runner, keeper.STOP)
             reusable = bool(reply and not (attempt.stop or reply.spoiled or attempt.needs_new_process))
             self.pool.give_back(runner, reusable=reusable)
         attempt.runner = attempt.follower = None

@@ -29,9 +29,12 @@ class GPUAdaptive(Adaptive):
         target = await super().safe_target()
         return min(target, len(self.plan)) if self.cluster.watch.holds_back() else target
 
+    def _is_idle(self, ws: Any) -> bool:
+        return not ws.processing and not self.cluster.broker.is_busy(ws.address)
+
     async def workers_to_close(self, target: int) -> list[str]:
         workers = [ws for ws in self.cluster.scheduler.workers.values() if ws.name in self.plan]
-        idle = sorted((ws for ws in workers if not ws.processing), key=lambda ws: ws.nbytes)
+        idle = sorted(filter(self._is_idle, workers), key=lambda ws: ws.nbytes)
         closing = idle[: max(0, len(workers) - target)]
         if len(closing) == len(self.cluster.scheduler.workers) and closing and closing[-1].has_what:
             closing.pop()  # Its results would have nowhere to go.
@@ -39,7 +42,7 @@ class GPUAdaptive(Adaptive):
 
     async def scale_down(self, workers: Any) -> None:
         scheduler, names = self.cluster.scheduler, set(workers)
-        if idle := [ws.address for ws in scheduler.workers.values() if ws.name in names and not ws.processing]:
+        if idle := [ws.address for ws in scheduler.workers.values() if ws.name in names and self._is_idle(ws)]:
             self.cluster.watch.retiring |= names
             await scheduler.retire_workers(idle, remove=True, close_workers=True)
         # Dask keeps a worker whose results it could not move. Its job must stay too.

@@ -103,7 +103,8 @@ def _run(call: wire.Call, arguments: list[wire.Buffer], trace_fd: int) -> tuple[
     except (SystemExit, KeyboardInterrupt):
         raise
     except BaseException as error:
-        failure = "".join(traceback.format_exception(error))
+        _drop_our_frames(error)
+        failure = str(error) if isinstance(error, CommandFailedError) else "".join(traceback.format_exception(error))
         output = (error.stdout, error.stderr) if isinstance(error, CommandFailedError) else ()
         evidence = "\n".join([failure, *(text[-shell.TAIL_BYTES :] for text in output)])
         buffers, plain = _pack_error(error, failure), False
@@ -157,11 +158,14 @@ def _pack_result(result: object) -> tuple[list[wire.Buffer], bool]:
         ) from error
 
 
+def _drop_our_frames(error: BaseException) -> None:
+    while (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename == __file__:
+        error.__traceback__ = frame.tb_next
+
+
 def _pack_error(error: BaseException, text: str) -> list[wire.Buffer]:
     from tblib import pickling_support
 
-    while (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename == __file__:
-        error.__traceback__ = frame.tb_next
     for _ in range(2):
         try:
             pickling_support.install(error)

@@ -1,0 +1,53 @@
+"""A report from a run's folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from gpulease._batch.folder import JOURNAL
+from gpulease._batch.journal import read_journal
+from gpulease._core.errors import InputError
+from gpulease._core.text import without_colour
+from gpulease._insight import page
+from gpulease._insight.tries import Try
+from gpulease._runner.shell import last_lines, read_tail
+
+_MOST_FAILURES = 200
+
+
+def report_data(folder: Path) -> dict[str, Any]:
+    records, _ = read_journal(folder / JOURNAL)
+    if not records:
+        raise InputError(f"{folder} holds no run. Give the folder that `gpulease run` named.")
+    gpus: dict[str, dict[str, Any]] = {}
+    lanes: dict[tuple[str, int, str], str] = {}
+    renamed: dict[str, str] = {}
+    tries, endings, title = [], {}, ""
+    for record in records:
+        match record.get("event"):
+            case "started":
+                title = f"gpulease run {record['file']}"
+            case "gpu":
+                # Simulated GPUs get new UUIDs in each resumed run, and should still keep their lanes.
+                gpu = record["gpu"]
+                place = gpu["host"], gpu["index"], "" if gpu["simulated"] else gpu["uuid"]
+                renamed[gpu["uuid"]] = lanes.setdefault(place, gpu["uuid"])
+                gpus.setdefault(renamed[gpu["uuid"]], gpu)
+            case "tried":
+                fields: dict[str, Any] = {name: value for name, value in record.items() if name in Try._fields}
+                fields["gpus"] = [renamed.get(uuid, uuid) for uuid in record["gpus"]]
+                tries.append(Try(**fields))
+            case "succeeded" | "failed":
+                endings[record["command"], record["repeat"]] = record
+    failed = [record for record in endings.values() if record["event"] == "failed"]
+    failures = [
+        [
+            f"Line {record['line']}: {record['command'][:1000]}",
+            f"It {record['reason']}\n{without_colour(last_lines(read_tail(str(folder / record['log']))))}",
+        ]
+        for record in failed[:_MOST_FAILURES]
+    ]
+    counts = {"succeeded": len(endings) - len(failed), "failed": len(failed)}
+    ordered = sorted(gpus.values(), key=lambda gpu: (gpu["host"], gpu["index"]))
+    return page.page_data(title, ordered, tries, failures=failures, counts=counts)

@@ -1,0 +1,155 @@
+"""`gpulease status`, `explain`, `drain` and `undrain`."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+from distributed import rpc
+from rich.console import Group
+from rich.live import Live
+from rich.text import Text
+
+from gpulease._batch.folder import CLUSTER_FILE, DEFAULT_PARENT, JOURNAL
+from gpulease._batch.journal import read_journal
+from gpulease._cli.output import out, print_json, say, table
+from gpulease._clusters.cluster_file import ClusterFile
+from gpulease._clusters.queries import as_lists
+from gpulease._core.errors import ClusterError, InputError
+from gpulease._core.request import parse_gpu_list
+from gpulease._core.units import plural
+from gpulease._insight.tables import headline, tables
+
+_WATCH_INTERVAL = 1
+
+
+class Target:
+    """A running cluster: the one of a cluster file, of a run's folder, or of the only run here."""
+
+    def __init__(self, cluster_file: Path | None, run_dir: Path | None) -> None:
+        if cluster_file and run_dir:
+            raise InputError("Give a cluster file or a run's folder, not both.")
+        if not cluster_file and not run_dir:
+            live = [
+                path.parent for path in DEFAULT_PARENT.glob(f"*/{CLUSTER_FILE}") if not ClusterFile.read(path).problem()
+            ]
+            if len(live) != 1:
+                found = (
+                    f"Several runs are going on ({', '.join(map(str, live))})"
+                    if live
+                    else f"No run is going on in {DEFAULT_PARENT}"
+                )
+                raise InputError(f"{found}. Give --run-dir DIR, or --cluster-file FILE.")
+            run_dir = live[0]
+        self.run_dir = run_dir
+        self._path = cluster_file or (run_dir or Path()) / CLUSTER_FILE
+
+    def ask(self, question: str, **arguments: Any) -> Any:
+        async def call() -> Any:
+            async with rpc(found.address, connection_args=found.security().get_connection_args("client")) as scheduler:
+                return await getattr(scheduler, f"gpulease_{question}")(**arguments)
+
+        over = f"No run is going on in {self.run_dir}. For one that has ended, use: gpulease report {self.run_dir}"
+        if self.run_dir and not self._path.exists():
+            raise ClusterError(over)
+        found = ClusterFile.read(self._path)
+        try:
+            if not (problem := found.problem()):
+                return as_lists(asyncio.run(call()))
+        except OSError:
+            problem = "the scheduler has gone away"
+        raise ClusterError(over if self.run_dir else f"Cannot use {self._path}: {problem}.")
+
+
+def show_status(target: Target, *, watch: bool, as_json: bool) -> None:
+    def screen(status: dict[str, Any]) -> Group:
+        spaced = (part for each in tables(status) for part in ("", table(*each)))
+        return Group(Text(headline(status), "bold"), *spaced, "", Text(f"Dashboard: {status['dashboard']}"))
+
+    live = Live(console=out, auto_refresh=False) if watch and out.is_interactive and not as_json else None
+    try:
+        for round_number in itertools.count() if watch else [0]:
+            time.sleep(_WATCH_INTERVAL * bool(round_number))
+            try:
+                status = target.ask("status")
+            except ClusterError:
+                if not round_number:
+                    raise
+                return  # What we were watching has ended.
+            if as_json:
+                print_json(status, one_line=watch)
+            elif live:
+                live.start()
+                live.update(screen(status), refresh=True)
+            else:
+                out.print(screen(status), *[""] * watch, soft_wrap=False)
+    finally:
+        if live:
+            live.stop()
+
+
+def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
+    is_line = key.isascii() and key.isdigit()
+    try:
+        answer = target.ask("explain", name=f"line-{int(key)}-" if is_line else key)
+    except ClusterError:
+        if not (is_line and target.run_dir and _recorded(target.run_dir, int(key))):
+            raise
+        answer = {"count": 0}
+    if not answer["count"] and is_line and target.run_dir:
+        answer = _recorded(target.run_dir, int(key)) or answer
+    if answer["count"] > 1:
+        raise InputError(
+            f"{plural(answer['count'], 'task')} match {key!r}, such as {', '.join(answer['matches'])}. Give more."
+        )
+    if not answer["count"]:
+        why = (
+            "It holds no command, or its turn to be submitted has not come" if is_line else "It may have been released"
+        )
+        raise InputError(f"The cluster knows no {'line' if is_line else 'task'} {key}. {why}.")
+    if as_json:
+        print_json(answer)
+        return
+    say(answer["verdict"], "bold")
+    say(f"Task: {answer['name']}")
+    if answer["asks_for"]:
+        say(f"It asks for: {answer['asks_for']}")
+    for host, details in answer["hosts"].items():
+        say(f"{host} offers: {'; '.join(details['offers'])}")
+        for obstacle in details["obstacles"]:
+            say(f"  {obstacle}")
+
+
+def _recorded(run_dir: Path, line: int) -> dict[str, Any] | None:
+    for record in reversed(read_journal(run_dir / JOURNAL)[0]):
+        if record.get("line") == line:
+            verdict = f"It {record.get('reason', 'succeeded').rstrip('.')}. Log: {run_dir / record['log']}"
+            return {
+                "count": 1,
+                "key": str(line),
+                "name": record["command"],
+                "verdict": verdict,
+                "asks_for": None,
+                "hosts": {},
+            }
+    return None
+
+
+def set_drained(target: Target, gpu: str, host: str | None, *, drained: bool) -> None:
+    if ":" in gpu:
+        host, _, gpu = gpu.rpartition(":")
+    for name in parse_gpu_list(gpu, "GPU"):
+        matches = target.ask("drain", name=name, host=host, drained=drained)["gpus"]
+        places = [f"{match['host']}:{match['index']}" for match in matches]
+        if len(matches) != 1:
+            raise InputError(
+                f"GPU {name} could be {' or '.join(places[:8])}. Write it so, or give its UUID."
+                if matches
+                else f"The cluster has no GPU {name}{f' on {host}' if host else ''}. `gpulease status` lists them."
+            )
+        health = matches[0]["health"]
+        meaning = {"ok": "in service", "draining": "draining: its tasks finish, and it gets no more"}
+        say(f"GPU {places[0]} is {meaning.get(health, health)}.")

@@ -1,0 +1,44 @@
+"""Advice from what the driver measured. Where it gave no figures, there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gpulease._core.units import format_size, plural
+from gpulease._insight.tries import Try
+
+_GB = 10**9
+_MOST_ADVICE = 10
+UNOPENED_REMEDY = "The framework may have fallen back to the CPU: `gpulease doctor` says why."
+
+
+def advise(tries: Iterable[Try]) -> list[str]:
+    sorts: dict[str, list[Try]] = {}
+    for each in tries:
+        if each.result == "succeeded" and each.gpus and each.peak_gpu_memory is not None:
+            sorts.setdefault(each.sort, []).append(each)
+    advice = []
+    for sort, measured in sorted(sorts.items(), key=lambda item: -len(item[1])):
+        if unopened := [each for each in measured if not each.peak_gpu_memory]:
+            their = "its" if len(unopened) == 1 else "their"
+            who = f"{plural(len(unopened), 'task')} never opened {their} GPU, such as: {unopened[0].name}."
+            advice.append(f"{who} {UNOPENED_REMEDY}")
+        if sharing := _sharing([each for each in measured if each.peak_gpu_memory], sort):
+            advice.append(sharing)
+    return advice[:_MOST_ADVICE]
+
+
+def _sharing(tries: list[Try], sort: str) -> str:
+    if not tries or any(len(each.gpus) > 1 or not each.leased_memory for each in tries):
+        return ""
+    peak = max(each.peak_gpu_memory or 0 for each in tries)
+    leased = min(each.leased_memory or 0 for each in tries)
+    card = min(round((each.leased_memory or 0) / each.fraction) for each in tries)
+    share = -(-peak * 11 // (10 * _GB))  # Whole gigabytes, with a tenth to spare
+    if 2 * share * _GB > leased:
+        return ""
+    option = f"--gpu-memory {share}GB" if sort.startswith("command") else f'gpu_memory="{share}GB"'
+    return (
+        f"{plural(len(tries), 'task')} ({sort}) peaked at {format_size(peak)} of {format_size(leased)}: "
+        f"with {option}, {card // (share * _GB)} would fit on each GPU."
+    )
