@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import work
 from conftest import ROOT
 from standin import GB
 
@@ -135,3 +136,23 @@ def test_the_pipeline_example(script):
     expected = [f"item {n}: 300" for n in range(6)]
     expected[2] = "item 2: The task infer was killed at its timeout of 3 s."
     assert lines.splitlines() == expected
+
+
+def test_fresh_tasks_that_import_torch_are_forked_with_it_loaded(shared):
+    def draw(_):
+        preloaded = "torch" in sys.modules
+        import torch
+
+        return preloaded, os.getpid(), float(torch.rand(1)), np.random.rand(), work.open_gpus()
+
+    def configure_first(_):
+        preloaded = "torch" in sys.modules
+        os.environ["OMP_NUM_THREADS"] = "3"
+        __import__("torch")
+        return preloaded
+
+    assert not shared.submit(task(draw, fresh=True), -1).result()[0]
+    preloaded, *own, gpus = zip(*shared.gather(shared.map(task(draw, fresh=True), range(12))), strict=True)
+    assert all(preloaded) and all(len(set(values)) == 12 for values in own)
+    assert {tuple(each) for each in gpus} == {(0,), (1,), (2,), (3,)}
+    assert not any(shared.submit(task(configure_first, fresh=True), n).result() for n in range(2))

@@ -60,7 +60,7 @@ class ClusterFile:
             try:
                 with open(fd, "w") as file:
                     json.dump({"format": FORMAT, "version": VERSION, **asdict(self)}, file, indent=2)
-                os.replace(draft, path)
+                os.replace(draft, path.absolute())
             finally:
                 Path(draft).unlink(missing_ok=True)
         except OSError as error:

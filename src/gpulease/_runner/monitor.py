@@ -117,6 +117,7 @@ class Monitor:
                 or (not unusable.isdisjoint(runner.gpus) and runner.may_hold_gpu_memory())
             )
         )
+        self._pool.templates.close_unused(now - self._settings.idle_timeout)
         for uuid in self.conditions:
             if not self._locks.is_ours(uuid) and not self._pool.holders_of(uuid):
                 self._locks.unmark(uuid)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from gpulease._core.settings import Settings
 from gpulease._runner.inside import keeper
-from gpulease._runner.process import Runner, Template
+from gpulease._runner.process import Runner
+from gpulease._runner.templates import Template, Templates
 
 _SPARE_IDLE_RUNNERS = 16  # On top of two for each GPU
 
@@ -25,24 +26,26 @@ class Use(NamedTuple):
 
 class Pool:
     def __init__(self, environ: Mapping[str, str], settings: Settings, lock_fd: int, gpu_count: int) -> None:
-        self._environ, self._settings, self._lock_fd = environ, settings, lock_fd
+        self._settings = settings
         self._most_idle = _SPARE_IDLE_RUNNERS + 2 * gpu_count
-        self._template = Template(environ, lock_fd)
+        self.templates = Templates(environ, lock_fd)
         self._outdated: set[Runner] = set()
         self.busy: dict[Runner, Use] = {}
         self.idle: dict[Runner, Use] = {}  # Oldest first
         self.leaving: dict[Runner, float] = {}  # With the time by which each must be gone
 
-    def take(self, env: dict[str, str], label: bytes, gpus: frozenset[str], use: Use, *, fresh: bool) -> Runner:
+    def take(
+        self, env: dict[str, str], label: bytes, gpus: frozenset[str], use: Use, fresh_from: Template | None
+    ) -> Runner:
         """A runner for the task. Those in its way begin to leave: wait for `leaving_from` before using it."""
         launch = keeper.Launch(env, list(sys.path), self._settings.grace, label)
-        alike = [] if fresh else [r for r in reversed(self.idle) if r.gpus == gpus and r.launch == launch]
+        alike = [] if fresh_from else [r for r in reversed(self.idle) if r.gpus == gpus and r.launch == launch]
         runner = next((r for r in alike if self.idle[r].kind == use.kind), None)
         runner = runner or next((r for r in alike if not gpus or not r.may_hold_gpu_memory()), None)
         if runner:
             del self.idle[runner]
         else:
-            runner = self._start(launch, gpus)
+            runner = self._start(fresh_from or self.templates.plain(), launch, gpus)
         self.busy[runner] = use
         for uuid in gpus:
             self._make_room(uuid)
@@ -105,15 +108,10 @@ class Pool:
         for runner in list(self.busy):
             self.retire(runner, keeper.STOP)
         self.retire_idle(lambda *_: True)
-        self._template.close()
-        if await self.wait_until_gone(list(self.leaving)):
-            await asyncio.to_thread(self._template.process.wait)
+        await self.templates.close(wait=await self.wait_until_gone(list(self.leaving)))
 
-    def _start(self, launch: keeper.Launch, gpus: frozenset[str]) -> Runner:
-        if self._template.process.poll() is not None:
-            self._template.close()
-            self._template = Template(self._environ, self._lock_fd)
-        runner = Runner(self._template, launch, gpus)
+    def _start(self, template: Template, launch: keeper.Launch, gpus: frozenset[str]) -> Runner:
+        runner = Runner(template, launch, gpus)
         runner.gone.add_done_callback(lambda _: self._forget(runner))
         return runner
 

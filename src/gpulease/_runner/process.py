@@ -6,41 +6,16 @@ import asyncio
 import os
 import pickle
 import socket
-import subprocess
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from gpulease._runner import wire
 from gpulease._runner.inside import keeper
+from gpulease._runner.templates import Template
 
-_PACKAGE_PARENT = str(Path(__file__).parents[2])
-_START_TEMPLATE = (
-    f"import sys; sys.path.append({_PACKAGE_PARENT!r})\nfrom gpulease._runner.inside.template import main; main()"
-)
 _DRIVER_LIBRARIES = (b"/libcuda.so", b"/libamdhip64.so", b"/libhsa-runtime64.so")
 _SOCKET_BUFFER = 4 << 20
-
-
-class Template:
-    def __init__(self, environ: Mapping[str, str], lock_fd: int) -> None:
-        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START_TEMPLATE, str(theirs.fileno()), str(lock_fd)],
-                env=environ,
-                stdin=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), lock_fd),
-                start_new_session=True,  # Ctrl-C is for the user's program to act on.
-            )
-
-    def fork(self, launch: keeper.Launch, fds: Sequence[int]) -> None:
-        socket.send_fds(self._requests, [pickle.dumps(launch)], fds)
-
-    def close(self) -> None:
-        """It exits once its keepers have."""
-        self._requests.close()
 
 
 class Runner:

@@ -22,9 +22,11 @@ from gpulease._runner.labels import rank_label
 from gpulease._runner.monitor import Monitor
 from gpulease._runner.pool import Pool, Use
 from gpulease._runner.process import Runner
+from gpulease._runner.templates import Template
 
 _LANE_PATIENCE = 0.25  # A task sent ahead goes back if the one before it turns out to be this long
 _LOCK_POLL = 0.01
+_TEMPLATE_POLL = 0.2
 _ORDERS = {
     Stop.ELSEWHERE: keeper.STOP,
     Stop.TIMEOUT: keeper.STOP_WITH_STACK,
@@ -147,6 +149,7 @@ class Supervisor:
         runner.gone.add_done_callback(lambda _: timer.cancel())
 
     async def _runner_for(self, attempt: Attempt) -> Runner | None:
+        template = await self._template_for(attempt) if attempt.needs_new_process else None
         if not await self._claim(attempt):
             return None
         lease, request = attempt.lease, attempt.request
@@ -156,12 +159,20 @@ class Supervisor:
         env |= attempt.env
         label = rank_label(lease.group.rank) if lease.group else b""
         use = Use(attempt.kind, lease.fraction, time.monotonic())
-        runner = self.pool.take(env, label, attempt.gpus, use, fresh=attempt.needs_new_process)
+        runner = self.pool.take(env, label, attempt.gpus, use, template)
         in_the_way = self.pool.leaving_from(attempt.gpus)
         if in_the_way and (not await self.pool.wait_until_gone(in_the_way) or attempt.stop or runner.ending):
             self.pool.give_back(runner, reusable=False)
             return None
         return runner
+
+    async def _template_for(self, attempt: Attempt) -> Template:
+        template = self.pool.templates.with_torch(attempt.kind, thread_limits(attempt.request.cpus))
+        while template and not template.usable.done() and not attempt.stop:
+            await asyncio.wait([template.usable], timeout=_TEMPLATE_POLL)
+        if template and template.usable.done() and template.usable.result() and template.process.poll() is None:
+            return template
+        return self.pool.templates.plain()
 
     async def _claim(self, attempt: Attempt) -> bool:
         """Lock the GPUs against the host's other workers, and wait for those workers' processes to leave."""
@@ -221,6 +232,9 @@ class Supervisor:
         cpu_time = reply.cpu_time if reply else max(0, attempt.cpu_time - runner.cpu_time)
         runner.cpu_time += cpu_time
         runner.tasks_run += 1
+        # ROCm's PyTorch may read its mask on import, and ranks have variables of their own.
+        if reply and reply.imports_torch and not attempt.env and "amd" not in self._inventory.vendors:
+            self.pool.templates.note_torch(attempt.kind)
         peak = max(attempt.peak_memory, reply.peak_memory if reply else 0)
         usage = Usage(reply.wall_time if reply else ended - attempt.started, cpu_time, peak, attempt.peak_gpu_memory)
         if stop is Stop.ELSEWHERE or ((stop or not reply or reply.failure) and await self._gpu_failed(attempt)):

@@ -38,6 +38,7 @@ class Reply(NamedTuple):
     cpu_time: float
     peak_memory: int
     continues: bool = False  # It has taken the next call from its mailbox
+    imports_torch: bool = False  # This first task of a process could have used a template with PyTorch
 
 
 def encode(head: object, buffers: Sequence[Buffer]) -> list[Buffer]:

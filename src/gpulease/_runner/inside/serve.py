@@ -14,7 +14,7 @@ import threading
 import time
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -24,7 +24,7 @@ import psutil
 from gpulease._core.errors import CommandFailedError, TransferError
 from gpulease._runner import failures, pickling, shell, wire
 from gpulease._runner.current import LEASE_VARIABLE
-from gpulease._runner.inside import multiprocess, tree
+from gpulease._runner.inside import multiprocess, preload, tree
 from gpulease._runner.site import gpulease_caps
 
 STACK_SIGNAL = signal.SIGRTMAX - 3
@@ -68,11 +68,13 @@ def _prepare(env: dict[str, str], path: list[str], trace_fd: int) -> None:
     faulthandler.register(STACK_SIGNAL, trace_fd)
     multiprocess.pickle_script_by_value()
     gpulease_caps.install()
+    preload.reseed()
 
 
 def _serve(channel: socket.socket, mailbox: socket.socket, trace_fd: int) -> None:
     pid, home = os.getpid(), os.getcwd()
     peak_reset, following = None, None
+    settings: Mapping[str, str] | None = preload.import_settings()
     with suppress(OSError):
         peak_reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
     with suppress(EOFError, ConnectionError):
@@ -83,8 +85,9 @@ def _serve(channel: socket.socket, mailbox: socket.socket, trace_fd: int) -> Non
             reply, buffers = _run(call, arguments, trace_fd)
             if os.getpid() != pid:
                 os._exit(0)  # The task forked, and this copy returned too.
+            imports_torch, settings = settings is not None and preload.would_help(settings), None
             following = None if reply.failure or reply.spoiled else wire.take_from(mailbox)
-            wire.send(channel, reply._replace(continues=bool(following)), buffers)
+            wire.send(channel, reply._replace(continues=bool(following), imports_torch=imports_torch), buffers)
             del buffers
             with suppress(OSError):
                 os.chdir(home)

@@ -17,10 +17,11 @@ import socket
 import sys
 import traceback
 from collections.abc import Collection
+from contextlib import suppress
 
 import psutil
 
-from gpulease._runner.inside import keeper, tree
+from gpulease._runner.inside import keeper, preload, tree
 
 _MOST_REQUEST_BYTES = 1 << 17
 
@@ -28,6 +29,10 @@ _MOST_REQUEST_BYTES = 1 << 17
 def main() -> None:
     requests = socket.socket(fileno=int(sys.argv[1]))
     lock_fd = int(sys.argv[2])
+    if sys.argv[3:] and not preload.preload(sys.argv[3:]):
+        return
+    with suppress(OSError):
+        requests.send(b"ready")
     tree.adopt_orphans()
     # Only the worker's end decides when we go: until then we are needed to clear up.
     for number in keeper.IGNORED_SIGNALS:
@@ -49,7 +54,10 @@ def main() -> None:
             while abandoned:
                 os.close(abandoned.pop())
         if requests.fileno() in ready:
-            request, fds, _, _ = socket.recv_fds(requests, _MOST_REQUEST_BYTES, 4)
+            try:
+                request, fds, _, _ = socket.recv_fds(requests, _MOST_REQUEST_BYTES, 4)
+            except ConnectionResetError:  # The worker went without reading our greeting.
+                request, fds = b"", []
             if not request:
                 sources.remove(requests.fileno())
             elif forked := _fork_keeper(request, fds, [requests.fileno(), *controls.values(), *abandoned], lock_fd):

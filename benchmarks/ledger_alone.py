@@ -1,0 +1,39 @@
+"""The ledger with no Dask: hosts of 8 GPUs, and a queue of tasks of 100 shapes."""
+
+import gc
+import heapq
+import random
+import time
+
+from gpulease._core.book import Demand, Ticket
+from gpulease._core.gpu import GPU, Offer
+from gpulease._core.ledger import Ledger
+from gpulease._core.request import parse_request
+
+DECISIONS = 30_000
+
+
+def microseconds(hosts, tasks):
+    """For each lease granted while the cluster is full and the whole queue waits, its end included."""
+    rng, ledger = random.Random(0), Ledger()
+    for host in map(str, range(hosts)):
+        gpus = tuple(GPU(n, f"GPU-{host}-{n}", "A100", 80 * 10**9, host) for n in range(8))
+        ledger.add_worker(Offer(host, host, gpus, cpus=128, memory=10**12))
+    requests = [{"gpus": n} for n in (1, 1, 1, 2, 4)] + [{"gpu_memory": f"{n}GB"} for n in (10, 20, 40)]
+    requests += [{"gpus": 0.5}, {"gpus": 8}]
+    shapes = [Demand(parse_request(each | {"memory": f"{n + 1}GB"})) for n, each in enumerate(requests * 10)]
+    for key in range(tasks):
+        ledger.submit(Ticket((0, key), key), rng.choice(shapes))
+    gc.freeze()
+    ends, now, granted, spent = [], 0, 0, 0
+    decisions = ledger.decide(now)
+    while granted < DECISIONS:
+        for grant in decisions:
+            heapq.heappush(ends, (now + rng.randrange(10_000, 100_000), grant.lease))
+        now, lease = heapq.heappop(ends)
+        start = time.perf_counter()
+        ledger.end(lease, now, 50_000)
+        decisions = ledger.decide(now)
+        spent += time.perf_counter() - start
+        granted += len(decisions)
+    return spent / granted * 10**6
