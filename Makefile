@@ -3,22 +3,30 @@ PYTHON ?= python3
 OLDEST_DASK := $(shell sed -n 's/.*"distributed>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 PIP := .venv/bin/python -m pip install --quiet
 PYTEST := .venv/bin/python -m pytest -q
+SANDBOX := $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo tests/slurm/sandbox)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-gpu test-oldest lint chaos benchmark
+.PHONY: demo test test-gpu test-slurm test-rest test-oldest lint chaos benchmark
 
 demo: .venv/has-demo
 	sh examples/demo.sh
 
 # The real-GPU tests need a process that has not loaded the stand-in driver.
 test: test-gpu
-	$(PYTEST) -n 3 --dist loadfile -m "not real_gpu"
+	$(MAKE) --no-print-directory --jobs 2 --output-sync test-slurm test-rest
+
+test-rest: .venv/has-test
+	$(PYTEST) -n 2 --dist loadfile -m "not real_gpu and not slurm"
+
+# Without root and Slurm, these are skipped.
+test-slurm: .venv/has-test
+	$(SANDBOX) $(PYTEST) -p no:cacheprovider tests/slurm
 
 test-gpu: .venv/has-test
 	$(PYTEST) -m real_gpu tests/real_gpu
 
 test-oldest: .venv/has-test .venv/dask-$(OLDEST_DASK)
-	PYTHONPATH=$(CURDIR)/.venv/dask-$(OLDEST_DASK) $(PYTEST) -n 3 --dist loadfile -m "not real_gpu and not any_dask"
+	PYTHONPATH=$(CURDIR)/.venv/dask-$(OLDEST_DASK) $(PYTEST) -n 3 --dist loadfile -m "not (real_gpu or slurm or any_dask)"
 
 lint: .venv/has-lint
 	.venv/bin/ruff check
@@ -29,7 +37,7 @@ lint: .venv/has-lint
 chaos: .venv/has-demo
 	.venv/bin/python tests/chaos.py --tasks 10000
 
-benchmark: .venv/has-demo
+benchmark: .venv/has-peers
 	.venv/bin/python benchmarks/run.py
 
 .venv/has-package: pyproject.toml

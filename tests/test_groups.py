@@ -202,6 +202,7 @@ def test_real_frameworks_over_two_hosts(lab, tmp_path):
     assert all(f"[rank {rank}] sees {mask!r}" in served for rank, mask in ((1, ""), (2, "0"), (3, "0"), (4, "1")))
 
 
+@pytest.mark.any_dask
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_group_that_loses_a_host(lab, gate, lost):
     run = lab.run("#gpulease --ranks 3", f"{work.COMMAND} 0 {gate.folder} $RANK")

@@ -64,6 +64,7 @@ def test_the_life_of_a_cluster(driver, cli, tmp_path):
     assert not path.exists()
 
 
+@pytest.mark.any_dask
 def test_a_killed_scheduler_leaves_no_task_running(driver, cli, gate):
     driver.add(1)
     scheduler = cli.serve("scheduler", *HERE, until="On each machine")

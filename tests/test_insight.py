@@ -48,6 +48,7 @@ def painted_lanes(page):
     return page.locator("canvas").evaluate_all(script)
 
 
+@pytest.mark.any_dask
 def test_looking_at_and_steering_a_run(driver, cli, gate, outsider, tmp_path):
     driver.add(4, memory=80 * GB).set(0, utilisation=73)
     other = outsider(3, 30)

@@ -106,6 +106,7 @@ def test_output_streams_to_disk(cli, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.any_dask
 def test_stopping_and_resuming_after_edits(cli, gate, tmp_path, scratch, number):
     hang = f"[ -e fixed ] || {{ echo old; (setsid sleep 600 &); echo $$ > {gate.folder}/at-hung; sleep 600; }}"
     first, failing = "echo a >> ran", "echo b >> ran; [ -e fixed ]"

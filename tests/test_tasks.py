@@ -75,6 +75,7 @@ def test_a_task_sent_ahead_does_not_wait_behind_one_that_turns_out_long(shared, 
     assert futures[100].result() is None
 
 
+@pytest.mark.any_dask
 def test_2000_tasks_of_1_to_3_gpus_never_share_one(driver, start):
     driver.add(8)
     client = start()

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import dask.config
 from distributed import Client
 
 from gpulease._clusters.connect import connect
@@ -43,6 +44,7 @@ def choose_pool(local: Mapping[str, Any], cluster_file: Path | None, slurm: Mapp
 def _local_pool(options: Mapping[str, Any]) -> Pool:
     @asynccontextmanager
     async def start() -> AsyncIterator[Client]:
+        dask.config.set({"distributed.worker.profile.enabled": False})  # It would profile only Dask itself.
         cluster = LocalCluster(**options, dashboard_address=None, asynchronous=True, silence_logs=logging.CRITICAL)
         async with cluster, Client(cluster, asynchronous=True) as client:
             yield client

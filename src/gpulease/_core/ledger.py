@@ -6,7 +6,7 @@ workers that gained room, and the shapes whose first task is new. Times are mill
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable
 from itertools import count, islice, product
 from typing import NamedTuple
 
@@ -27,12 +27,12 @@ from gpulease._core.prospect import Prospect
 from gpulease._core.queue import Queue
 from gpulease._core.reasons import Explanation, explain
 from gpulease._core.request import WHOLE
-from gpulease._core.reservations import count_pass, holds_against, reserve_for_groups, reserve_where_due
+from gpulease._core.reservations import Passing
 
 _MOST_CANDIDATES = 32  # Workers compared for one task
 _SHORT_MS = 200  # A task this short gets its successor sent ahead
-_ROUND_TRIP_MS = 25  # Shorter tasks get enough successors to bridge this...
-_LONGEST_LANE = 12  # ...up to this many
+_ROUND_TRIP_MS = 40  # Shorter tasks get enough successors to bridge this...
+_LONGEST_LANE = 24  # ...up to this many
 _MOST_KINDS = 10_000
 
 
@@ -85,6 +85,7 @@ class Ledger:
         self._hosts: dict[str, list[Node]] = {}
         self._roomy: dict[Node, None] = {}  # Workers with a GPU that is not fully booked
         self._changed: dict[Node, None] = {}
+        self._closed: set[Node] = set()  # In this decision, all their room is reserved for tasks further ahead
         self._new: set[Shape] = set()
         self._durations: dict[str, int] = {}
         self._sent_ahead: dict[float, set[int]] = {}  # Leases, by priority
@@ -185,7 +186,7 @@ class Ledger:
             if len(self._durations) > _MOST_KINDS:
                 del self._durations[next(iter(self._durations))]
             lane.since = now
-            lane.shape.hungry[lane] = None
+            self._note_if_short(lane, ticket)
         if not lane.leases:
             self._close(lane)
 
@@ -213,8 +214,8 @@ class Ledger:
         """What stands in the way of a waiting task."""
         ticket, shape = self.queue.tickets[key]
         ahead = [other for other in self._ahead_of(ticket) if other is not shape]
-        request = shape.demand.request
-        return explain(shape, ((node, holds_against(request, ahead, node, now)) for node in self.nodes.values()))
+        passing, nodes = Passing(ahead, ticket, shape.demand.request, self.most_passes, now), self.nodes.values()
+        return explain(shape, ((node, passing.holds_on(node, nodes, may_reserve=False)) for node in nodes))
 
     def waits_only_its_turn(self, shape: Shape) -> bool:
         """Whether these tasks would start if enough of our own ended."""
@@ -248,69 +249,79 @@ class Ledger:
     def _start_what_fits(self, now: int, decisions: list[Decision]) -> None:
         changed, self._changed = self._changed, {}
         new, self._new = self._new, set()
-        heads = self.queue.heads
+        self._closed.clear()
+        heads, position = self.queue.heads, 0
         ahead: list[Shape] = []
-        while len(ahead) < len(heads):
-            ticket, shape = heads[len(ahead)]
-            nodes: Iterable[Node] = changed
+        whole, room = self._most_free(changed)
+        while position < len(heads):
+            ticket, shape = heads[position]
+            request = shape.demand.request
+            nodes: Collection[Node] = ()
             if shape in new:
-                nodes = self._roomy if shape.demand.request.gpu_count else self.nodes.values()
-            start = self._start_group if shape.roles else self._start_task
-            if not (nodes and (decision := start(shape, ticket, nodes, ahead, now))):
-                ahead.append(shape)
-                continue
-            decisions.append(decision)
-            if self._changed:  # A reservation has ended, so start again from the first task.
-                self._changed |= changed
-                self._new = new
-                return
+                nodes = self._roomy if request.gpu_count else self.nodes.values()
+            elif request.gpus <= whole and request.gpu_memory <= room and (room or not request.gpu_count):
+                nodes = changed
+            if nodes:
+                passing = Passing(ahead, ticket, request, self.most_passes, now)
+                decision = self._start_group(shape, passing) if shape.roles else self._start_task(shape, passing, nodes)
+                changed |= self._changed  # A reservation that has ended frees room for the tasks behind.
+                if self._changed:
+                    self._changed, self._closed = {}, set()
+                whole, room = self._most_free(changed)
+                if decision:
+                    decisions.append(decision)
+                    continue
+            ahead.append(shape)
+            position += 1
 
-    def _start_task(
-        self, shape: Shape, ticket: Ticket, nodes: Iterable[Node], ahead: list[Shape], now: int
-    ) -> Decision | None:
-        placement = self._best_placement(shape, ticket, nodes, ahead, now)
-        if placement is None:
+    def _most_free(self, nodes: Collection[Node]) -> tuple[int, int]:
+        """The most whole GPUs on one of these workers, and the most room on one GPU. They rule out most shapes."""
+        if len(nodes) > _MOST_CANDIDATES:
+            return NEVER, NEVER
+        whole = room = 0
+        for node in nodes:
+            if node.seats and node not in self._closed:
+                cards = [seat.card for seat in node.seats]
+                whole = max(whole, [card.booked for card in cards].count(0))
+                room = max(room, *[card.capacity - card.booked for card in cards])
+        return whole, room
+
+    def _start_task(self, shape: Shape, passing: Passing, nodes: Iterable[Node]) -> Decision | None:
+        ticket = passing.ticket
+        if ticket.near:
+            near = (node for host in ticket.near for node in self._hosts.get(host, ()))
+            nodes = dict.fromkeys([*near, *nodes])
+        options = filter(None, (place(shape, ticket, node, NO_HOLDS) for node in nodes))
+        while batch := list(islice(options, _MOST_CANDIDATES)):
+            if passing.ahead:
+                if len(batch) > 1:
+                    passing.reserve_best([option.node for option in batch])
+                batch = list(filter(None, (self._around_reservations(shape, passing, option) for option in batch)))
+            if batch:
+                lane = self._open(shape, min(batch, key=lambda placement: placement.cost), passing.now)
+                passing.count([lane])
+                return self._grant(lane, ticket, passing.now)
+        return None
+
+    def _around_reservations(self, shape: Shape, passing: Passing, option: Placement) -> Placement | None:
+        holds = passing.holds_on(option.node, self.nodes.values())
+        if holds.leaves_no_gpu:
+            self._closed.add(option.node)
             return None
-        lane = self._open(shape, placement, now)
-        count_pass(ahead, ticket, [lane], self.most_passes)
-        return self._grant(lane, ticket, now)
+        return place(shape, passing.ticket, option.node, holds) if holds.nodes else option
 
-    def _start_group(
-        self, shape: Shape, ticket: Ticket, _: Iterable[Node], ahead: list[Shape], now: int
-    ) -> Decision | None:
-        nodes, request = list(self.nodes.values()), shape.demand.request
+    def _start_group(self, shape: Shape, passing: Passing) -> Decision | None:
+        nodes, ticket, now = list(self.nodes.values()), passing.ticket, passing.now
         places = plan_group(shape, nodes, When.NOW)
-        if places and ahead:
-            self._reserve_where_due(ahead, ticket, [place.node for place in places])
-            places = plan_group(shape, nodes, When.NOW, lambda node: holds_against(request, ahead, node, now))
+        if places and passing.ahead:
+            places = plan_group(shape, nodes, When.NOW, lambda node: passing.holds_on(node, nodes))
         if not places:
             return None
         roles = (role for role, size in shape.roles for _ in range(size))
         lanes = [self._open(role, place, now, shape) for role, place in zip(roles, places, strict=True)]
-        count_pass(ahead, ticket, lanes, self.most_passes)
+        passing.count(lanes)
         self._dequeue(shape, ticket, None)
         return GroupGrant(ticket.key, tuple(self._grant(lane, ticket, now) for lane in lanes))
-
-    def _reserve_where_due(self, ahead: list[Shape], passer: Ticket, nodes: list[Node]) -> None:
-        reserve_where_due(ahead, passer, nodes, self.most_passes)
-        reserve_for_groups(ahead, passer, self.nodes.values(), self.most_passes)
-
-    def _best_placement(
-        self, shape: Shape, ticket: Ticket, nodes: Iterable[Node], ahead: list[Shape], now: int
-    ) -> Placement | None:
-        if ticket.near:
-            near = (node for host in ticket.near for node in self._hosts.get(host, ()))
-            nodes = dict.fromkeys([*near, *nodes])
-        options: Iterator[Placement] = filter(None, (place(shape, ticket, node, NO_HOLDS) for node in nodes))
-        while batch := list(islice(options, _MOST_CANDIDATES)):
-            if ahead:
-                request = shape.demand.request
-                self._reserve_where_due(ahead, ticket, [option.node for option in batch])
-                holds = ((option.node, holds_against(request, ahead, option.node, now)) for option in batch)
-                batch = list(filter(None, (place(shape, ticket, node, held) for node, held in holds)))
-            if batch:
-                return min(batch, key=lambda placement: placement.cost)
-        return None
 
     def _send_ahead(self, now: int, decisions: list[Decision]) -> None:
         """Put the next task on the worker while a short one runs, so that no GPU waits for the network."""
@@ -365,13 +376,14 @@ class Ledger:
 
     def _dequeue(self, shape: Shape, ticket: Ticket, node: Node | None) -> None:
         """Take out a task, and with it one reservation: that on `node`, if there is one."""
+        for site in shape.sites:  # With a younger task in front, they hold back fewer others.
+            self._touch(site)
         if shape.roles:
-            self._unreserve(shape)
+            shape.sites.clear()
         elif node and node in shape.sites:
             del shape.sites[node]
-            self._touch(node)
         elif shape.sites:
-            self._touch(shape.sites.popitem()[0])
+            shape.sites.popitem()
         self.queue.remove(ticket.key)
 
     def _unreserve(self, group: Shape) -> None:
@@ -393,7 +405,7 @@ class Ledger:
         self.lanes[lease] = lane
         lane.leases[lease] = ticket
         lane.deadline = max(lane.deadline, now) + request.timeout_ms if request.timeout_ms else NEVER
-        shape.hungry[lane] = None
+        self._note_if_short(lane, ticket)
         for seat in lane.seats:
             seat.card.warm = worker, ticket.kind
         fraction, size = WHOLE, 0
@@ -402,6 +414,10 @@ class Ledger:
             fraction = max(request.fraction, lane.sizes[0] * WHOLE // seat.card.capacity, 1)
             size = lane.sizes[0] if seat.gpu.memory else 0
         return Grant(ticket.key, lease, lane.id, worker, tuple(seat.gpu for seat in lane.seats), fraction, size)
+
+    def _note_if_short(self, lane: Lane, ticket: Ticket) -> None:
+        if self._durations.get(ticket.kind, NEVER) <= _SHORT_MS:
+            lane.shape.hungry[lane] = None
 
     def _forget_ahead(self, lease: int, ticket: Ticket) -> None:
         if (leases := self._sent_ahead.get(ticket.order[0])) is not None:

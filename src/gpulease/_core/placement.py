@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import NamedTuple
@@ -41,6 +41,7 @@ class Holds:
     amounts: dict[Counter, int] = field(default_factory=dict)
     nodes: set[Node] = field(default_factory=set)  # Those with any reservation
     whole_nodes: set[Node] = field(default_factory=set)
+    leaves_no_gpu: bool = False  # For this task, or any that is behind it
 
     def add(self, reservation: Reservation) -> None:
         shape, node = reservation.shape, reservation.node
@@ -170,7 +171,11 @@ def place(shape: Shape, ticket: Ticket, node: Node, holds: Holds) -> Placement |
         return None
     request = shape.demand.request
     if request.gpus:  # Most GPUs are busy most of the time; this spares them the full check.
-        seats = tuple(seat for seat in seats if not seat.card.lanes)
+        seats = tuple([seat for seat in seats if not seat.card.lanes])
+    else:
+        seats = tuple(
+            [seat for seat in seats if seat.card.booked + request.gpu_memory <= seat.card.capacity > seat.card.booked]
+        )
     if len(seats) < request.gpu_count or node_obstacle(shape, node, holds):
         return None
     free = [seat for seat in seats if not seat_obstacle(request, seat, node, holds)]
@@ -210,7 +215,9 @@ def _best_whole(free: Sequence[Seat], count: int, node: Node, warm: tuple[str, s
     def spread(seats: Sequence[Seat]) -> tuple[int, int, int]:
         if len(seats) == 1:
             return 1, 0, 0
-        links = [distances.get((a.gpu.uuid, b.gpu.uuid), FAR) for a, b in combinations(seats, 2)]
+        links = (
+            [distances.get((a.gpu.uuid, b.gpu.uuid), FAR) for a, b in combinations(seats, 2)] if distances else [FAR]
+        )
         return len({seat.gpu.model for seat in seats}), max(links), sum(links)
 
     def grown_from(first: Seat) -> tuple[Seat, ...]:
@@ -224,7 +231,11 @@ def _best_whole(free: Sequence[Seat], count: int, node: Node, warm: tuple[str, s
         size = sum(seat.card.capacity for seat in seats)
         return (*spread(seats), size), sum(seat.card.warm != warm for seat in seats), seats
 
-    few = count == 1 or math.comb(len(free), count) <= _MOST_COMBINATIONS
+    if len(free) == count:
+        return rate(tuple(free))
+    if count == 1 or (not distances and len({seat.gpu.model for seat in free}) == 1):
+        return rate(tuple(sorted(free, key=lambda seat: (seat.card.capacity, seat.card.warm != warm))[:count]))
+    few = math.comb(len(free), count) <= _MOST_COMBINATIONS
     options = combinations(free, count) if few else map(grown_from, free)
     return min(map(rate, options), key=lambda choice: choice[:2])
 
@@ -242,8 +253,9 @@ def reserve(shape: Shape, node: Node, holds: Holds) -> Reservation | None:
     if len(cards) < request.gpu_count:
         return None
     # This order only ever swaps a reserved card for one that is free sooner, so the wait is bounded.
-    cards.sort(key=lambda card: (_free_at(card.lanes), len(card.lanes)))
-    del cards[request.gpu_count :]
+    if len(cards) > request.gpu_count:
+        cards.sort(key=lambda card: (_free_at(card.lanes), len(card.lanes)))
+        del cards[request.gpu_count :]
     return reservation_of(shape, node, cards)
 
 
@@ -268,6 +280,8 @@ def competes(shape: Shape, lane: Lane) -> bool:
     """Whether the lane holds anything that a task of this shape could use."""
     if shape.roles:
         return any(competes(role, lane) for role, _ in shape.roles)
+    if lane.seats and len(shape.matches.get(lane.node) or ()) == len(lane.node.seats):
+        return True  # The usual case: any of the worker's GPUs would do.
     cards = [seat.card for seat in lane.seats]
     exclusive = shape.demand.request.exclusive or lane.shape.demand.request.exclusive
     for node in lane.node.neighbours:
@@ -281,5 +295,5 @@ def competes(shape: Shape, lane: Lane) -> bool:
     return False
 
 
-def _free_at(lanes: Iterable[Lane]) -> int:
-    return max((lane.deadline for lane in lanes), default=0)
+def _free_at(lanes: set[Lane]) -> int:
+    return max([lane.deadline for lane in lanes]) if lanes else 0

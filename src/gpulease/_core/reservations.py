@@ -4,82 +4,104 @@ from __future__ import annotations
 
 from bisect import insort
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from gpulease._core.book import Lane, Node, Shape, Ticket
+from gpulease._core.book import NEVER, Lane, Node, Shape, Ticket
 from gpulease._core.gang import When, plan_group
-from gpulease._core.placement import NO_HOLDS, Holds, competes, is_harmless, reservation_of, reserve
+from gpulease._core.placement import NO_HOLDS, Holds, Reservation, competes, is_harmless, reservation_of, reserve
 from gpulease._core.request import Request
 
 
-def reserve_where_due(ahead: Sequence[Shape], passer: Ticket, nodes: Sequence[Node], most_passes: int) -> None:
-    """Before `passer` starts on one of `nodes`, let each task that it may not pass reserve one."""
-    for shape in ahead:
-        if shape.roles or not _is_due(shape, passer, most_passes):
-            continue
-        hosts = (node for node in nodes if not any(other in shape.sites for other in node.neighbours))
-        workers = dict.fromkeys(other for node in hosts for other in node.neighbours)
-        options = filter(None, (reserve(shape, worker, NO_HOLDS) for worker in workers))
-        for option in sorted(options, key=lambda reservation: (reservation.in_the_way, reservation.start)):
-            if not any(other in shape.sites for other in option.node.neighbours):
-                shape.sites[option.node] = None
-                if not _is_due(shape, passer, most_passes):
-                    break
+@dataclass(frozen=True, slots=True)
+class Passing:
+    """One task's attempt to start before the shapes that are `ahead` of it."""
 
+    ahead: Sequence[Shape]
+    ticket: Ticket
+    request: Request
+    most_passes: int
+    now: int
 
-def reserve_for_groups(ahead: Sequence[Shape], passer: Ticket, nodes: Iterable[Node], most_passes: int) -> None:
-    """A group reserves a fixed place for each rank. It still starts elsewhere if that is free sooner."""
-    for shape in ahead:
-        if shape.roles and not shape.sites and _is_due(shape, passer, most_passes):
-            places = plan_group(shape, nodes, When.ONCE_OURS_END) or []
-            roles = (role for role, size in shape.roles for _ in range(size))
-            shape.reserved = [
-                Lane(0, role, at.node, at.seats, at.sizes, 0) for role, at in zip(roles, places, strict=False)
-            ]
-            shape.sites = dict.fromkeys(place.node for place in places)
+    def reserve_best(self, nodes: Sequence[Node]) -> None:
+        """Let each task that may not be passed reserve the one of these workers that is closest to free."""
+        for shape in (shape for shape in self.ahead if not shape.roles and self._is_due(shape)):
+            options = filter(None, (reserve(shape, node, NO_HOLDS) for node in nodes if not _site_near(shape, node)))
+            for option in sorted(options, key=lambda reservation: (reservation.in_the_way, reservation.start)):
+                if self._is_due(shape) and not _site_near(shape, option.node):
+                    shape.sites[option.node] = None
 
+    def holds_on(self, node: Node, everywhere: Iterable[Node], *, may_reserve: bool = True) -> Holds:
+        """What the tasks ahead keep on this worker's host that this one may not use.
 
-def _is_due(shape: Shape, passer: Ticket, most_passes: int) -> bool:
-    """Whether the shape's first task that has no reservation may no longer be passed."""
-    if len(shape.sites) >= len(shape.queue):
-        return False
-    order = shape.queue[len(shape.sites)].order
-    if order > passer.order:
-        return False
-    passed_enough = len(shape.passers) >= most_passes and (not most_passes or shape.passers[0] > order)
-    return passed_enough or order[0] < passer.order[0]
-
-
-def holds_against(request: Request, ahead: Sequence[Shape], node: Node, now: int) -> Holds:
-    """What the tasks ahead have reserved on this worker's host that this request may not use."""
-    taken, binding = Holds(), Holds()
-    for shape in ahead:
-        for site in node.neighbours:
-            if site not in shape.sites:
+        A task that may not be passed, and has no reservation yet, makes one here.
+        """
+        taken, binding = Holds(), Holds()
+        unreserved = {seat.card for seat in node.seats if seat.card.booked < seat.card.capacity}
+        for shape in self.ahead:
+            site = _site_near(shape, node) if shape.sites else None
+            if not site and not (may_reserve and self._is_due(shape)):
                 continue
             if shape.roles:
-                parts = [reservation_of(r.shape, r.node, [seat.card for seat in r.seats]) for r in shape.reserved]
-                start = max(part.start for part in parts)
-                for part in (part._replace(start=start) for part in parts if part.node is site):
-                    taken.add(part)
-                    if not is_harmless(request, part, now):
-                        binding.add(part)
-            elif reservation := reserve(shape, site, taken):
+                reservations = _group_reservations(shape, node, everywhere)
+            else:
+                reservations = _task_reservations(shape, site, node, taken)
+            for reservation in reservations:
                 taken.add(reservation)
-                if not is_harmless(request, reservation, now):
+                if not is_harmless(self.request, reservation, self.now):
                     binding.add(reservation)
-            elif not reserve(shape, site, NO_HOLDS):
-                del shape.sites[site]  # It cannot run here any more, so it may reserve elsewhere.
-    return binding
+                if reservation.start == NEVER:
+                    unreserved.difference_update(reservation.cards)
+            if not unreserved and self.request.gpu_count:
+                binding.leaves_no_gpu = True
+                break
+        return binding
+
+    def count(self, lanes: Sequence[Lane]) -> None:
+        # A task has been passed N times exactly when the N youngest passers are all younger than it.
+        most, order = self.most_passes, self.ticket.order
+        for shape in self.ahead if most else ():
+            passers = shape.passers
+            if (len(passers) < most or passers[0] < order) and any(competes(shape, lane) for lane in lanes):
+                insort(passers, order)
+                del passers[:-most]
+
+    def _is_due(self, shape: Shape) -> bool:
+        """Whether the shape's first task that has no reservation may no longer be passed."""
+        if len(shape.sites) >= (1 if shape.roles else len(shape.queue)):
+            return False
+        order, passer = shape.queue[len(shape.sites)].order, self.ticket.order
+        if order > passer:
+            return False
+        passed_enough = len(shape.passers) >= self.most_passes and (not self.most_passes or shape.passers[0] > order)
+        return passed_enough or order[0] < passer[0]
 
 
-def count_pass(ahead: Sequence[Shape], passer: Ticket, lanes: Sequence[Lane], most_passes: int) -> None:
-    # A task has been passed N times exactly when the N youngest passers are all younger than it.
-    for shape in ahead:
-        passers = shape.passers
-        if (
-            most_passes
-            and (len(passers) < most_passes or passers[0] < passer.order)
-            and any(competes(shape, lane) for lane in lanes)
-        ):
-            insort(passers, passer.order)
-            del passers[:-most_passes]
+def _site_near(shape: Shape, node: Node) -> Node | None:
+    for other in node.neighbours:
+        if other in shape.sites:
+            return other
+    return None
+
+
+def _task_reservations(shape: Shape, site: Node | None, node: Node, taken: Holds) -> list[Reservation]:
+    for worker in [site] if site else node.neighbours:
+        if reservation := reserve(shape, worker, taken):
+            shape.sites[worker] = None
+            return [reservation]
+    if site and not reserve(shape, site, NO_HOLDS):
+        del shape.sites[site]  # It cannot run here any more, so it may reserve elsewhere.
+    return []
+
+
+def _group_reservations(shape: Shape, node: Node, everywhere: Iterable[Node]) -> list[Reservation]:
+    """A group reserves a fixed place for each rank. It still starts elsewhere if that is free sooner."""
+    if not shape.sites:
+        places = plan_group(shape, everywhere, When.ONCE_OURS_END) or []
+        roles = (role for role, size in shape.roles for _ in range(size))
+        shape.reserved = [
+            Lane(0, role, at.node, at.seats, at.sizes, 0) for role, at in zip(roles, places, strict=False)
+        ]
+        shape.sites = dict.fromkeys(place.node for place in places)
+    parts = [reservation_of(rank.shape, rank.node, [seat.card for seat in rank.seats]) for rank in shape.reserved]
+    start = max((part.start for part in parts), default=0)
+    return [part._replace(start=start) for part in parts if part.node in node.neighbours]

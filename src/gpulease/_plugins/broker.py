@@ -169,9 +169,8 @@ class Broker(SchedulerPlugin):
         self.ledger.set_condition(worker, uuid, new)
         self.decide_soon()
 
-    def _ended(
-        self, worker: str, lease: int, usage: tuple[Any, ...] | None, end: float, result: str, detail: str, again: str
-    ) -> None:
+    def _ended(self, worker: str, report: bytes) -> None:
+        lease, usage, end, result, detail, again = pickle.loads(report)
         if lease not in self.leases:
             return
         grant, job = self.leases.pop(lease)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator
@@ -39,6 +38,8 @@ class Finder:
         if isinstance(value, DaskTask):
             if self._submits_tasks(value.func):
                 return ()
+            if isinstance(value.func, Task) and value.func._is_command:
+                return (value.func,)
             return self._find_in((value.func, *value.args, *value.kwargs.values()), depth)
         if isinstance(value, Task):
             return (value,)
@@ -113,7 +114,12 @@ def _method_parts(function: object, instance: object, seen: set[str]) -> Iterato
 
 
 def _attribute(owner: object, name: str) -> object:
-    found = inspect.getattr_static(owner, name, None)  # No property of the user's runs on the scheduler.
+    """As `getattr`, but no property or `__getattr__` of the user's runs on the scheduler."""
+    with suppress(AttributeError, KeyError):
+        if not isinstance(owner, type):
+            return object.__getattribute__(owner, "__dict__")[name]
+    kind = owner if isinstance(owner, type) else type(owner)
+    found = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
     if isinstance(found, types.MemberDescriptorType) and not isinstance(owner, type):
         return getattr(owner, name, None)
     return found.__func__ if isinstance(found, staticmethod | classmethod) else found

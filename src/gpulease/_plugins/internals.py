@@ -32,6 +32,7 @@ from gpulease._tasks.task import call_each
 
 __all__ = ["DaskTask", "DataNode", "GraphNode", "NestedContainer", "TaskRef", "TaskState"]
 
+_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
 _MARK = "gpulease"  # The annotation that routes a task to the agent
 _HOLD: dict[str, float] = {"gpulease-lease": 1}  # No worker offers it, so the task rests in `no-worker`.
 
@@ -306,6 +307,8 @@ def resume_threads(worker: Worker) -> None:
 
 def call_of(node: GraphNode, inputs: dict[Key, object]) -> tuple[Any, tuple[object, ...], dict[str, object]]:
     """The function and arguments that the node stands for. Only plain data is looked at here."""
+    if type(node) is DaskTask and not node.kwargs and _SCALARS.issuperset(map(type, node.args)):
+        return node.func, node.args, {}
     if type(node) is DaskTask and all(map(_is_data, (*node.args, *node.kwargs.values()))):
         args, kwargs = DaskTask(node.key, _arguments, *node.args, **node.kwargs)(inputs)
         if type(getattr(node.func, "func", node.func)).__module__ == "joblib._dask":

@@ -6,7 +6,7 @@ PINGS_PER_TIMEOUT = 10
 # From an agent
 JOIN = "gpulease-join"  # identity, offer, seconds_left
 CONDITION = "gpulease-condition"  # uuid, condition
-ENDED = "gpulease-ended"  # lease, usage, end, result, detail, again. Sent once the task's processes are idle or gone.
+ENDED = "gpulease-ended"  # report. Sent once the task's processes are idle or gone.
 READINGS = "gpulease-readings"  # readings, unopened
 PING = "gpulease-ping"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import pickle
 import time
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
@@ -122,16 +123,12 @@ class Tenancy:
     def _end(self, held: Held, outcome: Outcome) -> None:
         lease = held.attempt.lease.id
         del self.leases[lease]
-        message = {
-            "op": messages.ENDED,
-            "lease": lease,
-            "usage": tuple(outcome.usage) if outcome.usage else None,
-            "end": outcome.ended,
-            "result": "failed" if outcome.failed else "succeeded" if outcome.reply else "stopped",
-            "detail": plain(outcome.account[-_DETAIL_LENGTH:]),
-            "again": "larger" if outcome.out_of_memory and held.may_grow else "fresh" * outcome.needs_fresh,
-        }
-        internals.send_to_scheduler(self._worker, message)
+        usage = tuple(outcome.usage) if outcome.usage else None
+        result = "failed" if outcome.failed else "succeeded" if outcome.reply else "stopped"
+        again = "larger" if outcome.out_of_memory and held.may_grow else "fresh" * outcome.needs_fresh
+        # As bytes, because Dask would otherwise measure each part of each message.
+        report = pickle.dumps((lease, usage, outcome.ended, result, plain(outcome.account[-_DETAIL_LENGTH:]), again))
+        internals.send_to_scheduler(self._worker, {"op": messages.ENDED, "report": report})
         if lease in self.exclusive:
             self.exclusive.remove(lease)
             internals.resume_threads(self._worker)

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from gpulease._runner.inside import keeper
 
-_START = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import {keeper.__package__}.template as t; t.main()"
+_HOME = str(Path(__file__).parents[2])
+_START = f"import sys; sys.path.append({_HOME!r}); from gpulease._runner.inside.template import main; main()"
 _MOST_KINDS = 1000
 
 

@@ -48,7 +48,9 @@ class Task(Generic[P, R]):
         self._request = parse_request(options)
         self._is_command = is_command
         self._function: Callable[P, R] | None = function
-        self._packed = b""  # Only in a copy that was unpickled
+        # Only in a copy that was unpickled. It is stored backwards, because Dask pickles a message a second
+        # time, with slow cloudpickle, if it finds the text "__main__" in it.
+        self._packed = b""
         functools.update_wrapper(self, function, updated=())
         self.__name__ = "command" if is_command else _name_of(function)
         live_tasks.add(self)
@@ -79,7 +81,7 @@ class Task(Generic[P, R]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: getattr(self, name) for name in ("__name__", "_options", "_request", "_is_command", "_roles")}
-        return _new, (Task,), state | {"_function": None, "_packed": self._pack()}
+        return _new, (Task,), state | {"_function": None, "_packed": self._packed or self._pack()[::-1]}
 
     def __dask_tokenize__(self) -> object:
         # Dask runs tasks with equal tokens once, but equal commands must both run.
@@ -92,7 +94,7 @@ class Task(Generic[P, R]):
     def _pack(self) -> bytes:
         # Not cached where the function is at hand: in a notebook, its globals change between submissions.
         if self._packed:
-            return self._packed
+            return self._packed[::-1]
         stream = io.BytesIO()
         try:
             _FunctionPickler(stream, protocol=5).dump(self._function)
@@ -106,7 +108,7 @@ class Task(Generic[P, R]):
     def _load(self) -> Callable[P, R]:
         if self._function is None:
             try:
-                self._function = pickle.loads(self._packed)
+                self._function = pickle.loads(self._pack())
             except Exception as error:
                 raise TransferError(
                     f"The task {self.__name__} could not be unpickled on {socket.gethostname()}: {error!r}. "
