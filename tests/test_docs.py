@@ -4,9 +4,9 @@ import dataclasses
 import re
 
 import pytest
+from conftest import ROOT
 
 import gpulease
-from conftest import ROOT
 from gpulease._core.request import OPTIONS
 from gpulease._core.settings import Settings
 

@@ -8,10 +8,12 @@ from collections import Counter, defaultdict
 import pytest
 
 from gpulease._core.book import Demand, Ticket
+from gpulease._core.decisions import Grant, Recall, Refusal
 from gpulease._core.gpu import GPU, Condition, Offer
-from gpulease._core.ledger import Grant, Ledger, Recall, Refusal
+from gpulease._core.ledger import Ledger
 from gpulease._core.matching import Cause
-from gpulease._core.request import parse_request
+from gpulease._core.request import Request, parse_request
+from gpulease._core.roles import Role
 
 pytestmark = pytest.mark.any_dask
 GB = 10**9
@@ -351,3 +353,44 @@ def test_no_task_starves_in_an_endless_stream(seed):
         desk.now, _, key = heapq.heappop(ends)
         note(desk.end(key))
     pytest.fail("it never started")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_groups_among_single_tasks_are_never_overbooked_and_all_run(seed):
+    rng, ledger = random.Random(seed), Ledger(most_passes=seed % 3)
+    offers = [offer(host, *[16] * rng.choice([2, 4])) for host in "abc"]
+    for each in offers:
+        ledger.add_worker(each)
+    running, started = {}, Counter()
+
+    def settle():
+        for decision in ledger.decide(0):
+            started[decision.key] += 1
+            running.update((grant.lease, grant) for grant in getattr(decision, "ranks", [decision]))
+        booked = Counter()
+        for grant in running.values():
+            booked.update({gpu.uuid: grant.fraction for gpu in grant.gpus})
+        assert max(booked.values(), default=0) <= 10_000
+
+    def end_one():
+        ledger.end(running.pop(rng.choice(list(running))).lease, 0, 1000)
+        settle()
+
+    for key in range(80):
+        request = parse_request({"gpus": rng.choice([1, 1, 0.5, 2])})
+        roles = (Role("worker", rng.randint(1, 3), request), Role("ps", 1, parse_request({"gpus": 0})))
+        ledger.submit(Ticket((0, key), key), Demand(request) if rng.random() < 0.7 else Demand(Request(), roles=roles))
+        settle()
+        if running and rng.random() < 0.8:
+            end_one()
+    while running:
+        end_one()
+    assert started == Counter(range(80)) and not ledger.queue.shapes
+
+
+def test_a_group_takes_few_hosts_and_well_connected_gpus():
+    links = {(f"GPU-b-{x:02}", f"GPU-b-{y:02}"): 0 for x, y in ((1, 3), (3, 1))}
+    ledger = Desk(offer("a", 16), offer("b", 16, 16, 16, 16, distances=links), offer("c", 16)).ledger
+    ledger.submit(Ticket((0, 0), "group"), Demand(Request(), roles=(Role("worker", 2, parse_request({})),)))
+    (group,) = ledger.decide(0)
+    assert [grant.gpus[0].uuid for grant in group.ranks] == ["GPU-b-01", "GPU-b-03"]

@@ -110,6 +110,19 @@ def test_arguments_and_large_results(shared):
     assert data.result()[0] == 0
 
 
+def test_an_argument_that_refers_to_itself(shared):
+    class Tangle:
+        def __init__(self):
+            self.links = [[] for _ in range(7)]
+            for node in self.links:
+                node += self.links
+
+        def __call__(self):
+            return len(self.links)
+
+    assert shared.submit(task(lambda tangle: tangle()), Tangle(), pure=False).result() == 7
+
+
 def test_a_coroutine_function_is_awaited(shared):
     async def later():
         return len(work.visible())

@@ -83,10 +83,8 @@ class Run:
         """Cancelling this leaves the commands running: close the client to end them."""
         completed = as_completed(loop=client.loop)
         pieces = self._pieces()
-        found, path = (
-            ClusterFile.of(client.scheduler_info()["address"], client.security),
-            self._folder.path / CLUSTER_FILE,
-        )
+        path = self._folder.path / CLUSTER_FILE
+        found = ClusterFile.of(client.scheduler_info()["address"], client.security)
         found.write(path)
         try:
             while self.tally.left:

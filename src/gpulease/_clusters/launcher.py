@@ -28,14 +28,14 @@ class Plan(NamedTuple):
     scheduler: str
     nanny_options: dict[str, Any]
     config: dict[str, Any]
-    folder: str  # Removed if the starting process dies
     patience: float  # How long the worker may take to close
 
 
 class Launcher:
     """Starts importing at once, so that this overlaps with the scheduler's start."""
 
-    def __init__(self, worker_env: Mapping[str, str]) -> None:
+    def __init__(self, worker_env: Mapping[str, str], folder: str) -> None:
+        """It removes `folder` if this process dies."""
         self._socket, theirs = socket.socketpair()
         code = (
             f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; "
@@ -43,7 +43,7 @@ class Launcher:
         )
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", code, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-c", code, str(theirs.fileno()), str(os.getpid()), folder],
                 env={name: value for name, value in os.environ.items() if name != LEASE_VARIABLE} | dict(worker_env),
                 stdin=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(),),

@@ -35,7 +35,7 @@ class WorkerRecipe:
         HostLocks(settings.lock_file, "").close()  # A bad setting is better refused here than in the worker.
         self.folder = make_folder(nanny_options.pop("local_directory", None))
         self._env = _environment(inventory)
-        self._spare = [Launcher(self._env)]
+        self._spare = [Launcher(self._env, self.folder)]
         self._patience = 1.25 * settings.grace + 3  # A nanny kills its worker at 80% of this.
         self._nanny_options = {
             "nthreads": threads,
@@ -52,8 +52,8 @@ class WorkerRecipe:
         # A client puts itself in the configuration as the default scheduler.
         config = {key: value for key, value in dask.config.config.items() if key not in ("scheduler", "shuffle")}
         options = self._nanny_options | {"security": security, "name": name}
-        launcher = self._spare.pop() if self._spare else Launcher(self._env)
-        return launcher, Plan(scheduler, options, config, self.folder, self._patience)
+        launcher = self._spare.pop() if self._spare else Launcher(self._env, self.folder)
+        return launcher, Plan(scheduler, options, config, self._patience)
 
     def close(self) -> None:
         while self._spare:

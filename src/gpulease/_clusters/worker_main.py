@@ -20,31 +20,35 @@ _PARENT_POLL = 1
 
 
 def main() -> None:
+    channel, parent, folder = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
+    channel.set_inheritable(False)
     # The fork server imports what the worker needs while this process does the same for the nanny.
     multiprocessing.set_forkserver_preload(["distributed", "gpulease._plugins.agent"])
     forkserver.ensure_running()
+    try:
+        if (plan := _prepare(channel)) and asyncio.run(_serve(plan, channel, parent)):
+            sys.exit(LOST_CONTACT_STATUS)
+    finally:
+        if os.getppid() != parent:
+            shutil.rmtree(folder, ignore_errors=True)
+        _stop_helpers()
+
+
+def _prepare(channel: socket.socket) -> Plan | None:
     import dask.config
 
     from gpulease._plugins import internals
 
-    channel, parent = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
-    channel.set_inheritable(False)
     try:
         with channel.makefile("rb") as stream:
             plan: Plan = pickle.load(stream)
     except (EOFError, OSError):
-        return
+        return None
     dask.config.update(dask.config.config, plan.config)
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver", "distributed.diagnostics.nvml": False})
     logging.getLogger("distributed").setLevel(plan.nanny_options["silence_logs"])
     internals.keep_forkserver_preload()
-    try:
-        if asyncio.run(_serve(plan, channel, parent)):
-            sys.exit(LOST_CONTACT_STATUS)
-    finally:
-        if os.getppid() != parent:
-            shutil.rmtree(plan.folder, ignore_errors=True)
-        _stop_helpers()
+    return plan
 
 
 async def _serve(plan: Plan, channel: socket.socket, parent: int) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gpulease._core.book import Demand, Node
-from gpulease._core.ledger import Grant
+from gpulease._core.decisions import Grant
 from gpulease._core.placement import matching_seats, shape_of
 from gpulease._core.request import WHOLE, Request
 

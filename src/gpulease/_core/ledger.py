@@ -8,17 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable
 from itertools import count, islice, product
-from typing import NamedTuple
 
 from gpulease._core.book import NEVER, NOMINAL_MEMORY, Card, Clock, Counter, Demand, Lane, Node, Seat, Shape, Ticket
+from gpulease._core.decisions import Decision, Grant, GroupGrant, Recall, Refusal
 from gpulease._core.gang import When, plan_group
-from gpulease._core.gpu import GPU, Condition, Offer
+from gpulease._core.gpu import Condition, Offer
+from gpulease._core.lookahead import Lookahead
 from gpulease._core.placement import (
     NO_HOLDS,
     Placement,
-    competes,
     matching_seats,
-    outside_obstacle,
     place,
     reserve,
     shape_of,
@@ -30,44 +29,6 @@ from gpulease._core.request import WHOLE
 from gpulease._core.reservations import Passing
 
 _MOST_CANDIDATES = 32  # Workers compared for one task
-_SHORT_MS = 200  # A task this short gets its successor sent ahead
-_ROUND_TRIP_MS = 40  # Shorter tasks get enough successors to bridge this...
-_LONGEST_LANE = 24  # ...up to this many
-_MOST_KINDS = 10_000
-
-
-class Grant(NamedTuple):
-    """Run this task on these GPUs, once the earlier leases of its lane have ended."""
-
-    key: Hashable
-    lease: int
-    lane: int
-    worker: str
-    gpus: tuple[GPU, ...]
-    fraction: int  # Of each GPU, in parts of WHOLE
-    gpu_memory: int  # The size of a share, if known
-
-
-class GroupGrant(NamedTuple):
-    key: Hashable
-    ranks: tuple[Grant, ...]
-
-
-class Recall(NamedTuple):
-    """Give this lease back, unless its task has started."""
-
-    lease: int
-    worker: str
-
-
-class Refusal(NamedTuple):
-    """These tasks can never run, and no longer wait."""
-
-    keys: tuple[Hashable, ...]
-    message: str
-
-
-Decision = Grant | GroupGrant | Recall | Refusal
 
 
 class Ledger:
@@ -85,10 +46,10 @@ class Ledger:
         self._hosts: dict[str, list[Node]] = {}
         self._roomy: dict[Node, None] = {}  # Workers with a GPU that is not fully booked
         self._changed: dict[Node, None] = {}
-        self._closed: set[Node] = set()  # In this decision, all their room is reserved for tasks further ahead
+        # Of those that still have room in this decision: their whole GPUs, and the most room on one GPU
+        self._free: dict[Node, tuple[int, int]] = {}
         self._new: set[Shape] = set()
-        self._durations: dict[str, int] = {}
-        self._sent_ahead: dict[float, set[int]] = {}  # Leases, by priority
+        self._lookahead = Lookahead()
         self._recalls: list[Decision] = []
         self._ids = count(1)
 
@@ -124,6 +85,7 @@ class Ledger:
             del self._hosts[node.offer.host]
         self._roomy.pop(node, None)
         self._changed.pop(node, None)
+        self._free.pop(node, None)
         for shape in self.queue.shapes.values():
             shape.sites.pop(node, None)
         self._rematch([node])
@@ -158,11 +120,7 @@ class Ledger:
         shape = self.queue.add(ticket, demand)
         if shape.queue[0] is ticket:
             self._new.add(shape)
-        for priority, leases in self._sent_ahead.items():
-            if priority > ticket.order[0]:
-                overtaken = [lease for lease in leases if competes(shape, self.lanes[lease])]
-                self._recalls += (Recall(lease, self.lanes[lease].node.offer.worker) for lease in overtaken)
-                leases.difference_update(overtaken)
+        self._recalls += self._lookahead.recall_for(ticket, shape)
 
     def withdraw(self, key: Hashable) -> None:
         """Stop a task from waiting, if it does."""
@@ -179,14 +137,9 @@ class Ledger:
         if lane is None:
             return
         ticket = lane.leases.pop(lease)
-        self._forget_ahead(lease, ticket)
+        self._lookahead.note_end(lease, lane, ticket, ran_ms)
         if ran_ms is not None:
-            # Quick to believe that a kind is long, slow to believe that it is short.
-            self._durations[ticket.kind] = max(ran_ms, (self._durations.pop(ticket.kind, 0) + ran_ms) // 2)
-            if len(self._durations) > _MOST_KINDS:
-                del self._durations[next(iter(self._durations))]
             lane.since = now
-            self._note_if_short(lane, ticket)
         if not lane.leases:
             self._close(lane)
 
@@ -247,44 +200,45 @@ class Ledger:
         return f"The task asks for {shape.demand.describe()}, which this cluster can never give:\n{capacity}"
 
     def _start_what_fits(self, now: int, decisions: list[Decision]) -> None:
-        changed, self._changed = self._changed, {}
         new, self._new = self._new, set()
-        self._closed.clear()
+        changed: dict[Node, None] = {}
+        self._free.clear()
         heads, position = self.queue.heads, 0
         ahead: list[Shape] = []
-        whole, room = self._most_free(changed)
-        while position < len(heads):
+        while True:
+            if self._changed:  # Also within the loop: a reservation that ends frees room for the tasks behind.
+                changed |= self._changed
+                while self._changed:
+                    self._measure(self._changed.popitem()[0])
+            if position >= len(heads):
+                return
             ticket, shape = heads[position]
             request = shape.demand.request
-            nodes: Collection[Node] = ()
+            gpus, size, is_gpu_task = request.gpus, request.gpu_memory, request.gpus or request.is_share
+            nodes: Collection[Node] = changed
             if shape in new:
-                nodes = self._roomy if request.gpu_count else self.nodes.values()
-            elif request.gpus <= whole and request.gpu_memory <= room and (room or not request.gpu_count):
-                nodes = changed
+                nodes = self._roomy if is_gpu_task else self.nodes.values()
+            elif is_gpu_task:
+                nodes = self._free and [n for n, (whole, room) in self._free.items() if gpus <= whole and size <= room]
             if nodes:
                 passing = Passing(ahead, ticket, request, self.most_passes, now)
-                decision = self._start_group(shape, passing) if shape.roles else self._start_task(shape, passing, nodes)
-                changed |= self._changed  # A reservation that has ended frees room for the tasks behind.
-                if self._changed:
-                    self._changed, self._closed = {}, set()
-                whole, room = self._most_free(changed)
-                if decision:
+                if (
+                    decision := self._start_group(shape, passing)
+                    if shape.roles
+                    else self._start_task(shape, passing, nodes)
+                ):
                     decisions.append(decision)
                     continue
             ahead.append(shape)
             position += 1
 
-    def _most_free(self, nodes: Collection[Node]) -> tuple[int, int]:
-        """The most whole GPUs on one of these workers, and the most room on one GPU. They rule out most shapes."""
-        if len(nodes) > _MOST_CANDIDATES:
-            return NEVER, NEVER
-        whole = room = 0
-        for node in nodes:
-            if node.seats and node not in self._closed:
-                cards = [seat.card for seat in node.seats]
-                whole = max(whole, [card.booked for card in cards].count(0))
-                room = max(room, *[card.capacity - card.booked for card in cards])
-        return whole, room
+    def _measure(self, node: Node) -> None:
+        rooms = [seat.card.capacity - seat.card.booked for seat in node.seats]
+        if any(rooms):
+            self._free[node] = [seat.card.booked for seat in node.seats].count(0), max(rooms)
+        else:
+            self._free.pop(node, None)
+            self._roomy.pop(node, None)
 
     def _start_task(self, shape: Shape, passing: Passing, nodes: Iterable[Node]) -> Decision | None:
         ticket = passing.ticket
@@ -306,7 +260,7 @@ class Ledger:
     def _around_reservations(self, shape: Shape, passing: Passing, option: Placement) -> Placement | None:
         holds = passing.holds_on(option.node, self.nodes.values())
         if holds.leaves_no_gpu:
-            self._closed.add(option.node)
+            self._free.pop(option.node, None)
             return None
         return place(shape, passing.ticket, option.node, holds) if holds.nodes else option
 
@@ -324,33 +278,17 @@ class Ledger:
         return GroupGrant(ticket.key, tuple(self._grant(lane, ticket, now) for lane in lanes))
 
     def _send_ahead(self, now: int, decisions: list[Decision]) -> None:
-        """Put the next task on the worker while a short one runs, so that no GPU waits for the network."""
         for shape in [shape for _, shape in self.queue.heads if shape.hungry]:
             while shape.queue and shape.hungry:
                 lane = next(iter(shape.hungry))
                 del shape.hungry[lane]
                 ticket = shape.queue[0]
-                if self._may_follow(lane, ticket, now):
+                if self._lookahead.may_follow(lane, ticket, self._ahead_of(ticket), now):
                     grant = self._grant(lane, ticket, now)
-                    self._sent_ahead.setdefault(ticket.order[0], set()).add(grant.lease)
+                    self._lookahead.note_sent(grant.lease, lane, ticket)
                     decisions.append(grant)
         while self._changed:
             self._start_what_fits(now, decisions)
-
-    def _may_follow(self, lane: Lane, ticket: Ticket, now: int) -> bool:
-        work = sum(self._durations.get(earlier.kind, NEVER) for earlier in lane.leases.values())
-        request = lane.shape.demand.request
-        return (
-            work <= (_SHORT_MS if len(lane.leases) == 1 else _ROUND_TRIP_MS)
-            and len(lane.leases) < _LONGEST_LANE
-            and now - lane.since <= _SHORT_MS
-            and not (lane.node.paused or lane.node.ends_before(request.timeout_ms))
-            and not request.exclusive
-            and (not ticket.near or lane.node.offer.host in ticket.near)
-            and not any(seat.card.fault or outside_obstacle(request, seat) for seat in lane.seats)
-            and not any(seat.condition.outside_work for seat in lane.seats)
-            and not any(competes(shape, lane) for shape in self._ahead_of(ticket))
-        )
 
     # Bookkeeping
 
@@ -362,8 +300,7 @@ class Ledger:
         lane = Lane(next(self._ids), shape, node, placement.seats, placement.sizes, since=now, group=group)
         lane.book()
         (group or shape).lane_count += 1
-        if all(seat.card.booked == seat.card.capacity for seat in node.seats):
-            self._roomy.pop(node, None)
+        self._measure(node)
         return lane
 
     def _close(self, lane: Lane) -> None:
@@ -386,15 +323,12 @@ class Ledger:
             shape.sites.popitem()
         self.queue.remove(ticket.key)
 
-    def _unreserve(self, group: Shape) -> None:
-        while group.sites:
-            self._touch(group.sites.popitem()[0])
-
     def _unreserve_groups_on(self, node: Node) -> None:
         """Their places may have become unusable, so they must choose anew."""
         for _, shape in self.queue.heads:
             if shape.roles and any(other in shape.sites for other in node.neighbours):
-                self._unreserve(shape)
+                while shape.sites:
+                    self._touch(shape.sites.popitem()[0])
 
     def _grant(self, lane: Lane, ticket: Ticket, now: int) -> Grant:
         shape, worker = lane.shape, lane.node.offer.worker
@@ -405,7 +339,7 @@ class Ledger:
         self.lanes[lease] = lane
         lane.leases[lease] = ticket
         lane.deadline = max(lane.deadline, now) + request.timeout_ms if request.timeout_ms else NEVER
-        self._note_if_short(lane, ticket)
+        self._lookahead.mark_if_short(lane, ticket)
         for seat in lane.seats:
             seat.card.warm = worker, ticket.kind
         fraction, size = WHOLE, 0
@@ -414,16 +348,6 @@ class Ledger:
             fraction = max(request.fraction, lane.sizes[0] * WHOLE // seat.card.capacity, 1)
             size = lane.sizes[0] if seat.gpu.memory else 0
         return Grant(ticket.key, lease, lane.id, worker, tuple(seat.gpu for seat in lane.seats), fraction, size)
-
-    def _note_if_short(self, lane: Lane, ticket: Ticket) -> None:
-        if self._durations.get(ticket.kind, NEVER) <= _SHORT_MS:
-            lane.shape.hungry[lane] = None
-
-    def _forget_ahead(self, lease: int, ticket: Ticket) -> None:
-        if (leases := self._sent_ahead.get(ticket.order[0])) is not None:
-            leases.discard(lease)
-            if not leases:
-                del self._sent_ahead[ticket.order[0]]
 
     def _touch(self, node: Node) -> None:
         """Something on this worker's host may now fit that did not before."""

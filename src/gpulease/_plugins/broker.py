@@ -16,11 +16,12 @@ from distributed import Scheduler, SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
 from gpulease._core.book import Demand, Ticket
+from gpulease._core.decisions import Grant, GroupGrant, Recall, Refusal
 from gpulease._core.errors import GroupFailedError, UnsatisfiableRequestError
 from gpulease._core.gpu import Condition, Offer
 from gpulease._core.growth import grown
 from gpulease._core.lease import Usage
-from gpulease._core.ledger import Grant, GroupGrant, Ledger, Recall, Refusal
+from gpulease._core.ledger import Ledger
 from gpulease._core.prospect import Prospect
 from gpulease._core.request import WHOLE, Request
 from gpulease._core.settings import Settings

@@ -14,8 +14,8 @@ from gpulease._tasks.task import Task
 
 _LEAVES = frozenset({int, float, complex, bool, str, bytes, type(None), slice, range})
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_LONGEST_SEARCHED = 1000  # A longer list that starts with a number or text is data
-_DEEPEST = 40
+_LONGEST_SEARCHED = 1000  # A longer container that starts with a number or text is data
+_SMALL, _SHALLOW, _DEEPEST = 8, 3, 40
 
 Found = tuple[Task[Any, Any], ...]
 
@@ -45,15 +45,18 @@ class Finder:
             return (value,)
         if isinstance(value, DataNode):
             return self.find(value.value, depth + 1)
-        if isinstance(value, list | tuple):
-            is_data = len(value) > _LONGEST_SEARCHED and type(value[0]) in _LEAVES
-            return () if is_data else self._find_in(value, depth)
-        if isinstance(value, dict):
-            return self._find_in(value.values(), depth)
-        if isinstance(value, GraphNode | type) or not callable(value):
+        if isinstance(value, list | tuple | dict):
+            parts: Iterable[object] = value.values() if isinstance(value, dict) else value
+            if len(value) > _LONGEST_SEARCHED and type(next(iter(parts))) in _LEAVES:
+                return ()
+            if len(value) < _SMALL and depth < _SHALLOW:  # Not worth remembering
+                return self._find_in(parts, depth)
+        elif isinstance(value, GraphNode | type) or not callable(value) or self._submits_tasks(value):
             return ()
+        else:
+            parts = _parts(value)
         self._seen[id(value)] = value, ()  # Ends any cycle
-        found = () if self._submits_tasks(value) else self._find_in(_parts(value), depth)
+        found = self._find_in(parts, depth)
         self._seen[id(value)] = value, found
         return found
 

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice, takewhile
 
+from gpulease._core.decisions import Grant
 from gpulease._core.lease import Usage
-from gpulease._core.ledger import Grant
 from gpulease._core.request import WHOLE
 from gpulease._insight.tries import Try
 from gpulease._plugins.jobs import Job

@@ -12,9 +12,9 @@ from typing import Any
 from distributed import Scheduler
 
 from gpulease._core.book import Demand, Order
+from gpulease._core.decisions import Grant
 from gpulease._core.errors import GPULeaseError, InputError
 from gpulease._core.lease import Usage
-from gpulease._core.ledger import Grant
 from gpulease._core.request import WHOLE, Request, merge_requests, parse_request
 from gpulease._core.text import plain
 from gpulease._plugins import internals

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dask.typing import Key
 
 from gpulease._core.book import Node, Seat
-from gpulease._core.ledger import Grant
+from gpulease._core.decisions import Grant
 from gpulease._core.matching import OWN_TURN, is_host
 from gpulease._core.units import format_duration, plural
 from gpulease._insight.tries import Try

@@ -117,7 +117,7 @@ class Supervisor:
         if (
             first.runner
             and second.call
-            and not (first.follower or first.stop or second.stop or first.needs_new_process)
+            and not (first.follower or first.stop or second.stop or first.needs_new_process or second.needs_new_process)
             and first.kind == second.kind
             and self.pool.is_current(first.runner)
             and first.runner.post(second.call, second.arguments)
