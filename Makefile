@@ -20,7 +20,7 @@ test-rest: .venv/has-test
 
 # Without root and Slurm, these are skipped.
 test-slurm: .venv/has-test
-	$(SANDBOX) $(PYTEST) -p no:cacheprovider tests/slurm
+	$(SANDBOX) $(PYTEST) -p no:cacheprovider --disable-warnings tests/slurm
 
 test-gpu: .venv/has-test
 	$(PYTEST) -m real_gpu tests/real_gpu

@@ -28,6 +28,11 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def until_warned(heard):
+    """For `pytest.warns`: warnings arrive in the client's own thread, among others that do not matter here."""
+    wait_for(lambda: any(w.category is gpulease.GPULeaseWarning and "opened its" not in str(w.message) for w in heard))
+
+
 @pytest.fixture(scope="session")
 def libraries(tmp_path_factory):
     return standin.build(tmp_path_factory.mktemp("libraries"))

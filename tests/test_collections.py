@@ -16,7 +16,7 @@ import pandas as pd
 import pytest
 import work
 import xarray as xr
-from conftest import installed_driver
+from conftest import installed_driver, until_warned
 
 import gpulease
 from gpulease import task
@@ -184,7 +184,7 @@ def test_futures(client):
     ]
     with pytest.warns(gpulease.GPULeaseWarning, match="not among the task's workers") as heard:
         stranded = client.submit(gpu, 7, workers=[0])
-        work.wait_for(lambda: heard.list)
+        until_warned(heard)
     stranded.cancel()
 
 

@@ -6,6 +6,7 @@ import dask
 import distributed
 import pytest
 import work
+from conftest import until_warned
 from dask._task_spec import List, Task, TaskRef
 from work import wait_for
 
@@ -45,7 +46,7 @@ def test_a_paused_worker_is_granted_nothing(shared):
     wait_for(lambda: not shared.cluster.scheduler.running)
     with pytest.warns(gpulease.GPULeaseWarning, match="paused") as heard:
         future = shared.submit(task(abs), -4)
-        wait_for(lambda: heard.list)
+        until_warned(heard)
     shared.run(set_status, "running")
     assert future.result() == 4
 

@@ -10,7 +10,7 @@ import distributed
 import psutil
 import pytest
 import work
-from conftest import ROOT
+from conftest import ROOT, until_warned
 from work import is_alive, wait_for
 
 import gpulease
@@ -43,7 +43,7 @@ def test_the_life_of_a_cluster(driver, cli, tmp_path):
         assert client.submit(task(work.visible, gpus=0), workers=["cpu"]).result() == []
         with pytest.warns(gpulease.GPULeaseWarning, match=r"(?s)asks for 2 GPUs.*has 1 GPU") as heard:
             wide = client.submit(task(work.open_gpus, gpus=2))
-            wait_for(lambda: heard.list)
+            until_warned(heard)
         late = cli.serve("worker", *HERE, "--devices", "0,2", until="Joined", env=TESTS)
         assert wide.result() == [0, 2]
     assert "offers 0 GPUs. gpus=0 leaves out every GPU" in early.log.read_text()
@@ -124,7 +124,7 @@ def test_doctor_and_require_name_a_cpu_build(driver, cli, tmp_path):
     with gpulease.connect(tmp_path / "cluster.json", set_as_default=False) as client:
         with pytest.warns(gpulease.GPULeaseWarning, match="shows 1 GPU, but this TensorFlow is a CPU build") as heard:
             refused = cli("worker", *HERE, "--require", "tensorflow")
-            wait_for(lambda: heard.list)
+            until_warned(heard)
         assert len(client.nthreads()) == 1
     assert refused.returncode != 0 and "tensorflow[and-cuda]" in refused.stderr
     output, _ = doctor.communicate()

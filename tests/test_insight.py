@@ -154,6 +154,17 @@ def test_the_report_of_100_000_tasks_opens(cli, tmp_path):
         assert painted_lanes(page) == 8
 
 
+def test_a_task_that_opens_its_gpu_at_the_last_moment_is_not_accused(shared, gate):
+    def looks(dask_worker):
+        return [each.peak_gpu_memory for each in dask_worker.plugins["gpulease"].supervisor._running]
+
+    future = shared.submit(task(lambda: (gate.hold("a"), work.open_gpus()), fresh=True))
+    wait_for(lambda: list(shared.run(looks).values()) == [[0]])
+    gate.open()
+    future.result()
+    assert gpulease.usage(future).peak_gpu_memory == CONTEXT
+
+
 def test_no_advice_without_the_drivers_figures(driver, start, gate):
     driver.add(1, pid_offset=5_000_000)  # As in a container
     client = start()

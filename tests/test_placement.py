@@ -5,6 +5,7 @@ import os
 
 import pytest
 import work
+from conftest import until_warned
 from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
 from standin import GB
@@ -197,11 +198,11 @@ def test_other_peoples_processes(driver, start, outsider):
     assert client.submit(task(work.open_gpus, gpu_memory="8GB"), 7).result() == [0]
     with pytest.warns(gpulease.GPULeaseWarning) as heard:
         waiting = client.map(task(lambda _: work.open_gpus(), gpus=2), range(3))
-        wait_for(lambda: heard.list)
+        until_warned(heard)
         assert client.submit(task(work.open_gpus), pure=False).result() == [1]
         first.kill()
         assert client.gather(waiting) == [[0, 1]] * 3
-    (warning,) = heard.list
+    (warning,) = (each for each in heard if "is waiting" in str(each.message))
     assert "with 2 others like it, is waiting. It asks for 2 GPUs" in str(warning.message)
     assert "40 GB): in use by processes outside this cluster, which hold 30.3 GB" in str(warning.message)
 
@@ -244,7 +245,7 @@ def test_another_run_is_named_and_neither_its_idle_processes_nor_its_death_block
     gate.expect("other")
     with pytest.warns(gpulease.GPULeaseWarning, match="in use by another gpulease run") as heard:
         future = client.submit(task(work.open_gpus), 31)
-        wait_for(lambda: heard.list)
+        until_warned(heard)
     other.kill()
     assert future.result() == [0]
     assert driver.double_bookings() == []

@@ -89,6 +89,14 @@ def test_lines_that_do_not_mean_what_they_would_in_a_script_get_a_warning(line):
     assert warning.startswith("f, line 2: ")
 
 
+def test_non_ascii_text_in_an_ascii_locale(script):
+    source = """
+import io, os
+from gpulease._batch.script import read_script
+print(os.fsencode(read_script(io.BytesIO("cat caf\\xe9".encode("utf-16")), "f", {}).blocks[0].lines[0].text))"""
+    assert script(source, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0") == "b'cat caf\\xc3\\xa9'\n"
+
+
 def test_limits(monkeypatch):
     monkeypatch.setattr(script_module, "MOST_COMMANDS", 2)
     with pytest.raises(ValueError, match="line 3: A file may hold 2 commands"):

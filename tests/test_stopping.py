@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 import work
-from conftest import ROOT
+from conftest import ROOT, until_warned
 from distributed import Client, fire_and_forget
 from standin import CONTEXT, GB
 from work import is_alive, wait_for
@@ -108,6 +108,7 @@ def test_a_task_can_be_cancelled_and_submitted_again_at_once(shared, gate):
     first.cancel()
     del first
     wait_for(lambda: "again" not in shared.cluster.scheduler.tasks and "again" not in shared.futures)
+    shared.submit(abs, 1, pure=False).result()  # Else Dask's late word of the cancelling could hit the new future.
     second = shared.submit(task(stubborn, fresh=True), key="again")
     gate.expect_count(2)
     gate.open()
@@ -213,7 +214,7 @@ def test_a_process_that_cannot_be_killed_takes_its_gpu_out_of_service(driver, st
     assert ctypes.CDLL(None).ptrace(0x4206, pid, None, None) == 0  # PTRACE_SEIZE
     with pytest.warns(gpulease.GPULeaseWarning, match=f"GPU 0.*out of service: process {pid}") as heard:
         future.cancel()
-        wait_for(lambda: heard.list)
+        until_warned(heard)
     pinned = client.submit(task(work.open_gpus, pin=0))
     assert client.gather([client.submit(task(work.open_gpus), pure=False) for _ in range(3)]) == [[1]] * 3
     assert not pinned.done()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 import subprocess
 from collections import Counter
@@ -110,7 +111,8 @@ def _decode(data: bytes, name: str) -> str:
         text = "\0"
     if "\0" in text:
         raise InputError(f"{name} is not a text file. Save it as plain text, with one command on each line.")
-    return text.removesuffix("\x1a")
+    # Whatever the locale, the shell then gets UTF-8.
+    return os.fsdecode(text.removesuffix("\x1a").encode(errors="surrogateescape"))
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:

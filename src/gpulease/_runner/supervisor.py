@@ -218,6 +218,8 @@ class Supervisor:
         reply = None
         try:
             reply, buffers = await runner.call(message) or (None, [])
+            if attempt.peak_gpu_memory == 0 and reply and not reply.continues:
+                await self.monitor.look()  # It may have opened its GPU since the last look.
         finally:
             if timer:
                 timer.cancel()
