@@ -42,7 +42,7 @@ def train(rate, hidden, steps):
         for n, gradient in enumerate((points.T @ back, back.sum(0), features.T @ error, error.sum())):
             velocities[n] = 0.9 * velocities[n] - rate * gradient
             weights[n] = weights[n] + velocities[n]
-        if step % 500 == 0:
+        if step % 250 == 0:
             print(f"step {step}: mean error {float(abs(predicted - labels).mean()):.3f}", flush=True)
     points, labels = spirals(1000, seed=2)
     return float(((forward(points)[1] > 0.5) == labels).mean())
@@ -52,7 +52,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--lr", type=float, default=0.1)
     parser.add_argument("--hidden", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=1000)
     options = parser.parse_args()
     print(f"leased GPU {os.environ.get('CUDA_VISIBLE_DEVICES')}, computing with {xp.__name__}")
     print(f"lr {options.lr}, hidden {options.hidden}: accuracy {train(options.lr, options.hidden, options.steps):.3f}")

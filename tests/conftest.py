@@ -14,9 +14,12 @@ from distributed import Client
 from work import Gate, wait_for
 
 import gpulease
+from gpulease._plugins.internals import switch_off_dask_nvml
 
 ROOT = Path(__file__).parents[1]
 MASKS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+# Else a plain Dask cluster in one test would start Dask's GPU metrics on a stand-in that the next one removes.
+switch_off_dask_nvml()
 QUICK = {"grace": "0.3s", "poll-interval": "0.05s", "warn-after": "0.2s"}
 
 

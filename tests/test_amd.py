@@ -58,7 +58,7 @@ def found(root, **env):
         ({"ROCR_VISIBLE_DEVICES": ""}, []),
         ({"ROCR_VISIBLE_DEVICES": "1,2", "HIP_VISIBLE_DEVICES": "1"}, [3]),
         ({"ROCR_VISIBLE_DEVICES": "2", "CUDA_VISIBLE_DEVICES": "2"}, []),
-        ({"ROCR_VISIBLE_DEVICES": "2", "CUDA_VISIBLE_DEVICES": "2", "SLURM_JOB_ID": "7"}, [3]),
+        ({"ROCR_VISIBLE_DEVICES": "2", "CUDA_VISIBLE_DEVICES": "2", "SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "2"}, [3]),
     ],
 )
 def test_inherited_masks(root, env, expected):

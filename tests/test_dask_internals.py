@@ -89,3 +89,21 @@ def test_only_plain_data_is_evaluated_outside_the_runner():
     assert internals.call_of(plain, {"x": 1}) == (work.square, ([1, 2],), {"y": 3})
     function, args, _ = internals.call_of(Task("key", abs, Task(None, work.square, TaskRef("x"))), {"x": 3})
     assert isinstance(args[0], Task) and function(*args) == 9
+
+
+def test_exclusive_waits_for_ordinary_tasks_and_keeps_all_others_out(shared, gate):
+    def worker_has(key):
+        return any(shared.run(lambda dask_worker: key in dask_worker.state.tasks).values())
+
+    before = shared.submit(gate.hold, "before")
+    gate.expect("before")
+    alone = shared.submit(task(gate.hold, exclusive=True), "alone")
+    wait_for(lambda: worker_has(alone.key))
+    later = [shared.submit(gate.arrive, "cpu"), shared.submit(task(gate.arrive), "gpu")]
+    wait_for(lambda: worker_has(later[0].key))
+    assert gate.arrived() == {"before"}
+    gate.open("before")
+    gate.expect("alone")
+    assert gate.arrived() == {"before", "alone"}
+    gate.open()
+    shared.gather([before, alone, *later])

@@ -1,6 +1,7 @@
 """The real CPU builds of PyTorch, TensorFlow and JAX, inside leases."""
 
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -131,8 +132,8 @@ def test_the_users_own_settings_stand(tmp_path, script):
     assert output == "own sitecustomize\nFalse\n"
 
 
-def test_the_pipeline_example(script):
-    lines = script(f"import runpy, sys; sys.argv[1:] = ['--simulate']; runpy.run_path('{ROOT}/examples/pipeline.py')")
+def test_the_pipeline_example():
+    lines = subprocess.check_output([sys.executable, ROOT / "examples/pipeline.py", "--simulate"], text=True)
     expected = [f"item {n}: 300" for n in range(6)]
     expected[2] = "item 2: The task infer was killed at its timeout of 3 s."
     assert lines.splitlines() == expected

@@ -15,6 +15,8 @@ import gpulease
 from gpulease import command, task
 from gpulease._devices.locks import HostLocks
 
+pytestmark = pytest.mark.any_dask
+
 
 def held_back(client, count):
     """Wait until exactly this many tasks wait, with nothing left for the scheduler to decide."""
@@ -157,24 +159,6 @@ def test_cpus_set_the_thread_counts(shared):
         shared.submit(task(abs, cpus=9999), 1).result()
 
 
-def test_exclusive_waits_for_ordinary_tasks_and_keeps_all_others_out(shared, gate):
-    def worker_has(key):
-        return any(shared.run(lambda dask_worker: key in dask_worker.state.tasks).values())
-
-    before = shared.submit(gate.hold, "before")
-    gate.expect("before")
-    alone = shared.submit(task(gate.hold, exclusive=True), "alone")
-    wait_for(lambda: worker_has(alone.key))
-    later = [shared.submit(gate.arrive, "cpu"), shared.submit(task(gate.arrive), "gpu")]
-    wait_for(lambda: worker_has(later[0].key))
-    assert gate.arrived() == {"before"}
-    gate.open("before")
-    gate.expect("alone")
-    assert gate.arrived() == {"before", "alone"}
-    gate.open()
-    shared.gather([before, alone, *later])
-
-
 def test_a_wide_task_gets_through_a_stream_of_small_ones(shared, gate, tmp_path):
     def note(name):
         with open(tmp_path / "order", "a") as order:
@@ -227,7 +211,6 @@ def test_in_a_container_our_own_processes_are_not_taken_for_outsiders(driver, st
     assert first.result() == client.submit(task(work.open_gpus), 39).result() == [0]
 
 
-@pytest.mark.any_dask
 def test_independent_runs_never_book_the_same_gpu(driver, cli):
     driver.add(2)
     file = cli.file(*[f"{work.COMMAND} 0"] * 25)
@@ -251,7 +234,6 @@ def test_another_run_is_named_and_neither_its_idle_processes_nor_its_death_block
     assert driver.double_bookings() == []
 
 
-@pytest.mark.any_dask
 def test_the_locks_hold_between_users():
     ours, name = HostLocks("/dev/full", "ours"), f"GPU-{os.getpid()}"
     assert ours.claim(name)

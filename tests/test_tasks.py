@@ -163,6 +163,16 @@ def test_what_cannot_be_pickled_fails_that_task_alone(shared):
     assert shared.submit(task(abs), -1).result() == 1
 
 
+def test_a_module_that_the_worker_cannot_import_fails_that_task_alone(shared, tmp_path, monkeypatch):
+    (tmp_path / "added_late.py").write_text("class Thing: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    thing, workers = __import__("added_late").Thing(), shared.nthreads()
+    for function in (task(id), id):
+        with pytest.raises(gpulease.GPULeaseError, match="No module named 'added_late'"):
+            shared.submit(function, thing).result()
+    assert shared.submit(task(abs), -2).result() == 2 and shared.nthreads() == workers
+
+
 def test_commands(shared, tmp_path):
     result = shared.submit(command(f"{work.COMMAND} 0; echo $X >&2; pwd", gpus=2, env={"X": 1}, cwd=tmp_path)).result()
     gpus, folder = result.stdout.splitlines()

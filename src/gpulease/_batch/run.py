@@ -7,6 +7,7 @@ import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -85,7 +86,8 @@ class Run:
         pieces = self._pieces()
         path = self._folder.path / CLUSTER_FILE
         found = ClusterFile.of(client.scheduler_info()["address"], client.security)
-        found.write(path)
+        with suppress(InputError):  # Only `gpulease status` needs it, and the journal reports a full disk.
+            found.write(path)
         try:
             while self.tally.left:
                 while len(self._lines) < _WINDOW and (piece := next(pieces, None)):

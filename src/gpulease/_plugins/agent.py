@@ -92,6 +92,8 @@ class Agent(WorkerPlugin):
         }
         internals.take_over_leased_tasks(worker, self._run, lambda: not tenancy.exclusive)
         internals.after_upload(worker, self.supervisor.pool.outdate_all)
+        if self._owns_process:
+            internals.survive_unpicklable_tasks()
         guard.agents[self] = self._owns_process
         await self.supervisor.start()
         self._start(self._report_readings())

@@ -6,11 +6,14 @@ import itertools
 import operator
 import pickle
 import sys
+import types
 from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic, time
 from typing import Any, NamedTuple
 
 import dask.config
+import distributed.protocol.core
+import distributed.protocol.pickle
 import distributed.utils
 from dask._task_spec import DataNode, GraphNode, NestedContainer, TaskRef
 from dask._task_spec import Task as DaskTask
@@ -28,7 +31,7 @@ from distributed.worker_state_machine import (
     UnpauseEvent,
 )
 
-from gpulease._tasks.task import call_each
+from gpulease._tasks.task import call_each, fail_to_unpickle
 
 __all__ = ["DaskTask", "DataNode", "GraphNode", "NestedContainer", "TaskRef", "TaskState"]
 
@@ -281,6 +284,19 @@ def _start_without_threads(state: Any, may_use_threads: Callable[[], bool]) -> N
         "_ensure_computing": ensure_computing,
     }
     state.__class__ = type(base.__name__, (base,), members)
+
+
+def survive_unpicklable_tasks() -> None:
+    """Dask closes a worker for good when a task that it is sent cannot be unpickled. Fail that task instead."""
+    real = distributed.protocol.pickle
+
+    def loads(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return real.loads(*args, **kwargs)
+        except Exception as error:
+            return DaskTask(None, fail_to_unpickle, repr(error))
+
+    distributed.protocol.core.pickle = types.SimpleNamespace(dumps=real.dumps, loads=loads)  # type: ignore[assignment]
 
 
 def after_upload(worker: Worker, callback: Callable[[], None]) -> None:

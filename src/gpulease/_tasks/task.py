@@ -14,7 +14,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
-from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar, overload
 
 import cloudpickle
 
@@ -157,6 +157,13 @@ def _is_decorated_in_a_module(function: types.FunctionType) -> bool:
 def _import_decorated(module: str, qualname: str) -> object:
     found: Any = functools.reduce(getattr, qualname.split("."), import_module(module))
     return found._load() if isinstance(found, Task) else found
+
+
+def fail_to_unpickle(problem: str) -> NoReturn:
+    raise TransferError(
+        f"The task's function or arguments could not be unpickled on {socket.gethostname()}: {problem}. "
+        f"All that they use must be importable by {sys.executable}."
+    )
 
 
 def call_each(calls: Iterable[tuple[Callable[..., R], tuple[Any, ...], dict[str, Any]]]) -> list[R]:
