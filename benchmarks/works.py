@@ -176,7 +176,6 @@ def long_queue(name):
             figures["Memory with 100,000 queued, MB"] = sum(each.memory_full_info().pss for each in family()) / 10**6
             if name == "dask":
                 open(gate, "w").close()
-                client.cancel(futures)
                 return figures
             figures["status with 100,000 queued, s"] = timed(lambda: gpulease.status(client))
             open(gate, "w").close()

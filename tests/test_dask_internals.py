@@ -1,6 +1,8 @@
-"""One test for each assumption that src/gpulease/_plugins/internals.py makes about Dask."""
+"""One test for each assumption about Dask in src/gpulease/_plugins/internals.py and streams.py."""
 
+import asyncio
 import os
+from types import SimpleNamespace
 
 import dask
 import distributed
@@ -8,11 +10,12 @@ import pytest
 import work
 from conftest import until_warned
 from dask._task_spec import List, Task, TaskRef
+from distributed.batched import BatchedSend
 from work import wait_for
 
 import gpulease
 from gpulease import task
-from gpulease._plugins import internals
+from gpulease._plugins import internals, streams
 
 
 def test_ci_tests_the_ends_of_the_supported_range():
@@ -107,3 +110,47 @@ def test_exclusive_waits_for_ordinary_tasks_and_keeps_all_others_out(shared, gat
     assert gate.arrived() == {"before", "alone"}
     gate.open()
     shared.gather([before, alone, *later])
+
+
+def test_all_four_streams_are_prompt(shared):
+    shared.submit(task(abs), 0).result()
+    scheduler = shared.cluster.scheduler
+    ends = [shared.scheduler_comm, scheduler.client_comms[shared.id], *scheduler.stream_comms.values()]
+    names = shared.run(lambda dask_worker: type(dask_worker.batched_stream).__name__)
+    assert [*names.values(), *(type(each).__name__ for each in ends)] == ["_PromptSend"] * 4
+
+
+def test_a_prompt_stream_pauses_only_after_a_large_batch():
+    async def deadlines():
+        written, stream = asyncio.Queue(), BatchedSend(interval="1h")
+
+        async def write(batch, **_):
+            written.put_nowait(batch)
+            return 0
+
+        streams.send_promptly(stream)
+        stream.start(SimpleNamespace(write=write, closed=lambda: False))
+        paused = []
+        for size in (1, 1, 50):
+            stream.send(*range(size))
+            assert len(await written.get()) == size
+            paused.append(stream.next_deadline is not None)
+        return paused
+
+    assert asyncio.run(deadlines()) == [False, False, True]
+
+
+def test_many_futures_are_cancelled_in_linear_time(shared, gate, monkeypatch):
+    scheduler, released = shared.cluster.scheduler, []
+    futures = shared.map(task(gate.hold, gpus=4), range(2000))
+    gate.expect("0")
+    release = scheduler.client_releases_keys
+
+    def count_and_release(keys, **options):
+        released.append(len(keys))
+        release(keys=keys, **options)
+
+    monkeypatch.setattr(scheduler, "client_releases_keys", count_and_release)
+    shared.cancel(futures)
+    wait_for(lambda: not any(future.key in scheduler.tasks for future in futures))
+    assert all(future.cancelled() for future in futures) and sum(released) <= 100 * len(futures)

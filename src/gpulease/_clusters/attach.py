@@ -14,7 +14,7 @@ from gpulease._clusters import bootstrap
 from gpulease._core.errors import GPULeaseError, GPULeaseWarning
 from gpulease._core.settings import load_settings
 from gpulease._devices.discovery import check_pool_options
-from gpulease._plugins import fusion, messages, relay
+from gpulease._plugins import fusion, messages, relay, streams
 from gpulease._plugins.broker import Broker
 from gpulease._plugins.guest import Terms, process_identity
 
@@ -51,6 +51,7 @@ async def _attach(client: Client, terms: Terms) -> list[str]:
     has_broker, missing = await client.run_on_scheduler(bootstrap.check_scheduler, messages.PLUGIN_NAME)
     if missing:
         raise GPULeaseError(missing)
+    streams.send_promptly(client.scheduler_comm)
     if has_broker:
         await relay.serve_files(client)
         return []

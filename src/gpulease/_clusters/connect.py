@@ -11,7 +11,7 @@ from distributed import Client, rpc
 
 from gpulease._clusters.cluster_file import ClusterFile
 from gpulease._core.errors import ClusterError, GPULeaseWarning
-from gpulease._plugins import fusion, handshake, relay
+from gpulease._plugins import fusion, handshake, relay, streams
 
 
 async def shake_hands(found: ClusterFile, role: str) -> list[str]:
@@ -32,6 +32,7 @@ class _ClusterClient(Client):
         for refusal in await shake_hands(self.found, "client"):
             warnings.warn(refusal, GPULeaseWarning, stacklevel=1)
         started = await super()._start(*args, **kwargs)
+        streams.send_promptly(self.scheduler_comm)
         await relay.serve_files(self)
         return started
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import os
 import pickle
 import socket
@@ -20,7 +21,7 @@ from gpulease._core.gpu import Condition, Offer
 from gpulease._core.settings import Settings
 from gpulease._devices import allocation
 from gpulease._devices.inventory import Inventory
-from gpulease._plugins import handshake, internals, lifetime, messages, transfer
+from gpulease._plugins import handshake, internals, lifetime, messages, streams, transfer
 from gpulease._plugins.ranks import Ranks
 from gpulease._plugins.tenancy import Tenancy
 from gpulease._runner.supervisor import Supervisor
@@ -91,9 +92,12 @@ class Agent(WorkerPlugin):
             messages.RECALL: tenancy.recall,
         }
         internals.take_over_leased_tasks(worker, self._run, lambda: not tenancy.exclusive)
+        streams.send_promptly(worker.batched_stream)
         internals.after_upload(worker, self.supervisor.pool.outdate_all)
         if self._owns_process:
             internals.survive_unpicklable_tasks()
+            if not worker.state.tasks:  # All that exists lasts for life, so no collection need look at it.
+                gc.freeze()
         guard.agents[self] = self._owns_process
         await self.supervisor.start()
         self._start(self._report_readings())

@@ -26,7 +26,7 @@ from gpulease._core.prospect import Prospect
 from gpulease._core.request import WHOLE, Request
 from gpulease._core.settings import Settings
 from gpulease._core.units import plural
-from gpulease._plugins import dashboard, fusion, internals, messages
+from gpulease._plugins import dashboard, fusion, internals, messages, streams
 from gpulease._plugins.history import History, try_of
 from gpulease._plugins.jobs import Job, JobReader, in_parts, now_ms
 from gpulease._plugins.notices import Notices
@@ -74,6 +74,7 @@ class Broker(SchedulerPlugin):
         self.history, self.overview = History(self._settings.history), Overview(self)
         dashboard.serve(self)
         internals.exempt_from_no_workers_timeout(scheduler, self._can_run_one_day)
+        internals.cancel_in_linear_time(scheduler)
         fusion.keep_gpu_steps_apart()
         self._timer = PeriodicCallback(self._tick, _TICK_MS)
         self._timer.start()
@@ -85,6 +86,7 @@ class Broker(SchedulerPlugin):
     # What Dask tells us
 
     def update_graph(self, scheduler: Scheduler, *, client: str, tasks: list[Key], **kwargs: Any) -> None:
+        streams.answer_promptly(scheduler, client)
         reader, age = JobReader(scheduler, client), next(self._serial)
         for key in tasks:
             ts = scheduler.tasks[key]
@@ -153,6 +155,7 @@ class Broker(SchedulerPlugin):
                 made = replace(made, ends_at=now_ms() + int(seconds_left * 1000))
             aliases = frozenset({worker, str(ws.name), ws.host, made.host})
             self.ledger.add_worker(replace(made, worker=worker, aliases=aliases, resources=in_parts(ws.resources)))
+            streams.send_promptly(self.scheduler.stream_comms.get(worker))
             self.overview.note_worker(self.ledger.nodes[worker])
             logger.info("The worker %s on %s has joined, with %s.", worker, made.host, plural(len(made.gpus), "GPU"))
             self.ledger.set_paused(worker, not internals.is_running(self.scheduler, worker))

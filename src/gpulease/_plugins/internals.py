@@ -1,4 +1,7 @@
-"""Every use of Dask's private parts, but for fusion.py. tests/test_dask_internals.py checks each assumption."""
+"""Every use of Dask's private parts, but for fusion.py and streams.py.
+
+tests/test_dask_internals.py checks each assumption.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import operator
 import pickle
 import sys
 import types
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from time import monotonic, time
 from typing import Any, NamedTuple
 
@@ -36,6 +39,7 @@ from gpulease._tasks.task import call_each, fail_to_unpickle
 __all__ = ["DaskTask", "DataNode", "GraphNode", "NestedContainer", "TaskRef", "TaskState"]
 
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+_CANCELLED_AT_ONCE = 50
 _MARK = "gpulease"  # The annotation that routes a task to the agent
 _HOLD: dict[str, float] = {"gpulease-lease": 1}  # No worker offers it, so the task rests in `no-worker`.
 
@@ -122,6 +126,19 @@ def exempt_from_no_workers_timeout(scheduler: Scheduler, is_exempt: Callable[[Ke
         return check(*args, **kwargs)
 
     scheduler._check_unrunnable_task_timeouts = check_the_others  # type: ignore[method-assign]
+
+
+def cancel_in_linear_time(scheduler: Scheduler) -> None:
+    """Dask's work for one `cancel` grows with the square of the futures: 100,000 block it for many minutes."""
+    cancel = scheduler.stimulus_cancel
+
+    def cancel_in_pieces(keys: Iterable[Key], *args: Any, **kwargs: Any) -> None:
+        left = iter(keys)
+        while piece := list(itertools.islice(left, _CANCELLED_AT_ONCE)):
+            cancel(piece, *args, **kwargs)
+
+    scheduler.stream_handlers["cancel-keys"] = cancel_in_pieces
+    scheduler.stimulus_cancel = cancel_in_pieces  # type: ignore[method-assign]
 
 
 def send_to_worker(scheduler: Scheduler, worker: str, message: dict[str, Any]) -> None:
