@@ -79,6 +79,34 @@ def test_a_wide_task_is_passed_exactly_as_often_as_allowed(most_passes):
     assert started == [*range(4, 4 + most_passes), "wide"]
 
 
+def test_each_of_several_wide_tasks_may_be_passed_in_its_turn():
+    desk = Desk(offer("a", 16, 16), offer("b", 16, 16), most_passes=2)
+    for key in (0, 1, 2, 3, "wide", "wide too", *range(4, 20)):
+        desk.submit(key, gpus=1 if isinstance(key, int) else 2)
+    started = []
+    while "wide too" not in desk.running:
+        started += desk.end(min(key for key in desk.running if isinstance(key, int)))
+    assert started == [4, 5, "wide", 6, 7, "wide too"]
+
+
+def test_passing_brings_a_mix_close_to_its_lower_bound():
+    def total_by_bound(seed, most_passes):
+        rng, desk = random.Random(seed), Desk(offer("a", *[80] * 4, *[40] * 4), most_passes=most_passes)
+        kinds = rng.choices([(0, 10), (0, 20), (1, 0), (2, 0), (4, 0)], [25, 20, 35, 15, 5], k=1000)
+        lengths, ends = [rng.randrange(1000, 9000) for _ in kinds], []
+        for key, (gpus, size) in enumerate(kinds):
+            started = desk.submit(key, **{"gpus": gpus} if gpus else {"gpu_memory": size * GB})
+            ends += ((lengths[each], each) for each in started)
+        while ends:
+            ends.remove(first := min(ends))
+            desk.now = first[0]
+            ends += ((desk.now + lengths[each], each) for each in desk.end(first[1]))
+        return desk.now / sum(time * (gpus or size / 80) / 8 for (gpus, size), time in zip(kinds, lengths, strict=True))
+
+    with_passing, without = (sum(total_by_bound(seed, passes) for seed in range(4)) / 4 for passes in (8, 0))
+    assert with_passing < min(1.08, without - 0.01)
+
+
 def test_nothing_passes_a_higher_priority():
     desk = Desk(offer("a", 16, 16))
     desk.submit("running")

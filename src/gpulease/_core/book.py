@@ -103,15 +103,19 @@ class Shape:
 
     demand: Demand
     needs: tuple[tuple[str, int], ...]  # From the counters
+    parts: int  # It cannot start on a worker that has less of GPUs unbooked, in parts of WHOLE...
+    room: int  # ...or fewer bytes than this on every GPU
     queue: SortedList[Ticket] = field(default_factory=SortedList)
     matches: dict[Node, tuple[Seat, ...] | None] = field(default_factory=dict)  # A cache
     possible: bool = False  # Known to fit some worker, once it is free
-    passers: list[Order] = field(default_factory=list)  # The youngest tasks that went first, sorted
+    passes: int = 0  # How often its first task has been passed, since it became the first
     sites: dict[Node, None] = field(default_factory=dict)  # A reservation for each of its first tasks
     lane_count: int = 0
-    hungry: dict[Lane, None] = field(default_factory=dict)  # Lanes that may take a task ahead of time
     roles: list[tuple[Shape, int]] = field(default_factory=list)  # Of a group, each with its size
     reserved: list[Lane] = field(default_factory=list)  # What a group's first task waits for; never booked
+
+
+Head = tuple[Ticket, Shape]  # A shape, after its first task
 
 
 @dataclass(eq=False, slots=True)

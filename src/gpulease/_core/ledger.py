@@ -46,7 +46,7 @@ class Ledger:
         self._hosts: dict[str, list[Node]] = {}
         self._roomy: dict[Node, None] = {}  # Workers with a GPU that is not fully booked
         self._changed: dict[Node, None] = {}
-        # Of those that still have room in this decision: their whole GPUs, and the most room on one GPU
+        # Of those that still have room in this decision: the most of each that `Shape.parts` and `.room` can get
         self._free: dict[Node, tuple[int, int]] = {}
         self._new: set[Shape] = set()
         self._lookahead = Lookahead()
@@ -166,7 +166,7 @@ class Ledger:
     def explain(self, key: Hashable, now: int) -> Explanation:
         """What stands in the way of a waiting task."""
         ticket, shape = self.queue.tickets[key]
-        ahead = [other for other in self._ahead_of(ticket) if other is not shape]
+        ahead = [head for head in self.queue.ahead_of(ticket) if head[1] is not shape]
         passing, nodes = Passing(ahead, ticket, shape.demand.request, self.most_passes, now), self.nodes.values()
         return explain(shape, ((node, passing.holds_on(node, nodes, may_reserve=False)) for node in nodes))
 
@@ -202,45 +202,48 @@ class Ledger:
     def _start_what_fits(self, now: int, decisions: list[Decision]) -> None:
         new, self._new = self._new, set()
         changed: dict[Node, None] = {}
-        self._free.clear()
-        heads, position = self.queue.heads, 0
-        ahead: list[Shape] = []
+        free, heads, position = self._free, self.queue.heads, 0
+        free.clear()
         while True:
-            if self._changed:  # Also within the loop: a reservation that ends frees room for the tasks behind.
-                changed |= self._changed
-                while self._changed:
-                    self._measure(self._changed.popitem()[0])
-            if position >= len(heads):
+            changed |= self._changed  # Also within the loop: a reservation that ends frees room for those behind.
+            while self._changed:
+                self._measure(self._changed.popitem()[0])
+            most_parts, most_room = map(max, zip((0, 0), *free.values(), strict=True)) if free else (0, 0)
+            for _, shape in heads[position:]:
+                if (shape.room <= most_room and shape.parts <= most_parts) or shape in new:
+                    break
+                position += 1
+            else:
                 return
-            ticket, shape = heads[position]
-            request = shape.demand.request
-            gpus, size, is_gpu_task = request.gpus, request.gpu_memory, request.gpus or request.is_share
-            nodes: Collection[Node] = changed
-            if shape in new:
-                nodes = self._roomy if is_gpu_task else self.nodes.values()
-            elif is_gpu_task:
-                nodes = self._free and [n for n, (whole, room) in self._free.items() if gpus <= whole and size <= room]
-            if nodes:
-                passing = Passing(ahead, ticket, request, self.most_passes, now)
-                if (
-                    decision := self._start_group(shape, passing)
-                    if shape.roles
-                    else self._start_task(shape, passing, nodes)
-                ):
-                    decisions.append(decision)
-                    continue
-            ahead.append(shape)
-            position += 1
+            nodes: Collection[Node]
+            if not shape.room:
+                nodes = self.nodes.values() if shape in new else changed
+            elif shape in new:
+                nodes = self._roomy
+            else:
+                nodes = [node for node, (parts, room) in free.items() if shape.parts <= parts and shape.room <= room]
+            passing = Passing(heads[:position], heads[position][0], shape.demand.request, self.most_passes, now)
+            if nodes and (decision := self._start(shape, passing, nodes)):
+                decisions.append(decision)
+            else:
+                position += 1
 
     def _measure(self, node: Node) -> None:
-        rooms = [seat.card.capacity - seat.card.booked for seat in node.seats]
-        if any(rooms):
-            self._free[node] = [seat.card.booked for seat in node.seats].count(0), max(rooms)
+        whole = share = room = 0
+        for seat in node.seats:
+            card = seat.card
+            if unbooked := card.capacity - card.booked:
+                whole += not card.booked
+                share, room = max(share, unbooked * WHOLE // card.capacity + 1), max(room, unbooked)
+        if room:
+            self._free[node] = max(whole * WHOLE, share), room
         else:
             self._free.pop(node, None)
             self._roomy.pop(node, None)
 
-    def _start_task(self, shape: Shape, passing: Passing, nodes: Iterable[Node]) -> Decision | None:
+    def _start(self, shape: Shape, passing: Passing, nodes: Iterable[Node]) -> Decision | None:
+        if shape.roles:
+            return self._start_group(shape, passing)
         ticket = passing.ticket
         if ticket.near:
             near = (node for host in ticket.near for node in self._hosts.get(host, ()))
@@ -278,12 +281,13 @@ class Ledger:
         return GroupGrant(ticket.key, tuple(self._grant(lane, ticket, now) for lane in lanes))
 
     def _send_ahead(self, now: int, decisions: list[Decision]) -> None:
-        for shape in [shape for _, shape in self.queue.heads if shape.hungry]:
-            while shape.queue and shape.hungry:
-                lane = next(iter(shape.hungry))
-                del shape.hungry[lane]
+        hungry = self._lookahead.hungry
+        for shape in sorted((shape for shape in hungry if shape.queue), key=lambda shape: shape.queue[0]):
+            while shape.queue and shape in hungry:
+                lane = next(iter(hungry[shape]))
+                self._lookahead.forget(lane)
                 ticket = shape.queue[0]
-                if self._lookahead.may_follow(lane, ticket, self._ahead_of(ticket), now):
+                if self._lookahead.may_follow(lane, ticket, self.queue.ahead_of(ticket), now):
                     grant = self._grant(lane, ticket, now)
                     self._lookahead.note_sent(grant.lease, lane, ticket)
                     decisions.append(grant)
@@ -291,9 +295,6 @@ class Ledger:
             self._start_what_fits(now, decisions)
 
     # Bookkeeping
-
-    def _ahead_of(self, ticket: Ticket) -> list[Shape]:
-        return [shape for _, shape in self.queue.heads[: self.queue.position(ticket)]]
 
     def _open(self, shape: Shape, placement: Placement, now: int, group: Shape | None = None) -> Lane:
         node = placement.node
@@ -307,7 +308,7 @@ class Ledger:
         lane.unbook()
         shape = lane.group or lane.shape
         shape.lane_count -= 1
-        lane.shape.hungry.pop(lane, None)
+        self._lookahead.forget(lane)
         self.queue.drop_if_unused(shape)
         self._touch(lane.node)
 

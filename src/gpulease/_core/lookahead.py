@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gpulease._core.book import NEVER, Lane, Shape, Ticket
+from gpulease._core.book import NEVER, Head, Lane, Shape, Ticket
 from gpulease._core.decisions import Recall
 from gpulease._core.placement import competes, outside_obstacle
 
@@ -16,6 +16,7 @@ _MOST_KINDS = 10_000
 
 class Lookahead:
     def __init__(self) -> None:
+        self.hungry: dict[Shape, dict[Lane, None]] = {}  # The lanes that may take a task ahead of time
         self._durations: dict[str, int] = {}  # By kind
         self._sent: dict[float, dict[int, Lane]] = {}  # By priority and lease
 
@@ -36,7 +37,13 @@ class Lookahead:
 
     def mark_if_short(self, lane: Lane, ticket: Ticket) -> None:
         if self._durations.get(ticket.kind, NEVER) <= _SHORT_MS:
-            lane.shape.hungry[lane] = None
+            self.hungry.setdefault(lane.shape, {})[lane] = None
+
+    def forget(self, lane: Lane) -> None:
+        if lanes := self.hungry.get(lane.shape):
+            lanes.pop(lane, None)
+            if not lanes:
+                del self.hungry[lane.shape]
 
     def recall_for(self, ticket: Ticket, shape: Shape) -> list[Recall]:
         """Take back what a new task of a higher priority would otherwise wait behind."""
@@ -47,7 +54,7 @@ class Lookahead:
                 recalls += [Recall(lease, sent.pop(lease).node.offer.worker) for lease in overtaken]
         return recalls
 
-    def may_follow(self, lane: Lane, ticket: Ticket, ahead: Iterable[Shape], now: int) -> bool:
+    def may_follow(self, lane: Lane, ticket: Ticket, ahead: Iterable[Head], now: int) -> bool:
         work = sum(self._durations.get(earlier.kind, NEVER) for earlier in lane.leases.values())
         request = lane.shape.demand.request
         return (
@@ -57,5 +64,5 @@ class Lookahead:
             and not (lane.node.paused or lane.node.ends_before(request.timeout_ms) or request.exclusive)
             and (not ticket.near or lane.node.offer.host in ticket.near)
             and not any(s.card.fault or s.condition.outside_work or outside_obstacle(request, s) for s in lane.seats)
-            and not any(competes(shape, lane) for shape in ahead)
+            and not any(competes(shape, lane) for _, shape in ahead)
         )

@@ -5,14 +5,14 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 from collections.abc import Hashable
 
-from gpulease._core.book import Demand, Shape, Ticket
+from gpulease._core.book import Demand, Head, Shape, Ticket
 from gpulease._core.placement import shape_of
 
 
 class Queue:
     def __init__(self) -> None:
         self.shapes: dict[Demand, Shape] = {}  # Those with a waiting task or a lane
-        self.heads: list[tuple[Ticket, Shape]] = []  # The first task of each, sorted
+        self.heads: list[Head] = []  # Sorted
         self.tickets: dict[Hashable, tuple[Ticket, Shape]] = {}
 
     def add(self, ticket: Ticket, demand: Demand) -> Shape:
@@ -34,16 +34,19 @@ class Queue:
             shape.queue.remove(ticket)
             return
         shape.queue.pop(0)
+        shape.passes = 0
         del self.heads[self.position(ticket)]
         if shape.queue:
             insort(self.heads, (shape.queue[0], shape))
         else:
-            shape.passers.clear()
             self.drop_if_unused(shape)
 
     def position(self, ticket: Ticket) -> int:
         """How many shapes have a task that is ahead of this one."""
         return bisect_left(self.heads, (ticket,))
+
+    def ahead_of(self, ticket: Ticket) -> list[Head]:
+        return self.heads[: self.position(ticket)]
 
     def drop_if_unused(self, shape: Shape) -> None:
         if not shape.queue and not shape.lane_count:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from bisect import insort
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gpulease._core.book import NEVER, Lane, Node, Shape, Ticket
+from gpulease._core.book import NEVER, Head, Lane, Node, Shape, Ticket
 from gpulease._core.gang import When, plan_group
 from gpulease._core.placement import NO_HOLDS, Holds, Reservation, competes, is_harmless, reservation_of, reserve
 from gpulease._core.request import Request
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Passing:
     """One task's attempt to start before the shapes that are `ahead` of it."""
 
-    ahead: Sequence[Shape]
+    ahead: Sequence[Head]
     ticket: Ticket
     request: Request
     most_passes: int
@@ -24,7 +23,7 @@ class Passing:
 
     def reserve_best(self, nodes: Sequence[Node]) -> None:
         """Let each task that may not be passed reserve the one of these workers that is closest to free."""
-        for shape in (shape for shape in self.ahead if not shape.roles and self._is_due(shape)):
+        for shape in (shape for shape in self._concerned(None) if not shape.roles and self._is_due(shape)):
             options = filter(None, (reserve(shape, node, NO_HOLDS) for node in nodes if not _site_near(shape, node)))
             for option in sorted(options, key=lambda reservation: (reservation.in_the_way, reservation.start)):
                 if self._is_due(shape) and not _site_near(shape, option.node):
@@ -37,7 +36,7 @@ class Passing:
         """
         taken, binding = Holds(), Holds()
         unreserved = {seat.card for seat in node.seats if seat.card.booked < seat.card.capacity}
-        for shape in self.ahead:
+        for shape in self._concerned(node):
             site = _site_near(shape, node) if shape.sites else None
             if not site and not (may_reserve and self._is_due(shape)):
                 continue
@@ -57,23 +56,28 @@ class Passing:
         return binding
 
     def count(self, lanes: Sequence[Lane]) -> None:
-        # A task has been passed N times exactly when the N youngest passers are all younger than it.
-        most, order = self.most_passes, self.ticket.order
-        for shape in self.ahead if most else ():
-            passers = shape.passers
-            if (len(passers) < most or passers[0] < order) and any(competes(shape, lane) for lane in lanes):
-                insort(passers, order)
-                del passers[:-most]
+        most = self.most_passes
+        for shape in [shape for _, shape in self.ahead if shape.passes < most]:
+            for lane in lanes:
+                if competes(shape, lane):
+                    shape.passes += 1
+                    break
+
+    def _concerned(self, node: Node | None) -> list[Shape]:
+        """A quick sieve for the shapes that may be due, or may have a reservation on this worker's host."""
+        most, priority = self.most_passes, self.ticket.order[0]
+        if not most or (self.ahead and self.ahead[0][0].order[0] < priority) or (node and len(node.neighbours) > 1):
+            return [shape for _, shape in self.ahead]
+        return [shape for _, shape in self.ahead if (node in shape.sites if shape.sites else shape.passes >= most)]
 
     def _is_due(self, shape: Shape) -> bool:
         """Whether the shape's first task that has no reservation may no longer be passed."""
-        if len(shape.sites) >= (1 if shape.roles else len(shape.queue)):
+        reserved = len(shape.sites)
+        if reserved >= (1 if shape.roles else len(shape.queue)):
             return False
-        order, passer = shape.queue[len(shape.sites)].order, self.ticket.order
-        if order > passer:
-            return False
-        passed_enough = len(shape.passers) >= self.most_passes and (not self.most_passes or shape.passers[0] > order)
-        return passed_enough or order[0] < passer[0]
+        order, passer = shape.queue[reserved].order, self.ticket.order
+        passes = 0 if reserved else shape.passes
+        return order < passer and (passes >= self.most_passes or order[0] < passer[0])
 
 
 def _site_near(shape: Shape, node: Node) -> Node | None:
