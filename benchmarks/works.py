@@ -60,7 +60,7 @@ def fresh_torch(name):
 
         return int(torch.ones(1))
 
-    count = 200 if name == "gpulease" else 8
+    count = 200 if name == "gpulease" else 24
     with started(name) as system:
         wrapped = system.wrap(imports_torch, fresh=True)
         return {
@@ -113,9 +113,9 @@ def mix(name):
             options = {kind: {"gpus": kind[0] or kind[1] / 40} for kind in kinds}
         wrapped = {kind: system.wrap(nap, **each) for kind, each in options.items()}
         system.gather(system.map(system.wrap(nap, gpus=1), [0.2] * 8))
-        total = timed(
-            lambda: system.gather([system.submit(wrapped[k], t) for k, t in zip(kinds, lengths, strict=True)])
-        )
+        start = time.monotonic()
+        spans = system.gather([system.submit(wrapped[k], t) for k, t in zip(kinds, lengths, strict=True)])
+        total = max(end for _, end in spans) - start
     # No schedule beats all shares packed perfectly on the large cards, with no GPU ever idle.
     bound = sum(length * (gpus or memory / 80) for (gpus, memory), length in zip(kinds, lengths, strict=True)) / 8
     return {"Mix of 1,000 tasks, times the lower bound": total / bound}

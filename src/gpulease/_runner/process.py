@@ -32,6 +32,7 @@ class Runner:
         self._loop = asyncio.get_running_loop()
         self.gone: asyncio.Future[None] = self._loop.create_future()
         self._opened_gpu = False
+        self._looked: tuple[int, int] | None = None
         self._control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel, their_channel = socket.socketpair()
         self._mail_slot, self._mailbox = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -94,11 +95,14 @@ class Runner:
 
     def may_hold_gpu_memory(self) -> bool:
         """Judged by the libraries that it has loaded: a driver's process list is wrong in containers."""
-        if not self._opened_gpu and self.pids:
+        # Between tasks only a leftover thread can load one, so a look each second is enough.
+        moment = self.tasks_run, int(self._loop.time())
+        if not self._opened_gpu and self.pids and moment != self._looked:
             try:
                 mapped = Path(f"/proc/{self.pids.runner}/maps").read_bytes()
             except OSError:
                 return True
+            self._looked = moment
             self._opened_gpu = any(library in mapped for library in _DRIVER_LIBRARIES)
         return self._opened_gpu
 

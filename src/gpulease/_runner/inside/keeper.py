@@ -23,7 +23,7 @@ from gpulease._runner.shell import TAIL_BYTES
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # What the worker can ask
 STOP, STOP_WITH_STACK, RETIRE, KILL = b"stop", b"stack", b"retire", b"kill"
-_STACK_WAIT = 0.2
+_STACK_WAIT, _RETIRE_WAIT = 0.2, 0.05
 
 
 class Launch(NamedTuple):
@@ -96,11 +96,8 @@ class _Watch:
             self._poller.register(fd, select.POLLIN)
 
     def until_all_are_gone(self) -> int:
-        while True:
-            self._code = tree.reap().get(self._runner, self._code)
+        while not self._all_are_gone() or self._code is None:
             if self._code is not None:
-                if not tree.has_children():
-                    return self._code
                 self._begin_to_end(STOP)
             wait = None
             if self._kill_at is not None:
@@ -113,6 +110,7 @@ class _Watch:
                     os.read(fd, 4096)
                 else:
                     self._begin_to_end(self._read_order())
+        return self._code
 
     def _read_order(self) -> bytes:
         with suppress(OSError):
@@ -128,10 +126,15 @@ class _Watch:
             return
         if order == STOP_WITH_STACK and self._code is None:
             self._record_stack()
-        # An idle runner leaves by itself, tidily, when its channel closes.
+        # An idle runner leaves by itself, tidily, when its channel closes. That spares a search of all processes.
         spared = self._runner if order == RETIRE else None
-        tree.send((p for p in tree.descendants() if p.pid != spared), signal.SIGTERM, signal.SIGCONT)
+        if not (spared and select.select([self._child_ended], [], [], _RETIRE_WAIT)[0] and self._all_are_gone()):
+            tree.send((p for p in tree.descendants() if p.pid != spared), signal.SIGTERM, signal.SIGCONT)
         self._kill_at = time.monotonic() + self._grace
+
+    def _all_are_gone(self) -> bool:
+        self._code = tree.reap().get(self._runner, self._code)
+        return not tree.has_children()
 
     def _record_stack(self) -> None:
         os.kill(self._runner, serve.STACK_SIGNAL)

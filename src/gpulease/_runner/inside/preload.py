@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import weakref
 from collections.abc import Mapping
 from importlib import import_module
 
@@ -23,6 +24,9 @@ def preload(path: list[str]) -> bool:
         import_module("torch")
     except Exception:
         return False
+    # They are the template's to run. In each fork, unregistering PyTorch's operators would take 50 ms.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     gc.freeze()  # Otherwise each fork's collector would touch, and so copy, every page.
     return not is_cuda_open()
 
