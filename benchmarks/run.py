@@ -54,10 +54,8 @@ def main():
                     if ours and values is not ours
                     else ""
                 )
-                print(
-                    f"  {system:9}{median:9.4g}  ({min(values):.4g} to {max(values):.4g}, n={len(values)})  {ratio}",
-                    flush=True,
-                )
+                spread = f"{min(values):.4g} to {max(values):.4g}, n={len(values)}"
+                print(f"  {system:9}{median:9.4g}  ({spread})  {ratio}".rstrip(), flush=True)
 
 
 if __name__ == "__main__":

@@ -127,26 +127,28 @@ def large_array(name):
 
     import gpulease
 
-    def copy_time(array):
-        return min(timed(array.copy) for _ in range(2))
-
     def peak():
         return int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]) * 1024
 
-    with started(name) as system:
-        client, look = system.client, gpulease.task(lambda array: (array.size, peak()), pin=0)
-        client.submit(look, numpy.ones(1)).result()
-        before = max(client.run(peak).values())
-        made = client.submit(gpulease.task(numpy.ones, pin=0), GB // 8)
+    def one_round(client):
+        made = client.submit(gpulease.task(numpy.ones, pin=0), GB // 8, pure=False)
         out = timed(lambda: wait(made)) - gpulease.usage(made).wall_time
         looked = client.submit(look, made)
         into = timed(lambda: wait(looked))
-        copies = (max(client.run(peak).values()) - before + looked.result()[1]) / GB - 1
-        copy = client.submit(copy_time, made).result()
+        memory = max(client.run(peak).values()) - before + looked.result()
+        return into, out, client.submit(lambda array: timed(array.copy), made).result(), memory
+
+    with started(name) as system:
+        look = gpulease.task(lambda _: peak(), pin=0)
+        system.client.submit(look, numpy.ones(1)).result()
+        before = max(system.client.run(peak).values())
+        # Several rounds, because a virtual machine is slow to touch memory for the first time.
+        *times, memory = zip(*(one_round(system.client) for _ in range(5)), strict=True)
+    into, out, copy = map(statistics.median, times)
     return {
         "1 GB in, times one copy": into / copy,
         "1 GB out, times one copy": out / copy,
-        "1 GB, extra copies": copies,
+        "1 GB, extra copies": memory[0] / GB - 1,
     }
 
 
@@ -226,12 +228,12 @@ WORKS = {
     fresh_torch: (("ray",), True),
     commands: (("parallel", "parsl"), True),
     start_and_idle: (("dask",), True),
-    mix: (("dask", "ray-warm"), False),
+    mix: (("dask", "ray-warm"), True),
     large_array: ((), True),
     long_queue: (("dask",), False),
-    ordinary_graph: (("dask",), True),
+    ordinary_graph: (("dask",), False),
     hung_task: ((), True),
-    ledger: ((), False),
+    ledger: ((), True),
 }
 
 if __name__ == "__main__":
