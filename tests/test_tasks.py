@@ -1,7 +1,10 @@
 """Python tasks and commands on a LocalCluster."""
 
+import io
 import os
 import random
+import signal
+import sys
 import threading
 import traceback
 
@@ -315,3 +318,33 @@ def test_a_notebook():
         kernel.stop_channels()
         manager.shutdown_kernel()
     assert [reply.get("evalue", reply["status"]) for reply in replies] == ["ok"] * len(cells)
+
+
+@pytest.mark.parametrize("gpus", [0, 4])
+@pytest.mark.parametrize("trace", ["mask", "variable", "thread", "closed output", "other output", "alarm"])
+def test_what_a_task_leaves_in_its_process_reaches_no_other_function(shared, trace, gpus):
+    def leave():
+        match trace:
+            case "mask":
+                os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+            case "variable":
+                os.environ["LEFT"] = "1"
+            case "thread":
+                threading.Thread(target=threading.Event().wait, daemon=True).start()
+            case "closed output":
+                sys.stdout.close()
+            case "other output":
+                sys.stdout = io.StringIO()
+            case "alarm":
+                signal.alarm(100)
+        return os.getpid()
+
+    def look():
+        print("Hello")
+        found = os.environ.get("LEFT"), threading.active_count(), signal.alarm(0), sys.stdout is sys.__stdout__
+        return len(work.visible()), *found
+
+    first, second = (shared.submit(task(leave, gpus=gpus), pure=False).result() for _ in range(2))
+    assert (first == second) == (trace not in ("mask", "closed output"))
+    assert shared.submit(task(look, gpus=gpus), pure=False).result() == (gpus, None, 1, 0, True)
+    assert not (gpus and trace == "thread" and work.is_alive(second))

@@ -41,7 +41,7 @@ class Pool:
         launch = keeper.Launch(env, list(sys.path), self._settings.grace, label)
         alike = [] if fresh_from else [r for r in reversed(self.idle) if r.gpus == gpus and r.launch == launch]
         runner = next((r for r in alike if self.idle[r].kind == use.kind), None)
-        runner = runner or next((r for r in alike if not gpus or not r.may_hold_gpu_memory()), None)
+        runner = runner or next((r for r in alike if not (r.may_hold_gpu_memory() if gpus else r.personal)), None)
         if runner:
             del self.idle[runner]
         else:

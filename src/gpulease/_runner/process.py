@@ -27,12 +27,13 @@ class Runner:
         self.ended: keeper.Ended | None = None
         self.trace = ""  # Once it is gone: a Python stack, or a command's last output
         self.ending = False
+        self.personal = False  # Its function has left a thread or a setting that no other should meet
         self.tasks_run = 0
         self.cpu_time = 0.0  # Of those tasks
         self._loop = asyncio.get_running_loop()
         self.gone: asyncio.Future[None] = self._loop.create_future()
         self._opened_gpu = False
-        self._looked: tuple[int, int] | None = None
+        self._looked_after = -1  # How many tasks it had run then
         self._control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel, their_channel = socket.socketpair()
         self._mail_slot, self._mailbox = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -95,14 +96,14 @@ class Runner:
 
     def may_hold_gpu_memory(self) -> bool:
         """Judged by the libraries that it has loaded: a driver's process list is wrong in containers."""
-        # Between tasks only a leftover thread can load one, so a look each second is enough.
-        moment = self.tasks_run, int(self._loop.time())
-        if not self._opened_gpu and self.pids and moment != self._looked:
+        if self.personal:  # Its thread may open the GPU at any time.
+            return True
+        if not self._opened_gpu and self.pids and self._looked_after != self.tasks_run:
             try:
                 mapped = Path(f"/proc/{self.pids.runner}/maps").read_bytes()
             except OSError:
                 return True
-            self._looked = moment
+            self._looked_after = self.tasks_run
             self._opened_gpu = any(library in mapped for library in _DRIVER_LIBRARIES)
         return self._opened_gpu
 

@@ -25,7 +25,7 @@ NEXT_TRY = b"\n--- gpulease: next try ---\n"
 COMMANDS_BYTE = 1  # Of a lock file
 _LINGER = 0.2  # How long output is still read after the shell exits, as from `cmd > >(tee log)`
 _POLL_MS = 50
-_LEASE_OWNS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+LEASE_OWNS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 @dataclass
@@ -96,7 +96,7 @@ class ShellJob:
     def _start(self) -> subprocess.Popen[bytes]:
         arguments = [find_shell(), "-c", self.command] if isinstance(self.command, str) else list(self.command)
         leased = lease_if_any() is not None
-        env = {name: value for name, value in self.env.items() if not (leased and name in _LEASE_OWNS)}
+        env = {name: value for name, value in self.env.items() if not (leased and name in LEASE_OWNS)}
         cwd = self.cwd or (self.caller_cwd if self.caller_cwd and os.path.isdir(self.caller_cwd) else None)
         try:
             return subprocess.Popen(

@@ -250,6 +250,7 @@ class Supervisor:
 
     def _let_go(self, attempt: Attempt, runner: Runner, reply: wire.Reply | None) -> None:
         """The runner passes to the follower whose call it has taken, or back to the pool."""
+        runner.personal = bool(reply and reply.personal)
         if not (reply and reply.continues and attempt.follower):
             if follower := attempt.follower:
                 runner.unpost()

@@ -34,6 +34,7 @@ class Reply(NamedTuple):
     plain: bool  # Unpickling imports nothing
     out_of_memory: bool
     spoiled: bool  # The process must run no other task
+    personal: bool  # ...or no other function's
     wall_time: float
     cpu_time: float
     peak_memory: int

@@ -19,17 +19,14 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NoReturn
 
-import psutil
-
 from gpulease._core.errors import CommandFailedError, TransferError
 from gpulease._runner import failures, pickling, shell, wire
 from gpulease._runner.current import LEASE_VARIABLE
 from gpulease._runner.inside import multiprocess, preload, tree
+from gpulease._runner.inside.traces import Traces
 from gpulease._runner.site import gpulease_caps
 
 STACK_SIGNAL = signal.SIGRTMAX - 3
-# Long-lived helpers of libraries. They never open a GPU, so they may stay with a warm process.
-_HELPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager", "_inductor/compile_worker")
 
 
 def main(env: dict[str, str], path: list[str], channel_fd: int, mailbox_fd: int, trace_fd: int) -> NoReturn:
@@ -72,7 +69,7 @@ def _prepare(env: dict[str, str], path: list[str], trace_fd: int) -> None:
 
 
 def _serve(channel: socket.socket, mailbox: socket.socket, trace_fd: int) -> None:
-    pid, home = os.getpid(), os.getcwd()
+    pid, traces = os.getpid(), Traces()
     peak_reset, following = None, None
     settings: Mapping[str, str] | None = preload.import_settings()
     with suppress(OSError):
@@ -82,18 +79,18 @@ def _serve(channel: socket.socket, mailbox: socket.socket, trace_fd: int) -> Non
             call, arguments = pickle.loads(following) if following else wire.receive(channel)
             if peak_reset is not None:
                 os.write(peak_reset, b"5")
-            reply, buffers = _run(call, arguments, trace_fd)
+            reply, buffers = _run(call, arguments, trace_fd, traces)
             if os.getpid() != pid:
                 os._exit(0)  # The task forked, and this copy returned too.
             imports_torch, settings = settings is not None and preload.would_help(settings), None
             following = None if reply.failure or reply.spoiled else wire.take_from(mailbox)
             wire.send(channel, reply._replace(continues=bool(following), imports_torch=imports_torch), buffers)
             del buffers
-            with suppress(OSError):
-                os.chdir(home)
 
 
-def _run(call: wire.Call, arguments: list[wire.Buffer], trace_fd: int) -> tuple[wire.Reply, list[wire.Buffer]]:
+def _run(
+    call: wire.Call, arguments: list[wire.Buffer], trace_fd: int, traces: Traces
+) -> tuple[wire.Reply, list[wire.Buffer]]:
     os.environ[LEASE_VARIABLE] = call.lease
     os.ftruncate(trace_fd, 0)
     started, cpu_before = time.monotonic(), _cpu_time()
@@ -111,6 +108,7 @@ def _run(call: wire.Call, arguments: list[wire.Buffer], trace_fd: int) -> tuple[
         output = (error.stdout, error.stderr) if isinstance(error, CommandFailedError) else ()
         evidence = "\n".join([failure, *(text[-shell.TAIL_BYTES :] for text in output)])
         buffers, plain = _pack_error(error, failure), False
+    traces.undo()
     _flush()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if call.is_command:
@@ -118,9 +116,9 @@ def _run(call: wire.Call, arguments: list[wire.Buffer], trace_fd: int) -> tuple[
         shell.supervision.on_output = len
         peak = shell.supervision.peak_memory
     out_of_memory = bool(evidence) and failures.is_out_of_memory(evidence)
-    spoiled = _left_processes() or (bool(evidence) and not call.is_command and failures.spoils_process(evidence))
+    spoiled = traces.bar_all() or (bool(evidence) and not call.is_command and failures.spoils_process(evidence))
     times = time.monotonic() - started, _cpu_time() - cpu_before
-    return wire.Reply(failure, plain, out_of_memory, spoiled, *times, peak), buffers
+    return wire.Reply(failure, plain, out_of_memory, spoiled, traces.bar_other_functions(), *times, peak), buffers
 
 
 def _outlive_the_command(*_: object) -> None:
@@ -177,21 +175,6 @@ def _pack_error(error: BaseException, text: str) -> list[wire.Buffer]:
             message = f"The task raised an exception that could not be pickled ({problem!r}):\n{text[-6000:]}"
             error.__cause__ = error.__context__ = None  # The fault may lie in an earlier exception.
     return pickling.dump(TransferError(message))[0]
-
-
-def _left_processes() -> bool:
-    for process in tree.descendants():
-        with suppress(psutil.Error):
-            command_line = " ".join(process.cmdline())
-            if process.status() != psutil.STATUS_ZOMBIE and not _is_helper(process, command_line):
-                return True
-    return False
-
-
-def _is_helper(process: psutil.Process, command_line: str) -> bool:
-    # The fork server's children share its command line, but they do run the user's code.
-    forked_worker = "forkserver" in command_line and process.ppid() != os.getpid()
-    return any(helper in command_line for helper in _HELPERS) and not forked_worker
 
 
 def _cpu_time() -> float:
