@@ -19,7 +19,7 @@ from distributed import Client
 
 import gpulease
 
-BATCH = 100
+BATCH, PATIENCE = 100, 120
 # How often each happens, and the errors that it may end with
 FATES = {
     "work": (80, ()),
@@ -33,6 +33,20 @@ FATES = {
 }
 
 
+def await_result(client, future, doomed):
+    """Later tasks that run until they are cancelled may have passed it, and taken the GPUs."""
+    give_up = time.monotonic() + PATIENCE
+    while time.monotonic() < give_up:
+        try:
+            return future.result(timeout=1)
+        except TimeoutError as error:
+            if isinstance(error, gpulease.TaskTimeoutError):
+                raise
+        running = set().union(*client.processing().values())
+        client.cancel([each for each in doomed if each.key in running])
+    raise AssertionError(f"{future.key} has not ended")
+
+
 def run_batch(client, rng, count, harm):
     fates = rng.choices(list(FATES), [weight for weight, _ in FATES.values()], k=count)
     futures = []
@@ -40,6 +54,7 @@ def run_batch(client, rng, count, harm):
         action = gpulease.task(work.act, gpus=rng.choice([1, 1, 1, 2, 3]), fresh="daemon" in fate)
         futures.append(client.submit(action.options(timeout=0.3) if fate == "hang" else action, fate, pure=False))
     harm_at, endings = rng.randrange(count), Counter()
+    doomed = [future for fate, future in zip(fates, futures, strict=True) if fate == "cancel"]
     for position, (fate, future) in enumerate(zip(fates, futures, strict=True)):
         if position == harm_at:
             harm()
@@ -47,7 +62,7 @@ def run_batch(client, rng, count, harm):
             if fates[later] == "cancel":
                 futures[later].cancel()
         try:
-            future.result(timeout=120)
+            await_result(client, future, doomed)
             assert not FATES[fate][1], f"{fate} succeeded"
             endings["result"] += 1
         except FATES[fate][1] as error:

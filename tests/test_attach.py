@@ -97,3 +97,17 @@ def test_without_a_cluster_dask_is_asked_to_name_the_type(gate):
     result = da.ones(2).map_blocks(step, dtype=float)
     assert gate.arrived() == set()
     assert result.compute(scheduler="sync").tolist() == [1, 1]
+
+
+def test_tasks_from_before_attach_get_leases(driver, gate):
+    driver.add(2)
+    with plain_cluster(n_workers=1, resources={"GPU": 1}) as client:
+        running = client.submit(gate.hold, "running")
+        wait_for(lambda: any(ws.executing for ws in client.cluster.scheduler.workers.values()))
+        futures = [client.submit(work.open_gpus, resources={"GPU": n}, pure=False) for n in (1, 1, 2)]
+        futures += client.map(task(lambda _: work.open_gpus()), [*range(8), running])
+        wait_for(lambda: len(client.cluster.scheduler.tasks) == 13)
+        gpulease.attach(client)
+        gate.open()
+        assert [len(gpus) for gpus in client.gather(futures)] == [1, 1, 2, *[1] * 9]
+    assert driver.double_bookings() == []

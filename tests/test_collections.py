@@ -1,6 +1,7 @@
 """Existing Dask code, on a cluster with one GPU worker and one without. Each function reports what it saw."""
 
 import functools
+import operator
 import os
 import subprocess
 import sys
@@ -89,6 +90,10 @@ def annotated(step, *args, **kwargs):
         return step(*args, **kwargs)
 
 
+def annotated_array():
+    return annotated(da.ones(6, chunks=2, dtype=int).map_blocks, plain_gpu, meta=np.empty(0, int))
+
+
 FORMS = {
     "delayed": lambda: dask.delayed(cpu)(dask.delayed(gpu)(dask.delayed(cpu)(np.zeros(6)))),
     "map_blocks": lambda: array().map_blocks(gpu, dtype=int).map_blocks(cpu, dtype=int),
@@ -107,10 +112,22 @@ FORMS = {
     "inside a method": lambda: array().map_blocks(with_methods().calling, dtype=int) + 1,
     "inside an importable function": lambda: array().map_blocks(work.calls_a_task, dtype=int) + 1,
     "annotated delayed": lambda: dask.delayed(cpu)(annotated(dask.delayed(plain_gpu), np.ones(6))),
-    "annotated array": lambda: annotated(array().map_blocks, plain_gpu, meta=np.empty(0, int)).map_blocks(
-        cpu, dtype=int
-    ),
+    "annotated array": lambda: annotated_array().map_blocks(cpu, dtype=int),
     "annotated bag": lambda: annotated(bag().map, plain_gpu).map(cpu),
+    "annotated array into delayed": lambda: dask.delayed(np.add)(annotated_array(), 1),
+    "annotated array into a frame": lambda: dd.from_dask_array(annotated_array() + 1),
+    "annotated array, optimised": lambda: dask.optimize(annotated_array() + 1)[0],
+    "annotated array, in pieces": lambda: dask.delayed(np.concatenate)(list((annotated_array() + 1).to_delayed())),
+    "annotated bag into a frame": lambda: (
+        annotated(db.range(6, 2).map, lambda _: [plain_gpu(2)]).map(list).to_dataframe()[0]
+    ),
+    "annotated delayed into a frame": lambda: dd.from_delayed(
+        [annotated(dask.delayed(plain_gpu), pd.Series([2] * 6, name="x"))], meta=("x", int)
+    ),
+    "a lazy bag step": lambda: bag().map_partitions(task(lambda part: map(plain_gpu, part))).map(cpu),
+    "after a bag's generator": lambda: bag().map_partitions(lambda part: (x + 1 for x in part)).map(gpu),
+    "apply_along_axis": lambda: da.apply_along_axis(gpu, 0, array()) + 1,
+    "xarray's map_blocks": lambda: xr.map_blocks(gpu, xr.DataArray(array())) + 1,
 }
 
 
@@ -171,6 +188,15 @@ def test_an_ordinary_task_can_submit_gpu_tasks_but_not_the_reverse(client):
         client.submit(task(submit_one)).result()
     with pytest.raises(gpulease.GPULeaseError, match="An actor cannot have a lease"):
         client.submit(dict, actor=True, resources={"GPU": 1}).result()
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [("Lock", "acquire"), ("Semaphore", "acquire"), ("Event", "set"), ("Variable", "get"), ("Queue", "qsize")],
+)
+def test_what_needs_a_client_is_refused_clearly(client, kind, method):
+    with pytest.raises(gpulease.GPULeaseError, match=kind):
+        client.submit(task(operator.methodcaller(method)), getattr(distributed, kind)()).result()
 
 
 def test_futures(client):

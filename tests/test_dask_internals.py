@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 from types import SimpleNamespace
 
 import dask
@@ -154,3 +155,17 @@ def test_many_futures_are_cancelled_in_linear_time(shared, gate, monkeypatch):
     shared.cancel(futures)
     wait_for(lambda: not any(future.key in scheduler.tasks for future in futures))
     assert all(future.cancelled() for future in futures) and sum(released) <= 100 * len(futures)
+
+
+def test_a_worker_that_restarts_is_not_closed_as_lost(start):
+    client = start(simulate=1)
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "0s"}):
+        (before,) = client.run(os.getpid).values()
+        os.kill(before, signal.SIGKILL)
+        assert client.submit(task(abs), -1).result() == 1
+    (worker,) = client.cluster.workers.values()
+    client.retire_workers(list(client.nthreads()), close_workers=True)
+    wait_for(lambda: worker.has_exited)
+    client.cluster.scale(1)
+    client.wait_for_workers(1)
+    assert client.submit(task(abs), -2).result() == 2

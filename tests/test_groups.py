@@ -1,5 +1,6 @@
 """Groups of ranks."""
 
+import functools
 import json
 import os
 import signal
@@ -211,3 +212,24 @@ def test_a_group_that_loses_a_host(lab, gate, lost):
     assert run.wait() == 1
     assert f"Rank {2 * lost} of 3" in (summary := run.stdout.read()) and "was lost" in summary
     wait_for(lambda: not any(map(is_alive, pids)))
+
+
+def test_outputs_arrive_only_if_all_ranks_succeed_and_the_first_ranks_stand(shared, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    after_rank_0 = f"[ $RANK = 0 ] || until ls -A {tmp_path} | grep -q .; do sleep 0.05; done"
+    failing = command(f"{after_rank_0}; touch model; [ $RANK = 0 ]", outputs="model")
+    assert run_group(shared, failing, size=2).exception().rank == 1
+    assert os.listdir(tmp_path) == []
+    writing = command(f"{after_rank_0}; mkdir out; echo $RANK | tee out/model out/$RANK", outputs="out")
+    run_group(shared, writing, size=2).result()
+    assert {path.name: path.read_text() for path in tmp_path.glob("*/*")} == {"model": "0\n", "0": "0\n", "1": "1\n"}
+
+
+def test_a_partial_keeps_the_request_of_its_task(shared):
+    count = gpulease.task(lambda extra: len(gpulease.current_lease().gpus) + extra, gpus=2)
+    assert run_group(shared, functools.partial(count, extra=10), size=2).result() == [12, 12]
+
+
+def test_a_group_that_lacks_cores_is_told_so(shared):
+    with pytest.raises(gpulease.UnsatisfiableRequestError, match=r"has \d+ CPU"):
+        run_group(shared, os.getpid, size=2, cpus=len(os.sched_getaffinity(0))).result()

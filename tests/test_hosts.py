@@ -223,3 +223,25 @@ def test_simulations_on_hosts_that_share_nothing_one_of_which_is_cut_off(network
     assert all("good\n" in log.read_text() for log in (home / "run/logs").iterdir())
     assert workers[doomed].wait() != 0
     assert cpu.driver.records() == old.driver.records() == good.driver.double_bookings() == []
+
+
+def test_bad_flags_and_a_scheduler_that_stops_give_no_tracebacks(cli, tmp_path):
+    assert "not a port" in cli("scheduler", *HERE, "--port", 99999).stderr
+    scheduler = cli.serve("scheduler", *HERE, until="On each machine")
+    flags = *HERE, "--simulate", 1
+    worker = cli.serve("worker", *flags, "--name", "a", "--resources", "licence=1", until="Joined")
+    for bad, message in (
+        (("--name", "a"), "already has a worker named"),
+        (("--local-directory", "/proc/x"), "Cannot make a scratch folder"),
+        (("--resources", "licence"), "cannot be read"),
+    ):
+        assert message in cli("worker", *flags, *bad).stderr
+    with gpulease.connect(tmp_path / "cluster.json", set_as_default=False) as client:
+        assert client.submit(task(abs), -1, resources={"licence": 1}).result() == 1
+    run = cli.start("run", cli.file("echo started; sleep 600"), *FILE, "--run-dir", "out")
+    wait_for((tmp_path / "out/logs/line-0001.log").exists)
+    scheduler.terminate()
+    stderr = run.communicate()[1]
+    assert (run.returncode, "--resume" in stderr) == (1, True), stderr
+    worker.wait()
+    assert "Traceback" not in stderr + worker.log.read_text() + scheduler.log.read_text()

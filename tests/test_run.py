@@ -59,6 +59,8 @@ def test_a_batch(driver, cli, tmp_path):
         (["jobs.txt", "--simulate", "2", "--gpus", "3"], "3 GPUs asked for"),
         (["jobs.txt", "--simulate", "2", "--timeout", "x"], "--timeout 'x'"),
         (["jobs.txt", "--simulate", "2", "--run-dir", "jobs.txt"], "Cannot use jobs.txt as the run folder"),
+        (["jobs.txt", "--simulate", "2", "--timeout", "1e400"], "--timeout '1e400'"),
+        (["jobs.txt", "--simulate", "2", "--priority", "9" * 30], "--priority 999"),
         (["missing.txt"], "Cannot read missing.txt: No such file"),
     ],
 )
@@ -201,3 +203,38 @@ def test_a_version_1_journal_resumes_and_a_damaged_one_is_left_alone(cli, tmp_pa
     path.write_bytes(stored)
     summary = json.loads(cli("run", file, *SIMULATED, "--resume", "--json").stdout)
     assert (summary["skipped"], summary["failed"]) == (2, 1)
+
+
+@pytest.mark.any_dask
+def test_files_of_one_name_resume_their_own_runs_in_an_awkward_folder(cli, tmp_path):
+    (tmp_path / "random.py").write_text("raise SystemExit")
+    (long := tmp_path / ("t" * 110)).mkdir()
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "jobs.txt").write_text("true\n#gpulease --gpus-per-task 0\nfalse")
+    flags = "--simulate", 1, "--gpu-memory", "1GB", "--json", "--resume", "--"
+    runs = [
+        cli("run", *flags, file, env={"TMPDIR": str(long)}) for file in ("a/jobs.txt", "b/jobs.txt", "./a/jobs.txt")
+    ]
+    summaries = [json.loads(done.stdout) for done in runs]
+    assert [(each["run_dir"][-1], each["skipped"]) for each in summaries] == [("1", 0), ("2", 0), ("1", 1)]
+    assert "nothing to resume" in runs[1].stderr and "jobs-2 -- b/jobs.txt" in runs[1].stderr
+    assert "is the run's journal" in cli("report", "gpulease-runs/jobs-1", "-o", "gpulease-runs/jobs-1/journal").stderr
+
+
+def test_a_run_ends_if_the_nanny_of_its_worker_is_killed(cli, tmp_path):
+    process = cli.start("run", cli.file("touch started; sleep 600"), *SIMULATED)
+    wait_for((tmp_path / "started").exists)
+    (nanny,) = psutil.Process(process.pid).children()
+    nanny.kill()
+    stderr = process.communicate()[1]
+    assert (process.returncode, "worker was killed" in stderr, "--resume" in stderr) == (1, True, True), stderr
+
+
+@pytest.mark.any_dask
+def test_the_journal_has_the_tries_that_were_interrupted(cli, tmp_path):
+    process = cli.start("run", cli.file("touch started; sleep 600"), *SIMULATED)
+    wait_for((tmp_path / "started").exists)
+    process.terminate()
+    assert process.wait() == 130
+    assert [each["result"] for each in read_journal(tmp_path / "out/journal")[0] if "result" in each] == ["stopped"]

@@ -64,6 +64,7 @@ def test_other_encodings_reach_the_shell_unchanged():
         ("# gpulease --timeout 1\nb", "line 1: Start the line with '#gpulease '"),
         ("a \\ \n b", "line 1: There is a space after the backslash"),
         ("a\nfor x in 1 2; do\n b\ndone", "line 2: .*complete command"),
+        ("".join(f"for x in {n}; do a{n}; done\n" for n in range(3000)) + "if a; then\nfi", "line 3001: .*complete"),
         ("python -c '\nprint(1)'", "line 1: .*complete command"),
         ("cat <<END\na\nEND", "line 1: .*complete command"),
         ("a\necho " + "x" * 140_000, "line 2: .*longer than Linux allows"),

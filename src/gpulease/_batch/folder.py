@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from gpulease._batch.journal import Journal
+from gpulease._batch.journal import Journal, is_journal_of
 from gpulease._batch.script import Line
 from gpulease._core.errors import InputError
 from gpulease._runner.shell import COMMANDS_BYTE
@@ -30,9 +30,11 @@ def default_folder(script_name: str, *, resume: bool) -> Path:
     numbered = re.compile(rf"{re.escape(stem)}-(\d+)")
     try:
         DEFAULT_PARENT.mkdir(exist_ok=True)
-        latest = max((int(m[1]) for name in os.listdir(DEFAULT_PARENT) if (m := numbered.fullmatch(name))), default=0)
-        if resume and latest:
-            return DEFAULT_PARENT / f"{stem}-{latest}"
+        numbers = sorted(int(m[1]) for name in os.listdir(DEFAULT_PARENT) if (m := numbered.fullmatch(name)))
+        for folder in (DEFAULT_PARENT / f"{stem}-{number}" for number in reversed(numbers if resume else [])):
+            if is_journal_of(folder / JOURNAL, script_name):
+                return folder
+        latest = max(numbers, default=0)
         while True:
             latest += 1
             with suppress(FileExistsError):  # Another run, started in the same instant
@@ -67,6 +69,9 @@ class RunFolder:
     def has_succeeded(self, line: Line) -> bool:
         """By its text, not its number, so that lines may be added and moved."""
         return (line.text, line.repeat) in self._succeeded
+
+    def has_new_logs(self) -> bool:
+        return any(log.name not in self._old_logs for log in self.path.glob("logs/*"))
 
     def log_name(self, line: Line) -> str:
         names = (f"line-{line.number:04}{f'.{n}' * (n > 1)}.log" for n in count(1))

@@ -55,6 +55,17 @@ def read_journal(path: Path) -> tuple[list[Record], int]:
     return records, len(data) - len(torn)
 
 
+def is_journal_of(path: Path, script_name: str) -> bool:
+    """Also if its start is damaged: opening it then says what to do."""
+    try:
+        with open(path, "rb") as file:
+            _, first = file.readline(), file.readline()
+    except OSError:
+        return False
+    ran = (_parse(first.rstrip(b"\n")) or {}).get("file", script_name)
+    return bool(first) and os.path.abspath(ran) == os.path.abspath(script_name)
+
+
 class Journal:
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 from gpulease._core.errors import InputError
-from gpulease._core.request import OPTIONS, parse_count
+from gpulease._core.request import ABOUT_GPUS, MOST_COUNT, OPTIONS, parse_count
 from gpulease._files.shipment import Shipment, plan_shipment
 from gpulease._runner.shell import ShellJob
 from gpulease._tasks.group import group_task
@@ -40,8 +40,6 @@ def check_flags(flags: Mapping[str, object]) -> CommandOptions:
     retries, priority = values.pop("retries", 0), values.pop("priority", 0)
     inputs, outputs = (_paths(values.pop(name, ())) for name in _PATHS)
     try:
-        if not isinstance(priority, int):
-            raise InputError(f"priority={priority!r} must be a whole number.")
         ranks = values.pop("ranks", None)
         task: Task[..., Any] = Task(ShellJob.__call__, values, is_command=True)
         if ranks is not None:
@@ -49,12 +47,18 @@ def check_flags(flags: Mapping[str, object]) -> CommandOptions:
         return CommandOptions(
             task,
             parse_count(retries, "retries"),
-            priority,
+            parse_count(priority, "priority", least=-MOST_COUNT),
             plan_shipment(inputs, outputs, os.getcwd()),
         )
     except InputError as error:
         spelled = re.sub(rf"\b({'|'.join(_FLAGS)})=", lambda match: f"{_FLAGS[match[1]]} ", str(error))
         raise InputError(spelled) from None
+
+
+def override(flags: Mapping[str, object], directive: Mapping[str, object]) -> dict[str, object]:
+    """What the command line says about GPUs cannot apply to commands that have none."""
+    dropped = ABOUT_GPUS if _number(directive.get("gpus")) == 0 else ()
+    return {name: value for name, value in flags.items() if name not in dropped} | dict(directive)
 
 
 def parse_directive(text: str) -> dict[str, object]:

@@ -100,16 +100,17 @@ class Run:
                     await self._record_history(client)
         except asyncio.CancelledError:
             await self._record([future for future in self._lines if future.status == "finished"])
-            await self._record_history(client)
+            await self._record_history(client, stopping=True)
             raise
         finally:
             found.remove(path)
             self.tally.advice = advise(self._measured)
             self._folder.journal.sync()
 
-    async def _record_history(self, client: Client) -> None:
-        history = await ask(client, "history", after=self._serial, client=client.id)
+    async def _record_history(self, client: Client, *, stopping: bool = False) -> None:
+        history = await ask(client, "history", after=self._serial, client=client.id, running=stopping)
         self._serial, tries = history["serial"], [Try(*each) for each in history["tries"]]
+        tries = [each._replace(result="stopped") if each.result == "running" else each for each in tries]
         gpus = [gpu for gpu in history["gpus"] if gpu["uuid"] not in self._gpus]
         self._gpus.update(gpu["uuid"] for gpu in gpus)
         self._measured += (each for each in tries if each.peak_gpu_memory is not None)

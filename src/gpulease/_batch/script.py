@@ -11,14 +11,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
-from gpulease._batch.options import CommandOptions, check_flags, parse_directive
+from gpulease._batch.options import CommandOptions, check_flags, override, parse_directive
 from gpulease._core.errors import InputError
 from gpulease._runner.shell import find_shell
 from gpulease._tasks.command import check_command
 
 MOST_BYTES = 256 << 20
 MOST_COMMANDS = 1_000_000
-_MOST_SYNTAX_CHECKS = 200
+_MOST_SYNTAX_CHECKS = 1000
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -31,6 +31,7 @@ _NEAR_DIRECTIVE = re.compile(r"#(\s+gpulease|\s*gpulease:)\s*--(?!help|version)"
 _QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?P<comment>(?<![^\s;&|])#[^\n]*)""", re.DOTALL)
 _OPEN_ENDED = re.compile(r"(\\|&&|\|)$")
 _MAY_SPAN_LINES = re.compile(r"""['"`]|<<(?!<)|[({]$|^(for|while|until|if|case|do|done|then|else|fi|esac|\})(\s|$)""")
+_PLAIN_WORD = re.compile(r"(?<![\w./-])(?!(for|in|while|until|if|case|do|done|then|else|elif|fi|esac)\b)[\w./-]+")
 _HAZARDS = (
     (
         re.compile(r"^((cd|export|source|\.|module|conda activate|set)\s[^;&|\n]*|\w+=\S*)$"),
@@ -70,11 +71,12 @@ def read_script(stream: BinaryIO, name: str, flags: Mapping[str, object]) -> Scr
     blocks = [Block(check_flags(flags), None)]
     repeats: Counter[str] = Counter()
     warnings: dict[str, str] = {}
-    syntax_checks = total = 0
+    checked: set[str] = set()  # Lines that differ only in their words need one check between them.
+    total = 0
     for number, text in _logical_lines(_decode(stream.read(MOST_BYTES + 1), name)):
         try:
             if directive := _DIRECTIVE.match(text):
-                blocks.append(Block(check_flags({**flags, **parse_directive(text[directive.end() :])}), number))
+                blocks.append(Block(check_flags(override(flags, parse_directive(text[directive.end() :]))), number))
             elif _NEAR_DIRECTIVE.match(text):
                 raise InputError("Start the line with '#gpulease ' to set options, or with '##' for a comment.")
             elif not text.startswith("#"):
@@ -82,7 +84,9 @@ def read_script(stream: BinaryIO, name: str, flags: Mapping[str, object]) -> Scr
                 code = _without_quotes(text)
                 if text.rstrip(" \t") != text:
                     raise InputError("There is a space after the backslash. Remove it to continue the line.")
-                if _MAY_SPAN_LINES.search(code) and (syntax_checks := syntax_checks + 1) <= _MOST_SYNTAX_CHECKS:
+                is_doubtful = len(checked) < _MOST_SYNTAX_CHECKS and _MAY_SPAN_LINES.search(code)
+                if is_doubtful and (form := _PLAIN_WORD.sub("x", code)) not in checked:
+                    checked.add(form)
                     _check_syntax(text)
                 for pattern, hazard in _HAZARDS:
                     if hazard not in warnings and pattern.search(code):

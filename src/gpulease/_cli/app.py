@@ -192,6 +192,8 @@ def scheduler(
     pool = {"gpus": gpus, "devices": devices, "simulate": simulate}
     if not with_worker and any(value is not None for value in (*pool.values(), threads, require)):
         raise InputError("Some of these flags describe a worker. Add --with-worker, or remove them.")
+    if not 0 <= port < 2**16:
+        raise InputError(f"--port {port} is not a port. Give one from 1 to 65535.")
     worker = {"pool": pool, "threads": threads, "require": require} if with_worker else None
     serve_scheduler(cluster_file, {"host": host, "interface": interface}, port, dashboard, worker)
 
@@ -211,15 +213,16 @@ def worker(
         str | None, _value("--wait", "TIME", "Give up on the scheduler after this (default: never).")
     ] = None,
     local_directory: Annotated[str | None, _value("--local-directory", "DIR", "For scratch files.")] = None,
+    resources: Annotated[str, _value("--resources", "NAME=N,...", "Dask's other resources.")] = "",
 ) -> None:
     """Offer this machine's GPUs to a cluster, until Ctrl-C or the scheduler's end."""
-    from gpulease._cli.serve import serve_worker
+    from gpulease._cli.serve import parse_resources, serve_worker
     from gpulease._core.units import parse_duration
 
     pool = {"gpus": gpus, "devices": devices, "simulate": simulate}
     patience = None if wait is None else parse_duration(wait, "--wait", allow_zero=True) / 1000
     options = {"threads": threads, "host": host, "interface": interface, "local_directory": local_directory}
-    serve_worker(cluster_file, pool, require or (), patience, name, **options)
+    serve_worker(cluster_file, pool, require or (), patience, name, resources=parse_resources(resources), **options)
 
 
 @app.command()
@@ -288,11 +291,14 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page about a run, and print its path."""
+    from gpulease._batch.folder import JOURNAL
     from gpulease._batch.report import report_data
     from gpulease._cli.output import say
     from gpulease._insight.page import write_report
 
     path = output or run_dir / "report.html"
+    if path.resolve() == (run_dir / JOURNAL).resolve():
+        raise InputError(f"{path} is the run's journal. Write the report to another file.")
     write_report(report_data(run_dir), path)
     say(str(path))
 
@@ -303,8 +309,8 @@ def main() -> None:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="gpulease")
-    except GPULeaseError as error:
+    except (GPULeaseError, OSError) as error:  # The second, for one, when standard output is on a full disk
         from gpulease._cli.output import notify
 
         notify(f"Error: {error}", "bold red")
-        sys.exit(BAD_INPUT)
+        sys.exit(BAD_INPUT if isinstance(error, GPULeaseError) else 1)

@@ -16,7 +16,7 @@ from gpulease._clusters.local import LocalCluster
 from gpulease._core.errors import InputError
 from gpulease._core.ledger import Ledger
 from gpulease._core.settings import load_settings
-from gpulease._core.units import plural
+from gpulease._core.units import parse_duration, plural
 from gpulease._devices.discovery import discover
 from gpulease._plugins.agent import make_offer
 
@@ -67,6 +67,8 @@ def _slurm_pool(gpus: int, jobs: int, **options: Any) -> Pool:
             cluster.adapt(maximum_jobs=jobs)
             yield client
 
+    if options.get("walltime", "")[-1:].isalpha():  # As for --timeout
+        options["walltime"] = str(-(-parse_duration(options["walltime"], "--time") // 60_000))
     ledger = Ledger(workers_may_join=True, prospect=job_prospect(gpus, options, load_settings()))
     description = f"up to {plural(jobs, 'Slurm job')} with {plural(gpus, 'GPU')}"
     return Pool(description, ledger, True, start, "--gpus, --job-cpus, --job-memory and --time set the size of a job.")

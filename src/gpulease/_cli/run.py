@@ -7,7 +7,7 @@ import shlex
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from gpulease._batch.folder import RunFolder, default_folder
@@ -19,6 +19,7 @@ from gpulease._cli.progress import RunProgress, print_summary
 from gpulease._cli.signals import until_interrupted
 from gpulease._core.errors import ClusterError, GPULeaseError, InputError
 from gpulease._core.units import plural
+from gpulease._plugins.logs import shorten_lost_connections
 
 SUCCEEDED, FAILED, INTERRUPTED = 0, 1, 130
 _REDRAW_INTERVAL = 0.25
@@ -33,18 +34,21 @@ def run_file(
     except InputError as error:
         raise InputError(f"{error}\n{pool.advice}".strip()) from None
     show_warnings()
+    shorten_lost_connections()
     for warning in script.warnings:
         notify(f"Warning: {warning}", "yellow")
     path = run_dir or default_folder(script.name, resume=resume)
     started = time.monotonic()
     with closing(RunFolder(path, resume=resume, notify=notify)) as folder:
         run, status = Run(script, folder, remote=pool.remote), SUCCEEDED
+        if resume and not folder.journal.records:
+            notify(f"There is nothing to resume in {path}, so all commands will run.", "yellow")
         if run.tally.left:
             notify(f"Running {plural(run.tally.left, 'command')} on {pool.description}. Logs: {path}/logs")
             try:
                 status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, pool))) else SUCCEEDED
             except GPULeaseError as error:
-                if not run.tally.finished and isinstance(error, ClusterError):
+                if isinstance(error, ClusterError) and not folder.has_new_logs():  # Nothing ran.
                     raise
                 notify(f"Error: {error}", "bold red")
                 status = FAILED
@@ -58,21 +62,23 @@ def run_file(
     else:
         print_summary(tally, time.monotonic() - started, str(path))
     if tally.left or tally.failures:
+        end = [*sys.argv, "--"].index("--")
         again = [
-            *sys.argv[1:],
+            *sys.argv[1:end],
             *([] if run_dir else ["--run-dir", str(path)]),
             *([] if resume else ["--resume"]),
+            *sys.argv[end:],
         ]
         notify(f"To run what has not succeeded: gpulease {shlex.join(again)}")
     return status or (FAILED if tally.failures else SUCCEEDED)
 
 
 def _read(file: str, flags: Mapping[str, object]) -> Script:
-    if file == "-":
-        return read_script(sys.stdin.buffer, "stdin", flags)
+    if file == "-" and not sys.stdin:
+        raise InputError("Standard input is closed. Pipe the commands in, or name their file.")
     try:
-        with open(file, "rb") as stream:
-            return read_script(stream, file, flags)
+        with nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as stream:
+            return read_script(stream, "stdin" if file == "-" else file, flags)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}. Give a file with one command on each line.") from None
 

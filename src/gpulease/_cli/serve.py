@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import re
 import shutil
 import socket
 import time
@@ -22,12 +23,13 @@ from gpulease._clusters.connect import shake_hands
 from gpulease._clusters.frameworks import check_required, parse_required
 from gpulease._clusters.local import scheduler_options
 from gpulease._clusters.worker import WorkerProcess, WorkerRecipe, make_folder
-from gpulease._core.errors import ClusterError, GPULeaseError
+from gpulease._core.errors import ClusterError, GPULeaseError, InputError
 from gpulease._core.settings import Settings, load_settings
 from gpulease._core.units import plural
 from gpulease._devices.discovery import check_pool_options, discover
 from gpulease._devices.inventory import Inventory
 from gpulease._plugins.broker import Broker
+from gpulease._plugins.logs import shorten_lost_connections
 
 _POLL = 0.2
 
@@ -72,7 +74,15 @@ def serve_scheduler(
     check_replaceable(path)
     inventory = _find_gpus(settings, worker["pool"], parse_required(worker["require"])) if worker else None
     show_logs(logging.INFO)
+    shorten_lost_connections()
     asyncio.run(until_interrupted(serve()))
+
+
+def parse_resources(text: str) -> dict[str, float]:
+    pairs = [part.partition("=") for part in text.replace(",", " ").split()]
+    if not all(name and re.fullmatch(r"\d{1,18}(\.\d*)?([eE]\d{1,2})?", amount) for name, _, amount in pairs):
+        raise InputError(f"--resources {text!r} cannot be read. Write it like 'licence=2,disk=1e9'.")
+    return {name: float(amount) for name, _, amount in pairs}
 
 
 def serve_worker(
@@ -80,7 +90,7 @@ def serve_worker(
 ) -> None:
     async def serve() -> None:
         found = await _find_scheduler(path, wait)
-        await shake_hands(found, "worker")
+        await shake_hands(found, "worker", name)
         with closing(WorkerRecipe(inventory, settings, remote=True, **options)) as recipe:
             async with WorkerProcess(found.address, name, recipe, found.security()) as worker:
                 notify(f"Joined the scheduler at {found.address}.")

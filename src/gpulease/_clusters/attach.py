@@ -14,7 +14,8 @@ from gpulease._clusters import bootstrap
 from gpulease._core.errors import GPULeaseError, GPULeaseWarning
 from gpulease._core.settings import load_settings
 from gpulease._devices.discovery import check_pool_options
-from gpulease._plugins import fusion, messages, relay, streams
+from gpulease._plugins import messages, relay, streams
+from gpulease._plugins.annotated import keep_annotations
 from gpulease._plugins.broker import Broker
 from gpulease._plugins.guest import Terms, process_identity
 
@@ -35,7 +36,7 @@ def attach(
     """
     check_pool_options(gpus, devices, simulate)
     terms = Terms(load_settings(), gpus, devices, simulate, uuid.uuid4().hex, process_identity())
-    fusion.warn_about_dataframe_annotations()
+    keep_annotations()
 
     def warn(remarks: list[str]) -> None:
         for remark in remarks:

@@ -11,15 +11,18 @@ from distributed import Client, rpc
 
 from gpulease._clusters.cluster_file import ClusterFile
 from gpulease._core.errors import ClusterError, GPULeaseWarning
-from gpulease._plugins import fusion, handshake, relay, streams
+from gpulease._plugins import handshake, relay, streams
+from gpulease._plugins.annotated import keep_annotations
 
 
-async def shake_hands(found: ClusterFile, role: str) -> list[str]:
+async def shake_hands(found: ClusterFile, role: str, name: str | None = None) -> list[str]:
     """Raises if we cannot work with the scheduler. Returns the refusals of workers that it has lately made."""
     async with rpc(found.address, connection_args=found.security().get_connection_args(role)) as scheduler:
         answer = await scheduler.gpulease_handshake(role=role, identity=handshake.identity())
     if problem := handshake.incompatibility(role, handshake.identity(), answer["identity"]):
         raise ClusterError(problem)
+    if name in answer["names"]:
+        raise ClusterError(f"The cluster already has a worker named {name!r}. Choose another --name.")
     return list(answer["refusals"])
 
 
@@ -36,6 +39,12 @@ class _ClusterClient(Client):
         await relay.serve_files(self)
         return started
 
+    async def _ensure_connected(self, timeout: float | None = None) -> None:
+        try:
+            await super()._ensure_connected(timeout)
+        except ValueError as error:  # Tornado's, when a closing scheduler hangs up before TLS has begun
+            raise ConnectionResetError(str(error)) from None
+
     def __init__(self, found: ClusterFile, **options: Any) -> None:
         self.found = found
         super().__init__(found.address, security=found.security(), **options)
@@ -46,5 +55,5 @@ def connect(cluster_file: str | os.PathLike[str], **client_options: Any) -> Clie
     found = ClusterFile.read(Path(cluster_file).expanduser())
     if problem := found.problem():
         raise ClusterError(f"Cannot use {cluster_file}: {problem}. Start the scheduler, or get its present file.")
-    fusion.warn_about_dataframe_annotations()
+    keep_annotations()
     return _ClusterClient(found, **client_options)

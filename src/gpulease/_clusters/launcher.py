@@ -41,9 +41,9 @@ class Launcher:
             f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; "
             "from gpulease._clusters.worker_main import main; main()"
         )
-        with theirs:
+        with theirs:  # -P keeps a user's random.py, say, from breaking multiprocessing's helpers.
             self.process = subprocess.Popen(
-                [sys.executable, "-c", code, str(theirs.fileno()), str(os.getpid()), folder],
+                [sys.executable, "-P", "-c", code, str(theirs.fileno()), str(os.getpid()), folder],
                 env={name: value for name, value in os.environ.items() if name != LEASE_VARIABLE} | dict(worker_env),
                 stdin=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(),),

@@ -7,17 +7,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from distributed import Scheduler, Security, SpecCluster
+from tornado.ioloop import PeriodicCallback
 
 from gpulease._clusters.worker import LOOPBACK, WorkerProcess, WorkerRecipe
+from gpulease._core.errors import ClusterError
 from gpulease._core.settings import load_settings
 from gpulease._devices.discovery import discover
-from gpulease._plugins import fusion, internals
+from gpulease._plugins import internals
+from gpulease._plugins.annotated import keep_annotations
 from gpulease._plugins.broker import Broker
+
+_WATCH_MS = 1000
 
 
 def scheduler_options(broker: Broker, security: Security, folder: str, dashboard: str | None) -> dict[str, Any]:
     """For a scheduler in this process."""
-    fusion.warn_about_dataframe_annotations()
+    keep_annotations()
     internals.switch_off_dask_nvml()
     return {
         "protocol": "tls",
@@ -62,8 +67,8 @@ class LocalCluster(SpecCluster):
             silence_logs=silence_logs,
         )
         try:
-            security, broker = Security.temporary(), Broker(settings, workers_may_join=False)
-            scheduler = scheduler_options(broker, security, self._recipe.folder, dashboard_address)
+            security, self._broker = Security.temporary(), Broker(settings, workers_may_join=False)
+            scheduler = scheduler_options(self._broker, security, self._recipe.folder, dashboard_address)
             worker = {"cls": WorkerProcess, "options": {"recipe": self._recipe, "security": security}}
             super().__init__(
                 scheduler={"cls": Scheduler, "options": scheduler | {"host": LOOPBACK}},
@@ -76,6 +81,22 @@ class LocalCluster(SpecCluster):
         except BaseException:
             self._recipe.close()
             raise
+
+    _update_worker_status = internals.track_without_closing
+
+    async def _correct_state_internal(self) -> None:
+        for name in [name for name, worker in self.workers.items() if worker.has_exited]:
+            await self.workers.pop(name).close()  # So that `scale` starts another
+        await super()._correct_state_internal()
+
+    async def _start(self) -> None:
+        self.periodic_callbacks.setdefault("gpulease", PeriodicCallback(self._fail_if_abandoned, _WATCH_MS))
+        await super()._start()
+
+    def _fail_if_abandoned(self) -> None:
+        """A nanny restarts its worker, but nothing restarts a nanny."""
+        if self.workers and all(worker.has_exited for worker in self.workers.values()):
+            self._broker.fail_stranded(ClusterError("The cluster's worker was killed or closed."), groups=True)
 
     async def _close(self) -> None:
         try:

@@ -14,6 +14,7 @@ from distributed import Security
 from distributed.deploy.spec import ProcessInterface
 
 from gpulease._clusters.launcher import LOST_CONTACT_STATUS, Launcher, Plan
+from gpulease._core.errors import InputError
 from gpulease._core.request import parse_count
 from gpulease._core.settings import Settings
 from gpulease._devices.inventory import Inventory
@@ -91,9 +92,12 @@ class WorkerProcess(ProcessInterface):
 
 def make_folder(parent: str | None = None) -> str:
     """A private folder for spilled data and other scratch files."""
-    if parent := parent or dask.config.get("temporary-directory", None):
+    parent = parent or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+    try:
         os.makedirs(parent, exist_ok=True)
-    return tempfile.mkdtemp(prefix="gpulease-", dir=parent)
+        return tempfile.mkdtemp(prefix="gpulease-", dir=parent)
+    except OSError as error:
+        raise InputError(f"Cannot make a scratch folder in {parent}: {error.strerror}. Choose another.") from None
 
 
 def _environment(inventory: Inventory) -> dict[str, str]:

@@ -11,17 +11,21 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 from contextlib import suppress
 from multiprocessing import forkserver
 
 from gpulease._clusters.launcher import LOST_CONTACT_STATUS, Plan
 
 _PARENT_POLL = 1
+_LONGEST_TEMP_PATH = 70  # The fork server's socket goes in there, and its path may have 107 bytes.
 
 
 def main() -> None:
     channel, parent, folder = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
     channel.set_inheritable(False)
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_PATH:
+        tempfile.tempdir = "/tmp"
     # The fork server imports what the worker needs while this process does the same for the nanny.
     multiprocessing.set_forkserver_preload(["distributed", "gpulease._plugins.agent"])
     forkserver.ensure_running()
@@ -37,7 +41,7 @@ def main() -> None:
 def _prepare(channel: socket.socket) -> Plan | None:
     import dask.config
 
-    from gpulease._plugins import internals
+    from gpulease._plugins import internals, logs
 
     try:
         with channel.makefile("rb") as stream:
@@ -47,6 +51,7 @@ def _prepare(channel: socket.socket) -> Plan | None:
     dask.config.update(dask.config.config, plan.config)
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver", "distributed.diagnostics.nvml": False})
     logging.getLogger("distributed").setLevel(plan.nanny_options["silence_logs"])
+    logs.shorten_lost_connections()
     internals.keep_forkserver_preload()
     return plan
 

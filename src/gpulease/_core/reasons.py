@@ -84,6 +84,11 @@ def explain(shape: Shape, nodes: Iterable[tuple[Node, Holds]]) -> Explanation:
 
 def _explain_group(shape: Shape, nodes: list[tuple[Node, Holds]]) -> Explanation:
     sizes = [Obstacle(node.offer.host, "", Cause.TOO_FEW_GPUS, _capacity(node, len(node.seats))) for node, _ in nodes]
+    for name in sorted({name for role, _ in shape.roles for name, _ in role.needs}):
+        short = Cause.TOO_LITTLE
+        sizes += (Obstacle(node.offer.host, "", short, _node_detail(node, short, name)) for node, _ in nodes)
+    if any(role.demand.request.exclusive for role, _ in shape.roles):
+        sizes += (Obstacle(node.offer.host, "", Cause.EXCLUSIVE, "can run one exclusive rank") for node, _ in nodes)
     by_role = (obstacle for role, _ in shape.roles for obstacle in explain(role, nodes).obstacles)
     return Explanation(shape.demand.request, shape.possible, (*([] if shape.possible else sizes), *by_role))
 

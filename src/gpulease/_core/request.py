@@ -26,6 +26,7 @@ OPTIONS = (
     "fresh",
     "grow_on_oom",
 )
+ABOUT_GPUS = ("gpu_memory", "pin", "model")  # The options that make no sense with gpus=0
 
 
 class Request(NamedTuple):
@@ -86,8 +87,8 @@ def parse_request(options: Mapping[str, object]) -> Request:
         gpus, fraction = _parse_gpus(given["gpus"])
     else:
         gpus, fraction = (0 if "gpu_memory" in given else len(pin) or 1), 0
-    if given.get("gpus") == 0 and (clash := [n for n in ("gpu_memory", "pin", "model") if n in given]):
-        raise InputError(f"gpus=0 asks for no GPU, so {clash[0]} cannot apply. Remove one of them.")
+    if given.get("gpus") == 0 and (clash := [n for n in ABOUT_GPUS if n in given]):
+        raise InputError(f"gpus=0 asks for no GPU, so {clash[0]}={given[clash[0]]!r} cannot apply. Remove one of them.")
     if pin and gpus > len(pin):
         raise InputError(f"gpus={gpus}, but pin names only {plural(len(pin), 'GPU')}. Make them agree.")
     return Request(
@@ -108,7 +109,7 @@ def parse_request(options: Mapping[str, object]) -> Request:
 
 def parse_count(value: object, name: str, *, least: int = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= MOST_COUNT:
-        raise InputError(f"{name}={value!r} must be a whole number from {least} to {MOST_COUNT:,}.")
+        raise InputError(f"{name}={value!r} must be a whole number from {least:,} to {MOST_COUNT:,}.")
     return int(value)
 
 
@@ -175,7 +176,7 @@ def _unknown_option(name: str) -> str:
 
 
 def _parse_gpus(value: object) -> tuple[int, int]:
-    if isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) <= MOST_COUNT:
+    if isinstance(value, Real) and not isinstance(value, bool) and not value < 0 and value <= MOST_COUNT:
         amount = float(value)
         if amount.is_integer():
             return int(amount), 0

@@ -37,7 +37,7 @@ def parse_duration(value: object, name: str, *, allow_zero: bool = False) -> int
     """Milliseconds, from `"90s"`, `"2h"`, `"01:30:00"`, a timedelta or a number of seconds."""
     try:
         seconds = _seconds(value)
-    except (ValueError, KeyError, IndexError, TypeError):
+    except (ValueError, KeyError, IndexError, TypeError, OverflowError):
         raise InputError(f"{name}={value!r} is not a duration. Write it like '90s', '2h' or '01:30:00'.") from None
     if not 0 <= seconds <= _LONGEST_SECONDS or (seconds == 0 and not allow_zero):
         raise InputError(f"{name}={value!r} is out of range. Give a time above 0 and up to 10 years.")

@@ -25,6 +25,10 @@ Ask = Callable[[Sealed, str, tuple[Any, ...]], Awaitable[Any]]
 _LOG_INTERVAL = 1
 
 
+def delivery_name(worker: str, lease: int) -> str:
+    return f"{worker} {lease}"
+
+
 class Courier:
     """One worker's inputs. Each version of a file is fetched once."""
 
@@ -70,13 +74,13 @@ class Courier:
 class Errand:
     """The files of one try of one command."""
 
-    def __init__(self, courier: Courier, job: ShellJob, rank: int | None) -> None:
-        """Of a group's ranks, only the first must make every output."""
+    def __init__(self, courier: Courier, job: ShellJob, rank: int | None, delivery: str) -> None:
+        """Of a group's ranks, only the first must make every output, and their leader moves all into place."""
         self._rank = rank
         self._courier, self._sealed = courier, Sealed(*job.shipment or ())
         self._shipment = shipment = self._sealed.shipment()
-        self._id = uuid.uuid4().hex
-        self._scratch, self._log = courier.folder / f"scratch-{self._id}", courier.folder / f"log-{self._id}"
+        self._id, name = delivery, uuid.uuid4().hex
+        self._scratch, self._log = courier.folder / f"scratch-{name}", courier.folder / f"log-{name}"
         self._log_sent: int | None = None
         self._finished = asyncio.Event()
         self._following_log: asyncio.Task[None] | None = None
@@ -114,7 +118,7 @@ class Errand:
                 for offset in range(0, max(entry.size, 1), CHUNK):
                     data = await asyncio.to_thread(_read, self._scratch / entry.name, offset) if entry.size else b""
                     await self._ask("write", self._id, entry.name, entry.mode, offset, data)
-            if entries:
+            if entries and self._rank is None:
                 await self._ask("commit", self._id)
         except BaseException:
             with suppress(Exception):

@@ -114,6 +114,8 @@ def walk(name: str, path: Path, *, within: Path | None = None, parents: tuple[st
     """Parents come before their contents. Links are followed, but not out of `within`."""
     if within and not path.resolve().is_relative_to(within):
         raise GPULeaseError(f"The output {name} is a link that leads out of the command's folder. Copy the file.")
+    if not path.exists():
+        raise GPULeaseError(f"{name} cannot be sent: it is gone, or is a link to nothing.")
     status = path.stat()
     version = _version(status)
     if stat.S_ISREG(status.st_mode):

@@ -21,7 +21,7 @@ from gpulease._core.gpu import Condition, Offer
 from gpulease._core.settings import Settings
 from gpulease._devices import allocation
 from gpulease._devices.inventory import Inventory
-from gpulease._plugins import handshake, internals, lifetime, messages, streams, transfer
+from gpulease._plugins import handshake, internals, lifetime, logs, messages, streams, transfer
 from gpulease._plugins.ranks import Ranks
 from gpulease._plugins.tenancy import Tenancy
 from gpulease._runner.supervisor import Supervisor
@@ -95,6 +95,7 @@ class Agent(WorkerPlugin):
         streams.send_promptly(worker.batched_stream)
         internals.after_upload(worker, self.supervisor.pool.outdate_all)
         if self._owns_process:
+            logs.shorten_lost_connections()
             internals.survive_unpicklable_tasks()
             if not worker.state.tasks:  # All that exists lasts for life, so no collection need look at it.
                 gc.freeze()

@@ -8,6 +8,7 @@ import pickle
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import count
 from typing import Any, cast
 
@@ -78,6 +79,7 @@ class Broker(SchedulerPlugin):
         fusion.keep_gpu_steps_apart()
         self._timer = PeriodicCallback(self._tick, _TICK_MS)
         self._timer.start()
+        self._loop.call_soon(self._adopt_earlier_tasks)  # By then Dask tells us of transitions.
 
     async def close(self) -> None:
         self._timer.stop()
@@ -91,10 +93,21 @@ class Broker(SchedulerPlugin):
         for key in tasks:
             ts = scheduler.tasks[key]
             if ts.state == "released" and key not in self.jobs and (job := reader.read(ts)):
-                assert ts.priority
-                job.order = (ts.priority[0], age, ts.priority[-1], next(self._serial))
-                self.jobs[key] = job
-                internals.hold(ts)
+                self._add(ts, job, age)
+
+    def _add(self, ts: internals.TaskState, job: Job, age: int) -> None:
+        assert ts.priority
+        job.order = (ts.priority[0], age, ts.priority[-1], next(self._serial))
+        self.jobs[ts.key] = job
+        internals.hold(ts)
+
+    def _adopt_earlier_tasks(self) -> None:
+        """Those from before `attach`. Their workers are about to lose sight of the GPUs."""
+        reader = cache(partial(JobReader, self.scheduler))
+        for ts, client in internals.unstarted_tasks(self.scheduler):
+            if ts.key not in self.jobs and (job := reader(client).read(ts)):
+                with internals.taken_back(self.scheduler, ts):
+                    self._add(ts, job, age=-1)
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         job = self.jobs.get(key)
@@ -353,4 +366,4 @@ class Broker(SchedulerPlugin):
     def _tick(self) -> None:
         self.roster.tick(_TICK_MS / 1000)
         self.decide_soon()  # Time passes: a job's end draws near.
-        self._notices.tell_the_blocked(now_ms())
+        self._notices.tell_the_blocked(now_ms(), self.jobs)

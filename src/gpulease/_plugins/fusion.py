@@ -2,29 +2,25 @@
 
 Fusion drops annotations, and would make a GPU wait while CPU steps run. Dask optimises arrays, bags and
 delayed on the scheduler, so that is where we step in, and only for graphs that have a GPU step.
-With internals.py, this is all that uses Dask's private parts.
+This uses Dask's private parts.
 """
 
 from __future__ import annotations
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import dask
 import distributed.scheduler
 from dask._expr import Expr, HLGExpr
-from dask._task_spec import Alias
+from dask._task_spec import Alias, Task
 from dask.blockwise import Blockwise, optimize_blockwise
-from dask.core import flatten
+from dask.core import flatten, istask
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from gpulease._core.errors import GPULeaseWarning
 from gpulease._plugins.finder import Finder
 from gpulease._plugins.jobs import is_gpu_resource
-from gpulease._runner.site.gpulease_caps import when_imported
 from gpulease._tasks.task import live_tasks
 
 _FENCE = "gpulease-step"  # Dask fuses layers only if an annotation that it does not know is equal in both.
@@ -68,8 +64,26 @@ def _optimise(optimise: Callable[..., Any], finder: Finder, graph: Any, keys: An
         if isinstance(layers[name], Blockwise):
             layers[name] = copy.copy(layers[name])
             layers[name].annotations = {**(layers[name].annotations or {}), _FENCE: fence}
+    if optimise.__module__ == "dask.bag.core":
+        layers = {name: _without_iterators(layer) for name, layer in layers.items()}
     wanted = list(flatten(keys if isinstance(keys, list | set) else [keys]))
     return optimize_blockwise(HighLevelGraph(layers, graph.dependencies), keys=wanted).cull(set(wanted))
+
+
+def _without_iterators(layer: Any) -> Any:
+    """A bag's step may return a lazy iterator, whose work would be done later and under another lease."""
+
+    def listed(value: Any) -> Any:  # Local, so that it travels by value to workers without gpulease
+        return list(value) if isinstance(value, Iterator) else value
+
+    if isinstance(layer, Blockwise):
+        layer = copy.copy(layer)
+        layer.task = Task(layer.task.key, listed, layer.task)
+        vars(layer).pop("_cached_dict", None)
+    if not isinstance(layer, MaterializedLayer):
+        return layer
+    steps = {key: (listed, step) if istask(step) else step for key, step in layer.mapping.items()}
+    return MaterializedLayer(steps, annotations=layer.annotations)
 
 
 def _fence(layer: Any, finder: Finder) -> str:
@@ -93,26 +107,3 @@ def _unfuse(graph: dict[Any, Any], names: set[str]) -> None:
             graph[key] = Alias(key, target=last)
             for step_key, step in steps.items():
                 graph.setdefault(step_key, step)
-
-
-@functools.cache
-def warn_about_dataframe_annotations() -> None:
-    """A dataframe forgets annotations before any scheduler sees it, so this has to happen in the client."""
-
-    def watch(module: Any) -> None:
-        initialise = module.FrameBase.__init__
-
-        def warn_and_initialise(self: object, *args: Any, **kwargs: Any) -> None:
-            resources = dask.get_annotations().get("resources")
-            if isinstance(resources, dict) and any(map(is_gpu_resource, resources)):
-                warnings.warn(
-                    "Dask dataframes drop annotations, so this step would get no GPU. Wrap its function "
-                    "instead: df.map_partitions(gpulease.task(function), meta=...).",
-                    GPULeaseWarning,
-                    stacklevel=1,
-                )
-            initialise(self, *args, **kwargs)
-
-        module.FrameBase.__init__ = warn_and_initialise
-
-    when_imported("dask.dataframe.dask_expr._collection", watch)

@@ -1,4 +1,4 @@
-"""Every use of Dask's private parts, but for fusion.py and streams.py.
+"""Every use of Dask's private parts, but for annotated.py, fusion.py and streams.py.
 
 tests/test_dask_internals.py checks each assumption.
 """
@@ -10,7 +10,8 @@ import operator
 import pickle
 import sys
 import types
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from time import monotonic, time
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from dask.sizeof import sizeof
 from dask.typing import Key
 from distributed import Reschedule, Scheduler, Worker
 from distributed.comm import CommClosedError
+from distributed.deploy.cluster import Cluster
 from distributed.diagnostics import nvml
 from distributed.scheduler import TaskState
 from distributed.worker_state_machine import (
@@ -57,6 +59,11 @@ def switch_off_dask_nvml() -> None:
 def keep_forkserver_preload() -> None:
     """Otherwise a nanny imports NumPy and pandas, only to name them to a fork server that already runs."""
     distributed.utils._forkserver_preload_set = True
+
+
+def track_without_closing(cluster: Cluster, op: str, message: Any) -> None:
+    """For `SpecCluster._update_worker_status`, which closes a worker for good if it looks while that restarts."""
+    Cluster._update_worker_status(cluster, op, message)
 
 
 # On the scheduler
@@ -98,6 +105,27 @@ def dispatch(scheduler: Scheduler, ts: TaskState, worker: str, resources: Mappin
             stealing.remove_key_from_stealable(ts)
         ws.add_to_long_running(ts)
         scheduler.check_idle_saturated(ws)
+
+
+def unstarted_tasks(scheduler: Scheduler) -> list[tuple[TaskState, str]]:
+    """In order, each with a client that wants it, if one does. What has started is known from heartbeats."""
+    tasks = [
+        ts
+        for ts in scheduler.tasks.values()
+        if ts.run_spec and ts.priority and ts.state in ("released", "waiting", "no-worker", "queued", "processing")
+        if not (ts.processing_on and ts in ts.processing_on.executing)
+    ]
+    tasks.sort(key=operator.attrgetter("priority"))
+    return [(ts, next((each.client_key for each in ts.who_wants or ()), "")) for ts in tasks]
+
+
+@contextmanager
+def taken_back(scheduler: Scheduler, ts: TaskState) -> Iterator[None]:
+    """Meanwhile the task's restrictions may be changed. Dask then places it anew."""
+    is_placed, stimulus = ts.state not in ("released", "waiting"), _stimulus()
+    next_steps = scheduler.transition(ts.key, "released", stimulus) if is_placed else {}
+    yield
+    scheduler.transitions(next_steps, stimulus)
 
 
 def reschedule(scheduler: Scheduler, ts: TaskState) -> None:

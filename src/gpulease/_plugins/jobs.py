@@ -91,7 +91,7 @@ class JobReader:
         for task in found:
             if task not in self._kinds:
                 self._kinds[task] = task._kind()
-        kind = "+".join(self._kinds[task] for task in found) or _kind_of(ts.run_spec)
+        kind = "+".join(self._kinds[task] for task in found) or kind_of(ts.run_spec)
         return Job(demand, demand, kind, self._client, *_names(ts, demand), error=error)
 
     def _read_group(self, ts: internals.TaskState, group: Task[Any, Any]) -> Job:
@@ -122,7 +122,7 @@ def _sort(function: str, demand: Demand) -> str:
     return f"{function}: {demand.describe()}"
 
 
-def _kind_of(node: object) -> str:
+def kind_of(node: object) -> str:
     """For a function that is not wrapped in `task`."""
     function = node
     while hasattr(function, "func"):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from distributed import Scheduler
 
@@ -48,7 +49,7 @@ class Notices:
     def _warn(self, client: str, message: str) -> None:
         internals.warn_client(self._scheduler, client, plain(message), GPULeaseWarning)
 
-    def tell_the_blocked(self, now: int) -> None:
+    def tell_the_blocked(self, now: int, jobs: Mapping[Any, Job]) -> None:
         for demand, audience in list(self._audiences.items()):
             shape = self._ledger.queue.shapes.get(demand)
             if not shape or not shape.queue:
@@ -59,7 +60,7 @@ class Notices:
                 audience.blocked_since = now
             elif now - audience.blocked_since >= self._after_ms:
                 first, others = shape.queue[0].key, len(shape.queue) - 1
-                who = f"The task {first}" + (f", with {plural(others, 'other')} like it," if others else "")
+                who = f"The task {jobs[first].name}" + (f", with {plural(others, 'other')} like it," if others else "")
                 reasons = "\n".join(
                     [self._ledger.explain(first, now).describe(), *([] if shape.possible else self._refusals)]
                 )

@@ -89,8 +89,9 @@ class Overview:
             for (asks_for, reason), count in sorted(groups.items(), key=lambda item: item[0][1] == _TURN)
         ]
 
-    def running_tries(self) -> list[Try]:
-        return [try_of(grant, job, start, time.time(), "running") for grant, job, start in self._running()]
+    def running_tries(self, client: str | None = None) -> list[Try]:
+        running = (each for each in self._running() if client in (None, each[1].client))
+        return [try_of(grant, job, start, time.time(), "running") for grant, job, start in running]
 
     def _running(self) -> list[tuple[Grant, Job, float]]:
         """Not the tasks that were sent ahead."""
@@ -110,8 +111,11 @@ class Overview:
         if not shape.possible:
             return "a worker that can run it"
         obstacles = self._ledger.explain(key, now_ms()).obstacles
-        passing = (each for each in obstacles if each.cause.passes and each.cause not in OWN_TURN)
-        return next((f"{each.gpu or each.host}: {each.detail}" for each in passing), _TURN)
+        passing = [each for each in obstacles if each.cause.passes and each.cause not in OWN_TURN]
+        if not passing:
+            return _TURN
+        others = f" or {plural(len(passing) - 1, 'other')}" if passing[1:] else ""
+        return f"{passing[0].gpu or passing[0].host}{others}: {passing[0].detail}"
 
     def _explain(self, name: str) -> dict[str, Any]:
         tasks = self._broker.scheduler.tasks
@@ -165,9 +169,9 @@ class Overview:
         uuids = {seat.gpu.uuid for seat in seats}
         return {"gpus": [gpu for gpu in self.gpus() if gpu["uuid"] in uuids]}
 
-    def _history(self, after: int, client: str | None) -> dict[str, Any]:
+    def _history(self, after: int, client: str | None, running: bool = True) -> dict[str, Any]:
         history = self._broker.history
-        tries = history.after(after, client) + ([] if client else self.running_tries())
+        tries = history.after(after, client) + (self.running_tries(client) if running else [])
         return {"serial": history.count, "tries": list(map(tuple, tries)), "gpus": list(self.seen.values())}
 
     def _usage(self, key: Key) -> tuple[Any, ...] | None:

@@ -6,6 +6,7 @@ import asyncio
 import pickle
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,9 @@ from distributed.protocol import to_serialize
 
 from gpulease._core.errors import GPULeaseError
 from gpulease._devices.inventory import Inventory
-from gpulease._plugins import internals, messages, transfer
+from gpulease._files.courier import delivery_name
+from gpulease._files.depot import Sealed
+from gpulease._plugins import internals, messages, relay, transfer
 from gpulease._plugins.leader import lead
 from gpulease._plugins.tenancy import Tenancy
 from gpulease._runner.attempt import Outcome
@@ -39,7 +42,7 @@ class Ranks:
         started = time.time() + self._worker.scheduler_delay
         # Buffers that are views of memory cannot be pickled.
         packed = packed._replace(arguments=[bytes(buffer) for buffer in packed.arguments])
-        leading = self._leading[key] = asyncio.create_task(lead(self.to_lead.pop(key), packed, self._ask))
+        leading = self._leading[key] = asyncio.create_task(self._lead(self.to_lead.pop(key), packed))
         try:
             await asyncio.wait([leading])
         finally:
@@ -48,6 +51,22 @@ class Ranks:
         if leading.cancelled():
             raise Reschedule
         return internals.Finished(leading.result(), started, time.time() + self._worker.scheduler_delay)
+
+    async def _lead(self, members: list[Member], packed: transfer.Packed) -> list[object]:
+        """A command's outputs are moved into place only once all ranks have succeeded, and rank 0's last."""
+        sealed = Sealed(*packed.job.shipment) if packed.job and packed.job.shipment else None
+        if not sealed or not sealed.shipment().outputs:
+            return await lead(members, packed, self._ask)
+        deliveries = [delivery_name(member.worker, member.lease) for member in members]
+        try:
+            results = await lead(members, packed, self._ask)
+            while deliveries:
+                await relay.ask_depot(self._worker, sealed, "commit", (deliveries.pop(),))
+            return results
+        finally:
+            with suppress(GPULeaseError, OSError):
+                for delivery in deliveries:
+                    await relay.ask_depot(self._worker, sealed, "discard", (delivery,))
 
     def _note(self, key: Key, members: bytes) -> None:
         self.to_lead[key] = pickle.loads(members)

@@ -61,7 +61,8 @@ class Roster:
     def _handshake(self, role: str, identity: Mapping[str, str]) -> dict[str, object]:
         if role == "worker":
             self.admits(identity)
-        return {"identity": handshake.identity(), "refusals": list(self.refusals)}
+        names = [str(ws.name) for ws in self._scheduler.workers.values()]
+        return {"identity": handshake.identity(), "refusals": list(self.refusals), "names": names}
 
     def _ping(self, worker: str) -> None:
         self._silence[worker] = 0

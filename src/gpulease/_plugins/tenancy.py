@@ -20,7 +20,7 @@ from gpulease._core.request import WHOLE, Request
 from gpulease._core.settings import Settings
 from gpulease._core.text import plain
 from gpulease._devices.inventory import Inventory
-from gpulease._files.courier import Courier, Errand
+from gpulease._files.courier import Courier, Errand, delivery_name
 from gpulease._plugins import internals, messages, relay, transfer
 from gpulease._runner.attempt import Attempt, Outcome, Stop
 from gpulease._runner.supervisor import Supervisor
@@ -92,7 +92,8 @@ class Tenancy:
             try:
                 packed = await packing
                 if packed.job and packed.job.shipment:
-                    errand = Errand(self._courier, packed.job, rank=group.rank if group else None)
+                    delivery = delivery_name(self._worker.address, held.attempt.lease.id)
+                    errand = Errand(self._courier, packed.job, group.rank if group else None, delivery)
                     packed = transfer.pack_command(errand.job)
                     held.fetching = asyncio.create_task(errand.fetch_inputs())
                     await asyncio.wait([held.fetching])

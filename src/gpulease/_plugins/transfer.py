@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import pickle
+import re
 import socket
 import sys
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import cloudpickle
 from dask.typing import Key
@@ -19,7 +20,9 @@ from gpulease._runner.shell import CommandResult, ShellJob
 from gpulease._runner.wire import Buffer
 from gpulease._tasks.task import Task
 
-_NO_DASK_HERE = ("No worker found", "No global client found", "No clients found")
+_NO_DASK_HERE = re.compile(
+    r"^No (worker|global client|clients) found|object not properly initialized|NoneType.*'(asyncio_loop|semaphore_\w+)'"
+)
 _RUN_JOB = pickle.dumps(ShellJob.__call__)
 _INLINE_BYTES = 10**6  # Anything larger is handled in a thread, so that the worker stays responsive.
 
@@ -74,11 +77,12 @@ async def unpack(outcome: Outcome) -> object:
         ) from error
     if isinstance(value, CommandResult | CommandFailedError):
         value.usage = outcome.usage
-    if isinstance(value, ValueError) and reply.failure and str(value).startswith(_NO_DASK_HERE):
+    if reply.failure and type(value) in (ValueError, RuntimeError, AttributeError) and _NO_DASK_HERE.search(str(value)):
         raise GPULeaseError(
-            "A leased task runs outside its Dask worker, so it cannot use get_worker(), get_client() or "
-            "worker_client(), or wait for futures. Do that in an ordinary task, which submits the GPU work."
-        ) from value
+            "A leased task runs outside its Dask worker, so it cannot use get_worker(), get_client(), "
+            "worker_client(), futures, or Dask's Lock, Semaphore, Event, Queue and Variable. Do that in an "
+            "ordinary task, which submits the GPU work."
+        ) from cast(Exception, value)
     if reply.failure:
         raise internals.TaskFailed(value)
     return value

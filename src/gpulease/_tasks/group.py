@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gpulease._core.errors import InputError, NoLeaseError
-from gpulease._core.request import parse_count, parse_request
+from gpulease._core.request import ABOUT_GPUS, parse_count, parse_request
 from gpulease._core.roles import MOST_RANKS, Role
 from gpulease._runner.current import current_lease
 from gpulease._tasks.task import Task
@@ -46,6 +47,8 @@ def group_task(function: Any, size: object, roles: object, options: Mapping[str,
         raise InputError("run_group needs size=, or roles=.")
     if not isinstance(roles, Mapping | None) or roles == {}:
         raise InputError("roles must be a dict, such as {'ps': {'size': 2, 'gpus': 0}, 'worker': 4}.")
+    if isinstance(function, functools.partial) and isinstance(inner := function.func, Task):
+        function = Task(functools.partial(inner._load(), *function.args, **function.keywords), inner._options)
     group = function.options() if isinstance(function, Task) else Task(function, {})
     common = {"visible": None if roles is None else "own", **group._options, **options}
     given = {"worker": size} if roles is None else roles
@@ -65,7 +68,7 @@ def _role(name: object, given: object, common: Mapping[str, Any]) -> Role:
         raise InputError(f"The role {name!r} needs a plain name, such as 'worker'.")
     own = dict(given) if isinstance(given, Mapping) else {"size": given}
     if own.get("gpus") == 0:  # What is said for all roles about their GPUs cannot apply to this one.
-        common = {option: value for option, value in common.items() if option not in ("gpu_memory", "model", "pin")}
+        common = {option: value for option, value in common.items() if option not in ABOUT_GPUS}
     options = {**common, **own}
     size = parse_count(options.pop("size", 1), "size", least=1)
     serves, visible = options.pop("serves", name == "ps"), options.pop("visible")

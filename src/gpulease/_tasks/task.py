@@ -166,6 +166,10 @@ def fail_to_unpickle(problem: str) -> NoReturn:
     )
 
 
+def call_annotated(_request: Task[..., Any], function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    return function(*args, **kwargs)
+
+
 def call_each(calls: Iterable[tuple[Callable[..., R], tuple[Any, ...], dict[str, Any]]]) -> list[R]:
     return [function(*args, **kwargs) for function, args, kwargs in calls]
 

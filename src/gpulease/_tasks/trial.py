@@ -12,7 +12,13 @@ from typing import Any
 from gpulease._core.errors import NoLeaseError
 
 _OPTIONAL = ("dask.array.utils", "compute_meta")  # Dask carries on if this one fails.
-_TRIAL_CALLERS = {_OPTIONAL, ("dask.array.core", "apply_infer_dtype"), ("dask.dataframe.dask_expr._expr", "emulate")}
+_TRIAL_CALLERS = {
+    _OPTIONAL,
+    ("dask.array.core", "apply_infer_dtype"),
+    ("dask.array.routines", "apply_along_axis"),
+    ("dask.dataframe.dask_expr._expr", "emulate"),
+    ("xarray.core.parallel", "infer_template"),
+}
 _PATIENCE = 60
 _PRIORITY = 2**40
 
@@ -39,7 +45,7 @@ def run_trial(caller: tuple[str, str], name: str, call: Callable[[], Any]) -> An
             return future.result()
     raise NoLeaseError(
         f"Dask tried to call {name} here to learn the type of its result, and no GPU could be leased for that. "
-        "Tell Dask the type, with dtype= or meta=."
+        "Tell Dask the type, with dtype= or meta= (in xarray, template=)."
     )
 
 

@@ -37,6 +37,7 @@ from gpulease._core.units import parse_size
 from gpulease._devices.discovery import discover
 from gpulease._plugins.agent import closing_time
 from gpulease._plugins.broker import Broker
+from gpulease._plugins.internals import track_without_closing
 
 _CORES_PER_GPU, _GB_PER_GPU = 4, 16
 _START_UP_MS = 15_000  # Of a job's time, what passes before its worker takes tasks
@@ -70,6 +71,7 @@ class SLURMCluster(dask_jobqueue.slurm.SLURMCluster):
     loop: Any
     _adaptive: Any
     status: Status
+    _update_worker_status = track_without_closing  # `JobWatch` replaces the jobs that have ended.
 
     def __init__(
         self,
@@ -77,7 +79,7 @@ class SLURMCluster(dask_jobqueue.slurm.SLURMCluster):
         *,
         gpus: int = 1,
         gpu_type: str | None = None,
-        modules: str | Sequence[str] = (),
+        modules: str | Sequence[str] | None = None,
         require: str | Sequence[str] = (),
         local_worker: bool = False,
         **options: Any,
@@ -116,7 +118,7 @@ class SLURMCluster(dask_jobqueue.slurm.SLURMCluster):
                 n_workers,
                 scheduler_options=scheduler,
                 gres=":".join(filter(None, ["gpu", gpu_type, str(gpus)])) if gpus else "",
-                modules=modules.split() if isinstance(modules, str) else list(modules),
+                modules=modules.split() if isinstance(modules, str) else list(modules or ()),
                 worker_flags=flags,
                 **options,
             )
@@ -143,6 +145,10 @@ class SLURMCluster(dask_jobqueue.slurm.SLURMCluster):
             self._folders.append(tempfile.mkdtemp(prefix=".gpulease-", dir=parent))
         except OSError as error:
             raise InputError(f"Cannot write to {parent}: {error.strerror}. Set shared_temp_directory.") from None
+        try:
+            os.makedirs(options["log_directory"] or parent, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot make {error.filename}: {error.strerror}. Choose another log_directory.") from None
         self._file = Path(self._folders[-1], "cluster.json")
         return options | {
             "processes": 1,
