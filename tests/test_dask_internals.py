@@ -169,3 +169,16 @@ def test_a_worker_that_restarts_is_not_closed_as_lost(start):
     client.cluster.scale(1)
     client.wait_for_workers(1)
     assert client.submit(task(abs), -2).result() == 2
+
+
+def test_a_lost_connection_is_logged_without_a_traceback(script):
+    source = """
+import logging, sys, distributed.comm
+from gpulease._plugins.logs import shorten_lost_connections
+logger = logging.getLogger("distributed")
+logger.handlers[0].setStream(sys.stdout)
+shorten_lost_connections()
+for error in (distributed.comm.CommClosedError("hidden"), KeyError("shown")):
+    logger.error("It failed", exc_info=error)"""
+    output = script(source)
+    assert (output.count("It failed"), "hidden" in output, "shown" in output) == (2, False, True)

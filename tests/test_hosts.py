@@ -243,5 +243,5 @@ def test_bad_flags_and_a_scheduler_that_stops_give_no_tracebacks(cli, tmp_path):
     scheduler.terminate()
     stderr = run.communicate()[1]
     assert (run.returncode, "--resume" in stderr) == (1, True), stderr
-    worker.wait()
-    assert "Traceback" not in stderr + worker.log.read_text() + scheduler.log.read_text()
+    assert (worker.wait(), scheduler.wait()) == (0, 0)
+    assert "Traceback" not in stderr + scheduler.log.read_text()

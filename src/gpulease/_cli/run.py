@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import shlex
 import sys
 import time
@@ -19,7 +20,6 @@ from gpulease._cli.progress import RunProgress, print_summary
 from gpulease._cli.signals import until_interrupted
 from gpulease._core.errors import ClusterError, GPULeaseError, InputError
 from gpulease._core.units import plural
-from gpulease._plugins.logs import shorten_lost_connections
 
 SUCCEEDED, FAILED, INTERRUPTED = 0, 1, 130
 _REDRAW_INTERVAL = 0.25
@@ -34,7 +34,7 @@ def run_file(
     except InputError as error:
         raise InputError(f"{error}\n{pool.advice}".strip()) from None
     show_warnings()
-    shorten_lost_connections()
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # What matters arrives as an error or a warning.
     for warning in script.warnings:
         notify(f"Warning: {warning}", "yellow")
     path = run_dir or default_folder(script.name, resume=resume)

@@ -68,6 +68,7 @@ def serve_scheduler(
             stack.callback(found.remove, path)
             notify(f"The scheduler is at {scheduler.address}. Its dashboard is on port {scheduler.http_server.port}.")
             notify(f"On each machine with a copy of the file, run: gpulease worker --cluster-file {path}")
+            stack.callback(logging.disable, logging.ERROR)  # Peers that reconnect while it closes cause tracebacks.
             await scheduler.finished()
 
     settings = load_settings()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import traceback
 
 from distributed.comm import CommClosedError
 
@@ -15,7 +16,9 @@ def shorten_lost_connections() -> None:
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
-    if record.exc_info and isinstance(record.exc_info[1], CommClosedError | asyncio.CancelledError):
+    _, error, trace = record.exc_info or (None, None, None)
+    in_comms = any("/distributed/comm/" in frame.f_code.co_filename for frame, _ in traceback.walk_tb(trace))
+    if in_comms or isinstance(error, CommClosedError | asyncio.CancelledError):
         record.exc_info = record.exc_text = None
         return bool(record.getMessage())
     return True
