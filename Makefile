@@ -6,26 +6,30 @@ PYTEST := .venv/bin/python -m pytest -q
 SANDBOX := $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo tests/slurm/sandbox)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo test test-gpu test-slurm test-rest test-oldest lint chaos benchmark
+.PHONY: compiled demo test test-gpu test-slurm test-rest test-oldest lint chaos benchmark
 
 demo: .venv/has-demo
 	sh examples/demo.sh
+
+# As an install does. Where Python is told to write no bytecode, each new process would compile the source again.
+compiled: .venv/has-package
+	.venv/bin/python -m compileall -q src tests
 
 # The real-GPU tests need a process that has not loaded the stand-in driver.
 test: test-gpu
 	$(MAKE) --no-print-directory --jobs 2 --output-sync test-slurm test-rest
 
-test-rest: .venv/has-test
+test-rest: .venv/has-test compiled
 	$(PYTEST) -n 2 --dist loadfile -m "not real_gpu and not slurm"
 
 # Without root and Slurm, these are skipped.
-test-slurm: .venv/has-test
+test-slurm: .venv/has-test compiled
 	$(SANDBOX) $(PYTEST) -p no:cacheprovider --disable-warnings tests/slurm
 
 test-gpu: .venv/has-test
 	$(PYTEST) -m real_gpu tests/real_gpu
 
-test-oldest: .venv/has-test .venv/dask-$(OLDEST_DASK)
+test-oldest: .venv/has-test compiled .venv/dask-$(OLDEST_DASK)
 	PYTHONPATH=$(CURDIR)/.venv/dask-$(OLDEST_DASK) $(PYTEST) -n 3 --dist loadfile -m "not (real_gpu or slurm or any_dask)"
 
 lint: .venv/has-lint
@@ -34,10 +38,10 @@ lint: .venv/has-lint
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-chaos: .venv/has-demo
+chaos: .venv/has-demo compiled
 	.venv/bin/python tests/chaos.py --tasks 10000
 
-benchmark: .venv/has-peers
+benchmark: .venv/has-peers compiled
 	.venv/bin/python benchmarks/run.py
 
 .venv/has-package: pyproject.toml

@@ -228,7 +228,7 @@ WORKS = {
     fresh_torch: (("ray",), True),
     commands: (("parallel", "parsl"), True),
     start_and_idle: (("dask",), True),
-    mix: (("dask", "ray-warm"), True),
+    mix: (("dask", "ray-warm"), False),
     large_array: ((), True),
     long_queue: (("dask",), False),
     ordinary_graph: (("dask",), False),

@@ -34,7 +34,7 @@ def run_file(
     except InputError as error:
         raise InputError(f"{error}\n{pool.advice}".strip()) from None
     show_warnings()
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # What matters arrives as an error or a warning.
+    logging.disable(logging.ERROR)  # What matters in Dask's logs also arrives as an error or a warning.
     for warning in script.warnings:
         notify(f"Warning: {warning}", "yellow")
     path = run_dir or default_folder(script.name, resume=resume)
