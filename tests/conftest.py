@@ -1,5 +1,7 @@
 import os
 import shutil
+import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -10,7 +12,7 @@ import dask
 import hosts
 import pytest
 import standin
-from distributed import Client
+from distributed import Client, Security
 from work import Gate, wait_for
 
 import gpulease
@@ -34,6 +36,22 @@ def pytest_runtest_makereport(item):
 def until_warned(heard):
     """For `pytest.warns`: warnings arrive in the client's own thread, among others that do not matter here."""
     wait_for(lambda: any(w.category is gpulease.GPULeaseWarning and "opened its" not in str(w.message) for w in heard))
+
+
+def assert_strangers_are_refused(address, security):
+    """The server greets a client that has the cluster's certificate, and no other."""
+
+    def greeting(credentials):
+        context = credentials.get_connection_args("client")["ssl_context"]
+        context.verify_mode = ssl.CERT_NONE  # So that only the server can refuse
+        host, _, port = address.removeprefix("tls://").rpartition(":")
+        with context.wrap_socket(socket.create_connection((host, int(port)), timeout=60)) as connection:
+            try:
+                return connection.recv(1)
+            except (ssl.SSLError, ConnectionResetError):
+                return b""
+
+    assert greeting(security) and not greeting(Security.temporary())
 
 
 @pytest.fixture(scope="session")

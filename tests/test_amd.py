@@ -1,6 +1,7 @@
 """AMD GPUs, against a stand-in of the files that their driver exposes."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -90,3 +91,22 @@ def test_leases_outside_use_and_a_lost_card(root, start):
     shutil.rmtree(root / "sys/class/kfd/kfd/topology/nodes/4")
     with pytest.raises(gpulease.UnsatisfiableRequestError, match="quarantined: the driver has lost it"):
         client.submit(gpulease.task(masks, gpus=3)).result()
+
+
+def test_an_integrated_gpu_is_left_out_beside_a_discrete_one(root, driver):
+    for node in (1, 3, 4):
+        shutil.rmtree(root / f"sys/class/kfd/kfd/topology/nodes/{node}")
+    (root / "sys/class/kfd/kfd/topology/nodes/2/mem_banks/0/properties").write_text(f"size_in_bytes {512 << 20}")
+    assert [gpu.vendor for gpu in found(root).gpus] == ["amd"]
+    driver.add(1).fail("nvmlInitWithFlags", 0)
+    assert [gpu.vendor for gpu in found(root).gpus] == ["nvidia"]
+    assert "name it in devices" in found(root).left_out[0].reason
+    assert [gpu.vendor for gpu in discover(Settings(system_root=str(root)), devices=[1], environ={}).gpus] == ["amd"]
+
+
+def test_partitions_with_one_id_each_get_a_mask_of_their_own(root):
+    for path in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
+        path.write_text(re.sub(r"unique_id \d+", "unique_id 7", path.read_text()))
+    inventory = found(root)
+    for by_uuid in (False, True):
+        assert [hip_sees(mask_for(inventory, [gpu], by_uuid=by_uuid)) for gpu in inventory.gpus] == [[1], [2], [3]]

@@ -1,8 +1,9 @@
-"""One test for each assumption about Dask in src/gpulease/_plugins/internals.py and streams.py."""
+"""One test for each assumption about Dask in internals.py, execution.py and streams.py."""
 
 import asyncio
 import os
 import signal
+from importlib.metadata import requires
 from types import SimpleNamespace
 
 import dask
@@ -12,20 +13,24 @@ import work
 from conftest import until_warned
 from dask._task_spec import List, Task, TaskRef
 from distributed.batched import BatchedSend
+from packaging.requirements import Requirement
+from packaging.version import Version
 from work import wait_for
 
 import gpulease
 from gpulease import task
-from gpulease._plugins import internals, streams
+from gpulease._plugins import execution, streams
 
 
-def test_ci_tests_the_ends_of_the_supported_range():
-    from importlib.metadata import requires
-
-    from packaging.requirements import Requirement
-
+def test_this_dask_is_an_end_of_the_supported_range():
     (wanted,) = (each for each in map(Requirement, requires("gpulease")) if each.name == "distributed")
-    assert distributed.__version__ in wanted.specifier and dask.__version__ in wanted.specifier
+    bounds = {each.operator: Version(each.version) for each in wanted.specifier}
+    tested = Version(distributed.__version__)
+    assert dask.__version__ in wanted.specifier
+    if f"dask-{bounds['>=']}" in os.environ.get("PYTHONPATH", ""):  # make test-oldest
+        assert tested == bounds[">="]
+    else:  # The range ends with the month of the version that is tested.
+        assert divmod(tested.major * 12 + tested.minor, 12) == (bounds["<"].major, bounds["<"].minor - 1)
 
 
 def test_held_tasks_rest_in_no_worker_and_leased_ones_take_no_thread(shared, gate):
@@ -90,8 +95,8 @@ def test_a_task_may_ask_to_be_rescheduled(shared, gate):
 
 def test_only_plain_data_is_evaluated_outside_the_runner():
     plain = Task("key", work.square, List(TaskRef("x"), 2), y=3)
-    assert internals.call_of(plain, {"x": 1}) == (work.square, ([1, 2],), {"y": 3})
-    function, args, _ = internals.call_of(Task("key", abs, Task(None, work.square, TaskRef("x"))), {"x": 3})
+    assert execution.call_of(plain, {"x": 1}) == (work.square, ([1, 2],), {"y": 3})
+    function, args, _ = execution.call_of(Task("key", abs, Task(None, work.square, TaskRef("x"))), {"x": 3})
     assert isinstance(args[0], Task) and function(*args) == 9
 
 

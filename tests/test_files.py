@@ -1,6 +1,7 @@
 """Commands with inputs and outputs."""
 
 import os
+import resource
 
 import pytest
 
@@ -53,6 +54,7 @@ def test_an_input_travels_once_until_it_changes(shared, home, monkeypatch):
         ("touch a b; exit 1", "status 1"),
         ("touch a; ln -s /etc/hostname b", "leads out of the command's folder"),
         ("touch a; mkdir b; ln -s . b/loop", "a link that loops"),
+        ("touch a; mkdir b; ln -s nothing b/dangling", "b/dangling"),
         ("touch a; mkdir -p b/link; touch b/link/escaped", "cannot replace"),
     ],
 )
@@ -85,3 +87,16 @@ def test_a_worker_reaches_only_the_files_that_were_named(home):
     assert "not among" in depot.serve(sealed, "write", ("id", "out/../x", 0o100644, 0, b""))[0]
     forged = sealed._replace(body=depot.seal(plan_shipment(["../tool"], [], str(home))).body)
     assert depot.serve(forged, "list", ()) == ("These files were not offered.", None)
+
+
+def test_inputs_on_a_full_disk(shared, home):
+    def limit_file_size(size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    (home / "large").write_bytes(bytes(10**7))
+    shared.run(limit_file_size, 5 * 10**6)
+    try:
+        with pytest.raises(gpulease.GPULeaseError, match=r"inputs cannot be written to /.*File too large.*TMPDIR"):
+            shared.submit(command("true", inputs="large")).result()
+    finally:
+        shared.run(limit_file_size, resource.RLIM_INFINITY)

@@ -1,6 +1,7 @@
 """The real CPU builds of PyTorch, TensorFlow and JAX, inside leases."""
 
 import os
+import runpy
 import subprocess
 import sys
 
@@ -10,10 +11,12 @@ import work
 from conftest import ROOT
 from standin import GB
 
+import gpulease
 from gpulease import command, task
 from gpulease._core.gpu import GPU
 from gpulease._core.lease import Lease
 from gpulease._runner.environment import memory_caps
+from gpulease._runner.failures import is_out_of_memory
 
 pytestmark = pytest.mark.any_dask
 
@@ -83,7 +86,7 @@ def test_pytorch_is_told_its_share_in_functions_and_commands(shared):
         exec(TORCH, {"print": lambda *words: lines.append(" ".join(map(str, words)))})
         return lines
 
-    expected = ["cap 0.2375", "[]"]  # 10 GB, less the context, of 40 GB
+    expected = ["cap 0.225", "[]"]  # 10 GB, less the context, of 40 GB
     function = shared.submit(task(run, gpu_memory="10GB", fresh=True))
     assert shared.submit(command([sys.executable, "-c", TORCH], gpus=0.25)).result().stdout.splitlines() == expected
     assert function.result() == expected
@@ -106,7 +109,7 @@ print([[each.memory_limit for each in tf.config.get_logical_device_configuration
 
 def test_tensorflow_is_told_its_share_unless_the_program_has_its_own_setting(shared):
     result = shared.submit(command([sys.executable, "-c", TENSORFLOW], gpu_memory="10GB")).result()
-    assert result.stdout == f"[[{9_500_000_000 >> 20}], []]\n"
+    assert result.stdout == f"[[{9_000_000_000 >> 20}], []]\n"
 
 
 def test_jax_and_cupy_are_told_their_share(shared):
@@ -116,7 +119,7 @@ def test_jax_and_cupy_are_told_their_share(shared):
         options = xla_client.generate_pjrt_gpu_plugin_options()
         return options.get("memory_fraction"), options.get("preallocate"), os.environ.get("CUPY_GPU_MEMORY_LIMIT")
 
-    assert shared.submit(task(caps, gpu_memory="10GB")).result() == (0.2375, False, "9500000000")
+    assert shared.submit(task(caps, gpu_memory="10GB")).result() == (0.225, False, "9000000000")
     assert shared.submit(task(caps)).result() == (None, None, None)
 
 
@@ -157,3 +160,68 @@ def test_fresh_tasks_that_import_torch_are_forked_with_it_loaded(shared):
     assert all(preloaded) and all(len(set(values)) == 12 for values in own)
     assert {tuple(each) for each in gpus} == {(0,), (1,), (2,), (3,)}
     assert not any(shared.submit(task(configure_first, fresh=True), n).result() for n in range(2))
+
+
+def test_any_tensor_travels_with_its_values_type_and_ties(shared):
+    def make():
+        import torch
+
+        model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3)).to(torch.bfloat16)
+        model[1].weight = model[0].weight
+        values = torch.arange(6.0).reshape(2, 3)
+        tensors = [values.to(kind) for kind in (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.bool)]
+        tensors += [values.to_sparse(), values.to_sparse_csr(), values.T, values[:, ::2], values[0, 1], values[:0]]
+        return tensors, model, model.state_dict()
+
+    def describe(made):
+        tensors, model, state = made
+        tied = model[1].weight is model[0].weight, state["0.weight"].data_ptr() == state["1.weight"].data_ptr()
+        return [(str(t.dtype), str(t.layout), t.to_dense().float().tolist()) for t in tensors], tied
+
+    expected = shared.submit(task(lambda: describe(make()))).result()
+    assert expected[1] == (True, True)
+    future = shared.submit(task(make))
+    assert describe(future.result()) == shared.submit(task(describe), future).result() == expected
+    (scattered,) = shared.scatter([future.result()], hash=False)
+    assert shared.submit(task(describe), scattered).result() == expected
+    alone = shared.submit(task(lambda: make()[0][0])).result()
+    assert alone.add_(1).tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+def test_lightnings_own_launcher_in_a_function_is_pointed_to_run_group(shared):
+    program = ROOT / "tests/programs/lightning_ranks.py"
+    error = shared.submit(task(lambda: runpy.run_path(program)["train"](), gpus=2, timeout=120)).exception()
+    assert "gpulease.run_group" in str(error) and "RAM" not in str(error)
+
+
+def test_a_jax_rank_keeps_its_view_when_it_imports_tensorflow(shared):
+    def rank():
+        gpulease.init_jax()
+        before = os.environ["CUDA_VISIBLE_DEVICES"], os.environ["JAX_LOCAL_DEVICE_IDS"]
+        __import__("tensorflow")
+        return before == (os.environ["CUDA_VISIBLE_DEVICES"], os.environ["JAX_LOCAL_DEVICE_IDS"])
+
+    assert gpulease.run_group(shared, rank, size=2).result() == [True, True]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "RuntimeError: CUDA driver error: out of memory",
+        "RuntimeError: Triton Error [CUDA]: out of memory",
+        "RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "ncclUnhandledCudaError: Call to CUDA function failed. Last error: Cuda failure 2 'out of memory'",
+        "torch.AcceleratorError: CUDA error: out of memory",
+    ],
+)
+def test_running_out_of_memory_is_recognised(text):
+    assert is_out_of_memory(text) and not is_out_of_memory(text.replace("out of", "bad").replace("ALLOCATION", "X"))
+
+
+def test_a_device_number_beyond_the_lease_is_explained(shared):
+    def fail():
+        raise RuntimeError("CUDA error: invalid device ordinal")
+
+    for each in (task(fail), command("echo CUDA error: invalid device ordinal >&2; false")):
+        with pytest.raises(Exception, match=r"(?s)invalid device ordinal.*has 1 GPU, and a lease's GPUs count from 0"):
+            shared.submit(each).result()

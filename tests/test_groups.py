@@ -42,6 +42,8 @@ def test_what_a_rank_is_told(shared):
         assert (word, group.rank, group.size, group.local_rank, group.role) == ("HI", rank, 3, rank, "worker")
         assert seen == uuids and len(set(seen)) == len(set(group.peers)) == 3
         assert [env[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")] == [str(rank), str(rank), "3"]
+        assert [env[name] for name in ("GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE")] == ["1", str(rank), "3"]
+        assert env["TORCHELASTIC_RUN_ID"] == results[0][3]["TORCHELASTIC_RUN_ID"]
         assert json.loads(env["TF_CONFIG"])["cluster"] == {"worker": list(group.peers)}
 
 

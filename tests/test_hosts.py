@@ -10,7 +10,7 @@ import distributed
 import psutil
 import pytest
 import work
-from conftest import ROOT, until_warned
+from conftest import ROOT, assert_strangers_are_refused, until_warned
 from work import is_alive, wait_for
 
 import gpulease
@@ -49,8 +49,7 @@ def test_the_life_of_a_cluster(driver, cli, tmp_path):
     assert "offers 0 GPUs. gpus=0 leaves out every GPU" in early.log.read_text()
 
     found = ClusterFile.read(path)
-    with pytest.raises(Exception, match=r"(?i)ssl|tls|certificate|timed out"):
-        distributed.Client(found.address, security=distributed.Security.temporary(), timeout=2)
+    assert_strangers_are_refused(found.address, found.security())
     ClusterFile.of(found.address, distributed.Security.temporary()).write(tmp_path / "forged.json")
     with pytest.raises(gpulease.ClusterError, match="other credentials"):
         gpulease.connect(tmp_path / "forged.json")
@@ -127,7 +126,8 @@ def test_doctor_and_require_name_a_cpu_build(driver, cli, tmp_path):
             until_warned(heard)
         assert len(client.nthreads()) == 1
     assert refused.returncode != 0 and "tensorflow[and-cuda]" in refused.stderr
-    output, _ = doctor.communicate()
+    output, warnings = doctor.communicate()
+    assert "importlib" not in warnings and "gpulease doctor" not in warnings
     assert doctor.returncode == 1 and "ok   Driver: shows 1 GPU" in output and "Verdict: 3 problems" in output
     for name in ("PyTorch", "TensorFlow", "JAX"):
         assert f"FAIL {name}: the driver shows 1 GPU, but this {name} is a CPU build" in output

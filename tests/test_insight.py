@@ -88,14 +88,14 @@ def test_looking_at_and_steering_a_run(driver, cli, gate, outsider, tmp_path):
         gate.open()
         expect(page.locator("main")).to_contain_text("drained, until `gpulease undrain`")
         expect(page.locator("main")).to_contain_text("last words")
-    assert "no GPU 9" in cli("undrain", "9").stderr
+    assert "no GPU 9" in cli("drain", "0,9").stderr and status()["gpus"][0]["health"] == "ok"
     watch = cli.start("status", "--watch", "--json")
     assert json.loads(watch.stdout.readline())["waiting"] == 1
     cli("undrain", driver.uuids[3])
     summary, progress = run.communicate()
     assert watch.wait() == 0
-    advice = "3 tasks (command: 1 GPU) peaked at 5 GB of 80 GB: with --gpu-memory 6GB, 13 would fit on each GPU."
-    assert advice in " ".join(summary.split()) and "1 task never opened its GPU, such as: sleep 1" in summary
+    advice = "1 task never opened its GPU, such as: sleep 1"
+    assert advice in summary and "would fit" not in summary
     assert "Warning: The task sleep 1 never opened its GPU" in progress
     assert "No run is going on" in cli("status").stderr
     assert "It exited with status 3" in cli("explain", "4", "--run-dir", "gpulease-runs/jobs-1").stdout
@@ -174,3 +174,25 @@ def test_no_advice_without_the_drivers_figures(driver, start, gate):
     future.result()
     assert gpulease.usage(future).peak_gpu_memory is None
     assert advise([Try("a", ["0"], 0, 0, 1, "succeeded", leased_memory=80 * GB)]) == []
+
+
+@pytest.mark.parametrize(("queued_at_once", "minutes_apart"), [(True, 10), (True, 0), (False, 10)])
+def test_sharing_is_advised_only_where_it_would_save_real_time(queued_at_once, minutes_apart):
+    starts = [n * minutes_apart * 60 for n in range(3)]
+    figures = {"sort": "command: 1 GPU", "leased_memory": 80 * GB, "peak_gpu_memory": 5 * GB}
+    tries = [Try("a", ["0"], 0 if queued_at_once else at, at, at + 600, "succeeded", **figures) for at in starts]
+    advice = "3 tasks (command: 1 GPU) peaked at 5 GB of 80 GB: with --gpu-memory 6GB, 13 would fit on each GPU."
+    assert advise(tries) == ([advice] if queued_at_once and minutes_apart else [])
+
+
+@pytest.mark.any_dask
+def test_explain_knows_continued_lines_and_keeps_to_its_own_run(cli, gate, tmp_path):
+    file = ("--cluster-file", "cluster.json")
+    cli.serve("scheduler", *file, "--host", "127.0.0.1", "--with-worker", "--simulate", 2, until="On each machine")
+    for name in ("mine", "theirs"):
+        (tmp_path / name).write_text(f"touch {gate.folder}/at-{name} &&\nsleep 600\n")
+        cli.start("run", name, *file, "--run-dir", f"{name}-run")
+    gate.expect("mine", "theirs")
+    for line in (1, 2):
+        text = cli("explain", line, "--run-dir", "mine-run").stdout
+        assert "It is running" in text and "at-mine" in text and "at-theirs" not in text

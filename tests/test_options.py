@@ -1,4 +1,5 @@
 import datetime
+import signal
 import subprocess
 import sys
 
@@ -32,6 +33,9 @@ pytestmark = pytest.mark.any_dask
         ({"timeout": "2h"}, Request(gpus=1, timeout_ms=7_200_000)),
         ({"timeout": 0.5}, Request(gpus=1, timeout_ms=500)),
         ({"timeout": datetime.timedelta(minutes=1)}, Request(gpus=1, timeout_ms=60_000)),
+        ({"grace": 0}, Request(gpus=1, grace_ms=0)),
+        ({"grace": "2m"}, Request(gpus=1, grace_ms=120_000)),
+        *(({"stop_signal": each}, Request(gpus=1, stop_signal="USR1")) for each in ("usr1", "SIGUSR1", signal.SIGUSR1)),
     ],
 )
 def test_options_are_read(options, expected):
@@ -48,6 +52,8 @@ def test_options_are_read(options, expected):
         *(({"timeout": bad}, "not a duration") for bad in ("soon", "1:30", "h", "", [1])),
         *(({"timeout": bad}, "out of range") for bad in (0, -1, "-5s", float("inf"), float("nan"))),
         *(({"pin": bad}, "neither the index") for bad in (-1, "first", 0.5, True)),
+        ({"grace": -1}, "out of range"),
+        *(({"stop_signal": bad}, "must be one of TERM") for bad in ("KILL", 9, "", True)),
         ({"pin": [0, 0]}, "twice"),
         ({"pin": []}, "empty"),
         ({"pin": 0, "gpus": 2}, "only 1 GPU"),

@@ -238,3 +238,13 @@ def test_the_journal_has_the_tries_that_were_interrupted(cli, tmp_path):
     process.terminate()
     assert process.wait() == 130
     assert [each["result"] for each in read_journal(tmp_path / "out/journal")[0] if "result" in each] == ["stopped"]
+
+
+@pytest.mark.any_dask
+def test_closed_input_and_a_full_disk_for_output_get_a_message(cli):
+    closed = cli("run", "-", *SIMULATED, preexec_fn=lambda: os.close(0))
+    assert (closed.returncode, "Standard input is closed" in closed.stderr) == (2, True)
+    with open("/dev/full", "w") as full:
+        for flags in ([], ["--json"]):
+            done = cli("devices", "--simulate", 1, *flags, stdout=full)
+            assert (done.returncode, done.stderr) == (1, "Error: [Errno 28] No space left on device\n")

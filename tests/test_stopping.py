@@ -122,7 +122,7 @@ def test_a_task_can_be_cancelled_and_submitted_again_at_once(shared, gate):
         (lambda: os._exit(3), "status 3"),
         (lambda: sys.exit("giving up"), "status 1.*giving up"),
         (lambda: sys.exit(0), "status 0"),
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), "SIGKILL.*ran out of RAM"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), r"SIGKILL \(signal 9\)\.\n"),
     ],
 )
 def test_a_crash_fails_that_task_alone_and_once(shared, gate, crash, message):
@@ -139,6 +139,18 @@ def test_a_crash_fails_that_task_alone_and_once(shared, gate, crash, message):
     assert len(gate.arrived()) == 2
     gate.open()
     assert len(neighbour.result()) == 1
+
+
+def test_ram_is_blamed_only_if_the_kernel_has_killed_for_it(start, tmp_path):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/vmstat").write_text("oom_kill 7\n")
+    client = start({"system-root": str(tmp_path)}, simulate=1)
+
+    def die(kills):
+        (tmp_path / "proc/vmstat").write_text(f"oom_kill {kills}\n")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert ["RAM" in str(client.submit(task(die), kills).exception()) for kills in (7, 8)] == [False, True]
 
 
 @pytest.mark.parametrize("ending", ["segfault", "return", "command", "keeper"])

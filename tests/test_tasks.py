@@ -4,6 +4,7 @@ import io
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import traceback
@@ -12,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import work
-from distributed import Client, Security
+from conftest import ROOT, assert_strangers_are_refused
 
 import gpulease
 from gpulease import command, task
@@ -214,8 +215,7 @@ def test_only_tls_on_loopback(shared):
     listening = [c.laddr.ip for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"]
     assert len(listening) >= 4 and set(listening) == {"127.0.0.1"}
     assert all(address.startswith("tls://") for address in [shared.scheduler.address, *shared.nthreads()])
-    with pytest.raises(Exception, match=r"(?i)ssl|tls|certificate|timed out"):
-        Client(shared.scheduler.address, security=Security.temporary(), timeout=2)
+    assert_strangers_are_refused(shared.scheduler.address, shared.security)
 
 
 NVML_FIELDS = "UUID Name MemoryInfo MemoryInfo_v2 ComputeMode MigMode UtilizationRates ComputeRunningProcesses_v3"
@@ -321,7 +321,7 @@ def test_a_notebook():
 
 
 @pytest.mark.parametrize("gpus", [0, 4])
-@pytest.mark.parametrize("trace", ["mask", "variable", "thread", "closed output", "other output", "alarm"])
+@pytest.mark.parametrize("trace", ["mask", "variable", "thread", "closed output", "other output", "alarm", "handler"])
 def test_what_a_task_leaves_in_its_process_reaches_no_other_function(shared, trace, gpus):
     def leave():
         match trace:
@@ -337,10 +337,13 @@ def test_what_a_task_leaves_in_its_process_reaches_no_other_function(shared, tra
                 sys.stdout = io.StringIO()
             case "alarm":
                 signal.alarm(100)
+            case "handler":
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
         return os.getpid()
 
     def look():
         print("Hello")
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         found = os.environ.get("LEFT"), threading.active_count(), signal.alarm(0), sys.stdout is sys.__stdout__
         return len(work.visible()), *found
 
@@ -348,3 +351,48 @@ def test_what_a_task_leaves_in_its_process_reaches_no_other_function(shared, tra
     assert (first == second) == (trace not in ("mask", "closed output"))
     assert shared.submit(task(look, gpus=gpus), pure=False).result() == (gpus, None, 1, 0, True)
     assert not (gpus and trace == "thread" and work.is_alive(second))
+
+
+@pytest.mark.any_dask
+def test_256_tasks_at_once_within_the_usual_limit_on_open_files(script, gate):
+    source = f"""
+import fcntl, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+import distributed, gpulease, work
+gate = work.Gate("{gate.folder}")
+with gpulease.LocalCluster(simulate=256) as cluster, distributed.Client(cluster) as client:
+    lock = open(gate.folder / "lock", "w")
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    line = "touch {gate.folder}/at-$$; exec flock --shared {gate.folder}/lock true"
+    futures = [client.submit(gpulease.command(line)) for _ in range(256)]
+    work.wait_for(lambda: len(gate.arrived()) == 256 or any(future.done() for future in futures))
+    lock.close()
+    print(len(client.gather(futures)))
+"""
+    assert script(source) == "256\n"
+
+
+def test_a_worker_with_more_than_1024_open_files(driver, script):
+    driver.add(1)
+    source = """
+import distributed, gpulease, os, resource, work
+resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
+with distributed.Client(n_workers=1, processes=False, dashboard_address=None, host="127.0.0.1") as client:
+    files = [os.open("/dev/null", os.O_RDONLY) for _ in range(1100)]
+    gpulease.attach(client)
+    print(client.submit(gpulease.task(work.open_gpus)).result(60))
+"""
+    assert script(source) == "[0]\n"
+
+
+def test_closing_a_cluster_with_running_tasks_is_quiet(driver, gate):
+    driver.add(2)
+    source = f"""
+import distributed, gpulease, work
+gate = work.Gate("{gate.folder}")
+with gpulease.LocalCluster() as cluster, distributed.Client(cluster) as client:
+    futures = client.map(gpulease.task(work.spin_holding_the_gil), [gate] * 2, "ab")
+    gate.expect("a", "b")
+"""
+    done = subprocess.run([sys.executable, "-c", source], cwd=ROOT / "tests", capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

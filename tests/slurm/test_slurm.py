@@ -27,6 +27,10 @@ def jobs(states="PENDING,RUNNING"):
     return subprocess.check_output(["squeue", "--noheader", "--format=%i", f"--states={states}"], text=True).split()
 
 
+def scontrol_jobs():
+    return subprocess.check_output(["scontrol", "show", "jobs"], text=True)
+
+
 @pytest.fixture
 def slurm(driver, tmp_path, monkeypatch):
     """Starts a SLURMCluster, and gives its client. Closing must cancel its jobs and leave no file."""
@@ -94,6 +98,8 @@ def test_sbatch_refusals_are_raised(slurm):
         slurm(gpus=5)
     with pytest.raises(ValueError, match="with gpus="):
         slurm(job_extra_directives=["--gres=gpu:2"])
+    with pytest.raises(ValueError, match=r"Cannot make /proc/logs.*Choose another log_directory"):
+        slurm(log_directory="/proc/logs")
 
 
 @pytest.mark.parametrize(
@@ -155,7 +161,8 @@ def test_the_end_of_a_job(slurm, gate, monkeypatch):
 
 
 def test_a_cancelled_jobs_command_runs_again(slurm, gate):
-    client = slurm(1)
+    client = slurm(1, modules=None)
+    assert "module load" not in client.cluster.job_script()
     future = client.submit(command(f"{work.COMMAND} 1 {gate.folder} $SLURM_JOB_ID"))
     gate.expect_count(1)
     subprocess.run(["scancel", *gate.arrived()], check=True)
@@ -172,10 +179,12 @@ def test_the_example_uses_the_gpus_of_its_own_job(slurm, driver, modules):
 
 
 def test_run(slurm, cli, gate, tmp_path):
-    flags = ("--slurm", "--partition", "gpu", "--time", "10", "--jobs", 2, "--gpus", 2, "--interface", "lo")
+    flags = ("--slurm", "--partition", "gpu", "--time", "10m", "--jobs", 2, "--gpus", 2, "--interface", "lo")
     assert (
         "line 1: The task asks for 3 GPUs" in cli("run", cli.file("#gpulease --gpus-per-task 3", "true"), *flags).stderr
     )
+    too_long = cli("run", cli.file("true"), "--slurm", "--time", "2h", "--interface", "lo")
+    assert "can never start: Partition" in too_long.stderr and "TimeLimit=02:00:00" in scontrol_jobs()
     refused = cli("run", cli.file("true"), "--slurm", "--partition", "nope", "--interface", "lo")
     assert (refused.returncode, "Invalid partition" in refused.stderr) == (2, True)
 
@@ -186,7 +195,7 @@ def test_run(slurm, cli, gate, tmp_path):
     assert (run.wait(), jobs()) == (130, [])
     gate.open()
     assert json.loads(cli("run", file, *flags, "--run-dir", "out", "--resume", "--json").stdout)["succeeded"] == 6
-    assert (tmp_path / "out/logs/line-0006.log").read_text().strip() in "0123"
+    assert (tmp_path / "out/logs/line-0006.log").read_text() in {f"{gpu}\n" for gpu in range(4)}
 
 
 def test_adapt_asks_for_enough_jobs_for_a_group(slurm):
@@ -195,3 +204,16 @@ def test_adapt_asks_for_enough_jobs_for_a_group(slurm):
     assert len(set(gpulease.run_group(client, lambda: os.environ["SLURM_JOB_ID"], size=3).result())) == 2
     with pytest.raises(gpulease.UnsatisfiableRequestError, match="group of 5"):
         gpulease.run_group(client, abs, size=5).result()
+
+
+def test_lightning_gets_two_ranks_inside_a_job(slurm, tmp_path):
+    program = ROOT / "tests/programs/lightning_ranks.py"
+    (tmp_path / "job.py").write_text(f"""
+import distributed, gpulease, runpy, sys
+with gpulease.LocalCluster() as cluster, distributed.Client(cluster) as client:
+    own_launcher = client.submit(gpulease.command([sys.executable, "{program}"], gpus=2, timeout=150))
+    group = gpulease.run_group(client, lambda: runpy.run_path("{program}")["train"](), size=2, timeout=150)
+    print(*own_launcher.result().stdout.splitlines()[-1:], *group.result(), sep="\\n")
+""")
+    srun = ["srun", "--ntasks=1", "--gres=gpu:4", "--mem=8G", sys.executable, "job.py"]
+    assert subprocess.check_output(srun, text=True).splitlines()[-3:] == ["2 ranks saw 16 of 16"] * 3

@@ -10,13 +10,19 @@ from typing import NamedTuple
 
 GB = 10**9
 CONTEXT = 300 * 10**6
+HANG = -1  # In place of an error code
+
+
+def compile_library(source, target, *flags):
+    options = ["-O1", "-Wall", "-Wno-unused-function", "-shared", "-fPIC", f"-Wl,-soname,{target.name}"]
+    command = [os.environ.get("CC", "cc"), *options, "-o", target, Path(__file__).with_name(source), *flags]
+    subprocess.run(command, check=True)
+    return target
 
 
 def build(folder):
-    source = Path(__file__).with_name("driver.c")
-    for name, flags in (("libnvidia-ml.so.1", ["-DNVML"]), ("libcuda.so.1", [])):
-        options = ["-O1", "-Wall", "-Wno-unused-function", "-shared", "-fPIC", f"-Wl,-soname,{name}", *flags]
-        subprocess.run([os.environ.get("CC", "cc"), *options, "-o", folder / name, source], check=True)
+    compile_library("driver.c", folder / "libnvidia-ml.so.1", "-DNVML")
+    compile_library("driver.c", folder / "libcuda.so.1")
     # LD_LIBRARY_PATH only reaches new processes. Once loaded here, the library is found by its name.
     ctypes.CDLL(str(folder / "libnvidia-ml.so.1"))
     return folder
@@ -62,7 +68,9 @@ class Driver:
             draft.replace(self.folder / str(gpu) / name)
 
     def fail(self, function, code, gpu=""):
-        (self.folder / str(gpu) / "fail" / function).write_text(str(code))
+        draft = self.folder / "draft"
+        draft.write_text(str(code))
+        draft.replace(self.folder / str(gpu) / "fail" / function)
 
     def event(self, gpu, kind, data=0):
         with open(self.folder / "events", "a") as events:

@@ -3,9 +3,13 @@
  * Its whole state is the folder $STANDIN_GPUS, so that all processes share it and tests can change it:
  *
  *   count                     how many cards there are; MIG instances are numbered after them
- *   fail/FUNCTION             the error code that this function returns
- *   N/FIELD                   uuid, name, memory, speed, mode, numa, nvlink, parent, graphics, ...
- *   N/fail/FUNCTION, N/lost   the same for one GPU, and for all of its functions
+ *   fail/FUNCTION             the error code that this function returns; it hangs while that is -1
+ *   N/fail/FUNCTION           the same for one GPU
+ *   N/lost, N/error           all of its functions answer "GPU is lost", or this error code
+ *   N/FIELD                   uuid, name, memory, speed, mode, numa, nvlink, parent, ...
+ *   N/graphics, N/unlisted    the bytes of a desktop, and those that no listed process holds
+ *   N/context                 what a process holds as soon as it opens the GPU
+ *   N/pid_offset, N/as_pid    the process list as in a container; or all use under one id, as under MPS and gVisor
  *   N/use/PID                 the bytes that a process holds; it counts while that process locks the file
  *   events                    lines of "GPU TYPE DATA" to deliver
  *   records                   lines of "TIME PID GPU EVENT HELD OTHERS", written here
@@ -22,7 +26,7 @@
 #include <unistd.h>
 
 typedef unsigned long long u64;
-enum { MOST = 64, TEXT = 96, CONTEXT_BYTES = 300000000 };
+enum { MOST = 64, TEXT = 96, CONTEXT_BYTES = 300000000, DESKTOP_PID = 4999999, HANG = -1 };
 enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, GPU_IS_LOST = 15 };
 enum { CU_OUT_OF_MEMORY = 2, CU_NOT_INITIALIZED = 3, CU_UNAVAILABLE = 46, CU_NO_DEVICE = 100,
        CU_INVALID_DEVICE = 101, CU_UNKNOWN = 999 };
@@ -58,9 +62,11 @@ static int card_count(void) { return read_number(open_at(O_RDONLY, "count"), 0);
 static int exists(int gpu) { return field(gpu, "memory", -1) >= 0; }
 
 static int failure(int gpu, const char *function) {
-    int code = read_number(open_at(O_RDONLY, "fail/%s", function), 0);
+    int code;
+    while ((code = read_number(open_at(O_RDONLY, "fail/%s", function), 0)) == HANG) usleep(10000);
     if (code || gpu < 0) return code;
-    return field(gpu, "lost", 0) ? GPU_IS_LOST : read_number(open_at(O_RDONLY, "%d/fail/%s", gpu, function), 0);
+    if (field(gpu, "lost", 0)) return GPU_IS_LOST;
+    return field(gpu, "error", 0) ?: read_number(open_at(O_RDONLY, "%d/fail/%s", gpu, function), 0);
 }
 
 struct process { unsigned pid; u64 bytes; unsigned instance, compute_instance; };
@@ -87,7 +93,7 @@ static int holders(int gpu, struct process *found, int skip_pid) {
 }
 
 static u64 used_by(int gpu, const struct process *found, int count) {
-    u64 used = field(gpu, "graphics", 0);
+    u64 used = field(gpu, "graphics", 0) + field(gpu, "unlisted", 0);
     for (int i = 0; i < count; i++) used += found[i].bytes;
     return used;
 }
@@ -99,6 +105,9 @@ static u64 used_by(int gpu, const struct process *found, int count) {
 #define MAY_FAIL(gpu) do { int code = failure(gpu, __func__); if (code) return code; } while (0)
 
 int nvmlInitWithFlags(unsigned flags) { (void)flags; MAY_FAIL(-1); return getenv("STANDIN_GPUS") ? 0 : 12; }
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlInit(void) { return nvmlInitWithFlags(0); }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 13000; return 0; }
 int nvmlShutdown(void) { return 0; }
 const char *nvmlErrorString(int code) { (void)code; return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { MAY_FAIL(-1); *count = card_count(); return 0; }
@@ -149,6 +158,10 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *h, unsigned *count, struct pro
     struct process found[MOST];
     unsigned room = *count;
     *count = holders(GPU(h), found, 0);
+    if (field(GPU(h), "as_pid", 0) && *count) {
+        for (; *count > 1; --*count) found[0].bytes += found[*count - 1].bytes;
+        found[0].pid = field(GPU(h), "as_pid", 0);
+    }
     if (*count > room) return INSUFFICIENT_SIZE;
     for (unsigned i = 0; i < *count; i++) {
         out[i] = found[i];
@@ -156,6 +169,21 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *h, unsigned *count, struct pro
     }
     return 0;
 }
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(void *h, unsigned *count, struct process *out) {
+    MAY_FAIL(GPU(h));
+    unsigned room = *count;
+    *count = field(GPU(h), "graphics", 0) > 0;
+    if (*count > room) return INSUFFICIENT_SIZE;
+    if (*count) out[0] = (struct process){.pid = DESKTOP_PID, .bytes = field(GPU(h), "graphics", 0)};
+    return 0;
+}
+
+/* PyTorch insists that these exist. It uses them only to word an out-of-memory error. */
+int nvmlDeviceGetHandleByPciBusId_v2(const char *id, void **handle) { (void)id; *handle = HANDLE(0); return 0; }
+int nvmlDeviceGetComputeRunningProcesses(void *h, unsigned *count, void *out) { (void)h; (void)out; *count = 0; return 0; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
 
 int nvmlDeviceGetMigMode(void *h, unsigned *current, unsigned *pending) {
     MAY_FAIL(GPU(h));
@@ -262,8 +290,14 @@ int cuInit(unsigned flags) {
     return owner != getpid() ? CU_NOT_INITIALIZED : visible_count ? 0 : CU_NO_DEVICE;
 }
 
-int cuDeviceGetCount(int *count) { *count = visible_count; return visible_count < 0 ? CU_NOT_INITIALIZED : 0; }
-int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return ordinal < visible_count ? 0 : CU_INVALID_DEVICE; }
+/* After a cuInit that failed, CUDA is as good as never started. */
+static int is_started(void) { return visible_count > 0 && owner == getpid(); }
+
+static int check(int ordinal) { return !is_started() ? CU_NOT_INITIALIZED : ordinal < visible_count ? 0 : CU_INVALID_DEVICE; }
+
+int cuDeviceGetCount(int *count) { *count = is_started() ? visible_count : 0; return check(0); }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return check(ordinal); }
+int cuDeviceTotalMem_v2(u64 *bytes, int device) { return check(device) ?: (*bytes = field(visible[device], "memory", 0), 0); }
 
 int cuDeviceGetUuid(unsigned char *bytes, int device) {
     char text[TEXT], *digit = text + 4;
@@ -279,8 +313,8 @@ static int change(int gpu, const char *event, u64 bytes) {
     int code = 0, records = open_at(O_WRONLY | O_APPEND, "records");
     flock(records, LOCK_EX);
     int count = holders(gpu, others, getpid());
-    if (field(gpu, "lost", 0)) code = CU_UNKNOWN;
-    else if (count && field(gpu, "mode", 0) == 3) code = CU_UNAVAILABLE;
+    if (field(gpu, "lost", 0) || field(gpu, "error", 0)) code = CU_UNKNOWN;
+    else if (count && field(gpu, "mode", 0) == 3 && !field(gpu, "as_pid", 0)) code = CU_UNAVAILABLE;
     else if (bytes > held[gpu] && used_by(gpu, others, count) + bytes > (u64)field(gpu, "memory", 0)) code = CU_OUT_OF_MEMORY;
     if (!code) {
         char text[TEXT];
@@ -298,11 +332,19 @@ static int change(int gpu, const char *event, u64 bytes) {
 
 int cuCtxSetCurrent(void *context) { current = (int)(long)context - 1; return 0; }
 
+int cuCtxGetCurrent(void **context) { *context = (void *)(long)(current + 1); return 0; }
+
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    *flags = 0;
+    *active = !check(device) && held[visible[device]];
+    return check(device);
+}
+
 int cuDevicePrimaryCtxRetain(void **context, int device) {
-    if (owner != getpid() || device >= visible_count) return CU_INVALID_DEVICE;
+    if (check(device)) return check(device);
     int gpu = visible[device];
     *context = (void *)(long)(gpu + 1);
-    return change(gpu, "open", held[gpu] ? held[gpu] : CONTEXT_BYTES);
+    return change(gpu, "open", held[gpu] ?: (u64)field(gpu, "context", CONTEXT_BYTES));
 }
 
 /* The "address" of an allocation is its size. */

@@ -32,6 +32,7 @@ from gpulease._runner.shell import ShellJob, describe_exit, last_lines, read_tai
 _WINDOW, _PIECE = 10_000, 500
 _SYNC_INTERVAL = 1
 _SHOWN_LINES = 5
+_PARTING_PATIENCE = 5
 
 
 class Failure(NamedTuple):
@@ -72,13 +73,17 @@ class Run:
         lines = [line for block in script.blocks for line in block.lines]
         self.tally = Tally(len(lines), sum(map(folder.has_succeeded, lines)))
         self._lines: dict[Future[Any], Line] = {}
+        self._id = uuid.uuid4().hex  # In its keys, because other runs may share the cluster
         self._serial = 0  # Of the scheduler's history, as far as it is in the journal
         self._next_sync = 0.0
         self._gpus: set[str] = set()
         self._measured: list[Try] = []
 
     def begin(self) -> None:
-        self._folder.journal.append([{"event": "started", "time": time.time(), "file": self._script.name}])
+        lines = (line for block in self._script.blocks for line in block.lines if "\n" in line.text)
+        continued = [(line.number, line.number + line.text.count("\n")) for line in lines]
+        record = {"event": "started", "time": time.time(), "file": self._script.name}
+        self._folder.journal.append([record | {"run": self._id, "continued": continued}])
 
     async def execute(self, client: Client, on_progress: Callable[[list[Failure]], None]) -> None:
         """Cancelling this leaves the commands running: close the client to end them."""
@@ -100,7 +105,12 @@ class Run:
                     await self._record_history(client)
         except asyncio.CancelledError:
             await self._record([future for future in self._lines if future.status == "finished"])
-            await self._record_history(client, stopping=True)
+            with suppress(OSError):  # A timeout too: the scheduler may be frozen.
+                await asyncio.wait_for(self._record_history(client, stopping=True), _PARTING_PATIENCE)
+            raise
+        except (OSError, RuntimeError, ClusterError):
+            if lost := getattr(client, "lost_contact", None):
+                raise lost from None
             raise
         finally:
             found.remove(path)
@@ -127,11 +137,11 @@ class Run:
                 yield block, piece
 
     def _submit(self, client: Client, block: Block, lines: list[Line]) -> list[Future[Any]]:
-        options, token = block.options, uuid.uuid4().hex
+        options = block.options
         futures: list[Future[Any]] = client.map(
             options.task,
             [self._job(line, options.shipment) for line in lines],
-            key=[f"line-{line.number}-{token}" for line in lines],
+            key=[f"line-{line.number}-{self._id}" for line in lines],
             retries=options.retries,
             priority=options.priority,
             pure=False,

@@ -78,6 +78,12 @@ def run(
     cpus: Annotated[str | None, _value("--cpus", "N", "Cores for each command.")] = None,
     memory: Annotated[str | None, _value("--memory", "SIZE", "RAM for each command, which is killed past it.")] = None,
     timeout: Annotated[str | None, _value("--timeout", "TIME", "Kill a command after 90s, 2h, 01:30:00.")] = None,
+    grace: Annotated[
+        str | None, _value("--grace", "TIME", "From the stop signal to SIGKILL, for a checkpoint (default 3s).")
+    ] = None,
+    stop_signal: Annotated[
+        str | None, _value("--stop-signal", "NAME", "The signal that asks a command to stop (default TERM).")
+    ] = None,
     ranks: Annotated[
         str | None, _value("--ranks", "N", "Start each command N times together, as torchrun does.")
     ] = None,
@@ -131,6 +137,8 @@ def run(
         "cpus": cpus,
         "memory": memory,
         "timeout": timeout,
+        "grace": grace,
+        "stop_signal": stop_signal,
         "ranks": ranks,
         "retries": retries,
         "priority": priority,
@@ -277,7 +285,7 @@ def drain(gpu: GpuName, host: OnHost = None, run_dir: RunDir = None, cluster_fil
 
 @app.command()
 def undrain(gpu: GpuName, host: OnHost = None, run_dir: RunDir = None, cluster_file: RunningCluster = None) -> None:
-    """Put a drained GPU back in service."""
+    """Put a drained or quarantined GPU back in service."""
     from gpulease._cli.look import Target, set_drained
 
     set_drained(Target(cluster_file, run_dir), gpu, host, drained=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import socket
 import textwrap
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ _MARKS = {True: ("ok  ", "green"), False: ("FAIL", "bold red"), None: ("--  ", "
 
 def run_doctor(pool: Mapping[str, Any], cluster_file: Path | None, *, as_json: bool) -> int:
     show_warnings()
+    warnings.filterwarnings("ignore", "(?s).*opened its GPU")  # The findings say why.
     notify("Checking. Each installed framework takes a few seconds to load.")
     reports = _examine(pool, cluster_file)
     problems = sum(finding.ok is False for findings in reports.values() for finding in findings)

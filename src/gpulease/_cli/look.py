@@ -14,7 +14,7 @@ from rich.live import Live
 from rich.text import Text
 
 from gpulease._batch.folder import CLUSTER_FILE, DEFAULT_PARENT, JOURNAL
-from gpulease._batch.journal import read_journal
+from gpulease._batch.journal import Record, read_journal
 from gpulease._cli.output import out, print_json, say, table
 from gpulease._clusters.cluster_file import ClusterFile
 from gpulease._clusters.queries import as_lists
@@ -93,14 +93,7 @@ def show_status(target: Target, *, watch: bool, as_json: bool) -> None:
 
 def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
     is_line = key.isascii() and key.isdigit()
-    try:
-        answer = target.ask("explain", name=f"line-{int(key)}-" if is_line else key)
-    except ClusterError:
-        if not (is_line and target.run_dir and _recorded(target.run_dir, int(key))):
-            raise
-        answer = {"count": 0}
-    if not answer["count"] and is_line and target.run_dir:
-        answer = _recorded(target.run_dir, int(key)) or answer
+    answer = _explain_line(target, int(key)) if is_line else target.ask("explain", name=key)
     if answer["count"] > 1:
         raise InputError(
             f"{plural(answer['count'], 'task')} match {key!r}, such as {', '.join(answer['matches'])}. Give more."
@@ -123,8 +116,23 @@ def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
             say(f"  {obstacle}")
 
 
-def _recorded(run_dir: Path, line: int) -> dict[str, Any] | None:
-    for record in reversed(read_journal(run_dir / JOURNAL)[0]):
+def _explain_line(target: Target, line: int) -> dict[str, Any]:
+    has_journal = target.run_dir and (target.run_dir / JOURNAL).exists()
+    records = read_journal(target.run_dir / JOURNAL)[0] if target.run_dir and has_journal else []
+    started = next((record for record in reversed(records) if record.get("event") == "started"), {})
+    line = next((first for first, last in started.get("continued", ()) if first <= line <= last), line)
+    recorded = target.run_dir and _recorded(target.run_dir, records, line)
+    try:
+        answer: dict[str, Any] = target.ask("explain", name=f"line-{line}-{started.get('run', '')}")
+    except ClusterError:
+        if not recorded:
+            raise
+        return recorded
+    return recorded if recorded and not answer["count"] else answer
+
+
+def _recorded(run_dir: Path, records: list[Record], line: int) -> dict[str, Any] | None:
+    for record in reversed(records):
         if record.get("line") == line:
             verdict = f"It {record.get('reason', 'succeeded').rstrip('.')}. Log: {run_dir / record['log']}"
             return {
@@ -141,8 +149,9 @@ def _recorded(run_dir: Path, line: int) -> dict[str, Any] | None:
 def set_drained(target: Target, gpu: str, host: str | None, *, drained: bool) -> None:
     if ":" in gpu:
         host, _, gpu = gpu.rpartition(":")
-    for name in parse_gpu_list(gpu, "GPU"):
-        matches = target.ask("drain", name=name, host=host, drained=drained)["gpus"]
+    names = parse_gpu_list(gpu, "GPU")
+    meant = target.ask("drain", names=names, host=host, drained=drained)["gpus"]
+    for name, matches in zip(names, meant, strict=True):
         places = [f"{match['host']}:{match['index']}" for match in matches]
         if len(matches) != 1:
             raise InputError(
@@ -150,6 +159,6 @@ def set_drained(target: Target, gpu: str, host: str | None, *, drained: bool) ->
                 if matches
                 else f"The cluster has no GPU {name}{f' on {host}' if host else ''}. `gpulease status` lists them."
             )
-        health = matches[0]["health"]
-        meaning = {"ok": "in service", "draining": "draining: its tasks finish, and it gets no more"}
-        say(f"GPU {places[0]} is {meaning.get(health, health)}.")
+    meaning = {"ok": "in service", "draining": "draining: its tasks finish, and it gets no more"}
+    for (match,) in meant:
+        say(f"GPU {match['host']}:{match['index']} is {meaning.get(match['health'], match['health'])}.")

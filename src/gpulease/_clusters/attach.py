@@ -15,8 +15,8 @@ from gpulease._core.errors import GPULeaseError, GPULeaseWarning
 from gpulease._core.settings import load_settings
 from gpulease._devices.discovery import check_pool_options
 from gpulease._plugins import messages, relay, streams
-from gpulease._plugins.annotated import keep_annotations
 from gpulease._plugins.broker import Broker
+from gpulease._plugins.client_side import prepare_client
 from gpulease._plugins.guest import Terms, process_identity
 
 # So that it can run, and say so, where gpulease is not installed.
@@ -36,7 +36,7 @@ def attach(
     """
     check_pool_options(gpus, devices, simulate)
     terms = Terms(load_settings(), gpus, devices, simulate, uuid.uuid4().hex, process_identity())
-    keep_annotations()
+    prepare_client()
 
     def warn(remarks: list[str]) -> None:
         for remark in remarks:

@@ -20,6 +20,12 @@ from gpulease._core.errors import ClusterError
 from gpulease._runner.current import LEASE_VARIABLE
 
 LOST_CONTACT_STATUS = 3
+_MARGIN = 5  # Seconds
+
+
+def closing_patience(grace: float) -> float:
+    """How long a worker may take to close. A nanny kills it at 80% of this."""
+    return 1.25 * grace + 3
 
 
 class Plan(NamedTuple):
@@ -64,10 +70,13 @@ class Launcher:
     async def close(self, patience: float) -> None:
         # Not just close(): a child that the user forked may hold a copy of this socket.
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_WR)
         # Polled, because clusters are also closed at exit, when no thread can be started.
-        give_up = time.monotonic() + patience
-        while self.process.poll() is None and time.monotonic() < give_up:
+        began = time.monotonic()
+        while self.process.poll() is None and time.monotonic() < began + patience + _MARGIN:
+            with suppress(OSError, EOFError):  # It asks for more if a task has a longer grace of its own.
+                asked = pickle.loads(self._socket.recv(1 << 16, socket.MSG_DONTWAIT))
+                patience = asked if isinstance(asked, float | int) else patience
             await asyncio.sleep(0.01)
         self.abandon()
 

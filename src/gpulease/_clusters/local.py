@@ -14,15 +14,15 @@ from gpulease._core.errors import ClusterError
 from gpulease._core.settings import load_settings
 from gpulease._devices.discovery import discover
 from gpulease._plugins import internals
-from gpulease._plugins.annotated import keep_annotations
 from gpulease._plugins.broker import Broker
+from gpulease._plugins.client_side import prepare_client
 
 _WATCH_MS = 1000
 
 
 def scheduler_options(broker: Broker, security: Security, folder: str, dashboard: str | None) -> dict[str, Any]:
     """For a scheduler in this process."""
-    keep_annotations()
+    prepare_client()
     internals.switch_off_dask_nvml()
     return {
         "protocol": "tls",

@@ -13,7 +13,7 @@ import dask.config
 from distributed import Security
 from distributed.deploy.spec import ProcessInterface
 
-from gpulease._clusters.launcher import LOST_CONTACT_STATUS, Launcher, Plan
+from gpulease._clusters.launcher import LOST_CONTACT_STATUS, Launcher, Plan, closing_patience
 from gpulease._core.errors import InputError
 from gpulease._core.request import parse_count
 from gpulease._core.settings import Settings
@@ -37,7 +37,7 @@ class WorkerRecipe:
         self.folder = make_folder(nanny_options.pop("local_directory", None))
         self._env = _environment(inventory)
         self._spare = [Launcher(self._env, self.folder)]
-        self._patience = 1.25 * settings.grace + 3  # A nanny kills its worker at 80% of this.
+        self._patience = closing_patience(settings.grace)
         self._nanny_options = {
             "nthreads": threads,
             "memory_limit": granted_memory(os.environ),
@@ -86,7 +86,7 @@ class WorkerProcess(ProcessInterface):
         await super().start()
 
     async def close(self) -> None:
-        await self._launcher.close(self._plan.patience + 5)
+        await self._launcher.close(self._plan.patience)
         await super().close()
 
 

@@ -15,9 +15,10 @@ import tempfile
 from contextlib import suppress
 from multiprocessing import forkserver
 
-from gpulease._clusters.launcher import LOST_CONTACT_STATUS, Plan
+from gpulease._clusters.launcher import LOST_CONTACT_STATUS, Plan, closing_patience
 
 _PARENT_POLL = 1
+_ANSWER_PATIENCE = 2
 _LONGEST_TEMP_PATH = 70  # The fork server's socket goes in there, and its path may have 107 bytes.
 
 
@@ -99,7 +100,13 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> bool:
     )
     # The worker goes first: if it is closing by itself, it would wait in vain for a nanny that has closed.
     nanny.close_gracefully()
-    await nanny.kill(timeout=plan.patience)
+    patience = plan.patience
+    with suppress(OSError, ValueError):  # It has not started, has gone, or is frozen.
+        if nanny.worker_address and nanny.is_alive():
+            asking = nanny.rpc(nanny.worker_address).gpulease_longest_grace()
+            patience = max(patience, closing_patience(await asyncio.wait_for(asking, _ANSWER_PATIENCE)))
+            channel.sendall(pickle.dumps(patience))
+    await nanny.kill(timeout=patience)
     await nanny.close()
     return LOST_CONTACT in reasons
 

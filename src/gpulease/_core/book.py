@@ -63,6 +63,7 @@ class Seat:
     gpu: GPU
     card: Card
     condition: Condition = field(default_factory=Condition)
+    outside: int = 0  # What outsiders hold of the card's `capacity`
 
 
 @dataclass(eq=False, slots=True)

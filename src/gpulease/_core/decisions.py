@@ -18,6 +18,7 @@ class Grant(NamedTuple):
     gpus: tuple[GPU, ...]
     fraction: int  # Of each GPU, in parts of WHOLE
     gpu_memory: int  # The size of a share, if known
+    restarts: int = 0  # The task's earlier tries. The ledger's owner counts them.
 
 
 class GroupGrant(NamedTuple):

@@ -52,8 +52,9 @@ class Condition(NamedTuple):
     outside_memory: int = 0
     outside_work: bool = False  # More than a desktop's tolerated share
     other_run: bool = False  # Another gpulease run has it
-    stuck: str = ""  # Names a process that cannot be killed; clears when that is gone
-    fault: str = ""  # A hardware fault; never clears
+    stuck: str = ""  # Why it is out of service for now: a process cannot be killed, or the driver gives errors
+    fault: str = ""  # A hardware fault; only `undrain` clears it
+    unanswered: bool = False  # The driver hangs, so the rest is old
 
 
 @dataclass(frozen=True)

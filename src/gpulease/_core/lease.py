@@ -22,6 +22,7 @@ class Lease:
     fraction: float = 1.0  # Of each GPU
     gpu_memory: int | None = None  # The size of a share; None for whole GPUs, or where it is unknown
     group: Group | None = None  # In a rank of a group
+    restarts: int = 0  # How many earlier tries the task has had, whatever ended them
 
     def covers(self, request: Request) -> bool:
         """Whether a function with this request may run in place, under this lease."""
@@ -68,8 +69,8 @@ def _gpu_to_json(gpu: GPU) -> str:
     return json.dumps(asdict(gpu))
 
 
-def lease_from_json(text: str) -> Lease:
+def lease_from_json(text: str, restarts: int = 0) -> Lease:
     fields = json.loads(text)
     if group := fields["group"]:
         fields["group"] = Group(**{**group, "peers": tuple(group["peers"])})
-    return Lease(**{**fields, "gpus": tuple(GPU(**gpu) for gpu in fields["gpus"])})
+    return Lease(**{**fields, "gpus": tuple(GPU(**gpu) for gpu in fields["gpus"])}, restarts=restarts)

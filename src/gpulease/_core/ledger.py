@@ -101,7 +101,9 @@ class Ledger:
     def set_condition(self, worker: str, uuid: str, condition: Condition) -> None:
         node = self.nodes[worker]
         seat = next(seat for seat in node.seats if seat.gpu.uuid == uuid)
-        seat.condition = condition
+        seat.condition, seat.outside = condition, condition.outside_memory
+        if seat.gpu.memory is None:  # Such a GPU shares its host's RAM, and its capacity is only nominal.
+            seat.outside = seat.outside * seat.card.capacity // node.offer.memory if node.offer.memory else 0
         self._unreserve_groups_on(node)
         if condition.fault and not seat.card.fault:
             seat.card.fault = condition.fault
@@ -115,6 +117,14 @@ class Ledger:
             self._unreserve_groups_on(node)
             self._touch(node)
         self._recalls += (Recall(lease, lane.node.offer.worker) for lane in card.lanes for lease in lane.leases)
+
+    def clear_fault(self, uuid: str) -> None:
+        card = self._cards[uuid]
+        card.fault = ""
+        nodes = [node for node in self.nodes.values() if any(seat.card is card for seat in node.seats)]
+        self._rematch(nodes)
+        for node in nodes:
+            self._touch(node)
 
     def submit(self, ticket: Ticket, demand: Demand) -> None:
         shape = self.queue.add(ticket, demand)
@@ -356,7 +366,7 @@ class Ledger:
             self._changed[other] = self._roomy[other] = None
 
     def _rematch(self, nodes: list[Node]) -> None:
-        """These workers have gone, or have lost a GPU."""
+        """These workers have gone, or have lost or regained a GPU."""
         for shape in self.queue.shapes.values():
             shape.possible = False
             for each, node in product([shape, *(role for role, _ in shape.roles)], nodes):

@@ -116,7 +116,7 @@ def size_on(request: Request, seat: Seat) -> int:
     if request.gpus or seat.gpu.exclusive_process:
         return capacity
     # A desktop's tolerated share comes off the top, so that two halves still fit beside it.
-    base = capacity if condition.outside_work else capacity - condition.outside_memory
+    base = capacity if condition.outside_work else capacity - seat.outside
     return max(request.gpu_memory, base * request.fraction // WHOLE, 1)
 
 
@@ -132,7 +132,7 @@ def outside_obstacle(request: Request, seat: Seat) -> Cause | None:
     if request.gpus or seat.gpu.exclusive_process:
         taken = condition.outside_work
     else:
-        taken = size_on(request, seat) > capacity - condition.outside_memory
+        taken = size_on(request, seat) > capacity - seat.outside
     return Cause.OUTSIDE_USE if taken else None
 
 
@@ -140,9 +140,7 @@ def seat_obstacle(request: Request, seat: Seat, node: Node, holds: Holds) -> Cau
     if cause := outside_obstacle(request, seat):
         return cause
     card = seat.card
-    if card.lanes and (
-        card.user is not node or card.booked + size_on(request, seat) > card.capacity - seat.condition.outside_memory
-    ):
+    if card.lanes and (card.user is not node or card.booked + size_on(request, seat) > card.capacity - seat.outside):
         return Cause.LEASED
     return Cause.RESERVED if card in holds.cards else None
 
@@ -204,7 +202,7 @@ def _best_share(free: Sequence[Seat], request: Request, warm: tuple[str, str]) -
     def rate(seat: Seat) -> _Choice:
         card, condition = seat.card, seat.condition
         whole = not card.lanes and not condition.outside_work
-        room = card.capacity - (0 if whole else card.booked + condition.outside_memory)
+        room = card.capacity - (0 if whole else card.booked + seat.outside)
         return (whole, seat.gpu.exclusive_process, room), card.warm != warm, (seat,)
 
     return min(map(rate, free), key=lambda choice: choice[:2])

@@ -124,7 +124,7 @@ def _seat_detail(seat: Seat, cause: Cause) -> str:
             return f"out of service: {condition.stuck}"
         case Cause.OUTSIDE_USE:
             held = f", which hold {format_size(condition.outside_memory)}" if condition.outside_memory else ""
-            return f"in use by processes outside this cluster{held}"
+            return f"in use by processes outside this cluster{held} (see the setting gpulease.outside-tolerance)"
         case Cause.LEASED:
             return f"{card.booked / card.capacity:.0%} leased, to {plural(len(card.lanes), 'task')}"
     return _PLAIN[cause]

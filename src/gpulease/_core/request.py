@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import signal
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import NamedTuple
@@ -23,9 +24,12 @@ OPTIONS = (
     "memory",
     "exclusive",
     "timeout",
+    "grace",
+    "stop_signal",
     "fresh",
     "grow_on_oom",
 )
+STOP_SIGNALS = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2")
 ABOUT_GPUS = ("gpu_memory", "pin", "model")  # The options that make no sense with gpus=0
 
 
@@ -44,6 +48,8 @@ class Request(NamedTuple):
     timeout_ms: int = 0
     fresh: bool = False
     grow_on_oom: bool = False
+    grace_ms: int | None = None  # None: the setting
+    stop_signal: str = ""  # One of STOP_SIGNALS
 
     @property
     def is_share(self) -> bool:
@@ -53,6 +59,9 @@ class Request(NamedTuple):
     def gpu_count(self) -> int:
         """How many GPUs the task sees."""
         return self.gpus or int(self.is_share)
+
+    def grace(self, default: float) -> float:
+        return default if self.grace_ms is None else self.grace_ms / 1000
 
     def describe(self) -> str:
         size = format_size(self.gpu_memory)
@@ -104,6 +113,8 @@ def parse_request(options: Mapping[str, object]) -> Request:
         timeout_ms=parse_duration(given["timeout"], "timeout") if "timeout" in given else 0,
         fresh=_parse_flag(given, "fresh"),
         grow_on_oom=_parse_flag(given, "grow_on_oom"),
+        grace_ms=parse_duration(given["grace"], "grace", allow_zero=True) if "grace" in given else None,
+        stop_signal=_parse_signal(given["stop_signal"]) if "stop_signal" in given else "",
     )
 
 
@@ -144,6 +155,7 @@ def merge_requests(first: Request, second: Request) -> Request:
         "pin": (first.pin or second.pin) and len(pin) < max(gpus, 1),
         "model": first.model and second.model and not models,
         "host": first.host and second.host and first.host != second.host,
+        "stop_signal": first.stop_signal and second.stop_signal and first.stop_signal != second.stop_signal,
     }
     for name, clash in clashes.items():
         if clash:
@@ -164,6 +176,8 @@ def merge_requests(first: Request, second: Request) -> Request:
         timeout_ms=first.timeout_ms + second.timeout_ms if first.timeout_ms and second.timeout_ms else 0,
         fresh=first.fresh or second.fresh,
         grow_on_oom=first.grow_on_oom or second.grow_on_oom,
+        grace_ms=max((each.grace_ms for each in (first, second) if each.grace_ms is not None), default=None),
+        stop_signal=first.stop_signal or second.stop_signal,
     )
 
 
@@ -195,6 +209,14 @@ def _parse_text(value: object, name: str) -> str:
 def _parse_models(value: object) -> tuple[str, ...]:
     alternatives = list(value) if isinstance(value, list | tuple | set) and value else [value]
     return tuple(sorted({_parse_text(model, "model") for model in alternatives}))
+
+
+def _parse_signal(value: object) -> str:
+    written = str(value).strip().upper().removeprefix("SIG")
+    for name in STOP_SIGNALS:
+        if written in (name, str(signal.Signals[f"SIG{name}"].value)):
+            return name
+    raise InputError(f"stop_signal={value!r} must be one of {', '.join(STOP_SIGNALS)}.")
 
 
 def _parse_flag(given: Mapping[str, object], name: str) -> bool:

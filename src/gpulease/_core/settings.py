@@ -26,7 +26,7 @@ class Settings:
     history: int = 100_000
     max_passes: int = 8
     outside_tolerance: int = 10**9
-    context_memory: int = 500 * 10**6
+    context_memory: int = 10**9
     lock_file: str = "/dev/full"
     system_root: str = "/"
 

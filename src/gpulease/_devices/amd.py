@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,8 +12,12 @@ from gpulease._core.errors import DriverError
 from gpulease._core.gpu import GPU, NVLINK
 from gpulease._devices.inventory import Inventory, LeftOut, Reading
 
+PARTITION_MARK = "-node"
 _KFD = "sys/class/kfd/kfd"
 _XGMI_LINK = 11
+# The driver's files do not say which GPUs are part of a CPU, so these go by `gfx_target_version`, or by size.
+_INTEGRATED = {90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110501, 110502, 110503}
+_SMALLEST_DISCRETE = 1500 * 10**6
 
 
 class _Card(NamedTuple):
@@ -48,7 +53,17 @@ def _cards(host: str, root: Path) -> list[_Card]:
             unique = properties.get("unique_id")
             uuid = f"GPU-{unique:016x}" if unique else f"{host}-amd-{node.name}"
             cards.append(_Card(node, uuid, root / "sys/class/drm" / render / "device", _opens(root, render)))
-    return cards
+    # Before ROCm 7.0.1, the partitions of a card share its id.
+    shared = Counter(card.uuid for card in cards)
+    return [c._replace(uuid=f"{c.uuid}{PARTITION_MARK}{c.node.name}") if shared[c.uuid] > 1 else c for c in cards]
+
+
+def _size(card: _Card) -> int:
+    return sum(_properties(bank).get("size_in_bytes", 0) for bank in (card.node / "mem_banks").glob("*"))
+
+
+def _is_integrated(card: _Card) -> bool:
+    return _properties(card.node).get("gfx_target_version") in _INTEGRATED or 0 < _size(card) < _SMALLEST_DISCRETE
 
 
 def _opens(root: Path, render: str) -> bool:
@@ -85,7 +100,8 @@ def find(environ: Mapping[str, str], host: str, root: Path, first_index: int) ->
     # Slurm writes the same numbers to every mask, although the second should count within the first.
     repeated = environ.get(inner) == environ.get("ROCR_VISIBLE_DEVICES") and "SLURM_JOB_ID" in environ
     shown = remaining if repeated else _filtered(environ.get(inner), remaining)
-    if shown and not (root / "dev/kfd").exists():
+    integrated = frozenset(card.uuid for card in shown if _is_integrated(card))
+    if len(shown) > len(integrated) and not (root / "dev/kfd").exists():
         raise DriverError(
             f"The AMD driver on {host} lists GPUs, but /dev/kfd is missing. In a container, pass "
             "--device /dev/kfd. To work without GPUs, use gpus=0 (--gpus 0)."
@@ -93,9 +109,8 @@ def find(environ: Mapping[str, str], host: str, root: Path, first_index: int) ->
 
     gpus = {}
     for index, card in enumerate(cards, first_index):
-        sizes = [_properties(bank).get("size_in_bytes", 0) for bank in (card.node / "mem_banks").glob("*")]
         model = _text(card.drm / "product_name") or f"AMD {_text(card.node / 'name') or 'GPU'}"
-        gpus[card] = GPU(index, card.uuid, model, sum(sizes) or None, host, "amd")
+        gpus[card] = GPU(index, card.uuid, model, _size(card) or None, host, "amd")
 
     def reason(card: _Card) -> str:
         name = inner if card in remaining else "ROCR_VISIBLE_DEVICES"
@@ -110,6 +125,7 @@ def find(environ: Mapping[str, str], host: str, root: Path, first_index: int) ->
         distances=_distances(shown),
         vendors=frozenset(["amd"]),
         note=f"AMD GPU {left_out[0].index} is left out: {left_out[0].reason}." if left_out else "",
+        integrated=integrated,
     )
 
 
@@ -132,13 +148,19 @@ class AmdProbe:
     def read(self) -> dict[str, Reading]:
         return {card.uuid: self._read(card) for card in self._cards}
 
+    def forget_fault(self, uuid: str) -> None:
+        """It keeps none: a fault shows for as long as it lasts."""
+
     def _read(self, card: _Card) -> Reading:
         if not card.node.exists():
             return Reading(fault="the driver has lost it")
         files = self._processes.glob(f"[0-9]*/vram_{_text(card.node / 'gpu_id')}")
         sizes = {int(file.parent.name): size for file in files if (size := _number(file))}
+        used = _number(card.drm / "mem_info_vram_used")
+        if used is None and (card.drm / "mem_info_vram_used").exists():
+            return Reading(error="mem_info_vram_used cannot be read")
         return Reading(
-            used=_number(card.drm / "mem_info_vram_used"),
+            used=used,
             utilisation=_number(card.drm / "gpu_busy_percent"),
             processes=sizes if self._processes.exists() else None,
         )

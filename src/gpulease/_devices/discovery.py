@@ -16,6 +16,7 @@ from gpulease._core.units import plural
 from gpulease._devices import amd, nvidia, simulated
 from gpulease._devices.allocation import is_job_without_gpus
 from gpulease._devices.inventory import Inventory, LeftOut, Probe
+from gpulease._devices.nvidia_probe import NvidiaProbe
 
 
 def discover(
@@ -46,6 +47,10 @@ def discover(
         if len(set(chosen)) < len(chosen):
             raise InputError(f"devices={list(names)!r} names a GPU twice. Name each once.")
         found = _narrowed(found, chosen, f"devices={list(names)!r}")
+    elif discrete := [gpu for gpu in found.gpus if gpu.uuid not in found.integrated]:
+        reason = "integrated, beside a discrete GPU; name it in devices to use it"
+        beside = [LeftOut(gpu.index, gpu.model, reason) for gpu in found.gpus if gpu not in discrete]
+        found = replace(found, gpus=tuple(discrete), left_out=tuple(sorted([*found.left_out, *beside])))
     if count is not None:
         if count > len(found.gpus):
             raise UnsatisfiableRequestError(f"{plural(count, 'GPU')} asked for, but {_what_there_is(found)}")
@@ -72,7 +77,7 @@ def check_pool_options(
 def open_probes(inventory: Inventory, settings: Settings) -> list[Probe]:
     probes: list[Probe] = []
     if gpus := [gpu for gpu in inventory.gpus if gpu.vendor == "nvidia"]:
-        probes.append(nvidia.NvidiaProbe(gpus))
+        probes.append(NvidiaProbe(gpus))
     if gpus := [gpu for gpu in inventory.gpus if gpu.vendor == "amd"]:
         probes.append(amd.AmdProbe(gpus, Path(settings.system_root)))
     return probes
@@ -90,6 +95,7 @@ def _find_real(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
         {**first.distances, **second.distances},
         first.vendors | second.vendors,
         " ".join(filter(None, notes)),
+        second.integrated,
     )
 
 

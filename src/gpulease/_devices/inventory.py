@@ -24,6 +24,7 @@ class Inventory:
     distances: Mapping[tuple[str, str], int] = field(default_factory=dict)
     vendors: frozenset[str] = frozenset()  # Of all GPUs on the host, those left out too
     note: str = ""  # Why there are no GPUs, or no more
+    integrated: frozenset[str] = frozenset()  # The UUIDs of those that are part of a CPU
 
 
 class Reading(NamedTuple):
@@ -31,10 +32,14 @@ class Reading(NamedTuple):
 
     used: int | None = None
     utilisation: int | None = None
-    processes: Mapping[int, int | None] | None = None  # Memory, by process id
+    processes: Mapping[int, int | None] | None = None  # Memory, by the id of each process that computes
     fault: str = ""
+    graphics: int | None = None  # The memory of processes that only draw
+    error: str = ""  # Why there are no figures this time
 
 
 class Probe(Protocol):
     def read(self) -> dict[str, Reading]:
         """The state of each GPU, by UUID."""
+
+    def forget_fault(self, uuid: str) -> None: ...

@@ -2,20 +2,26 @@
 
 They are byte-range locks on a file that every user may write to. The kernel drops them when the last
 process that holds the descriptor is gone, so none goes stale, and the default file, /dev/full, is on
-every Linux host and is shared even by jobs that have a private /tmp.
+every Linux host and is shared even by jobs that have a private /tmp. Under gVisor it takes no locks,
+so a file in /tmp stands in for it.
 """
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import hashlib
 import os
 import struct
+from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 
 from gpulease._core.errors import InputError
+from gpulease._core.settings import Settings
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
+_SPARE_FILE = "/tmp/gpulease.lock"
 
 
 @lru_cache(maxsize=8192)
@@ -23,15 +29,30 @@ def _offset(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
 
 
+def _open(path: str) -> int:
+    fd = os.open(path, os.O_RDWR)
+    try:
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _offset("trial"), 1, 0))
+    except OSError as error:
+        os.close(fd)
+        if error.errno != errno.ENOLCK or path != Settings.lock_file:
+            raise
+        with suppress(FileExistsError):
+            Path(_SPARE_FILE).touch(exist_ok=False)
+            os.chmod(_SPARE_FILE, 0o666)
+        return os.open(_SPARE_FILE, os.O_RDWR | os.O_NOFOLLOW)
+    return fd
+
+
 class HostLocks:
     """Per GPU: a claim, held while a task has it; and a mark, held while idle processes may have it open."""
 
     def __init__(self, path: str, cluster: str) -> None:
         try:
-            self.fd = os.open(path, os.O_RDWR)
+            self.fd = _open(path)
         except OSError as error:
             raise InputError(
-                f"Cannot open the lock file {path}: {error.strerror}. "
+                f"Cannot use the lock file {path}: {error.strerror}. "
                 "Set gpulease.lock-file to an existing file that all users of this host may write to."
             ) from None
         self._cluster = cluster

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import combinations, count
@@ -15,28 +17,15 @@ import pynvml
 from gpulease._core.errors import DriverError
 from gpulease._core.gpu import GPU, NVLINK
 from gpulease._devices import cuda_mask
-from gpulease._devices.inventory import Inventory, LeftOut, Reading
+from gpulease._devices.inventory import Inventory, LeftOut
 
 _NO_DRIVER = "No NVIDIA driver is installed."
 _PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3
 _P2P_NVLINK = 2
-_XID_EVENT, _DOUBLE_BIT_EVENT = 8, 2
-_WHOLE_CARD = 0xFFFFFFFF  # In place of a MIG instance's id
-# Any other Xid is the application's doing, or harmless.
-_HARDWARE_XIDS = {
-    48: "double-bit ECC error",
-    62: "internal micro-controller halt",
-    64: "memory row remapping failed",
-    74: "NVLink error",
-    79: "fallen off the bus",
-    95: "uncontained ECC error",
-    119: "GSP timeout",
-    120: "GSP error",
-    140: "unrecovered ECC error",
-}
+_PATIENCE = 90  # Seconds. Without persistence mode, a driver takes several for each GPU.
 
 
-def _optional(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def optional(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The value of an NVML field, or None: any of them may be missing."""
     try:
         value = call(*args, **kwargs)
@@ -58,13 +47,32 @@ class _Card:
 
 def find(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
     """The GPUs that CUDA would show to a process with this environment."""
+    found: Future[Inventory] = Future()
+
+    def ask() -> None:
+        try:
+            found.set_result(_ask_driver(environ, host, root))
+        except Exception as error:
+            found.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()  # An executor's thread would keep the program from exiting.
+    try:
+        return found.result(_PATIENCE)
+    except TimeoutError:
+        raise DriverError(
+            f"The NVIDIA driver on {host} has not answered for {_PATIENCE} s. Check with nvidia-smi; a driver that "
+            "hangs usually needs a reboot. To work without GPUs, use gpus=0 (--gpus 0)."
+        ) from None
+
+
+def _ask_driver(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
     mask = environ.get("CUDA_VISIBLE_DEVICES")
     try:
         pynvml.nvmlInit()
         try:
             return _find(mask, environ, host)
         finally:
-            _optional(pynvml.nvmlShutdown)
+            optional(pynvml.nvmlShutdown)
     except pynvml.NVMLError as error:
         if cuda_mask.hides_all(mask):
             return Inventory(note=f"CUDA_VISIBLE_DEVICES={mask!r} hides every GPU.")
@@ -90,7 +98,8 @@ def _has_nvidia_hardware(root: Path) -> bool:
 
 
 def _find(mask: str | None, environ: Mapping[str, str], host: str) -> Inventory:
-    cards, forbidden, names = _read_cards(host)
+    mps = os.path.exists(os.path.join(environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control"))
+    cards, forbidden, names = _read_cards(host, mps=mps)
     usable = [card for card in cards if card.handle is not None]
     by_ordinal = [card.uuid for card in cards]
     # By default CUDA puts the fastest first, and it may skip a card that does not answer.
@@ -107,7 +116,6 @@ def _find(mask: str | None, environ: Mapping[str, str], host: str) -> Inventory:
     left_out += (LeftOut(g.index, g.model, hidden) for card in cards for g in card.offered if g not in gpus)
 
     # Integers suit most libraries, but they are only safe where CUDA is sure to count as NVML does.
-    mps = os.path.exists(os.path.join(environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control"))
     by_uuid = mps or any(card.has_mig or card.problem for card in cards)
     entries = {gpu.uuid: gpu.uuid for gpu in gpus}
     for ordinal, card in enumerate(cards):
@@ -121,7 +129,7 @@ def _find(mask: str | None, environ: Mapping[str, str], host: str) -> Inventory:
     return Inventory(gpus, tuple(sorted(left_out)), entries, distances, vendors, note)
 
 
-def _read_cards(host: str) -> tuple[list[_Card], list[LeftOut], dict[str, str]]:
+def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], dict[str, str]]:
     """The cards that CUDA counts, those that it does not, and the UUID for each name a mask may use."""
     total = pynvml.nvmlDeviceGetCount()
     cards: list[_Card] = []
@@ -139,20 +147,20 @@ def _read_cards(host: str) -> tuple[list[_Card], list[LeftOut], dict[str, str]]:
             failure = error
             cards.append(_Card(index, None, f"{host}-{index}", "unknown", f"does not answer: {error}"))
             continue
-        uuid = _optional(pynvml.nvmlDeviceGetUUID, handle) or f"{host}-{index}"
-        card = _Card(index, handle, uuid, _optional(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU")
+        uuid = optional(pynvml.nvmlDeviceGetUUID, handle) or f"{host}-{index}"
+        card = _Card(index, handle, uuid, optional(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU")
         cards.append(card)
         names[uuid] = uuid
-        mode = _optional(pynvml.nvmlDeviceGetComputeMode, handle)
-        card.has_mig = (_optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == 1
+        mode = optional(pynvml.nvmlDeviceGetComputeMode, handle)
+        card.has_mig = (optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == 1
         if mode == _PROHIBITED:
             card.problem = "its compute mode is 'prohibited'"
         elif not card.has_mig:
-            exclusive = mode == _EXCLUSIVE_PROCESS
+            exclusive = mode == _EXCLUSIVE_PROCESS and not mps  # The one process is then the MPS server.
             card.offered = [GPU(index, uuid, card.model, _total(handle), host, exclusive_process=exclusive)]
         else:
             for instance, instance_uuid, old_name in _mig_instances(card):
-                model = _optional(pynvml.nvmlDeviceGetName, instance) or f"{card.model} MIG"
+                model = optional(pynvml.nvmlDeviceGetName, instance) or f"{card.model} MIG"
                 # Whole cards keep the index that nvidia-smi shows.
                 number = next(spare_indices) if card.offered else index
                 card.offered.append(GPU(number, instance_uuid, model, _total(instance), host))
@@ -166,91 +174,29 @@ def _read_cards(host: str) -> tuple[list[_Card], list[LeftOut], dict[str, str]]:
 def _mig_instances(card: _Card) -> list[tuple[Any, str, str]]:
     """Handle, UUID and the name that drivers before R470 use, for each."""
     instances = []
-    for slot in range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, card.handle) or 0):
-        handle = _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card.handle, slot)
+    for slot in range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, card.handle) or 0):
+        handle = optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card.handle, slot)
         if handle is not None:
-            part = _optional(pynvml.nvmlDeviceGetGpuInstanceId, handle)
-            compute = _optional(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+            part = optional(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+            compute = optional(pynvml.nvmlDeviceGetComputeInstanceId, handle)
             old_name = f"MIG-{card.uuid}/{part}/{compute}"
-            instances.append((handle, _optional(pynvml.nvmlDeviceGetUUID, handle) or old_name, old_name))
+            instances.append((handle, optional(pynvml.nvmlDeviceGetUUID, handle) or old_name, old_name))
     return instances
 
 
 def _total(handle: Any) -> int | None:
-    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return (memory.total or None) if memory else None
 
 
 def _distances(cards: Sequence[_Card]) -> dict[tuple[str, str], int]:
     distances = {}
     for a, b in combinations(cards, 2):
-        if _optional(pynvml.nvmlDeviceGetP2PStatus, a.handle, b.handle, _P2P_NVLINK) == 0:
+        if optional(pynvml.nvmlDeviceGetP2PStatus, a.handle, b.handle, _P2P_NVLINK) == 0:
             distance = NVLINK
-        elif (level := _optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, a.handle, b.handle)) is not None:
+        elif (level := optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, a.handle, b.handle)) is not None:
             distance = NVLINK + 10 + level
         else:
             continue
         distances[a.uuid, b.uuid] = distances[b.uuid, a.uuid] = distance
     return distances
-
-
-class NvidiaProbe:
-    """Memory, processes and faults. Use it from one thread."""
-
-    def __init__(self, gpus: Sequence[GPU]) -> None:
-        _optional(pynvml.nvmlInit)
-        self._handles = {gpu.uuid: self._handle(gpu) for gpu in gpus}
-        self._faults: dict[str, str] = {}
-        self._events = _optional(pynvml.nvmlEventSetCreate)
-        self._members: dict[str, list[str]] = {}  # Our GPUs, by the UUID of the card that reports for them
-        for gpu in gpus:
-            card = self._handles[gpu.uuid]
-            if card is not None and gpu.is_mig:
-                card = _optional(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, card)
-            if card is not None and self._events is not None:
-                self._members.setdefault(_optional(pynvml.nvmlDeviceGetUUID, card), []).append(gpu.uuid)
-                for kind in (_XID_EVENT, _DOUBLE_BIT_EVENT):  # One by one: a card may lack ECC.
-                    _optional(pynvml.nvmlDeviceRegisterEvents, card, kind, self._events)
-
-    @staticmethod
-    def _handle(gpu: GPU) -> Any:
-        handle = _optional(pynvml.nvmlDeviceGetHandleByUUID, gpu.uuid)
-        if handle is None and not gpu.is_mig:
-            return _optional(pynvml.nvmlDeviceGetHandleByIndex, gpu.index)
-        return handle
-
-    def read(self) -> dict[str, Reading]:
-        self._collect_events()
-        return {uuid: self._read(uuid, handle) for uuid, handle in self._handles.items()}
-
-    def _collect_events(self) -> None:
-        while self._members and (event := _optional(pynvml.nvmlEventSetWait_v2, self._events, 0)):
-            if event.eventType == _DOUBLE_BIT_EVENT:
-                fault = "double-bit ECC error"
-            elif event.eventData in _HARDWARE_XIDS:
-                fault = f"Xid {event.eventData} ({_HARDWARE_XIDS[event.eventData]})"
-            else:
-                continue
-            for uuid in self._members.get(_optional(pynvml.nvmlDeviceGetUUID, event.device), []):
-                instance = _optional(pynvml.nvmlDeviceGetGpuInstanceId, self._handles[uuid])
-                if instance is None or event.gpuInstanceId in (instance, _WHOLE_CARD):
-                    self._faults.setdefault(uuid, fault)
-
-    def _read(self, uuid: str, handle: Any) -> Reading:
-        if handle is None or uuid in self._faults:
-            return Reading(fault=self._faults.get(uuid, ""))
-        try:
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        except pynvml.NVMLError_GpuIsLost:
-            return Reading(fault=self._faults.setdefault(uuid, "the driver has lost it"))
-        except pynvml.NVMLError:
-            memory = None
-        # The newer call leaves out what the driver keeps for itself.
-        memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, version=pynvml.nvmlMemory_v2) or memory
-        rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
-        processes = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-        return Reading(
-            used=memory.used if memory else None,
-            utilisation=rates.gpu if rates else None,
-            processes=None if processes is None else {each.pid: each.usedGpuMemory for each in processes},
-        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpulease._core.gpu import GPU
+from gpulease._devices.amd import PARTITION_MARK
 from gpulease._devices.inventory import Inventory
 
 
@@ -13,9 +14,8 @@ def mask_for(inventory: Inventory, gpus: Sequence[GPU] = (), *, by_uuid: bool = 
 
     `by_uuid` is for a host that has lost a GPU, after which CUDA may count differently.
     """
-    entries = ",".join(
-        gpu.uuid if by_uuid and gpu.uuid.startswith("GPU-") else inventory.mask_entries[gpu.uuid] for gpu in gpus
-    )
+    by_uuid = by_uuid and all(gpu.uuid.startswith("GPU-") and PARTITION_MARK not in gpu.uuid for gpu in gpus)
+    entries = ",".join(gpu.uuid if by_uuid else inventory.mask_entries[gpu.uuid] for gpu in gpus)
     mask = {"CUDA_VISIBLE_DEVICES": entries}
     if gpus and gpus[0].vendor == "amd":
         # HIP's mask counts within what ROCr's leaves.

@@ -6,6 +6,7 @@ import asyncio
 import itertools
 import os
 import shutil
+import socket
 import stat
 import uuid
 from collections import Counter
@@ -92,6 +93,17 @@ class Errand:
         )
 
     async def fetch_inputs(self) -> None:
+        try:
+            await self._fetch_inputs()
+        except OSError as error:
+            if error.errno is None:
+                raise  # The connection, not the disk
+            raise TransferError(
+                f"The command's inputs cannot be written to {self._courier.folder} on {socket.gethostname()}: "
+                f"{error.strerror}. Make room there, or choose another folder with TMPDIR or --local-directory."
+            ) from None
+
+    async def _fetch_inputs(self) -> None:
         shipment = self._shipment
         self._courier.folder.mkdir(exist_ok=True)
         for name in (*shipment.inputs, *shipment.outputs):

@@ -9,6 +9,7 @@ from gpulease._insight.tries import Try
 
 _GB = 10**9
 _MOST_ADVICE = 10
+_WORTH_SAVING = 60  # Seconds
 UNOPENED_REMEDY = "The framework may have fallen back to the CPU: `gpulease doctor` says why."
 
 
@@ -31,6 +32,10 @@ def advise(tries: Iterable[Try]) -> list[str]:
 def _sharing(tries: list[Try], sort: str) -> str:
     if not tries or any(len(each.gpus) > 1 or not each.leased_memory for each in tries):
         return ""
+    if max(each.start for each in tries) - min(each.start for each in tries) < _WORTH_SAVING:
+        return ""  # Had all started at once, little would be gained.
+    if max(each.start - each.queued for each in tries) < _WORTH_SAVING:
+        return ""  # They did not wait for GPUs.
     peak = max(each.peak_gpu_memory or 0 for each in tries)
     leased = min(each.leased_memory or 0 for each in tries)
     card = min(round((each.leased_memory or 0) / each.fraction) for each in tries)

@@ -6,10 +6,10 @@ import asyncio
 import gc
 import os
 import pickle
+import resource
 import socket
 import time
 from collections.abc import Coroutine, Mapping
-from contextlib import suppress
 from typing import Any
 
 from dask.system import CPU_COUNT
@@ -19,15 +19,17 @@ from distributed.system import MEMORY_LIMIT
 
 from gpulease._core.gpu import Condition, Offer
 from gpulease._core.settings import Settings
+from gpulease._core.text import plain
 from gpulease._devices import allocation
 from gpulease._devices.inventory import Inventory
-from gpulease._plugins import handshake, internals, lifetime, logs, messages, streams, transfer
+from gpulease._plugins import execution, handshake, internals, lifetime, logs, messages, streams, tensors, transfer
 from gpulease._plugins.ranks import Ranks
 from gpulease._plugins.tenancy import Tenancy
 from gpulease._runner.supervisor import Supervisor
 from gpulease._tasks import guard
 
 _SIGNAL_SPREAD = 0.3  # Seconds within which Slurm signals all processes of a job
+_ENOUGH_FILES = 1 << 16
 
 
 def granted_cpus(environ: Mapping[str, str]) -> int:
@@ -81,22 +83,36 @@ class Agent(WorkerPlugin):
         self._worker, settings = worker, self._settings
         self._chores: list[asyncio.Task[None]] = []
         self._joined = False
+        if self._owns_process:  # Each running task takes three descriptors.
+            most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            soft = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0], min(most_files, _ENOUGH_FILES))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, most_files))
+        silence = lifetime.longest_silence(settings.contact_timeout if self._remote else None)
         self.supervisor = Supervisor(
-            self.inventory, settings, self.environ, worker.scheduler.address, self._report_condition
+            self.inventory,
+            settings,
+            self.environ,
+            worker.scheduler.address,
+            self._report_condition,
+            self._tell,
+            silence,
         )
-        self._tenancy = tenancy = Tenancy(worker, self.supervisor, self.inventory, settings)
+        self._tenancy = tenancy = Tenancy(worker, self.supervisor, self.inventory, settings, self._tell)
         self._ranks = Ranks(worker, tenancy, self.inventory, self.environ)
         worker.stream_handlers |= {
             messages.GRANT: tenancy.grant,
             messages.REVOKE: tenancy.revoke,
             messages.RECALL: tenancy.recall,
+            messages.PARDON: lambda uuid: self._start(self.supervisor.monitor.pardon(uuid)),
         }
-        internals.take_over_leased_tasks(worker, self._run, lambda: not tenancy.exclusive)
+        worker.handlers["gpulease_longest_grace"] = self.supervisor.longest_grace
+        tensors.send_tensors_whole()
+        execution.take_over_leased_tasks(worker, self._run, lambda: not tenancy.exclusive)
         streams.send_promptly(worker.batched_stream)
-        internals.after_upload(worker, self.supervisor.pool.outdate_all)
+        execution.after_upload(worker, self.supervisor.pool.outdate_all)
         if self._owns_process:
             logs.shorten_lost_connections()
-            internals.survive_unpicklable_tasks()
+            execution.survive_unpicklable_tasks()
             if not worker.state.tasks:  # All that exists lasts for life, so no collection need look at it.
                 gc.freeze()
         guard.agents[self] = self._owns_process
@@ -128,6 +144,9 @@ class Agent(WorkerPlugin):
     def _send(self, **message: Any) -> None:
         internals.send_to_scheduler(self._worker, message)
 
+    def _tell(self, lease: int | None, text: str) -> None:
+        self._send(op=messages.REMARK, lease=lease, text=plain(text))
+
     async def _report_readings(self) -> None:
         monitor, reported = self.supervisor.monitor, None
         while True:
@@ -143,22 +162,18 @@ class Agent(WorkerPlugin):
 
     async def _run(
         self, key: Key, node: internals.GraphNode, inputs: dict[Key, object], input_bytes: int
-    ) -> internals.Finished:
-        # A task that is cancelled and submitted again gets a new lease while Dask still awaits the old call.
-        while key in self._ranks.to_lead:
-            with suppress(Reschedule):
-                return await self._ranks.lead(key, await transfer.pack(node, inputs, input_bytes))
-        while held := self._tenancy.granted.pop(key, None):
+    ) -> execution.Finished:
+        if key in self._ranks.to_lead:
+            return await self._ranks.lead(key, transfer.pack(node, inputs, input_bytes))
+        if held := self._tenancy.granted.pop(key, None):
             outcome = await self._tenancy.run(held, transfer.pack(node, inputs, input_bytes))
-            if key in self._tenancy.granted:
-                continue
             if outcome.out_of_memory and held.may_grow:
-                break
+                raise Reschedule
             if outcome.failed and "SLURM_JOB_ID" in self.environ:
                 await asyncio.sleep(_SIGNAL_SPREAD)  # If its job was cancelled, we go too, and it runs elsewhere.
             if outcome.error:
-                raise internals.TaskFailed(outcome.error)
+                raise execution.TaskFailed(outcome.error)
             if outcome.reply and outcome.usage:
                 value = await transfer.unpack(outcome)
-                return internals.Finished(value, outcome.ended - outcome.usage.wall_time, outcome.ended)
+                return execution.Finished(value, outcome.ended - outcome.usage.wall_time, outcome.ended)
         raise Reschedule  # This costs the task no retry.

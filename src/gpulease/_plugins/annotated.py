@@ -22,7 +22,6 @@ from gpulease._runner.site.gpulease_caps import when_imported
 from gpulease._tasks.task import Task, call_annotated
 
 
-@functools.cache
 def keep_annotations() -> None:
     _after_init(HighLevelGraph, _mark_layers)
     when_imported("dask.dataframe.dask_expr._collection", lambda module: _after_init(module.FrameBase, _warn))

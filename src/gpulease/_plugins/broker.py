@@ -29,20 +29,20 @@ from gpulease._core.settings import Settings
 from gpulease._core.units import plural
 from gpulease._plugins import dashboard, fusion, internals, messages, streams
 from gpulease._plugins.history import History, try_of
-from gpulease._plugins.jobs import Job, JobReader, in_parts, now_ms
+from gpulease._plugins.jobs import Job, JobReader, grant_message, hosts_near, in_parts, now_ms
 from gpulease._plugins.notices import Notices
 from gpulease._plugins.overview import Overview
 from gpulease._plugins.relay import Relay
 from gpulease._plugins.roster import Roster
+from gpulease._plugins.safeguard import Safeguard, fails_closed
 from gpulease._runner.monitor import UNOPENED_AFTER
 from gpulease._runner.rank import Member
 
 logger = logging.getLogger("gpulease")
 
 _TICK_MS = 500
-_NEAR_BYTES = 10**6  # Smaller inputs are not worth a choice of host
 _MOST_LEARNED = 10_000
-_NOWHERE: frozenset[str] = frozenset()
+_KILL_MS = 500  # From the end of a grace period until the processes are gone
 
 
 class Broker(SchedulerPlugin):
@@ -60,10 +60,12 @@ class Broker(SchedulerPlugin):
         self.roster, self._relay = Roster(scheduler, self._settings), Relay(scheduler)
         self.jobs: dict[Key, Job] = {}
         self.leases: dict[int, tuple[Grant, Job]] = {}  # Until the agent says that the lease has ended
+        self.resting: dict[Key, Job] = {}  # Those that join the queue at their `not_before`
+        self.safeguard = Safeguard(self.roster.announce, self.fail_all_waiting)
         self._doomed: list[Key] = []
         self._learned: dict[tuple[str, Demand], Demand] = {}  # What worked after running out of memory
         self._notices = Notices(scheduler, self.ledger, int(self._settings.warn_after * 1000), self.roster.refusals)
-        self._serial = count()
+        self._serial, self._submissions = count(), 0
         self._loop = asyncio.get_running_loop()
         self._will_decide = False
         scheduler.stream_handlers |= {
@@ -71,6 +73,7 @@ class Broker(SchedulerPlugin):
             messages.CONDITION: self._condition,
             messages.ENDED: self._ended,
             messages.READINGS: self._readings,
+            messages.REMARK: self._remark,
         }
         self.history, self.overview = History(self._settings.history), Overview(self)
         dashboard.serve(self)
@@ -87,33 +90,38 @@ class Broker(SchedulerPlugin):
 
     # What Dask tells us
 
+    @fails_closed
     def update_graph(self, scheduler: Scheduler, *, client: str, tasks: list[Key], **kwargs: Any) -> None:
-        streams.answer_promptly(scheduler, client)
-        reader, age = JobReader(scheduler, client), next(self._serial)
+        reader = JobReader(scheduler, client)
+        self._submissions += 1
         for key in tasks:
             ts = scheduler.tasks[key]
             if ts.state == "released" and key not in self.jobs and (job := reader.read(ts)):
-                self._add(ts, job, age)
+                self._add(ts, job, self._submissions)
+        streams.answer_promptly(scheduler, client)
 
     def _add(self, ts: internals.TaskState, job: Job, age: int) -> None:
         assert ts.priority
-        job.order = (ts.priority[0], age, ts.priority[-1], next(self._serial))
+        job.submission, job.order = age, (ts.priority[0], age, ts.priority[-1], next(self._serial))
         self.jobs[ts.key] = job
         internals.hold(ts)
 
+    @fails_closed
     def _adopt_earlier_tasks(self) -> None:
         """Those from before `attach`. Their workers are about to lose sight of the GPUs."""
         reader = cache(partial(JobReader, self.scheduler))
         for ts, client in internals.unstarted_tasks(self.scheduler):
             if ts.key not in self.jobs and (job := reader(client).read(ts)):
                 with internals.taken_back(self.scheduler, ts):
-                    self._add(ts, job, age=-1)
+                    self._add(ts, job, age=0)
 
+    @fails_closed
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         job = self.jobs.get(key)
         if job is None:
             return
         if start == "no-worker":
+            self.resting.pop(key, None)
             self.ledger.withdraw(key)
             self.decide_soon()
         elif start == "processing":
@@ -129,14 +137,27 @@ class Broker(SchedulerPlugin):
         elif finish == "forgotten":
             del self.jobs[key]
 
+    @fails_closed
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         node = self.ledger.nodes.get(worker)
+        for lane in list(node.lanes) if node else ():
+            if running := self.leases.get(next(iter(lane.leases))):
+                self._outwait(*running)
         self.ledger.remove_worker(worker)
         self.leases = {lease: held for lease, held in self.leases.items() if held[0].worker != worker}
         if node and not node.ends_before(1):  # The end of a job's time is nobody's failure.
             for key, job in [(key, job) for key, job in self.jobs.items() if worker in job.workers]:
                 self._lose_rank(key, job, worker)
         self.decide_soon()
+
+    def _outwait(self, grant: Grant, job: Job) -> None:
+        """Its worker is lost, so nobody will say when this try is dead. It is by the end of its grace."""
+        grace = max(request.grace(self._settings.grace) for request, _ in job.demand.requests())
+        job.restarts, job.not_before = max(job.restarts, grant.restarts + 1), now_ms() + int(grace * 1000) + _KILL_MS
+        key = cast(Key, grant.key)
+        if self.jobs.get(key) is job and key in self.ledger.queue.tickets:
+            self.ledger.withdraw(key)
+            self._enqueue(key, job)
 
     def valid_workers_downscaling(self, scheduler: Scheduler, workers: list[Any]) -> list[Any]:
         return [ws for ws in workers if not self.is_busy(ws.address)]
@@ -148,6 +169,7 @@ class Broker(SchedulerPlugin):
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         self._relay.remove_client(client)
 
+    @fails_closed
     def log_event(self, topic: str, msg: Any) -> None:
         if topic in self.ledger.nodes and isinstance(msg, dict) and msg.get("action") == "worker-status-change":
             self.ledger.set_paused(topic, msg["status"] != "running")
@@ -158,9 +180,11 @@ class Broker(SchedulerPlugin):
             self.ledger.withdraw(key)
             self._revoke(key, job)
         self.jobs.clear()
+        self.resting.clear()
 
     # What agents and clients tell us
 
+    @fails_closed
     def _join(self, worker: str, identity: dict[str, str], offer: bytes, seconds_left: float | None) -> None:
         if self.roster.admits(identity) and (ws := self.scheduler.workers.get(worker)):
             made: Offer = pickle.loads(offer)
@@ -174,6 +198,7 @@ class Broker(SchedulerPlugin):
             self.ledger.set_paused(worker, not internals.is_running(self.scheduler, worker))
             self.decide_soon()
 
+    @fails_closed
     def _condition(self, worker: str, uuid: str, condition: tuple[Any, ...]) -> None:
         if not (node := self.ledger.nodes.get(worker)):
             return
@@ -186,12 +211,15 @@ class Broker(SchedulerPlugin):
         self.ledger.set_condition(worker, uuid, new)
         self.decide_soon()
 
+    @fails_closed
     def _ended(self, worker: str, report: bytes) -> None:
-        lease, usage, end, result, detail, again = pickle.loads(report)
+        lease, began, usage, end, result, detail, again = pickle.loads(report)
         if lease not in self.leases:
             return
         grant, job = self.leases.pop(lease)
         used = Usage(*usage) if usage else None
+        if began:
+            job.restarts = max(job.restarts, grant.restarts + 1)
         if job.grants.pop(lease, None):
             job.usage, job.fresh = used or job.usage, job.fresh or again == "fresh"
             if again == "larger" and (larger := grown(job.demand, grant, self.ledger.nodes.values())):
@@ -203,6 +231,14 @@ class Broker(SchedulerPlugin):
         self.ledger.end(lease, now_ms(), round(used.wall_time * 1000) + 1 if used else None)
         self.decide_soon()
 
+    @fails_closed
+    def _remark(self, worker: str, lease: int | None, text: str) -> None:
+        if lease is None:
+            self.roster.announce(f"The worker {worker} {text}")
+        elif lease in self.leases:
+            self._notices.remark(self.leases[lease][1], text)
+
+    @fails_closed
     def _readings(self, worker: str, readings: dict[str, tuple[int | None, int | None]], unopened: list[int]) -> None:
         self.overview.readings |= readings
         for lease in self.leases.keys() & unopened:
@@ -213,21 +249,16 @@ class Broker(SchedulerPlugin):
     def _enqueue(self, key: Key, job: Job) -> None:
         if job.error:
             self._doomed.append(key)
+        elif job.not_before > now_ms():
+            self.resting[key] = job
         else:
+            self.resting.pop(key, None)
             if job.demand is job.asked and self._learned:
                 job.demand = self._learned.get((job.kind, job.asked), job.asked)
-            self.ledger.submit(Ticket(job.order, key, job.kind, self._hosts_near(key)), job.demand)
+            near = hosts_near(self.scheduler.tasks[key], self.ledger.nodes)
+            self.ledger.submit(Ticket(job.order, key, job.kind, near), job.demand)
             self._notices.waiting(job.demand, job.client)
         self.decide_soon()
-
-    def _hosts_near(self, key: Key) -> frozenset[str]:
-        held: dict[str, int] = {}
-        for dependency in self.scheduler.tasks[key].dependencies:
-            nodes = filter(None, (self.ledger.nodes.get(ws.address) for ws in dependency.who_has or ()))
-            for host in {node.offer.host for node in nodes}:
-                held[host] = held.get(host, 0) + dependency.get_nbytes()
-        most = max(held.values(), default=0)
-        return frozenset(host for host, size in held.items() if size == most) if most >= _NEAR_BYTES else _NOWHERE
 
     def _learn(self, job: Job) -> None:
         """Let the function's other calls start from the size that worked."""
@@ -273,6 +304,7 @@ class Broker(SchedulerPlugin):
             self._will_decide = True
             self._loop.call_soon(self._decide)
 
+    @fails_closed
     def _decide(self) -> None:
         self._will_decide = False
         while self._doomed:
@@ -330,24 +362,24 @@ class Broker(SchedulerPlugin):
         internals.dispatch(self.scheduler, ts, worker, {name: parts / WHOLE for name, parts in job.demand.resources})
 
     def _send_grant(self, key: Key | None, grant: Grant, job: Job, request: Request) -> None:
+        grant = grant._replace(restarts=job.restarts)
         job.grants[grant.lease], self.leases[grant.lease] = grant, (grant, job)
-        message = {
-            "op": messages.GRANT,
-            "key": key,
-            "lease": grant.lease,
-            "lane": grant.lane,
-            "gpus": [gpu.uuid for gpu in grant.gpus],
-            "fraction": grant.fraction,
-            "gpu_memory": grant.gpu_memory,
-            "request": tuple(request),
-            "kind": job.kind,
-            "may_grow": request.grow_on_oom and bool(grown(job.demand, grant, self.ledger.nodes.values())),
-        }
-        internals.send_to_worker(self.scheduler, grant.worker, message)
+        may_grow = request.grow_on_oom and bool(grown(job.demand, grant, self.ledger.nodes.values()))
+        more = {"may_grow": may_grow, "latest_submission": self._submissions}
+        internals.send_to_worker(self.scheduler, grant.worker, grant_message(key, grant, job, request) | more)
 
     def _can_run_one_day(self, key: Key) -> bool:
         waiting = self.ledger.queue.tickets.get(key)
-        return bool(waiting and waiting[1].possible)
+        return key in self.resting or bool(waiting and waiting[1].possible)
+
+    def fail_all_waiting(self, error: Exception) -> None:
+        """After a fault of our own. Nothing may wait for a decision that was lost, nor stay booked by one."""
+        for key, job in list(self.jobs.items()):
+            if self._held(key):
+                self._revoke(key, job)
+                self._fail(key, error)
+        for lease in self.ledger.lanes.keys() - self.leases.keys():
+            self.ledger.end(lease, now_ms())
 
     def fail_stranded(self, error: Exception | None, *, groups: bool) -> bool:
         """Fail the tasks that no present worker can run, as unsatisfiable if there is no `error`."""
@@ -363,7 +395,10 @@ class Broker(SchedulerPlugin):
                 internals.fail(self.scheduler, ts, error)
         return bool(ordinary or shapes)
 
+    @fails_closed
     def _tick(self) -> None:
+        for key, job in list(self.resting.items()):
+            self._enqueue(key, job)
         self.roster.tick(_TICK_MS / 1000)
         self.decide_soon()  # Time passes: a job's end draws near.
         self._notices.tell_the_blocked(now_ms(), self.jobs)

@@ -11,7 +11,7 @@ import distributed
 
 import gpulease
 
-PROTOCOL = "1"  # Raise it with any change to the messages, or to what is pickled in them.
+PROTOCOL = "2"  # Raise it with any change to the messages, or to what is pickled in them.
 _MUST_AGREE = {"protocol": "gpulease protocol", "python": "Python", "distributed": "Dask distributed"}
 
 

@@ -6,21 +6,26 @@ import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
+from dask.typing import Key
 from distributed import Scheduler
 
-from gpulease._core.book import Demand, Order
+from gpulease._core.book import Demand, Node, Order
 from gpulease._core.decisions import Grant
 from gpulease._core.errors import GPULeaseError, InputError
 from gpulease._core.lease import Usage
 from gpulease._core.request import WHOLE, Request, merge_requests, parse_request
 from gpulease._core.text import plain
-from gpulease._plugins import internals
+from gpulease._plugins import internals, messages
 from gpulease._plugins.finder import Finder
 from gpulease._runner.shell import ShellJob
+from gpulease._tasks.command import command
 from gpulease._tasks.task import Task, live_tasks
+
+_NEAR_BYTES = 10**6  # Smaller inputs are not worth a choice of host
+_NOWHERE: frozenset[str] = frozenset()
 
 
 @dataclass(eq=False, slots=True)
@@ -42,6 +47,9 @@ class Job:
     retries: int = 0  # How many it had left then
     leader: str = ""  # The worker that runs a group
     usage: Usage | None = None
+    submission: int = 0  # Graphs are numbered as they arrive.
+    restarts: int = 0  # How many of its tries have begun
+    not_before: int = 0  # Until then, a try on a lost worker may still be writing its checkpoint
 
 
 def now_ms() -> int:
@@ -67,6 +75,22 @@ class JobReader:
         self._kinds: dict[object, str] = {}
 
     def read(self, ts: internals.TaskState) -> Job | None:
+        """None for an ordinary task. Dask would swallow an exception, and run the task with no lease."""
+        try:
+            return self._read(ts)
+        except Exception as problem:
+            error = GPULeaseError(f"gpulease could not tell what the task {ts.key} asks for: {problem!r}.")
+            demand, name = _shared(Demand(Request())), str(ts.key)
+            return Job(
+                demand, demand, "", self._client, name, name, error=problem if type(problem) is InputError else error
+            )
+
+    def _read(self, ts: internals.TaskState) -> Job | None:
+        if _function_of(ts.run_spec) is command:
+            raise InputError(
+                "gpulease.command makes a task, and runs nothing. Submit what it makes: "
+                "[client.submit(gpulease.command(line)) for line in lines]."
+            )
         found = (
             self._finder.find(ts.run_spec) if self._finder and not isinstance(ts.run_spec, internals.DataNode) else ()
         )
@@ -101,6 +125,11 @@ class JobReader:
         return Job(demand, demand, "group", self._client, *_names(ts, demand))
 
 
+def _function_of(node: object) -> object:
+    function = node.func if isinstance(node, internals.DaskTask) else None
+    return function.func if type(function) is partial else function
+
+
 @lru_cache(maxsize=1024)
 def _shared(demand: Demand) -> Demand:
     """One object for equal demands, of which there may be millions."""
@@ -125,9 +154,37 @@ def _sort(function: str, demand: Demand) -> str:
 def kind_of(node: object) -> str:
     """For a function that is not wrapped in `task`."""
     function = node
-    while hasattr(function, "func"):
+    while isinstance(function, internals.DaskTask | partial):
         function = function.func
     code = getattr(function, "__code__", None)
     body = zlib.crc32(repr((code.co_code, code.co_names, code.co_firstlineno)).encode()) if code else ""
     name = getattr(function, "__qualname__", type(function).__qualname__)
     return f"{getattr(function, '__module__', '')}.{name}:{body}"
+
+
+def hosts_near(ts: internals.TaskState, nodes: Mapping[str, Node]) -> frozenset[str]:
+    """Those that hold most of the task's inputs."""
+    held: dict[str, int] = {}
+    for dependency in ts.dependencies:
+        holders = filter(None, (nodes.get(ws.address) for ws in dependency.who_has or ()))
+        for host in {node.offer.host for node in holders}:
+            held[host] = held.get(host, 0) + dependency.get_nbytes()
+    most = max(held.values(), default=0)
+    return frozenset(host for host, size in held.items() if size == most) if most >= _NEAR_BYTES else _NOWHERE
+
+
+def grant_message(key: Key | None, grant: Grant, job: Job, request: Request) -> dict[str, object]:
+    """Most of what `Tenancy.grant` takes."""
+    return {
+        "op": messages.GRANT,
+        "key": key,
+        "lease": grant.lease,
+        "lane": grant.lane,
+        "gpus": [gpu.uuid for gpu in grant.gpus],
+        "fraction": grant.fraction,
+        "gpu_memory": grant.gpu_memory,
+        "request": tuple(request),
+        "kind": job.kind,
+        "restarts": grant.restarts,
+        "submission": job.submission,
+    }

@@ -13,7 +13,7 @@ from typing import Any
 from distributed import Reschedule
 
 from gpulease._core.errors import GroupFailedError, TaskTimeoutError
-from gpulease._plugins import internals, transfer
+from gpulease._plugins import execution, transfer
 from gpulease._runner.attempt import Outcome
 from gpulease._runner.rank import Member
 
@@ -97,7 +97,7 @@ async def _failure(members: Sequence[Member], outcomes: Sequence[Outcome]) -> Gr
         try:
             await transfer.unpack(outcomes[rank])
         except Exception as error:
-            cause = error.error if isinstance(error, internals.TaskFailed) else error  # type: ignore[assignment]
+            cause = error.error if isinstance(error, execution.TaskFailed) else error  # type: ignore[assignment]
     message = f"Rank {rank} of {len(members)} ({member.role.name}, on {member.address}) failed first:\n"
     message += account[-5000:].rstrip()
     # The rank that hangs and those that wait for it run out of time together, so show where each was.

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
 from contextlib import suppress
 
+import dask.config
+from dask.utils import parse_timedelta
 from distributed import Worker
 
 from gpulease._plugins import internals, messages
@@ -15,6 +18,12 @@ logger = logging.getLogger("gpulease")
 
 LOST_CONTACT = "gpulease-lost-contact"
 HANDOVER = 5  # Seconds for moving results to other workers
+
+
+def longest_silence(contact_timeout: float | None) -> float:
+    """How long a worker may be frozen before the broker, or Dask itself, could give its tasks to another."""
+    ttl = parse_timedelta(dask.config.get("distributed.scheduler.worker-ttl", None))
+    return min(contact_timeout or math.inf, 0.9 * ttl if ttl else math.inf)
 
 
 async def stay_in_contact(worker: Worker, timeout: float, stop_tasks: Callable[[], None]) -> None:

@@ -8,6 +8,7 @@ JOIN = "gpulease-join"  # identity, offer, seconds_left
 CONDITION = "gpulease-condition"  # uuid, condition
 ENDED = "gpulease-ended"  # report. Sent once the task's processes are idle or gone.
 READINGS = "gpulease-readings"  # readings, unopened
+REMARK = "gpulease-remark"  # lease, text. For that task's client, or with no lease for all clients.
 PING = "gpulease-ping"
 
 # From the broker
@@ -17,3 +18,4 @@ REVOKE = "gpulease-revoke"  # lease. End it, whether or not its task has started
 LEAD = "gpulease-lead"  # key, members. In place of a grant for the task that stands for a group.
 DISBAND = "gpulease-disband"  # key. Stop leading that group.
 RECALL = "gpulease-recall"  # lease. End it, unless its task has started.
+PARDON = "gpulease-pardon"  # uuid. Forget that GPU's fault.

@@ -31,7 +31,7 @@ class Notices:
     def __init__(self, scheduler: Scheduler, ledger: Ledger, after_ms: int, refusals: Iterable[str]) -> None:
         self._ledger, self._after_ms, self._refusals = ledger, after_ms, refusals
         self._scheduler = scheduler
-        self._told_unopened: set[str] = set()
+        self._told: set[tuple[str, str, str]] = set()
         self._audiences: dict[Demand, _Audience] = {}
 
     def waiting(self, demand: Demand, client: str) -> None:
@@ -40,11 +40,15 @@ class Notices:
             audience.untold.add(client)
 
     def unopened(self, job: Job, what: str) -> None:
-        if (told := f"{job.client} {job.sort}") not in self._told_unopened:
-            if len(self._told_unopened) > _MOST_REMEMBERED:
-                self._told_unopened.clear()
-            self._told_unopened.add(told)
-            self._warn(job.client, f"The task {job.name} {what}. {UNOPENED_REMEDY}")
+        self.remark(job, f"{what}. {UNOPENED_REMEDY}", topic="unopened")
+
+    def remark(self, job: Job, text: str, *, topic: str = "") -> None:
+        """Once for all of a client's tasks of that sort."""
+        if (told := (job.client, job.sort, topic or text)) not in self._told:
+            if len(self._told) > _MOST_REMEMBERED:
+                self._told.clear()
+            self._told.add(told)
+            self._warn(job.client, f"The task {job.name} {text}")
 
     def _warn(self, client: str, message: str) -> None:
         internals.warn_client(self._scheduler, client, plain(message), GPULeaseWarning)

@@ -13,6 +13,7 @@ from gpulease._core.decisions import Grant
 from gpulease._core.matching import OWN_TURN, is_host
 from gpulease._core.units import format_duration, plural
 from gpulease._insight.tries import Try
+from gpulease._plugins import internals, messages
 from gpulease._plugins.history import try_of
 from gpulease._plugins.jobs import Job, now_ms
 
@@ -47,7 +48,7 @@ class Overview:
             "dashboard": f"http://{scheduler.http_server.address}:{scheduler.http_server.port}/gpus",
             "workers": len(self._ledger.nodes),
             "running": len({lane.id for lane in self._ledger.lanes.values()}),
-            "waiting": len(self._ledger.queue.tickets),
+            "waiting": len(self._ledger.queue.tickets) + len(self._broker.resting),
             **self._broker.history.results,
             "gpus": self.gpus(),
             "queue": self.queue(),
@@ -156,18 +157,31 @@ class Overview:
             reason = self._reason(key)
             behind = f", behind {plural(ahead, 'task')}" if reason == _TURN and ahead else ""
             return f"It has waited {format_duration(time.time() - job.queued)} for {reason}{behind}."
+        if key in self._broker.resting:
+            return "Its worker was lost. It runs again once the grace period of its last try is over."
         places = [f"{gpu.host}:{gpu.index}" for grant in job.grants.values() for gpu in grant.gpus]
         if not job.grants:
             return f"Dask has it as {ts.state!r}."
         return f"It is running{' on ' + ', '.join(places) if places else ', with no GPU'}."
 
-    def _drain(self, name: int | str, host: str | None, drained: bool) -> dict[str, Any]:
-        seats = [s for s in self._seats() if s.gpu.is_named(name) and (not host or is_host(s.gpu.host, host.lower()))]
-        if len(seats) == 1:
-            self._ledger.set_drained(seats[0].gpu.uuid, drained)
+    def _drain(self, names: list[int | str], host: str | None, drained: bool) -> dict[str, Any]:
+        """The GPUs that each name could mean. Nothing changes unless each means one."""
+        seats = [seat for seat in self._seats() if not host or is_host(seat.gpu.host, host.lower())]
+        meant = [[seat for seat in seats if seat.gpu.is_named(name)] for name in names]
+        if all(len(each) == 1 for each in meant):
+            for (seat,) in meant:
+                self._ledger.set_drained(seat.gpu.uuid, drained)
+                if seat.card.fault and not drained:
+                    self._pardon(seat.gpu.uuid)
             self._broker.decide_soon()
-        uuids = {seat.gpu.uuid for seat in seats}
-        return {"gpus": [gpu for gpu in self.gpus() if gpu["uuid"] in uuids]}
+        rows = {row["uuid"]: row for row in self.gpus()}
+        return {"gpus": [[rows[seat.gpu.uuid] for seat in each] for each in meant]}
+
+    def _pardon(self, uuid: str) -> None:
+        self._ledger.clear_fault(uuid)
+        for worker, node in self._ledger.nodes.items():
+            if any(seat.gpu.uuid == uuid for seat in node.seats):
+                internals.send_to_worker(self._broker.scheduler, worker, {"op": messages.PARDON, "uuid": uuid})
 
     def _history(self, after: int, client: str | None, running: bool = True) -> dict[str, Any]:
         history = self._broker.history
@@ -184,6 +198,7 @@ def _health(seat: Seat) -> str:
     states = (
         (card.fault, f"quarantined: {card.fault}"),
         (condition.stuck, f"out of service: {condition.stuck}"),
+        (condition.unanswered, "unchecked: its driver does not answer"),
         (card.drained, "draining" if card.lanes else "drained"),
         (condition.other_run, "held by another run"),
         (condition.outside_work, "in outside use"),

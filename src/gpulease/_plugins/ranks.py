@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import pickle
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -19,7 +19,7 @@ from gpulease._core.errors import GPULeaseError
 from gpulease._devices.inventory import Inventory
 from gpulease._files.courier import delivery_name
 from gpulease._files.depot import Sealed
-from gpulease._plugins import internals, messages, relay, transfer
+from gpulease._plugins import execution, messages, relay, transfer
 from gpulease._plugins.leader import lead
 from gpulease._plugins.tenancy import Tenancy
 from gpulease._runner.attempt import Outcome
@@ -36,8 +36,10 @@ class Ranks:
         worker.stream_handlers |= {messages.LEAD: self._note, messages.DISBAND: self._disband}
         worker.handlers["gpulease_rank"] = self._answer
 
-    async def lead(self, key: Key, packed: transfer.Packed) -> internals.Finished:
-        if key not in self.to_lead:
+    async def lead(self, key: Key, packing: Awaitable[transfer.Packed]) -> execution.Finished:
+        members = self.to_lead[key]
+        packed = await packing
+        if self.to_lead.get(key) is not members:  # Cancelled meanwhile, and perhaps submitted anew
             raise Reschedule
         started = time.time() + self._worker.scheduler_delay
         # Buffers that are views of memory cannot be pickled.
@@ -50,7 +52,7 @@ class Ranks:
             del self._leading[key]
         if leading.cancelled():
             raise Reschedule
-        return internals.Finished(leading.result(), started, time.time() + self._worker.scheduler_delay)
+        return execution.Finished(leading.result(), started, time.time() + self._worker.scheduler_delay)
 
     async def _lead(self, members: list[Member], packed: transfer.Packed) -> list[object]:
         """A command's outputs are moved into place only once all ranks have succeeded, and rank 0's last."""
@@ -109,7 +111,8 @@ class Ranks:
             return Outcome()
         attempt = held.attempt
         attempt.lease = replace(attempt.lease, group=group_of(members, rank))
-        attempt.env = rank_environment(members, rank, self._inventory, self._environ)
+        attempt.env = rank_environment(members, rank, attempt.lease.restarts, self._inventory, self._environ)
+        attempt.peer_gpus = frozenset(uuid for member in members for uuid in member.gpus)
         try:
             # Shielded: the rank ends when it is told to, and then its lease ends too.
             return await asyncio.shield(self._tenancy.run(held, ready()))

@@ -21,8 +21,8 @@ _MARGIN = 2  # Seconds
 class Roster:
     def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
         self._scheduler = scheduler
-        # By then a worker that hears nothing from us has killed its tasks.
-        self._patience = settings.contact_timeout * (1 + 1 / messages.PINGS_PER_TIMEOUT) + settings.grace + _MARGIN
+        # By then a worker that hears nothing from us has begun to stop its tasks, or their keepers have.
+        self._patience = settings.contact_timeout * (1 + 1 / messages.PINGS_PER_TIMEOUT) + _MARGIN
         self._silence: dict[str, float] = {}  # Seconds, by worker
         self._removals: set[asyncio.Future[None]] = set()
         self.refusals: deque[str] = deque(maxlen=5)

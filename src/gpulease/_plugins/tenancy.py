@@ -21,8 +21,9 @@ from gpulease._core.settings import Settings
 from gpulease._core.text import plain
 from gpulease._devices.inventory import Inventory
 from gpulease._files.courier import Courier, Errand, delivery_name
-from gpulease._plugins import internals, messages, relay, transfer
+from gpulease._plugins import execution, internals, messages, relay, transfer
 from gpulease._runner.attempt import Attempt, Outcome, Stop
+from gpulease._runner.monitor import Tell
 from gpulease._runner.supervisor import Supervisor
 
 _EXCLUSIVE_POLL = 0.02
@@ -39,8 +40,10 @@ class Held:
 
 
 class Tenancy:
-    def __init__(self, worker: Worker, supervisor: Supervisor, inventory: Inventory, settings: Settings) -> None:
-        self._worker, self._supervisor = worker, supervisor
+    def __init__(
+        self, worker: Worker, supervisor: Supervisor, inventory: Inventory, settings: Settings, tell: Tell
+    ) -> None:
+        self._worker, self._supervisor, self._tell, self._warn_after = worker, supervisor, tell, settings.warn_after
         self._gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
         folder = Path(worker.local_directory, "gpulease-files")
         self._courier = Courier(folder, partial(relay.ask_depot, worker), settings.input_cache)
@@ -60,10 +63,15 @@ class Tenancy:
         request: tuple[Any, ...],
         kind: str,
         may_grow: bool,
+        restarts: int,
+        submission: int,
+        latest_submission: int,
     ) -> None:
-        granted = Lease(lease, tuple(self._gpus[uuid] for uuid in gpus), fraction / WHOLE, gpu_memory or None)
+        own = tuple(self._gpus[uuid] for uuid in gpus)
+        granted = Lease(lease, own, fraction / WHOLE, gpu_memory or None, restarts=restarts)
         name = "The rank" if key is None else f"The task {key_split(key)}"
-        self.leases[lease] = held = Held(key, Attempt(granted, lane, Request(*request), kind, name), may_grow)
+        attempt = Attempt(granted, lane, Request(*request), kind, name, submission, latest_submission)
+        self.leases[lease] = held = Held(key, attempt, may_grow)
         self.latest = lease
         if key is not None:
             self.granted[key] = held
@@ -117,9 +125,21 @@ class Tenancy:
     async def _attempt(self, attempt: Attempt, packed: transfer.Packed) -> Outcome:
         if packed.job:
             attempt.is_command, attempt.name = True, "The command"
-        while attempt.request.exclusive and not attempt.stop and internals.ordinary_tasks_running(self._worker):
-            await asyncio.sleep(_EXCLUSIVE_POLL)
+        if attempt.request.exclusive:
+            await self._wait_for_ordinary_tasks(attempt)
         return await self._supervisor.run(attempt, packed.function, packed.arguments)
+
+    async def _wait_for_ordinary_tasks(self, attempt: Attempt) -> None:
+        tell_at: float | None = time.monotonic() + self._warn_after
+        while not attempt.stop and (running := execution.ordinary_tasks_running(self._worker)):
+            if tell_at and time.monotonic() > tell_at:
+                tell_at = None
+                self._tell(
+                    attempt.lease.id,
+                    f"is exclusive, and waits for the ordinary task {key_split(running[0])} to end. If that one "
+                    "waits for it in turn, it must do so inside `with worker_client()`.",
+                )
+            await asyncio.sleep(_EXCLUSIVE_POLL)
 
     def _end(self, held: Held, outcome: Outcome) -> None:
         lease = held.attempt.lease.id
@@ -128,8 +148,9 @@ class Tenancy:
         result = "failed" if outcome.failed else "succeeded" if outcome.reply else "stopped"
         again = "larger" if outcome.out_of_memory and held.may_grow else "fresh" * outcome.needs_fresh
         # As bytes, because Dask would otherwise measure each part of each message.
-        report = pickle.dumps((lease, usage, outcome.ended, result, plain(outcome.account[-_DETAIL_LENGTH:]), again))
+        detail, began = plain(outcome.account[-_DETAIL_LENGTH:]), bool(held.attempt.started)
+        report = pickle.dumps((lease, began, usage, outcome.ended, result, detail, again))
         internals.send_to_scheduler(self._worker, {"op": messages.ENDED, "report": report})
         if lease in self.exclusive:
             self.exclusive.remove(lease)
-            internals.resume_threads(self._worker)
+            execution.resume_threads(self._worker)

@@ -13,7 +13,7 @@ import cloudpickle
 from dask.typing import Key
 
 from gpulease._core.errors import CommandFailedError, GPULeaseError, InputError, TransferError
-from gpulease._plugins import internals
+from gpulease._plugins import execution, internals
 from gpulease._runner import pickling
 from gpulease._runner.attempt import Outcome
 from gpulease._runner.shell import CommandResult, ShellJob
@@ -22,6 +22,7 @@ from gpulease._tasks.task import Task
 
 _NO_DASK_HERE = re.compile(
     r"^No (worker|global client|clients) found|object not properly initialized|NoneType.*'(asyncio_loop|semaphore_\w+)'"
+    r"|^Missing dependency "
 )
 _RUN_JOB = pickle.dumps(ShellJob.__call__)
 _INLINE_BYTES = 10**6  # Anything larger is handled in a thread, so that the worker stays responsive.
@@ -46,7 +47,7 @@ async def pack(node: internals.GraphNode, inputs: dict[Key, object], input_bytes
 
 
 def _pack(node: internals.GraphNode, inputs: dict[Key, object]) -> Packed:
-    function, args, kwargs = internals.call_of(node, inputs)
+    function, args, kwargs = execution.call_of(node, inputs)
     if isinstance(function, Task) and function._is_command:
         jobs = [each for each in (function._load(), *args) if isinstance(each, ShellJob)]
         if len(args) + len(kwargs) != (function._load() is ShellJob.__call__):
@@ -80,9 +81,9 @@ async def unpack(outcome: Outcome) -> object:
     if reply.failure and type(value) in (ValueError, RuntimeError, AttributeError) and _NO_DASK_HERE.search(str(value)):
         raise GPULeaseError(
             "A leased task runs outside its Dask worker, so it cannot use get_worker(), get_client(), "
-            "worker_client(), futures, or Dask's Lock, Semaphore, Event, Queue and Variable. Do that in an "
-            "ordinary task, which submits the GPU work."
+            "worker_client(), futures, persisted collections, or Dask's Lock, Semaphore, Event, Queue and "
+            "Variable. Do that in an ordinary task, which submits the GPU work."
         ) from cast(Exception, value)
     if reply.failure:
-        raise internals.TaskFailed(value)
+        raise execution.TaskFailed(value)
     return value

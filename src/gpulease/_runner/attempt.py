@@ -34,6 +34,8 @@ class Attempt:
     request: Request
     kind: str
     name: str
+    submission: int = 0
+    latest_submission: int = 0
     is_command: bool = False
     call: Call | None = None
     arguments: Sequence[Buffer] = ()
@@ -42,6 +44,8 @@ class Attempt:
     stop: Stop | None = None
     runner: Runner | None = None  # Set while it runs
     env: dict[str, str] = field(default_factory=dict)  # Of a rank
+    peer_gpus: frozenset[str] = frozenset()  # Of the other ranks on its host, which it may open too
+    stray_gpus: frozenset[str] = frozenset()  # Those that it has been seen to use, though they are not its own
     started: float = 0
     ended: float = 0
     peak_memory: int = 0
@@ -85,13 +89,13 @@ class Outcome(NamedTuple):
         return bool(self.account)
 
 
-def error_for(attempt: Attempt, runner: Runner, stop: Stop | None) -> GPULeaseError:
+def error_for(attempt: Attempt, runner: Runner, stop: Stop | None, *, ram_ran_out: bool) -> GPULeaseError:
     """The error for an attempt that was killed, or that crashed."""
-    request, name = attempt.request, attempt.name
+    request, name, ended = attempt.request, attempt.name, runner.ended
     if attempt.is_command:
-        details = _section("Its last output:", last_lines(runner.trace))
+        details = _section("Its last output:", last_lines(ended.command_output if ended else ""))
     else:
-        details = _section("It was here:", _stack(runner.trace))
+        details = _section("It was here:", _stack(ended.stack if ended else ""))
         details += _section("Its last output:", last_lines(runner.output_since(attempt.started)))
     if not runner.gone.done():
         details += "\nIts process cannot be killed, so its GPUs are out of service until that is gone."
@@ -109,9 +113,10 @@ def error_for(attempt: Attempt, runner: Runner, stop: Stop | None) -> GPULeaseEr
                 f"{name} was killed: it used {format_size(attempt.peak_gpu_memory or 0)} of GPU memory, and its "
                 f"share is {format_size(attempt.lease.gpu_memory or 0)}. Ask for more, or set grow_on_oom.{details}"
             )
-    code = runner.ended.code if runner.ended else None
+    code = ended.code if ended else None
     how = "lost the process that watched over it" if code is None else describe_exit(code)
-    hint = " That usually means that the host ran out of RAM." if code == -signal.SIGKILL else ""
+    killed_for_ram = ram_ran_out and code == -signal.SIGKILL
+    hint = " The kernel has killed a process on this host for lack of RAM meanwhile." if killed_for_ram else ""
     return TaskCrashedError(f"{name} gave no result: its process {how}.{hint}{details}")
 
 

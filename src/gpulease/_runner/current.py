@@ -10,13 +10,14 @@ from gpulease._core.lease import Lease, lease_from_json
 
 # In the environment, so that it reaches commands and the processes that a task starts.
 LEASE_VARIABLE = "GPULEASE_LEASE"
+RESTARTS_VARIABLE = "GPULEASE_RESTARTS"
 
 _parse = lru_cache(maxsize=1)(lease_from_json)
 
 
 def lease_if_any() -> Lease | None:
     text = os.environ.get(LEASE_VARIABLE)
-    return _parse(text) if text else None
+    return _parse(text, int(os.environ.get(RESTARTS_VARIABLE, 0))) if text else None
 
 
 def current_lease() -> Lease:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 from gpulease._core.lease import Lease
+from gpulease._runner.current import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._runner.site import gpulease_caps
 
 THREAD_VARIABLES = (
@@ -15,10 +17,37 @@ THREAD_VARIABLES = (
     "NUMBA_NUM_THREADS",
     "TF_NUM_INTRAOP_THREADS",
 )
+# Frameworks read these to learn which rank they are. A task is not a rank of the job that started its worker.
+_RANK_VARIABLES = re.compile(
+    r"SLURM_(NTASKS(_PER_\w+)?|NPROCS|PROCID|LOCALID|NODEID|GTIDS|TASKS_PER_NODE|STEP_NUM_TASKS|STEP_TASKS_PER_NODE)"
+    r"|(PMI|PMIX|OMPI_COMM_WORLD|MV2_COMM_WORLD|JSM_NAMESPACE|TORCHELASTIC)_\w+"
+)
+_TORCHRUN_VARIABLES = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)")
+
+
+def inherited(environ: Mapping[str, str]) -> dict[str, str]:
+    """What tasks get of the environment that their worker was started in."""
+    under_torchrun = "TORCHELASTIC_RUN_ID" in environ  # Else a RANK is the user's own.
+    return {
+        name: value
+        for name, value in environ.items()
+        if name not in (LEASE_VARIABLE, RESTARTS_VARIABLE) and not _RANK_VARIABLES.fullmatch(name)
+        if not (under_torchrun and _TORCHRUN_VARIABLES.fullmatch(name))
+    }
 
 
 def thread_limits(cpus: int) -> dict[str, str]:
     return dict.fromkeys(THREAD_VARIABLES, str(cpus)) if cpus else {}
+
+
+def _cap(share: int, context_memory: int) -> int:
+    """A framework's cap covers its own allocations only, and the CUDA context comes on top."""
+    return max(share - context_memory, share // 2)
+
+
+def most_gpu_memory(share: int, context_memory: int) -> int:
+    """Past this a task is killed. It is more than the share only for a tiny one, whose cap must still bite first."""
+    return _cap(share, context_memory) + context_memory
 
 
 def memory_caps(lease: Lease, context_memory: int, users: Mapping[str, str]) -> dict[str, str]:
@@ -28,8 +57,7 @@ def memory_caps(lease: Lease, context_memory: int, users: Mapping[str, str]) -> 
     ours = {}
     fraction, cupy_limit = lease.fraction, f"{lease.fraction * 100:g}%"
     if lease.gpu_memory and (total := lease.gpus[0].memory):
-        # A framework's cap covers its own allocations only, and the CUDA context comes on top.
-        size = max(lease.gpu_memory - context_memory, lease.gpu_memory // 2)
+        size = _cap(lease.gpu_memory, context_memory)
         fraction, cupy_limit = size / total, str(size)
         ours[gpulease_caps.BYTES_VARIABLE] = str(size)
     ours[gpulease_caps.FRACTION_VARIABLE] = f"{fraction:.6f}"

@@ -11,15 +11,21 @@ from typing import Any
 
 import cloudpickle
 
+from gpulease._runner.tensors import TensorReducer
 from gpulease._runner.wire import Buffer
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     plain = True  # Nothing but built-in containers, numbers and text so far
     to_host = False
+    _tensors: TensorReducer | None = None
 
     def reducer_override(self, value: Any) -> Any:
         self.plain = False
+        if (torch := sys.modules.get("torch")) and type(value) is getattr(torch, "Tensor", None):
+            self._tensors = self._tensors or TensorReducer(torch)
+            if self._tensors.suits(value, to_host=self.to_host):
+                return self._tensors.reduce(value)
         if self.to_host and (copy := host_copy(value)) is not value:
             return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if isinstance(value, types.CodeType):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import sys
+import errno
+import resource
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from gpulease._core.errors import GPULeaseError
 from gpulease._core.settings import Settings
 from gpulease._runner.inside import keeper
 from gpulease._runner.process import Runner
@@ -20,6 +22,7 @@ class Use(NamedTuple):
     """What a runner does, or last did."""
 
     kind: str
+    memory: int  # The limit on RAM, or 0
     fraction: float
     since: float
 
@@ -34,12 +37,11 @@ class Pool:
         self.idle: dict[Runner, Use] = {}  # Oldest first
         self.leaving: dict[Runner, float] = {}  # With the time by which each must be gone
 
-    def take(
-        self, env: dict[str, str], label: bytes, gpus: frozenset[str], use: Use, fresh_from: Template | None
-    ) -> Runner:
+    def take(self, launch: keeper.Launch, gpus: frozenset[str], use: Use, fresh_from: Template | None) -> Runner:
         """A runner for the task. Those in its way begin to leave: wait for `leaving_from` before using it."""
-        launch = keeper.Launch(env, list(sys.path), self._settings.grace, label)
         alike = [] if fresh_from else [r for r in reversed(self.idle) if r.gpus == gpus and r.launch == launch]
+        if use.memory:  # What other tasks left in a process must not count against this one's limit.
+            alike = [r for r in alike if r.history == {(use.kind, use.memory)}]
         runner = next((r for r in alike if self.idle[r].kind == use.kind), None)
         runner = runner or next((r for r in alike if not (r.may_hold_gpu_memory() if gpus else r.personal)), None)
         if runner:
@@ -47,6 +49,7 @@ class Pool:
         else:
             runner = self._start(fresh_from or self.templates.plain(), launch, gpus)
         self.busy[runner] = use
+        runner.history.add((use.kind, use.memory))
         for uuid in gpus:
             self._make_room(uuid)
         return runner
@@ -63,19 +66,24 @@ class Pool:
                 self.retire(next(iter(self.idle)))
 
     def is_current(self, runner: Runner) -> bool:
-        return not runner.ending and runner not in self._outdated
+        return not runner.ending and not runner.own_stop and runner not in self._outdated
 
     def retire(self, runner: Runner, order: bytes = keeper.RETIRE) -> None:
         self.idle.pop(runner, None)
         if not runner.gone.done():
             runner.end(order)
-            patience = self._settings.grace + self._settings.kill_timeout
+            patience = runner.grace + self._settings.kill_timeout
             self.leaving.setdefault(runner, time.monotonic() + patience)
 
     def retire_idle(self, condition: Callable[[Runner, Use], bool]) -> None:
         for runner, use in list(self.idle.items()):
             if condition(runner, use):
                 self.retire(runner)
+
+    def reassure(self) -> None:
+        """A keeper that does not hear this for long takes the worker for frozen."""
+        for runner in (*self.busy, *self.idle):
+            runner.tell_keeper(keeper.ALIVE)
 
     def outdate_all(self) -> None:
         """No present runner takes another task, because the code that it has imported has changed."""
@@ -111,7 +119,15 @@ class Pool:
         await self.templates.close(wait=await self.wait_until_gone(list(self.leaving)))
 
     def _start(self, template: Template, launch: keeper.Launch, gpus: frozenset[str]) -> Runner:
-        runner = Runner(template, launch, gpus)
+        try:
+            runner = Runner(template, launch, gpus)
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+            raise GPULeaseError(
+                f"The worker cannot start another process: it may have {resource.getrlimit(resource.RLIMIT_NOFILE)[0]} "
+                "files open, and each task needs 3. Raise `ulimit -n`, or run fewer tasks at once."
+            ) from None
         runner.gone.add_done_callback(lambda _: self._forget(runner))
         return runner
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import pickle
 import socket
 from collections.abc import Sequence
@@ -24,26 +23,27 @@ class Runner:
     def __init__(self, template: Template, launch: keeper.Launch, gpus: frozenset[str]) -> None:
         self.launch, self.gpus = launch, gpus
         self.pids: keeper.Started | None = None
+        self.own_stop: keeper.Stopping | None = None
         self.ended: keeper.Ended | None = None
-        self.trace = ""  # Once it is gone: a Python stack, or a command's last output
         self.ending = False
+        self.grace = launch.grace  # The longest that its latest task may take to end
         self.personal = False  # Its function has left a thread or a setting that no other should meet
+        self.history: set[tuple[str, int]] = set()  # The kind and the limit on RAM of the tasks that it has taken
         self.tasks_run = 0
         self.cpu_time = 0.0  # Of those tasks
         self._loop = asyncio.get_running_loop()
         self.gone: asyncio.Future[None] = self._loop.create_future()
         self._opened_gpu = False
         self._looked_after = -1  # How many tasks it had run then
+        # Three descriptors, so that 256 runners fit the usual limit of 1,024.
         self._control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel, their_channel = socket.socketpair()
-        self._mail_slot, self._mailbox = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._trace_fd = os.memfd_create("gpulease-trace")
+        self._mailbox = wire.make_mailbox()
         for channel in (self._channel, their_channel):
             channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
         # If the template has died, closing these is what tells us so.
         with their_control, their_channel, suppress(OSError):
-            sockets = (their_control, their_channel, self._mailbox)
-            template.fork(launch, [*(each.fileno() for each in sockets), self._trace_fd])
+            template.fork(launch, [each.fileno() for each in (their_control, their_channel, self._mailbox)])
         self._control.setblocking(False)
         self._channel.setblocking(False)
         self._loop.add_reader(self._control, self._hear_from_keeper)
@@ -71,7 +71,7 @@ class Runner:
         if len(call.function) + sum(map(len, arguments)) > wire.LARGE:
             return False
         letter = pickle.dumps((call, [bytearray(buffer) for buffer in arguments]))
-        return len(letter) <= wire.LARGE and not self.ending and bool(self._mail_slot.send(letter))
+        return len(letter) <= wire.LARGE and not self.ending and bool(self._mailbox.send(letter))
 
     def unpost(self) -> bool:
         """False if it has already taken the call."""
@@ -84,10 +84,13 @@ class Runner:
     def end(self, order: bytes) -> None:
         """Have the keeper end the whole tree. `gone` says when it has."""
         self.ending = True
-        with suppress(OSError):
-            self._control.send(order)
+        self.tell_keeper(order)
         with suppress(OSError):
             self._channel.shutdown(socket.SHUT_WR)
+
+    def tell_keeper(self, message: bytes) -> None:
+        with suppress(OSError):
+            self._control.send(message)
 
     def hang_up(self) -> None:
         """Make `call` return. What the runner has already sent is still read."""
@@ -113,22 +116,22 @@ class Runner:
 
     def _hear_from_keeper(self) -> None:
         try:
-            data = self._control.recv(1 << 16)
+            data = self._control.recv(1 << 17)
         except (BlockingIOError, ConnectionResetError):
             return  # A reset only says that our last order went unread; more may follow.
         if not data:
             self._finish()
         elif isinstance(message := pickle.loads(data), keeper.Started):
             self.pids = message
+        elif isinstance(message, keeper.Stopping):
+            self.own_stop = message
         else:
             self.ended = message
 
     def _finish(self) -> None:
         self.ending = True
         self._loop.remove_reader(self._control)
-        for each in (self._control, self._mail_slot, self._mailbox):
-            each.close()
-        self.trace = os.pread(self._trace_fd, 1 << 16, 0).decode(errors="replace")
-        os.close(self._trace_fd)
+        self._control.close()
+        self._mailbox.close()
         self.hang_up()
         self.gone.set_result(None)

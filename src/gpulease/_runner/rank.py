@@ -48,7 +48,7 @@ def group_of(members: Sequence[Member], rank: int) -> Group:
 
 
 def rank_environment(
-    members: Sequence[Member], rank: int, inventory: Inventory, users: Mapping[str, str]
+    members: Sequence[Member], rank: int, restarts: int, inventory: Inventory, users: Mapping[str, str]
 ) -> dict[str, str]:
     me, first, group = members[rank], members[0], group_of(members, rank)
     neighbours = [member for member in members if member.worker == me.worker]
@@ -65,7 +65,14 @@ def rank_environment(
         "LOCAL_WORLD_SIZE": str(len(neighbours)),
         "GROUP_RANK": str(workers.index(me.worker)),
         "GROUP_WORLD_SIZE": str(len(workers)),
+        "ROLE_NAME": group.role,
+        "ROLE_RANK": str(group.role_index),
+        "ROLE_WORLD_SIZE": str(me.role.size),
+        "TORCHELASTIC_RUN_ID": f"gpulease-{first.lease}",  # By this, Lightning knows that it need start no ranks.
+        "TORCHELASTIC_RESTART_COUNT": str(restarts),
+        "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCHELASTIC_USE_AGENT_STORE": "False",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": users.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
         "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": group.role, "index": group.role_index}}),
         "JAX_COORDINATOR_ADDRESS": _endpoint(first, 2),
         "JAX_COORDINATOR_BIND_ADDRESS": _endpoint(first, 2),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -23,6 +25,14 @@ class Sample(NamedTuple):
     trees: dict[int, Tree]  # By keeper
     strangers: frozenset[int]  # Processes on the GPUs that are certainly not ours
     unknown: frozenset[int] = frozenset()  # Those that may be
+
+
+def count_oom_kills(root: str) -> int:
+    """How many processes the kernel has killed for lack of RAM, the host's or a cgroup's."""
+    with suppress(OSError):
+        if found := re.search(r"^oom_kill (\d+)", Path(root, "proc/vmstat").read_text(), re.MULTILINE):
+            return int(found[1])
+    return 0
 
 
 def take_sample(probes: Sequence[Probe], memory_limits: Mapping[int, int]) -> Sample:

@@ -16,6 +16,7 @@ from functools import cache
 
 from gpulease._core.errors import CommandFailedError, GPULeaseError
 from gpulease._core.lease import Usage
+from gpulease._runner import failures
 from gpulease._runner.current import lease_if_any
 from gpulease._runner.labels import Labeller, rank_label
 
@@ -42,7 +43,7 @@ class CommandResult:
 class Supervision:
     """How a runner takes part in the commands that it runs."""
 
-    stopping: bool = False  # The command has been told to end, and may be writing a checkpoint
+    is_stopping: Callable[[], bool] = bool  # The command has been told to end, and may be writing a checkpoint
     on_output: Callable[[bytes], object] = field(default=len)  # Gets the latest output
     peak_memory: int = 0
 
@@ -79,13 +80,16 @@ class ShellJob:
                 process.kill()
                 raise
             code = process.returncode = os.waitstatus_to_exitcode(status)
+            hint = failures.hint_for(stdout[-TAIL_BYTES:] + stderr[-TAIL_BYTES:]) if code else ""
+            if hint and log:
+                log(f"{hint}\n".encode())
         supervision.peak_memory = used.ru_maxrss * 1024
         usage = Usage(time.monotonic() - started, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024)
         if not code:
             return CommandResult(0, "" if log else stdout, stderr, usage)
         output = last_lines(stderr or stdout)
         message = f"The command {describe_exit(code)}: {self.describe()}"
-        error = CommandFailedError(f"{message}\n{output}".rstrip(), code, stdout, stderr)
+        error = CommandFailedError(f"{message}\n{output}\n{hint}".rstrip(), code, stdout, stderr)
         error.usage = usage
         raise error
 
@@ -170,7 +174,7 @@ def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | No
         if exited_at is None:
             if open_pipes and os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 exited_at = time.monotonic()
-        elif time.monotonic() > exited_at + _LINGER and not supervision.stopping:
+        elif time.monotonic() > exited_at + _LINGER and not supervision.is_stopping():
             break
     texts = [
         "[earlier output dropped]\n" * (len(data) > limit) + data[-limit:].decode(errors="replace")

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import os
+import signal
+import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -15,11 +18,10 @@ from gpulease._devices.locks import HostLocks
 from gpulease._devices.visibility import mask_for
 from gpulease._runner import wire
 from gpulease._runner.attempt import Attempt, Outcome, Stop, error_for
-from gpulease._runner.current import LEASE_VARIABLE
-from gpulease._runner.environment import memory_caps, thread_limits
+from gpulease._runner.environment import inherited, memory_caps, thread_limits
 from gpulease._runner.inside import keeper
 from gpulease._runner.labels import rank_label
-from gpulease._runner.monitor import Monitor
+from gpulease._runner.monitor import Monitor, Tell
 from gpulease._runner.pool import Pool, Use
 from gpulease._runner.process import Runner
 from gpulease._runner.templates import Template
@@ -27,6 +29,7 @@ from gpulease._runner.templates import Template
 _LANE_PATIENCE = 0.25  # A task sent ahead goes back if the one before it turns out to be this long
 _LOCK_POLL = 0.01
 _TEMPLATE_POLL = 0.2
+_PATIENCE_TICKS = 10
 _ORDERS = {
     Stop.ELSEWHERE: keeper.STOP,
     Stop.TIMEOUT: keeper.STOP_WITH_STACK,
@@ -43,28 +46,42 @@ class Supervisor:
         environ: Mapping[str, str],
         cluster: str,
         report: Callable[[str, Condition], None],
+        tell: Tell,
+        silence: float,
     ) -> None:
-        self._inventory, self._settings = inventory, settings
-        self._environ = {name: value for name, value in environ.items() if name != LEASE_VARIABLE}
+        """If this worker is frozen for `silence` seconds, its tasks are stopped."""
+        self._inventory, self._settings, self._tell, self._silence = inventory, settings, tell, silence
+        self._environ = inherited(environ)
+        self._folder = os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
         self._locks = HostLocks(settings.lock_file, cluster)
         self._lanes: dict[int, deque[Attempt]] = {}
         self._wanted: Counter[str] = Counter()  # How many attempts each GPU has, waiting ones too
         self._running: set[Attempt] = set()
         self._closed = False
         self.pool = Pool(self._environ | mask_for(inventory), settings, self._locks.fd, len(inventory.gpus))
-        self.monitor = Monitor(inventory, settings, self.pool, self._locks, self._running, self.stop, report)
+        self.monitor = Monitor(inventory, settings, self.pool, self._locks, self._running, self.stop, report, tell)
 
     async def start(self) -> None:
         await self.monitor.look()
-        self._watching = asyncio.create_task(self.monitor.watch())
+        chores = self.monitor.watch(), self.monitor.watch_ram(), self._reassure_keepers()
+        self._chores = [asyncio.create_task(chore) for chore in chores]
 
     async def close(self) -> None:
         self._closed = True
         self.stop_all()
-        self._watching.cancel()
+        for chore in self._chores:
+            chore.cancel()
         await self.pool.close()
         self.monitor.close()
         self._locks.close()
+
+    async def _reassure_keepers(self) -> None:
+        while True:
+            self.pool.reassure()
+            await asyncio.sleep(self._silence / keeper.BEATS)
+
+    def longest_grace(self) -> float:
+        return max((runner.grace for runner in (*self.pool.busy, *self.pool.leaving)), default=0)
 
     def stop_all(self) -> None:
         for attempt in [attempt for lane in self._lanes.values() for attempt in lane]:
@@ -86,8 +103,7 @@ class Supervisor:
 
     async def run(self, attempt: Attempt, function: bytes, arguments: Sequence[wire.Buffer]) -> Outcome:
         """When this returns, the attempt's processes are idle or gone, or its GPUs are out of service."""
-        attempt.call = wire.Call(function, lease_to_json(attempt.lease), attempt.is_command)
-        attempt.arguments = arguments
+        attempt.call, attempt.arguments = self._make_call(attempt, function), arguments
         lane = self._lanes.setdefault(attempt.lane, deque())
         lane.append(attempt)
         self._wanted.update(attempt.gpus)
@@ -108,6 +124,15 @@ class Supervisor:
             else:
                 del self._lanes[attempt.lane]
             self._release(attempt)
+
+    def _make_call(self, attempt: Attempt, function: bytes) -> wire.Call:
+        lease, request, limits = attempt.lease, attempt.request, None
+        if attempt.is_command or request.timeout_ms or request.stop_signal or request.grace_ms is not None:
+            number = signal.Signals[f"SIG{request.stop_signal or 'TERM'}"].value
+            grace = request.grace(self._settings.grace)
+            limits = wire.Limits(lease.id, request.timeout_ms / 1000, grace, number, attempt.is_command)
+        submissions = attempt.submission, attempt.latest_submission
+        return wire.Call(function, lease_to_json(lease), lease.restarts, attempt.is_command, limits, *submissions)
 
     def _post_follower(self, lane: deque[Attempt]) -> None:
         """Hand the lane's next call to the runner now, so that the GPU never waits for this event loop."""
@@ -142,9 +167,8 @@ class Supervisor:
 
     def _kill(self, attempt: Attempt, runner: Runner) -> None:
         assert attempt.stop
-        has_no_stack = attempt.is_command and attempt.stop is Stop.TIMEOUT
-        self.pool.retire(runner, keeper.STOP if has_no_stack else _ORDERS[attempt.stop])
-        patience = self._settings.grace + self._settings.kill_timeout
+        self.pool.retire(runner, _ORDERS[attempt.stop])
+        patience = runner.grace + self._settings.kill_timeout
         timer = asyncio.get_running_loop().call_later(patience, runner.hang_up)
         runner.gone.add_done_callback(lambda _: timer.cancel())
 
@@ -158,8 +182,9 @@ class Supervisor:
         env |= thread_limits(request.cpus) | memory_caps(lease, self._settings.context_memory, self._environ)
         env |= attempt.env
         label = rank_label(lease.group.rank) if lease.group else b""
-        use = Use(attempt.kind, lease.fraction, time.monotonic())
-        runner = self.pool.take(env, label, attempt.gpus, use, template)
+        launch = keeper.Launch(env, list(sys.path), self._folder, self._settings.grace, self._silence, label)
+        use = Use(attempt.kind, request.memory, lease.fraction, time.monotonic())
+        runner = self.pool.take(launch, attempt.gpus, use, template)
         in_the_way = self.pool.leaving_from(attempt.gpus)
         if in_the_way and (not await self.pool.wait_until_gone(in_the_way) or attempt.stop or runner.ending):
             self.pool.give_back(runner, reusable=False)
@@ -206,11 +231,11 @@ class Supervisor:
 
     async def _call(self, attempt: Attempt, runner: Runner) -> Outcome:
         attempt.runner, attempt.started = runner, time.monotonic()
+        runner.grace = max(self._settings.grace, attempt.request.grace(0))
         self.monitor.last_used |= dict.fromkeys(attempt.gpus, attempt.started)
         self._running.add(attempt)
-        timer = None
-        if timeout_ms := attempt.request.timeout_ms:
-            timer = asyncio.get_running_loop().call_later(timeout_ms / 1000, self.stop, attempt, Stop.TIMEOUT)
+        oom_kills = self.monitor.oom_kills
+        backstop = asyncio.create_task(self._back_up_timeout(attempt, runner)) if attempt.request.timeout_ms else None
         if attempt.stop:  # It was too late to keep it from starting.
             self._kill(attempt, runner)
         message = [] if attempt.posted_to else wire.encode(attempt.call, attempt.arguments)
@@ -218,27 +243,30 @@ class Supervisor:
         reply = None
         try:
             reply, buffers = await runner.call(message) or (None, [])
+            if backstop:
+                backstop.cancel()
             if attempt.peak_gpu_memory == 0 and reply and not reply.continues:
                 await self.monitor.look()  # It may have opened its GPU since the last look.
         finally:
-            if timer:
-                timer.cancel()
+            if backstop:
+                backstop.cancel()
             self._running.discard(attempt)
-            stop, ended = attempt.stop, time.monotonic()
-            attempt.ended = ended
-            self.monitor.last_used |= dict.fromkeys(attempt.gpus, ended)
+            stop, attempt.ended = attempt.stop, time.monotonic()
+            self.monitor.last_used |= dict.fromkeys(attempt.gpus, attempt.ended)
             self._let_go(attempt, runner, reply)
         if runner.ending and not (reply and reply.continues):
             await self.pool.wait_until_gone([runner])
+        if reply and reply.outdated:
+            attempt.started = 0
+            return Outcome()
 
-        cpu_time = reply.cpu_time if reply else max(0, attempt.cpu_time - runner.cpu_time)
-        runner.cpu_time += cpu_time
-        runner.tasks_run += 1
-        # ROCm's PyTorch may read its mask on import, and ranks have variables of their own.
-        if reply and reply.imports_torch and not attempt.env and "amd" not in self._inventory.vendors:
-            self.pool.templates.note_torch(attempt.kind)
-        peak = max(attempt.peak_memory, reply.peak_memory if reply else 0)
-        usage = Usage(reply.wall_time if reply else ended - attempt.started, cpu_time, peak, attempt.peak_gpu_memory)
+        usage = self._account_for(attempt, runner, reply)
+        if reply and not reply.stopped:
+            stop = None if stop is Stop.TIMEOUT else stop  # It finished in time, and only we were late.
+        elif runner.own_stop and not stop:
+            stop = Stop.TIMEOUT if runner.own_stop.timed_out == attempt.lease.id else Stop.ELSEWHERE
+        elif reply:
+            stop = stop or Stop.ELSEWHERE
         if stop is Stop.ELSEWHERE or ((stop or not reply or reply.failure) and await self._gpu_failed(attempt)):
             return Outcome(usage)
         out_of_memory = stop is Stop.GPU_MEMORY or bool(reply and not stop and reply.out_of_memory)
@@ -246,7 +274,28 @@ class Supervisor:
             return Outcome(usage, needs_fresh=True)
         if reply and not stop:
             return Outcome(usage, reply, buffers, out_of_memory=out_of_memory)
-        return Outcome(usage, error=error_for(attempt, runner, stop), out_of_memory=out_of_memory)
+        error = error_for(attempt, runner, stop, ram_ran_out=self.monitor.count_oom_kills() > oom_kills)
+        return Outcome(usage, error=error, out_of_memory=out_of_memory)
+
+    async def _back_up_timeout(self, attempt: Attempt, runner: Runner) -> None:
+        """The keeper enforces the timeout. This is for a runner that never takes its call, or cannot be killed."""
+        await asyncio.sleep(attempt.request.timeout_ms / 1000)
+        for _ in range(_PATIENCE_TICKS):  # In ticks, so that a stall of our own is not held against the task
+            await asyncio.sleep((runner.grace + self._settings.kill_timeout) / _PATIENCE_TICKS)
+        self.stop(attempt, Stop.TIMEOUT)
+
+    def _account_for(self, attempt: Attempt, runner: Runner, reply: wire.Reply | None) -> Usage:
+        cpu_time = reply.cpu_time if reply else max(0, attempt.cpu_time - runner.cpu_time)
+        runner.cpu_time += cpu_time
+        runner.tasks_run += 1
+        if not reply:
+            return Usage(attempt.ended - attempt.started, cpu_time, attempt.peak_memory, attempt.peak_gpu_memory)
+        # ROCm's PyTorch may read its mask on import, and ranks have variables of their own.
+        if reply.imports_torch and not attempt.env and all(gpu.vendor != "amd" for gpu in self._inventory.gpus):
+            self.pool.templates.note_torch(attempt.kind)
+        for path in reply.edited:
+            self._tell(attempt.lease.id, f"ran with {path} as it is now, which differs from what was submitted.")
+        return Usage(reply.wall_time, cpu_time, max(attempt.peak_memory, reply.peak_memory), attempt.peak_gpu_memory)
 
     def _let_go(self, attempt: Attempt, runner: Runner, reply: wire.Reply | None) -> None:
         """The runner passes to the follower whose call it has taken, or back to the pool."""
@@ -257,7 +306,7 @@ class Supervisor:
                 follower.posted_to = None
             if not reply:
                 self.pool.retire(runner, keeper.STOP)
-            reusable = bool(reply and not (attempt.stop or reply.spoiled or attempt.needs_new_process))
+            reusable = bool(reply and not (attempt.stop or reply.stopped or reply.spoiled or attempt.needs_new_process))
             self.pool.give_back(runner, reusable=reusable)
         attempt.runner = attempt.follower = None
         attempt.stop = attempt.stop or Stop.ELSEWHERE  # It is over, so nothing stops it from here on.
@@ -267,4 +316,4 @@ class Supervisor:
         if self._closed or not attempt.has_real_gpus:
             return False
         await self.monitor.look()
-        return any(self.monitor.conditions[uuid].fault for uuid in attempt.gpus)
+        return any(map(self.monitor.is_failing, attempt.gpus))

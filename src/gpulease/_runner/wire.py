@@ -19,25 +19,42 @@ _LENGTH = struct.Struct("!Q")
 LARGE = 1 << 16
 
 
+class Limits(NamedTuple):
+    """When and how the keeper stops one call."""
+
+    lease: int
+    timeout: float  # Or 0
+    grace: float
+    signal: int
+    is_command: bool
+
+
 class Call(NamedTuple):
     """The head of a message to a runner. Its buffers are the pickled `(args, kwargs)`."""
 
     function: bytes
     lease: str  # As JSON
+    restarts: int
     is_command: bool
+    limits: Limits | None  # None for a function with no timeout, which is stopped in the usual way
+    submission: int  # The number of the submission that it was part of
+    latest_submission: int  # Of any task, when this one was sent
 
 
 class Reply(NamedTuple):
     """The head of a runner's answer. Its buffers are the pickled result or exception."""
 
-    failure: str  # The traceback as text, if the task raised
-    plain: bool  # Unpickling imports nothing
-    out_of_memory: bool
-    spoiled: bool  # The process must run no other task
-    personal: bool  # ...or no other function's
-    wall_time: float
-    cpu_time: float
-    peak_memory: int
+    failure: str = ""  # The traceback as text, if the task raised
+    plain: bool = False  # Unpickling imports nothing
+    out_of_memory: bool = False
+    spoiled: bool = False  # The process must run no other task
+    personal: bool = False  # ...or no other function's
+    wall_time: float = 0
+    cpu_time: float = 0
+    peak_memory: int = 0
+    stopped: bool = False  # It had been told to stop, so it is unfinished whatever it gave
+    outdated: bool = False  # It did not run, because the process has imported code that was edited since
+    edited: tuple[str, ...] = ()  # The function's files that are no longer as they were submitted
     continues: bool = False  # It has taken the next call from its mailbox
     imports_torch: bool = False  # This first task of a process could have used a template with PyTorch
 
@@ -72,6 +89,16 @@ def _allocate(size: int) -> mmap.mmap:
     with suppress(OSError):  # A kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def make_mailbox() -> socket.socket:
+    """A socket that sends to itself, and so hears nobody else. That takes one descriptor, where a pair takes two."""
+    mailbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    mailbox.bind("")
+    mailbox.connect(mailbox.getsockname())
+    while take_from(mailbox) is not None:  # What a stranger sent before that
+        pass
+    return mailbox
 
 
 def take_from(mailbox: socket.socket) -> bytes | None:

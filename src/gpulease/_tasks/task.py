@@ -21,6 +21,7 @@ import cloudpickle
 from gpulease._core.errors import InputError, TransferError
 from gpulease._core.request import parse_request
 from gpulease._core.roles import Role
+from gpulease._runner import sources
 from gpulease._runner.current import lease_if_any
 from gpulease._runner.pickling import Pickler
 from gpulease._tasks.guard import check_lease
@@ -96,14 +97,16 @@ class Task(Generic[P, R]):
         if self._packed:
             return self._packed[::-1]
         stream = io.BytesIO()
+        pickler = _FunctionPickler(stream)
         try:
-            _FunctionPickler(stream, protocol=5).dump(self._function)
+            pickler.dump(self._function)
         except Exception as error:
             raise TransferError(
                 f"The task {self.__name__} cannot be pickled: {error!r}. "
                 "Create that object inside the function, not in its globals or closure."
             ) from error
-        return stream.getvalue()
+        packed = stream.getvalue()
+        return pickle.dumps(_Checked(packed, pickler.checksums)) if pickler.checksums else packed
 
     def _load(self) -> Callable[P, R]:
         if self._function is None:
@@ -133,8 +136,26 @@ def _name_of(function: object) -> str:
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 
+class _Checked:
+    """A pickle that refers to the user's modules by name. Their checksums make an edited function another kind."""
+
+    def __init__(self, packed: bytes, checksums: dict[str, int]) -> None:
+        self._parts = packed, checksums
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return sources.load_checked, self._parts
+
+
 class _FunctionPickler(Pickler):
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, protocol=5)
+        self.checksums: dict[str, int] = {}
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.FunctionType | type) and _is_imported(value):
+            module = value.__module__
+            if module not in self.checksums and (checksum := sources.checksum(module)) is not None:
+                self.checksums[module] = checksum
         if isinstance(value, Task):  # Not packed separately, because tasks may refer to each other.
             return _new, (Task,), value.__dict__
         if isinstance(value, types.FunctionType) and _is_decorated_in_a_module(value):
@@ -142,13 +163,18 @@ class _FunctionPickler(Pickler):
         return super().reducer_override(value)
 
 
+def _is_imported(value: types.FunctionType | type) -> bool:
+    """Whether it travels as its name, and not as its code."""
+    module = value.__module__ or ""
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    return "<" not in value.__qualname__ and not any(f"{module}.".startswith(f"{name}.") for name in by_value)
+
+
 def _is_decorated_in_a_module(function: types.FunctionType) -> bool:
     """Its name now means the task. Pickled by value, it would lose touch with its module's globals."""
-    module = function.__module__ or ""
-    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-    if any(module == name or module.startswith(f"{name}.") for name in by_value):
+    if not _is_imported(function):
         return False
-    found: object = sys.modules.get(module)
+    found: object = sys.modules.get(function.__module__)
     for part in function.__qualname__.split("."):
         found = getattr(found, part, None)
     return isinstance(found, Task) and found._function is function
@@ -160,6 +186,11 @@ def _import_decorated(module: str, qualname: str) -> object:
 
 
 def fail_to_unpickle(problem: str) -> NoReturn:
+    if "deserialize object on" in problem and "CUDA device" in problem:
+        raise TransferError(
+            "An argument of the task is, or holds, a CUDA tensor. Arguments pass through a worker, which sees no "
+            "GPU: pass tensor.cpu() or model.cpu(), and move it to the GPU inside the task."
+        )
     raise TransferError(
         f"The task's function or arguments could not be unpickled on {socket.gethostname()}: {problem}. "
         f"All that they use must be importable by {sys.executable}."
@@ -182,7 +213,8 @@ def task(function: Any = None, /, **options: Any) -> Any:
     """Make a function run under a lease when Dask calls it. Called directly, it is the plain function.
 
     Use it as `@task`, `@task(gpus=2)` or `task(function, gpu_memory="10GB")`. The options are `gpus`,
-    `gpu_memory`, `pin`, `host`, `model`, `cpus`, `memory`, `exclusive`, `timeout`, `fresh` and `grow_on_oom`.
+    `gpu_memory`, `pin`, `host`, `model`, `cpus`, `memory`, `exclusive`, `timeout`, `grace`, `stop_signal`, `fresh`
+    and `grow_on_oom`.
     """
     if function is None:
         parse_request(options)

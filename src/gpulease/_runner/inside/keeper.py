@@ -1,10 +1,11 @@
 """The keeper: the parent of one runner. It runs no user code, so it can always end the runner's tree.
 
-It does so when the worker asks, when the worker is gone, and when the runner ends by itself.
+It does so when the worker asks, is gone or falls silent, at a call's timeout, and when the runner ends by itself.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
 import select
@@ -17,13 +18,16 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gpulease._runner.inside import serve, tree
+from gpulease._runner.inside.link import Link
+from gpulease._runner.inside.stop_signal import StopSignal
 from gpulease._runner.labels import Labeller
 from gpulease._runner.shell import TAIL_BYTES
 
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-# What the worker can ask
-STOP, STOP_WITH_STACK, RETIRE, KILL = b"stop", b"stack", b"retire", b"kill"
-_STACK_WAIT, _RETIRE_WAIT = 0.2, 0.05
+# What the worker can say
+STOP, STOP_WITH_STACK, RETIRE, KILL, ALIVE = b"stop", b"stack", b"retire", b"kill", b"alive"
+BEATS = 10  # How often the worker says ALIVE within `Launch.silence`
+_STACK_WAIT, _RETIRE_WAIT, _ORPHAN_POLL, _LONGEST_POLL = 0.2, 0.05, 0.1, 3600
 
 
 class Launch(NamedTuple):
@@ -31,7 +35,9 @@ class Launch(NamedTuple):
 
     env: dict[str, str]
     path: list[str]
-    grace: float
+    folder: str
+    grace: float  # Unless a call has its own
+    silence: float  # Of the worker, after which the scheduler may run the task elsewhere
     label: bytes  # For each line of its output
 
 
@@ -40,42 +46,61 @@ class Started(NamedTuple):
     runner: int
 
 
+class Stopping(NamedTuple):
+    """The keeper stops the runner, though the worker has not asked it to."""
+
+    timed_out: int | None  # The lease, or None if the worker fell silent
+
+
 class Ended(NamedTuple):
     code: int
     output: list[tuple[float, bytes]]  # Its last pieces, with their times
+    stack: str
+    command_output: str
 
 
 def wake_on_child_exit() -> int:
     """A descriptor that becomes readable whenever a child ends."""
-    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    source, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
-    return readable
+    return source
 
 
-def keep(launch: Launch, control_fd: int, channel_fd: int, mailbox_fd: int, trace_fd: int, *, lock_fd: int) -> None:
+def readable(fds: list[int], seconds: float = math.inf) -> list[int]:
+    """As `select.select`, which fails on descriptors above 1,023."""
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    return [fd for fd, _ in poller.poll(max(0, min(seconds, _LONGEST_POLL)) * 1000)]
+
+
+def keep(launch: Launch, control_fd: int, channel_fd: int, mailbox_fd: int, *, lock_fd: int) -> None:
     tree.adopt_orphans()
     child_ended = wake_on_child_exit()
-    pipes = {target: os.pipe() for target in (1, 2)}
+    pipes, link = {target: os.pipe() for target in (1, 2)}, Link()
     runner = os.fork()
     if not runner:
         signal.set_wakeup_fd(-1)
-        for number in (*IGNORED_SIGNALS, signal.SIGCHLD):
-            signal.signal(number, signal.SIG_DFL)
+        for number in (*IGNORED_SIGNALS, signal.SIGQUIT, signal.SIGCHLD):
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
         for target, (_, writable) in pipes.items():
             os.dup2(writable, target)
-        _close_all_but(channel_fd, mailbox_fd, trace_fd)
-        serve.main(launch.env, launch.path, channel_fd, mailbox_fd, trace_fd)
+        _close_all_but(channel_fd, mailbox_fd, *link.runners_descriptors())
+        serve.main(launch.env, launch.path, launch.folder, channel_fd, mailbox_fd, link)
     for fd in (channel_fd, mailbox_fd, *(writable for _, writable in pipes.values())):
         os.close(fd)
-    output = _Output({readable: target for target, (readable, _) in pipes.items()}, launch.label)
+    output = _Output({source: target for target, (source, _) in pipes.items()}, launch.label)
     control = socket.socket(fileno=control_fd)
-    with suppress(OSError):
-        control.send(pickle.dumps(Started(os.getpid(), runner)))
-    code = _Watch(runner, control, child_ended, trace_fd, launch.grace).until_all_are_gone()
+    _tell(control, Started(os.getpid(), runner))
+    code = _Watch(runner, control, child_ended, link, launch).until_all_are_gone()
     os.close(lock_fd)  # Held so far, so that even a dead worker's GPUs stay claimed while in use.
+    _tell(control, Ended(code, output.finish(), link.stack(), link.tail()))
+
+
+def _tell(control: socket.socket, message: Started | Stopping | Ended) -> None:
     with suppress(OSError):
-        control.send(pickle.dumps(Ended(code, output.finish())))
+        control.send(pickle.dumps(message))
 
 
 def _close_all_but(*kept: int) -> None:
@@ -86,37 +111,63 @@ def _close_all_but(*kept: int) -> None:
 
 
 class _Watch:
-    def __init__(self, runner: int, control: socket.socket, child_ended: int, trace_fd: int, grace: float):
+    def __init__(self, runner: int, control: socket.socket, child_ended: int, link: Link, launch: Launch):
         self._runner, self._control, self._child_ended = runner, control, child_ended
-        self._trace_fd, self._grace = trace_fd, grace
+        self._link, self._launch = link, launch
+        self._sources = [control.fileno(), child_ended, link.keepers_end.fileno()]
         self._code: int | None = None
         self._kill_at: float | None = None
-        self._poller = select.poll()
-        for fd in (control.fileno(), child_ended):
-            self._poller.register(fd, select.POLLIN)
+        self._stop_signal: StopSignal | None = None
+        # Counted, not timed: a job that is suspended as a whole has not lost its worker.
+        self._beats_missed, self._beat_due = 0, time.monotonic() + launch.silence / BEATS
 
     def until_all_are_gone(self) -> int:
         while not self._all_are_gone() or self._code is None:
             if self._code is not None:
                 self._begin_to_end(STOP)
-            wait = None
-            if self._kill_at is not None:
-                wait = self._kill_at - time.monotonic()
-                if wait <= 0:
-                    tree.send(tree.descendants(), signal.SIGKILL)
-                    wait = min(0.02 - wait / 10, 1)  # Again, for any that forked meanwhile
-            for fd, _ in self._poller.poll(None if wait is None else wait * 1000):
+            wait = self._watch_deadlines() if self._kill_at is None else self._go_on_ending(self._kill_at)
+            for fd in readable(self._sources, wait):
                 if fd == self._child_ended:
                     os.read(fd, 4096)
+                elif fd != self._control.fileno():
+                    self._link.listen()
+                elif (order := self._read_order()) == ALIVE:
+                    self._beats_missed = 0
                 else:
-                    self._begin_to_end(self._read_order())
+                    self._begin_to_end(order)
         return self._code
+
+    def _watch_deadlines(self) -> float:
+        """Returns the time until the next."""
+        now = time.monotonic()
+        self._link.listen()  # After the clock, so that a call that ended in time is known to have.
+        limits = self._link.limits
+        deadline = self._link.began + limits.timeout if limits and limits.timeout else math.inf
+        if now >= self._beat_due:
+            self._beats_missed, self._beat_due = self._beats_missed + 1, now + self._launch.silence / BEATS
+        if limits and now >= deadline:
+            _tell(self._control, Stopping(limits.lease))
+            self._begin_to_end(STOP_WITH_STACK)
+        elif self._beats_missed >= BEATS:
+            _tell(self._control, Stopping(None))
+            self._begin_to_end(STOP)
+        else:
+            return min(deadline, self._beat_due) - now
+        return 0
+
+    def _go_on_ending(self, kill_at: float) -> float:
+        """Returns the time until there may be more to do."""
+        if (left := kill_at - time.monotonic()) > 0 and self._stop_signal:
+            self._stop_signal.send()
+            return min(left, _ORPHAN_POLL)
+        tree.send(tree.descendants(), signal.SIGKILL)
+        return min(0.02 - left / 10, 1)  # Again, for any that forked meanwhile
 
     def _read_order(self) -> bytes:
         with suppress(OSError):
             if order := self._control.recv(64):
                 return order
-        self._poller.unregister(self._control)  # The worker is gone.
+        self._sources.remove(self._control.fileno())  # The worker is gone.
         return STOP
 
     def _begin_to_end(self, order: bytes) -> None:
@@ -124,13 +175,20 @@ class _Watch:
             self._kill_at = time.monotonic()
         if self._kill_at is not None:
             return
-        if order == STOP_WITH_STACK and self._code is None:
+        self._link.say_stopping()
+        self._link.listen()
+        limits = self._link.limits
+        is_command = bool(limits and limits.is_command)
+        if order == STOP_WITH_STACK and self._code is None and not is_command:
             self._record_stack()
         # An idle runner leaves by itself, tidily, when its channel closes. That spares a search of all processes.
-        spared = self._runner if order == RETIRE else None
-        if not (spared and select.select([self._child_ended], [], [], _RETIRE_WAIT)[0] and self._all_are_gone()):
-            tree.send((p for p in tree.descendants() if p.pid != spared), signal.SIGTERM, signal.SIGCONT)
-        self._kill_at = time.monotonic() + self._grace
+        if order == RETIRE and readable([self._child_ended], _RETIRE_WAIT):
+            self._all_are_gone()
+        number = limits.signal if limits else signal.SIGTERM
+        self._stop_signal = StopSignal(number, self._runner, spare_runner=is_command or order == RETIRE)
+        self._stop_signal.send()
+        tree.send(tree.descendants(), signal.SIGCONT)
+        self._kill_at = time.monotonic() + (limits.grace if limits else self._launch.grace)
 
     def _all_are_gone(self) -> bool:
         self._code = tree.reap().get(self._runner, self._code)
@@ -138,12 +196,10 @@ class _Watch:
 
     def _record_stack(self) -> None:
         os.kill(self._runner, serve.STACK_SIGNAL)
-        give_up, size = time.monotonic() + _STACK_WAIT, 0
-        while time.monotonic() < give_up:
-            time.sleep(0.01)
-            before, size = size, os.fstat(self._trace_fd).st_size
-            if size and size == before:
-                return
+        give_up, wait = time.monotonic() + _STACK_WAIT, _STACK_WAIT
+        while time.monotonic() < give_up and readable([self._link.stack_source], wait):
+            self._link.stack()
+            wait = 0.02
 
 
 class _Output:

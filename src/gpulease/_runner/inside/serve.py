@@ -20,22 +20,23 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 from gpulease._core.errors import CommandFailedError, TransferError
-from gpulease._runner import failures, pickling, shell, wire
-from gpulease._runner.current import LEASE_VARIABLE
-from gpulease._runner.inside import multiprocess, preload, tree
+from gpulease._runner import failures, pickling, shell, sources, wire
+from gpulease._runner.current import LEASE_VARIABLE, RESTARTS_VARIABLE
+from gpulease._runner.inside import multiprocess, no_script, preload, tree
+from gpulease._runner.inside.link import Link
 from gpulease._runner.inside.traces import Traces
 from gpulease._runner.site import gpulease_caps
 
 STACK_SIGNAL = signal.SIGRTMAX - 3
 
 
-def main(env: dict[str, str], path: list[str], channel_fd: int, mailbox_fd: int, trace_fd: int) -> NoReturn:
+def main(env: dict[str, str], path: list[str], folder: str, channel_fd: int, mailbox_fd: int, link: Link) -> NoReturn:
     code = 1
     try:
-        _prepare(env, path, trace_fd)
-        for fd in (channel_fd, mailbox_fd, trace_fd):
+        _prepare(env, path, link)
+        for fd in (channel_fd, mailbox_fd):
             os.set_inheritable(fd, False)
-        _serve(socket.socket(fileno=channel_fd), socket.socket(fileno=mailbox_fd), trace_fd)
+        _serve(socket.socket(fileno=channel_fd), socket.socket(fileno=mailbox_fd), link, folder)
         code = 0
     except SystemExit as request:
         if not isinstance(request.code, int | None):
@@ -51,7 +52,7 @@ def main(env: dict[str, str], path: list[str], channel_fd: int, mailbox_fd: int,
         os._exit(code & 0xFF)
 
 
-def _prepare(env: dict[str, str], path: list[str], trace_fd: int) -> None:
+def _prepare(env: dict[str, str], path: list[str], link: Link) -> None:
     os.setsid()
     tree.die_with_parent(signal.SIGKILL)
     tree.adopt_orphans()
@@ -59,17 +60,18 @@ def _prepare(env: dict[str, str], path: list[str], trace_fd: int) -> None:
         score.write("500")  # When RAM runs out, the kernel should pick a task before the worker.
     os.environ.update(env)
     sys.path[:] = path
-    sys.argv[1:] = []
+    sys.argv[:] = [no_script.__file__]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    faulthandler.enable(trace_fd)
-    faulthandler.register(STACK_SIGNAL, trace_fd)
+    faulthandler.enable(link.stack_sink)
+    faulthandler.register(STACK_SIGNAL, link.stack_sink)
+    shell.supervision.is_stopping, shell.supervision.on_output = link.is_stopping, link.keep_tail
     multiprocess.pickle_script_by_value()
     gpulease_caps.install()
     preload.reseed()
 
 
-def _serve(channel: socket.socket, mailbox: socket.socket, trace_fd: int) -> None:
-    pid, traces = os.getpid(), Traces()
+def _serve(channel: socket.socket, mailbox: socket.socket, link: Link, folder: str) -> None:
+    pid, traces, imports = os.getpid(), Traces(), sources.Imports()
     peak_reset, following = None, None
     settings: Mapping[str, str] | None = preload.import_settings()
     with suppress(OSError):
@@ -77,25 +79,35 @@ def _serve(channel: socket.socket, mailbox: socket.socket, trace_fd: int) -> Non
     with suppress(EOFError, ConnectionError):
         while True:
             call, arguments = pickle.loads(following) if following else wire.receive(channel)
+            if not imports.suit(call.submission, call.latest_submission):
+                wire.send(channel, wire.Reply(outdated=True, spoiled=True), [])
+                return
             if peak_reset is not None:
                 os.write(peak_reset, b"5")
-            reply, buffers = _run(call, arguments, trace_fd, traces)
+            with suppress(OSError):
+                os.chdir(folder)  # By name, because it may have been deleted and made again
+            if call.limits:
+                link.set_limits(call.limits)
+            reply, buffers = _run(call, arguments, traces)
             if os.getpid() != pid:
                 os._exit(0)  # The task forked, and this copy returned too.
+            if call.limits:
+                link.set_limits(None)
+            stopped = link.is_stopping()
             imports_torch, settings = settings is not None and preload.would_help(settings), None
-            following = None if reply.failure or reply.spoiled else wire.take_from(mailbox)
-            wire.send(channel, reply._replace(continues=bool(following), imports_torch=imports_torch), buffers)
+            following = None if reply.failure or reply.spoiled or stopped else wire.take_from(mailbox)
+            reply = reply._replace(stopped=stopped, continues=bool(following), imports_torch=imports_torch)
+            wire.send(channel, reply, buffers)
+            if stopped:
+                return
             del buffers
 
 
-def _run(
-    call: wire.Call, arguments: list[wire.Buffer], trace_fd: int, traces: Traces
-) -> tuple[wire.Reply, list[wire.Buffer]]:
-    os.environ[LEASE_VARIABLE] = call.lease
-    os.ftruncate(trace_fd, 0)
+def _run(call: wire.Call, arguments: list[wire.Buffer], traces: Traces) -> tuple[wire.Reply, list[wire.Buffer]]:
+    os.environ[LEASE_VARIABLE], os.environ[RESTARTS_VARIABLE] = call.lease, str(call.restarts)
     started, cpu_before = time.monotonic(), _cpu_time()
     if call.is_command:
-        shell.supervision.on_output = lambda output: os.pwrite(trace_fd, output, 0)
+        shell.supervision.on_output(b"")
         previous = signal.signal(signal.SIGTERM, _outlive_the_command)
     failure = evidence = ""
     try:
@@ -104,25 +116,38 @@ def _run(
         raise
     except BaseException as error:
         _drop_our_frames(error)
-        failure = str(error) if isinstance(error, CommandFailedError) else "".join(traceback.format_exception(error))
-        output = (error.stdout, error.stderr) if isinstance(error, CommandFailedError) else ()
-        evidence = "\n".join([failure, *(text[-shell.TAIL_BYTES :] for text in output)])
+        if isinstance(error, CommandFailedError):
+            failure = str(error)
+            evidence = "\n".join([failure, error.stdout[-shell.TAIL_BYTES :], error.stderr[-shell.TAIL_BYTES :]])
+        else:
+            if hint := failures.hint_for("".join(traceback.format_exception_only(error))):
+                error.add_note(hint)
+            failure = evidence = "".join(traceback.format_exception(error))
         buffers, plain = _pack_error(error, failure), False
-    traces.undo()
+    signal.setitimer(signal.ITIMER_REAL, 0)
     _flush()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if call.is_command:
         signal.signal(signal.SIGTERM, previous)
-        shell.supervision.on_output = len
         peak = shell.supervision.peak_memory
-    out_of_memory = bool(evidence) and failures.is_out_of_memory(evidence)
-    spoiled = traces.bar_all() or (bool(evidence) and not call.is_command and failures.spoils_process(evidence))
-    times = time.monotonic() - started, _cpu_time() - cpu_before
-    return wire.Reply(failure, plain, out_of_memory, spoiled, traces.bar_other_functions(), *times, peak), buffers
+    edited = tuple(sources.edited)
+    sources.edited.clear()
+    reply = wire.Reply(
+        failure=failure,
+        plain=plain,
+        out_of_memory=bool(evidence) and failures.is_out_of_memory(evidence),
+        spoiled=traces.bar_all() or (bool(evidence) and not call.is_command and failures.spoils_process(evidence)),
+        personal=traces.bar_other_functions(),
+        wall_time=time.monotonic() - started,
+        cpu_time=_cpu_time() - cpu_before,
+        peak_memory=peak,
+        edited=edited,
+    )
+    return reply, buffers
 
 
 def _outlive_the_command(*_: object) -> None:
-    shell.supervision.stopping = True
+    """Slurm signals every process of a job, and the command's last output must still be read."""
 
 
 @lru_cache(maxsize=16)

@@ -9,9 +9,9 @@ the worker knows that the whole tree is gone.
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
-import select
 import signal
 import socket
 import sys
@@ -42,7 +42,7 @@ def main() -> None:
     abandoned: list[int] = []  # The controls of keepers that were killed
     sources = [child_ended, requests.fileno()]
     while requests.fileno() in sources or controls or abandoned:
-        ready = select.select(sources, [], [], 0.02 if abandoned else None)[0]
+        ready = keeper.readable(sources, 0.02 if abandoned else math.inf)
         if child_ended in ready:
             os.read(child_ended, 4096)
         for pid, code in tree.reap().items():
@@ -55,7 +55,7 @@ def main() -> None:
                 os.close(abandoned.pop())
         if requests.fileno() in ready:
             try:
-                request, fds, _, _ = socket.recv_fds(requests, _MOST_REQUEST_BYTES, 4)
+                request, fds, _, _ = socket.recv_fds(requests, _MOST_REQUEST_BYTES, 3)
             except ConnectionResetError:  # The worker went without reading our greeting.
                 request, fds = b"", []
             if not request:

@@ -10,13 +10,20 @@ from contextlib import suppress
 
 import psutil
 
-from gpulease._runner.current import LEASE_VARIABLE
+from gpulease._core.request import STOP_SIGNALS
+from gpulease._runner.current import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._runner.inside import tree
 from gpulease._runner.shell import LEASE_OWNS
 
 # Long-lived helpers of libraries. They never open a GPU, so they may stay with a warm process.
-_HELPERS = ("resource_tracker", "multiprocessing.forkserver", "torch_shm_manager", "_inductor/compile_worker")
-_LEASE = os.fsencode(LEASE_VARIABLE)
+_PYTHON_HELPERS = (  # Where each module keeps its helper's process id
+    ("multiprocessing.resource_tracker", "_resource_tracker", "_pid"),
+    ("multiprocessing.forkserver", "_forkserver", "_forkserver_pid"),
+    ("joblib.externals.loky.backend.resource_tracker", "_resource_tracker", "_pid"),
+)
+_TORCH_HELPERS = ("bin/torch_shm_manager", "_inductor/compile_worker/__main__.py")
+_SET_FOR_EACH_CALL = tuple(map(os.fsencode, (LEASE_VARIABLE, RESTARTS_VARIABLE)))
+_SIGNALS = tuple(signal.Signals[f"SIG{name}"] for name in STOP_SIGNALS)
 
 
 class Traces:
@@ -24,16 +31,11 @@ class Traces:
 
     def __init__(self) -> None:
         self._live: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Far quicker to compare
-        self._environ, self._streams, self._home = dict(self._live), (sys.stdout, sys.stderr), os.getcwd()
-
-    def undo(self) -> None:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        with suppress(OSError):
-            os.chdir(self._home)
+        self._environ, self._hooks = dict(self._live), _hooks()
 
     def bar_other_functions(self) -> bool:
         """These are not undone: the function's next call may rely on them, as it does on its globals."""
-        return self._changed_environment() or threading.active_count() > 1 or self._streams != (sys.stdout, sys.stderr)
+        return self._changed_environment() or threading.active_count() > 1 or self._hooks != _hooks()
 
     def bar_all(self) -> bool:
         changed_mask = self._changed_environment() and any(
@@ -43,20 +45,26 @@ class Traces:
         return changed_mask or closed or _left_processes()
 
     def _changed_environment(self) -> bool:
-        self._environ[_LEASE] = self._live.get(_LEASE, b"")
+        for name in _SET_FOR_EACH_CALL:
+            self._environ[name] = self._live.get(name, b"")
         return self._live != self._environ
+
+
+def _hooks() -> tuple[object, ...]:
+    return sys.stdout, sys.stderr, *map(signal.getsignal, _SIGNALS)
 
 
 def _left_processes() -> bool:
     for process in tree.descendants():
         with suppress(psutil.Error):
-            command_line = " ".join(process.cmdline())
-            if process.status() != psutil.STATUS_ZOMBIE and not _is_helper(process, command_line):
+            if process.status() != psutil.STATUS_ZOMBIE and not _is_helper(process):
                 return True
     return False
 
 
-def _is_helper(process: psutil.Process, command_line: str) -> bool:
-    # The fork server's children share its command line, but they do run the user's code.
-    forked_worker = "forkserver" in command_line and process.ppid() != os.getpid()
-    return any(helper in command_line for helper in _HELPERS) and not forked_worker
+def _is_helper(process: psutil.Process) -> bool:
+    for module, owner, field in _PYTHON_HELPERS:
+        if process.pid == getattr(getattr(sys.modules.get(module), owner, None), field, None):
+            return True
+    home = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or "")
+    return bool(home) and any(os.path.join(home, helper) in process.cmdline()[:2] for helper in _TORCH_HELPERS)

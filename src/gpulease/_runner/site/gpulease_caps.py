@@ -64,7 +64,10 @@ class _AfterImport:
 
 def _narrow_view(_: Any) -> None:
     """TensorFlow takes the memory of all GPUs that it sees, so a rank that uses it must see only its own."""
-    if "torch" not in sys.modules:  # A PyTorch program may import TensorFlow just for TensorBoard.
+    # TensorFlow imports JAX itself, so only a JAX that has joined its cluster counts.
+    jax_cluster = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    # Other frameworks' programs import TensorFlow just for TensorBoard or tf.data.
+    if "torch" not in sys.modules and getattr(jax_cluster, "client", None) is None:
         os.environ.update(json.loads(os.environ[TENSORFLOW_VIEW_VARIABLE]))
 
 

@@ -1,0 +1,161 @@
+"""Cards and drivers as people really have them, and as they fail."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import standin
+import work
+from conftest import installed_driver, running, until_warned
+from distributed.system import MEMORY_LIMIT
+from standin import GB, HANG
+from work import wait_for
+
+import gpulease
+from gpulease import command, task
+
+pytestmark = pytest.mark.any_dask
+NOT_SUPPORTED, RESET_REQUIRED, UNKNOWN = 3, 16, 999
+MEMORY_CALLS = ("nvmlDeviceGetMemoryInfo", "nvmlDeviceGetMemoryInfo_v2")
+DESKTOP, UNLISTED, FLAKY, GB10, MPS, BROKEN, SPARE = range(7)
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory, libraries):
+    """Each test has a card of its own."""
+    folder = tmp_path_factory.mktemp("lab")
+    with installed_driver(folder, libraries) as driver, pytest.MonkeyPatch.context() as patch:
+        driver.add(memory=24 * GB, graphics=1100 * 10**6).add(unlisted=10 * GB).add()
+        driver.add(name="NVIDIA GB10", memory=MEMORY_LIMIT)
+        driver.add(mode=3, as_pid=os.getpid()).add(2, name="Pair")
+        for call in MEMORY_CALLS:
+            driver.fail(call, NOT_SUPPORTED, GB10)
+        (folder / "control").touch()
+        patch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(folder))
+        with running() as client:
+            client.driver = driver
+            yield client
+
+
+def row(client, gpu):
+    return gpulease.status(client)["gpus"][gpu]
+
+
+def look(client):
+    """Returns once the worker has read the driver anew, and the scheduler has heard."""
+
+    async def read_driver(dask_worker):
+        await dask_worker.plugins["gpulease"].supervisor.monitor.look()
+
+    client.run(read_driver)
+    client.submit(abs, 1, pure=False).result()
+
+
+def test_a_desktop_is_deducted_and_is_not_work(lab):
+    assert lab.submit(task(work.open_gpus, pin=DESKTOP), 22).result(60) == [DESKTOP]
+    assert lab.submit(task(lambda: gpulease.current_lease().gpu_memory, gpus=0.5, pin=DESKTOP)).result() == 11.45 * GB
+
+
+def test_memory_that_no_listed_process_holds_is_freed_while_we_are_there(lab, gate):
+    with pytest.warns(gpulease.GPULeaseWarning, match=r"hold 10 GB.*gpulease\.outside-tolerance") as heard:
+        ours = lab.submit(task(work.hold, gpu_memory="5GB", pin=UNLISTED), gate, "ours", 1)
+        gate.expect("ours")
+        large = lab.submit(task(work.open_gpus, gpu_memory="33GB", pin=UNLISTED), 30)
+        until_warned(heard)
+    lab.driver.set(UNLISTED, unlisted=0)
+    assert large.result(60) == [UNLISTED]
+    gate.open()
+    ours.result()
+
+
+def test_the_last_figure_stands_while_the_driver_fails(lab, outsider):
+    other = outsider(FLAKY, 30)
+    wait_for(lambda: row(lab, FLAKY)["outside_memory"])
+    future = lab.submit(task(work.open_gpus, gpu_memory="20GB", pin=FLAKY), 19)
+    for call in (*MEMORY_CALLS, "nvmlDeviceGetComputeRunningProcesses_v3"):
+        lab.driver.fail(call, 10, FLAKY)
+    look(lab)
+    assert row(lab, FLAKY)["outside_memory"] >= 30 * GB and not row(lab, FLAKY)["holders"] and not future.done()
+    for call in (*MEMORY_CALLS, "nvmlDeviceGetComputeRunningProcesses_v3"):
+        lab.driver.fail(call, 0, FLAKY)
+    other.kill()
+    assert future.result(60) == [FLAKY]
+
+
+def test_a_card_that_shares_its_hosts_ram(lab, outsider):
+    outsider(GB10, MEMORY_LIMIT * 12 / 128 / GB)
+    wait_for(lambda: row(lab, GB10)["outside_memory"])
+    assert lab.submit(task(work.open_gpus, gpus=0.1, pin=GB10)).result(60) == [GB10]
+
+
+def test_the_mps_server_does_not_take_an_exclusive_card(lab, gate, outsider):
+    outsider(MPS, 0)  # The server
+    look(lab)
+    futures = [lab.submit(task(work.hold, gpus=0.4, pin=MPS), gate, n) for n in range(2)]
+    gate.expect(0, 1)
+    gate.open()
+    assert lab.gather(futures) == [[MPS]] * 2
+
+
+@pytest.mark.parametrize(("error", "reason"), [(RESET_REQUIRED, "it needs a reset"), (UNKNOWN, "Unknown Error")])
+def test_a_card_that_answers_errors_is_quarantined_until_undrain(lab, error, reason):
+    with pytest.warns(gpulease.GPULeaseWarning):
+        lab.driver.set(BROKEN, error=error)
+        futures = lab.map(task(lambda _: work.open_gpus(), model="Pair"), range(12), pure=False)
+        assert lab.gather(futures) == [[SPARE]] * 12
+        wait_for(lambda: "quarantined" in row(lab, BROKEN)["health"], 30)
+    assert reason in row(lab, BROKEN)["health"]
+    lab.driver.set(BROKEN, error=0)
+    look(lab)
+    assert "quarantined" in row(lab, BROKEN)["health"]
+    lab.sync(lab.scheduler.gpulease_drain, names=[BROKEN], host=None, drained=False)
+    assert lab.submit(task(work.open_gpus, pin=BROKEN), pure=False).result() == [BROKEN]
+
+
+def test_a_task_that_takes_another_gpu_is_named_and_that_gpu_counts_as_taken(lab, gate):
+    def stray():
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(BROKEN)
+        return work.hold(gate, "stray")
+
+    with pytest.warns(gpulease.GPULeaseWarning, match=f"leased GPU {SPARE}, but uses GPU {BROKEN}") as heard:
+        future = lab.submit(task(stray, pin=SPARE))
+        wait_for(lambda: any("but uses" in str(each.message) for each in heard), 30)
+    wait_for(lambda: row(lab, BROKEN)["health"] == "in outside use")
+    following = lab.submit(task(lambda: work.is_alive(gate.pid("stray")), pin=BROKEN))
+    gate.open()
+    assert (future.result(), following.result()) == ([BROKEN], False)
+
+
+def test_limits_on_ram_hold_and_the_client_is_told_while_the_driver_hangs(lab):
+    hog = [sys.executable, "-c", "import time; block = b'x' * 300_000_000; time.sleep(600)"]
+    try:
+        with pytest.warns(gpulease.GPULeaseWarning, match="no answer from the GPU driver") as heard:
+            lab.driver.fail("nvmlDeviceGetUtilizationRates", HANG)
+            with pytest.raises(gpulease.MemoryLimitError):
+                lab.submit(command(hog, gpus=0, memory="100MB")).result(60)
+            wait_for(lambda: any("no answer" in str(each.message) for each in heard), 60)
+        wait_for(lambda: row(lab, SPARE)["health"] == "unchecked: its driver does not answer")
+        assert isinstance(lab.submit(command("false", pin=SPARE)).exception(), gpulease.CommandFailedError)
+    finally:
+        lab.driver.fail("nvmlDeviceGetUtilizationRates", 0)
+    wait_for(lambda: row(lab, SPARE)["health"] == "ok")
+
+
+def test_under_gvisor(driver, script, tmp_path):
+    driver.add(1, as_pid=1)
+    preload = standin.compile_library("gvisor.c", tmp_path / "gvisor.so")
+    source = """
+import distributed, gpulease, work
+with gpulease.LocalCluster() as cluster, distributed.Client(cluster) as client:
+    first = gpulease.task(lambda: work.calls.append(work.open_gpus(20)))
+    client.submit(first).result()
+    work.wait_for(lambda: gpulease.status(client)["gpus"][0]["used"])  # Its process stays warm.
+    print(client.submit(gpulease.task(work.open_gpus), 39).result(60))
+"""
+    assert script(source, LD_PRELOAD=str(preload)) == "[0]\n"
+
+
+def test_the_stand_in_counts_as_not_started_after_a_failed_start(driver):
+    source = "import ctypes; c = ctypes.CDLL('libcuda.so.1'); print(c.cuInit(0), c.cuDeviceGetCount(bytes(4)))"
+    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "100 3\n"
