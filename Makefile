@@ -1,12 +1,13 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 OLDEST_DASK := $(shell sed -n 's/.*"distributed>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+NEWEST_PYTHON := 3.14
 PIP := .venv/bin/python -m pip install --quiet
 PYTEST := .venv/bin/python -m pytest -q
 SANDBOX := $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo tests/slurm/sandbox)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: compiled demo test test-gpu test-slurm test-rest test-oldest lint chaos benchmark
+.PHONY: compiled demo test test-gpu test-slurm test-rest test-oldest test-cuda test-pythons lint chaos benchmark
 
 demo: .venv/has-demo
 	sh examples/demo.sh
@@ -32,6 +33,17 @@ test-gpu: .venv/has-test
 test-oldest: .venv/has-test compiled .venv/dask-$(OLDEST_DASK)
 	PYTHONPATH=$(CURDIR)/.venv/dask-$(OLDEST_DASK) $(PYTEST) -n 3 --dist loadfile -m "not (real_gpu or slurm or any_dask)"
 
+# PyTorch's CUDA build takes 5.5 GB.
+test-cuda: .venv-cuda/has-packages
+	.venv-cuda/bin/python -m pytest -q tests/cuda
+
+# The wheel on conda-forge's oldest and newest Python. How functions are searched depends on the bytecode of each.
+WHEEL_TESTS := -m pytest -q -p no:cacheprovider -o pythonpath=tests tests/pythons
+test-pythons: .venv-conda-3.11/has-packages .venv-conda-$(NEWEST_PYTHON)/has-packages
+	for each in $(^D); do $$each/bin/python -m pip install --quiet --no-deps --force-reinstall . || exit; done
+	.venv-conda-3.11/bin/python $(WHEEL_TESTS)
+	.venv-conda-$(NEWEST_PYTHON)/bin/python $(WHEEL_TESTS) tests/test_failing_closed.py -k "not pytorch"
+
 lint: .venv/has-lint
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
@@ -54,6 +66,18 @@ benchmark: .venv/has-peers compiled
 .PRECIOUS: .venv/has-%
 .venv/has-%: .venv/has-package
 	$(PIP) --group $*
+	touch $@
+
+.venv-cuda/has-packages: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet "pip>=25.1"
+	$(@D)/bin/python -m pip install --quiet --editable . --group cuda
+	touch $@
+
+.venv-conda-%/has-packages: pyproject.toml
+	@command -v micromamba >/dev/null || { echo "This needs micromamba: install it, and try again." >&2; exit 1; }
+	[ -d $(@D) ] || micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=$* "pip>=25.1"
+	$(@D)/bin/python -m pip install --quiet . --group pythons
 	touch $@
 
 .venv/dask-%: | .venv/has-package

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import work
-from conftest import ROOT, running
+from conftest import ROOT, installed_driver, running
 from work import is_alive, wait_for
 
 import gpulease
@@ -14,13 +14,15 @@ from gpulease import command, task
 from gpulease._runner.rank import free_ports
 
 pytestmark = pytest.mark.any_dask
-LOADER = ROOT / "tests/programs/loader.py"
+LOADER = str(ROOT / "tests/programs/loader.py")
 
 
 @pytest.fixture(scope="module")
-def patient():
-    with running({"grace": "2m"}, simulate=4) as client:
-        yield client
+def patient(tmp_path_factory, libraries):
+    with installed_driver(tmp_path_factory.mktemp("patient"), libraries) as driver:
+        driver.add(4)
+        with running({"grace": "2m"}) as client:
+            yield client
 
 
 def test_a_data_loader_outlives_the_signal(patient, tmp_path):

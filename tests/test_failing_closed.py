@@ -1,7 +1,6 @@
 """Nothing runs without its lease, takes a GPU on a guess, or hangs in silence."""
 
 import functools
-import sys
 
 import dask
 import dask.array as da
@@ -34,6 +33,15 @@ def submit(function):
     return distributed.get_client().submit(function, 0).result()
 
 
+def closures(inner):
+    return [
+        (lambda: dask.compute([dask.delayed(inner)(n) for n in range(8)]), ()),
+        (lambda: dask.compute(*(dask.delayed(inner)(n) for n in range(8))), ()),
+        (lambda: dask.compute(*(dask.delayed(abs)(inner(n)) for n in range(8))), (inner,)),
+        (lambda: [inner.__name__ for _ in range(2)], ()),
+    ]
+
+
 def found_in(function, *arguments, finder=None):
     return (finder or Finder()).find(DaskTask("key", function, *arguments))
 
@@ -53,6 +61,7 @@ def found_in(function, *arguments, finder=None):
         (lambda: f"{train.__doc__} {train.__qualname__}", ()),
         (lambda: submit(train), ()),
         (lambda: dask.compute(*[dask.delayed(train)(n) for n in range(8)]), ()),
+        *closures(train),
     ],
 )
 def test_a_function_takes_a_gpu_only_if_it_may_call_the_task_itself(function, expected):
@@ -84,18 +93,7 @@ def test_work_that_an_ordinary_task_hands_to_dask_is_leased(shared, gate):
 
 
 def test_arguments_that_raise_when_they_are_searched(shared):
-    class Awkward(dict):
-        def values(self):
-            raise RuntimeError("not loaded")
-
-    class Proxy:
-        @property
-        def __class__(self):
-            if sys._getframe(1).f_globals["__name__"] == "gpulease._plugins.finder":  # Dask itself must pass it.
-                raise RuntimeError("settings are not configured")
-            return Proxy
-
-    for awkward in (Awkward(a=1), Proxy()):
+    for awkward in (work.LazyDict(a=1), work.LazyProxy()):
         arguments = [0, 1, 2, awkward, 4, 5]
         futures = shared.map(lambda _: len(work.open_gpus()), arguments, resources={"GPU": 1}, pure=False)
         assert shared.gather(futures) == [1] * 6

@@ -189,7 +189,7 @@ def test_any_tensor_travels_with_its_values_type_and_ties(shared):
 
 
 def test_lightnings_own_launcher_in_a_function_is_pointed_to_run_group(shared):
-    program = ROOT / "tests/programs/lightning_ranks.py"
+    program = str(ROOT / "tests/programs/lightning_ranks.py")
     error = shared.submit(task(lambda: runpy.run_path(program)["train"](), gpus=2, timeout=120)).exception()
     assert "gpulease.run_group" in str(error) and "RAM" not in str(error)
 

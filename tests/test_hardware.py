@@ -44,11 +44,7 @@ def row(client, gpu):
 
 def look(client):
     """Returns once the worker has read the driver anew, and the scheduler has heard."""
-
-    async def read_driver(dask_worker):
-        await dask_worker.plugins["gpulease"].supervisor.monitor.look()
-
-    client.run(read_driver)
+    client.run(work.read_driver)
     client.submit(abs, 1, pure=False).result()
 
 

@@ -113,6 +113,11 @@ def is_alive(pid):
         return False
 
 
+async def read_driver(dask_worker):
+    """For `client.run`."""
+    await dask_worker.plugins["gpulease"].supervisor.monitor.look()
+
+
 def segfault():
     ctypes.string_at(0)
 
@@ -159,6 +164,19 @@ class NeedsTwoArguments(Exception):
     def __init__(self, first, second):
         super().__init__(f"{first} and {second}")
         self.first = first
+
+
+class LazyDict(dict):
+    def values(self):
+        raise RuntimeError("not loaded")
+
+
+class LazyProxy:
+    @property
+    def __class__(self):
+        if sys._getframe(1).f_globals["__name__"].endswith("finder"):  # Dask itself must let it pass.
+            raise RuntimeError("settings are not configured")
+        return LazyProxy
 
 
 class LoadsOnlyOutsideLeases:

@@ -1,8 +1,17 @@
-"""For a machine with at least one NVIDIA GPU and the CUDA build of PyTorch: `make test-gpu`."""
+"""For a machine with an NVIDIA GPU that nobody else uses: `python -m pytest tests/real_gpu`.
 
+They need pytest and gpulease's dependencies, and no install. Those that use PyTorch need its CUDA build.
+A failure of a `test_the_driver_` test means that tests/standin/driver.c, and what relies on it, must be corrected.
+"""
+
+import importlib.util
 import os
+import subprocess
 import sys
+import time
+from contextlib import contextmanager
 
+import pynvml
 import pytest
 import work
 from conftest import ROOT, running
@@ -10,7 +19,8 @@ from conftest import ROOT, running
 import gpulease
 from gpulease import command, task
 from gpulease._core.settings import Settings
-from gpulease._devices.discovery import discover
+from gpulease._devices.discovery import discover, open_probes
+from gpulease._devices.inventory import Inventory
 
 pytestmark = pytest.mark.real_gpu
 
@@ -24,9 +34,99 @@ def gpus():
 
 
 @pytest.fixture(scope="module")
-def client(gpus):
+def uninstalled():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "src"), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture
+def handle(gpus, uninstalled):
+    pynvml.nvmlInit()
+    yield pynvml.nvmlDeviceGetHandleByUUID(gpus[0].uuid)
+    pynvml.nvmlShutdown()
+
+
+@pytest.fixture(scope="module")
+def cluster(gpus, uninstalled):
     with running() as client:
         yield client
+
+
+@pytest.fixture
+def client(cluster):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("no PyTorch")
+    return cluster
+
+
+@contextmanager
+def holder(gpu, gate, *command):
+    """A process on the GPU, outside any cluster. It has done its work when this yields."""
+    with subprocess.Popen([sys.executable, *command], env=os.environ | {"CUDA_VISIBLE_DEVICES": gpu.uuid}) as process:
+        try:
+            work.wait_for(lambda: gate.arrived() or process.poll() is not None)
+            assert gate.arrived()
+            yield process
+        finally:
+            process.kill()
+
+
+def used(handle):
+    return pynvml.nvmlDeviceGetMemoryInfo(handle).used
+
+
+@pytest.fixture
+def report(capsys):
+    """Shows a figure even if the test passes."""
+
+    def show(text):
+        with capsys.disabled():
+            print(f"\n{text}")
+
+    return show
+
+
+def test_the_driver_lists_a_process_with_its_memory(gpus, handle, gate, report):
+    before = used(handle)
+    with holder(gpus[0], gate, work.__file__, "1", gate.folder) as process:
+        listed = {each.pid: each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
+        grown, (probe,) = used(handle) - before, open_probes(Inventory((gpus[0],)), Settings())
+        reading = probe.read()[gpus[0].uuid]
+    report(f"Process {process.pid} allocated 1 GB. Use grew by {grown:,} bytes. NVML lists {listed}; we read {reading}")
+    assert work.GB < grown <= work.GB + Settings.context_memory and not (reading.error or reading.fault)
+    # In a container the list is empty, or has other ids: the host's, or 1.
+    assert len(listed) <= 1 and listed.get(process.pid, grown) == pytest.approx(grown, rel=0.05)
+
+
+def test_the_driver_frees_memory_by_the_time_that_a_killed_process_is_reaped(gpus, handle, gate, report):
+    before = used(handle)
+    with holder(gpus[0], gate, work.__file__, "2", gate.folder):
+        killed = time.monotonic()
+    reaped, left = time.monotonic(), used(handle) - before
+    work.wait_for(lambda: used(handle) - before < work.GB // 10)
+    report(f"After SIGKILL: reaped in {reaped - killed:.3f} s, memory back in {time.monotonic() - killed:.3f} s")
+    assert left < work.GB // 10
+
+
+TRAIN = """
+import pathlib, sys, time, torch
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Flatten(), torch.nn.Linear(8 * 30 * 30, 10)).cuda()
+model(torch.randn(16, 3, 32, 32, device="cuda")).sum().backward()
+torch.optim.Adam(model.parameters()).step()
+torch.cuda.synchronize()
+pathlib.Path(sys.argv[1], f"at-{torch.cuda.memory_reserved()}").touch()
+time.sleep(600)
+"""
+
+
+def test_the_driver_takes_no_more_for_a_pytorch_process_than_is_set_aside(gpus, handle, gate, report):
+    pytest.importorskip("torch")
+    before = used(handle)
+    with holder(gpus[0], gate, "-c", TRAIN, gate.folder):
+        overhead = used(handle) - before - int(*gate.arrived())
+    report(f"On {gpus[0].model}, a PyTorch process holds {overhead:,} bytes outside its allocator")
+    assert 0 < overhead <= Settings.context_memory
 
 
 def fill(fraction):
@@ -36,10 +136,10 @@ def fill(fraction):
     return os.getpid()
 
 
-def test_cuda_shows_exactly_the_leased_gpu(client, gpus):
+def test_cuda_shows_exactly_the_leased_gpu(cluster, gpus):
     for gpu in (gpu for gpu in gpus if not gpu.is_mig):
-        assert client.submit(task(work.visible, pin=gpu.index)).result() == [gpu.uuid.removeprefix("GPU-")]
-    assert client.submit(work.visible).result() == []
+        assert cluster.submit(task(work.visible, pin=gpu.index)).result() == [gpu.uuid.removeprefix("GPU-")]
+    assert cluster.submit(work.visible).result() == []
 
 
 def test_pytorch_results_arrive_on_the_host(client):
@@ -53,9 +153,9 @@ def test_pytorch_results_arrive_on_the_host(client):
     assert result["sum"][0].device.type == result["model"].weight.device.type == "cpu"
 
 
-def test_cupy_results_arrive_on_the_host(client):
+def test_cupy_results_arrive_on_the_host(cluster):
     pytest.importorskip("cupy")
-    (array,) = client.submit(task(lambda: [__import__("cupy").arange(3)])).result()
+    (array,) = cluster.submit(task(lambda: [__import__("cupy").arange(3)])).result()
     assert (type(array).__module__, array.tolist()) == ("numpy", [0, 1, 2])
 
 

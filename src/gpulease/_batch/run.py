@@ -73,6 +73,7 @@ class Run:
         lines = [line for block in script.blocks for line in block.lines]
         self.tally = Tally(len(lines), sum(map(folder.has_succeeded, lines)))
         self._lines: dict[Future[Any], Line] = {}
+        self.lost_cluster = False  # Then nobody knows which of its commands had started.
         self._id = uuid.uuid4().hex  # In its keys, because other runs may share the cluster
         self._serial = 0  # Of the scheduler's history, as far as it is in the journal
         self._next_sync = 0.0
@@ -109,6 +110,7 @@ class Run:
                 await asyncio.wait_for(self._record_history(client, stopping=True), _PARTING_PATIENCE)
             raise
         except (OSError, RuntimeError, ClusterError):
+            self.lost_cluster = client.status != "running"
             if lost := getattr(client, "lost_contact", None):
                 raise lost from None
             raise

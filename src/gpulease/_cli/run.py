@@ -48,7 +48,7 @@ def run_file(
             try:
                 status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, pool))) else SUCCEEDED
             except GPULeaseError as error:
-                if isinstance(error, ClusterError) and not folder.has_new_logs():  # Nothing ran.
+                if isinstance(error, ClusterError) and not (run.lost_cluster or folder.has_new_logs()):  # Nothing ran.
                     raise
                 notify(f"Error: {error}", "bold red")
                 status = FAILED

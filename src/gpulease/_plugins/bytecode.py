@@ -51,11 +51,12 @@ def _own_uses(code: types.CodeType) -> tuple[set[str], set[str]]:
             calls_at[start] += 1
         elif "LOAD_" in step.opname and "CONST" not in step.opname and isinstance(step.argval, str | tuple):
             names = {step.argval} if isinstance(step.argval, str) else set(step.argval)
+            if "DEREF" not in step.opname and ("CLOSURE" in step.opname or "FAST" in step.opname):
+                # A cell that is loaded like this is only handed to an inner function, whose own code tells.
+                names_at[start] |= names.difference(code.co_cellvars, code.co_freevars)
+                continue
             names_at[start] |= names
             calls_at[start] -= step.argval == "options"
-            only_described = following.opname == "LOAD_ATTR" and following.argval in _DESCRIPTIONS
-            # A cell is also loaded just to be handed to an inner function, whose own code tells.
-            is_cell = "DEREF" not in step.opname and ("CLOSURE" in step.opname or "FAST" in step.opname)
-            if not only_described and not is_cell:
+            if not (following.opname == "LOAD_ATTR" and following.argval in _DESCRIPTIONS):
                 used |= names
     return used, {name for start, names in names_at.items() if calls_at[start] > 0 for name in names}

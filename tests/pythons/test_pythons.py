@@ -1,0 +1,47 @@
+"""The installed wheel on other builds of Python: `make test-pythons`."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import work
+from conftest import ROOT
+
+import gpulease
+from gpulease import command, run_group, task
+
+
+def test_this_is_the_installed_wheel_on_a_conda_python():
+    assert Path(gpulease.__file__).is_relative_to(sys.prefix) and Path(sys.prefix, "conda-meta").is_dir()
+
+
+def test_the_readmes_example(script):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    assert re.fullmatch(r"\[\(0\.1, \d\), \(0\.01, \d\)\]\n\(0\.3, \d\)\n", script(example))
+
+
+def test_a_file_of_commands(cli, tmp_path):
+    done = cli("run", cli.file("echo $CUDA_VISIBLE_DEVICES", "exit 3"), "--simulate", 1, "--run-dir", "out")
+    assert "1 succeeded, 1 failed" in done.stdout and (tmp_path / "out/logs/line-0001.log").read_text() == "0\n"
+
+
+def test_a_command_a_group_and_a_timeout(shared, gate):
+    assert len(shared.submit(command(f"{work.COMMAND} 1", gpus=2)).result().stdout.split()) == 2
+    assert run_group(shared, lambda: gpulease.current_lease().group.rank, size=3).result() == [0, 1, 2]
+    with pytest.raises(gpulease.TaskTimeoutError, match="in spin_holding_the_gil"):
+        shared.submit(task(work.spin_holding_the_gil, timeout=2), gate, "stuck").result()
+
+
+def test_a_sweep_of_pytorch_training_functions(script):
+    lines = script((ROOT / "tests/programs/sweep.py").read_text()).splitlines()
+    assert lines == ["torch.bfloat16 [[2.0, -3.0]]"] * 2 + ["['epoch', 'model']"]
+
+
+def test_the_tests_for_real_gpus_start_with_plain_pytest(driver):
+    """Here on the stand-in, which must pass the checks that are to correct it."""
+    driver.add(1)
+    chosen = "the_driver_lists or the_driver_frees or cuda_shows"
+    plain = [sys.executable, "-m", "pytest", "-p", "no:timeout", "tests/real_gpu", "-k", chosen]
+    assert "3 passed" in subprocess.run(plain, cwd=ROOT, capture_output=True, text=True).stdout
