@@ -224,7 +224,8 @@ NVML_FIELDS = "UUID Name MemoryInfo MemoryInfo_v2 ComputeMode MigMode Utilizatio
 def test_a_driver_that_gives_no_field_stops_nothing(driver, script):
     driver.add(2)
     for name in [*NVML_FIELDS.split(), "P2PStatus", "TopologyCommonAncestor"]:
-        driver.fail(f"nvmlDeviceGet{name}", 999)
+        # A card that answers "unknown error" even about its memory and its processes is lost.
+        driver.fail(f"nvmlDeviceGet{name}", 3 if name.startswith(("MemoryInfo", "ComputeRunning")) else 999)
     driver.fail("nvmlEventSetCreate", 3)
     source = """
 import gpulease, work, distributed
@@ -377,7 +378,8 @@ def test_a_worker_with_more_than_1024_open_files(driver, script):
     source = """
 import distributed, gpulease, os, resource, work
 resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
-with distributed.Client(n_workers=1, processes=False, dashboard_address=None, host="127.0.0.1") as client:
+loopback = {"dashboard_address": "127.0.0.1:0", "host": "127.0.0.1", "protocol": "tcp://"}
+with distributed.Client(processes=False, **loopback) as client:
     files = [os.open("/dev/null", os.O_RDONLY) for _ in range(1100)]
     gpulease.attach(client)
     print(client.submit(gpulease.task(work.open_gpus)).result(60))

@@ -61,6 +61,7 @@ class _ClusterClient(Client):
         self.lost_contact = ClusterError(f"{problem} (gpulease.contact-timeout). It is frozen, or cut off.")
         for state in self.futures.values():
             state.cancel(reason="scheduler-connection-lost", msg=str(self.lost_contact))
+        self.futures.clear()  # Or closing would cancel them again, with no reason.
         self._watching = None
         self._hang_up()
         await self._close(fast=True)

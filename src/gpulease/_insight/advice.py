@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
+from gpulease._core.settings import Settings
 from gpulease._core.units import format_size, plural
 from gpulease._insight.tries import Try
 
@@ -39,7 +41,8 @@ def _sharing(tries: list[Try], sort: str) -> str:
     peak = max(each.peak_gpu_memory or 0 for each in tries)
     leased = min(each.leased_memory or 0 for each in tries)
     card = min(round((each.leased_memory or 0) / each.fraction) for each in tries)
-    share = -(-peak * 11 // (10 * _GB))  # Whole gigabytes, with a tenth to spare
+    # A share caps its framework below its size, by more than the peak may hold of a context.
+    share = math.ceil((1.1 * peak + Settings.context_memory) / _GB)
     if 2 * share * _GB > leased:
         return ""
     option = f"--gpu-memory {share}GB" if sort.startswith("command") else f'gpu_memory="{share}GB"'

@@ -20,7 +20,6 @@ from distributed.worker_state_machine import (
     Execute,
     ExecuteFailureEvent,
     ExecuteSuccessEvent,
-    PauseEvent,
     RescheduleEvent,
     UnpauseEvent,
 )
@@ -44,7 +43,7 @@ Run = Callable[[Key, GraphNode, dict[Key, object], int], Awaitable[Finished]]
 def take_over_leased_tasks(worker: Worker, run: Run, may_use_threads: Callable[[], bool]) -> None:
     """Have `run(key, node, inputs, input_bytes)` execute leased tasks, at once and without a thread."""
     _start_without_threads(worker.state, may_use_threads)
-    execute = worker.execute
+    execute, finish = worker.execute, worker._finish_async_instruction
 
     async def execute_any(key: Key, *, stimulus_id: str) -> Any:
         ts = worker.state.tasks[key]
@@ -56,9 +55,6 @@ def take_over_leased_tasks(worker: Worker, run: Run, may_use_threads: Callable[[
         try:
             size = sum(dependency.get_nbytes() for dependency in ts.dependencies)
             value, start, stop = await run(key, node, _inputs_of(worker, ts), size)
-        except asyncio.CancelledError:
-            # The worker is closing. The scheduler hears of that once the task's processes are gone.
-            return PauseEvent(stimulus_id=stimulus())
         except Exception as caught:
             error = caught.error if isinstance(caught, TaskFailed) else caught
         if isinstance(error, Reschedule) or ts.run_id != run_id:
@@ -76,7 +72,14 @@ def take_over_leased_tasks(worker: Worker, run: Run, may_use_threads: Callable[[
             stimulus_id=stimulus(),
         )
 
+    def finish_quietly(task: asyncio.Task[Any], **details: Any) -> None:
+        if task.cancelled():  # The worker is closing, which Dask would log as a warning for each running task.
+            worker._async_instructions.remove(task)
+        else:
+            finish(task, **details)
+
     worker.execute = execute_any  # type: ignore[method-assign]
+    worker._finish_async_instruction = finish_quietly  # type: ignore[method-assign, assignment]
 
 
 def _inputs_of(worker: Worker, ts: Any) -> dict[Key, object]:
