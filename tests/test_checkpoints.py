@@ -6,11 +6,11 @@ import sys
 
 import pytest
 import work
-from conftest import ROOT, installed_driver, running
+from conftest import ROOT, installed_driver, running, until_warned
 from work import is_alive, wait_for
 
 import gpulease
-from gpulease import command, task
+from gpulease import command, status, task
 from gpulease._runner.rank import free_ports
 
 pytestmark = pytest.mark.any_dask
@@ -98,6 +98,47 @@ def test_an_interrupted_run_waits_for_a_lines_own_grace(cli, gate, tmp_path):
 
 def test_a_program_with_the_name_of_a_helper_is_killed_like_any_other(shared, gate, tmp_path):
     (tmp_path / "resource_tracker.py").symlink_to(work.__file__)
-    start = f"{sys.executable} {tmp_path}/resource_tracker.py 1 {gate.folder} left >/dev/null 2>&1 &"
+    start = f"{sys.executable} {tmp_path}/resource_tracker.py 0 {gate.folder} left >/dev/null 2>&1 &"
     shared.submit(command(f"{start} until [ -e {gate.folder}/at-left ]; do sleep 0.01; done", pin=0)).result()
-    assert shared.submit(task(lambda: is_alive(gate.pid("left")), pin=0)).result() is False
+    shared.submit(command(f"{work.COMMAND} 1", pin=0)).result()
+    assert not is_alive(gate.pid("left")) and shared.driver.double_bookings() == []
+
+
+def test_a_shells_exit_trap_runs_after_its_program_has_saved(patient, gate, tmp_path):
+    (tmp_path / "train.py").write_text(f"""
+import pathlib, signal, time, work
+signal.signal(signal.SIGTERM, lambda *_: work.calls.append(True))
+work.Gate("{gate.folder}").arrive("training")
+work.wait_for(lambda: work.calls)
+time.sleep(0.5)  # Saving takes time.
+pathlib.Path("scratch/checkpoint").touch()
+""")
+    inner = f"mkdir scratch; trap 'cp scratch/* kept; rm -r scratch' EXIT; {sys.executable} train.py; touch went-on"
+    (tmp_path / "inner.sh").write_text(inner)
+    line = "trap 'cp kept uploaded' EXIT; bash inner.sh; touch went-on"
+    future = patient.submit(command(line, cwd=tmp_path, env={"PYTHONPATH": ROOT / "tests"}))
+    gate.expect("training")
+    future.cancel()
+    # As the manual says to wait for a cancelled task
+    wait_for(lambda: future.key not in [each["key"] for gpu in status(patient)["gpus"] for each in gpu["holders"]])
+    assert (tmp_path / "uploaded").exists() and not (tmp_path / "went-on").exists()
+
+
+@pytest.mark.parametrize(
+    ("save", "message"),
+    [
+        (lambda: open("/nowhere/checkpoint", "w"), "raised an exception after its stop signal.*/nowhere/checkpoint"),  # noqa: SIM115
+        (signal.pause, r"still running at the end of its grace of 1 s\. If it was saving, raise grace"),
+    ],
+)
+def test_a_checkpoint_that_fails_is_told(patient, save, message):
+    def train():
+        stopping = []
+        signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
+        wait_for(lambda: stopping)
+        save()
+
+    with pytest.warns(gpulease.GPULeaseWarning, match=f"(?s){message}") as heard:
+        with pytest.raises(gpulease.TaskTimeoutError, match=f"(?s){message}"):
+            patient.submit(task(train, timeout=2, grace=1)).result()
+        until_warned(heard)

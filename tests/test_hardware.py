@@ -80,7 +80,7 @@ def test_the_last_figure_stands_while_the_driver_fails(lab, outsider):
 
 
 def test_a_card_that_shares_its_hosts_ram(lab, outsider):
-    outsider(GB10, MEMORY_LIMIT * 12 / 128 / GB)
+    outsider(GB10, 0.6 * MEMORY_LIMIT / GB)
     wait_for(lambda: row(lab, GB10)["outside_memory"])
     assert lab.submit(task(work.open_gpus, gpus=0.1, pin=GB10)).result(60) == [GB10]
 

@@ -91,6 +91,18 @@ def test_an_edit_reaches_an_equal_call_and_is_named_to_one_that_waited(project, 
     assert project.gather([blocker, late]) == [None, "newer"]
 
 
+def test_an_equal_call_runs_again_after_an_edit_to_a_module_that_it_uses(project, monkeypatch):
+    monkeypatch.syspath_prepend(project.folder)
+    (project.folder / "layers.py").write_text("SIZE = 1")
+    (project.folder / "network.py").write_text("import layers\ndef size(): return layers.SIZE")
+    importlib.invalidate_caches()
+    size = task(importlib.import_module("network").size)
+    before = project.submit(size)
+    assert before.result() == 1 and project.submit(size).key == before.key
+    (project.folder / "layers.py").write_text("SIZE = 22")
+    assert project.submit(size).result() == 22
+
+
 def test_a_working_folder_that_is_deleted_and_made_again(project):
     def read():
         with open("note") as note:

@@ -141,6 +141,7 @@ def test_a_crash_fails_that_task_alone_and_once(shared, gate, crash, message):
     assert len(neighbour.result()) == 1
 
 
+@pytest.mark.any_dask
 def test_ram_is_blamed_only_if_the_kernel_has_killed_for_it(start, tmp_path):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/vmstat").write_text("oom_kill 7\n")

@@ -373,6 +373,7 @@ with gpulease.LocalCluster(simulate=256) as cluster, distributed.Client(cluster)
     assert script(source) == "256\n"
 
 
+@pytest.mark.any_dask
 def test_a_worker_with_more_than_1024_open_files(driver, script):
     driver.add(1)
     source = """

@@ -96,7 +96,7 @@ async def _execute(run: Run, pool: Pool) -> None:
             try:
                 await run.execute(client, progress.finished_some)
             except asyncio.CancelledError:
-                notify("Interrupted. Stopping the commands that still run.")
+                notify("Interrupted. Stopping the commands that still run. Each is killed at the end of its --grace.")
                 raise
             finally:
                 drawing.cancel()

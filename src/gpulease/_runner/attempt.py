@@ -89,7 +89,17 @@ class Outcome(NamedTuple):
         return bool(self.account)
 
 
-def error_for(attempt: Attempt, runner: Runner, stop: Stop | None, *, ram_ran_out: bool) -> GPULeaseError:
+def checkpoint_trouble(attempt: Attempt, runner: Runner, reply: Reply | None) -> str:
+    """Why an attempt that was told to stop may have left no checkpoint."""
+    if runner.ended and runner.ended.grace_ran_out:
+        grace = format_duration(attempt.request.grace(runner.launch.grace))
+        return f"was still running at the end of its grace of {grace}. If it was saving, raise grace."
+    if reply and reply.failure and reply.stopped and not attempt.is_command:
+        return f"raised an exception after its stop signal:\n{reply.failure.rstrip()[-4000:]}"
+    return ""
+
+
+def error_for(attempt: Attempt, runner: Runner, stop: Stop | None, trouble: str, *, ram_ran_out: bool) -> GPULeaseError:
     """The error for an attempt that was killed, or that crashed."""
     request, name, ended = attempt.request, attempt.name, runner.ended
     if attempt.is_command:
@@ -102,6 +112,7 @@ def error_for(attempt: Attempt, runner: Runner, stop: Stop | None, *, ram_ran_ou
     match stop:
         case Stop.TIMEOUT:
             limit = format_duration(request.timeout_ms / 1000)
+            details = f" It {trouble}{details}" if trouble else details
             return TaskTimeoutError(f"{name} was killed at its timeout of {limit}.{details}")
         case Stop.RAM:
             return MemoryLimitError(

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -61,21 +61,25 @@ def load_checked(packed: bytes, checksums: Mapping[str, int]) -> Any:
 
 
 class Imports:
-    """What this process has imported of the user's code. Make it before the first task."""
+    """What this process has imported of the user's code."""
 
-    def __init__(self) -> None:
-        self._seen = set(sys.modules)
-        self._count = len(sys.modules)
+    def __init__(self, ignored: Iterable[str] = ()) -> None:
+        self._seen = set(ignored)
+        self._count = len(self._seen)
         self._files: dict[str, _State | None] = {}
         self._current_for = -1  # The latest submission that was made before we last found nothing edited
         self._noted_at = time.time_ns()
         self._doubtful = False
 
+    def edits(self) -> list[tuple[str, _State | None]]:
+        """The files that have changed since they were first noted, with their present state."""
+        self._note()
+        return [(path, now) for path, state in list(self._files.items()) if (now := _state(path)) != state]
+
     def suit(self, submission: int, latest_submission: int) -> bool:
         """Whether no file had been edited when that submission was made."""
         if submission > self._current_for:
-            self._note()
-            if self._doubtful or any(_state(path) != state for path, state in self._files.items()):
+            if self.edits() or self._doubtful:
                 return False
             self._current_for = latest_submission
         return True

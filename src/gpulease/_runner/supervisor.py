@@ -17,7 +17,7 @@ from gpulease._devices.inventory import Inventory
 from gpulease._devices.locks import HostLocks
 from gpulease._devices.visibility import mask_for
 from gpulease._runner import wire
-from gpulease._runner.attempt import Attempt, Outcome, Stop, error_for
+from gpulease._runner.attempt import Attempt, Outcome, Stop, checkpoint_trouble, error_for
 from gpulease._runner.environment import inherited, memory_caps, thread_limits
 from gpulease._runner.inside import keeper
 from gpulease._runner.labels import rank_label
@@ -267,6 +267,10 @@ class Supervisor:
             stop = Stop.TIMEOUT if runner.own_stop.timed_out == attempt.lease.id else Stop.ELSEWHERE
         elif reply:
             stop = stop or Stop.ELSEWHERE
+        trouble = checkpoint_trouble(attempt, runner, reply) if stop in (Stop.TIMEOUT, Stop.ELSEWHERE) else ""
+        # A retry or a cancelling would hide it. Ranks, though, fail as a matter of course once their peers have gone.
+        if trouble and not (reply and attempt.lease.group):
+            self._tell(attempt.lease.id, trouble)
         if stop is Stop.ELSEWHERE or ((stop or not reply or reply.failure) and await self._gpu_failed(attempt)):
             return Outcome(usage)
         out_of_memory = stop is Stop.GPU_MEMORY or bool(reply and not stop and reply.out_of_memory)
@@ -274,7 +278,7 @@ class Supervisor:
             return Outcome(usage, needs_fresh=True)
         if reply and not stop:
             return Outcome(usage, reply, buffers, out_of_memory=out_of_memory)
-        error = error_for(attempt, runner, stop, ram_ran_out=self.monitor.count_oom_kills() > oom_kills)
+        error = error_for(attempt, runner, stop, trouble, ram_ran_out=self.monitor.count_oom_kills() > oom_kills)
         return Outcome(usage, error=error, out_of_memory=out_of_memory)
 
     async def _back_up_timeout(self, attempt: Attempt, runner: Runner) -> None:

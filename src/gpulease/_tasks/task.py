@@ -32,6 +32,7 @@ R = TypeVar("R")
 
 # While this is empty, no graph in this process can hold a task, and none needs to be searched.
 live_tasks: weakref.WeakSet[Task[Any, Any]] = weakref.WeakSet()
+_imports = sources.Imports()
 
 
 class Task(Generic[P, R]):
@@ -86,7 +87,9 @@ class Task(Generic[P, R]):
 
     def __dask_tokenize__(self) -> object:
         # Dask runs tasks with equal tokens once, but equal commands must both run.
-        return uuid.uuid4().hex if self._is_command else (self._kind(), tuple(self._request))
+        if self._is_command:
+            return uuid.uuid4().hex
+        return self._kind(), tuple(self._request), _imports.edits()  # It may call any of the user's modules.
 
     def _kind(self) -> str:
         """The same for tasks that run the same function."""

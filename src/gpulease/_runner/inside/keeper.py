@@ -57,6 +57,7 @@ class Ended(NamedTuple):
     output: list[tuple[float, bytes]]  # Its last pieces, with their times
     stack: str
     command_output: str
+    grace_ran_out: bool  # On a process that was handling the stop signal
 
 
 def wake_on_child_exit() -> int:
@@ -93,9 +94,10 @@ def keep(launch: Launch, control_fd: int, channel_fd: int, mailbox_fd: int, *, l
     output = _Output({source: target for target, (source, _) in pipes.items()}, launch.label)
     control = socket.socket(fileno=control_fd)
     _tell(control, Started(os.getpid(), runner))
-    code = _Watch(runner, control, child_ended, link, launch).until_all_are_gone()
+    watch = _Watch(runner, control, child_ended, link, launch)
+    code = watch.until_all_are_gone()
     os.close(lock_fd)  # Held so far, so that even a dead worker's GPUs stay claimed while in use.
-    _tell(control, Ended(code, output.finish(), link.stack(), link.tail()))
+    _tell(control, Ended(code, output.finish(), link.stack(), link.tail(), watch.grace_ran_out))
 
 
 def _tell(control: socket.socket, message: Started | Stopping | Ended) -> None:
@@ -118,6 +120,7 @@ class _Watch:
         self._code: int | None = None
         self._kill_at: float | None = None
         self._stop_signal: StopSignal | None = None
+        self.grace_ran_out = False
         # Counted, not timed: a job that is suspended as a whole has not lost its worker.
         self._beats_missed, self._beat_due = 0, time.monotonic() + launch.silence / BEATS
 
@@ -160,6 +163,7 @@ class _Watch:
         if (left := kill_at - time.monotonic()) > 0 and self._stop_signal:
             self._stop_signal.send()
             return min(left, _ORPHAN_POLL)
+        self.grace_ran_out |= bool(self._stop_signal and self._stop_signal.is_being_handled(os.getpid()))
         tree.send(tree.descendants(), signal.SIGKILL)
         return min(0.02 - left / 10, 1)  # Again, for any that forked meanwhile
 
@@ -172,7 +176,7 @@ class _Watch:
 
     def _begin_to_end(self, order: bytes) -> None:
         if order == KILL:
-            self._kill_at = time.monotonic()
+            self._kill_at, self._stop_signal = time.monotonic(), None
         if self._kill_at is not None:
             return
         self._link.say_stopping()
@@ -186,8 +190,8 @@ class _Watch:
             self._all_are_gone()
         number = limits.signal if limits else signal.SIGTERM
         self._stop_signal = StopSignal(number, self._runner, spare_runner=is_command or order == RETIRE)
-        self._stop_signal.send()
         tree.send(tree.descendants(), signal.SIGCONT)
+        self._stop_signal.send()
         self._kill_at = time.monotonic() + (limits.grace if limits else self._launch.grace)
 
     def _all_are_gone(self) -> bool:

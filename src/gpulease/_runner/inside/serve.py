@@ -71,7 +71,7 @@ def _prepare(env: dict[str, str], path: list[str], link: Link) -> None:
 
 
 def _serve(channel: socket.socket, mailbox: socket.socket, link: Link, folder: str) -> None:
-    pid, traces, imports = os.getpid(), Traces(), sources.Imports()
+    pid, traces, imports = os.getpid(), Traces(), sources.Imports(ignored=sys.modules)
     peak_reset, following = None, None
     settings: Mapping[str, str] | None = preload.import_settings()
     with suppress(OSError):

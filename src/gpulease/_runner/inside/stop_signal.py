@@ -1,13 +1,15 @@
 """Asking a task's main processes to stop, while those that they need for a checkpoint live on.
 
 A process that handles the signal answers for its own children, such as a data loader's workers. The children of
-any other process are main processes in turn, and so is whatever loses its parent later.
+any other process are main processes in turn, and so is whatever loses its parent later. A shell with a trap is
+paused while its children save, because the trap often copies or removes their files.
 """
 
 from __future__ import annotations
 
 import os
 import re
+import signal
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,6 +27,8 @@ class StopSignal:
     def __init__(self, number: int, runner: int, *, spare_runner: bool) -> None:
         self._number, self._runner, self._spare_runner = number, runner, spare_runner
         self._told: set[psutil.Process] = set()
+        self._handlers: set[psutil.Process] = set()  # Those told that handle it
+        self._paused: set[psutil.Process] = set()
         self._children: defaultdict[int, list[psutil.Process]] = defaultdict(list)
 
     def send(self) -> None:
@@ -36,7 +40,20 @@ class StopSignal:
                     self._children[process.ppid()].append(process)
         chosen = list(self._main_processes(os.getpid()))
         self._told.update(chosen)
-        tree.send(chosen, self._number)
+        self._handlers.update(process for process in chosen if _handles(process, self._number))
+        for process in chosen:
+            if process in self._handlers and _program(process) in _SHELLS and self.is_being_handled(process.pid):
+                self._paused.add(process)
+                tree.send([process], signal.SIGSTOP)
+            else:
+                tree.send([process], self._number)
+        for shell in [shell for shell in self._paused if not self.is_being_handled(shell.pid)]:
+            self._paused.remove(shell)
+            tree.send([shell], self._number, signal.SIGCONT)
+
+    def is_being_handled(self, ancestor: int) -> bool:
+        """Whether, at the last `send`, a descendant that handles the signal was still running."""
+        return any(each in self._handlers or self.is_being_handled(each.pid) for each in self._children[ancestor])
 
     def _main_processes(self, parent: int) -> Iterator[psutil.Process]:
         """A shell comes before its children, so that it starts no further command."""
