@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,10 +10,10 @@ from typing import Any, TypeGuard, TypeVar
 
 from gpulease._plugins.bytecode import uses_in
 from gpulease._plugins.internals import DaskTask, DataNode, GraphNode
+from gpulease._runner.sources import is_library
 from gpulease._tasks.task import Task
 
 _LEAVES = frozenset({int, float, complex, bool, str, bytes, type(None), slice, range})
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _LONGEST_SEARCHED = 1000  # A longer container that starts with a number or text is data
 _SMALL, _SHALLOW, _DEEPEST = 8, 3, 40
 
@@ -100,7 +99,7 @@ def _is_a(value: object, kind: type[T]) -> TypeGuard[T]:
 def _is_users(function: types.FunctionType) -> bool:
     """Following a library's globals would lead through the whole library."""
     return (
-        not function.__code__.co_filename.startswith(_LIBRARIES)
+        not is_library(str(function.__globals__.get("__name__")), function.__code__.co_filename)
         or "gpulease" in function.__globals__
         or any(_is_a(function.__globals__.get(name), Task) for name in function.__code__.co_names)
     )

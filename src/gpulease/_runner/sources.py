@@ -21,16 +21,20 @@ _State = tuple[int, int]  # When a file last changed, and its size
 edited: list[str] = []  # Files that `load_checked` found to differ from what was submitted
 
 
+def is_library(module_name: str, path: str) -> bool:
+    ours = module_name.partition(".")[0] in ("gpulease", "dask", "distributed")  # Wherever they are installed
+    return ours or path.startswith(_LIBRARIES) or "-packages/" in path
+
+
 def users_file(module_name: str) -> str | None:
     """The file of an imported module, unless it is a library's."""
-    if module_name.partition(".")[0] in ("__main__", "gpulease"):
+    if module_name == "__main__":
         return None
     try:  # Plain getattr would make a lazy module load.
         path = object.__getattribute__(sys.modules[module_name], "__dict__")["__file__"]
     except (AttributeError, KeyError):
         return None
-    is_users = isinstance(path, str) and not path.startswith(_LIBRARIES) and "-packages/" not in path
-    return path if is_users else None
+    return path if isinstance(path, str) and not is_library(module_name, path) else None
 
 
 def _state(path: str) -> _State | None:
