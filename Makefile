@@ -7,7 +7,7 @@ PYTEST := .venv/bin/python -m pytest -q
 SANDBOX := $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo tests/slurm/sandbox)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: compiled demo test test-gpu test-slurm test-rest test-oldest test-cuda test-pythons lint chaos benchmark
+.PHONY: compiled demo test test-gpu test-slurm test-rest test-slow test-oldest test-cuda test-pythons lint chaos benchmark
 
 demo: .venv/has-demo
 	sh examples/demo.sh
@@ -21,7 +21,10 @@ test: test-gpu
 	$(MAKE) --no-print-directory --jobs 2 --output-sync test-slurm test-rest
 
 test-rest: .venv/has-test compiled
-	$(PYTEST) -n 2 --dist loadfile -m "not real_gpu and not slurm"
+	$(PYTEST) -n 2 --dist loadfile -m "not (real_gpu or slurm or slow)"
+
+test-slow: .venv/has-test compiled
+	$(PYTEST) -n 2 -m slow
 
 # Without root and Slurm, these are skipped.
 test-slurm: .venv/has-test compiled

@@ -1,6 +1,7 @@
 import chaos
 
 
+@pytest.mark.slow
 def test_a_short_chaos(driver, scratch, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(scratch))
     endings, harms = chaos.run(500, 1, driver, str(scratch))

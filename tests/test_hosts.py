@@ -157,6 +157,7 @@ def test_a_gpu_build_is_judged_by_what_it_finds():
 
 
 @pytest.mark.any_dask
+@pytest.mark.slow
 def test_large_files_move_in_bounded_memory(cli, tmp_path):
     size = 500 * 10**6
     with open(tmp_path / "big", "wb") as file:
@@ -177,6 +178,7 @@ def test_large_files_move_in_bounded_memory(cli, tmp_path):
 
 
 @pytest.mark.any_dask
+@pytest.mark.slow
 def test_simulations_on_hosts_that_share_nothing_one_of_which_is_cut_off(network, cli, gate, tmp_path):
     head, good, doomed, cpu, old = (network.host(name, 2) for name in ("head", "good", "doomed", "cpu", "old"))
     home = tmp_path / "home"

@@ -21,6 +21,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_the_demo_runs_from_an_installed_package(driver, tmp_path, source):
     """From a wheel on two stand-in GPUs, and from a git URL with no GPU at all."""
     clone, home = tmp_path / "clone", tmp_path / "home"

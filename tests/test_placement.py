@@ -211,6 +211,7 @@ def test_in_a_container_our_own_processes_are_not_taken_for_outsiders(driver, st
     assert first.result() == client.submit(task(work.open_gpus), 39).result() == [0]
 
 
+@pytest.mark.slow
 def test_independent_runs_never_book_the_same_gpu(driver, cli):
     driver.add(2)
     file = cli.file(*[f"{work.COMMAND} 0"] * 25)

@@ -84,6 +84,11 @@ def test_shell_syntax_on_one_line_is_accepted():
     assert ([line.text for line in script.blocks[0].lines], script.warnings) == (lines, [])
 
 
+def test_options_that_the_next_line_replaces_get_a_warning():
+    (warning,) = read("#gpulease --grace 1m\n#gpulease --timeout 1h\ntrain").warnings
+    assert warning.startswith("f, line 1: these options apply to no command")
+
+
 @pytest.mark.parametrize("line", ["cd runs", "export A=1", "A=1", "train &", "CUDA_VISIBLE_DEVICES=0 train"])
 def test_lines_that_do_not_mean_what_they_would_in_a_script_get_a_warning(line):
     (warning,) = read(f"true\n{line}\n{line}").warnings

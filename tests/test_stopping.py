@@ -1,5 +1,6 @@
 """Timeouts, cancelling, crashes, and what is left afterwards."""
 
+import asyncio
 import ctypes
 import os
 import signal
@@ -17,6 +18,9 @@ from work import is_alive, wait_for
 
 import gpulease
 from gpulease import command, task
+from gpulease._runner.inside import keeper
+from gpulease._runner.process import Runner
+from gpulease._runner.templates import Templates
 
 
 @pytest.fixture(autouse=True)
@@ -245,6 +249,22 @@ def test_an_idle_process_never_keeps_memory_from_another_task(shared):
     assert len(set(pids)) == 1
     assert shared.submit(task(work.open_gpus, pin=[2, 3]), 39, pure=False).result() == [2, 3]
     assert not is_alive(pids[0])
+
+
+def test_a_process_that_its_keeper_has_not_yet_named_may_hold_gpu_memory():
+    async def ask_at_once():
+        with open(os.devnull) as lock:
+            templates = Templates(os.environ, lock.fileno())
+        launch = keeper.Launch({}, sys.path, "/", grace=0, silence=600, label=b"")
+        runner = Runner(templates.plain(), launch, frozenset(["GPU-0"]))
+        answer = runner.may_hold_gpu_memory()
+        runner.end(keeper.KILL)
+        await runner.gone
+        runner.close()
+        await templates.close(wait=True)
+        return answer
+
+    assert asyncio.run(ask_at_once())
 
 
 def test_what_earlier_calls_left_behind_does_not_fail_a_later_one(shared):

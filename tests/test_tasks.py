@@ -80,6 +80,7 @@ def test_a_task_sent_ahead_does_not_wait_behind_one_that_turns_out_long(shared, 
 
 
 @pytest.mark.any_dask
+@pytest.mark.slow
 def test_2000_tasks_of_1_to_3_gpus_never_share_one(driver, start):
     driver.add(8)
     client = start()
@@ -355,6 +356,7 @@ def test_what_a_task_leaves_in_its_process_reaches_no_other_function(shared, tra
 
 
 @pytest.mark.any_dask
+@pytest.mark.slow
 def test_256_tasks_at_once_within_the_usual_limit_on_open_files(script, gate):
     source = f"""
 import fcntl, resource

@@ -76,6 +76,9 @@ def read_script(stream: BinaryIO, name: str, flags: Mapping[str, object]) -> Scr
     for number, text in _logical_lines(_decode(stream.read(MOST_BYTES + 1), name)):
         try:
             if directive := _DIRECTIVE.match(text):
+                if blocks[-1].directive and not blocks[-1].lines:
+                    unused = "these options apply to no command, because the next #gpulease line replaces them"
+                    warnings.setdefault(unused, f"{name}, line {blocks[-1].directive}: {unused}. Put all on one line.")
                 blocks.append(Block(check_flags(override(flags, parse_directive(text[directive.end() :]))), number))
             elif _NEAR_DIRECTIVE.match(text):
                 raise InputError("Start the line with '#gpulease ' to set options, or with '##' for a comment.")

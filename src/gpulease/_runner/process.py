@@ -99,9 +99,10 @@ class Runner:
 
     def may_hold_gpu_memory(self) -> bool:
         """Judged by the libraries that it has loaded: a driver's process list is wrong in containers."""
-        if self.personal:  # Its thread may open the GPU at any time.
+        # A thread may open the GPU at any time. And a quick task can end before its keeper has said where to look.
+        if self.personal or not self.pids:
             return True
-        if not self._opened_gpu and self.pids and self._looked_after != self.tasks_run:
+        if not self._opened_gpu and self._looked_after != self.tasks_run:
             try:
                 mapped = Path(f"/proc/{self.pids.runner}/maps").read_bytes()
             except OSError:
