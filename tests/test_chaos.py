@@ -1,4 +1,5 @@
 import chaos
+import pytest
 
 
 @pytest.mark.slow
