@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
 OLDEST_DASK := $(shell sed -n 's/.*"distributed>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+OLDEST_JOBQUEUE := $(shell sed -n 's/.*"dask-jobqueue>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 NEWEST_PYTHON := 3.14
 PIP := .venv/bin/python -m pip install --quiet
 PYTEST := .venv/bin/python -m pytest -q
@@ -21,7 +22,7 @@ test: test-gpu
 	$(MAKE) --no-print-directory --jobs 2 --output-sync test-slurm test-rest
 
 test-rest: .venv/has-test compiled
-	$(PYTEST) -n 2 --dist loadfile -m "not (real_gpu or slurm or slow)"
+	$(PYTEST) -n 3 --dist loadgroup -m "not (real_gpu or slurm or slow)"
 
 test-slow: .venv/has-test compiled
 	$(PYTEST) -n 2 -m slow
@@ -33,19 +34,21 @@ test-slurm: .venv/has-test compiled
 test-gpu: .venv/has-test
 	$(PYTEST) -m real_gpu tests/real_gpu
 
-test-oldest: .venv/has-test compiled .venv/dask-$(OLDEST_DASK)
-	PYTHONPATH=$(CURDIR)/.venv/dask-$(OLDEST_DASK) $(PYTEST) -n 3 --dist loadfile -m "not (real_gpu or slurm or any_dask)"
+OLDEST := .venv/dask-$(OLDEST_DASK)-jobqueue-$(OLDEST_JOBQUEUE)
+test-oldest: .venv/has-test compiled $(OLDEST)
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(SANDBOX) $(PYTEST) -p no:cacheprovider -m "dask and slurm"
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) -n 3 --dist loadgroup -m "dask and not slurm"
 
 # PyTorch's CUDA build takes 5.5 GB.
 test-cuda: .venv-cuda/has-packages
 	.venv-cuda/bin/python -m pytest -q tests/cuda
 
 # The wheel on conda-forge's oldest and newest Python. How functions are searched depends on the bytecode of each.
-WHEEL_TESTS := -m pytest -q -p no:cacheprovider -o pythonpath=tests tests/pythons
+WHEEL_TESTS := -m pytest -q -p no:cacheprovider -o "pythonpath=tests tests/support" tests/pythons
 test-pythons: .venv-conda-3.11/has-packages .venv-conda-$(NEWEST_PYTHON)/has-packages
 	for each in $(^D); do $$each/bin/python -m pip install --quiet --no-deps --force-reinstall . || exit; done
 	.venv-conda-3.11/bin/python $(WHEEL_TESTS)
-	.venv-conda-$(NEWEST_PYTHON)/bin/python $(WHEEL_TESTS) tests/test_failing_closed.py -k "not pytorch"
+	.venv-conda-$(NEWEST_PYTHON)/bin/python $(WHEEL_TESTS) tests/dask_compat/test_f*.py -k "not pytorch"
 
 lint: .venv/has-lint
 	.venv/bin/ruff check
@@ -54,7 +57,7 @@ lint: .venv/has-lint
 	.venv/bin/lint-imports
 
 chaos: .venv/has-demo compiled
-	.venv/bin/python tests/chaos.py --tasks 10000
+	.venv/bin/python tests/support/chaos.py --tasks 10000
 
 benchmark: .venv/has-peers compiled
 	.venv/bin/python benchmarks/run.py
@@ -83,5 +86,5 @@ benchmark: .venv/has-peers compiled
 	$(@D)/bin/python -m pip install --quiet . --group pythons
 	touch $@
 
-.venv/dask-%: | .venv/has-package
-	$(PIP) --no-deps --target $@ dask==$* distributed==$*
+$(OLDEST): | .venv/has-package
+	$(PIP) --no-deps --target $@ dask==$(OLDEST_DASK) distributed==$(OLDEST_DASK) dask-jobqueue==$(OLDEST_JOBQUEUE)

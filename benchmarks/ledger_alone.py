@@ -1,14 +1,14 @@
-"""The ledger with no Dask: hosts of 8 GPUs, and a queue of tasks of 100 shapes."""
+"""The ledger with no Dask: hosts of 8 GPUs, and a queue of tasks of 100 queues."""
 
 import gc
 import heapq
 import random
 import time
 
-from gpulease._core.book import Demand, Ticket
-from gpulease._core.gpu import GPU, Offer
-from gpulease._core.ledger import Ledger
-from gpulease._core.request import parse_request
+from gpulease._ledger.ledger import Ledger
+from gpulease._ledger.records import Demand, Ticket
+from gpulease._model.gpu import GPU, Offer
+from gpulease._model.options import parse_request
 
 DECISIONS = 30_000
 
@@ -21,9 +21,9 @@ def microseconds(hosts, tasks):
         ledger.add_worker(Offer(host, host, gpus, cpus=128, memory=10**12))
     requests = [{"gpus": n} for n in (1, 1, 1, 2, 4)] + [{"gpu_memory": f"{n}GB"} for n in (10, 20, 40)]
     requests += [{"gpus": 0.5}, {"gpus": 8}]
-    shapes = [Demand(parse_request(each | {"memory": f"{n + 1}GB"})) for n, each in enumerate(requests * 10)]
+    queues = [Demand(parse_request(each | {"memory": f"{n + 1}GB"})) for n, each in enumerate(requests * 10)]
     for key in range(tasks):
-        ledger.submit(Ticket((0, key), key), rng.choice(shapes))
+        ledger.submit(Ticket((0, key), key), rng.choice(queues))
     gc.freeze()
     ends, now, granted, spent = [], 0, 0, 0
     decisions = ledger.decide(now)

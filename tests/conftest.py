@@ -1,28 +1,59 @@
+import io
+import logging
 import os
 import shutil
+import signal
 import socket
 import ssl
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+import warnings
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
+# In every process, Dask and the ledger check their own state after all that is done to it.
+os.environ["DASK_DISTRIBUTED__SCHEDULER__VALIDATE"] = "true"
+
 import dask
-import hosts
+import namespaces
 import pytest
 import standin
-from distributed import Client, Security
+import standin.amd
+from distributed import Client, Future, Security
+from distributed.diagnostics import nvml
 from work import Gate, wait_for
 
 import gpulease
-from gpulease._plugins.internals import switch_off_dask_nvml
+from gpulease._cli.app import main
 
 ROOT = Path(__file__).parents[1]
+SUPPORT = ROOT / "tests/support"
 MASKS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
-# Else a plain Dask cluster in one test would start Dask's GPU metrics on a stand-in that the next one removes.
-switch_off_dask_nvml()
 QUICK = {"grace": "0.3s", "poll-interval": "0.05s", "warn-after": "0.2s"}
+FILE = ("--cluster-file", "cluster.json")
+HERE = (*FILE, "--host", "127.0.0.1")
+TESTS = {"PYTHONPATH": os.pathsep.join([str(SUPPORT), os.environ.get("PYTHONPATH", "")])}
+LASTING_CLUSTERS = ("shared", "patient", "cards", "project", "mixed")
+
+# Else a plain Dask cluster in one test would start Dask's GPU metrics on a stand-in that the next one removes.
+with dask.config.set({"distributed.diagnostics.nvml": False}):
+    nvml.init_once()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """The tests of one cluster run in a row, in one process, and before the others."""
+
+    def cluster_of(item):
+        return next((name for name in LASTING_CLUSTERS if name in item.fixturenames), "")
+
+    items.sort(key=cluster_of, reverse=True)
+    for item in items:
+        if item.path.parent.name == "dask_compat":
+            item.add_marker(pytest.mark.dask)
+        if cluster_of(item) and config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(cluster_of(item)))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -77,14 +108,37 @@ def driver(tmp_path, libraries):
         yield made
 
 
+@pytest.fixture
+def root(tmp_path, driver):
+    """The files of AMD's driver."""
+    return standin.amd.make(tmp_path, driver)
+
+
+def quick(settings):
+    config = {f"gpulease.{name}": value for name, value in (QUICK | dict(settings)).items()}
+    return dask.config.set(config | {"distributed.worker.validate": True, "distributed.worker.profile.enabled": False})
+
+
 @contextmanager
 def running(settings=(), **options):
-    config = {f"gpulease.{name}": value for name, value in (QUICK | dict(settings)).items()}
-    # With validation on, Dask checks its own state after everything that the plugins do to it.
-    config |= {"distributed.scheduler.validate": True, "distributed.worker.validate": True}
-    with dask.config.set(config):
+    with quick(settings):
         cluster = gpulease.LocalCluster(**{"dashboard_address": None, "threads": 2} | options)
     with cluster, Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+@contextmanager
+def running_here(settings=(), threads=2, simulate=None, **options):
+    loopback = {"dashboard_address": "127.0.0.1:0", "host": "127.0.0.1", "scheduler_kwargs": {"dashboard": False}}
+    with quick(settings):
+        client = Client(
+            processes=False, threads_per_worker=threads, n_workers=1, set_as_default=False, **loopback, **options
+        )
+    with client:
+        with quick(settings), warnings.catch_warnings(action="ignore"):
+            gpulease.attach(client, simulate=simulate)
+        wait_for(lambda: gpulease.status(client)["workers"])
+        client.cluster.scheduler.plugins["gpulease"].ledger.workers_may_join = False
         yield client
 
 
@@ -95,15 +149,38 @@ def start():
         yield lambda settings=(), **options: stack.enter_context(running(settings, **options))
 
 
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory, libraries):
-    """One cluster on four stand-in GPUs of 40 GB, for the tests of a module that do it no harm."""
+@pytest.fixture
+def start_here():
+    """The same with the worker in this process, for a tenth of the cost. Its ordinary tasks see the GPUs."""
     with ExitStack() as stack:
-        with installed_driver(tmp_path_factory.mktemp("shared"), libraries) as made:
+        yield lambda settings=(), **options: stack.enter_context(running_here(settings, **options))
+
+
+_shared = ExitStack()
+
+
+@pytest.fixture
+def shared(tmp_path_factory, libraries):
+    """One cluster on four stand-in GPUs of 40 GB, for all tests that do it no harm."""
+    if not hasattr(_shared, "client"):
+        with installed_driver(tmp_path_factory.mktemp("shared"), libraries) as made, chdir(ROOT):
             made.add(4)
-            client = stack.enter_context(running())
-        client.driver = made
-        yield client
+            _shared.client = _shared.enter_context(running())
+            _shared.callback(delattr, _shared, "client")
+        _shared.client.driver = made
+    _shared.client.driver.forget_records()
+    yield _shared.client
+    _shared.client.cancel([Future(key, _shared.client) for key in list(_shared.client.futures)])
+    wait_for(lambda: not gpulease.status(_shared.client)["running"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    try:
+        return (yield)
+    finally:
+        if nextitem is None or "shared" not in nextitem.fixturenames:  # Even an idle cluster costs time.
+            _shared.close()
 
 
 @pytest.fixture
@@ -127,10 +204,10 @@ class Cli:
         self.folder, self._stack = folder, stack
 
     def start(self, *arguments, env=(), on=None, **options):
-        quick = {f"DASK_GPULEASE__{name.upper().replace('-', '_')}": value for name, value in QUICK.items()}
+        settings = {f"DASK_GPULEASE__{name.upper().replace('-', '_')}": value for name, value in QUICK.items()}
         process = subprocess.Popen(
             [*(on.prefix if on else ()), Path(sys.executable).with_name("gpulease"), *map(str, arguments)],
-            env=os.environ | quick | (on.env if on else {}) | dict(env),
+            env=os.environ | settings | (on.env if on else {}) | dict(env),
             **{"cwd": self.folder, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options,
         )
         self._stack.enter_context(process)
@@ -142,6 +219,27 @@ class Cli:
         stdout, stderr = process.communicate(input)
         assert "Traceback" not in stderr, stderr
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    def here(self, *arguments, env=(), input=""):
+        """In this process, which spares importing Dask again."""
+        stdout, stderr = (io.TextIOWrapper(io.BytesIO(), write_through=True) for _ in range(2))
+        with ExitStack() as stack:
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr(sys, "argv", ["gpulease", *map(str, arguments)])
+            patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(input.encode())))
+            for name, value in dict(env).items():
+                patch.setenv(name, value)
+            for logger in map(logging.getLogger, ("gpulease", "distributed")):
+                patch.setattr(logger, "handlers", list(logger.handlers))
+                stack.callback(logger.setLevel, logger.level)
+            stack.callback(logging.disable, logging.NOTSET)
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            for each in (chdir(self.folder), redirect_stdout(stdout), redirect_stderr(stderr), quick({})):
+                stack.enter_context(each)
+            with warnings.catch_warnings(), pytest.raises(SystemExit) as ended:
+                main()
+        texts = (each.buffer.getvalue().decode() for each in (stdout, stderr))
+        return subprocess.CompletedProcess(arguments, ended.value.code, *texts)
 
     def serve(self, *arguments, until, **options):
         """Start a scheduler or worker, and wait for it to say `until`. What it says is in `.log`."""
@@ -171,9 +269,7 @@ def script(tmp_path):
     def run(source, **env):
         path = tmp_path / "script.py"
         path.write_text(source)
-        env = (
-            os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])} | env
-        )
+        env = os.environ | TESTS | env
         done = subprocess.run([sys.executable, path], cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
@@ -186,7 +282,7 @@ def network(tmp_path, libraries):
     if os.geteuid() or not shutil.which("ip"):
         pytest.skip("network namespaces need root and iproute2")
     with ExitStack() as stack:
-        yield hosts.Network(tmp_path, libraries, stack)
+        yield namespaces.Network(tmp_path, libraries, stack)
 
 
 @pytest.fixture
@@ -196,7 +292,13 @@ def outsider(gate):
 
     def begin(gpu, gigabytes):
         name = f"outsider-{len(processes)}"
-        command = [sys.executable, ROOT / "tests/work.py", str(gigabytes), gate.folder.with_name("outside"), name]
+        command = [
+            sys.executable,
+            ROOT / "tests/support/work.py",
+            str(gigabytes),
+            gate.folder.with_name("outside"),
+            name,
+        ]
         processes.append(subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": str(gpu)}))
         Gate(command[3]).expect(name)
         return processes[-1]

@@ -35,7 +35,7 @@ def test_a_command_a_group_and_a_timeout(shared, gate):
 
 
 def test_a_sweep_of_pytorch_training_functions(script):
-    lines = script((ROOT / "tests/programs/sweep.py").read_text()).splitlines()
+    lines = script((ROOT / "tests/support/programs/sweep.py").read_text()).splitlines()
     assert lines == ["torch.bfloat16 [[2.0, -3.0]]"] * 2 + ["['epoch', 'model']"]
 
 

@@ -18,9 +18,9 @@ from conftest import ROOT, running
 
 import gpulease
 from gpulease import command, task
-from gpulease._core.settings import Settings
 from gpulease._devices.discovery import discover, open_probes
 from gpulease._devices.inventory import Inventory
+from gpulease._model.settings import Settings
 
 pytestmark = pytest.mark.real_gpu
 

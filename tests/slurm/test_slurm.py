@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import distributed
 import pytest
 import work
-from conftest import ROOT
+from conftest import ROOT, SUPPORT
 from work import wait_for
 
 import gpulease
@@ -36,7 +36,7 @@ def slurm(driver, tmp_path, monkeypatch):
     """Starts a SLURMCluster, and gives its client. Closing must cancel its jobs and leave no file."""
     driver.add(4)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(SUPPORT), os.environ.get("PYTHONPATH", "")]))
     with ExitStack() as stack:
 
         def start(*args, **options):
@@ -119,6 +119,7 @@ def test_a_job_that_gives_no_worker_is_an_error(slurm, options, message):
             wait()
 
 
+@pytest.mark.dask
 def test_adapt_follows_gpu_demand_from_zero_and_back(slurm, driver, gate):
     client = slurm(gpus=2)
     client.cluster.adapt(**ADAPT)
@@ -160,6 +161,7 @@ def test_the_end_of_a_job(slurm, gate, monkeypatch):
     assert long.result() == cut_off.result() not in gate.arrived()
 
 
+@pytest.mark.dask
 def test_a_cancelled_jobs_command_runs_again(slurm, gate):
     client = slurm(1, modules=None)
     assert "module load" not in client.cluster.job_script()
@@ -181,11 +183,12 @@ def test_the_example_uses_the_gpus_of_its_own_job(slurm, driver, modules):
 def test_run(slurm, cli, gate, tmp_path):
     flags = ("--slurm", "--partition", "gpu", "--time", "10m", "--jobs", 2, "--gpus", 2, "--interface", "lo")
     assert (
-        "line 1: The task asks for 3 GPUs" in cli("run", cli.file("#gpulease --gpus-per-task 3", "true"), *flags).stderr
+        "line 1: The task asks for 3 GPUs"
+        in cli.here("run", cli.file("#gpulease --gpus-per-task 3", "true"), *flags).stderr
     )
-    too_long = cli("run", cli.file("true"), "--slurm", "--time", "2h", "--interface", "lo")
+    too_long = cli.here("run", cli.file("true"), "--slurm", "--time", "2h", "--interface", "lo")
     assert "can never start: Partition" in too_long.stderr and "TimeLimit=02:00:00" in scontrol_jobs()
-    refused = cli("run", cli.file("true"), "--slurm", "--partition", "nope", "--interface", "lo")
+    refused = cli.here("run", cli.file("true"), "--slurm", "--partition", "nope", "--interface", "lo")
     assert (refused.returncode, "Invalid partition" in refused.stderr) == (2, True)
 
     file = cli.file(*[f"{work.COMMAND} 1 {gate.folder}"] * 6)
@@ -194,7 +197,7 @@ def test_run(slurm, cli, gate, tmp_path):
     run.send_signal(signal.SIGINT)
     assert (run.wait(), jobs()) == (130, [])
     gate.open()
-    assert json.loads(cli("run", file, *flags, "--run-dir", "out", "--resume", "--json").stdout)["succeeded"] == 6
+    assert json.loads(cli.here("run", file, *flags, "--run-dir", "out", "--resume", "--json").stdout)["succeeded"] == 6
     assert (tmp_path / "out/logs/line-0006.log").read_text() in {f"{gpu}\n" for gpu in range(4)}
 
 
@@ -207,7 +210,7 @@ def test_adapt_asks_for_enough_jobs_for_a_group(slurm):
 
 
 def test_lightning_gets_two_ranks_inside_a_job(slurm, tmp_path):
-    program = ROOT / "tests/programs/lightning_ranks.py"
+    program = ROOT / "tests/support/programs/lightning_ranks.py"
     (tmp_path / "job.py").write_text(f"""
 import distributed, gpulease, runpy, sys
 with gpulease.LocalCluster() as cluster, distributed.Client(cluster) as client:

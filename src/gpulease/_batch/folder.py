@@ -1,7 +1,5 @@
 """A run's folder: its journal, its logs, and the lock that keeps it to one run at a time."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import os
@@ -14,8 +12,8 @@ from pathlib import Path
 
 from gpulease._batch.journal import Journal, is_journal_of
 from gpulease._batch.script import Line
-from gpulease._core.errors import InputError
-from gpulease._runner.shell import COMMANDS_BYTE
+from gpulease._child.shell import COMMANDS_BYTE
+from gpulease._model.errors import InputError
 
 DEFAULT_PARENT = Path("gpulease-runs")
 JOURNAL = "journal"

@@ -4,8 +4,6 @@ It is not SQLite because run folders are often on network file systems, and beca
 costs that line alone.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import zlib
@@ -14,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpulease._core.errors import GPULeaseError, InputError
+from gpulease._model.errors import GPULeaseError, InputError
 
 FORMAT, VERSION = "gpulease-journal", 1
 

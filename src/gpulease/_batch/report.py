@@ -1,17 +1,15 @@
 """A report from a run's folder."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
 from gpulease._batch.folder import JOURNAL
 from gpulease._batch.journal import read_journal
-from gpulease._core.errors import InputError
-from gpulease._core.text import without_colour
-from gpulease._insight import page
-from gpulease._insight.tries import Try
-from gpulease._runner.shell import last_lines, read_tail
+from gpulease._child.shell import last_lines, read_tail
+from gpulease._model.errors import InputError
+from gpulease._model.text import as_sentence, without_colour
+from gpulease._model.tries import Try
+from gpulease._report import page
 
 _MOST_FAILURES = 200
 
@@ -35,16 +33,14 @@ def report_data(folder: Path) -> dict[str, Any]:
                 renamed[gpu["uuid"]] = lanes.setdefault(place, gpu["uuid"])
                 gpus.setdefault(renamed[gpu["uuid"]], gpu)
             case "tried":
-                fields: dict[str, Any] = {name: value for name, value in record.items() if name in Try._fields}
-                fields["gpus"] = [renamed.get(uuid, uuid) for uuid in record["gpus"]]
-                tries.append(Try(**fields))
+                tries.append(Try.from_record(record | {"gpus": [renamed.get(uuid, uuid) for uuid in record["gpus"]]}))
             case "succeeded" | "failed":
                 endings[record["command"], record["repeat"]] = record
     failed = [record for record in endings.values() if record["event"] == "failed"]
     failures = [
         [
             f"Line {record['line']}: {record['command'][:1000]}",
-            f"It {record['reason']}\n{without_colour(last_lines(read_tail(str(folder / record['log']))))}",
+            f"{as_sentence(record['reason'])}\n{without_colour(last_lines(read_tail(str(folder / record['log']))))}",
         ]
         for record in failed[:_MOST_FAILURES]
     ]

@@ -1,7 +1,5 @@
 """Feeding a file's commands to a cluster, and recording how each ends."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import time
@@ -17,16 +15,17 @@ from distributed import Client, Future, as_completed
 from gpulease._batch.folder import CLUSTER_FILE, RunFolder
 from gpulease._batch.journal import Record
 from gpulease._batch.script import Block, Line, Script
-from gpulease._clusters.cluster_file import ClusterFile
-from gpulease._clusters.queries import ask
-from gpulease._core.book import Demand
-from gpulease._core.errors import ClusterError, CommandFailedError, GroupFailedError, InputError
-from gpulease._core.ledger import Ledger
-from gpulease._files.depot import depot
+from gpulease._child.shell import ShellCommand, last_lines, read_tail
+from gpulease._client.cluster_file import ClusterFile
+from gpulease._dask.client import ask
+from gpulease._files.server import file_server
 from gpulease._files.shipment import Shipment
-from gpulease._insight.advice import advise
-from gpulease._insight.tries import Try
-from gpulease._runner.shell import ShellJob, describe_exit, last_lines, read_tail
+from gpulease._ledger.ledger import Ledger
+from gpulease._ledger.records import Demand
+from gpulease._model.errors import ClusterError, GPULeaseError, InputError
+from gpulease._model.messages import Question
+from gpulease._model.tries import Try
+from gpulease._report.advice import advise
 
 # Dask gets a long file piece by piece, so that it starts at once and memory stays small.
 _WINDOW, _PIECE = 10_000, 500
@@ -120,14 +119,14 @@ class Run:
             self._folder.journal.sync()
 
     async def _record_history(self, client: Client, *, stopping: bool = False) -> None:
-        history = await ask(client, "history", after=self._serial, client=client.id, running=stopping)
+        history = await ask(client, Question.HISTORY, after=self._serial, client=client.id, running=stopping)
         self._serial, tries = history["serial"], [Try(*each) for each in history["tries"]]
         tries = [each._replace(result="stopped") if each.result == "running" else each for each in tries]
         gpus = [gpu for gpu in history["gpus"] if gpu["uuid"] not in self._gpus]
         self._gpus.update(gpu["uuid"] for gpu in gpus)
         self._measured += (each for each in tries if each.peak_gpu_memory is not None)
         records: list[Record] = [{"event": "gpu", "gpu": gpu} for gpu in gpus]
-        records += ({"event": "tried", **each._asdict(), "detail": ""} for each in tries)
+        records += ({"event": "tried", **each.to_record(), "detail": ""} for each in tries)
         self._folder.journal.append(records)
         await asyncio.to_thread(self._folder.journal.sync)
         self._next_sync = time.monotonic() + _SYNC_INTERVAL
@@ -142,7 +141,7 @@ class Run:
         options = block.options
         futures: list[Future[Any]] = client.map(
             options.task,
-            [self._job(line, options.shipment) for line in lines],
+            [self._command(line, options.shipment) for line in lines],
             key=[f"line-{line.number}-{self._id}" for line in lines],
             retries=options.retries,
             priority=options.priority,
@@ -151,12 +150,14 @@ class Run:
         self._lines.update(zip(futures, lines, strict=True))
         return futures
 
-    def _job(self, line: Line, shipment: Shipment) -> ShellJob:
+    def _command(self, line: Line, shipment: Shipment) -> ShellCommand:
         log = self._folder.log_path(line)
         if self._remote:
-            return ShellJob(line.text, caller_cwd=os.getcwd(), shipment=depot.seal(shipment._replace(log=log)))
-        sealed = depot.seal(shipment) if shipment.inputs or shipment.outputs else None
-        return ShellJob(line.text, cwd=os.getcwd(), log=log, lock_file=self._folder.lock_file, shipment=sealed)
+            return ShellCommand(
+                line.text, caller_cwd=os.getcwd(), shipment=file_server.sign(shipment._replace(log=log))
+            )
+        signed = file_server.sign(shipment) if shipment.inputs or shipment.outputs else None
+        return ShellCommand(line.text, cwd=os.getcwd(), log=log, lock_file=self._folder.lock_file, shipment=signed)
 
     async def _record(self, futures: list[Future[Any]]) -> list[Failure]:
         records: list[Record] = []
@@ -186,10 +187,6 @@ class Run:
         return failures
 
     def _failure(self, line: Line, error: BaseException) -> Failure:
-        reason = str(error).partition("\nIts last output:")[0].removeprefix("The command ") or repr(error)
-        if isinstance(error, GroupFailedError) and isinstance(error.__cause__, CommandFailedError):
-            reason = f"{describe_exit(error.__cause__.returncode)}, first in rank {error.rank}"
-        if isinstance(error, CommandFailedError) and "could not start" not in reason[:20]:
-            reason = describe_exit(error.returncode)
+        reason = (error.reason if isinstance(error, GPULeaseError) else "") or str(error) or repr(error)
         output = last_lines(read_tail(self._folder.log_path(line)), _SHOWN_LINES)
         return Failure(line.number, line.text, reason, output, str(self._folder.path / self._folder.log_name(line)))

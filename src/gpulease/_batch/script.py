@@ -1,8 +1,6 @@
 """Reading a file of commands, however it was saved."""
 
-from __future__ import annotations
-
-import codecs
+import json
 import os
 import re
 import subprocess
@@ -11,21 +9,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
-from gpulease._batch.options import CommandOptions, check_flags, override, parse_directive
-from gpulease._core.errors import InputError
-from gpulease._runner.shell import find_shell
+from gpulease._batch.flags import override, parse_directive
+from gpulease._batch.options import CommandOptions, check_flags
+from gpulease._child.shell import find_shell
+from gpulease._model.errors import InputError
 from gpulease._tasks.command import check_command
 
 MOST_BYTES = 256 << 20
 MOST_COMMANDS = 1_000_000
 _MOST_SYNTAX_CHECKS = 1000
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _DIRECTIVE = re.compile(r"#gpulease(?=\s|-|$)", re.IGNORECASE)
 _NEAR_DIRECTIVE = re.compile(r"#(\s+gpulease|\s*gpulease:)\s*--(?!help|version)", re.IGNORECASE)
 _QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?P<comment>(?<![^\s;&|])#[^\n]*)""", re.DOTALL)
@@ -108,12 +101,9 @@ def read_script(stream: BinaryIO, name: str, flags: Mapping[str, object]) -> Scr
 def _decode(data: bytes, name: str) -> str:
     if len(data) > MOST_BYTES:
         raise InputError(f"{name} is larger than the limit of {MOST_BYTES >> 20} MiB. Split it.")
-    encoding = next((encoding for bom, encoding in _BOMS if data.startswith(bom)), None)
-    if not encoding and data[:400].count(0) * 4 > len(data[:400]):  # UTF-16 with no mark
-        encoding = "utf-16-le" if data[1:400:2].count(0) > data[:400:2].count(0) else "utf-16-be"
     try:
         # Bytes that are not UTF-8 reach the shell as they are, just as if it had read the file itself.
-        text = data.decode(encoding) if encoding else data.decode(errors="surrogateescape")
+        text = data.decode(json.detect_encoding(data), errors="surrogateescape")
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:

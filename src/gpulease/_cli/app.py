@@ -1,16 +1,18 @@
 """The commands and their flags. Each imports what it needs when it runs, so that `--help` is instant."""
 
-from __future__ import annotations
-
+import inspect
 import signal
 import sys
+from collections.abc import Callable
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from gpulease import __version__
-from gpulease._core.errors import GPULeaseError, InputError
+from gpulease._batch.flags import FLAGS, spell
+from gpulease._model.errors import GPULeaseError, InputError
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -59,45 +61,28 @@ def _root(
     pass
 
 
+def _with_task_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads a command's signature. There, its `**flags` become the flags of a task."""
+    signature = inspect.signature(command, eval_str=True)
+    parameters = list(signature.parameters.values())[:-1]
+    for name, flag in FLAGS.items():
+        kind = list[str] if flag.repeats else str if flag.metavar else bool
+        option = typer.Option(spell(name), metavar=flag.metavar or None, help=flag.help, hidden=not flag.help)
+        option.show_default = False
+        annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+        parameters.append(Parameter(f"task_{name}", Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return command
+
+
 @app.command()
+@_with_task_flags
 def run(
     file: Annotated[str, typer.Argument(metavar="FILE", help="One shell command a line; - reads standard input.")],
     gpus: Gpus = None,
     devices: Devices = None,
     simulate: Simulate = None,
     cluster_file: RunningCluster = None,
-    gpus_per_task: Annotated[
-        str | None, _value("--gpus-per-task", "N", "Whole GPUs (default 1), a fraction of one, or 0.")
-    ] = None,
-    gpu_memory: Annotated[
-        str | None, _value("--gpu-memory", "SIZE", "A share of one GPU; with whole GPUs, their least size.")
-    ] = None,
-    pin: Annotated[str | None, _value("--pin", "GPUS", "These GPUs, by index or UUID.")] = None,
-    host: Annotated[str | None, _value("--host", "NAME", "This host.")] = None,
-    model: Annotated[str | None, _value("--model", "NAMES", "Part of the model's name: a100, or a100,h100.")] = None,
-    cpus: Annotated[str | None, _value("--cpus", "N", "Cores for each command.")] = None,
-    memory: Annotated[str | None, _value("--memory", "SIZE", "RAM for each command, which is killed past it.")] = None,
-    timeout: Annotated[str | None, _value("--timeout", "TIME", "Kill a command after 90s, 2h, 01:30:00.")] = None,
-    grace: Annotated[
-        str | None, _value("--grace", "TIME", "From the stop signal to SIGKILL, for a checkpoint (default 3s).")
-    ] = None,
-    stop_signal: Annotated[
-        str | None, _value("--stop-signal", "NAME", "The signal that asks a command to stop (default TERM).")
-    ] = None,
-    ranks: Annotated[
-        str | None, _value("--ranks", "N", "Start each command N times together, as torchrun does.")
-    ] = None,
-    retries: Annotated[str | None, _value("--retries", "N", "Try a failed command again, up to N times.")] = None,
-    priority: Annotated[str | None, _value("--priority", "N", "Higher runs first (default 0).")] = None,
-    exclusive: Annotated[bool, typer.Option("--exclusive", help="Run nothing else on the worker meanwhile.")] = False,
-    fresh: Annotated[bool, typer.Option("--fresh", hidden=True)] = False,  # Commands always are.
-    grow_on_oom: Annotated[
-        bool, typer.Option("--grow-on-oom", help="Out of GPU memory? Run again with a larger share.")
-    ] = False,
-    inputs: Annotated[
-        list[str] | None, _value("--inputs", "PATHS", "Send these files and folders, and run in a scratch folder.")
-    ] = None,
-    outputs: Annotated[list[str] | None, _value("--outputs", "PATHS", "Bring these files and folders back.")] = None,
     slurm: Annotated[
         bool, typer.Option("--slurm", help="Run in Slurm jobs, each with --gpus GPUs (default 1).")
     ] = False,
@@ -118,6 +103,7 @@ def run(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Skip what already succeeded in the run folder.")] = False,
     as_json: Json = False,
+    **flags: object,
 ) -> None:
     """Run a file of shell commands, each on GPUs of its own.
 
@@ -126,28 +112,8 @@ def run(
     """
     from gpulease._cli.pools import choose_pool
     from gpulease._cli.run import run_file
-    from gpulease._core.request import parse_count
+    from gpulease._model.units import parse_count
 
-    flags = {
-        "gpus": gpus_per_task,
-        "gpu_memory": gpu_memory,
-        "pin": pin,
-        "host": host,
-        "model": model,
-        "cpus": cpus,
-        "memory": memory,
-        "timeout": timeout,
-        "grace": grace,
-        "stop_signal": stop_signal,
-        "ranks": ranks,
-        "retries": retries,
-        "priority": priority,
-        "exclusive": exclusive,
-        "fresh": fresh,
-        "grow_on_oom": grow_on_oom,
-        "inputs": inputs,
-        "outputs": outputs,
-    }
     job: dict[str, Any] = {
         "queue": partition,
         "account": account,
@@ -163,7 +129,7 @@ def run(
     if (job or jobs is not None) and not slurm:
         raise InputError("Some of these flags describe Slurm jobs. Add --slurm, or remove them.")
     job["jobs"] = parse_count(1 if jobs is None else jobs, "--jobs", least=1)
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {name.removeprefix("task_"): value for name, value in flags.items() if value is not None}
     pool = choose_pool({"gpus": gpus, "devices": devices, "simulate": simulate}, cluster_file, job if slurm else None)
     raise typer.Exit(run_file(file, pool, given, run_dir, resume=resume, as_json=as_json))
 
@@ -172,8 +138,8 @@ def run(
 def devices(gpus: Gpus = None, devices: Devices = None, simulate: Simulate = None, as_json: Json = False) -> None:
     """List the GPUs that this process may use, and why any other is left out."""
     from gpulease._cli.devices import show_devices
-    from gpulease._core.settings import load_settings
     from gpulease._devices.discovery import discover
+    from gpulease._model.settings import load_settings
 
     show_devices(discover(load_settings(), gpus, devices, simulate), as_json=as_json)
 
@@ -225,7 +191,7 @@ def worker(
 ) -> None:
     """Offer this machine's GPUs to a cluster, until Ctrl-C or the scheduler's end."""
     from gpulease._cli.serve import parse_resources, serve_worker
-    from gpulease._core.units import parse_duration
+    from gpulease._model.units import parse_duration
 
     pool = {"gpus": gpus, "devices": devices, "simulate": simulate}
     patience = None if wait is None else parse_duration(wait, "--wait", allow_zero=True) / 1000
@@ -302,7 +268,7 @@ def report(
     from gpulease._batch.folder import JOURNAL
     from gpulease._batch.report import report_data
     from gpulease._cli.output import say
-    from gpulease._insight.page import write_report
+    from gpulease._report.page import write_report
 
     path = output or run_dir / "report.html"
     if path.resolve() == (run_dir / JOURNAL).resolve():

@@ -1,10 +1,8 @@
 """`gpulease devices`."""
 
-from __future__ import annotations
-
 from gpulease._cli.output import notify, print_json, say, show, table
-from gpulease._core.units import format_size
 from gpulease._devices.inventory import Inventory
+from gpulease._model.units import format_size
 
 
 def show_devices(inventory: Inventory, *, as_json: bool) -> None:

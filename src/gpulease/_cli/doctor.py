@@ -1,7 +1,5 @@
 """`gpulease doctor`."""
 
-from __future__ import annotations
-
 import logging
 import socket
 import textwrap
@@ -13,12 +11,12 @@ from typing import Any
 from distributed import Client
 
 from gpulease._cli.output import notify, print_json, say, show_warnings
-from gpulease._clusters.connect import connect
-from gpulease._clusters.doctor import check_workers
-from gpulease._clusters.frameworks import Finding
-from gpulease._clusters.local import LocalCluster
-from gpulease._core.errors import DriverError
-from gpulease._core.units import plural
+from gpulease._client.connect import connect
+from gpulease._deploy.local import LocalCluster
+from gpulease._doctor.checks import check_workers
+from gpulease._doctor.frameworks import Finding
+from gpulease._model.errors import DriverError
+from gpulease._model.units import plural
 
 _MARKS = {True: ("ok  ", "green"), False: ("FAIL", "bold red"), None: ("--  ", "")}
 

@@ -1,14 +1,11 @@
 """`gpulease status`, `explain`, `drain` and `undrain`."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import time
 from pathlib import Path
 from typing import Any
 
-from distributed import rpc
 from rich.console import Group
 from rich.live import Live
 from rich.text import Text
@@ -16,12 +13,15 @@ from rich.text import Text
 from gpulease._batch.folder import CLUSTER_FILE, DEFAULT_PARENT, JOURNAL
 from gpulease._batch.journal import Record, read_journal
 from gpulease._cli.output import out, print_json, say, table
-from gpulease._clusters.cluster_file import ClusterFile
-from gpulease._clusters.queries import as_lists
-from gpulease._core.errors import ClusterError, InputError
-from gpulease._core.request import parse_gpu_list
-from gpulease._core.units import plural
-from gpulease._insight.tables import headline, tables
+from gpulease._client.cluster_file import ClusterFile
+from gpulease._client.connect import ask_once
+from gpulease._client.queries import as_lists
+from gpulease._model.errors import ClusterError, InputError
+from gpulease._model.messages import Question
+from gpulease._model.options import parse_gpu_list
+from gpulease._model.text import as_sentence
+from gpulease._model.units import plural
+from gpulease._report.tables import headline, tables
 
 _WATCH_INTERVAL = 1
 
@@ -47,18 +47,14 @@ class Target:
         self.run_dir = run_dir
         self._path = cluster_file or (run_dir or Path()) / CLUSTER_FILE
 
-    def ask(self, question: str, **arguments: Any) -> Any:
-        async def call() -> Any:
-            async with rpc(found.address, connection_args=found.security().get_connection_args("client")) as scheduler:
-                return await getattr(scheduler, f"gpulease_{question}")(**arguments)
-
+    def ask(self, question: Question, **arguments: Any) -> Any:
         over = f"No run is going on in {self.run_dir}. For one that has ended, use: gpulease report {self.run_dir}"
         if self.run_dir and not self._path.exists():
             raise ClusterError(over)
         found = ClusterFile.read(self._path)
         try:
             if not (problem := found.problem()):
-                return as_lists(asyncio.run(call()))
+                return as_lists(asyncio.run(ask_once(found, question, **arguments)))
         except OSError:
             problem = "the scheduler has gone away"
         raise ClusterError(over if self.run_dir else f"Cannot use {self._path}: {problem}.")
@@ -74,7 +70,7 @@ def show_status(target: Target, *, watch: bool, as_json: bool) -> None:
         for round_number in itertools.count() if watch else [0]:
             time.sleep(_WATCH_INTERVAL * bool(round_number))
             try:
-                status = target.ask("status")
+                status = target.ask(Question.STATUS)
             except ClusterError:
                 if not round_number:
                     raise
@@ -93,7 +89,7 @@ def show_status(target: Target, *, watch: bool, as_json: bool) -> None:
 
 def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
     is_line = key.isascii() and key.isdigit()
-    answer = _explain_line(target, int(key)) if is_line else target.ask("explain", name=key)
+    answer = _explain_line(target, int(key)) if is_line else target.ask(Question.EXPLAIN, name=key)
     if answer["count"] > 1:
         raise InputError(
             f"{plural(answer['count'], 'task')} match {key!r}, such as {', '.join(answer['matches'])}. Give more."
@@ -114,6 +110,10 @@ def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
         say(f"{host} offers: {'; '.join(details['offers'])}")
         for obstacle in details["obstacles"]:
             say(f"  {obstacle}")
+    if answer.get("story"):
+        say("So far:")
+        for entry in answer["story"]:
+            say(f"  {time.strftime('%X', time.localtime(entry['time']))} {entry['event']}")
 
 
 def _explain_line(target: Target, line: int) -> dict[str, Any]:
@@ -123,7 +123,7 @@ def _explain_line(target: Target, line: int) -> dict[str, Any]:
     line = next((first for first, last in started.get("continued", ()) if first <= line <= last), line)
     recorded = target.run_dir and _recorded(target.run_dir, records, line)
     try:
-        answer: dict[str, Any] = target.ask("explain", name=f"line-{line}-{started.get('run', '')}")
+        answer: dict[str, Any] = target.ask(Question.EXPLAIN, name=f"line-{line}-{started.get('run', '')}")
     except ClusterError:
         if not recorded:
             raise
@@ -134,7 +134,7 @@ def _explain_line(target: Target, line: int) -> dict[str, Any]:
 def _recorded(run_dir: Path, records: list[Record], line: int) -> dict[str, Any] | None:
     for record in reversed(records):
         if record.get("line") == line:
-            verdict = f"It {record.get('reason', 'succeeded').rstrip('.')}. Log: {run_dir / record['log']}"
+            verdict = f"{as_sentence(record.get('reason', 'succeeded')).rstrip('.')}. Log: {run_dir / record['log']}"
             return {
                 "count": 1,
                 "key": str(line),
@@ -142,6 +142,7 @@ def _recorded(run_dir: Path, records: list[Record], line: int) -> dict[str, Any]
                 "verdict": verdict,
                 "asks_for": None,
                 "hosts": {},
+                "story": [],
             }
     return None
 
@@ -150,7 +151,7 @@ def set_drained(target: Target, gpu: str, host: str | None, *, drained: bool) ->
     if ":" in gpu:
         host, _, gpu = gpu.rpartition(":")
     names = parse_gpu_list(gpu, "GPU")
-    meant = target.ask("drain", names=names, host=host, drained=drained)["gpus"]
+    meant = target.ask(Question.DRAIN, names=names, host=host, drained=drained)["gpus"]
     for name, matches in zip(names, meant, strict=True):
         places = [f"{match['host']}:{match['index']}" for match in matches]
         if len(matches) != 1:

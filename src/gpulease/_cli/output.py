@@ -1,7 +1,5 @@
 """Printing. Users' text and their programs' output stay text: no markup, and no terminal escapes."""
 
-from __future__ import annotations
-
 import json
 import logging
 import sys
@@ -13,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from gpulease._core.text import plain
+from gpulease._model.text import plain
 
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)

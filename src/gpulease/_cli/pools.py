@@ -1,7 +1,5 @@
 """Where `gpulease run` sends its commands: this machine, a running cluster, or Slurm jobs."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -11,14 +9,14 @@ from typing import Any, NamedTuple
 import dask.config
 from distributed import Client
 
-from gpulease._clusters.connect import connect
-from gpulease._clusters.local import LocalCluster
-from gpulease._core.errors import InputError
-from gpulease._core.ledger import Ledger
-from gpulease._core.settings import load_settings
-from gpulease._core.units import parse_duration, plural
+from gpulease._agent.agent import make_offer
+from gpulease._client.connect import connect
+from gpulease._deploy.local import LocalCluster
 from gpulease._devices.discovery import discover
-from gpulease._plugins.agent import make_offer
+from gpulease._ledger.ledger import Ledger
+from gpulease._model.errors import InputError
+from gpulease._model.settings import load_settings
+from gpulease._model.units import parse_duration, plural
 
 
 class Pool(NamedTuple):
@@ -57,7 +55,7 @@ def _local_pool(options: Mapping[str, Any]) -> Pool:
 
 
 def _slurm_pool(gpus: int, jobs: int, **options: Any) -> Pool:
-    from gpulease._clusters.slurm.cluster import SLURMCluster, job_prospect
+    from gpulease._deploy.slurm.cluster import SLURMCluster, job_planned_worker
 
     @asynccontextmanager
     async def start() -> AsyncIterator[Client]:
@@ -69,6 +67,6 @@ def _slurm_pool(gpus: int, jobs: int, **options: Any) -> Pool:
 
     if options.get("walltime", "")[-1:].isalpha():  # As for --timeout
         options["walltime"] = str(-(-parse_duration(options["walltime"], "--time") // 60_000))
-    ledger = Ledger(workers_may_join=True, prospect=job_prospect(gpus, options, load_settings()))
+    ledger = Ledger(workers_may_join=True, planned_worker=job_planned_worker(gpus, options, load_settings()))
     description = f"up to {plural(jobs, 'Slurm job')} with {plural(gpus, 'GPU')}"
     return Pool(description, ledger, True, start, "--gpus, --job-cpus, --job-memory and --time set the size of a job.")

@@ -9,8 +9,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from gpulease._batch.run import Failure, Tally
 from gpulease._cli.output import err, notify, say
-from gpulease._core.text import without_colour
-from gpulease._core.units import format_duration, plural
+from gpulease._model.text import as_sentence, without_colour
+from gpulease._model.units import format_duration, plural
 
 _LINE_INTERVAL = 5  # Seconds between lines when there is no terminal
 _MOST_FAILURES_SHOWN = 20
@@ -69,7 +69,7 @@ def print_summary(tally: Tally, seconds: float, folder: str) -> None:
     for failure in failures[:_MOST_FAILURES_SHOWN]:
         command = textwrap.shorten(failure.command.replace("\\\n", ""), 300, placeholder=" ...")
         say(f"Line {failure.line} failed: {command}", "bold red")
-        say(textwrap.indent(f"It {failure.reason}" if failure.reason[0].islower() else failure.reason, "  "))
+        say(textwrap.indent(as_sentence(failure.reason), "  "))
         for line in without_colour(failure.output).splitlines():
             say(f"  | {line[:300]}")
         say(f"  Log: {failure.log}\n")

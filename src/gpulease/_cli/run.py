@@ -1,7 +1,5 @@
 """`gpulease run`."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import shlex
@@ -18,8 +16,8 @@ from gpulease._cli.output import notify, print_json, show_warnings
 from gpulease._cli.pools import Pool
 from gpulease._cli.progress import RunProgress, print_summary
 from gpulease._cli.signals import until_interrupted
-from gpulease._core.errors import ClusterError, GPULeaseError, InputError
-from gpulease._core.units import plural
+from gpulease._model.errors import ClusterError, GPULeaseError, InputError
+from gpulease._model.units import plural
 
 SUCCEEDED, FAILED, INTERRUPTED = 0, 1, 130
 _REDRAW_INTERVAL = 0.25

@@ -1,7 +1,5 @@
 """`gpulease scheduler` and `gpulease worker`."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os
@@ -14,22 +12,24 @@ from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
-from distributed import Scheduler, Security, rpc
+from distributed import Security
 
+from gpulease._broker.broker import Broker
 from gpulease._cli.output import notify, show_logs
 from gpulease._cli.signals import until_interrupted
-from gpulease._clusters.cluster_file import ClusterFile, check_replaceable
-from gpulease._clusters.connect import shake_hands
-from gpulease._clusters.frameworks import check_required, parse_required
-from gpulease._clusters.local import scheduler_options
-from gpulease._clusters.worker import WorkerProcess, WorkerRecipe, make_folder
-from gpulease._core.errors import ClusterError, GPULeaseError, InputError
-from gpulease._core.settings import Settings, load_settings
-from gpulease._core.units import plural
+from gpulease._client.cluster_file import ClusterFile, check_replaceable
+from gpulease._client.connect import ask_once, shake_hands
+from gpulease._dask.clusters import SchedulerWithoutGpuMetrics
+from gpulease._dask.logs import shorten_lost_connections
+from gpulease._deploy.local import scheduler_options
+from gpulease._deploy.worker import WorkerProcess, WorkerRecipe, make_folder
 from gpulease._devices.discovery import check_pool_options, discover
 from gpulease._devices.inventory import Inventory
-from gpulease._plugins.broker import Broker
-from gpulease._plugins.logs import shorten_lost_connections
+from gpulease._doctor.frameworks import check_required, parse_required
+from gpulease._model.errors import ClusterError, GPULeaseError, InputError
+from gpulease._model.messages import Question
+from gpulease._model.settings import Settings, load_settings
+from gpulease._model.units import plural
 
 _POLL = 0.2
 
@@ -58,7 +58,7 @@ def serve_scheduler(
             options = scheduler_options(Broker(settings, workers_may_join=True), security, folder, dashboard)
             options.update(listen, port=port)
             try:
-                scheduler = await stack.enter_async_context(Scheduler(**options))
+                scheduler = await stack.enter_async_context(SchedulerWithoutGpuMetrics(**options))
             except (RuntimeError, OSError, ValueError) as error:
                 raise ClusterError(f"The scheduler cannot listen there: {error.__cause__ or error}") from None
             if worker:
@@ -135,5 +135,4 @@ async def _withdraw(path: Path, error: GPULeaseError) -> None:
     message = (
         str(error) if isinstance(error, ClusterError) else f"A worker on {socket.gethostname()} does not join: {error}"
     )
-    async with rpc(found.address, connection_args=found.security().get_connection_args("worker")) as scheduler:
-        await scheduler.gpulease_withdraw(message=message)
+    await ask_once(found, Question.WITHDRAW, message=message)

@@ -1,7 +1,5 @@
 """Stopping tidily on Ctrl-C, SIGTERM or a closed terminal."""
 
-from __future__ import annotations
-
 import asyncio
 import signal
 from collections.abc import Coroutine

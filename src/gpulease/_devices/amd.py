@@ -1,16 +1,15 @@
 """AMD GPUs, through the files that the kernel's driver exposes."""
 
-from __future__ import annotations
-
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpulease._core.errors import DriverError
-from gpulease._core.gpu import GPU, NVLINK
 from gpulease._devices.inventory import Inventory, LeftOut, Reading
+from gpulease._devices.slurm import job_id
+from gpulease._model.errors import DriverError
+from gpulease._model.gpu import GPU, NVLINK
 
 PARTITION_MARK = "-node"
 _KFD = "sys/class/kfd/kfd"
@@ -98,7 +97,7 @@ def find(environ: Mapping[str, str], host: str, root: Path, first_index: int) ->
     inner = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in environ else "CUDA_VISIBLE_DEVICES"
     remaining = _filtered(environ.get("ROCR_VISIBLE_DEVICES"), allowed)
     # Slurm writes the same numbers to every mask, although the second should count within the first.
-    repeated = environ.get(inner) == environ.get("ROCR_VISIBLE_DEVICES") and "SLURM_JOB_ID" in environ
+    repeated = environ.get(inner) == environ.get("ROCR_VISIBLE_DEVICES") and job_id(environ)
     shown = remaining if repeated else _filtered(environ.get(inner), remaining)
     integrated = frozenset(card.uuid for card in shown if _is_integrated(card))
     if len(shown) > len(integrated) and not (root / "dev/kfd").exists():
@@ -117,7 +116,7 @@ def find(environ: Mapping[str, str], host: str, root: Path, first_index: int) ->
         denied = "this process has no permission to use it"
         return f"hidden by {name}={environ.get(name)!r}" if card.allowed else denied
 
-    left_out = tuple(LeftOut(gpu.index, gpu.model, reason(c)) for c, gpu in gpus.items() if c not in shown)
+    left_out = tuple(LeftOut(gpu.index, gpu.model, reason(c), c.allowed) for c, gpu in gpus.items() if c not in shown)
     return Inventory(
         gpus=tuple(gpus[card] for card in shown),
         left_out=left_out,

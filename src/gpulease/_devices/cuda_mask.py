@@ -1,7 +1,5 @@
 """Reading CUDA_VISIBLE_DEVICES as CUDA does."""
 
-from __future__ import annotations
-
 import ctypes
 import os
 import re

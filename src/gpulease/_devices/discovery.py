@@ -1,22 +1,20 @@
 """The pool of GPUs: everything that the sources find, narrowed by what the user asked for."""
 
-from __future__ import annotations
-
 import os
 import socket
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from gpulease._core.errors import DriverError, InputError, UnsatisfiableRequestError
-from gpulease._core.gpu import GPU
-from gpulease._core.request import parse_count, parse_gpu_list
-from gpulease._core.settings import Settings
-from gpulease._core.units import plural
 from gpulease._devices import amd, nvidia, simulated
-from gpulease._devices.allocation import is_job_without_gpus
 from gpulease._devices.inventory import Inventory, LeftOut, Probe
 from gpulease._devices.nvidia_probe import NvidiaProbe
+from gpulease._devices.slurm import is_job_without_gpus, job_id
+from gpulease._model.errors import DriverError, InputError, UnsatisfiableRequestError
+from gpulease._model.gpu import GPU
+from gpulease._model.options import parse_gpu_list
+from gpulease._model.settings import Settings
+from gpulease._model.units import parse_count, plural
 
 
 def discover(
@@ -38,9 +36,9 @@ def discover(
         except DriverError:
             if count != 0:
                 raise
-            found = Inventory(note="gpus=0 leaves out every GPU.")
+            found = Inventory(note="gpus=0 leaves out every GPU.", driver_ignored=True)
         if is_job_without_gpus(environ):
-            reason = f"Slurm job {environ['SLURM_JOB_ID']}, which was granted no GPU,"
+            reason = f"Slurm job {job_id(environ)}, which was granted no GPU,"
             found = _narrowed(found, [], reason)
     if names is not None:
         chosen = [_named(found, name) for name in names]
@@ -95,7 +93,7 @@ def _find_real(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
         {**first.distances, **second.distances},
         first.vendors | second.vendors,
         " ".join(filter(None, notes)),
-        second.integrated,
+        integrated=second.integrated,
     )
 
 

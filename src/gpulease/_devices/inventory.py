@@ -1,12 +1,10 @@
 """What a source of GPUs reports: once about what exists, and again and again about its state."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from gpulease._core.gpu import GPU
+from gpulease._model.gpu import GPU
 
 
 @dataclass(frozen=True, order=True)
@@ -14,6 +12,7 @@ class LeftOut:
     index: int
     model: str
     reason: str
+    masked: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Inventory:
     distances: Mapping[tuple[str, str], int] = field(default_factory=dict)
     vendors: frozenset[str] = frozenset()  # Of all GPUs on the host, those left out too
     note: str = ""  # Why there are no GPUs, or no more
+    driver_ignored: bool = False  # It is broken, but no GPU was wanted
     integrated: frozenset[str] = frozenset()  # The UUIDs of those that are part of a CPU
 
 

@@ -6,8 +6,6 @@ every Linux host and is shared even by jobs that have a private /tmp. Under gVis
 so a file in /tmp stands in for it.
 """
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import hashlib
@@ -17,8 +15,8 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from gpulease._core.errors import InputError
-from gpulease._core.settings import Settings
+from gpulease._model.errors import InputError
+from gpulease._model.settings import Settings
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
 _SPARE_FILE = "/tmp/gpulease.lock"

@@ -1,7 +1,5 @@
 """NVIDIA GPUs and MIG instances, through NVML."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -14,14 +12,12 @@ from typing import Any
 
 import pynvml
 
-from gpulease._core.errors import DriverError
-from gpulease._core.gpu import GPU, NVLINK
 from gpulease._devices import cuda_mask
 from gpulease._devices.inventory import Inventory, LeftOut
+from gpulease._model.errors import DriverError
+from gpulease._model.gpu import GPU, NVLINK
 
 _NO_DRIVER = "No NVIDIA driver is installed."
-_PROHIBITED, _EXCLUSIVE_PROCESS = 2, 3
-_P2P_NVLINK = 2
 _PATIENCE = 90  # Seconds. Without persistence mode, a driver takes several for each GPU.
 
 
@@ -113,7 +109,7 @@ def _find(mask: str | None, environ: Mapping[str, str], host: str) -> Inventory:
     gpus = tuple(dict.fromkeys(gpu for uuid in shown for gpu in by_name.get(uuid, ())))
     hidden = f"hidden by CUDA_VISIBLE_DEVICES={mask!r}"
     left_out = forbidden + [LeftOut(card.index, card.model, card.problem) for card in cards if card.problem]
-    left_out += (LeftOut(g.index, g.model, hidden) for card in cards for g in card.offered if g not in gpus)
+    left_out += (LeftOut(g.index, g.model, hidden, True) for card in cards for g in card.offered if g not in gpus)
 
     # Integers suit most libraries, but they are only safe where CUDA is sure to count as NVML does.
     by_uuid = mps or any(card.has_mig or card.problem for card in cards)
@@ -122,7 +118,7 @@ def _find(mask: str | None, environ: Mapping[str, str], host: str) -> Inventory:
         if card.uuid in entries and not (by_uuid and card.uuid.startswith("GPU-")):
             entries[card.uuid] = str(ordinal)
     note = "" if cards or forbidden else "The NVIDIA driver reports no GPU."
-    if any(entry.reason == hidden for entry in left_out):
+    if any(entry.masked for entry in left_out):
         note = f"CUDA_VISIBLE_DEVICES={mask!r} hides {'the others' if gpus else 'every GPU'}."
     vendors = frozenset(["nvidia"] if cards else [])
     distances = _distances([card for card in usable if card.uuid in entries])
@@ -152,11 +148,12 @@ def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], di
         cards.append(card)
         names[uuid] = uuid
         mode = optional(pynvml.nvmlDeviceGetComputeMode, handle)
-        card.has_mig = (optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == 1
-        if mode == _PROHIBITED:
+        card.has_mig = (optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+        if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
             card.problem = "its compute mode is 'prohibited'"
         elif not card.has_mig:
-            exclusive = mode == _EXCLUSIVE_PROCESS and not mps  # The one process is then the MPS server.
+            # Under MPS, the one process is its server.
+            exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS and not mps
             card.offered = [GPU(index, uuid, card.model, _total(handle), host, exclusive_process=exclusive)]
         else:
             for instance, instance_uuid, old_name in _mig_instances(card):
@@ -192,7 +189,8 @@ def _total(handle: Any) -> int | None:
 def _distances(cards: Sequence[_Card]) -> dict[tuple[str, str], int]:
     distances = {}
     for a, b in combinations(cards, 2):
-        if optional(pynvml.nvmlDeviceGetP2PStatus, a.handle, b.handle, _P2P_NVLINK) == 0:
+        link = optional(pynvml.nvmlDeviceGetP2PStatus, a.handle, b.handle, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        if link == pynvml.NVML_P2P_STATUS_OK:
             distance = NVLINK
         elif (level := optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, a.handle, b.handle)) is not None:
             distance = NVLINK + 10 + level

@@ -1,18 +1,15 @@
 """The state of NVIDIA GPUs: memory, processes and faults."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import pynvml
 
-from gpulease._core.gpu import GPU
 from gpulease._devices.inventory import Reading
 from gpulease._devices.nvidia import optional
+from gpulease._model.gpu import GPU
 
-_XID_EVENT, _DOUBLE_BIT_EVENT = 8, 2
 _WHOLE_CARD = 0xFFFFFFFF  # In place of a MIG instance's id
 # Any other Xid is the application's doing, or harmless.
 _HARDWARE_XIDS = {
@@ -86,12 +83,12 @@ class NvidiaProbe:
             card = optional(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, card)
         if card is not None and self._events is not None:
             self._members.setdefault(optional(pynvml.nvmlDeviceGetUUID, card), []).append(gpu.uuid)
-            for kind in (_XID_EVENT, _DOUBLE_BIT_EVENT):  # One by one: a card may lack ECC.
-                optional(pynvml.nvmlDeviceRegisterEvents, card, kind, self._events)
+            for kind in (pynvml.nvmlEventTypeXidCriticalError, pynvml.nvmlEventTypeDoubleBitEccError):
+                optional(pynvml.nvmlDeviceRegisterEvents, card, kind, self._events)  # One by one: a card may lack ECC.
 
     def _collect_events(self) -> None:
         while self._members and (event := optional(pynvml.nvmlEventSetWait_v2, self._events, 0)):
-            if event.eventType == _DOUBLE_BIT_EVENT:
+            if event.eventType == pynvml.nvmlEventTypeDoubleBitEccError:
                 fault = "double-bit ECC error"
             elif event.eventData in _HARDWARE_XIDS:
                 fault = f"Xid {event.eventData} ({_HARDWARE_XIDS[event.eventData]})"

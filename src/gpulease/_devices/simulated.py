@@ -1,14 +1,12 @@
 """Pretend GPUs, for trying gpulease where there are none."""
 
-from __future__ import annotations
-
 import re
 import uuid
 
-from gpulease._core.errors import InputError
-from gpulease._core.gpu import GPU
-from gpulease._core.units import parse_size
 from gpulease._devices.inventory import Inventory
+from gpulease._model.errors import InputError
+from gpulease._model.gpu import GPU
+from gpulease._model.units import parse_size
 
 _MOST_GPUS = 1024
 _DEFAULT_MODEL, _DEFAULT_MEMORY = "Simulated GPU", "16GB"

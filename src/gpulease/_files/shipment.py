@@ -1,13 +1,11 @@
 """Which files belong to a command, and where each lies on the caller's side and in the scratch folder."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from pathlib import PurePath
 from typing import NamedTuple
 
-from gpulease._core.errors import InputError
+from gpulease._model.errors import InputError
 
 CHUNK = 4 << 20
 MOST_FILES = 100_000  # Among one command's inputs, and among its outputs

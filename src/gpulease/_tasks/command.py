@@ -1,15 +1,13 @@
 """`command`: a shell command as a task."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpulease._core.errors import InputError
-from gpulease._files.depot import depot
+from gpulease._child.shell import CommandResult, ShellCommand
+from gpulease._files.server import file_server
 from gpulease._files.shipment import plan_shipment
-from gpulease._runner.shell import CommandResult, ShellJob
+from gpulease._model.errors import InputError
 from gpulease._tasks.task import Task
 
 LONGEST_ARGUMENT = 128 * 1024 - 1  # Linux's own limit, in bytes
@@ -36,12 +34,12 @@ def command(
     """
     folder = os.path.abspath(cwd or ".")
     shipment = plan_shipment(inputs, outputs, folder)
-    job = ShellJob(
+    job = ShellCommand(
         check_command(cmd),
         _checked_env(env),
         cwd=None if cwd is None else folder,
         caller_cwd=folder,
-        shipment=depot.seal(shipment) if shipment.inputs or shipment.outputs else None,
+        shipment=file_server.sign(shipment) if shipment.inputs or shipment.outputs else None,
     )
     return Task(job, options, is_command=True)
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gpulease._core.errors import InputError, NoLeaseError
-from gpulease._core.request import ABOUT_GPUS, parse_count, parse_request
-from gpulease._core.roles import MOST_RANKS, Role
-from gpulease._runner.current import current_lease
+from gpulease._child.current import current_lease
+from gpulease._model.errors import InputError, NoLeaseError
+from gpulease._model.options import ABOUT_GPUS, parse_request
+from gpulease._model.roles import MOST_RANKS, Role
+from gpulease._model.units import parse_count
 from gpulease._tasks.task import Task
 
 if TYPE_CHECKING:

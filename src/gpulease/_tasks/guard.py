@@ -1,14 +1,12 @@
 """Making sure that a GPU function never just runs where it has no lease."""
 
-from __future__ import annotations
-
 import sys
 import threading
 
-from gpulease._core.errors import NoLeaseError
-from gpulease._core.request import Request
-from gpulease._core.units import plural
-from gpulease._runner.current import lease_if_any
+from gpulease._child.current import lease_if_any
+from gpulease._model.errors import NoLeaseError
+from gpulease._model.request import Request
+from gpulease._model.units import plural
 
 agents: dict[object, bool] = {}  # Those in this process, and whether it is a worker and nothing else
 

@@ -11,31 +11,30 @@ import socket
 import sys
 import types
 import uuid
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
-from typing import Any, Generic, NoReturn, ParamSpec, Self, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import cloudpickle
 
-from gpulease._core.errors import InputError, TransferError
-from gpulease._core.request import parse_request
-from gpulease._core.roles import Role
-from gpulease._runner import sources
-from gpulease._runner.current import lease_if_any
-from gpulease._runner.pickling import Pickler
+from gpulease._child import sources
+from gpulease._child.current import lease_if_any
+from gpulease._child.pickling import Pickler
+from gpulease._dask.trial import trial_caller
+from gpulease._model.errors import InputError, TransferError
+from gpulease._model.leased import Leased
+from gpulease._model.options import parse_request
+from gpulease._model.roles import Role
 from gpulease._tasks.guard import check_lease
-from gpulease._tasks.trial import run_trial, trial_caller
+from gpulease._tasks.trial import run_trial
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# While this is empty, no graph in this process can hold a task, and none needs to be searched.
-live_tasks: weakref.WeakSet[Task[Any, Any]] = weakref.WeakSet()
 _imports = sources.Imports()
 
 
-class Task(Generic[P, R]):
+class Task(Leased, Generic[P, R]):
     """A function that runs under a lease.
 
     The request travels with the function, because Dask drops annotations when it optimises a graph.
@@ -50,12 +49,9 @@ class Task(Generic[P, R]):
         self._request = parse_request(options)
         self._is_command = is_command
         self._function: Callable[P, R] | None = function
-        # Only in a copy that was unpickled. It is stored backwards, because Dask pickles a message a second
-        # time, with slow cloudpickle, if it finds the text "__main__" in it.
-        self._packed = b""
+        self._packed = b""  # Only in a copy that was unpickled
         functools.update_wrapper(self, function, updated=())
         self.__name__ = "command" if is_command else _name_of(function)
-        live_tasks.add(self)
 
     def options(self, **options: Any) -> Self:
         """A copy with these options changed. `None` unsets one."""
@@ -77,28 +73,27 @@ class Task(Generic[P, R]):
         return f"<gpulease task {self.__name__}: {self._request.describe()}>"
 
     def __copy__(self) -> Self:
-        twin = _new(type(self))
+        twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__)
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: getattr(self, name) for name in ("__name__", "_options", "_request", "_is_command", "_roles")}
-        return _new, (Task,), state | {"_function": None, "_packed": self._packed or self._pack()[::-1]}
+        return _new, (), state | {"_function": None, "_packed": self._packed or _disguise(self._pack())}
 
     def __dask_tokenize__(self) -> object:
         # Dask runs tasks with equal tokens once, but equal commands must both run.
         if self._is_command:
             return uuid.uuid4().hex
-        return self._kind(), tuple(self._request), _imports.edits()  # It may call any of the user's modules.
+        return self._function_id(), tuple(self._request), _imports.edits()  # It may call any of the user's modules.
 
-    def _kind(self) -> str:
-        """The same for tasks that run the same function."""
+    def _function_id(self) -> str:
         return "command" if self._is_command else hashlib.blake2b(self._pack(), digest_size=12).hexdigest()
 
     def _pack(self) -> bytes:
         # Not cached where the function is at hand: in a notebook, its globals change between submissions.
         if self._packed:
-            return self._packed[::-1]
+            return _disguise(self._packed)
         stream = io.BytesIO()
         pickler = _FunctionPickler(stream)
         try:
@@ -124,13 +119,13 @@ class Task(Generic[P, R]):
         return self._function
 
 
-T = TypeVar("T", bound=Task[Any, Any])
+def _new() -> Task[Any, Any]:
+    return object.__new__(Task)
 
 
-def _new(kind: type[T]) -> T:
-    blank = object.__new__(kind)
-    live_tasks.add(blank)
-    return blank
+def _disguise(packed: bytes) -> bytes:
+    """Its own inverse. Dask pickles a message again, with slow cloudpickle, if it finds "__main__" in it."""
+    return packed[::-1]
 
 
 def _name_of(function: object) -> str:
@@ -140,7 +135,7 @@ def _name_of(function: object) -> str:
 
 
 class _Checked:
-    """A pickle that refers to the user's modules by name. Their checksums make an edited function another kind."""
+    """A pickle that refers to the user's modules by name. Their checksums make an edited function another one."""
 
     def __init__(self, packed: bytes, checksums: dict[str, int]) -> None:
         self._parts = packed, checksums
@@ -160,7 +155,7 @@ class _FunctionPickler(Pickler):
             if module not in self.checksums and (checksum := sources.checksum(module)) is not None:
                 self.checksums[module] = checksum
         if isinstance(value, Task):  # Not packed separately, because tasks may refer to each other.
-            return _new, (Task,), value.__dict__
+            return _new, (), value.__dict__
         if isinstance(value, types.FunctionType) and _is_decorated_in_a_module(value):
             return _import_decorated, (value.__module__, value.__qualname__)
         return super().reducer_override(value)
@@ -188,26 +183,6 @@ def _import_decorated(module: str, qualname: str) -> object:
     return found._load() if isinstance(found, Task) else found
 
 
-def fail_to_unpickle(problem: str) -> NoReturn:
-    if "deserialize object on" in problem and "CUDA device" in problem:
-        raise TransferError(
-            "An argument of the task is, or holds, a CUDA tensor. Arguments pass through a worker, which sees no "
-            "GPU: pass tensor.cpu() or model.cpu(), and move it to the GPU inside the task."
-        )
-    raise TransferError(
-        f"The task's function or arguments could not be unpickled on {socket.gethostname()}: {problem}. "
-        f"All that they use must be importable by {sys.executable}."
-    )
-
-
-def call_annotated(_request: Task[..., Any], function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
-    return function(*args, **kwargs)
-
-
-def call_each(calls: Iterable[tuple[Callable[..., R], tuple[Any, ...], dict[str, Any]]]) -> list[R]:
-    return [function(*args, **kwargs) for function, args, kwargs in calls]
-
-
 @overload
 def task(function: Callable[P, R], /, **options: Any) -> Task[P, R]: ...
 @overload
@@ -215,9 +190,8 @@ def task(**options: Any) -> Callable[[Callable[P, R]], Task[P, R]]: ...
 def task(function: Any = None, /, **options: Any) -> Any:
     """Make a function run under a lease when Dask calls it. Called directly, it is the plain function.
 
-    Use it as `@task`, `@task(gpus=2)` or `task(function, gpu_memory="10GB")`. The options are `gpus`,
-    `gpu_memory`, `pin`, `host`, `model`, `cpus`, `memory`, `exclusive`, `timeout`, `grace`, `stop_signal`, `fresh`
-    and `grow_on_oom`.
+    Use it as `@task`, `@task(gpus=2)` or `task(function, gpu_memory="10GB")`. The options are listed in
+    docs/reference.md.
     """
     if function is None:
         parse_request(options)

@@ -1,0 +1,176 @@
+"""The worker plugin: it offers the worker's GPUs, and runs leased tasks in processes of their own."""
+
+import asyncio
+import gc
+import os
+import resource
+import socket
+import time
+from collections.abc import Callable, Coroutine, Hashable, Mapping
+from typing import Any
+
+from dask.system import CPU_COUNT
+from distributed import Reschedule, WorkerPlugin
+from distributed.system import MEMORY_LIMIT
+
+from gpulease._agent import lifetime, transfer
+from gpulease._agent.leases import WorkerLeases
+from gpulease._agent.ranks import Ranks
+from gpulease._dask import handshake
+from gpulease._dask.execution import Call, Finished, TaskFailed
+from gpulease._dask.worker import DaskWorker
+from gpulease._devices import slurm
+from gpulease._devices.inventory import Inventory
+from gpulease._model import messages
+from gpulease._model.gpu import Condition, Offer
+from gpulease._model.messages import Disband, Dismiss, Granted, Lead, Pardon, Pong, Revoke
+from gpulease._model.settings import Settings
+from gpulease._model.text import plain
+from gpulease._supervisor.supervisor import Supervisor
+from gpulease._tasks import guard
+
+_SIGNAL_SPREAD = 0.3  # Seconds within which Slurm signals all processes of a job
+_ENOUGH_FILES = 1 << 16
+
+
+def usable_cpus(environ: Mapping[str, str]) -> int:
+    return slurm.job_cpus(environ) or CPU_COUNT
+
+
+def usable_memory(environ: Mapping[str, str]) -> int:
+    return slurm.job_memory(environ) or MEMORY_LIMIT
+
+
+def make_offer(inventory: Inventory, threads: int) -> Offer:
+    return Offer(
+        worker="",
+        host=socket.gethostname(),
+        gpus=inventory.gpus,
+        distances=inventory.distances,
+        cpus=usable_cpus(os.environ),
+        memory=usable_memory(os.environ),
+        allocation=f"{slurm.job_id(os.environ)} {sorted(os.sched_getaffinity(0))}",
+        slots=threads,
+        note=inventory.note,
+    )
+
+
+class Agent(WorkerPlugin):
+    name = messages.PLUGIN_NAME
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        settings: Settings,
+        environ: Mapping[str, str],
+        *,
+        remote: bool,
+        owns_process: bool = True,
+    ) -> None:
+        """`environ` is what tasks get: the user's own, without the worker's mask and thread limits."""
+        self.inventory, self._settings, self.environ = inventory, settings, environ
+        self._remote, self._owns_process = remote, owns_process
+        self.hidden: dict[str, str | None] = {}  # The variables that were set to hide the GPUs, as they were before
+
+    async def setup(self, worker: Any) -> None:
+        self._dask, settings = (dask := DaskWorker(worker)), self._settings
+        self._chores: list[asyncio.Task[None]] = []
+        self._joined, self._contact = False, lifetime.Contact()
+        silence = lifetime.longest_silence(settings.contact_timeout if self._remote else None)
+        self.supervisor = supervisor = Supervisor(
+            self.inventory, settings, self.environ, dask.scheduler_address, self._report_condition, self._tell, silence
+        )
+        self._leases = leases = WorkerLeases(dask, supervisor, self.inventory, settings, self._tell)
+        self._ranks = Ranks(dask, leases)
+        dask.listen(self._receive, self._ranks.answer, supervisor.longest_grace)
+        dask.take_over(self._run, lambda: not leases.exclusive, supervisor.pool.outdate_all)
+        if self._owns_process:
+            dask.take_over_process()
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each running task takes three descriptors.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _ENOUGH_FILES)), hard))
+            if not dask.has_tasks():  # All that exists lasts for life, so no collection need look at it.
+                gc.freeze()
+        guard.agents[self] = self._owns_process
+        await supervisor.start()
+        seconds_left = None
+        if self._remote and (end := await asyncio.to_thread(slurm.job_end_time, self.environ)):
+            seconds_left = end - time.time() - lifetime.closing_time(settings)
+            self._start(lifetime.leave_after(dask, seconds_left))
+        # With no pause between them, so that nothing is granted on a GPU that outsiders already use.
+        dask.send(messages.Join(make_offer(self.inventory, dask.threads), seconds_left), identity=handshake.identity())
+        self._joined = True
+        for uuid, condition in supervisor.monitor.conditions.items():
+            self._report_condition(uuid, condition)
+        self._start(self._report_readings())
+        if self._remote:
+            self._start(self._contact.keep(dask, settings.contact_timeout, supervisor.stop_all))
+
+    async def teardown(self, worker: Any) -> None:
+        if self in guard.agents:
+            del guard.agents[self]
+            for chore in self._chores:
+                chore.cancel()
+            if not self._dask.is_closing():
+                self._dask.send(messages.Leave())
+            try:
+                await self.supervisor.close()
+            finally:
+                self._dask.let_go()
+
+    def leave(self) -> asyncio.Task[None]:
+        """The worker stays, and is as it was before. Its next task may follow at once, and must see the GPUs."""
+        while self.hidden and not self._dask.is_closing():
+            name, value = self.hidden.popitem()
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        self._leaving = asyncio.create_task(self._dask.remove_agent())
+        return self._leaving
+
+    def _receive(self, message: messages.ToAgent) -> None:
+        match message:
+            case Granted():
+                self._leases.grant(message)
+            case Revoke(lease, reason):
+                self._leases.revoke(lease, reason)
+            case Lead(key, members):
+                self._ranks.to_lead[key] = members
+            case Disband(key):
+                self._ranks.disband(key)
+            case Pardon(uuid):
+                self._start(self.supervisor.monitor.pardon(uuid))
+            case Pong():
+                self._contact.missed = 0
+            case Dismiss():
+                self.leave()
+
+    def _start(self, chore: Coroutine[None, None, None]) -> None:
+        self._chores.append(asyncio.create_task(chore))
+
+    def _tell(self, lease: int | None, text: str) -> None:
+        self._dask.send(messages.Remark(lease, plain(text)))
+
+    async def _report_readings(self) -> None:
+        monitor, reported = self.supervisor.monitor, None
+        while True:
+            gpus = {uuid: (reading.used, reading.utilisation) for uuid, reading in monitor.readings.items()}
+            if (news := messages.Readings(gpus, monitor.unopened())) != reported:
+                self._dask.send(reported := news)
+            await asyncio.sleep(4 * self._settings.poll_interval)
+
+    def _report_condition(self, uuid: str, condition: Condition) -> None:
+        if self._joined:
+            self._dask.send(messages.ConditionChanged(uuid, condition))
+
+    async def _run(self, key: Hashable, make_call: Callable[[], Call], input_bytes: int) -> Finished:
+        if key in self._ranks.to_lead:
+            return await self._ranks.lead(key, transfer.pack(make_call, input_bytes))
+        if held := self._leases.granted.pop(key, None):
+            outcome = await self._leases.run(held, transfer.pack(make_call, input_bytes))
+            if outcome.out_of_memory and held.grant.may_grow:
+                raise Reschedule
+            if outcome.failed and slurm.job_id(self.environ):
+                await asyncio.sleep(_SIGNAL_SPREAD)  # If its job was cancelled, we go too, and it runs elsewhere.
+            if outcome.error:
+                raise TaskFailed(outcome.error)
+            if outcome.reply and outcome.usage:
+                return Finished(await transfer.unpack(outcome), outcome.ended - outcome.usage.wall_time, outcome.ended)
+        raise Reschedule  # This costs the task no retry.

@@ -1,0 +1,142 @@
+"""The leases that one worker holds, and the running of one try under each."""
+
+import asyncio
+import pickle
+import time
+from collections.abc import Awaitable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dask.utils import key_split
+
+from gpulease._agent import transfer
+from gpulease._dask.worker import DaskWorker
+from gpulease._devices.inventory import Inventory
+from gpulease._files.scratch import CommandFiles, InputCache, delivery_name
+from gpulease._model.errors import TransferError
+from gpulease._model.lease import Lease, StopReason
+from gpulease._model.messages import FileRequest, Granted, LeaseEnded, Question, Rerun
+from gpulease._model.request import WHOLE
+from gpulease._model.settings import Settings
+from gpulease._model.text import plain
+from gpulease._supervisor.attempt import Attempt, Outcome
+from gpulease._supervisor.monitor import Tell
+from gpulease._supervisor.supervisor import Supervisor
+
+_EXCLUSIVE_POLL = 0.02
+_DETAIL_LENGTH = 2000
+
+
+@dataclass
+class Held:
+    grant: Granted
+    attempt: Attempt
+    taken: bool = False  # We have been asked to run it
+    fetching: asyncio.Task[None] | None = None  # Its input files
+
+
+class WorkerLeases:
+    def __init__(
+        self, dask: DaskWorker, supervisor: Supervisor, inventory: Inventory, settings: Settings, tell: Tell
+    ) -> None:
+        self._dask, self._supervisor, self._tell, self._warn_after = dask, supervisor, tell, settings.warn_after
+        self._gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
+        self._cache = InputCache(Path(dask.folder, "gpulease-files"), self.ask_for_files, settings.input_cache)
+        self.leases: dict[int, Held] = {}
+        self.granted: dict[Hashable, Held] = {}  # Not yet taken, by key
+        self.latest = 0
+        self.exclusive: set[int] = set()
+
+    def grant(self, grant: Granted) -> None:
+        gpus = tuple(self._gpus[uuid] for uuid in grant.gpus)
+        lease = Lease(grant.lease, gpus, grant.fraction / WHOLE, grant.gpu_memory or None, restarts=grant.restarts)
+        name = "The rank" if grant.key is None else f"The task {key_split(grant.key)}"
+        self.leases[lease.id] = held = Held(grant, Attempt(grant, lease, name))
+        self.latest = lease.id
+        if grant.key is not None:
+            self.granted[grant.key] = held
+        if grant.request.exclusive:
+            self.exclusive.add(lease.id)
+
+    def revoke(self, lease: int, reason: StopReason) -> None:
+        if not (held := self.leases.get(lease)):
+            return
+        if reason is StopReason.RECALLED:
+            self._supervisor.recall(held.attempt)
+        elif held.taken:
+            self._supervisor.stop(held.attempt, reason)
+            if held.fetching:
+                held.fetching.cancel()
+        else:
+            self.granted.pop(held.grant.key, None)
+            self._end(held, Outcome(stop=reason))
+
+    async def ask_for_files(self, request: FileRequest) -> Any:
+        route = {"server_id": request.shipment[0], "request": pickle.dumps(request)}
+        answer = pickle.loads(await self._dask.ask_broker(Question.FILES, **route))
+        if answer.problem:
+            raise TransferError(answer.problem)
+        return answer.value
+
+    async def run(self, held: Held, packing: Awaitable[transfer.Packed]) -> Outcome:
+        """One try, after which the lease has ended."""
+        held.taken = True
+        outcome, files, group = Outcome(), None, held.attempt.lease.group
+        try:
+            try:
+                packed = await packing
+                if packed.command and packed.command.shipment:
+                    delivery = delivery_name(self._dask.address, held.attempt.lease.id)
+                    files = CommandFiles(self._cache, packed.command, group.rank if group else None, delivery)
+                    packed = transfer.pack_command(files.command)
+                    held.fetching = asyncio.create_task(files.fetch_inputs())
+                    await asyncio.wait([held.fetching])
+                    if not held.fetching.cancelled():
+                        held.fetching.result()
+                outcome = await self._attempt(held.attempt, packed)
+                ago = time.monotonic() - held.attempt.ended
+                outcome = outcome._replace(ended=self._dask.scheduler_time(time.time() - ago))
+            finally:
+                self._end(held, outcome)  # The GPUs need not wait for files to travel.
+            await asyncio.sleep(0)  # Let the lane's next task start first.
+            if files:
+                await files.finish_log()
+                if outcome.reply and not outcome.failed:
+                    await files.deliver_outputs()
+            return outcome
+        finally:
+            if files:
+                await files.clean_up()
+
+    async def _attempt(self, attempt: Attempt, packed: transfer.Packed) -> Outcome:
+        if packed.command:
+            attempt.is_command, attempt.name = True, "The command"
+        if attempt.request.exclusive:
+            await self._wait_for_ordinary_tasks(attempt)
+        return await self._supervisor.run(attempt, packed.function, packed.arguments)
+
+    async def _wait_for_ordinary_tasks(self, attempt: Attempt) -> None:
+        tell_at: float | None = time.monotonic() + self._warn_after
+        while not attempt.stop and (running := self._dask.ordinary_tasks_running()):
+            if tell_at and time.monotonic() > tell_at:
+                tell_at = None
+                self._tell(
+                    attempt.lease.id,
+                    f"is exclusive, and waits for the ordinary task {key_split(running[0])} to end. If that one "
+                    "waits for it in turn, it must do so inside `with worker_client()`.",
+                )
+            await asyncio.sleep(_EXCLUSIVE_POLL)
+
+    def _end(self, held: Held, outcome: Outcome) -> None:
+        lease = held.attempt.lease.id
+        del self.leases[lease]
+        result = "failed" if outcome.failed else "succeeded" if outcome.reply else "stopped"
+        rerun = Rerun.FRESH if outcome.needs_fresh else None
+        if outcome.out_of_memory and held.grant.may_grow:
+            rerun = Rerun.LARGER
+        detail = plain(outcome.account[-_DETAIL_LENGTH:])
+        self._dask.send(LeaseEnded(lease, result, outcome.usage, outcome.ended, detail, outcome.stop, rerun))
+        if lease in self.exclusive:
+            self.exclusive.remove(lease)
+            self._dask.resume_threads()

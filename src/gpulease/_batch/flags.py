@@ -1,0 +1,73 @@
+"""The options of one command of a batch, as flags: on the command line, or on a `#gpulease` line."""
+
+import argparse
+import shlex
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
+
+from gpulease._model.errors import InputError
+from gpulease._model.options import ABOUT_GPUS, OPTIONS
+
+
+class Flag(NamedTuple):
+    metavar: str  # Empty for a switch
+    help: str
+    repeats: bool = False
+
+
+FLAGS = {name: Flag(option.metavar, option.help, option.repeats) for name, option in OPTIONS.items()} | {
+    "ranks": Flag("N", "Start each command N times together, as torchrun does."),
+    "retries": Flag("N", "Try a failed command again, up to N times."),
+    "priority": Flag("N", "Higher runs first (default 0)."),
+    "inputs": Flag("PATHS", "Send these files and folders, and run in a scratch folder.", repeats=True),
+    "outputs": Flag("PATHS", "Bring these files and folders back.", repeats=True),
+}
+
+
+def spell(name: str) -> str:
+    return "--gpus-per-task" if name == "gpus" else f"--{name.replace('_', '-')}"
+
+
+def value_of(name: str, typed: Any) -> Any:
+    """As Python would be given it."""
+    if FLAGS[name].metavar == "N":
+        for convert in (int, float):
+            with suppress(ValueError):
+                return convert(typed)
+    if FLAGS[name].metavar == "PATHS":
+        return [path for text in typed for path in text.split(",")]
+    return typed.split(",") if FLAGS[name].metavar == "NAMES" else typed
+
+
+def override(flags: Mapping[str, Any], directive: Mapping[str, Any]) -> dict[str, object]:
+    """What the command line says about GPUs cannot apply to commands that have none."""
+    dropped = ABOUT_GPUS if value_of("gpus", directive.get("gpus", "")) == 0 else ()
+    added = {
+        name: [*flags.get(name, ()), *directive[name]] for name in OPTIONS.keys() & directive if FLAGS[name].repeats
+    }
+    return {name: value for name, value in flags.items() if name not in dropped} | dict(directive) | added
+
+
+def parse_directive(text: str) -> dict[str, object]:
+    """The flags on a `#gpulease` line. Unlike Typer, argparse takes several values after one flag."""
+    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name, flag in FLAGS.items():
+        if flag.repeats:
+            parser.add_argument(spell(name), dest=name, action="extend", nargs="+")
+        else:
+            action = "store" if flag.metavar else argparse.BooleanOptionalAction
+            parser.add_argument(spell(name), dest=name, action=action)
+    try:
+        words = shlex.split(text, comments=True)
+    except ValueError as error:
+        raise InputError(f"{error}.") from None
+    flags, unknown = parser.parse_known_args(words)
+    if unknown:
+        raise InputError(f"{unknown[0]!r} is not an option of a command. These are: {', '.join(map(spell, FLAGS))}.")
+    return vars(flags)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}.")

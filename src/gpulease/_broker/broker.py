@@ -1,0 +1,290 @@
+"""The scheduler plugin: it turns what Dask and the agents say into events for the table of leases."""
+
+import asyncio
+import logging
+import pickle
+import time
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from distributed import SchedulerPlugin
+from tornado.ioloop import PeriodicCallback
+
+from gpulease._broker import dashboard
+from gpulease._broker.clock import now_ms
+from gpulease._broker.dispatcher import Dispatcher
+from gpulease._broker.history import History, try_of
+from gpulease._broker.membership import Membership
+from gpulease._broker.notices import Notices
+from gpulease._broker.queries import Queries
+from gpulease._broker.reader import TaskReader, hosts_near, in_parts
+from gpulease._broker.relay import Relay
+from gpulease._broker.safeguard import Safeguard, fails_closed
+from gpulease._dask.scheduler import DaskScheduler
+from gpulease._ledger.leases import LeaseTable
+from gpulease._ledger.ledger import Ledger
+from gpulease._ledger.scaling import PlannedWorker, workers_needed
+from gpulease._ledger.tasks import TaskRecord
+from gpulease._model import messages
+from gpulease._model.errors import UnsatisfiableRequestError
+from gpulease._model.messages import ConditionChanged, Join, LeaseEnded, Leave, Ping, Readings, Remark
+from gpulease._model.settings import Settings
+from gpulease._model.units import plural
+
+logger = logging.getLogger("gpulease")
+
+_TICK_MS = 500
+
+
+class Broker(SchedulerPlugin):
+    name = messages.PLUGIN_NAME
+    idempotent = True
+
+    def __init__(self, settings: Settings, *, workers_may_join: bool, planned: PlannedWorker | None = None) -> None:
+        self._settings, self._workers_may_join, self._planned = settings, workers_may_join, planned
+
+    async def start(self, scheduler: Any) -> None:
+        self.dask = dask = DaskScheduler(scheduler)
+        settings = self._settings
+        self.ledger = Ledger(
+            most_passes=settings.max_passes, workers_may_join=self._workers_may_join, planned_worker=self._planned
+        )
+        self.table, self.history = LeaseTable(self.ledger, settings.grace), History(settings.history)
+        self.membership, self._relay = Membership(dask, settings), Relay(dask)
+        self.safeguard = Safeguard(self.membership.announce, self._fail_all_waiting)
+        self._dispatcher = Dispatcher(dask, self.table)
+        self._queries = Queries(dask, self.table, self.history, self._decide_soon)
+        self._notices = Notices(dask, self.table, int(settings.warn_after * 1000), self.membership.refusals)
+        self._serial, self._loop, self._will_decide = count(), asyncio.get_running_loop(), False
+        dask.hook_in(self._receive, self._can_run_one_day, self._leave)
+        dashboard.serve(dask, self._queries)
+        self._timer = PeriodicCallback(self._tick, _TICK_MS)
+        self._timer.start()
+        self._loop.call_soon(self._adopt_earlier_tasks)  # By then Dask tells us of transitions.
+
+    async def close(self) -> None:
+        self._stop()
+
+    def _stop(self) -> None:
+        self._timer.stop()
+        dashboard.served.discard(self._queries)
+        self.dask.close()
+
+    def _leave(self) -> None:
+        """The plugin was removed from a scheduler that stays. Dask gets its tasks back as they were submitted."""
+        self._stop()
+        self.dask.forget_worker_plugin(messages.BOOTSTRAP_NAME)
+        for worker in self.ledger.nodes:
+            self.dask.send(worker, messages.Dismiss())
+        while self.table.tasks:
+            key, task = self.table.tasks.popitem()
+            self.table.withdraw(task)
+            with self.dask.taken_back(key):
+                self.dask.task(key).let_go()
+
+    # What Dask tells us
+
+    @fails_closed
+    def update_graph(self, scheduler: Any, *, client: str, tasks: list[Any], **kwargs: Any) -> None:
+        reader = TaskReader(client)
+        self._dispatcher.submissions += 1
+        for key in tasks:
+            scheduled = self.dask.task(key)
+            if scheduled.state == "released" and key not in self.table.tasks and (task := reader.read(scheduled)):
+                self._add(task, self._dispatcher.submissions)
+        self.dask.welcome_client(client)
+
+    def _add(self, task: TaskRecord, age: int) -> None:
+        scheduled = self.dask.task(task.key)
+        priority = scheduled.priority
+        task.submission, task.order = age, (priority[0], age, priority[-1], next(self._serial))
+        self.table.tasks[task.key] = task
+        scheduled.hold()
+
+    @fails_closed
+    def _adopt_earlier_tasks(self) -> None:
+        """Those from before `attach`. Their workers are about to lose sight of the GPUs."""
+        readers: dict[str, TaskReader] = {}
+        for key, client in self.dask.unstarted_tasks():
+            reader = readers.setdefault(client, TaskReader(client))
+            if key not in self.table.tasks and (task := reader.read(self.dask.task(key))):
+                with self.dask.taken_back(key):
+                    self._add(task, age=0)
+
+    @fails_closed
+    def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        task = self.table.tasks.get(key)
+        if task is None:
+            return
+        if start == "no-worker":
+            self.table.withdraw(task)
+            self._decide_soon()
+        elif start == "processing":
+            self.dask.task(key).hold()
+            self._dispatcher.revoke(task)
+        if finish in ("memory", "erred", "forgotten"):
+            self._dispatcher.groups.pop(key, None)
+        if finish == "no-worker":
+            task.queued, task.near = time.time(), hosts_near(self.dask.task(key), self.ledger.nodes)
+            task.note(now_ms(), "queued")
+            self._dispatcher.enqueue(task)
+            self._notices.waiting(task)
+            self._decide_soon()
+        elif finish == "memory":
+            self.table.learn_from(task, now_ms())
+        elif finish == "forgotten":
+            del self.table.tasks[key]
+
+    @fails_closed
+    def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
+        node = self.ledger.nodes.get(worker)
+        self.table.lose_worker(worker, now_ms())
+        if node and not node.ends_before(1):  # The end of a job's time is nobody's failure.
+            self._dispatcher.fail_groups_on(worker)
+        self._decide_soon()
+
+    def valid_workers_downscaling(self, scheduler: Any, workers: list[Any]) -> list[Any]:
+        return [ws for ws in workers if not self.is_busy(ws.address)]
+
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        self._relay.remove_client(client)
+
+    @fails_closed
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic in self.ledger.nodes and isinstance(msg, dict) and msg.get("action") == "worker-status-change":
+            self.ledger.set_paused(topic, msg["status"] != "running")
+            self._decide_soon()
+
+    def restart(self, scheduler: Any) -> None:
+        for task in self.table.tasks.values():
+            self.table.withdraw(task)
+            self._dispatcher.revoke(task)
+        self.table.tasks.clear()
+        self._dispatcher.groups.clear()
+
+    # What agents tell us
+
+    @fails_closed
+    def _receive(self, worker: str, message: bytes, identity: Mapping[str, str] | None = None) -> None:
+        """Only a `Join` comes with an identity. What another version has pickled is never opened."""
+        if not (self.membership.admits(identity) if identity else worker in self.ledger.nodes):
+            return
+        match news := pickle.loads(message):
+            case LeaseEnded():
+                self._ended(news)
+            case Join():
+                self._join(worker, news)
+            case ConditionChanged():
+                self._condition_changed(worker, news)
+            case Readings(gpus, unopened):
+                self._queries.readings |= gpus
+                for lease in self.table.leases.keys() & unopened:
+                    what = f"has not opened its GPU in {messages.UNOPENED_AFTER} s"
+                    self._notices.unopened(self.table.leases[lease].task, what)
+            case Remark(None, text):
+                self.membership.announce(f"The worker {worker} {text}")
+            case Remark(lease, text) if lease in self.table.leases:
+                self._notices.remark(self.table.leases[lease].task, text)
+            case Ping():
+                self.membership.answer_ping(worker)
+            case Leave():
+                keys = [each.task.key for each in self.table.leases.values() if each.grant.worker == worker]
+                self.membership.forget(worker)
+                self.remove_worker(None, worker)
+                for key in self.table.tasks.keys() & keys:
+                    self.dask.reschedule(key)
+
+    def _join(self, worker: str, join: Join) -> None:
+        if found := self.dask.welcome_worker(worker):
+            offer, (aliases, resources) = join.offer, found
+            ends_at = None if join.seconds_left is None else now_ms() + int(join.seconds_left * 1000)
+            names = frozenset({*aliases, offer.host})
+            offer = replace(offer, worker=worker, aliases=names, resources=in_parts(resources), ends_at=ends_at)
+            self.ledger.add_worker(offer)
+            self.ledger.set_paused(worker, not self.dask.is_running(worker))
+            self._queries.seen |= {gpu.uuid: gpu.as_data() for gpu in offer.gpus}
+            logger.info("The worker %s on %s has joined, with %s.", worker, offer.host, plural(len(offer.gpus), "GPU"))
+            self._decide_soon()
+
+    def _condition_changed(self, worker: str, news: ConditionChanged) -> None:
+        device = next(device for device in self.ledger.nodes[worker].devices if device.gpu.uuid == news.uuid)
+        where, condition = f"{device.gpu.describe()} on {device.gpu.host}", news.condition
+        if condition.fault and not device.state.fault:
+            self.membership.announce(f"{where} is quarantined: {condition.fault}. Its tasks will run elsewhere.")
+        if condition.stuck and not device.condition.stuck:
+            self.membership.announce(f"{where} is out of service: {condition.stuck}.")
+        self.ledger.set_condition(worker, news.uuid, condition)
+        self._decide_soon()
+
+    def _ended(self, report: LeaseEnded) -> None:
+        if (lease := self.table.end(report, now_ms())) and (used := report.usage):
+            made = try_of(lease, report.ended - used.wall_time, report.ended, report.result, used)
+            self.history.add(lease.owner, made, report.detail)
+            if used.peak_gpu_memory == 0 and report.result == "succeeded":
+                self._notices.unopened(lease.task, "never opened its GPU")
+        self._decide_soon()
+
+    # Deciding
+
+    def _decide_soon(self) -> None:
+        # Never at once: Dask may be in the middle of a transition, and more events may follow.
+        if not self._will_decide:
+            self._will_decide = True
+            self._loop.call_soon(self._decide)
+
+    @fails_closed
+    def _decide(self) -> None:
+        self._will_decide = False
+        if self._dispatcher.decide():
+            self._decide_soon()
+        if self.dask.validates:
+            self.table.validate()
+
+    @fails_closed
+    def _tick(self) -> None:
+        for task in list(self.table.resting.values()):
+            self._dispatcher.enqueue(task)
+            self._notices.waiting(task)
+        self.membership.tick(_TICK_MS / 1000)
+        self._decide_soon()  # Time passes: a job's end draws near.
+        self._notices.tell_the_blocked(now_ms())
+
+    def _can_run_one_day(self, key: Hashable) -> bool:
+        waiting = self.ledger.waiting.tickets.get(key)
+        return key in self.table.resting or bool(waiting and waiting[1].possible)
+
+    def _fail_all_waiting(self, error: Exception) -> None:
+        """After a fault of our own. Nothing may wait for a decision that was lost, nor stay booked by one."""
+        for key, task in list(self.table.tasks.items()):
+            if self.dask.is_held(key):
+                self._dispatcher.revoke(task)
+                self.dask.fail(key, error)
+        for lease in self.ledger.bookings.keys() - self.table.leases.keys():
+            self.ledger.end(lease, now_ms())
+
+    # For the clusters that start workers
+
+    def is_busy(self, worker: str) -> bool:
+        """Dask does not know of the ranks that a worker runs for another's group."""
+        return worker in self.ledger.nodes and bool(self.ledger.nodes[worker].bookings)
+
+    def workers_needed(self, exempt: str) -> float:
+        """Of the planned kind, which the worker named `exempt` is not."""
+        assert self._planned
+        nodes = self.ledger.nodes.values()
+        others = [node for node in nodes if exempt in node.offer.aliases]
+        return workers_needed(self._planned, self.ledger.waiting.queues.values(), nodes, others)
+
+    def fail_stranded(self, error: Exception | None, *, groups: bool) -> bool:
+        """Fail the tasks that no present worker can run, as unsatisfiable if there is no `error`."""
+        self._decide()
+        queues = [each for _, each in self.ledger.waiting.heads if not each.possible and (groups or not each.roles)]
+        stranded = dict.fromkeys(self.dask.stranded_ordinary_tasks(), error) if error else {}
+        for queue in queues:
+            reason = error or UnsatisfiableRequestError(self.ledger.never(queue))
+            stranded |= {ticket.key: reason for ticket in queue.tickets}
+        for key, reason in stranded.items():
+            self.dask.fail(key, reason)
+        return bool(stranded)

@@ -1,0 +1,69 @@
+"""The scheduler's side of who may join, and of who is still there."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Mapping
+
+from gpulease._dask import handshake
+from gpulease._dask.scheduler import DaskScheduler
+from gpulease._model.messages import PINGS_PER_TIMEOUT, Pong, Question
+from gpulease._model.settings import Settings
+
+logger = logging.getLogger("gpulease")
+
+_MARGIN = 2  # Seconds
+
+
+class Membership:
+    def __init__(self, dask: DaskScheduler, settings: Settings) -> None:
+        self._dask = dask
+        # By then a worker that hears nothing from us has begun to stop its tasks, or their keepers have.
+        self._patience = settings.contact_timeout * (1 + 1 / PINGS_PER_TIMEOUT) + _MARGIN
+        self._silence: dict[str, float] = {}  # Seconds, by worker
+        self._removals: set[asyncio.Future[None]] = set()
+        self.refusals: deque[str] = deque(maxlen=5)
+        dask.answer({Question.HANDSHAKE: self._handshake, Question.WITHDRAW: self.refuse})
+
+    def admits(self, identity: Mapping[str, str]) -> bool:
+        if problem := handshake.incompatibility("worker", identity, handshake.identity()):
+            self.refuse(problem)
+        return not problem
+
+    def refuse(self, message: str) -> None:
+        if message not in self.refusals:
+            self.refusals.append(message)
+        self.announce(message)
+
+    def announce(self, message: str) -> None:
+        """To the scheduler's log, and to every client."""
+        logger.info("%s", message)
+        for client in self._dask.clients():
+            self._dask.warn(client, message)
+
+    def tick(self, seconds: float) -> None:
+        """Silence is counted in ticks, so that a stall of our own is not held against the workers."""
+        present = self._dask.worker_names()
+        for worker in list(self._silence):
+            self._silence[worker] += seconds
+            if worker not in present:
+                del self._silence[worker]
+            elif self._silence[worker] > self._patience:
+                del self._silence[worker]
+                self.announce(f"The worker {worker} has been cut off. Its tasks will run elsewhere.")
+                removal = asyncio.ensure_future(self._dask.drop_worker(worker))
+                self._removals.add(removal)
+                removal.add_done_callback(self._removals.discard)
+
+    def _handshake(self, role: str, identity: Mapping[str, str]) -> dict[str, object]:
+        if role == "worker":
+            self.admits(identity)
+        names = [str(name) for name in self._dask.worker_names().values()]
+        return {"identity": handshake.identity(), "refusals": list(self.refusals), "names": names}
+
+    def answer_ping(self, worker: str) -> None:
+        self._silence[worker] = 0
+        self._dask.send(worker, Pong())
+
+    def forget(self, worker: str) -> None:
+        self._silence.pop(worker, None)

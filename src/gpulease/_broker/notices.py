@@ -1,0 +1,66 @@
+"""Telling clients, once, that their tasks wait for anything but their turn, or leave their GPUs unused."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from cachetools import FIFOCache
+
+from gpulease._dask.scheduler import DaskScheduler
+from gpulease._ledger.leases import LeaseTable
+from gpulease._ledger.records import Demand
+from gpulease._ledger.tasks import TaskRecord
+from gpulease._model.text import plain
+from gpulease._model.units import plural
+from gpulease._report.advice import UNOPENED_REMEDY
+
+_MOST_REMEMBERED = 10_000
+
+
+@dataclass
+class _Audience:
+    untold: set[str] = field(default_factory=set)
+    told: set[str] = field(default_factory=set)
+    blocked_since: int | None = None
+
+
+class Notices:
+    def __init__(self, dask: DaskScheduler, table: LeaseTable, after_ms: int, refusals: Iterable[str]) -> None:
+        self._dask, self._tasks, self._ledger = dask, table.tasks, table.ledger
+        self._after_ms, self._refusals = after_ms, refusals
+        self._told: FIFOCache[tuple[str, str, str], None] = FIFOCache(_MOST_REMEMBERED)
+        self._audiences: dict[Demand, _Audience] = {}
+
+    def waiting(self, task: TaskRecord) -> None:
+        audience = self._audiences.get(task.demand) or self._audiences.setdefault(task.demand, _Audience())
+        if task.owner not in audience.told:
+            audience.untold.add(task.owner)
+
+    def unopened(self, task: TaskRecord, what: str) -> None:
+        self.remark(task, f"{what}. {UNOPENED_REMEDY}", topic="unopened")
+
+    def remark(self, task: TaskRecord, text: str, *, topic: str = "") -> None:
+        """Once for all of a client's tasks with that label."""
+        if (told := (task.owner, task.label, topic or text)) not in self._told:
+            self._told[told] = None
+            self._dask.warn(task.owner, plain(f"The task {task.name} {text}"))
+
+    def tell_the_blocked(self, now: int) -> None:
+        for demand, audience in list(self._audiences.items()):
+            queue = self._ledger.waiting.queues.get(demand)
+            if not queue or not queue.tickets:
+                del self._audiences[demand]
+            elif not audience.untold or self._ledger.waits_only_its_turn(queue):
+                audience.blocked_since = None
+            elif audience.blocked_since is None:
+                audience.blocked_since = now
+            elif now - audience.blocked_since >= self._after_ms:
+                first, others = queue.tickets[0].key, len(queue.tickets) - 1
+                who = self._tasks[first].name + (f", with {plural(others, 'other')} like it," if others else "")
+                reasons = "\n".join(
+                    [self._ledger.explain(first, now).describe(), *([] if queue.possible else self._refusals)]
+                )
+                message = plain(f"The task {who} is waiting. It asks for {demand.describe()}, but:\n{reasons}")
+                for client in audience.untold:
+                    self._dask.warn(client, message)
+                audience.told |= audience.untold
+                audience.untold.clear()

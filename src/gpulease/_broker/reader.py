@@ -1,0 +1,105 @@
+"""Reading what a Dask task asks of gpulease."""
+
+from collections.abc import Hashable, Mapping
+from functools import lru_cache, partial, reduce
+
+from gpulease._child.shell import ShellCommand
+from gpulease._dask.annotated import Annotated, is_gpu_resource
+from gpulease._dask.finder import Finder
+from gpulease._dask.scheduled import ScheduledTask
+from gpulease._ledger.records import Demand, Node
+from gpulease._ledger.tasks import TaskRecord
+from gpulease._model.errors import GPULeaseError, InputError
+from gpulease._model.leased import Leased
+from gpulease._model.options import merge_requests
+from gpulease._model.request import WHOLE, Request
+from gpulease._model.text import plain
+from gpulease._tasks.command import command
+from gpulease._tasks.task import Task
+
+_NEAR_BYTES = 10**6  # Smaller inputs are not worth a choice of host
+_NOWHERE: frozenset[str] = frozenset()
+
+
+def in_parts(resources: Mapping[str, float]) -> dict[str, int]:
+    """Dask's other resources, in the ledger's integers."""
+    return {name: round(amount * WHOLE) for name, amount in resources.items() if not is_gpu_resource(name)}
+
+
+class TaskReader:
+    """Reads the tasks of one graph."""
+
+    def __init__(self, client: str) -> None:
+        self._client, self._finder = client, Finder()
+        self._function_ids: dict[Leased, str] = {}
+
+    def read(self, task: ScheduledTask) -> TaskRecord | None:
+        """None for an ordinary task. Dask would swallow an exception, and run the task with no lease."""
+        try:
+            return self._read(task)
+        except GPULeaseError as problem:
+            return self._doomed(task.key, problem)
+        except Exception as problem:
+            message = f"gpulease could not tell what the task {task.key} asks for: {problem!r}."
+            return self._doomed(task.key, GPULeaseError(message))
+
+    def _read(self, task: ScheduledTask) -> TaskRecord | None:
+        function, resources = task.function, task.resources
+        if (function.func if type(function) is partial else function) is command:
+            raise InputError(
+                "gpulease.command makes a task, and runs nothing. Submit what it makes: "
+                "[client.submit(gpulease.command(line)) for line in lines]."
+            )
+        if type(function) is Task and function._roles:
+            timeouts = [role.request.timeout_ms for role in function._roles if not role.serves]
+            request = Request(timeout_ms=max(timeouts) if all(timeouts) else 0)
+            return self._record(task, Demand(request, task.workers(), roles=function._roles), "group")
+        found = self._finder.find(task.node)
+        amounts = [amount for name, amount in resources.items() if is_gpu_resource(name)]
+        by_resource = [Annotated(function, amount) for amount in amounts if amount and function is not None]
+        if not found and not by_resource:
+            if amounts:
+                task.drop_gpu_resources()
+            return None
+        if task.actor:
+            raise InputError("An actor cannot have a lease. Keep the state in a global of a task's module.")
+        request = reduce(merge_requests, (each._request for each in (*found, *by_resource)))
+        for each in found:
+            if each not in self._function_ids:
+                self._function_ids[each] = each._function_id()
+        function_id = "+".join(self._function_ids[each] for each in found) or by_resource[0]._function_id()
+        demand = Demand(request, task.workers(), tuple(sorted(in_parts(resources).items())))
+        return self._record(task, demand, function_id)
+
+    def _record(self, task: ScheduledTask, demand: Demand, function_id: str) -> TaskRecord:
+        name, prefix, function, demand = str(task.key), task.prefix, task.function, _shared(demand)
+        if type(function) is Task and function._is_command:
+            lines = (each for each in (function._load(), *task.arguments()) if isinstance(each, ShellCommand))
+            # Dask's messages cannot carry the bytes of a command that is not UTF-8.
+            name, prefix = next((plain(line.describe()) for line in lines), name), "command"
+        return TaskRecord(task.key, self._client, name, _label(prefix, demand), function_id, demand, demand)
+
+    def _doomed(self, key: Hashable, error: GPULeaseError) -> TaskRecord:
+        demand = _shared(Demand(Request()))
+        return TaskRecord(key, self._client, str(key), str(key), "", demand, demand, error)
+
+
+@lru_cache(maxsize=1024)
+def _shared(demand: Demand) -> Demand:
+    """One object for equal demands, of which there may be millions."""
+    return demand
+
+
+@lru_cache(maxsize=1024)
+def _label(function: str, demand: Demand) -> str:
+    return f"{function}: {demand.describe()}"
+
+
+def hosts_near(task: ScheduledTask, nodes: Mapping[str, Node]) -> frozenset[str]:
+    """Those that hold most of the task's inputs."""
+    held: dict[str, int] = {}
+    for size, workers in task.inputs():
+        for host in {nodes[worker].offer.host for worker in workers if worker in nodes}:
+            held[host] = held.get(host, 0) + size
+    most = max(held.values(), default=0)
+    return frozenset(host for host, size in held.items() if size == most) if most >= _NEAR_BYTES else _NOWHERE

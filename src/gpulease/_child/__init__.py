@@ -1,0 +1,1 @@
+"""Runs below a worker: template, keeper and runner. It never imports Dask."""

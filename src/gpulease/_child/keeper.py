@@ -1,0 +1,210 @@
+"""The keeper: the parent of one runner. It runs no user code, so it can always end the runner's tree.
+
+It does so when the worker asks, is gone or falls silent, at a call's timeout, and when the runner ends by itself.
+"""
+
+import math
+import os
+import pickle
+import select
+import signal
+import socket
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+
+from gpulease._child import tree
+from gpulease._child.labels import Labeller
+from gpulease._child.link import Link
+from gpulease._child.runner import STACK_SIGNAL, run
+from gpulease._child.shell import TAIL_BYTES
+from gpulease._child.stop_signal import StopSignal
+from gpulease._model.messages import Ended, Launch, Order, Started, Stopping
+
+IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+BEATS = 10  # How often the worker says ALIVE within `Launch.silence`
+_STACK_WAIT, _RETIRE_WAIT, _ORPHAN_POLL, _LONGEST_POLL = 0.2, 0.05, 0.1, 3600
+
+
+def wake_on_child_exit() -> int:
+    """A descriptor that becomes readable whenever a child ends."""
+    source, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    return source
+
+
+def readable(fds: list[int], seconds: float = math.inf) -> list[int]:
+    """As `select.select`, which fails on descriptors above 1,023."""
+    poller = select.poll()
+    for fd in fds:
+        poller.register(fd, select.POLLIN)
+    return [fd for fd, _ in poller.poll(max(0, min(seconds, _LONGEST_POLL)) * 1000)]
+
+
+def keep(launch: Launch, control_fd: int, channel_fd: int, mailbox_fd: int, *, lock_fd: int) -> None:
+    tree.adopt_orphans()
+    child_ended = wake_on_child_exit()
+    pipes, link = {target: os.pipe() for target in (1, 2)}, Link()
+    runner = os.fork()
+    if not runner:
+        signal.set_wakeup_fd(-1)
+        for number in (*IGNORED_SIGNALS, signal.SIGQUIT, signal.SIGCHLD):
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+        for target, (_, writable) in pipes.items():
+            os.dup2(writable, target)
+        _close_all_but(channel_fd, mailbox_fd, *link.runners_descriptors())
+        run(launch, channel_fd, mailbox_fd, link)
+    for fd in (channel_fd, mailbox_fd, *(writable for _, writable in pipes.values())):
+        os.close(fd)
+    output = _Output({source: target for target, (source, _) in pipes.items()}, launch.label)
+    control = socket.socket(fileno=control_fd)
+    _tell(control, Started(os.getpid(), runner))
+    watch = _Watch(runner, control, child_ended, link, launch)
+    code = watch.until_all_are_gone()
+    os.close(lock_fd)  # Held so far, so that even a dead worker's GPUs stay claimed while in use.
+    _tell(control, Ended(code, output.finish(), link.stack(), link.tail(), watch.grace_ran_out))
+
+
+def _tell(control: socket.socket, message: Started | Stopping | Ended) -> None:
+    with suppress(OSError):
+        control.send(pickle.dumps(message))
+
+
+def _close_all_but(*kept: int) -> None:
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd > 2 and fd not in kept:
+            with suppress(OSError):  # The listing's own descriptor
+                os.close(fd)
+
+
+class _Watch:
+    def __init__(self, runner: int, control: socket.socket, child_ended: int, link: Link, launch: Launch):
+        self._runner, self._control, self._child_ended = runner, control, child_ended
+        self._link, self._launch = link, launch
+        self._sources = [control.fileno(), child_ended, link.keepers_end.fileno()]
+        self._code: int | None = None
+        self._kill_at: float | None = None
+        self._stop_signal: StopSignal | None = None
+        self.grace_ran_out = False
+        # Counted, not timed: a job that is suspended as a whole has not lost its worker.
+        self._beats_missed, self._beat_due = 0, time.monotonic() + launch.silence / BEATS
+
+    def until_all_are_gone(self) -> int:
+        while not self._all_are_gone() or self._code is None:
+            if self._code is not None:
+                self._begin_to_end(Order.STOP)
+            wait = self._watch_deadlines() if self._kill_at is None else self._go_on_ending(self._kill_at)
+            for fd in readable(self._sources, wait):
+                if fd == self._child_ended:
+                    os.read(fd, 4096)
+                elif fd != self._control.fileno():
+                    self._link.listen()
+                elif (order := self._read_order()) == Order.ALIVE:
+                    self._beats_missed = 0
+                else:
+                    self._begin_to_end(order)
+        return self._code
+
+    def _watch_deadlines(self) -> float:
+        """Returns the time until the next."""
+        now = time.monotonic()
+        self._link.listen()  # After the clock, so that a call that ended in time is known to have.
+        limits = self._link.limits
+        deadline = self._link.began + limits.timeout if limits and limits.timeout else math.inf
+        if now >= self._beat_due:
+            self._beats_missed, self._beat_due = self._beats_missed + 1, now + self._launch.silence / BEATS
+        if limits and now >= deadline:
+            _tell(self._control, Stopping(limits.lease))
+            self._begin_to_end(Order.STOP_WITH_STACK)
+        elif self._beats_missed >= BEATS:
+            _tell(self._control, Stopping(None))
+            self._begin_to_end(Order.STOP)
+        else:
+            return min(deadline, self._beat_due) - now
+        return 0
+
+    def _go_on_ending(self, kill_at: float) -> float:
+        """Returns the time until there may be more to do."""
+        if (left := kill_at - time.monotonic()) > 0 and self._stop_signal:
+            self._stop_signal.send()
+            return min(left, _ORPHAN_POLL)
+        self.grace_ran_out |= bool(self._stop_signal and self._stop_signal.is_being_handled(os.getpid()))
+        tree.send(tree.descendants(), signal.SIGKILL)
+        return min(0.02 - left / 10, 1)  # Again, for any that forked meanwhile
+
+    def _read_order(self) -> Order:
+        with suppress(OSError):
+            if order := self._control.recv(64):
+                return Order(order)
+        self._sources.remove(self._control.fileno())  # The worker is gone.
+        return Order.STOP
+
+    def _begin_to_end(self, order: Order) -> None:
+        if order == Order.KILL:
+            self._kill_at, self._stop_signal = time.monotonic(), None
+        if self._kill_at is not None:
+            return
+        self._link.say_stopping()
+        self._link.listen()
+        limits = self._link.limits
+        is_command = bool(limits and limits.is_command)
+        if order == Order.STOP_WITH_STACK and self._code is None and not is_command:
+            self._record_stack()
+        # An idle runner leaves by itself, tidily, when its channel closes. That spares a search of all processes.
+        if order == Order.RETIRE and readable([self._child_ended], _RETIRE_WAIT):
+            self._all_are_gone()
+        number = limits.signal if limits else signal.SIGTERM
+        self._stop_signal = StopSignal(number, self._runner, spare_runner=is_command or order == Order.RETIRE)
+        tree.send(tree.descendants(), signal.SIGCONT)
+        self._stop_signal.send()
+        self._kill_at = time.monotonic() + (limits.grace if limits else self._launch.grace)
+
+    def _all_are_gone(self) -> bool:
+        self._code = tree.reap().get(self._runner, self._code)
+        return not tree.has_children()
+
+    def _record_stack(self) -> None:
+        os.kill(self._runner, STACK_SIGNAL)
+        give_up, wait = time.monotonic() + _STACK_WAIT, _STACK_WAIT
+        while time.monotonic() < give_up and readable([self._link.stack_source], wait):
+            self._link.stack()
+            wait = 0.02
+
+
+class _Output:
+    """Passes the runner's output on to the worker's own, and keeps the end of it.
+
+    It has a thread to itself, because a terminal that blocks must not delay a kill.
+    """
+
+    def __init__(self, targets: dict[int, int], label: bytes) -> None:
+        self._targets = targets
+        self._labellers = {fd: Labeller(label) for fd in targets}
+        self._pieces: deque[tuple[float, bytes]] = deque(maxlen=200)
+        self._thread = threading.Thread(target=self._copy, daemon=True)
+        self._thread.start()
+
+    def finish(self) -> list[tuple[float, bytes]]:
+        self._thread.join(1)
+        pieces = list(self._pieces.copy())
+        while sum(len(data) for _, data in pieces[1:]) > TAIL_BYTES:
+            del pieces[0]
+        return pieces
+
+    def _copy(self) -> None:
+        poller = select.poll()
+        for fd in self._targets:
+            poller.register(fd, select.POLLIN)
+        while self._targets:
+            for fd, _ in poller.poll():
+                if data := os.read(fd, 1 << 16):
+                    self._pieces.append((time.monotonic(), data[-TAIL_BYTES:]))
+                unwritten = self._labellers[fd].feed(data)
+                with suppress(OSError):
+                    while unwritten:
+                        unwritten = unwritten[os.write(self._targets[fd], unwritten) :]
+                if not data:
+                    poller.unregister(fd)
+                    del self._targets[fd]

@@ -1,0 +1,84 @@
+"""Pickling what goes to a runner and what comes back."""
+
+import io
+import pickle
+import socket
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from gpulease._child.tensors import TensorReducer
+from gpulease._child.wire import Buffer
+from gpulease._model.errors import TransferError
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    plain = True  # Nothing but built-in containers, numbers and text so far
+    to_host = False
+    _tensors: TensorReducer | None = None
+
+    def reducer_override(self, value: Any) -> Any:
+        self.plain = False
+        if (torch := sys.modules.get("torch")) and type(value) is getattr(torch, "Tensor", None):
+            self._tensors = self._tensors or TensorReducer(torch)
+            if self._tensors.suits(value, to_host=self.to_host):
+                return self._tensors.reduce(value)
+        if self.to_host and (copy := host_copy(value)) is not value:
+            return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if isinstance(value, types.CodeType):
+            # Newer cloudpickle drops the file's name, without which a traceback cannot show the user's line.
+            build, parts = self.dispatch_table[types.CodeType](value)
+            return build, tuple("".join(value.co_filename) if part == "<dynamic-code>" else part for part in parts)
+        return super().reducer_override(value)
+
+
+def dump(value: object, *, to_host: bool = False) -> tuple[list[Buffer], bool]:
+    """The pickle followed by its arrays' own memory, and whether it holds only built-in types."""
+    stream = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
+    pickler = Pickler(stream, protocol=5, buffer_callback=buffers.append)
+    pickler.to_host = to_host
+    pickler.dump(value)
+    return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)], pickler.plain
+
+
+def load(buffers: Sequence[Buffer]) -> Any:
+    return pickle.loads(buffers[0], buffers=buffers[1:])
+
+
+def fail_to_unpickle(problem: str) -> NoReturn:
+    if "deserialize object on" in problem and "CUDA device" in problem:
+        raise TransferError(
+            "An argument of the task is, or holds, a CUDA tensor. Arguments pass through a worker, which sees no "
+            "GPU: pass tensor.cpu() or model.cpu(), and move it to the GPU inside the task."
+        )
+    raise TransferError(
+        f"The task's function or arguments could not be unpickled on {socket.gethostname()}: {problem}. "
+        f"All that they use must be importable by {sys.executable}."
+    )
+
+
+def host_copy(value: Any) -> Any:
+    """`value` in host memory, if it is an array that could not be unpickled without a GPU."""
+    # A framework that the task has not imported cannot have made the value.
+    torch, jax, tensorflow = (sys.modules.get(name) for name in ("torch", "jax", "tensorflow"))
+    if torch and isinstance(value, torch.Tensor):
+        # A Parameter pickles its data as a tensor, which comes here in turn.
+        if value.device.type in ("cpu", "meta") or isinstance(value, torch.nn.Parameter):
+            return value
+        return value.detach().cpu().requires_grad_(value.requires_grad)
+    # Pickled as themselves, these two would claim a GPU wherever they were loaded.
+    if jax and isinstance(value, jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        return sys.modules["numpy"].array(jax.random.key_data(value) if is_key else value)
+    if tensorflow and isinstance(value, tensorflow.Tensor | tensorflow.Variable) and hasattr(value, "numpy"):
+        return sys.modules["numpy"].asarray(value.numpy())
+    kind = type(value)
+    if hasattr(kind, "__cuda_array_interface__") or kind.__module__.startswith("cupyx.scipy.sparse"):
+        for method in ("get", "copy_to_host"):  # CuPy, Numba
+            if hasattr(kind, method) and not hasattr(kind, "to_pandas"):
+                return getattr(value, method)()
+    return value

@@ -1,0 +1,212 @@
+"""The runner: it keeps one mask for life, and calls the functions that its worker sends."""
+
+import atexit
+import faulthandler
+import os
+import pickle
+import resource
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+import types
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from gpulease._child import failures, multiprocess, no_script, pickling, preload, shell, sources, tree, wire
+from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
+from gpulease._child.leftovers import Leftovers
+from gpulease._child.link import Link
+from gpulease._child.site import gpulease_caps
+from gpulease._model.errors import CommandFailedError, TransferError
+from gpulease._model.messages import Call, Launch, Reply
+
+STACK_SIGNAL = signal.SIGRTMAX - 3
+
+
+def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoReturn:
+    code = 1
+    try:
+        _prepare(launch.env, launch.path, link)
+        for fd in (channel_fd, mailbox_fd):
+            os.set_inheritable(fd, False)
+        _serve(socket.socket(fileno=channel_fd), socket.socket(fileno=mailbox_fd), link, launch.folder)
+        code = 0
+    except SystemExit as request:
+        if not isinstance(request.code, int | None):
+            print(request.code, file=sys.stderr)
+        code = request.code or 0 if isinstance(request.code, int | None) else 1
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(BaseException):
+            threading._shutdown()  # type: ignore[attr-defined]
+            atexit._run_exitfuncs()
+        _flush()
+        os._exit(code & 0xFF)
+
+
+def _prepare(env: dict[str, str], path: list[str], link: Link) -> None:
+    os.setsid()
+    tree.die_with_parent(signal.SIGKILL)
+    tree.adopt_orphans()
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("500")  # When RAM runs out, the kernel should pick a task before the worker.
+    os.environ.update(env)
+    sys.path[:] = path
+    sys.argv[:] = [no_script.__file__]
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    faulthandler.enable(link.stack_sink)
+    faulthandler.register(STACK_SIGNAL, link.stack_sink)
+    shell.supervision.is_stopping, shell.supervision.on_output = link.is_stopping, link.keep_tail
+    multiprocess.pickle_script_by_value()
+    gpulease_caps.install()
+    preload.reseed()
+
+
+def _serve(channel: socket.socket, mailbox: socket.socket, link: Link, folder: str) -> None:
+    pid, leftovers, imports = os.getpid(), Leftovers(), sources.Imports(ignored=sys.modules)
+    peak_reset, following = None, None
+    settings: Mapping[str, str] | None = preload.import_settings()
+    with suppress(OSError):
+        peak_reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            call, arguments = pickle.loads(following) if following else wire.receive(channel)
+            if not imports.suit(*call.submissions):
+                wire.send(channel, Reply(outdated=True, spoiled=True), [])
+                return
+            if peak_reset is not None:
+                os.write(peak_reset, b"5")
+            with suppress(OSError):
+                os.chdir(folder)  # By name, because it may have been deleted and made again
+            if call.limits:
+                link.set_limits(call.limits)
+            reply, buffers = _answer(call, arguments, leftovers)
+            if os.getpid() != pid:
+                os._exit(0)  # The task forked, and this copy returned too.
+            if call.limits:
+                link.set_limits(None)
+            stopped = link.is_stopping()
+            imports_torch, settings = settings is not None and preload.would_help(settings), None
+            following = None if reply.failure or reply.spoiled or stopped else wire.take_from(mailbox)
+            reply = reply._replace(stopped=stopped, continues=bool(following), imports_torch=imports_torch)
+            wire.send(channel, reply, buffers)
+            if stopped:
+                return
+            del buffers
+
+
+def _answer(call: Call, arguments: list[wire.Buffer], leftovers: Leftovers) -> tuple[Reply, list[wire.Buffer]]:
+    os.environ[LEASE_VARIABLE], os.environ[RESTARTS_VARIABLE] = call.lease, str(call.restarts)
+    started, cpu_before = time.monotonic(), _cpu_time()
+    if call.is_command:
+        shell.supervision.on_output(b"")
+        previous = signal.signal(signal.SIGTERM, _outlive_the_command)
+    failure = evidence = ""
+    try:
+        buffers, plain = _pack_result(_call(call.function, arguments))
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        _drop_our_frames(error)
+        if isinstance(error, CommandFailedError):
+            failure = str(error)
+            evidence = "\n".join([failure, error.stdout[-shell.TAIL_BYTES :], error.stderr[-shell.TAIL_BYTES :]])
+        else:
+            if hint := failures.hint_for("".join(traceback.format_exception_only(error))):
+                error.add_note(hint)
+            failure = evidence = "".join(traceback.format_exception(error))
+        buffers, plain = _pack_error(error, failure), False
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    _flush()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    if call.is_command:
+        signal.signal(signal.SIGTERM, previous)
+        peak = shell.supervision.peak_memory
+    edited = tuple(sources.edited)
+    sources.edited.clear()
+    reply = Reply(
+        failure=failure,
+        plain=plain,
+        out_of_memory=bool(evidence) and failures.is_out_of_memory(evidence),
+        spoiled=leftovers.bar_all() or (bool(evidence) and not call.is_command and failures.spoils_process(evidence)),
+        personal=leftovers.bar_other_functions(),
+        wall_time=time.monotonic() - started,
+        cpu_time=_cpu_time() - cpu_before,
+        peak_memory=peak,
+        edited=edited,
+    )
+    return reply, buffers
+
+
+def _outlive_the_command(*_: object) -> None:
+    """Slurm signals every process of a job, and the command's last output must still be read."""
+
+
+@lru_cache(maxsize=16)
+def _load_function(packed: bytes) -> Callable[..., Any]:
+    """Cached, so that a function from a script or notebook keeps its globals between calls."""
+    return pickle.loads(packed)  # type: ignore[no-any-return]
+
+
+def _call(packed: bytes, arguments: list[wire.Buffer]) -> object:
+    try:
+        function = _load_function(packed)
+        args, kwargs = pickling.load(arguments)
+    except Exception as error:
+        pickling.fail_to_unpickle(repr(error))
+    arguments.clear()
+    result = function(*args, **kwargs)
+    if isinstance(result, types.CoroutineType):
+        import asyncio  # Late: most runners never need it.
+
+        return asyncio.run(result)
+    return result
+
+
+def call_each(calls: Iterable[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]]) -> list[Any]:
+    return [function(*args, **kwargs) for function, args, kwargs in calls]
+
+
+def _pack_result(result: object) -> tuple[list[wire.Buffer], bool]:
+    try:
+        return pickling.dump(result, to_host=True)
+    except Exception as error:
+        raise TransferError(
+            f"The task ran, but its result ({type(result).__qualname__}) could not be pickled: {error!r}. "
+            "Return plain data, or save the object to a file and return the path."
+        ) from error
+
+
+def _drop_our_frames(error: BaseException) -> None:
+    while (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename == __file__:
+        error.__traceback__ = frame.tb_next
+
+
+def _pack_error(error: BaseException, text: str) -> list[wire.Buffer]:
+    from tblib import pickling_support
+
+    for _ in range(2):
+        try:
+            pickling_support.install(error)
+            return pickling.dump(error, to_host=True)[0]
+        except Exception as problem:
+            message = f"The task raised an exception that could not be pickled ({problem!r}):\n{text[-6000:]}"
+            error.__cause__ = error.__context__ = None  # The fault may lie in an earlier exception.
+    return pickling.dump(TransferError(message))[0]
+
+
+def _cpu_time() -> float:
+    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    return own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()

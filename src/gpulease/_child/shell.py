@@ -1,0 +1,205 @@
+"""Running one shell command and collecting its output in bounded memory."""
+
+import fcntl
+import os
+import select
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
+
+from gpulease._child import failures
+from gpulease._child.current import lease_if_any
+from gpulease._child.labels import Labeller, rank_label
+from gpulease._model.errors import CommandFailedError, GPULeaseError
+from gpulease._model.gpu import SET_BY_LEASE
+from gpulease._model.lease import Usage
+
+KEPT_OUTPUT = 16 << 20  # Of each stream, from its end
+TAIL_BYTES = 4000
+NEXT_TRY = b"\n--- gpulease: next try ---\n"
+COMMANDS_BYTE = 1  # Of a lock file
+_LINGER = 0.2  # How long output is still read after the shell exits, as from `cmd > >(tee log)`
+_POLL_MS = 50
+
+
+@dataclass
+class CommandResult:
+    """What a command that succeeded gives."""
+
+    returncode: int
+    stdout: str
+    stderr: str
+    usage: Usage
+
+
+@dataclass
+class Supervision:
+    """How a runner takes part in the commands that it runs."""
+
+    is_stopping: Callable[[], bool] = bool  # The command has been told to end, and may be writing a checkpoint
+    on_output: Callable[[bytes], object] = field(default=len)  # Gets the latest output
+    peak_memory: int = 0
+
+
+supervision = Supervision()
+
+
+@dataclass(frozen=True)
+class ShellCommand:
+    """A command, ready to be called."""
+
+    command: str | tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: str | None = None
+    caller_cwd: str | None = None  # Used in place of `cwd` on hosts that have it
+    log: str | None = None  # Both streams go here instead of into the result
+    lock_file: str | None = None  # Locked while the command runs
+    shipment: tuple[str, bytes, bytes] | None = None  # Its files, which the worker moves
+
+    def __call__(self) -> CommandResult:
+        if self.shipment and lease_if_any():
+            raise GPULeaseError("A command with inputs or outputs must be submitted itself, not called by a task.")
+        started = time.monotonic()
+        with ExitStack() as stack:
+            if self.lock_file:
+                with suppress(OSError):  # If the folder is gone, the log says so.
+                    fcntl.lockf(stack.enter_context(open(self.lock_file, "rb")), fcntl.LOCK_SH, 1, COMMANDS_BYTE)
+            log = stack.enter_context(_open_log(self.log)) if self.log else None
+            process = stack.enter_context(self._start())
+            try:
+                stdout, stderr = _collect(process, log)
+                _, status, used = os.wait4(process.pid, 0)
+            except BaseException:
+                process.kill()
+                raise
+            code = process.returncode = os.waitstatus_to_exitcode(status)
+            hint = failures.hint_for(stdout[-TAIL_BYTES:] + stderr[-TAIL_BYTES:]) if code else ""
+            if hint and log:
+                log(f"{hint}\n".encode())
+        supervision.peak_memory = used.ru_maxrss * 1024
+        usage = Usage(time.monotonic() - started, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024)
+        if not code:
+            return CommandResult(0, "" if log else stdout, stderr, usage)
+        output = last_lines(stderr or stdout)
+        message = f"The command {describe_exit(code)}: {self.describe()}"
+        error = CommandFailedError(f"{message}\n{output}\n{hint}".rstrip(), code, stdout, stderr)
+        error.usage, error.reason = usage, describe_exit(code)
+        raise error
+
+    def describe(self) -> str:
+        text = self.command if isinstance(self.command, str) else " ".join(self.command)
+        return text if len(text) <= 300 else f"{text[:300]}..."
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        arguments = [find_shell(), "-c", self.command] if isinstance(self.command, str) else list(self.command)
+        leased = lease_if_any() is not None
+        env = {name: value for name, value in self.env.items() if not (leased and name in SET_BY_LEASE)}
+        cwd = self.cwd or (self.caller_cwd if self.caller_cwd and os.path.isdir(self.caller_cwd) else None)
+        try:
+            return subprocess.Popen(
+                arguments,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT if self.log else subprocess.PIPE,
+                env={**os.environ, **env} if env else None,
+                cwd=cwd,
+                process_group=0 if leased else None,  # So that `kill 0` in a script spares the runner
+            )
+        except OSError as error:
+            reason = f"could not start ({error.strerror}: {error.filename}): {self.describe()}"
+            failure = CommandFailedError.about("The command", reason)
+            failure.returncode = 127 if isinstance(error, FileNotFoundError) else 126
+            raise failure from None
+
+
+@cache
+def find_shell() -> str:
+    return shutil.which("bash") or "/bin/sh"
+
+
+@contextmanager
+def _open_log(path: str) -> Iterator[Callable[[bytes], None]]:
+    def failure(error: OSError) -> GPULeaseError:
+        return GPULeaseError(f"Cannot write the log {path}: {error.strerror}. The command was stopped.")
+
+    group = lease.group if (lease := lease_if_any()) else None
+    labeller = Labeller(rank_label(group.rank) if group else b"")
+
+    def write(data: bytes) -> None:
+        data = labeller.feed(data)
+        try:
+            while data:
+                data = data[os.write(fd, data) :]
+        except OSError as error:
+            raise failure(error) from None
+
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    except OSError as error:
+        raise failure(error) from None
+    try:
+        if os.fstat(fd).st_size and not group:  # Ranks share one log.
+            write(NEXT_TRY)
+        yield write
+        write(b"")
+    finally:
+        os.close(fd)
+
+
+def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | None) -> tuple[str, str]:
+    """Read until the pipes close, or the shell has exited and only what it left running holds them."""
+    kept = {pipe.fileno(): bytearray() for pipe in (process.stdout, process.stderr) if pipe}
+    limit = TAIL_BYTES if log else KEPT_OUTPUT
+    poller = select.poll()
+    for fd in kept:
+        poller.register(fd, select.POLLIN)
+    open_pipes, latest, exited_at = len(kept), b"", None
+    while open_pipes:
+        for fd, _ in poller.poll(_POLL_MS):
+            if not (data := os.read(fd, 1 << 16)):
+                poller.unregister(fd)
+                open_pipes -= 1
+                continue
+            if log:
+                log(data)
+            kept[fd] += data
+            del kept[fd][: -limit - 1]
+            latest = (latest + data[-TAIL_BYTES:])[-TAIL_BYTES:]
+            supervision.on_output(latest)
+        if exited_at is None:
+            if open_pipes and os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                exited_at = time.monotonic()
+        elif time.monotonic() > exited_at + _LINGER and not supervision.is_stopping():
+            break
+    texts = [
+        "[earlier output dropped]\n" * (len(data) > limit) + data[-limit:].decode(errors="replace")
+        for data in kept.values()
+    ]
+    return texts[0], "".join(texts[1:])
+
+
+def read_tail(path: str) -> str:
+    try:
+        with open(path, "rb") as log:
+            log.seek(max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES))
+            return log.read(TAIL_BYTES).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def last_lines(output: str, count: int = 20) -> str:
+    """The end of some output, with each progress bar in its final state."""
+    lines = output[-TAIL_BYTES:].rstrip().split("\n")[-count:]
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, 'a signal')} (signal {-code})"

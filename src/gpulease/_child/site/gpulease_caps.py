@@ -1,0 +1,100 @@
+"""Telling PyTorch and TensorFlow their share of a GPU, if and when a program imports them.
+
+This may run in any Python 3, so it uses only the standard library, and old syntax.
+"""
+
+import importlib.util
+import json
+import os
+import sys
+from typing import Any
+
+FRACTION_VARIABLE = "GPULEASE_MEMORY_FRACTION"
+BYTES_VARIABLE = "GPULEASE_MEMORY_BYTES"
+TENSORFLOW_VIEW_VARIABLE = "GPULEASE_TENSORFLOW_VIEW"
+_TORCH_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+def python_path(environ: Any) -> str:
+    """The PYTHONPATH with which any Python calls `install` at start-up."""
+    return os.pathsep.join(filter(None, [os.path.dirname(__file__), environ.get("PYTHONPATH")]))
+
+
+def install() -> None:
+    if TENSORFLOW_VIEW_VARIABLE in os.environ:
+        when_imported("tensorflow", _narrow_view)
+    if FRACTION_VARIABLE in os.environ:
+        when_imported("torch", _cap_torch)
+        when_imported("tensorflow", _cap_tensorflow)
+
+
+def when_imported(name: str, action: Any) -> Any:
+    """Returns the import hook, if it needed one."""
+    if name in sys.modules:
+        action(sys.modules[name])
+        return None
+    sys.meta_path.insert(0, _AfterImport(name, action))
+    return sys.meta_path[0]
+
+
+class _AfterImport:
+    """An import hook that leaves the finding and loading to Python, and then calls `action`."""
+
+    def __init__(self, name: str, action: Any) -> None:
+        self._name, self._action, self._searching = name, action, False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        load = spec.loader.exec_module
+
+        def load_and_act(module: Any) -> None:
+            load(module)
+            if module.__name__ == name:
+                self._action(module)
+
+        spec.loader.exec_module = load_and_act
+        return spec
+
+
+def _narrow_view(_: Any) -> None:
+    """TensorFlow takes the memory of all GPUs that it sees, so a rank that uses it must see only its own."""
+    # TensorFlow imports JAX itself, so only a JAX that has joined its cluster counts.
+    jax_cluster = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    # Other frameworks' programs import TensorFlow just for TensorBoard or tf.data.
+    if "torch" not in sys.modules and getattr(jax_cluster, "client", None) is None:
+        os.environ.update(json.loads(os.environ[TENSORFLOW_VIEW_VARIABLE]))
+
+
+def _cap_torch(torch: Any) -> None:
+    if any("per_process_memory_fraction" in os.environ.get(name, "") for name in _TORCH_SETTINGS):
+        return
+    fraction = float(os.environ[FRACTION_VARIABLE])
+    # Deferred until the program first uses the GPU, so that a later call of its own has the last word.
+    torch.cuda._lazy_call(lambda: torch.cuda.set_per_process_memory_fraction(fraction))
+
+
+def _cap_tensorflow(tensorflow: Any) -> None:
+    if BYTES_VARIABLE not in os.environ:
+        return
+    config = tensorflow.config
+    context = sys.modules["tensorflow.python.eager.context"].Context
+    initialise = context.ensure_initialized
+
+    # A limit set at import would make the program's own set_memory_growth() fail, so wait until the end.
+    def cap_and_initialise(self: Any) -> Any:
+        context.ensure_initialized = initialise
+        for gpu in config.list_physical_devices("GPU"):
+            if not config.get_logical_device_configuration(gpu) and not config.experimental.get_memory_growth(gpu):
+                limit = config.LogicalDeviceConfiguration(memory_limit=int(os.environ[BYTES_VARIABLE]) >> 20)
+                config.set_logical_device_configuration(gpu, [limit])
+        return initialise(self)
+
+    context.ensure_initialized = cap_and_initialise

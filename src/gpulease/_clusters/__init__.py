@@ -1,1 +1,0 @@
-"""Ways to get a Dask cluster that has the plugins."""

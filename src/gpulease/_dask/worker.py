@@ -1,0 +1,114 @@
+"""Dask's worker, as the agent uses it."""
+
+import pickle
+import types
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import distributed.protocol.core
+import distributed.protocol.pickle
+from dask._task_spec import Task as DaskTask
+from distributed import Status
+from distributed.comm import CommClosedError
+from distributed.protocol import to_serialize
+from distributed.worker_state_machine import UnpauseEvent
+
+from gpulease._child.pickling import fail_to_unpickle
+from gpulease._dask import logs, tensors
+from gpulease._dask.execution import Run, take_over_leased_tasks
+from gpulease._dask.patches import Patches
+from gpulease._dask.scheduled import is_leased, stimulus
+from gpulease._dask.streams import PromptStreams
+from gpulease._model.messages import PLUGIN_NAME, Question, ToAgent, ToBroker, ToRank
+
+
+class DaskWorker:
+    def __init__(self, worker: Any) -> None:
+        self._worker, self._patches = worker, Patches()
+        self.address: str = worker.address
+        self.scheduler_address: str = worker.scheduler.address
+        self.folder: str = worker.local_directory
+        self.threads: int = worker.state.nthreads
+
+    def take_over(self, run: Run, may_use_threads: Callable[[], bool], after_upload: Callable[[], None]) -> None:
+        upload_file = self._worker.upload_file
+
+        async def upload_and_tell(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return await upload_file(*args, **kwargs)
+            finally:
+                after_upload()
+
+        take_over_leased_tasks(self._patches, self._worker, run, may_use_threads)
+        self._patches.replace(self._worker, "upload_file", upload_and_tell)
+        self._patches.enter_context(tensors.always.held_by(self.address))
+        PromptStreams(self._patches).add(self._worker.batched_stream)
+
+    def take_over_process(self) -> None:
+        """Dask closes a worker for good when a task that it is sent cannot be unpickled. Fail that task instead."""
+        real = distributed.protocol.pickle
+
+        def loads(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return real.loads(*args, **kwargs)
+            except Exception as error:
+                return DaskTask(None, fail_to_unpickle, repr(error))
+
+        self._patches.replace(distributed.protocol.core, "pickle", types.SimpleNamespace(dumps=real.dumps, loads=loads))
+        logs.shorten_lost_connections(self._patches)
+
+    def listen(
+        self, receive: Callable[[ToAgent], None], answer: Callable[[ToRank], Awaitable[Any]], grace: Callable[[], float]
+    ) -> None:
+        """To the broker, to the leaders of groups, and to the nanny, which asks for the longest grace."""
+
+        async def answer_leader(request: bytes) -> Any:
+            return to_serialize(pickle.dumps(await answer(pickle.loads(request))))
+
+        streams = self._worker.stream_handlers
+        streams[PLUGIN_NAME] = lambda **_: None  # This stays: a message with no handler would close the worker.
+        self._patches.update(streams, {PLUGIN_NAME: lambda message: receive(pickle.loads(message))})
+        self._patches.update(self._worker.handlers, {"gpulease_rank": answer_leader, "gpulease_longest_grace": grace})
+
+    def let_go(self) -> None:
+        self._patches.close()
+
+    def send(self, message: ToBroker, **plain: Mapping[str, str]) -> None:
+        """In order with Dask's own messages. Before the worker has registered, it is kept until then."""
+        with suppress(CommClosedError):  # The worker is closing, and the scheduler forgets its leases.
+            self._worker.batched_stream.send({"op": PLUGIN_NAME, "message": pickle.dumps(message), **plain})
+
+    async def ask_broker(self, question: Question, **arguments: Any) -> Any:
+        return await getattr(self._worker.scheduler, question.value)(**arguments)
+
+    async def ask_agent(self, worker: str, request: ToRank) -> Any:
+        return pickle.loads(await self._worker.rpc(worker).gpulease_rank(request=to_serialize(pickle.dumps(request))))
+
+    def scheduler_time(self, local: float) -> float:
+        return local + self._worker.scheduler_delay  # type: ignore[no-any-return]
+
+    def has_tasks(self) -> bool:
+        return bool(self._worker.state.tasks)
+
+    def is_closing(self) -> bool:
+        return self._worker.status in (Status.closing, Status.closed)
+
+    def ordinary_tasks_running(self) -> list[Any]:
+        """Their keys. Not those that have seceded: they wait for other tasks."""
+        return [ts.key for ts in self._worker.state.executing if not is_leased(ts)]
+
+    def resume_threads(self) -> None:
+        """Start the ordinary tasks that `may_use_threads` held back."""
+        if self._worker.state.running:
+            self._worker.handle_stimulus(UnpauseEvent(stimulus_id=stimulus()))
+
+    async def hand_over_results(self) -> None:
+        await self._worker.scheduler.retire_workers(workers=[self.address], close_workers=False, remove=False)
+
+    async def remove_agent(self) -> None:
+        if PLUGIN_NAME in self._worker.plugins and not self.is_closing():
+            await self._worker.plugin_remove(PLUGIN_NAME)
+
+    async def close(self, reason: str) -> None:
+        await self._worker.close(reason=reason, timeout=2)

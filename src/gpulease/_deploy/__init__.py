@@ -1,0 +1,1 @@
+"""Starting schedulers and workers, here and in Slurm jobs."""

@@ -1,0 +1,88 @@
+"""`LocalCluster`: a scheduler in this process, and one worker with this machine's GPUs."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from distributed import Security
+
+from gpulease._broker.broker import Broker
+from gpulease._dask.clusters import ProcessCluster, SchedulerWithoutGpuMetrics
+from gpulease._deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe
+from gpulease._devices.discovery import discover
+from gpulease._model.errors import ClusterError
+from gpulease._model.settings import load_settings
+
+
+def scheduler_options(broker: Broker, security: Security, folder: str, dashboard: str | None) -> dict[str, Any]:
+    """For a scheduler in this process."""
+    return {
+        "protocol": "tls",
+        "port": 0,
+        "security": security,
+        "dashboard": dashboard is not None,
+        "dashboard_address": dashboard or f"{LOOPBACK}:0",
+        "local_directory": folder,
+        "plugins": [broker],
+    }
+
+
+class LocalCluster(ProcessCluster):
+    """A Dask cluster on this machine that leases its GPUs to tasks.
+
+    `gpus` is how many to use (default: all that this process may), `devices` lists them by index or UUID,
+    and `simulate` stands in for them: `4`, or `"2xA100:80GB,2xT4:16GB"`. `threads` is how many ordinary
+    Dask tasks run at once (default: one for each core). `resources` are Dask's other worker resources.
+    """
+
+    __module__ = "gpulease"
+
+    def __init__(
+        self,
+        gpus: int | None = None,
+        devices: Sequence[int | str] | None = None,
+        simulate: int | str | None = None,
+        threads: int | None = None,
+        *,
+        resources: dict[str, float] | None = None,
+        dashboard_address: str | None = f"{LOOPBACK}:0",
+        asynchronous: bool = False,
+        silence_logs: int = logging.WARNING,
+    ) -> None:
+        settings = load_settings()
+        self._inventory = discover(settings, gpus, devices, simulate)
+        self._recipe = WorkerRecipe(
+            self._inventory,
+            settings,
+            threads,
+            remote=False,
+            host=LOOPBACK,
+            resources=resources,
+            silence_logs=silence_logs,
+        )
+        try:
+            security, self._broker = Security.temporary(), Broker(settings, workers_may_join=False)
+            scheduler = scheduler_options(self._broker, security, self._recipe.folder, dashboard_address)
+            worker = {"cls": WorkerProcess, "options": {"recipe": self._recipe, "security": security}}
+            super().__init__(
+                self._fail_if_abandoned,
+                self._recipe.close,
+                scheduler={"cls": SchedulerWithoutGpuMetrics, "options": scheduler | {"host": LOOPBACK}},
+                workers={0: worker},
+                worker=worker,
+                security=security,
+                asynchronous=asynchronous,
+                silence_logs=silence_logs,
+            )
+        except BaseException:
+            self._recipe.close()
+            raise
+
+    def _fail_if_abandoned(self) -> None:
+        """A nanny restarts its worker, but nothing restarts a nanny."""
+        if self.workers and all(worker.has_exited for worker in self.workers.values()):
+            self._broker.fail_stranded(ClusterError("The cluster's worker was killed or closed."), groups=True)
+
+    def __repr__(self) -> str:
+        gpus = ", ".join(gpu.describe() for gpu in self._inventory.gpus)
+        return f"<gpulease.LocalCluster with {gpus or 'no GPU'}>"

@@ -1,0 +1,185 @@
+"""`SLURMCluster`: a scheduler in this process, and one worker in each Slurm job."""
+
+import asyncio
+import math
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from dask.utils import parse_timedelta
+from distributed import Security
+
+from gpulease._agent.lifetime import closing_time
+from gpulease._broker.broker import Broker
+from gpulease._client.cluster_file import ClusterFile
+from gpulease._dask.adaptive import LOCAL_WORKER, GPUAdaptive
+from gpulease._dask.jobqueue import BaseCluster
+from gpulease._deploy.local import scheduler_options as default_scheduler_options
+from gpulease._deploy.slurm.job import SlurmJob
+from gpulease._deploy.slurm.watch import JobWatch
+from gpulease._deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe, make_folder
+from gpulease._devices.discovery import discover
+from gpulease._devices.slurm import parse_time
+from gpulease._doctor.frameworks import check_required, parse_required
+from gpulease._ledger.scaling import PlannedWorker
+from gpulease._model.errors import GPULeaseWarning, InputError
+from gpulease._model.settings import Settings, load_settings
+from gpulease._model.units import parse_count, parse_size
+
+_CORES_PER_GPU, _GB_PER_GPU = 4, 16
+_START_UP_MS = 15_000  # Of a job's time, what passes before its worker takes tasks
+_GPU_DIRECTIVE = re.compile(r"\s*(--gpus(?!-?bind)|-G|--gres[= ].*\bgpu\b)")
+
+
+def _option(options: Mapping[str, Any], name: str) -> Any:
+    configured = dask.config.get(f"jobqueue.{options.get('config_name') or 'slurm'}.{name}", None)
+    return configured if options.get(name) is None else options[name]
+
+
+def job_planned_worker(gpus: int, options: Mapping[str, Any], settings: Settings) -> PlannedWorker:
+    """What each job will offer, from `SLURMCluster`'s arguments."""
+    cores = parse_count(_option(options, "cores") or _CORES_PER_GPU * max(gpus, 1), "cores", least=1)
+    memory = parse_size(_option(options, "memory") or f"{_GB_PER_GPU * max(gpus, 1)}GB", "memory")
+    walltime = math.ceil(parse_time(_option(options, "walltime") or 0) / 60) * 60_000  # Slurm rounds up to minutes.
+    return PlannedWorker(
+        gpus, cores, memory, walltime and max(1, walltime - _START_UP_MS - int(closing_time(settings) * 1000))
+    )
+
+
+class SLURMCluster(BaseCluster):
+    """dask-jobqueue's class and arguments, with one gpulease worker in each job.
+
+    `gpus` is how many each job asks for and must get, of `gpu_type` if given. `modules` are loaded in the
+    job. With `require="tensorflow"`, a worker joins only if that framework can use its GPUs.
+    `local_worker=True` adds the GPUs that this process may use.
+    """
+
+    __module__ = "gpulease"
+    job_cls: Any = SlurmJob
+
+    def __init__(
+        self,
+        n_workers: int = 0,
+        *,
+        gpus: int = 1,
+        gpu_type: str | None = None,
+        modules: str | Sequence[str] | None = None,
+        require: str | Sequence[str] = (),
+        local_worker: bool = False,
+        **options: Any,
+    ) -> None:
+        settings, gpus, required = load_settings(), parse_count(gpus, "gpus"), parse_required(require)
+        self._local: WorkerProcess | None = None
+        self._local_recipe: WorkerRecipe | None = None
+        self._watching: asyncio.Task[None] | None = None
+        self._folders: list[str] = []
+        try:
+            options = self._completed(options)
+            if local_worker:
+                inventory = discover(settings)
+                check_required(required, inventory, os.environ)
+                self._local_recipe = WorkerRecipe(
+                    inventory, settings, None, remote=False, interface=options["interface"]
+                )
+            planned_worker = job_planned_worker(gpus, options, settings)
+            options |= {"cores": planned_worker.cpus, "memory": planned_worker.memory}
+            self.broker, self.watch = Broker(settings, workers_may_join=True, planned=planned_worker), JobWatch(self)
+            self._folders.append(make_folder())
+            scheduler = default_scheduler_options(self.broker, options["security"], self._folders[-1], f"{LOOPBACK}:0")
+            given = options.pop("scheduler_options", None) or {}
+            scheduler |= given | {"plugins": [self.broker, self.watch, *given.get("plugins", ())]}
+            flags = [
+                "--cluster-file",
+                str(self._file),
+                "--gpus",
+                str(gpus),
+                *(f"--require={name}" for name in required),
+            ]
+            flags += ["--wait", str(parse_timedelta(options["death_timeout"] or 60))]
+            flags += ["--interface", options["interface"]] if options["interface"] else []
+            flags += ["--local-directory", options["local_directory"]] if options["local_directory"] else []
+            super().__init__(
+                n_workers,
+                scheduler_options=scheduler,
+                gres=":".join(filter(None, ["gpu", gpu_type, str(gpus)])) if gpus else "",
+                modules=modules.split() if isinstance(modules, str) else list(modules or ()),
+                worker_flags=flags,
+                **options,
+            )
+        except BaseException:
+            self._clean_up()
+            raise
+
+    def _completed(self, options: dict[str, Any]) -> dict[str, Any]:
+        """With dask-jobqueue's configuration and our defaults filled in. Also makes the shared folder."""
+        names = "interface python death_timeout local_directory log_directory shared_temp_directory"
+        options = options | {name: _option(options, name) for name in [*names.split(), "job_extra_directives"]}
+        if any(map(_GPU_DIRECTIVE.match, options["job_extra_directives"] or ())):
+            raise InputError("Ask for GPUs with gpus= and gpu_type=, not in job_extra_directives.")
+        for name in ("queue", "account", "job_name", "log_directory"):
+            if re.search(r"\s", str(options.get(name) or "")):
+                raise InputError(f"{name}={options[name]!r} cannot go in a job script. Leave out the white space.")
+        if options.get("processes") not in (None, 1):
+            message = "processes= is ignored: a job has one worker, and each GPU task has its own process."
+            warnings.warn(message, GPULeaseWarning, stacklevel=3)
+        if not isinstance(options.get("security"), Security):
+            options["security"] = Security.temporary()
+        parent = Path(os.path.expandvars(options["shared_temp_directory"] or ".")).expanduser().absolute()
+        try:
+            self._folders.append(tempfile.mkdtemp(prefix=".gpulease-", dir=parent))
+        except OSError as error:
+            raise InputError(f"Cannot write to {parent}: {error.strerror}. Set shared_temp_directory.") from None
+        try:
+            os.makedirs(options["log_directory"] or parent, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot make {error.filename}: {error.strerror}. Choose another log_directory.") from None
+        self._file = Path(self._folders[-1], "cluster.json")
+        return options | {
+            "processes": 1,
+            "protocol": "tls://",
+            "log_directory": os.path.abspath(options["log_directory"] or self._folders[-1]),
+        }
+
+    @property
+    def cluster_file(self) -> Path:
+        """For `connect`, `gpulease doctor` and `gpulease worker`, while the cluster runs."""
+        return self._file
+
+    def adapt(self, *args: Any, **options: Any) -> Any:
+        self.watch.failure = None
+        options.setdefault("Adaptive", GPUAdaptive)
+        return super().adapt(*args, **options)
+
+    def scale(self, *args: Any, **options: Any) -> Any:
+        self.watch.failure = None
+        return super().scale(*args, **options)
+
+    async def _started(self) -> None:
+        if not self._watching:
+            ClusterFile.of(self.scheduler_address, self.security).write(self._file)
+            self._watching = asyncio.create_task(self.watch.run())
+            if self._local_recipe:
+                self._local = await WorkerProcess(
+                    self.scheduler_address, LOCAL_WORKER, self._local_recipe, self.security
+                )
+
+    def _why_never(self, n_workers: int) -> Exception | None:
+        return self.watch.failure if len(self.worker_spec) + bool(self._local) < n_workers else None
+
+    async def _closing(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        if self._local:
+            await self._local.close()
+
+    def _clean_up(self) -> None:
+        if self._local_recipe:
+            self._local_recipe.close()
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)

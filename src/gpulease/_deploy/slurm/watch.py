@@ -1,0 +1,119 @@
+"""Following a cluster's jobs, so that none fails in silence."""
+
+import asyncio
+import time
+from typing import Any
+
+from distributed import SchedulerPlugin
+
+from gpulease._deploy.slurm.job import SlurmJob, job_states
+from gpulease._model.errors import ClusterError
+
+_TICK = 0.25
+_QUICKEST_POLL, _SLOWEST_POLL = 1, 20  # Seconds. Slurm is shared, so ask less often while nothing changes.
+_RETRY_PAUSE = 60
+_ENDED = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
+_HOPELESS = (
+    "PartitionConfig",
+    "PartitionTimeLimit",
+    "PartitionNodeLimit",
+    "BadConstraints",
+    "InvalidAccount",
+    "InvalidQOS",
+    "DependencyNeverSatisfied",
+)
+
+
+class JobWatch(SchedulerPlugin):
+    name = "gpulease-slurm"
+
+    def __init__(self, cluster: Any) -> None:
+        self._cluster = cluster
+        self.failure: ClusterError | None = None  # The latest job that could not give a worker
+        self.retiring: set[str] = set()
+        self._failed_at = 0.0
+        self._joined: set[str] = set()
+        self._told: set[str] = set()
+
+    def add_worker(self, scheduler: Any, worker: str) -> None:
+        self._joined.add(self._cluster.broker.dask.worker_names()[worker])
+
+    def holds_back(self) -> bool:
+        """Whether to submit nothing for now, because the next job would most likely fail too."""
+        return bool(self.failure) and time.monotonic() - self._failed_at < _RETRY_PAUSE
+
+    async def run(self) -> None:
+        pause, next_poll = float(_QUICKEST_POLL), 0.0
+        watched: set[str] = set()
+        while True:
+            await asyncio.sleep(_TICK)
+            absent = self._absent()
+            if absent.keys() - watched:
+                pause, next_poll = _QUICKEST_POLL, 0
+            watched = set(absent)
+            if absent and time.monotonic() >= next_poll:
+                await self._poll(absent)
+                pause = min(pause * 1.25, _SLOWEST_POLL)
+                next_poll = time.monotonic() + pause
+            if self._cluster.worker_spec.keys() <= self._present():
+                self._fail_what_cannot_run()
+
+    def _present(self) -> set[str]:
+        return set(self._cluster.broker.dask.worker_names().values())
+
+    def _absent(self) -> dict[str, SlurmJob]:
+        """The jobs that should have a worker, but do not."""
+        names = self._cluster.worker_spec.keys() - self._present() - self.retiring
+        return {name: job for name, job in self._cluster.workers.items() if name in names}
+
+    async def _poll(self, jobs: dict[str, SlurmJob]) -> None:
+        try:
+            states = await asyncio.to_thread(job_states)
+        except ClusterError as error:
+            self._tell(f"Cannot ask Slurm about the jobs: {error}")
+            return
+        for name in jobs.keys() & self._absent().keys():
+            job = jobs[name]
+            state, reason = states.get(job.job_id or "", ("", ""))
+            if job.problem:
+                self._give_up(name, job.problem)
+            elif (not state or state in _ENDED) and name in self._joined:
+                self._cluster.replace_job(name)  # Its time ran out, or its node failed.
+            elif not state or state in _ENDED:
+                self._give_up(
+                    name, f"Slurm job {job.job_id} ended ({state or 'gone'}) before its worker joined. {job.log_tail()}"
+                )
+            elif state == "PENDING" and (reason.startswith(_HOPELESS) or "PerJob" in reason):
+                advice = "Ask for less time, or fewer cores or GPUs, or choose another partition."
+                self._give_up(name, f"Slurm job {job.job_id} can never start: {reason}. {advice}")
+            elif state == "PENDING" and reason != "None":
+                self._tell(f"Waiting for Slurm to start a job. Its reason: {reason}.")
+
+    def _tell(self, message: str) -> None:
+        if message not in self._told and self._cluster.broker.dask.clients():
+            self._told.add(message)
+            self._cluster.broker.membership.announce(message)
+
+    def _give_up(self, name: str, message: str) -> None:
+        self.failure, self._failed_at = ClusterError(message), time.monotonic()
+        self._cluster.drop_job(name)
+        self._cluster.broker.membership.announce(message)
+
+    def _fail_what_cannot_run(self) -> None:
+        """No job is on its way, so the workers that we have are all there will be."""
+        broker = self._cluster.broker
+        if self.failure:
+            if broker.fail_stranded(self.failure, groups=True) and self._cluster.is_adaptive:
+                self.failure = None  # The user has heard. New work may try again.
+        elif self._cluster.worker_spec and len(broker.ledger.nodes) == len(self._present()):
+            broker.fail_stranded(None, groups=self._cluster.is_at_maximum)

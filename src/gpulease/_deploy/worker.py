@@ -1,0 +1,106 @@
+"""A worker with an agent, in a process of its own, for any kind of cluster."""
+
+import asyncio
+import logging
+import os
+import shutil
+import tempfile
+from typing import Any
+
+import dask.config
+from distributed import Security
+from distributed.deploy.spec import ProcessInterface
+
+from gpulease._agent.agent import Agent, usable_cpus, usable_memory
+from gpulease._deploy.launcher import LOST_CONTACT_STATUS, Launcher, Plan, closing_patience
+from gpulease._devices.inventory import Inventory
+from gpulease._devices.locks import HostLocks
+from gpulease._devices.masks import mask_for
+from gpulease._model.errors import InputError
+from gpulease._model.settings import Settings
+from gpulease._model.units import parse_count
+
+LOOPBACK = "127.0.0.1"
+
+
+class WorkerRecipe:
+    """All that is needed to start workers, but for the scheduler's address. Close it afterwards."""
+
+    def __init__(
+        self, inventory: Inventory, settings: Settings, threads: int | None, *, remote: bool, **nanny_options: Any
+    ) -> None:
+        """`remote`: the scheduler is not this process's own, so the worker may lose contact with it."""
+        threads = usable_cpus(os.environ) if threads is None else parse_count(threads, "threads", least=1)
+        HostLocks(settings.lock_file, "").close()  # A bad setting is better refused here than in the worker.
+        self.folder = make_folder(nanny_options.pop("local_directory", None))
+        self._env = _environment(inventory)
+        self._spare = [Launcher(self._env, self.folder)]
+        self._patience = closing_patience(settings.grace)
+        self._nanny_options = {
+            "nthreads": threads,
+            "memory_limit": usable_memory(os.environ),
+            "local_directory": self.folder,
+            "plugins": [Agent(inventory, settings, dict(os.environ), remote=remote)],
+            "protocol": "tls",
+            "dashboard_address": f"{LOOPBACK}:0",
+            "dashboard": False,
+            "silence_logs": logging.WARNING,
+        } | nanny_options
+
+    def prepare(self, scheduler: str, security: Security, name: object) -> tuple[Launcher, Plan]:
+        # A client puts itself in the configuration as the default scheduler.
+        config = {key: value for key, value in dask.config.config.items() if key not in ("scheduler", "shuffle")}
+        options = self._nanny_options | {"security": security, "name": name}
+        launcher = self._spare.pop() if self._spare else Launcher(self._env, self.folder)
+        return launcher, Plan(scheduler, options, config, self._patience)
+
+    def close(self) -> None:
+        while self._spare:
+            self._spare.pop().abandon()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class WorkerProcess(ProcessInterface):
+    """What `SpecCluster` starts and closes."""
+
+    def __init__(self, scheduler: str, name: object, recipe: WorkerRecipe, security: Security) -> None:
+        super().__init__()
+        self._launcher, self._plan = recipe.prepare(scheduler, security, name)
+
+    @property
+    def has_exited(self) -> bool:
+        return self._launcher.process.poll() is not None
+
+    @property
+    def lost_contact(self) -> bool:
+        return self._launcher.process.returncode == LOST_CONTACT_STATUS
+
+    async def start(self) -> None:
+        try:
+            await asyncio.to_thread(self._launcher.start, self._plan)
+        except BaseException:
+            await self.close()
+            raise
+        await super().start()
+
+    async def close(self) -> None:
+        await self._launcher.close(self._plan.patience)
+        await super().close()
+
+
+def make_folder(parent: str | None = None) -> str:
+    """A private folder for spilled data and other scratch files."""
+    parent = parent or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+    try:
+        os.makedirs(parent, exist_ok=True)
+        return tempfile.mkdtemp(prefix="gpulease-", dir=parent)
+    except OSError as error:
+        raise InputError(f"Cannot make a scratch folder in {parent}: {error.strerror}. Choose another.") from None
+
+
+def _environment(inventory: Inventory) -> dict[str, str]:
+    """A worker sees no GPU, which is what hides them from ordinary tasks."""
+    dask_defaults = dask.config.get("distributed.nanny.pre-spawn-environ", {})
+    env = {name: os.environ.get(name, str(value)) for name, value in dask_defaults.items() if value is not None}
+    # Workers must agree on hashes; Dask's nanny uses this seed too.
+    return env | {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "6640"} | mask_for(inventory)

@@ -1,0 +1,116 @@
+"""The process that a `Launcher` starts: a Dask nanny, which restarts its worker when that dies."""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+from multiprocessing import forkserver
+
+from gpulease._deploy.launcher import LOST_CONTACT_STATUS, Plan, closing_patience
+
+_PARENT_POLL = 1
+_ANSWER_PATIENCE = 2
+_LONGEST_TEMP_PATH = 70  # The fork server's socket goes in there, and its path may have 107 bytes.
+
+
+def main() -> None:
+    channel, parent, folder = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
+    channel.set_inheritable(False)
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_PATH:
+        tempfile.tempdir = "/tmp"
+    # The fork server imports what the worker needs while this process does the same for the nanny.
+    multiprocessing.set_forkserver_preload(["distributed", "gpulease._agent.agent"])
+    forkserver.ensure_running()
+    try:
+        if (plan := _prepare(channel)) and asyncio.run(_serve(plan, channel, parent)):
+            sys.exit(LOST_CONTACT_STATUS)
+    finally:
+        if os.getppid() != parent:
+            shutil.rmtree(folder, ignore_errors=True)
+        _stop_helpers()
+
+
+def _prepare(channel: socket.socket) -> Plan | None:
+    import dask.config
+
+    from gpulease._dask import logs
+    from gpulease._dask.clusters import keep_forkserver_preload
+
+    try:
+        with channel.makefile("rb") as stream:
+            plan: Plan = pickle.load(stream)
+    except (EOFError, OSError):
+        return None
+    dask.config.update(dask.config.config, plan.config)
+    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver", "distributed.diagnostics.nvml": False})
+    logging.getLogger("distributed").setLevel(plan.nanny_options["silence_logs"])
+    logs.shorten_lost_connections()
+    keep_forkserver_preload()
+    return plan
+
+
+async def _serve(plan: Plan, channel: socket.socket, parent: int) -> bool:
+    """Returns whether the worker closed because it was cut off."""
+    from distributed import Nanny
+
+    from gpulease._agent.lifetime import LOST_CONTACT
+
+    reasons: list[str] = []
+
+    class NotingNanny(Nanny):
+        def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
+            reasons.append(reason)
+            super().close_gracefully(reason)
+
+    loop, told_to_go = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, told_to_go.set)
+
+    def hung_up() -> None:
+        loop.remove_reader(channel)
+        told_to_go.set()
+
+    async def until_unwanted() -> None:
+        while os.getppid() == parent and not told_to_go.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(told_to_go.wait(), _PARENT_POLL)
+
+    async def run() -> None:
+        problem = ""
+        try:
+            await nanny
+        except Exception as error:
+            problem = str(error.__cause__ or error) or repr(error)
+        with suppress(OSError):
+            channel.sendall(pickle.dumps(problem))
+        if not problem:
+            await nanny.finished()
+
+    loop.add_reader(channel, hung_up)
+    nanny = NotingNanny(plan.scheduler, **plan.nanny_options)
+    await asyncio.wait(
+        [asyncio.create_task(each()) for each in (run, until_unwanted)], return_when=asyncio.FIRST_COMPLETED
+    )
+    # The worker goes first: if it is closing by itself, it would wait in vain for a nanny that has closed.
+    nanny.close_gracefully()
+    patience = plan.patience
+    with suppress(OSError, ValueError):  # It has not started, has gone, or is frozen.
+        if nanny.worker_address and nanny.is_alive():
+            asking = nanny.rpc(nanny.worker_address).gpulease_longest_grace()
+            patience = max(patience, closing_patience(await asyncio.wait_for(asking, _ANSWER_PATIENCE)))
+            channel.sendall(pickle.dumps(patience))
+    await nanny.kill(timeout=patience)
+    await nanny.close()
+    return LOST_CONTACT in reasons
+
+
+def _stop_helpers() -> None:
+    """They would notice that we are gone, but only after our parent has been told that all is over."""
+    with suppress(AttributeError, OSError):
+        forkserver._forkserver._stop()  # type: ignore[attr-defined]

@@ -1,0 +1,1 @@
+"""Finding out why a framework does not see its GPU."""

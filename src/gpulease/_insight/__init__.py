@@ -1,1 +1,0 @@
-"""Turning what happened into answers: advice, and the page that the dashboard and reports share."""

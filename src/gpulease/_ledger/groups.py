@@ -1,0 +1,129 @@
+"""Placing all ranks of a group at once, on as few workers as will do.
+
+Ranks are booked one by one on copies of the workers, with the ordinary rules, so a failure changes nothing.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from enum import Enum, auto
+from itertools import groupby
+
+from gpulease._ledger.placement import NO_HOLDS, Holds, Placement, place, queue_of
+from gpulease._ledger.records import Booking, Counter, DemandQueue, GpuState, Node, Ticket, WorkerGpu
+from gpulease._model.gpu import Condition
+
+_TICKET = Ticket((), None)
+
+
+class When(Enum):
+    NOW = auto()
+    ONCE_OURS_END = auto()
+    EVER = auto()  # Outsiders may leave too
+
+
+def plan_group(
+    queue: DemandQueue, nodes: Iterable[Node], when: When, holds_on: Callable[[Node], Holds] = lambda _: NO_HOLDS
+) -> list[Placement] | None:
+    """A placement for each rank, in order of rank."""
+    copies = _Copies(when)
+    spare = [copies.of(node, holds_on(node)) for node in nodes]
+    # Copies of the roles too, because a queue caches what it learns about each worker.
+    roles = [replace(role, matches={}) for role, _ in queue.roles]
+    ranks = [role for role, (_, count) in zip(roles, queue.roles, strict=True) for _ in range(count)]
+    left = sorted(range(len(ranks)), key=lambda rank: _choosiness(ranks[rank]), reverse=True)
+    placed: dict[int, Booking] = {}
+
+    def merit(node: Node) -> tuple[int, ...]:
+        bookings = _fill(node, ranks, left).values()
+        for booking in bookings:
+            booking.unbook()
+        free = sum(not device.state.bookings for device in node.devices)
+        in_the_way = sum(
+            len(copies.devices[device].state.bookings) for booking in bookings for device in booking.devices
+        )
+        return sum(len(booking.devices) for booking in bookings), len(bookings), -in_the_way, -free
+
+    while left:
+        best = max(spare, key=merit, default=None)
+        if best is None or not (bookings := _fill(best, ranks, left)):
+            return None
+        spare.remove(best)
+        placed |= bookings
+        left = [rank for rank in left if rank not in bookings]
+    return [
+        Placement(
+            (), copies.nodes[booking.node], tuple(copies.devices[device] for device in booking.devices), booking.sizes
+        )
+        for _, booking in sorted(placed.items())
+    ]
+
+
+def _choosiness(role: DemandQueue) -> tuple[int, ...]:
+    request = role.demand.request
+    return bool(request.pin or request.host), bool(request.model), request.gpus, request.gpu_memory, request.fraction
+
+
+def _fill(node: Node, ranks: list[DemandQueue], left: list[int]) -> dict[int, Booking]:
+    """Book as many of the ranks that are left as fit on this worker."""
+    bookings: dict[int, Booking] = {}
+    for role, alike in groupby(left, ranks.__getitem__):
+        wanted = list(alike)
+        holds = _all_but_the_best(role, len(wanted), node)
+        for rank in wanted:
+            if not (placement := place(role, _TICKET, node, holds)):
+                break
+            bookings[rank] = Booking(0, role, node, placement.devices, placement.sizes, since=0)
+            bookings[rank].book()
+    return bookings
+
+
+def _all_but_the_best(role: DemandQueue, count: int, node: Node) -> Holds:
+    """Keeps a role's ranks to the best connected set of GPUs, chosen as if for one wide task."""
+    request = role.demand.request
+    if request.gpus and 1 < count * request.gpus < len(node.devices):
+        demand = role.demand._replace(request=request._replace(gpus=count * request.gpus))
+        if wide := place(queue_of(demand), _TICKET, node, NO_HOLDS):
+            return Holds(gpu_states={device.state for device in node.devices if device not in wide.devices})
+    return NO_HOLDS
+
+
+class _Copies:
+    def __init__(self, when: When) -> None:
+        self._when = when
+        self._gpu_states: dict[GpuState, GpuState] = {}
+        self._counters: dict[Counter, Counter] = {}
+        self.nodes: dict[Node, Node] = {}  # The originals, by copy
+        self.devices: dict[WorkerGpu, WorkerGpu] = {}
+
+    def of(self, node: Node, holds: Holds) -> Node:
+        now, ever = self._when is When.NOW, self._when is When.EVER
+        copy = replace(node, bookings=set(node.bookings if now else ()), neighbours=[])
+        copy.exclusive = now and (node.exclusive or node in holds.whole_nodes)
+        if ever:
+            copy.paused, copy.offer = False, replace(node.offer, ends_at=None)
+        copy.counters = {
+            name: self._counters.setdefault(each, Counter(each.total, now * (each.used + holds.amounts.get(each, 0))))
+            for name, each in node.counters.items()
+        }
+        # Where all count as free, those that will be free soonest come first.
+        by_wait = sorted(
+            node.devices, key=lambda s: (max((x.deadline for x in s.state.bookings), default=0), len(s.state.bookings))
+        )
+        devices = []
+        for device in by_wait:
+            state = device.state
+            blank = GpuState(state.capacity, fault=state.fault, drained=state.drained and not ever)
+            if now:
+                blank = replace(state, bookings=set(state.bookings))
+            condition = (
+                Condition()
+                if ever
+                else device.condition._replace(other_run=state in holds.gpu_states or device.condition.other_run)
+            )
+            devices.append(WorkerGpu(device.gpu, self._gpu_states.setdefault(state, blank), condition))
+            if now and state.user is node:
+                devices[-1].state.user = copy
+            self.devices[devices[-1]] = device
+        copy.devices = tuple(devices)
+        self.nodes[copy] = node
+        return copy

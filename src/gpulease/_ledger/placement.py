@@ -1,0 +1,309 @@
+"""The rules for where a task fits now, and which of those places is best."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import NamedTuple
+
+from gpulease._ledger.records import NEVER, Booking, Counter, Demand, DemandQueue, GpuState, Node, Ticket, WorkerGpu
+from gpulease._model.gpu import FAR
+from gpulease._model.matching import Cause, is_host, mismatch
+from gpulease._model.request import WHOLE, Request
+
+_MOST_COMBINATIONS = 100  # Past this, GPU sets are grown from each GPU instead of all being compared
+
+
+class Placement(NamedTuple):
+    cost: tuple[int, ...]  # Lower is better, across workers too
+    node: Node
+    devices: tuple[WorkerGpu, ...]
+    sizes: tuple[int, ...]
+
+
+class Reservation(NamedTuple):
+    """What a waiting task keeps for itself on one worker."""
+
+    queue: DemandQueue
+    node: Node
+    gpu_states: tuple[GpuState, ...]
+    start: int  # When timeouts guarantee that all of it is free
+    in_the_way: int  # How many running tasks it waits for
+
+
+@dataclass(slots=True)
+class Holds:
+    """The sum of several reservations."""
+
+    gpu_states: set[GpuState] = field(default_factory=set)
+    amounts: dict[Counter, int] = field(default_factory=dict)
+    nodes: set[Node] = field(default_factory=set)  # Those with any reservation
+    whole_nodes: set[Node] = field(default_factory=set)
+    leaves_no_gpu: bool = False  # For this task, or any that is behind it
+
+    def add(self, reservation: Reservation) -> None:
+        queue, node = reservation.queue, reservation.node
+        self.gpu_states.update(reservation.gpu_states)
+        self.nodes.add(node)
+        for name, amount in queue.needs:
+            counter = node.counters[name]
+            self.amounts[counter] = self.amounts.get(counter, 0) + amount
+        if queue.demand.request.exclusive:
+            self.whole_nodes.add(node)
+
+
+NO_HOLDS = Holds()
+
+
+def queue_of(demand: Demand, *, is_rank: bool = False) -> DemandQueue:
+    request = demand.request
+    parts, room = request.gpus * WHOLE or request.fraction, request.gpu_memory or min(request.gpu_count, 1)
+    queue = DemandQueue(demand, _needs(demand, is_rank), parts, room)
+    queue.roles = [(queue_of(Demand(role.request, demand.workers), is_rank=True), role.size) for role in demand.roles]
+    return queue
+
+
+def _needs(demand: Demand, is_rank: bool) -> tuple[tuple[str, int], ...]:
+    request = demand.request
+    slots = int(not (request.gpu_count or request.cpus or is_rank))  # A group's size is limit enough.
+    own = (("cpus", request.cpus), ("memory", request.memory), ("slots", slots))
+    others = ((f"resource {name}", amount) for name, amount in demand.resources)
+    return tuple((name, amount) for name, amount in (*own, *others) if amount)
+
+
+def node_mismatch(queue: DemandQueue, node: Node) -> tuple[Cause, str] | None:
+    """Why this worker can never run the task, its GPUs aside; with the counter's name, if one is short."""
+    demand, offer = queue.demand, node.offer
+    if demand.request.host and not is_host(offer.host, demand.request.host):
+        return Cause.OTHER_HOST, ""
+    if demand.workers and demand.workers.isdisjoint(offer.aliases):
+        return Cause.OTHER_WORKER, ""
+    for name, amount in queue.needs:
+        if name not in node.counters or node.counters[name].total < amount:
+            return Cause.TOO_LITTLE, name
+    return None
+
+
+def device_mismatches(request: Request, node: Node) -> dict[WorkerGpu, Cause | None]:
+    """For each of the worker's GPUs, why it can never serve the request."""
+    causes = {
+        device: mismatch(request, device.gpu) or (Cause.QUARANTINED if device.state.fault else None)
+        for device in node.devices
+    }
+    vendors = [device.gpu.vendor for device, cause in causes.items() if not cause]
+    if request.gpus > 1 and len(set(vendors)) > 1:
+        commonest = max(vendors, key=vendors.count)
+        for device, cause in causes.items():
+            causes[device] = cause or (None if device.gpu.vendor == commonest else Cause.OTHER_VENDOR)
+    return causes
+
+
+def matching_devices(queue: DemandQueue, node: Node) -> tuple[WorkerGpu, ...] | None:
+    """The GPUs here that could serve the task, or None if it can never run here."""
+    if node not in queue.matches:
+        request = queue.demand.request
+        causes = device_mismatches(request, node) if request.gpu_count else {}
+        devices = tuple(device for device, cause in causes.items() if not cause)
+        possible = len(devices) >= request.gpu_count and not node_mismatch(queue, node)
+        queue.matches[node] = devices if possible else None
+    return queue.matches[node]
+
+
+def size_on(request: Request, device: WorkerGpu) -> int:
+    """How much of this GPU the request books."""
+    capacity, condition = device.state.capacity, device.condition
+    if request.gpus or device.gpu.exclusive_process:
+        return capacity
+    # A desktop's tolerated share comes off the top, so that two halves still fit beside it.
+    base = capacity if condition.outside_work else capacity - device.outside
+    return max(request.gpu_memory, base * request.fraction // WHOLE, 1)
+
+
+def outside_obstacle(request: Request, device: WorkerGpu) -> Cause | None:
+    """What would keep the task off this GPU even if all our own tasks ended."""
+    condition, capacity = device.condition, device.state.capacity
+    if device.state.drained:
+        return Cause.DRAINED
+    if condition.stuck:
+        return Cause.STUCK
+    if condition.other_run:
+        return Cause.OTHER_RUN
+    if request.gpus or device.gpu.exclusive_process:
+        taken = condition.outside_work
+    else:
+        taken = size_on(request, device) > capacity - device.outside
+    return Cause.OUTSIDE_USE if taken else None
+
+
+def device_obstacle(request: Request, device: WorkerGpu, node: Node, holds: Holds) -> Cause | None:
+    if cause := outside_obstacle(request, device):
+        return cause
+    state = device.state
+    if state.bookings and (
+        state.user is not node or state.booked + size_on(request, device) > state.capacity - device.outside
+    ):
+        return Cause.LEASED
+    return Cause.RESERVED if state in holds.gpu_states else None
+
+
+def node_obstacle(queue: DemandQueue, node: Node, holds: Holds) -> tuple[Cause, str] | None:
+    exclusive = queue.demand.request.exclusive
+    if node.paused:
+        return Cause.PAUSED, ""
+    if node.ends_before(queue.demand.request.timeout_ms):
+        return Cause.ENDING, ""
+    if node.exclusive or (exclusive and node.bookings):
+        return Cause.EXCLUSIVE, ""
+    if node in (holds.nodes if exclusive else holds.whole_nodes):
+        return Cause.RESERVED, ""
+    for name, amount in queue.needs:
+        counter = node.counters[name]
+        if counter.used + amount > counter.total:
+            return Cause.USED_UP, name
+        if counter.used + amount + holds.amounts.get(counter, 0) > counter.total:
+            return Cause.RESERVED, name
+    return None
+
+
+def place(queue: DemandQueue, ticket: Ticket, node: Node, holds: Holds) -> Placement | None:
+    """The best way to start the task on this worker now."""
+    devices = matching_devices(queue, node)
+    if devices is None:
+        return None
+    request = queue.demand.request
+    if request.gpus:  # Most GPUs are busy most of the time; this spares them the full check.
+        devices = tuple([device for device in devices if not device.state.bookings])
+    else:
+        devices = tuple(
+            [
+                device
+                for device in devices
+                if device.state.booked + request.gpu_memory <= device.state.capacity > device.state.booked
+            ]
+        )
+    if len(devices) < request.gpu_count or node_obstacle(queue, node, holds):
+        return None
+    free = [device for device in devices if not device_obstacle(request, device, node, holds)]
+    if len(free) < request.gpu_count:
+        return None
+    far = node.offer.host not in ticket.near
+    if not request.gpu_count:
+        return Placement((far, len(node.bookings)), node, (), ())
+    warm = (node.offer.worker, ticket.function_id)
+    if request.gpus:
+        fit, cold, chosen = _best_whole(free, request.gpus, node, warm)
+    else:
+        fit, cold, chosen = _best_share(free, request, warm)
+    # Last of all, fill busy workers first, so that others stay free for wide tasks.
+    return Placement((*fit, far, cold, len(free)), node, chosen, tuple(size_on(request, s) for s in chosen))
+
+
+_Choice = tuple[tuple[int, ...], int, tuple[WorkerGpu, ...]]
+
+
+def _best_share(free: Sequence[WorkerGpu], request: Request, warm: tuple[str, str]) -> _Choice:
+    """The fullest GPU that is no longer whole; failing that, the smallest."""
+
+    def rate(device: WorkerGpu) -> _Choice:
+        state, condition = device.state, device.condition
+        whole = not state.bookings and not condition.outside_work
+        room = state.capacity - (0 if whole else state.booked + device.outside)
+        return (whole, device.gpu.exclusive_process, room), state.warm != warm, (device,)
+
+    return min(map(rate, free), key=lambda choice: choice[:2])
+
+
+def _best_whole(free: Sequence[WorkerGpu], count: int, node: Node, warm: tuple[str, str]) -> _Choice:
+    """One model, then the closest connected, then the smallest."""
+    distances = node.offer.distances
+
+    def spread(devices: Sequence[WorkerGpu]) -> tuple[int, int, int]:
+        if len(devices) == 1:
+            return 1, 0, 0
+        links = (
+            [distances.get((a.gpu.uuid, b.gpu.uuid), FAR) for a, b in combinations(devices, 2)] if distances else [FAR]
+        )
+        return len({device.gpu.model for device in devices}), max(links), sum(links)
+
+    def grown_from(first: WorkerGpu) -> tuple[WorkerGpu, ...]:
+        chosen = [first]
+        while len(chosen) < count:
+            rest = (device for device in free if device not in chosen)
+            chosen.append(min(rest, key=lambda device: (spread([*chosen, device]), device.state.capacity)))
+        return tuple(sorted(chosen, key=free.index))
+
+    def rate(devices: tuple[WorkerGpu, ...]) -> _Choice:
+        size = sum(device.state.capacity for device in devices)
+        return (*spread(devices), size), sum(device.state.warm != warm for device in devices), devices
+
+    if len(free) == count:
+        return rate(tuple(free))
+    if count == 1 or (not distances and len({device.gpu.model for device in free}) == 1):
+        return rate(tuple(sorted(free, key=lambda device: (device.state.capacity, device.state.warm != warm))[:count]))
+    few = math.comb(len(free), count) <= _MOST_COMBINATIONS
+    options = combinations(free, count) if few else map(grown_from, free)
+    return min(map(rate, options), key=lambda choice: choice[:2])
+
+
+def reserve(queue: DemandQueue, node: Node, holds: Holds) -> Reservation | None:
+    """The part of this worker that is closest to being free for the task.
+
+    None where waiting for our own tasks would not help: no GPU idles for a task that waits on outsiders.
+    """
+    devices = matching_devices(queue, node)
+    if devices is None or node.paused or node.ends_before(queue.demand.request.timeout_ms):
+        return None
+    request = queue.demand.request
+    count = request.gpu_count
+    gpu_states = [s.state for s in devices if s.state not in holds.gpu_states and not outside_obstacle(request, s)]
+    if len(gpu_states) < count:
+        return None
+    # This order only ever swaps a reserved GPU for one that is free sooner, so the wait is bounded.
+    if len(gpu_states) > count:
+        gpu_states.sort(key=lambda state: (_free_at(state.bookings), len(state.bookings)))
+        del gpu_states[count:]
+    return reservation_of(queue, node, gpu_states)
+
+
+def reservation_of(queue: DemandQueue, node: Node, gpu_states: Sequence[GpuState]) -> Reservation:
+    bookings = {booking for state in gpu_states for booking in state.bookings}
+    if queue.demand.request.exclusive or node.exclusive:
+        bookings |= node.bookings
+    for name, amount in queue.needs:
+        counter = node.counters[name]
+        if counter.used + amount > counter.total:
+            users = (other for other in node.neighbours if other.counters.get(name) is counter)
+            bookings.update(booking for user in users for booking in user.bookings if name in dict(booking.queue.needs))
+    return Reservation(queue, node, tuple(gpu_states), _free_at(bookings), len(bookings))
+
+
+def is_harmless(request: Request, reservation: Reservation, now: int) -> bool:
+    """Whether the task's timeout ends it before the reservation's guaranteed start."""
+    return bool(request.timeout_ms) and now + request.timeout_ms <= reservation.start < NEVER
+
+
+def competes(queue: DemandQueue, booking: Booking) -> bool:
+    """Whether the booking holds anything that a task of this queue could use."""
+    if queue.roles:
+        return any(competes(role, booking) for role, _ in queue.roles)
+    if booking.devices and len(queue.matches.get(booking.node) or ()) == len(booking.node.devices):
+        return True  # The usual case: any of the worker's GPUs would do.
+    gpu_states = [device.state for device in booking.devices]
+    exclusive = queue.demand.request.exclusive or booking.queue.demand.request.exclusive
+    for node in booking.node.neighbours:
+        devices = matching_devices(queue, node)
+        if devices is not None and (
+            (exclusive and node is booking.node)
+            or any(device.state in gpu_states for device in devices)
+            or not dict(queue.needs).keys().isdisjoint(dict(booking.queue.needs))
+        ):
+            return True
+    return False
+
+
+def _free_at(bookings: set[Booking]) -> int:
+    latest = 0
+    for booking in bookings:  # Three times as fast as max() for the usual one or two
+        if booking.deadline > latest:
+            latest = booking.deadline
+    return latest

@@ -1,0 +1,153 @@
+"""The ledger's records: who offers what, who holds what, and who waits."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sortedcontainers import SortedList
+
+from gpulease._model.gpu import GPU, Condition, Offer
+from gpulease._model.request import Request
+from gpulease._model.roles import Role, describe_roles
+
+NEVER = 2**62  # The deadline of a task with no timeout
+NOMINAL_MEMORY = 10**10  # Stands in for a size that the driver does not give, so that fractions work
+
+Order = tuple[float, ...]  # Lower runs first. The first number is the user's priority, negated.
+
+
+class Demand(NamedTuple):
+    """A request, with the restrictions that Dask's own arguments add."""
+
+    request: Request
+    workers: frozenset[str] = frozenset()
+    resources: tuple[tuple[str, int], ...] = ()
+    roles: tuple[Role, ...] = ()  # For a group, whose `request` holds only the time after which all have ended
+
+    def describe(self) -> str:
+        return describe_roles(self.roles) if self.roles else self.request.describe()
+
+    def requests(self) -> list[tuple[Request, int]]:
+        """Each with how many processes need it."""
+        return [(role.request, role.size) for role in self.roles] or [(self.request, 1)]
+
+
+class Ticket(NamedTuple):
+    """One waiting task. Orders are unique, so tickets compare by order alone."""
+
+    order: Order
+    key: Hashable
+    function_id: str = ""
+    near: frozenset[str] = frozenset()  # The hosts that hold most of its inputs
+
+
+@dataclass(eq=False, slots=True)
+class GpuState:
+    """The bookings of one GPU, however many workers see it."""
+
+    capacity: int
+    booked: int = 0
+    bookings: set[Booking] = field(default_factory=set)
+    user: Node | None = None  # The worker that runs those bookings
+    fault: str = ""
+    drained: bool = False
+    warm: tuple[str, str] = ("", "")  # The worker and function of its latest task
+
+
+@dataclass(eq=False, slots=True)
+class WorkerGpu:
+    """One worker's view of a GPU."""
+
+    gpu: GPU
+    state: GpuState
+    condition: Condition = field(default_factory=Condition)
+    outside: int = 0  # What outsiders hold of the GPU's `capacity`
+
+
+@dataclass(eq=False, slots=True)
+class Counter:
+    """Cores, RAM, slots or one of Dask's resources."""
+
+    total: int
+    used: int = 0
+
+
+@dataclass(slots=True)
+class Clock:
+    """The time that the ledger was last told."""
+
+    now: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A worker."""
+
+    offer: Offer
+    devices: tuple[WorkerGpu, ...]
+    counters: dict[str, Counter]
+    neighbours: list[Node]  # All workers of its host, itself included
+    clock: Clock
+    bookings: set[Booking] = field(default_factory=set)
+    exclusive: bool = False
+    paused: bool = False
+
+    def ends_before(self, timeout_ms: int) -> bool:
+        return bool(timeout_ms and self.offer.ends_at and self.clock.now + timeout_ms > self.offer.ends_at)
+
+
+@dataclass(eq=False, slots=True)
+class DemandQueue:
+    """The tasks that have the same demand. Only the first in the queue needs to be tried."""
+
+    demand: Demand
+    needs: tuple[tuple[str, int], ...]  # From the counters
+    parts: int  # It cannot start on a worker that has less of GPUs unbooked, in parts of WHOLE...
+    room: int  # ...or fewer bytes than this on every GPU
+    tickets: SortedList[Ticket] = field(default_factory=SortedList)
+    matches: dict[Node, tuple[WorkerGpu, ...] | None] = field(default_factory=dict)  # A cache
+    possible: bool = False  # Known to fit some worker, once it is free
+    passes: int = 0  # How often its first task has been passed, since it became the first
+    reserved_on: dict[Node, None] = field(default_factory=dict)  # A reservation for each of its first tasks
+    booking_count: int = 0
+    roles: list[tuple[DemandQueue, int]] = field(default_factory=list)  # Of a group, each with its size
+    reserved: list[Booking] = field(default_factory=list)  # What a group's first task waits for; never booked
+
+
+Head = tuple[Ticket, DemandQueue]  # A queue, after its first task
+
+
+@dataclass(eq=False, slots=True)
+class Booking:
+    """What is set aside on one worker. Its leases use it one after the other, and it ends with the last of them."""
+
+    id: int
+    queue: DemandQueue
+    node: Node
+    devices: tuple[WorkerGpu, ...]
+    sizes: tuple[int, ...]  # What it books of each GPU
+    since: int  # When its first lease is believed to have started
+    deadline: int = 0
+    leases: dict[int, Ticket] = field(default_factory=dict)
+    group: DemandQueue | None = None  # If it is a rank's; `queue` is then that of its role
+
+    def book(self) -> None:
+        for device, size in zip(self.devices, self.sizes, strict=True):
+            device.state.booked += size
+            device.state.bookings.add(self)
+            device.state.user = self.node
+        for name, amount in self.queue.needs:
+            self.node.counters[name].used += amount
+        self.node.bookings.add(self)
+        self.node.exclusive = self.queue.demand.request.exclusive
+
+    def unbook(self) -> None:
+        for device, size in zip(self.devices, self.sizes, strict=True):
+            device.state.booked -= size
+            device.state.bookings.remove(self)
+        for name, amount in self.queue.needs:
+            self.node.counters[name].used -= amount
+        self.node.bookings.remove(self)
+        self.node.exclusive = False

@@ -1,0 +1,66 @@
+"""Workers that do not exist yet: what one could run, and how many are needed."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gpulease._ledger.placement import matching_devices
+from gpulease._ledger.records import Demand, DemandQueue, Node
+from gpulease._model.request import WHOLE, Request
+from gpulease._model.units import format_duration, format_size, plural
+
+
+class PlannedWorker(NamedTuple):
+    """What each new worker will have. Its GPUs' models and sizes are not known in advance."""
+
+    gpus: int
+    cpus: int
+    memory: int
+    lifetime_ms: int = 0
+
+    def could_run(self, demand: Demand) -> bool:
+        return all(
+            request.gpu_count <= self.gpus
+            and request.cpus <= self.cpus
+            and request.memory <= self.memory
+            and (not self.lifetime_ms or request.timeout_ms <= self.lifetime_ms)
+            for request, _ in demand.requests()
+        )
+
+    def at_once(self, request: Request, gpu_memory: int) -> int:
+        """How many such tasks one worker runs side by side, if its GPUs have this size."""
+        share = max(request.fraction, request.gpu_memory * WHOLE // gpu_memory if gpu_memory else 0) or WHOLE
+        by_gpus = self.gpus // request.gpus if request.gpus else self.gpus * (WHOLE // share)
+        limits = [by_gpus if request.gpu_count else self.cpus, *([1] if request.exclusive else [])]
+        limits += (has // asked for has, asked in ((self.cpus, request.cpus), (self.memory, request.memory)) if asked)
+        return max(1, min(limits))
+
+    def describe(self) -> str:
+        time = f", and {format_duration(self.lifetime_ms / 1000)} for tasks" if self.lifetime_ms else ""
+        parts = plural(self.gpus, "GPU"), plural(self.cpus, "CPU"), f"{format_size(self.memory)} of RAM"
+        return f"  each job: has {', '.join(parts)}{time}"
+
+
+def workers_needed(
+    planned_worker: PlannedWorker, queues: Iterable[DemandQueue], nodes: Iterable[Node], exempt: Sequence[Node]
+) -> float:
+    """To run all that runs or waits at once. `exempt` are workers that are not of the planned kind."""
+    others = [node for node in nodes if node not in exempt]
+    size = max((device.gpu.memory or 0 for node in others for device in node.devices), default=0)
+    needed = 0.0
+    for queue in queues:
+        request = queue.demand.request
+        if planned_worker.could_run(queue.demand):
+            # A group's ranks without GPUs fit in beside the others.
+            requests = [each for each in queue.demand.requests() if each[0].gpu_count or each[0].cpus]
+            requests = requests or queue.demand.requests()[:1]
+            per_task = sum(count / planned_worker.at_once(asked, size) for asked, count in requests)
+            bookings = queue.booking_count - sum(
+                (booking.group or booking.queue) is queue for node in exempt for booking in node.bookings
+            )
+            needed += per_task * (len(queue.tickets) + bookings / sum(count for _, count in queue.demand.requests()))
+            # Workers that are too near their end for these tasks are no help to them.
+            if queue.tickets and request.timeout_ms:
+                needed += sum(
+                    node.ends_before(request.timeout_ms) for node in others if matching_devices(queue, node) is not None
+                )
+    return round(needed, 6)

@@ -1,0 +1,1 @@
+"""The words that all processes share, and every message between them. No I/O, and no clock."""

@@ -1,0 +1,78 @@
+"""GPUs, and what a worker tells the ledger about itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpulease._model.units import format_size
+
+MASK_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+SET_BY_LEASE = (*MASK_VARIABLES, "CUDA_DEVICE_ORDER")
+NVLINK = 0
+FAR = 100  # The distance between two GPUs whose connection is unknown
+
+
+@dataclass(frozen=True, slots=True)
+class GPU:
+    """One GPU, or one MIG instance."""
+
+    index: int
+    uuid: str
+    model: str
+    memory: int | None  # Bytes, or None where the driver gives no size
+    host: str
+    vendor: str = "nvidia"
+    exclusive_process: bool = False
+
+    @property
+    def simulated(self) -> bool:
+        return self.vendor == "simulated"
+
+    @property
+    def is_mig(self) -> bool:
+        return self.uuid.startswith("MIG-")
+
+    def is_named(self, name: int | str) -> bool:
+        """Whether `name` is this GPU's index, its UUID, or the start of its UUID."""
+        return self.index == name if isinstance(name, int) else self.uuid.lower().startswith(name.lower())
+
+    def as_data(self) -> dict[str, object]:
+        return {
+            name: getattr(self, name) for name in ("index", "uuid", "model", "memory", "host", "vendor", "simulated")
+        }
+
+    def describe(self) -> str:
+        return f"GPU {self.index} ({self.describe_model()})"
+
+    def describe_model(self) -> str:
+        details = [self.model, format_size(self.memory) if self.memory else "", "simulated" if self.simulated else ""]
+        return ", ".join(filter(None, details))
+
+
+class Condition(NamedTuple):
+    """What a worker last saw of a GPU, apart from its own tasks."""
+
+    outside_memory: int = 0
+    outside_work: bool = False  # More than a desktop's tolerated share
+    other_run: bool = False  # Another gpulease run has it
+    stuck: str = ""  # Why it is out of service for now: a process cannot be killed, or the driver gives errors
+    fault: str = ""  # A hardware fault; only `undrain` clears it
+    unanswered: bool = False  # The driver hangs, so the rest is old
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What one worker can run."""
+
+    worker: str
+    host: str
+    gpus: tuple[GPU, ...] = ()
+    distances: Mapping[tuple[str, str], int] = field(default_factory=dict)  # By pair of UUIDs, both ways
+    cpus: int = 1
+    memory: int = 0
+    allocation: str = ""  # Workers of one host with the same value draw on the same cores and RAM
+    slots: int = 1  # How many tasks that ask for neither a GPU nor `cpus` run at once
+    resources: Mapping[str, int] = field(default_factory=dict)  # Dask's other resources, in parts of WHOLE
+    aliases: frozenset[str] = frozenset()  # The names by which Dask's `workers=` can mean this worker
+    ends_at: int | None = None  # When it stops, on the ledger's clock
+    note: str = ""  # Why there are no GPUs, or no more

@@ -1,0 +1,90 @@
+"""What a running task holds, and what it used."""
+
+import json
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from functools import cache
+from typing import Any, NamedTuple
+
+from gpulease._model.gpu import GPU
+from gpulease._model.matching import is_host, mismatch
+from gpulease._model.request import WHOLE, Request
+from gpulease._model.roles import Group
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    """One try of one task's hold on its GPUs."""
+
+    id: int
+    gpus: tuple[GPU, ...]  # In the order that CUDA numbers them inside the task
+    fraction: float = 1.0  # Of each GPU
+    gpu_memory: int | None = None  # The size of a share; None for whole GPUs, or where it is unknown
+    group: Group | None = None  # In a rank of a group
+    restarts: int = 0  # How many earlier tries the task has had, whatever ended them
+
+    def __setstate__(self, fields: list[Any]) -> None:
+        Lease.__init__(self, *fields)  # One that was pickled by an earlier version has fewer.
+
+    def covers(self, request: Request) -> bool:
+        """Whether a function with this request may run in place, under this lease."""
+        suitable = [
+            gpu
+            for gpu in self.gpus
+            if not mismatch(request, gpu) and (not request.host or is_host(gpu.host, request.host))
+        ]
+        if len(suitable) < request.gpu_count:
+            return False
+        if self.fraction >= 1 or not request.gpu_count:
+            return True
+        return (
+            request.is_share
+            and round(self.fraction * WHOLE) >= request.fraction
+            and (self.gpu_memory or 0) >= request.gpu_memory
+        )
+
+
+class StopReason(StrEnum):
+    """Why a lease was cut short."""
+
+    CANCELLED = "its task was cancelled"
+    RECALLED = "it was taken back before its task started"
+    GROUP_ENDED = "its group has ended"
+    GPU_TAKEN = "its GPU was not to be had"
+    GPU_FAULT = "its GPU failed"
+    OLD_CODE = "its process had imported code that was edited since"
+    WORKER_CLOSING = "its worker is closing"
+    WORKER_LOST = "its worker was lost"
+    TIMEOUT = "it ran past its timeout"
+    RAM = "it used more RAM than it asked for"
+    GPU_MEMORY = "it outgrew its share"
+
+    @property
+    def fails_task(self) -> bool:
+        """After any other, the task runs again at no cost, if it is still wanted."""
+        return self in (StopReason.TIMEOUT, StopReason.RAM, StopReason.GPU_MEMORY)
+
+
+class Usage(NamedTuple):
+    """What one try of a task used. Times are in seconds, sizes in bytes."""
+
+    wall_time: float
+    cpu_time: float
+    peak_memory: int
+    peak_gpu_memory: int | None = None  # None where the driver gave no figure
+
+
+_gpu_fields = cache(asdict)
+
+
+def lease_to_json(lease: Lease) -> str:
+    gpus, group = [_gpu_fields(gpu) for gpu in lease.gpus], lease.group and asdict(lease.group)
+    share = {"fraction": lease.fraction, "gpu_memory": lease.gpu_memory}
+    return json.dumps({"id": lease.id, "gpus": gpus, **share, "group": group})
+
+
+def lease_from_json(text: str, restarts: int = 0) -> Lease:
+    fields = json.loads(text)
+    if group := fields["group"]:
+        fields["group"] = Group(**{**group, "peers": tuple(group["peers"])})
+    return Lease(**{**fields, "gpus": tuple(GPU(**gpu) for gpu in fields["gpus"])}, restarts=restarts)

@@ -1,0 +1,248 @@
+"""Every message between gpulease's processes, by who sends it to whom. All travel pickled."""
+
+from collections.abc import Hashable, Sequence
+from enum import Enum, StrEnum, auto
+from typing import Any, Literal, NamedTuple
+
+from gpulease._model.gpu import Condition, Offer
+from gpulease._model.lease import StopReason, Usage
+from gpulease._model.request import Request
+from gpulease._model.roles import Member
+
+PROTOCOL = "3"  # Raise it with any change to these, or to what they hold.
+PLUGIN_NAME = "gpulease"
+BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
+PINGS_PER_TIMEOUT = 10
+UNOPENED_AFTER = 60  # Seconds after which a task that has not opened its GPU is reported
+
+
+# Agent to broker, on Dask's own stream and in order with its messages
+
+
+class Join(NamedTuple):
+    offer: Offer
+    seconds_left: float | None  # Of its Slurm job
+
+
+class ConditionChanged(NamedTuple):
+    uuid: str
+    condition: Condition
+
+
+class Rerun(Enum):
+    """How to try again after running out of GPU memory."""
+
+    FRESH = auto()
+    LARGER = auto()
+
+
+class LeaseEnded(NamedTuple):
+    """The task's processes are idle or gone."""
+
+    lease: int
+    result: str  # As in `Try`
+    usage: Usage | None = None  # None if the task never started
+    ended: float = 0  # On the scheduler's clock
+    detail: str = ""  # The end of its error
+    stop: StopReason | None = None
+    rerun: Rerun | None = None
+
+
+class Readings(NamedTuple):
+    gpus: dict[str, tuple[int | None, int | None]]  # Memory used and utilisation, by UUID
+    unopened: list[int]  # The leases whose tasks have not opened their GPUs in UNOPENED_AFTER
+
+
+class Remark(NamedTuple):
+    lease: int | None  # It is for that task's client, or with None for all clients.
+    text: str
+
+
+class Ping(NamedTuple):
+    """Sent only where the scheduler is on its own, and could be lost."""
+
+
+class Leave(NamedTuple):
+    """The agent was removed from a worker that stays."""
+
+
+ToBroker = Join | ConditionChanged | LeaseEnded | Readings | Remark | Ping | Leave
+
+
+# Broker to agent, likewise
+
+
+class Granted(NamedTuple):
+    """It comes just before Dask sends the task."""
+
+    key: Hashable | None  # None for a rank of a group
+    lease: int
+    booking: int
+    gpus: list[str]
+    fraction: int
+    gpu_memory: int
+    request: Request
+    function_id: str
+    restarts: int = 0
+    may_grow: bool = False
+    submissions: tuple[int, int] = (0, 0)  # The number of the graph that it came in, and of the latest
+
+
+class Revoke(NamedTuple):
+    lease: int
+    reason: StopReason  # A lease that is RECALLED stays if its task has started.
+
+
+class Lead(NamedTuple):
+    """In place of a grant, for the one Dask task that stands for a group."""
+
+    key: Hashable
+    members: list[Member]
+
+
+class Disband(NamedTuple):
+    key: Hashable
+
+
+class Pardon(NamedTuple):
+    uuid: str  # The GPU whose fault is to be forgotten
+
+
+class Pong(NamedTuple):
+    """The answer to a Ping."""
+
+
+class Dismiss(NamedTuple):
+    """The broker was removed, so the agent must go too."""
+
+
+ToAgent = Granted | Revoke | Lead | Disband | Pardon | Pong | Dismiss
+
+
+# A group's leader to the agents of its ranks, each as a call that is answered
+
+
+class FindPorts(NamedTuple):
+    number: int
+
+
+class RunRank(NamedTuple):
+    members: Sequence[Member]
+    rank: int
+    packed: Any  # The function and its arguments
+
+
+ToRank = FindPorts | RunRank | Revoke
+
+
+# Agent to the client that submitted a command, through the broker
+
+
+class FileRequest(NamedTuple):
+    shipment: tuple[str, bytes, bytes]  # As that client signed it
+    action: Literal["list", "read", "log", "write", "commit", "discard"]
+    arguments: tuple[Any, ...] = ()
+
+
+class FileAnswer(NamedTuple):
+    problem: str
+    value: Any = None
+
+
+# Anyone to the broker. Arguments and answers are plain data, so that other versions can at least shake hands.
+
+
+class Question(StrEnum):
+    HANDSHAKE = "gpulease_handshake"
+    WITHDRAW = "gpulease_withdraw"
+    STATUS = "gpulease_status"
+    EXPLAIN = "gpulease_explain"
+    DRAIN = "gpulease_drain"
+    HISTORY = "gpulease_history"
+    USAGE = "gpulease_usage"
+    FILES = "gpulease_files"
+    OFFER_FILES = "gpulease_offer_files"
+    SERVE_FILES = "gpulease_serve_files"
+
+
+# Supervisor to template and keeper, and back
+
+
+class Launch(NamedTuple):
+    """What a runner starts with."""
+
+    env: dict[str, str]
+    path: list[str]
+    folder: str
+    grace: float  # Unless a call has its own
+    silence: float  # Of the worker, after which the scheduler may run the task elsewhere
+    label: bytes  # For each line of its output
+
+
+class Order(bytes, Enum):
+    STOP = b"stop"
+    STOP_WITH_STACK = b"stack"
+    RETIRE = b"retire"
+    KILL = b"kill"
+    ALIVE = b"alive"
+
+
+class Started(NamedTuple):
+    keeper: int
+    runner: int
+
+
+class Stopping(NamedTuple):
+    """The keeper stops the runner, though the worker has not asked it to."""
+
+    timed_out: int | None  # The lease, or None if the worker fell silent
+
+
+class Ended(NamedTuple):
+    code: int
+    output: list[tuple[float, bytes]]  # Its last pieces, with their times
+    stack: str
+    command_output: str
+    grace_ran_out: bool  # On a process that was handling the stop signal
+
+
+# Supervisor to runner, and back
+
+
+class Limits(NamedTuple):
+    """When and how the keeper stops one call."""
+
+    lease: int
+    timeout: float  # Or 0
+    grace: float
+    signal: int
+    is_command: bool
+
+
+class Call(NamedTuple):
+    """The head of a message to a runner. Its buffers are the pickled `(args, kwargs)`."""
+
+    function: bytes
+    lease: str  # As JSON
+    restarts: int
+    is_command: bool
+    limits: Limits | None  # None for a function with no timeout, which is stopped in the usual way
+    submissions: tuple[int, int]  # As in `Granted`
+
+
+class Reply(NamedTuple):
+    """The head of a runner's answer. Its buffers are the pickled result or exception."""
+
+    failure: str = ""  # The traceback as text, if the task raised
+    plain: bool = False  # Unpickling imports nothing
+    out_of_memory: bool = False
+    spoiled: bool = False  # The process must run no other task
+    personal: bool = False  # ...or no other function's
+    wall_time: float = 0
+    cpu_time: float = 0
+    peak_memory: int = 0
+    stopped: bool = False  # It had been told to stop, so it is unfinished whatever it gave
+    outdated: bool = False  # It did not run, because the process has imported code that was edited since
+    edited: tuple[str, ...] = ()  # The function's files that are no longer as they were submitted
+    continues: bool = False  # It has taken the next call from its mailbox
+    imports_torch: bool = False  # This first task of a process could have used a template with PyTorch

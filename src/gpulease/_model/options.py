@@ -1,0 +1,170 @@
+"""The task options: how each is checked, merged and offered as a flag.
+
+A new one needs a row here, a field in `Request`, and the code that acts on it.
+"""
+
+import difflib
+import math
+import signal
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from gpulease._model.errors import InputError, UnsatisfiableRequestError
+from gpulease._model.request import WHOLE, Request
+from gpulease._model.units import MOST_COUNT, as_written, parse_count, parse_duration, parse_size, plural
+
+STOP_SIGNALS = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2")
+ABOUT_GPUS = ("gpu_memory", "pin", "model")  # The options that make no sense with gpus=0
+
+
+class Option(NamedTuple):
+    parse: Callable[[Any, str], Any]  # Takes the value, and the name that it was given under
+    merge: Callable[[Any, Any], Any]  # Of two steps that both have it. None if they cannot agree.
+    metavar: str  # Empty for a switch
+    help: str
+    field: str = ""  # Of `Request`, if that has another name
+    repeats: bool = False  # As a flag
+
+
+def parse_gpu_list(value: object, name: str) -> tuple[int | str, ...]:
+    """Indices and UUIDs, from one of them, a list, or text with commas."""
+    if isinstance(value, str):
+        items: Iterable[object] = value.split(",")
+    else:
+        items = value if isinstance(value, Iterable) else [value]
+    names: list[int | str] = []
+    for item in items:
+        text = str(item).strip()
+        if isinstance(item, Integral | str) and text.isascii() and text.isdigit() and len(text) < 8:
+            names.append(int(text))
+        elif isinstance(item, str) and text.upper().startswith(("GPU-", "MIG-", "SIM-")):
+            names.append(text)
+        else:
+            raise InputError(
+                f"{as_written(name, value)}: {item!r} is neither the index nor the UUID of a GPU. "
+                "`gpulease devices` shows both."
+            )
+    if len(set(names)) < len(names):
+        raise InputError(f"{as_written(name, value)} names a GPU twice. Name each once.")
+    return tuple(names)
+
+
+def _parse_pin(value: object, name: str) -> tuple[int | str, ...]:
+    if pin := parse_gpu_list(value, name):
+        return pin
+    raise InputError(f"{name} is empty. Name a GPU, or leave it out.")
+
+
+def _parse_gpus(value: object, name: str) -> tuple[int, int]:
+    if isinstance(value, Real) and not isinstance(value, bool) and not value < 0 and value <= MOST_COUNT:
+        amount = float(value)
+        if amount.is_integer():
+            return int(amount), 0
+        # Rounded down, so that three thirds fit; the inner round() undoes 0.29 * 10000 == 2899.99...
+        if amount < 1 and (fraction := math.floor(round(amount * WHOLE, 6))):
+            return 0, fraction
+    raise InputError(
+        f"{as_written(name, value)} must be a whole number, or a fraction of one GPU from 0.0001 to below 1."
+    )
+
+
+def _parse_text(value: object, name: str) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise InputError(f"{as_written(name, value)} must be text that is not empty.")
+    return value.strip().lower()
+
+
+def _parse_models(value: object, name: str) -> tuple[str, ...]:
+    alternatives = list(value) if isinstance(value, list | tuple | set) and value else [value]
+    return tuple(sorted({_parse_text(model, name) for model in alternatives}))
+
+
+def _parse_signal(value: object, name: str) -> str:
+    written = str(value).strip().upper().removeprefix("SIG")
+    for known in STOP_SIGNALS:
+        if written in (known, str(signal.Signals[f"SIG{known}"].value)):
+            return known
+    raise InputError(f"{as_written(name, value)} must be one of {', '.join(STOP_SIGNALS)}.")
+
+
+def _parse_switch(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{as_written(name, value)} must be True or False.")
+    return value
+
+
+def _if_equal(first: str, second: str) -> str | None:
+    return first if first == second else None
+
+
+def _common_pins(first: tuple[int | str, ...], second: tuple[int | str, ...]) -> tuple[int | str, ...] | None:
+    return tuple(name for name in first if name in second) or None
+
+
+def _common_models(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str, ...] | None:
+    return tuple(sorted({max(a, b, key=len) for a in first for b in second if a in b or b in a})) or None
+
+
+_parse_cpus, _parse_grace = partial(parse_count, least=1), partial(parse_duration, allow_zero=True)
+
+OPTIONS = {
+    "gpus": Option(_parse_gpus, max, "N", "Whole GPUs (default 1), a fraction of one, or 0."),
+    "gpu_memory": Option(parse_size, max, "SIZE", "A share of one GPU; with whole GPUs, their least size."),
+    "pin": Option(_parse_pin, _common_pins, "GPUS", "These GPUs, by index or UUID."),
+    "host": Option(_parse_text, _if_equal, "NAME", "This host."),
+    "model": Option(_parse_models, _common_models, "NAMES", "Part of the model's name: a100, or a100,h100."),
+    "cpus": Option(_parse_cpus, max, "N", "Cores for each command."),
+    "memory": Option(parse_size, max, "SIZE", "RAM for each command, which is killed past it."),
+    "exclusive": Option(_parse_switch, max, "", "Run nothing else on the worker meanwhile."),
+    "timeout": Option(parse_duration, int.__add__, "TIME", "Kill a command after 90s, 2h, 01:30:00.", "timeout_ms"),
+    "grace": Option(_parse_grace, max, "TIME", "From the stop signal to SIGKILL (default 3s).", "grace_ms"),
+    "stop_signal": Option(_parse_signal, _if_equal, "NAME", "The signal that asks a command to stop (default TERM)."),
+    "fresh": Option(_parse_switch, max, "", ""),  # Commands always are, so the flag is hidden.
+    "grow_on_oom": Option(_parse_switch, max, "", "Out of GPU memory? Run again with a larger share."),
+}
+
+
+def parse_request(options: Mapping[str, object], spell: Callable[[str], str] = str) -> Request:
+    """Check a task's options. `None` leaves one unset. Errors name each as `spell` does."""
+    for name in options:
+        if name not in OPTIONS:
+            raise InputError(_unknown_option(name))
+    given = {name: value for name, value in options.items() if value is not None}
+    fields = {OPTIONS[name].field or name: OPTIONS[name].parse(value, spell(name)) for name, value in given.items()}
+    pin = fields.get("pin", ())
+    gpus, fraction = fields.pop("gpus", (0 if "gpu_memory" in given else len(pin) or 1, 0))
+    if given.get("gpus") == 0 and (clash := next((name for name in ABOUT_GPUS if name in given), None)):
+        none, other = as_written(spell("gpus"), 0), as_written(spell(clash), given[clash])
+        raise InputError(f"{none} asks for no GPU, so {other} cannot apply. Remove one of them.")
+    if pin and gpus > len(pin):
+        asked = as_written(spell("gpus"), gpus)
+        raise InputError(f"{asked}, but pin names only {plural(len(pin), 'GPU')}. Make them agree.")
+    return Request(gpus, fraction, **fields)
+
+
+def merge_requests(first: Request, second: Request) -> Request:
+    """One request that satisfies both, for steps that run one after the other in one task."""
+    merged: dict[str, Any] = {"fraction": 0 if first.gpus or second.gpus else max(first.fraction, second.fraction)}
+    for name, option in OPTIONS.items():
+        field = option.field or name
+        given = [value for each in (first, second) if (value := getattr(each, field)) != getattr(Request(), field)]
+        if given:
+            merged[field] = value = option.merge(*given) if len(given) == 2 else given[0]
+            if value is None or (name == "pin" and len(value) < merged.get("gpus", 1)):
+                raise UnsatisfiableRequestError(
+                    f"Two steps of one task disagree on {name}: one asks for {first.describe()}; the other "
+                    f"for {second.describe()}. Run them as separate tasks, or make their options agree."
+                )
+    if not (first.timeout_ms and second.timeout_ms):
+        merged["timeout_ms"] = 0  # One of them may take any time.
+    return Request(**merged)
+
+
+def _unknown_option(name: str) -> str:
+    if name in ("retries", "priority", "workers"):
+        return f"{name} is Dask's own option: pass it to client.submit() or client.map()."
+    close = difflib.get_close_matches(name, OPTIONS, n=1)
+    remedy = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(OPTIONS)}."
+    return f"There is no option {name!r}. {remedy}"

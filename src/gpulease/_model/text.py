@@ -1,0 +1,18 @@
+"""Showing users' text, and their programs' output, as text and nothing else."""
+
+import re
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def without_colour(output: str) -> str:
+    return _COLOUR_CODE.sub("", output)
+
+
+def as_sentence(reason: str) -> str:
+    return f"It {reason}" if reason[:1].islower() else reason

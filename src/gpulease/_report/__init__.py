@@ -1,0 +1,1 @@
+"""Advice, tables, and the page that the dashboard and reports share."""

@@ -1,0 +1,50 @@
+"""Advice from what the driver measured. Where it gave no figures, there is none."""
+
+import math
+from collections.abc import Iterable
+
+from gpulease._model.settings import Settings
+from gpulease._model.tries import Try
+from gpulease._model.units import format_size, plural
+
+_GB = 10**9
+_MOST_ADVICE = 10
+_WORTH_SAVING = 60  # Seconds
+UNOPENED_REMEDY = "The framework may have fallen back to the CPU: `gpulease doctor` says why."
+
+
+def advise(tries: Iterable[Try]) -> list[str]:
+    labels: dict[str, list[Try]] = {}
+    for each in tries:
+        if each.result == "succeeded" and each.gpus and each.peak_gpu_memory is not None:
+            labels.setdefault(each.label, []).append(each)
+    advice = []
+    for label, measured in sorted(labels.items(), key=lambda item: -len(item[1])):
+        if unopened := [each for each in measured if not each.peak_gpu_memory]:
+            their = "its" if len(unopened) == 1 else "their"
+            who = f"{plural(len(unopened), 'task')} never opened {their} GPU, such as: {unopened[0].name}."
+            advice.append(f"{who} {UNOPENED_REMEDY}")
+        if sharing := _sharing([each for each in measured if each.peak_gpu_memory], label):
+            advice.append(sharing)
+    return advice[:_MOST_ADVICE]
+
+
+def _sharing(tries: list[Try], label: str) -> str:
+    if not tries or any(len(each.gpus) > 1 or not each.leased_memory for each in tries):
+        return ""
+    if max(each.start for each in tries) - min(each.start for each in tries) < _WORTH_SAVING:
+        return ""  # Had all started at once, little would be gained.
+    if max(each.start - each.queued for each in tries) < _WORTH_SAVING:
+        return ""  # They did not wait for GPUs.
+    peak = max(each.peak_gpu_memory or 0 for each in tries)
+    leased = min(each.leased_memory or 0 for each in tries)
+    card = min(round((each.leased_memory or 0) / each.fraction) for each in tries)
+    # A share caps its framework below its size, by more than the peak may hold of a context.
+    share = math.ceil((1.1 * peak + Settings.context_memory) / _GB)
+    if 2 * share * _GB > leased:
+        return ""
+    option = f"--gpu-memory {share}GB" if label.startswith("command") else f'gpu_memory="{share}GB"'
+    return (
+        f"{plural(len(tries), 'task')} ({label}) peaked at {format_size(peak)} of {format_size(leased)}: "
+        f"with {option}, {card // (share * _GB)} would fit on each GPU."
+    )

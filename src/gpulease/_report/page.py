@@ -1,0 +1,98 @@
+"""The one HTML page: a report when its data is inside it, and the dashboard when it fetches that."""
+
+import json
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from gpulease._model.errors import InputError
+from gpulease._model.text import plain
+from gpulease._model.tries import Try
+from gpulease._report.advice import advise
+
+_MOST_FAILURES = 200
+_MOST_LABELS = 50
+
+
+def page_data(title: str, gpus: Sequence[Mapping[str, Any]], tries: Sequence[Try], **extra: object) -> dict[str, Any]:
+    lanes = {gpu["uuid"]: number for number, gpu in enumerate(gpus)}
+    names: dict[str, int] = {}
+    origin = min((each.start for each in tries), default=0)
+    rows = [
+        [
+            lanes[uuid],
+            round(each.start - origin, 3),
+            round(each.end - origin, 3),
+            each.fraction,
+            each.result,
+            names.setdefault(each.name, len(names)),
+        ]
+        for each in tries
+        for uuid in each.gpus
+        if uuid in lanes
+    ]
+    failures = [each for each in tries if each.result == "failed"]
+    return {
+        "title": title,
+        "origin": origin,
+        "gpus": list(gpus),
+        "names": list(names),
+        "rows": rows,
+        "counts": {
+            result: sum(each.result == result for each in tries) for result in ("succeeded", "failed", "stopped")
+        },
+        "failures": [[each.name, each.detail] for each in failures[:_MOST_FAILURES]],
+        "sorts": _by_label(tries),
+        "advice": advise(tries),
+        **extra,
+    }
+
+
+def _by_label(tries: Sequence[Try]) -> list[dict[str, Any]]:
+    labels: dict[str, list[Try]] = {}
+    for each in tries:
+        if each.result != "running":
+            labels.setdefault(each.label, []).append(each)
+    rows = []
+    for label, alike in sorted(labels.items(), key=lambda item: -len(item[1]))[:_MOST_LABELS]:
+        waits = sorted(max(0, each.start - each.queued) for each in alike)
+        peaks = [each.peak_gpu_memory for each in alike if each.peak_gpu_memory is not None]
+        rows.append(
+            {
+                "sort": label,
+                "count": len(alike),
+                "median_wait": waits[len(waits) // 2],
+                "longest_wait": waits[-1],
+                "leased": max(each.leased_memory or 0 for each in alike),
+                "peak": max(peaks, default=None),
+                "asked_ram": max(each.asked_ram for each in alike),
+                "peak_ram": max(each.peak_ram for each in alike),
+            }
+        )
+    return rows
+
+
+def _readable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: value[name] if name == "rows" else _readable(value[name]) for name in value}
+    if isinstance(value, list):
+        return [_readable(each) for each in value]
+    return plain(value) if isinstance(value, str) else value
+
+
+def to_json(data: dict[str, Any]) -> str:
+    # With no "<" left, nothing in it can end the script element that holds it.
+    return json.dumps(_readable(data), separators=(",", ":")).replace("<", "\\u003c")
+
+
+def render(data: dict[str, Any] | None) -> str:
+    template = resources.files(__package__).joinpath("page.html").read_text()
+    return template.replace("DATA_GOES_HERE", to_json(data) if data else "null")
+
+
+def write_report(data: dict[str, Any], path: Path) -> None:
+    try:
+        path.write_text(render(data), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write the report {path}: {error.strerror}.") from None

@@ -1,0 +1,68 @@
+"""A cluster's status as tables, for terminals and notebooks alike."""
+
+import html
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpulease._model.text import plain
+from gpulease._model.units import format_duration, plural
+
+Table = tuple[Sequence[str], list[list[str]]]
+
+_MOST_HOLDERS = 3
+
+
+def headline(status: Mapping[str, Any]) -> str:
+    counts = (f"{status[name]:,} {name}" for name in ("running", "waiting", "succeeded", "failed"))
+    return f"{plural(len(status['gpus']), 'GPU')} on {plural(status['workers'], 'worker')}: {', '.join(counts)}"
+
+
+def tables(status: Mapping[str, Any]) -> list[Table]:
+    several_hosts = len({gpu["host"] for gpu in status["gpus"]}) > 1
+    gpus = [
+        [
+            f"{gpu['host']}:{gpu['index']}" if several_hosts else str(gpu["index"]),
+            gpu["model"].removeprefix("NVIDIA ") + " (simulated)" * gpu["simulated"],
+            f"{_gigabytes(gpu['leased'])}/{_gigabytes(gpu['memory'])}"
+            if gpu["memory"]
+            else f"{gpu['leased_fraction']:.0%}",
+            _gigabytes(gpu["used"]),
+            "-" if gpu["utilisation"] is None else f"{gpu['utilisation']}%",
+            "\n".join(_remarks(gpu)) or "free",
+        ]
+        for gpu in status["gpus"]
+    ]
+    queue = [[f"{group['count']:,}", group["asks_for"], group["reason"]] for group in status["queue"]]
+    both = (
+        (("GPU", "Model", "Leased GB", "Used", "Load", "Holders and health"), gpus),
+        (("Tasks", "Ask for", "Waiting for"), queue),
+    )
+    return [(headings, rows) for headings, rows in both if rows]
+
+
+def to_html(status: Mapping[str, Any]) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        style = "text-align: left; white-space: pre-line"
+        # The class keeps Jupyter from reading dollar signs as mathematics.
+        return (
+            "<tr>" + "".join(f'<{tag} style="{style}">{html.escape(plain(cell))}</{tag}>' for cell in cells) + "</tr>"
+        )
+
+    made = (row("th", headings) + "".join(row("td", cells) for cells in rows) for headings, rows in tables(status))
+    body = "".join(f"<table>{rows}</table>" for rows in made)
+    return f'<div class="tex2jax_ignore mathjax_ignore"><p>{headline(status)}</p>{body}</div>'
+
+
+def _gigabytes(size: int | None) -> str:
+    return "-" if size is None else f"{round(size / 10**9, 1):g}"
+
+
+def _remarks(gpu: Mapping[str, Any]) -> list[str]:
+    holders = gpu["holders"]
+    remarks = [] if gpu["health"] == "ok" else [gpu["health"]]
+    if gpu["outside_memory"]:
+        remarks.append(f"outsiders hold {_gigabytes(gpu['outside_memory'])} GB")
+    for holder in holders[:_MOST_HOLDERS]:
+        name = " ".join(holder["name"].split())
+        remarks.append(f"{name[:57] + '...' if len(name) > 60 else name} ({format_duration(round(holder['seconds']))})")
+    return remarks + [f"and {len(holders) - _MOST_HOLDERS} more"] * (len(holders) > _MOST_HOLDERS)

@@ -1,1 +1,0 @@
-"""Starting, reusing, watching and killing the processes that tasks run in."""

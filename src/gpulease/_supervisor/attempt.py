@@ -1,0 +1,153 @@
+"""One try of one task on a worker, and how it can turn out."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gpulease._child.shell import describe_exit, last_lines
+from gpulease._child.wire import Buffer
+from gpulease._model.errors import GPULeaseError, MemoryLimitError, TaskCrashedError, TaskTimeoutError
+from gpulease._model.lease import Lease, StopReason, Usage
+from gpulease._model.messages import Call, Granted, Reply
+from gpulease._model.roles import Member
+from gpulease._model.units import format_duration, format_size
+from gpulease._supervisor.process import Runner
+from gpulease._supervisor.rank import group_of
+
+
+class State(Enum):
+    WAITING = auto()  # For its arguments, or behind another attempt of its booking
+    STARTING = auto()  # It is its turn, and its GPUs and its runner are being got ready.
+    RUNNING = auto()
+    ENDED = auto()
+
+
+@dataclass
+class Measured:
+    """What the monitor has seen of an attempt. Nobody else writes here."""
+
+    stray_gpus: frozenset[str] = frozenset()  # Those that it has used, though they are not its own
+    peak_memory: int = 0
+    peak_gpu_memory: int | None = None
+    unopened_looks: int = 0  # How often the driver certainly showed none of its processes; -1 after any doubt
+    cpu_time: float = 0  # As last sampled, for a task that does not live to report it
+
+
+@dataclass(eq=False)
+class Attempt:
+    # The agent sets these, before it hands the attempt to the supervisor...
+    grant: Granted
+    lease: Lease
+    name: str
+    is_command: bool = False
+    members: Sequence[Member] = ()  # Of its group
+    # ...which alone changes these.
+    state: State = State.WAITING
+    stop: StopReason | None = None
+    call: Call | None = None
+    arguments: Sequence[Buffer] = ()
+    posted_to: Runner | None = None  # The runner in whose mailbox its call lies, or which has taken it
+    follower: Attempt | None = None  # The attempt that lies in its own runner's mailbox
+    runner: Runner | None = None  # While it is RUNNING
+    started: float = 0
+    ended: float = 0
+
+    def __post_init__(self) -> None:
+        self.request, self.function_id = self.grant.request, self.grant.function_id
+        self.gpus = frozenset(self.grant.gpus)
+        self.turn, self.measured = asyncio.Event(), Measured()
+
+    def become_rank(self, members: Sequence[Member], rank: int) -> None:
+        self.members, self.lease = members, replace(self.lease, group=group_of(members, rank))
+
+    @property
+    def allowed_gpus(self) -> frozenset[str]:
+        """A rank may also open those of the others."""
+        return self.gpus.union(*(member.gpus for member in self.members))
+
+    @property
+    def has_real_gpus(self) -> bool:
+        return any(not gpu.simulated for gpu in self.lease.gpus)
+
+    @property
+    def needs_new_process(self) -> bool:
+        # A command always gets one of its own, but a rank's runner is of no use to anyone else.
+        return self.request.fresh and (not self.is_command or bool(self.members))
+
+
+class Outcome(NamedTuple):
+    """With neither `reply` nor `error`, the task should run again under another lease."""
+
+    usage: Usage | None = None  # None if it never started
+    reply: Reply | None = None
+    buffers: Sequence[Buffer] = ()
+    error: GPULeaseError | None = None
+    out_of_memory: bool = False
+    needs_fresh: bool = False  # It ran out of memory where earlier calls may have left some
+    ended: float = 0  # On the scheduler's clock
+    stop: StopReason | None = None
+
+    @property
+    def account(self) -> str:
+        """What went wrong, as text."""
+        return str(self.error) if self.error else self.reply.failure if self.reply else ""
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.account)
+
+
+def checkpoint_trouble(attempt: Attempt, runner: Runner, reply: Reply | None) -> str:
+    """Why an attempt that was told to stop may have left no checkpoint."""
+    if runner.ended and runner.ended.grace_ran_out:
+        grace = format_duration(attempt.request.grace(runner.launch.grace))
+        return f"was still running at the end of its grace of {grace}. If it was saving, raise grace."
+    if reply and reply.failure and reply.stopped and not attempt.is_command:
+        return f"raised an exception after its stop signal:\n{reply.failure.rstrip()[-4000:]}"
+    return ""
+
+
+def error_for(
+    attempt: Attempt, runner: Runner, stop: StopReason | None, trouble: str, *, ram_ran_out: bool
+) -> GPULeaseError:
+    """The error for an attempt that was killed, or that crashed."""
+    request, measured, ended = attempt.request, attempt.measured, runner.ended
+    stack = "" if attempt.is_command else _section("It was here:", _stack(ended.stack if ended else ""))
+    output = (ended.command_output if ended else "") if attempt.is_command else runner.output_since(attempt.started)
+    details = stack + _section("Its last output:", last_lines(output))
+    if not runner.gone.done():
+        details += "\nIts process cannot be killed, so its GPUs are out of service until that is gone."
+    match stop:
+        case StopReason.TIMEOUT:
+            reason = f"was killed at its timeout of {format_duration(request.timeout_ms / 1000)}."
+            return TaskTimeoutError.about(attempt.name, f"{reason} It {trouble}" if trouble else reason, details)
+        case StopReason.RAM:
+            used, asked = format_size(measured.peak_memory), format_size(request.memory)
+            reason = f"was killed: it used {used} of RAM, and asked for {asked}. Raise memory."
+            return MemoryLimitError.about(attempt.name, reason, details)
+        case StopReason.GPU_MEMORY:
+            used, share = format_size(measured.peak_gpu_memory or 0), format_size(attempt.lease.gpu_memory or 0)
+            reason = f"was killed: it used {used} of GPU memory, and its share is {share}."
+            return MemoryLimitError.about(attempt.name, f"{reason} Ask for more, or set grow_on_oom.", details)
+    code = ended.code if ended else None
+    how = "lost the process that watched over it" if code is None else describe_exit(code)
+    killed_for_ram = ram_ran_out and code == -signal.SIGKILL
+    hint = " The kernel has killed a process on this host for lack of RAM meanwhile." if killed_for_ram else ""
+    return TaskCrashedError.about(attempt.name, f"gave no result: its process {how}.{hint}", details)
+
+
+def _section(title: str, body: str) -> str:
+    return f"\n{title}\n{body}" if body else ""
+
+
+def _stack(trace: str) -> str:
+    """faulthandler's dump, without gpulease's own frames."""
+    lines = trace.partition("\nExtension modules:")[0].splitlines()
+    kept = (line for line in lines if line and "gpulease/_child/" not in line and '"<string>"' not in line)
+    text = "\n".join(kept)
+    return text if len(text) <= 4000 else f"{text[:1000]}\n  ...\n{text[-3000:]}"  # The main thread comes last.

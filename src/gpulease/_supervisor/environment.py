@@ -1,0 +1,86 @@
+"""The environment variables that tell a task's libraries what they may use."""
+
+import re
+from collections.abc import Mapping
+
+from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
+from gpulease._child.site import gpulease_caps
+from gpulease._devices import slurm
+from gpulease._devices.inventory import Inventory
+from gpulease._devices.masks import mask_for
+from gpulease._model.lease import Lease
+from gpulease._supervisor.attempt import Attempt
+from gpulease._supervisor.rank import rank_environment
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+)
+# A task is not a rank of the job that started its worker.
+_RANK_VARIABLES = re.compile(
+    rf"{slurm.RANK_VARIABLES}|(PMI|PMIX|OMPI_COMM_WORLD|MV2_COMM_WORLD|JSM_NAMESPACE|TORCHELASTIC)_\w+"
+)
+_TORCHRUN_VARIABLES = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)")
+
+
+def inherited(environ: Mapping[str, str]) -> dict[str, str]:
+    """What tasks get of the environment that their worker was started in."""
+    under_torchrun = "TORCHELASTIC_RUN_ID" in environ  # Else a RANK is the user's own.
+    return {
+        name: value
+        for name, value in environ.items()
+        if name not in (LEASE_VARIABLE, RESTARTS_VARIABLE) and not _RANK_VARIABLES.fullmatch(name)
+        if not (under_torchrun and _TORCHRUN_VARIABLES.fullmatch(name))
+    }
+
+
+def runner_environment(
+    attempt: Attempt, inventory: Inventory, users: Mapping[str, str], context_memory: int, *, by_uuid: bool
+) -> dict[str, str]:
+    """What the attempt's runner adds to `users`, the environment that all tasks inherit."""
+    lease = attempt.lease
+    env = thread_limits(attempt.request.cpus)
+    env |= mask_for(inventory, lease.gpus, by_uuid=by_uuid) | memory_caps(lease, context_memory, users)
+    if lease.group:
+        env |= rank_environment(attempt.members, lease.group.rank, lease.restarts, inventory, users)
+    return env
+
+
+def thread_limits(cpus: int) -> dict[str, str]:
+    return dict.fromkeys(THREAD_VARIABLES, str(cpus)) if cpus else {}
+
+
+def _cap(share: int, context_memory: int) -> int:
+    """A framework's cap covers its own allocations only, and the CUDA context comes on top."""
+    return max(share - context_memory, share // 2)
+
+
+def most_gpu_memory(share: int, context_memory: int) -> int:
+    """Past this a task is killed. It is more than the share only for a tiny one, whose cap must still bite first."""
+    return _cap(share, context_memory) + context_memory
+
+
+def memory_caps(lease: Lease, context_memory: int, users: Mapping[str, str]) -> dict[str, str]:
+    """The caps for a share. A variable that the user's own environment sets is left as it is."""
+    if lease.fraction >= 1:
+        return {}
+    ours = {}
+    fraction, cupy_limit = lease.fraction, f"{lease.fraction * 100:g}%"
+    if lease.gpu_memory and (total := lease.gpus[0].memory):
+        size = _cap(lease.gpu_memory, context_memory)
+        fraction, cupy_limit = size / total, str(size)
+        ours[gpulease_caps.BYTES_VARIABLE] = str(size)
+    ours[gpulease_caps.FRACTION_VARIABLE] = f"{fraction:.6f}"
+    ours["PYTHONPATH"] = gpulease_caps.python_path(users)
+    defaults = {
+        "CUPY_GPU_MEMORY_LIMIT": cupy_limit,
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    if "XLA_CLIENT_MEM_FRACTION" not in users:  # JAX refuses to start if both spellings are set.
+        defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{fraction:.6f}"
+    return ours | {name: value for name, value in defaults.items() if name not in users}

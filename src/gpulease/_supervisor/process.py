@@ -1,0 +1,136 @@
+"""The worker's handle on one runner."""
+
+import asyncio
+import pickle
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpulease._child import wire
+from gpulease._model.messages import Call, Ended, Launch, Order, Reply, Started, Stopping
+from gpulease._supervisor.templates import Template
+
+_DRIVER_LIBRARIES = (b"/libcuda.so", b"/libamdhip64.so", b"/libhsa-runtime64.so")
+_SOCKET_BUFFER = 4 << 20
+
+
+class Runner:
+    """One runner, with all that it starts."""
+
+    def __init__(self, template: Template, launch: Launch, gpus: frozenset[str]) -> None:
+        self.launch, self.gpus = launch, gpus
+        self.pids: Started | None = None
+        self.own_stop: Stopping | None = None
+        self.ended: Ended | None = None
+        self.ending = False
+        self.grace = launch.grace  # The longest that its latest task may take to end
+        self.personal = False  # Its function has left a thread or a setting that no other should meet
+        self.history: set[tuple[str, int]] = set()  # The function and limit on RAM of each task that it took
+        self.tasks_run = 0
+        self.cpu_time = 0.0  # Of those tasks
+        self._loop = asyncio.get_running_loop()
+        self.gone: asyncio.Future[None] = self._loop.create_future()
+        self._opened_gpu = False
+        self._looked_after = -1  # How many tasks it had run then
+        # Three descriptors, so that 256 runners fit the usual limit of 1,024.
+        self._control, their_control = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._channel, their_channel = socket.socketpair()
+        self._mailbox = wire.make_mailbox()
+        for channel in (self._channel, their_channel):
+            channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
+        # If the template has died, closing these is what tells us so.
+        with their_control, their_channel, suppress(OSError):
+            template.fork(launch, [each.fileno() for each in (their_control, their_channel, self._mailbox)])
+        self._control.setblocking(False)
+        self._channel.setblocking(False)
+        self._loop.add_reader(self._control, self._hear_from_keeper)
+
+    async def call(self, message: Sequence[wire.Buffer]) -> tuple[Reply, list[wire.Buffer]] | None:
+        """Send what it does not have yet. Returns its answer, or None if it ended without giving one."""
+        decoder = wire.decode()
+        try:
+            for piece in message:
+                await self._loop.sock_sendall(self._channel, piece)
+            while True:
+                space = next(decoder)
+                while space:
+                    if not (count := await self._loop.sock_recv_into(self._channel, space)):
+                        return None
+                    if space := space[count:]:
+                        await asyncio.sleep(0)  # A large result must not stall the worker.
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
+        except OSError:
+            return None
+
+    def post(self, call: Call, arguments: Sequence[wire.Buffer]) -> bool:
+        """Leave a small call for it to start as soon as its present one succeeds."""
+        if len(call.function) + sum(map(len, arguments)) > wire.LARGE:
+            return False
+        letter = pickle.dumps((call, [bytearray(buffer) for buffer in arguments]))
+        return len(letter) <= wire.LARGE and not self.ending and bool(self._mailbox.send(letter))
+
+    def unpost(self) -> bool:
+        """False if it has already taken the call."""
+        return self.gone.done() or bool(wire.take_from(self._mailbox))
+
+    def close(self) -> None:
+        """Once it is gone, and nobody awaits an answer that it sent before."""
+        self._channel.close()
+
+    def end(self, order: Order) -> None:
+        """Have the keeper end the whole tree. `gone` says when it has."""
+        self.ending = True
+        self.tell_keeper(order)
+        with suppress(OSError):
+            self._channel.shutdown(socket.SHUT_WR)
+
+    def tell_keeper(self, message: bytes) -> None:
+        with suppress(OSError):
+            self._control.send(message)
+
+    def hang_up(self) -> None:
+        """Make `call` return. What the runner has already sent is still read."""
+        with suppress(OSError):
+            self._channel.shutdown(socket.SHUT_RDWR)
+
+    def may_hold_gpu_memory(self) -> bool:
+        """Judged by the libraries that it has loaded: a driver's process list is wrong in containers."""
+        # A thread may open the GPU at any time. And a quick task can end before its keeper has said where to look.
+        if self.personal or not self.pids:
+            return True
+        if not self._opened_gpu and self._looked_after != self.tasks_run:
+            try:
+                mapped = Path(f"/proc/{self.pids.runner}/maps").read_bytes()
+            except OSError:
+                return True
+            self._looked_after = self.tasks_run
+            self._opened_gpu = any(library in mapped for library in _DRIVER_LIBRARIES)
+        return self._opened_gpu
+
+    def output_since(self, moment: float) -> str:
+        pieces = self.ended.output if self.ended else []
+        return b"".join(data for at, data in pieces if at >= moment).decode(errors="replace")
+
+    def _hear_from_keeper(self) -> None:
+        try:
+            data = self._control.recv(1 << 17)
+        except (BlockingIOError, ConnectionResetError):
+            return  # A reset only says that our last order went unread; more may follow.
+        if not data:
+            self._finish()
+        elif isinstance(message := pickle.loads(data), Started):
+            self.pids = message
+        elif isinstance(message, Stopping):
+            self.own_stop = message
+        else:
+            self.ended = message
+
+    def _finish(self) -> None:
+        self.ending = True
+        self._loop.remove_reader(self._control)
+        self._control.close()
+        self._mailbox.close()
+        self.hang_up()
+        self.gone.set_result(None)

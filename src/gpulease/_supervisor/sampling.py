@@ -1,0 +1,71 @@
+"""Measuring the GPUs and our processes. These calls block, so they run outside the event loop."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from gpulease._devices.inventory import Probe, Reading
+
+
+class Tree(NamedTuple):
+    pids: frozenset[int]
+    memory: int = 0
+    cpu_time: float = 0
+
+
+class Sample(NamedTuple):
+    readings: dict[str, Reading]
+    trees: dict[int, Tree]  # By keeper
+    strangers: frozenset[int]  # Processes on the GPUs that are certainly not ours
+    unknown: frozenset[int] = frozenset()  # Those that may be
+
+
+def count_oom_kills(root: str) -> int:
+    """How many processes the kernel has killed for lack of RAM, the host's or a cgroup's."""
+    with suppress(OSError):
+        if found := re.search(r"^oom_kill (\d+)", Path(root, "proc/vmstat").read_text(), re.MULTILINE):
+            return int(found[1])
+    return 0
+
+
+def take_sample(probes: Sequence[Probe], memory_limits: Mapping[int, int]) -> Sample:
+    """`memory_limits` has the keeper of each running task, with the task's limit on RAM or 0."""
+    readings = {uuid: reading for probe in probes for uuid, reading in probe.read().items()}
+    listed = {pid for reading in readings.values() for pid in reading.processes or ()}
+    if not listed and not memory_limits:
+        return Sample(readings, {}, frozenset())
+    children: defaultdict[int, list[psutil.Process]] = defaultdict(list)
+    ours = psutil.Process().children(recursive=True)
+    for process in ours:
+        with suppress(psutil.Error):
+            children[process.ppid()].append(process)
+    trees = {}
+    for keeper, limit in memory_limits.items():
+        members = list(children[keeper])
+        for member in members:
+            members += children[member.pid]
+        trees[keeper] = _measure(members, limit)
+    # In a container the driver may give the host's ids, which mean nothing here.
+    others = frozenset(listed - {process.pid for process in ours})
+    strangers = frozenset(filter(psutil.pid_exists, others))
+    return Sample(readings, trees, strangers, others - strangers)
+
+
+def _measure(members: list[psutil.Process], limit: int) -> Tree:
+    memory, cpu_time = 0, 0.0
+    for process in members:
+        with suppress(psutil.Error):
+            memory += process.memory_info().rss
+            cpu_time += sum(process.cpu_times()[:4])
+    if len(members) > 1 and memory > limit > 0:
+        # Forked data loaders share most of their pages. Counting those once is slow, so only do it now.
+        memory = 0
+        for process in members:
+            with suppress(psutil.Error):
+                memory += process.memory_full_info().pss
+    return Tree(frozenset(process.pid for process in members), memory, cpu_time)

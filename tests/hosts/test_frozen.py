@@ -1,0 +1,54 @@
+"""A worker or a scheduler that is frozen is given up on, and nothing runs twice at once."""
+
+import os
+import signal
+from concurrent.futures import CancelledError
+
+import dask
+import pytest
+from conftest import FILE, HERE, TESTS
+from work import frozen, is_alive
+
+import gpulease
+from gpulease import task
+
+
+def test_a_frozen_workers_task_is_dead_before_it_runs_elsewhere(cli, gate, tmp_path):
+    env = TESTS | {"DASK_GPULEASE__CONTACT_TIMEOUT": "3s"}
+    cli.serve("scheduler", *HERE, env=env, until="On each machine")
+    for name in "ab":
+        cli.serve("worker", *HERE, "--simulate", 1, "--name", name, env=env, until="Joined")
+
+    def train():
+        if gate.arrived():
+            return is_alive(gate.pid("first"))
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        return gate.hold("first")
+
+    with gpulease.connect(tmp_path / "cluster.json", set_as_default=False) as client:
+        future = client.submit(task(train, grace="4s"))
+        gate.expect("first")
+        (address,) = (address for address, keys in client.processing().items() if keys)
+        with frozen(client.run(os.getpid, workers=[address])[address]):
+            assert future.result(60) is False
+
+
+@pytest.mark.dask
+def test_a_frozen_scheduler_is_an_error_and_ctrl_c_works(cli, gate, tmp_path):
+    scheduler = cli.serve("scheduler", *HERE, "--with-worker", "--simulate", 3, until="On each machine", env=TESTS)
+    file = cli.file(f"touch {gate.folder}/at-$$; sleep 600")
+    patient = cli.start("run", file, *FILE, "--run-dir", "patient")
+    hasty = cli.start("run", file, *FILE, "--run-dir", "hasty", env={"DASK_GPULEASE__CONTACT_TIMEOUT": "3s"})
+    with dask.config.set({"gpulease.contact-timeout": "3s"}):
+        client = gpulease.connect(tmp_path / "cluster.json", set_as_default=False)
+    with client:
+        future = client.submit(task(gate.hold), "python")
+        gate.expect_count(3)
+        with frozen(scheduler.pid):
+            patient.send_signal(signal.SIGINT)
+            stderr = hasty.communicate(timeout=60)[1]
+            assert (hasty.returncode, "has not answered for 3 s" in stderr, "--resume" in stderr) == (1, True, True)
+            with pytest.raises(CancelledError, match="has not answered for 3 s"):
+                future.result(60)
+            assert "Traceback" not in stderr + patient.communicate(timeout=60)[1]
+            assert patient.returncode == 130
