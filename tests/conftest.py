@@ -129,7 +129,7 @@ def running(settings=(), **options):
 
 @contextmanager
 def running_here(settings=(), threads=2, simulate=None, **options):
-    loopback = {"dashboard_address": "127.0.0.1:0", "host": "127.0.0.1", "scheduler_kwargs": {"dashboard": False}}
+    loopback = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
     with quick(settings):
         client = Client(
             processes=False, threads_per_worker=threads, n_workers=1, set_as_default=False, **loopback, **options

@@ -73,6 +73,7 @@ def test_looking_at_and_steering_a_run(driver, cli, gate, outsider, tmp_path):
     assert explanation[0].startswith("It has waited") and "in use by processes outside" in explanation[0]
     assert f"{os.uname()[1]} offers: 4 x NVIDIA A100, 80 GB" in explanation
     assert f"It is running on {os.uname()[1]}:0.\nTask: : '{SHOWN}'" in cli.here("explain", "1").stdout
+    assert cli.here("explain", "1").stdout.endswith(f" leased {os.uname()[1]}:0\n")
     assert "knows no line 5" in cli.here("explain", "5").stderr
 
     with opened(status()["dashboard"], tmp_path / "dashboard-4.png") as page:
@@ -81,7 +82,7 @@ def test_looking_at_and_steering_a_run(driver, cli, gate, outsider, tmp_path):
         assert painted_lanes(page) == 3
         page.locator("canvas").first.hover()
         expect(page.locator("#tip")).to_contain_text(SHOWN)
-        assert "is drained" in cli.here("drain", "3").stdout
+        assert "is drained" in cli("drain", "3").stdout
         other.kill()
         gate.open()
         expect(page.locator("main")).to_contain_text("drained, until `gpulease undrain`")

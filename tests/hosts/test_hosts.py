@@ -94,13 +94,15 @@ def test_doctor_on_this_machine(driver, cli, tmp_path):
     for name in ("torch", "tensorflow", "jax"):
         (tmp_path / f"broken/{name}.py").write_text("import ctypes; ctypes.CDLL('libcudart.so.99')")
     env = {"PYTHONPATH": str(tmp_path / "broken"), "CUDA_VISIBLE_DEVICES": "7", "SLURM_JOB_ID": "5"}
-    (findings,) = json.loads(cli("doctor", "--json", env=env).stdout)["workers"].values()
+    answer = json.loads(cli("doctor", "--json", env=env).stdout)
+    (findings,) = answer["workers"].values()
+    assert (answer["ok"], findings[0].keys()) == (False, {"check", "ok", "text", "remedy"})
     problems = {each["check"]: each["text"] for each in findings if each["ok"] is False}
     assert problems["Mask"] == "CUDA_VISIBLE_DEVICES='7' hides every GPU"
     assert problems["Slurm"] == "job 5 was granted no GPU"
     assert problems["PyTorch"] == "PyTorch cannot load libcudart.so.99"
     driver.fail("nvmlInitWithFlags", 18)
-    assert "FAIL Driver: The NVIDIA driver" in cli("doctor").stdout
+    assert "FAIL Driver: The NVIDIA driver" in cli.here("doctor").stdout
 
 
 @pytest.mark.slow

@@ -172,9 +172,9 @@ class Queries:
         tries = history.after(after, client) + (self.running_tries(client) if running else [])
         return {"serial": history.count, "tries": list(map(tuple, tries)), "gpus": list(self.seen.values())}
 
-    def _usage(self, key: Hashable) -> tuple[Any, ...] | None:
+    def _usage(self, key: Hashable) -> tuple[Any, ...]:
         task = self._table.tasks.get(key)
-        return tuple(task.usage) if task and task.usage else None
+        return tuple(task.usage) if task and task.usage else ()
 
 
 def _health(device: WorkerGpu) -> str:

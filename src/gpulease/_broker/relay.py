@@ -55,14 +55,14 @@ class Relay:
             self._servers[client] = _Server(server_id)
         return is_new
 
-    async def _next_request(self, client: str, answer: bytes | None) -> bytes | None:
+    async def _next_request(self, client: str, answer: bytes | None) -> bytes:
         server = self._servers.get(client)
         if server and answer:
             _settle(server.waiting.popleft()[1], answer)
         while server and client in self._servers and not server.waiting:
             server.news.clear()
             await server.news.wait()
-        return server.waiting[0][0] if server and server.waiting else None
+        return server.waiting[0][0] if server and server.waiting else b""
 
 
 def _settle(future: _Answer, answer: bytes) -> None:

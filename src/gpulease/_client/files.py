@@ -7,6 +7,7 @@ from distributed import Client
 
 from gpulease._dask.client import ask
 from gpulease._files.server import file_server
+from gpulease._model.errors import ClusterError
 from gpulease._model.messages import Question
 
 _serving: set[asyncio.Task[None]] = set()
@@ -17,7 +18,7 @@ async def serve_files(client: Client) -> None:
 
     async def answer_requests() -> None:
         answer = None
-        with suppress(OSError, RuntimeError, AttributeError):  # The client has closed.
+        with suppress(OSError, RuntimeError, AttributeError, ClusterError):  # The client or the broker has gone.
             while request := await ask(client, Question.SERVE_FILES, client=client.id, answer=answer):
                 answer = await file_server.answer(request)
 

@@ -1,12 +1,14 @@
 """Asking a running cluster what it does and has done. With an asynchronous client, await these."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from distributed import Client, Future
 
 from gpulease._dask.client import ask
+from gpulease._model.errors import ClusterError
 from gpulease._model.lease import Usage
 from gpulease._model.messages import Question
 from gpulease._model.tries import Try
@@ -55,7 +57,9 @@ def usage(future: Future[Any]) -> Any:
     """
 
     async def fetch() -> Usage | None:
-        used = await ask(future.client, Question.USAGE, key=future.key)
-        return Usage(*used) if used else None
+        with suppress(ClusterError):  # Where there are no leases, there has been none.
+            if used := await ask(future.client, Question.USAGE, key=future.key):
+                return Usage(*used)
+        return None
 
     return future.client.sync(fetch)

@@ -44,8 +44,9 @@ def _count_gpus_as_jobs(patches: Patches, backend: Any) -> None:
 
     def effective_n_jobs(self: Any, n_jobs: int | None) -> int:
         threads: int = by_threads(self, n_jobs)
-        with suppress(ClusterError):  # This cluster gives no leases.
-            return max(threads, len(self.client.sync(ask, self.client, Question.STATUS)["gpus"]), n_jobs or 0, 2)
+        if _has_gpulease(self.client):
+            with suppress(ClusterError):  # Its plugins were removed.
+                return max(threads, len(self.client.sync(ask, self.client, Question.STATUS)["gpus"]), n_jobs or 0, 2)
         return threads
 
     patches.replace(backend, "effective_n_jobs", effective_n_jobs)
@@ -67,12 +68,10 @@ def patch_until_closed(client: Client) -> None:
 
 
 async def ask(client: Client, question: Question, /, **arguments: Any) -> Any:
-    try:
-        return await getattr(client.scheduler, question.value)(**arguments)
-    except ValueError as error:
-        if "No handler" not in str(error):  # Dask has no class for it.
-            raise
-        raise ClusterError("This cluster gives no leases. Call gpulease.attach(client) first.") from None
+    answer = await getattr(client.scheduler, question.value)(**arguments)
+    if answer is None:  # What Dask answers when it has no handler, and the broker never does
+        raise ClusterError("This cluster gives no leases. Call gpulease.attach(client) first.")
+    return answer
 
 
 class WatchfulClient(Client):

@@ -131,6 +131,7 @@ class DaskScheduler:
     def fail(self, key: Hashable, error: Exception) -> None:
         """Fail a task that waits for a worker, and those that depend on it. Any other is left alone."""
         if key in self._scheduler.tasks and self._scheduler.tasks[key].state in ("no-worker", "queued"):
+            self._scheduler.tasks[key].actor = False  # Dask expects no actor to fail there.
             cause, details = stimulus(), {"exception": pickle.dumps(error), "exception_text": repr(error), "cause": key}
             self._scheduler.transitions(self._scheduler.transition(key, "erred", cause, **details), cause)
 
