@@ -50,6 +50,11 @@ def runner_environment(
     return env
 
 
+def variables_at_import(attempt: Attempt) -> dict[str, str] | None:
+    """What a template must have to import PyTorch for this attempt. None if no template may."""
+    return thread_limits(attempt.request.cpus)
+
+
 def thread_limits(cpus: int) -> dict[str, str]:
     return dict.fromkeys(THREAD_VARIABLES, str(cpus)) if cpus else {}
 

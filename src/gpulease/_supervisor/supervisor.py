@@ -18,7 +18,7 @@ from gpulease._model.lease import StopReason, Usage, lease_to_json
 from gpulease._model.messages import Call, Launch, Limits, Order, Reply
 from gpulease._model.settings import Settings
 from gpulease._supervisor.attempt import Attempt, Outcome, State, checkpoint_trouble, error_for
-from gpulease._supervisor.environment import inherited, runner_environment, thread_limits
+from gpulease._supervisor.environment import inherited, runner_environment, variables_at_import
 from gpulease._supervisor.monitor import Monitor, Tell
 from gpulease._supervisor.pool import RunnerPool, Use
 from gpulease._supervisor.process import Runner
@@ -190,7 +190,8 @@ class Supervisor:
         return runner
 
     async def _template_for(self, attempt: Attempt) -> Template:
-        template = self.pool.templates.with_torch(attempt.function_id, thread_limits(attempt.request.cpus))
+        env = variables_at_import(attempt)
+        template = None if env is None else self.pool.templates.with_torch(attempt.function_id, env)
         while template and not template.usable.done() and not attempt.stop:
             await asyncio.wait([template.usable], timeout=_TEMPLATE_POLL)
         if template and template.usable.done() and template.usable.result() and template.process.poll() is None:
