@@ -26,19 +26,19 @@ def test_a_batch(driver, cli, tmp_path):
     driver.add(4)
     file = cli.file(
         "echo $GREETING from $PWD ${OMP_NUM_THREADS-unset}; echo to stderr > /dev/stderr",
-        "#gpulease --gpus-per-task 2 --pin 1,3",
-        f"{work.COMMAND} 1",
+        "#gpulease --gpus-per-task 2 --pin 1,3 --env 'B=b, c=d'",
+        f"{work.COMMAND} 1; echo $A $B",
         "#gpulease --timeout 1",
         r"seq 100; printf '[red]x\033[2J\n'; exit 3 # [bold]",
         "echo going to sleep; sleep 600",
         "#gpulease --retries 2",
         "echo try >> tries; [ $(wc -l < tries) = 3 ]",
     )
-    done = cli("run", file, "--run-dir", "out", env={"GREETING": "grüße"})
+    done = cli("run", file, "--run-dir", "out", "--env", "A=a", "--env", "B=no", env={"GREETING": "grüße"})
     assert done.returncode == 1
     threads = os.environ.get("OMP_NUM_THREADS", "unset")
     assert (tmp_path / "out/logs/line-0001.log").read_text() == f"grüße from {tmp_path} {threads}\nto stderr\n"
-    assert (tmp_path / "out/logs/line-0003.log").read_text() == "1 3\n"
+    assert (tmp_path / "out/logs/line-0003.log").read_text() == "1 3\na b, c=d\n"
     for part in (
         "Line 5 failed: seq 100;",
         "# [bold]\n  It exited with status 3\n  | 97\n",
@@ -61,6 +61,7 @@ def test_a_batch(driver, cli, tmp_path):
         (["jobs.txt", "--simulate", "2", "--run-dir", "jobs.txt"], "Cannot use jobs.txt as the run folder"),
         (["jobs.txt", "--simulate", "2", "--timeout", "1e400"], "--timeout '1e400'"),
         (["jobs.txt", "--simulate", "2", "--priority", "9" * 30], "--priority 999"),
+        (["jobs.txt", "--simulate", "2", "--env", "SEED"], "NAME=VALUE"),
         (["missing.txt"], "Cannot read missing.txt: No such file"),
     ],
 )

@@ -410,3 +410,17 @@ with gpulease.LocalCluster() as cluster, distributed.Client(cluster) as client:
 """
     done = subprocess.run([sys.executable, "-c", source], cwd=SUPPORT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_env_reaches_functions_commands_and_ranks_and_no_other_task(shared):
+    read = task(lambda _=None: (os.environ.get("SEED"), os.environ.get("OMP_NUM_THREADS")), pin=0)
+    seeds = ["1", "é $HOME", "1"]
+    futures = [shared.submit(read.options(env={"SEED": seed}), n) for n, seed in enumerate(seeds * 5)]
+    assert [seed for seed, _ in shared.gather(futures)] == seeds * 5
+    assert shared.submit(read).result()[0] is None
+    assert shared.submit(read.options(cpus=1, env={"OMP_NUM_THREADS": 3})).result() == (None, "3")
+    assert gpulease.run_group(shared, read, size=1, env={"SEED": 7}).result()[0][0] == "7"
+    line = command("echo $A $PYTHONPATH", env={"A": 1}).options(env={"PYTHONPATH": "/mine"}, gpus=0.5)
+    assert shared.submit(line).result().stdout.endswith(":/mine\n")
+    with pytest.raises(gpulease.InputError, match="PYTHONPATH is read when Python starts"):
+        shared.submit(read.options(env={"PYTHONPATH": "/mine"})).result()

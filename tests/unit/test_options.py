@@ -32,6 +32,7 @@ from gpulease._model.settings import load_settings
         ({"timeout": "2h"}, Request(gpus=1, timeout_ms=7_200_000)),
         ({"timeout": 0.5}, Request(gpus=1, timeout_ms=500)),
         ({"timeout": datetime.timedelta(minutes=1)}, Request(gpus=1, timeout_ms=60_000)),
+        ({"env": {"B": 2, "A": "x=y"}}, Request(gpus=1, env=(("A", "x=y"), ("B", "2")))),
         ({"grace": 0}, Request(gpus=1, grace_ms=0)),
         ({"grace": "2m"}, Request(gpus=1, grace_ms=120_000)),
         *(({"stop_signal": each}, Request(gpus=1, stop_signal="USR1")) for each in ("usr1", "SIGUSR1", signal.SIGUSR1)),
@@ -76,10 +77,28 @@ def test_bad_commands_are_refused(cmd):
         gpulease.command(cmd)
 
 
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"CUDA_VISIBLE_DEVICES": 0}, "the lease sets CUDA_VISIBLE_DEVICES"),
+        ({"A=": 1}, "cannot be set"),
+        ("A=1", "must be a dict"),
+        ({"A": "x" * 70_000}, "64 KiB"),
+    ],
+)
+def test_bad_variables_are_refused(env, message):
+    with pytest.raises(gpulease.InputError, match=message):
+        gpulease.task(abs, env=env)
+
+
 def test_merged_requests_satisfy_both():
     first = parse_request({"gpus": 0.5, "model": ["a100", "t4"], "timeout": 1, "cpus": 2})
     second = parse_request({"gpus": 2, "model": "a100-sxm", "timeout": 2})
     assert merge_requests(first, second) == Request(gpus=2, model=("a100-sxm",), cpus=2, timeout_ms=3000)
+    one, two, other = (parse_request({"env": each}) for each in ({"A": 1}, {"B": 2}, {"A": 3}))
+    assert dict(merge_requests(one, two).env) == {"A": "1", "B": "2"}
+    with pytest.raises(gpulease.UnsatisfiableRequestError, match="disagree on env"):
+        merge_requests(one, other)
     with pytest.raises(gpulease.UnsatisfiableRequestError, match="disagree on pin"):
         merge_requests(parse_request({"pin": 0}), parse_request({"pin": 1}))
 

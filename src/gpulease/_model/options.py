@@ -12,11 +12,13 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from gpulease._model.errors import InputError, UnsatisfiableRequestError
+from gpulease._model.gpu import SET_BY_LEASE
 from gpulease._model.request import WHOLE, Request
 from gpulease._model.units import MOST_COUNT, as_written, parse_count, parse_duration, parse_size, plural
 
 STOP_SIGNALS = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2")
 ABOUT_GPUS = ("gpu_memory", "pin", "model")  # The options that make no sense with gpus=0
+_MOST_ENV_BYTES = 1 << 16
 
 
 class Option(NamedTuple):
@@ -89,6 +91,30 @@ def _parse_signal(value: object, name: str) -> str:
     raise InputError(f"{as_written(name, value)} must be one of {', '.join(STOP_SIGNALS)}.")
 
 
+def parse_variables(value: object, name: str) -> dict[str, str]:
+    """From a dict, or from flags such as `["A=1"]`."""
+    if isinstance(value, list) and all(isinstance(each, str) and "=" in each for each in value):
+        value = dict(each.split("=", 1) for each in value)
+    if not isinstance(value, Mapping):
+        raise InputError(f"{as_written(name, value)} must be a dict of variables, or as a flag NAME=VALUE.")
+    variables = {str(variable): str(text) for variable, text in value.items()}
+    for variable, text in variables.items():
+        if not variable or "=" in variable or "\0" in variable + text:
+            raise InputError(
+                f"{name}: {variable!r} cannot be set. Names must not hold '=', and nothing may hold a NUL."
+            )
+    return variables
+
+
+def _parse_env(value: object, name: str) -> tuple[tuple[str, str], ...]:
+    variables = parse_variables(value, name)
+    if ours := [each for each in variables if each in SET_BY_LEASE or each.startswith("GPULEASE_")]:
+        raise InputError(f"{name}: the lease sets {ours[0]}. Remove it; pin chooses a GPU.")
+    if len(repr(variables).encode()) > _MOST_ENV_BYTES:
+        raise InputError(f"{name} is larger than the limit of 64 KiB. Put the data in a file.")
+    return tuple(sorted(variables.items()))
+
+
 def _parse_switch(value: object, name: str) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{as_written(name, value)} must be True or False.")
@@ -97,6 +123,11 @@ def _parse_switch(value: object, name: str) -> bool:
 
 def _if_equal(first: str, second: str) -> str | None:
     return first if first == second else None
+
+
+def _both_envs(first: tuple[tuple[str, str], ...], second: tuple[tuple[str, str], ...]) -> object:
+    both = sorted({*first, *second})
+    return tuple(both) if len(dict(both)) == len(both) else None
 
 
 def _common_pins(first: tuple[int | str, ...], second: tuple[int | str, ...]) -> tuple[int | str, ...] | None:
@@ -121,6 +152,7 @@ OPTIONS = {
     "timeout": Option(parse_duration, int.__add__, "TIME", "Kill a command after 90s, 2h, 01:30:00.", "timeout_ms"),
     "grace": Option(_parse_grace, max, "TIME", "From the stop signal to SIGKILL (default 3s).", "grace_ms"),
     "stop_signal": Option(_parse_signal, _if_equal, "NAME", "The signal that asks a command to stop (default TERM)."),
+    "env": Option(_parse_env, _both_envs, "NAME=VALUE", "Add this variable. May be repeated.", repeats=True),
     "fresh": Option(_parse_switch, max, "", ""),  # Commands always are, so the flag is hidden.
     "grow_on_oom": Option(_parse_switch, max, "", "Out of GPU memory? Run again with a larger share."),
 }

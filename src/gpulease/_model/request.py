@@ -24,6 +24,7 @@ class Request(NamedTuple):
     grow_on_oom: bool = False
     grace_ms: int | None = None  # None: the setting
     stop_signal: str = ""  # Such as "USR1"
+    env: tuple[tuple[str, str], ...] = ()
 
     @property
     def is_share(self) -> bool:

@@ -8,6 +8,7 @@ from gpulease._child.site import gpulease_caps
 from gpulease._devices import slurm
 from gpulease._devices.inventory import Inventory
 from gpulease._devices.masks import mask_for
+from gpulease._model.errors import InputError
 from gpulease._model.lease import Lease
 from gpulease._supervisor.attempt import Attempt
 from gpulease._supervisor.rank import rank_environment
@@ -24,6 +25,7 @@ THREAD_VARIABLES = (
 _RANK_VARIABLES = re.compile(
     rf"{slurm.RANK_VARIABLES}|(PMI|PMIX|OMPI_COMM_WORLD|MV2_COMM_WORLD|JSM_NAMESPACE|TORCHELASTIC)_\w+"
 )
+_READ_AT_START = re.compile(r"(LD_|PYTHON|MALLOC_)\w+")
 _TORCHRUN_VARIABLES = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)")
 
 
@@ -42,8 +44,13 @@ def runner_environment(
     attempt: Attempt, inventory: Inventory, users: Mapping[str, str], context_memory: int, *, by_uuid: bool
 ) -> dict[str, str]:
     """What the attempt's runner adds to `users`, the environment that all tasks inherit."""
-    lease = attempt.lease
-    env = thread_limits(attempt.request.cpus)
+    lease, own = attempt.lease, dict(attempt.request.env)
+    env, users = thread_limits(attempt.request.cpus) | own, {**users, **own}
+    if not attempt.is_command and (early := [name for name in own if _READ_AT_START.fullmatch(name)]):
+        raise InputError(
+            f"env: {early[0]} is read when Python starts, which is too early for a function. Set it before you start "
+            "the cluster, or run a gpulease.command."
+        )
     env |= mask_for(inventory, lease.gpus, by_uuid=by_uuid) | memory_caps(lease, context_memory, users)
     if lease.group:
         env |= rank_environment(attempt.members, lease.group.rank, lease.restarts, inventory, users)
@@ -52,7 +59,7 @@ def runner_environment(
 
 def variables_at_import(attempt: Attempt) -> dict[str, str] | None:
     """What a template must have to import PyTorch for this attempt. None if no template may."""
-    return thread_limits(attempt.request.cpus)
+    return None if attempt.request.env else thread_limits(attempt.request.cpus)
 
 
 def thread_limits(cpus: int) -> dict[str, str]:
