@@ -47,7 +47,7 @@ def test_a_batch(driver, cli, tmp_path):
         "3 succeeded, 2 failed",
     ):
         assert part in done.stdout
-    assert "5/5 done, 2 failed" in done.stderr and "--run-dir out --resume" in done.stderr
+    assert "5/5 done, 2 failed" in done.stderr and "--env B=no --resume" in done.stderr
     assert "\x1b" not in done.stdout + done.stderr
 
 

@@ -8,6 +8,7 @@ from gpulease._child.shell import CommandResult, ShellCommand
 from gpulease._files.server import file_server
 from gpulease._files.shipment import plan_shipment
 from gpulease._model.errors import InputError
+from gpulease._model.options import parse_variables
 from gpulease._tasks.task import Task
 
 LONGEST_ARGUMENT = 128 * 1024 - 1  # Linux's own limit, in bytes
@@ -36,7 +37,7 @@ def command(
     shipment = plan_shipment(inputs, outputs, folder)
     job = ShellCommand(
         check_command(cmd),
-        _checked_env(env),
+        parse_variables(env or {}, "env"),
         cwd=None if cwd is None else folder,
         caller_cwd=folder,
         shipment=file_server.sign(shipment) if shipment.inputs or shipment.outputs else None,
@@ -58,13 +59,3 @@ def check_command(cmd: object) -> str | tuple[str, ...]:
     if max(len(os.fsencode(word)) for word in words) > LONGEST_ARGUMENT:
         raise InputError("The command is longer than Linux allows (128 KiB). Put it in a script and run that.")
     return cmd if isinstance(cmd, str) else words
-
-
-def _checked_env(env: object) -> dict[str, str]:
-    if not isinstance(env, Mapping | None):
-        raise InputError(f"env={env!r} must be a dict of variables.")
-    variables = {str(name): str(value) for name, value in (env or {}).items()}
-    for name, value in variables.items():
-        if not name or "=" in name or "\0" in name + value:
-            raise InputError(f"env: {name!r} cannot be set. Names must not hold '=', and nothing may hold a NUL.")
-    return variables
