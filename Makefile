@@ -8,7 +8,7 @@ PYTEST := .venv/bin/python -m pytest -q
 SANDBOX := $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo tests/slurm/sandbox)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: compiled demo test test-gpu test-slurm test-rest test-slow test-oldest test-cuda test-pythons lint chaos benchmark
+.PHONY: compiled demo test test-gpu test-slurm test-heavy test-slow test-oldest test-cuda test-pythons lint chaos benchmark
 
 demo: .venv/has-demo
 	sh examples/demo.sh
@@ -18,14 +18,14 @@ compiled: .venv/has-package
 	.venv/bin/python -m compileall -q src tests
 
 # The real-GPU tests need a process that has not loaded the stand-in driver.
-test: test-gpu
-	$(MAKE) --no-print-directory --jobs 2 --output-sync test-slurm test-rest
+test: test-gpu compiled
+	$(PYTEST) -n 3 --dist loadgroup -m "not slow" tests/unit tests/cluster tests/dask_compat tests/cli
 
-test-rest: .venv/has-test compiled
-	$(PYTEST) -n 3 --dist loadgroup -m "not (real_gpu or slurm or slow)"
+test-slow:
+	$(MAKE) --no-print-directory --jobs 2 --output-sync test-slurm test-heavy
 
-test-slow: .venv/has-test compiled
-	$(PYTEST) -n 2 -m slow
+test-heavy: .venv/has-test compiled
+	$(PYTEST) -n 3 --dist loadgroup -m slow
 
 # Without root and Slurm, these are skipped.
 test-slurm: .venv/has-test compiled

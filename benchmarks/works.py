@@ -54,6 +54,17 @@ def small_tasks(name):
     }
 
 
+def chains(name):
+    """Each task needs the result of the one before it, so none can be sent ahead."""
+    with started(name) as system:
+        step, latest, futures = system.wrap(lambda _: nap(0.05)), [None] * 4, []
+        for _ in range(70):
+            futures += (latest := [system.submit(step, each) for each in latest])
+        spans = system.gather(futures)[40:]
+    busy = sum(end - start for start, end in spans) / 4 / (max(end for _, end in spans) - min(spans)[0])
+    return {"GPU idle in chains of 50 ms tasks, %": 100 * (1 - busy)}
+
+
 def fresh_torch(name):
     def imports_torch(_):
         import torch
@@ -225,6 +236,7 @@ PEERS = ("dask", "ray", "ray-warm", "parsl")
 # With the peers that can do each, and whether it is short enough to repeat
 WORKS = {
     small_tasks: (PEERS, True),
+    chains: (("dask",), True),
     fresh_torch: (("ray",), True),
     commands: (("parallel", "parsl"), True),
     start_and_idle: (("dask",), True),

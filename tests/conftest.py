@@ -52,6 +52,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name == "dask_compat":
             item.add_marker(pytest.mark.dask)
+        if item.path.parent.name in ("frameworks", "hosts"):
+            item.add_marker(pytest.mark.slow)
         if cluster_of(item) and config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group(cluster_of(item)))
 

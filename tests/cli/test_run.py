@@ -105,7 +105,7 @@ def test_output_streams_to_disk(cli, tmp_path):
     log.unlink()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_stopping_and_resuming_after_edits(cli, gate, tmp_path, scratch, number):
     hang = f"[ -e fixed ] || {{ echo old; (setsid sleep 600 &); echo $$ > {gate.folder}/at-hung; sleep 600; }}"
     first, failing = "echo a >> ran", "echo b >> ran; [ -e fixed ]"
@@ -191,9 +191,8 @@ def test_files_of_one_name_resume_their_own_runs_in_an_awkward_folder(cli, tmp_p
         (tmp_path / name).mkdir()
         (tmp_path / name / "jobs.txt").write_text("true\n#gpulease --gpus-per-task 0\nfalse")
     flags = "--simulate", 1, "--gpu-memory", "1GB", "--json", "--resume", "--"
-    runs = [
-        cli("run", *flags, file, env={"TMPDIR": str(long)}) for file in ("a/jobs.txt", "b/jobs.txt", "./a/jobs.txt")
-    ]
+    runs = [cli("run", *flags, "a/jobs.txt", env={"TMPDIR": str(long)})]
+    runs += [cli.here("run", *flags, file) for file in ("b/jobs.txt", "./a/jobs.txt")]
     summaries = [json.loads(done.stdout) for done in runs]
     assert [(each["run_dir"][-1], each["skipped"]) for each in summaries] == [("1", 0), ("2", 0), ("1", 1)]
     assert "nothing to resume" in runs[1].stderr and "jobs-2 -- b/jobs.txt" in runs[1].stderr
@@ -213,11 +212,16 @@ def test_a_run_ends_if_the_nanny_of_its_worker_is_killed(cli, tmp_path):
     assert (process.returncode, "worker was killed" in stderr, "--resume" in stderr) == (1, True, True), stderr
 
 
-def test_the_journal_has_the_tries_that_were_interrupted(cli, tmp_path):
-    process = cli.start("run", cli.file("touch started; sleep 600"), *SIMULATED)
+def test_sigterm_leaves_nothing_and_the_journal_has_the_interrupted_tries(cli, tmp_path, scratch):
+    process = cli.start(
+        "run", cli.file("(setsid sleep 600 &); touch started; sleep 600"), *SIMULATED, env={"TMPDIR": str(scratch)}
+    )
     wait_for((tmp_path / "started").exists)
+    family = psutil.Process(process.pid).children(recursive=True)
     process.terminate()
-    assert process.wait() == 130
+    assert process.communicate()[1].endswith("--resume\n") and process.returncode == 130
+    wait_for(lambda: not any(is_alive(member.pid) for member in family))
+    assert list(scratch.iterdir()) == []
     assert [each["result"] for each in read_journal(tmp_path / "out/journal")[0] if "result" in each] == ["stopped"]
 
 

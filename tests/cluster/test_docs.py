@@ -3,7 +3,6 @@
 import dataclasses
 import re
 
-import pytest
 from conftest import ROOT
 
 import gpulease
@@ -14,9 +13,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page.name: code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)}
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
-def test_examples_run(script, page):
-    assert script(f"{EXAMPLES[page]}\nprint('done')").endswith("done\n")
+def test_examples_run(script):
+    """In one process, each with globals of its own."""
+    source = "\n".join(
+        f"exec(compile({code!r}, {page!r}, 'exec'), {{'__name__': '__main__'}})" for page, code in EXAMPLES.items()
+    )
+    assert len(EXAMPLES) >= 5 and script(f"{source}\nprint('done')").endswith("done\n")
 
 
 def test_links():
@@ -31,3 +33,11 @@ def test_the_reference_has_every_option_setting_and_error():
     errors = [name for name in dir(gpulease) if name.endswith(("Error", "Warning"))]
     reference = (ROOT / "docs/reference.md").read_text()
     assert [name for name in (*OPTIONS, *settings, *errors) if f"`{name}`" not in reference] == []
+
+
+def test_the_architecture_page_names_real_files_and_every_folder():
+    page, package = (ROOT / "docs/architecture.md").read_text(), ROOT / "src/gpulease"
+    files = re.findall(r"`(_[\w/]+\.py)`", page)
+    assert len(files) > 20 and [name for name in files if not (package / name).exists()] == []
+    folders = [path.parent.name for path in (*package.glob("*/__init__.py"), *ROOT.glob("tests/*/test_*.py"))]
+    assert [name for name in folders if f"| `{name}` |" not in page] == []

@@ -8,7 +8,7 @@ import work
 from conftest import until_warned
 from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
-from standin import GB
+from standin import CONTEXT, GB
 from work import wait_for
 
 import gpulease
@@ -224,3 +224,14 @@ def test_another_run_is_named_and_neither_its_idle_processes_nor_its_death_block
     other.kill()
     assert future.result() == [0]
     assert driver.double_bookings() == []
+
+
+def test_a_task_that_opens_its_gpu_at_the_last_moment_is_not_accused(shared, gate):
+    def looks(dask_worker):
+        return [each.measured.peak_gpu_memory for each in dask_worker.plugins["gpulease"].supervisor._running]
+
+    future = shared.submit(task(lambda: (gate.hold("a"), work.open_gpus()), fresh=True))
+    wait_for(lambda: list(shared.run(looks).values()) == [[0]])
+    gate.open()
+    future.result()
+    assert gpulease.usage(future).peak_gpu_memory == CONTEXT

@@ -232,32 +232,27 @@ def test_only_tls_on_loopback(shared):
 NVML_FIELDS = "UUID Name MemoryInfo MemoryInfo_v2 ComputeMode MigMode UtilizationRates ComputeRunningProcesses_v3"
 
 
-def test_a_driver_that_gives_no_field_stops_nothing(driver, script):
+@pytest.mark.dask
+def test_a_driver_that_gives_no_field_or_is_broken_stops_nothing(driver, script):
     driver.add(2)
     for name in [*NVML_FIELDS.split(), "P2PStatus", "TopologyCommonAncestor"]:
         # A card that answers "unknown error" even about its memory and its processes is lost.
         driver.fail(f"nvmlDeviceGet{name}", 3 if name.startswith(("MemoryInfo", "ComputeRunning")) else 999)
     driver.fail("nvmlEventSetCreate", 3)
     source = """
-import gpulease, work, distributed
+import gpulease, work, distributed, os, pathlib
+broken = pathlib.Path(os.environ["STANDIN_GPUS"], "fail/nvmlInitWithFlags")
+broken.write_text("18")
+with gpulease.LocalCluster(gpus=0) as cluster, distributed.Client(cluster) as client:
+    print(client.submit(abs, -1).result())
+broken.unlink()
 with gpulease.LocalCluster() as cluster, distributed.Client(cluster) as client:
     for options in ({"gpus": 2}, {"gpus": 0.5, "pin": 1}):
         print(client.submit(gpulease.task(work.open_gpus, **options)).result())
     print(client.submit(gpulease.task(work.open_gpus, gpu_memory="1GB")).exception())
 """
     output = script(source)
-    assert output.startswith("[0, 1]\n[1]\n") and "gives no memory size" in output
-
-
-@pytest.mark.dask
-def test_a_broken_driver_does_not_stop_dask_from_starting(driver, script):
-    driver.fail("nvmlInitWithFlags", 18)
-    source = """
-import gpulease, distributed
-with gpulease.LocalCluster(gpus=0) as cluster, distributed.Client(cluster) as client:
-    print(client.submit(abs, -1).result())
-"""
-    assert script(source) == "1\n"
+    assert output.startswith("1\n[0, 1]\n[1]\n") and "gives no memory size" in output
 
 
 def test_a_users_script(driver, script, tmp_path, scratch):
@@ -424,3 +419,12 @@ def test_env_reaches_functions_commands_and_ranks_and_no_other_task(shared):
     assert shared.submit(line).result().stdout.endswith(":/mine\n")
     with pytest.raises(gpulease.InputError, match="PYTHONPATH is read when Python starts"):
         shared.submit(read.options(env={"PYTHONPATH": "/mine"})).result()
+
+
+def test_a_device_number_beyond_the_lease_is_explained(shared):
+    def fail():
+        raise RuntimeError("CUDA error: invalid device ordinal")
+
+    for each in (task(fail), command("echo CUDA error: invalid device ordinal >&2; false")):
+        with pytest.raises(Exception, match=r"(?s)invalid device ordinal.*has 1 GPU, and a lease's GPUs count from 0"):
+            shared.submit(each).result()

@@ -38,7 +38,6 @@ def lab(network, cli, tmp_path):
 
 
 @pytest.mark.timeout(500)
-@pytest.mark.slow
 def test_real_frameworks_over_two_hosts(lab, tmp_path):
     for name, source in (("use_jax", JAX), ("use_tensorflow", TENSORFLOW)):
         (tmp_path / f"{name}.py").write_text(source)

@@ -105,7 +105,6 @@ def test_doctor_on_this_machine(driver, cli, tmp_path):
     assert "FAIL Driver: The NVIDIA driver" in cli.here("doctor").stdout
 
 
-@pytest.mark.slow
 def test_large_files_move_in_bounded_memory(cli, tmp_path):
     size = 500 * 10**6
     with open(tmp_path / "big", "wb") as file:
@@ -125,7 +124,6 @@ def test_large_files_move_in_bounded_memory(cli, tmp_path):
     assert max(usage.ru_maxrss, *peaks) * 1024 < size
 
 
-@pytest.mark.slow
 def test_simulations_on_hosts_that_share_nothing_one_of_which_is_cut_off(network, cli, gate, tmp_path):
     head, good, doomed, cpu, old = (network.host(name, 2) for name in ("head", "good", "doomed", "cpu", "old"))
     home = tmp_path / "home"

@@ -1,5 +1,7 @@
 """The commands and their flags. Each imports what it needs when it runs, so that `--help` is instant."""
 
+import atexit
+import gc
 import inspect
 import signal
 import sys
@@ -278,6 +280,7 @@ def report(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Collecting all that Dask has made would only delay the exit.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(INTERRUPTED))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

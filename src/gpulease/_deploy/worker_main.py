@@ -11,10 +11,12 @@ import socket
 import sys
 import tempfile
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing import forkserver
 
 from gpulease._deploy.launcher import LOST_CONTACT_STATUS, Plan, closing_patience
 
+_PRELOAD = "gpulease._deploy.preload"
 _PARENT_POLL = 1
 _ANSWER_PATIENCE = 2
 _LONGEST_TEMP_PATH = 70  # The fork server's socket goes in there, and its path may have 107 bytes.
@@ -26,8 +28,9 @@ def main() -> None:
     if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_PATH:
         tempfile.tempdir = "/tmp"
     # The fork server imports what the worker needs while this process does the same for the nanny.
-    multiprocessing.set_forkserver_preload(["distributed", "gpulease._agent.agent"])
+    multiprocessing.set_forkserver_preload([_PRELOAD])
     forkserver.ensure_running()
+    import_module(_PRELOAD)
     try:
         if (plan := _prepare(channel)) and asyncio.run(_serve(plan, channel, parent)):
             sys.exit(LOST_CONTACT_STATUS)

@@ -13,7 +13,6 @@ from standin import GB
 
 import gpulease
 from gpulease import command, task
-from gpulease._child.failures import is_out_of_memory
 from gpulease._model.gpu import GPU
 from gpulease._model.lease import Lease
 from gpulease._supervisor.environment import memory_caps
@@ -202,26 +201,3 @@ def test_a_jax_rank_keeps_its_view_when_it_imports_tensorflow(shared):
         return before == (os.environ["CUDA_VISIBLE_DEVICES"], os.environ["JAX_LOCAL_DEVICE_IDS"])
 
     assert gpulease.run_group(shared, rank, size=2).result() == [True, True]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "RuntimeError: CUDA driver error: out of memory",
-        "RuntimeError: Triton Error [CUDA]: out of memory",
-        "RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
-        "ncclUnhandledCudaError: Call to CUDA function failed. Last error: Cuda failure 2 'out of memory'",
-        "torch.AcceleratorError: CUDA error: out of memory",
-    ],
-)
-def test_running_out_of_memory_is_recognised(text):
-    assert is_out_of_memory(text) and not is_out_of_memory(text.replace("out of", "bad").replace("ALLOCATION", "X"))
-
-
-def test_a_device_number_beyond_the_lease_is_explained(shared):
-    def fail():
-        raise RuntimeError("CUDA error: invalid device ordinal")
-
-    for each in (task(fail), command("echo CUDA error: invalid device ordinal >&2; false")):
-        with pytest.raises(Exception, match=r"(?s)invalid device ordinal.*has 1 GPU, and a lease's GPUs count from 0"):
-            shared.submit(each).result()

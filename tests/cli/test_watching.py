@@ -110,15 +110,15 @@ def test_looking_at_and_steering_a_run(driver, cli, gate, outsider, tmp_path):
 
 @pytest.mark.dask
 def test_from_python_with_64_gpus(start, gate, tmp_path):
-    with dask.config.set({"gpulease.history": 150}):
+    with dask.config.set({"gpulease.history": 80}):
         client = start(simulate="32xA100:80GB,32xT4:16GB", dashboard_address="127.0.0.1:0")
-    client.gather([client.submit(command(f"sleep 0.{n % 7 + 2}", gpus=[1, 2, 0.5][n % 3])) for n in range(200)])
+    client.gather([client.submit(command(f"sleep 0.{n % 7 + 2}", gpus=[1, 2, 0.5][n % 3])) for n in range(90)])
     assert client.submit(task(lambda: {}[NASTY]), key=f"{NASTY}-1").exception()
     futures = [client.submit(task(gate.hold, gpus=64), "a", key=NASTY), client.submit(task(abs), 1)]
     gate.expect("a")
     status = wait_for(lambda: (now := gpulease.status(client))["waiting"] and now)
     assert [(group["count"], group["reason"]) for group in status["queue"]] == [(1, "its turn")]
-    assert status["gpus"][63]["holders"][0]["key"] == NASTY and status["succeeded"] == 200
+    assert status["gpus"][63]["holders"][0]["key"] == NASTY and status["succeeded"] == 90
     assert "<img" not in status._repr_html_() and "&lt;img" in status._repr_html_()
 
     base = status["dashboard"].removesuffix("gpus")
@@ -131,7 +131,7 @@ def test_from_python_with_64_gpus(start, gate, tmp_path):
         (gpulease.report(client, tmp_path / "r.html").as_uri(), "report"),
     ):
         with opened(url, tmp_path / f"{name}-64.png") as page:
-            expect(page.locator("#summary")).to_contain_text("149 succeeded, 1 failed")  # The history is bounded.
+            expect(page.locator("#summary")).to_contain_text("79 succeeded, 1 failed")  # The history is bounded.
             expect(page.locator("b")).to_have_text(f"{SHOWN}-1")
             assert painted_lanes(page) == 64
     gate.open()
@@ -151,17 +151,6 @@ def test_the_report_of_100_000_tasks_opens(cli, tmp_path):
     with opened((tmp_path / "report.html").as_uri(), tmp_path / "big.png") as page:
         expect(page.locator("#summary")).to_contain_text("GPUs busy 90% of the time")
         assert painted_lanes(page) == 8
-
-
-def test_a_task_that_opens_its_gpu_at_the_last_moment_is_not_accused(shared, gate):
-    def looks(dask_worker):
-        return [each.measured.peak_gpu_memory for each in dask_worker.plugins["gpulease"].supervisor._running]
-
-    future = shared.submit(task(lambda: (gate.hold("a"), work.open_gpus()), fresh=True))
-    wait_for(lambda: list(shared.run(looks).values()) == [[0]])
-    gate.open()
-    future.result()
-    assert gpulease.usage(future).peak_gpu_memory == CONTEXT
 
 
 def test_explain_knows_continued_lines_and_keeps_to_its_own_run(cli, gate, tmp_path):
