@@ -16,7 +16,7 @@ from gpulease._ledger.leases import State
 from gpulease._ledger.tasks import LONGEST_STORY
 from gpulease._model.gpu import GPU, Offer
 from gpulease._model.lease import StopReason, Usage
-from gpulease._model.messages import Granted, Join, LeaseEnded, Question, Rerun, Revoke
+from gpulease._model.messages import Granted, Join, LeaseEnded, Pong, Question, Rerun, Revoke
 from gpulease._model.settings import Settings
 
 GB = 10**9
@@ -166,6 +166,7 @@ def test_what_can_never_run_fails_and_another_version_is_not_listened_to(stage):
     assert isinstance(stage.failed["wide"], UnsatisfiableRequestError)
     stage.join("old", protocol="1")
     stage.do(stage.broker._receive, "old", b"no pickle")
+    assert [type(each) for each in stage.sent] == [Pong, Pong]
     assert list(stage.broker.ledger.nodes) == ["a"] and "protocol 1" in stage.broker.membership.refusals[0]
 
 

@@ -75,6 +75,7 @@ class Agent(WorkerPlugin):
     async def setup(self, worker: Any) -> None:
         self._dask, settings = (dask := DaskWorker(worker)), self._settings
         self._chores: list[asyncio.Task[None]] = []
+        self._early_remarks: list[messages.Remark] = []  # The broker listens only to those that have joined.
         self._joined, self._contact = False, lifetime.Contact()
         silence = lifetime.longest_silence(settings.contact_timeout if self._remote else None)
         self.supervisor = supervisor = Supervisor(
@@ -101,6 +102,8 @@ class Agent(WorkerPlugin):
         self._joined = True
         for uuid, condition in supervisor.monitor.conditions.items():
             self._report_condition(uuid, condition)
+        for remark in self._early_remarks:
+            dask.send(remark)
         self._start(self._report_readings())
         if self._remote:
             self._start(self._contact.keep(dask, settings.contact_timeout, supervisor.stop_all))
@@ -121,7 +124,10 @@ class Agent(WorkerPlugin):
         """The worker stays, and is as it was before. Its next task may follow at once, and must see the GPUs."""
         while self.hidden and not self._dask.is_closing():
             name, value = self.hidden.popitem()
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ.update({name: value})
         self._leaving = asyncio.create_task(self._dask.remove_agent())
         return self._leaving
 
@@ -146,7 +152,11 @@ class Agent(WorkerPlugin):
         self._chores.append(asyncio.create_task(chore))
 
     def _tell(self, lease: int | None, text: str) -> None:
-        self._dask.send(messages.Remark(lease, plain(text)))
+        remark = messages.Remark(lease, plain(text))
+        if self._joined:
+            self._dask.send(remark)
+        else:
+            self._early_remarks.append(remark)
 
     async def _report_readings(self) -> None:
         monitor, reported = self.supervisor.monitor, None

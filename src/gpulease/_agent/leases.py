@@ -99,7 +99,7 @@ class WorkerLeases:
                 outcome = outcome._replace(ended=self._dask.scheduler_time(time.time() - ago))
             finally:
                 self._end(held, outcome)  # The GPUs need not wait for files to travel.
-            await asyncio.sleep(0)  # Let the lane's next task start first.
+            await asyncio.sleep(0)  # Let the booking's next task start first.
             if files:
                 await files.finish_log()
                 if outcome.reply and not outcome.failed:

@@ -49,7 +49,7 @@ class Broker(SchedulerPlugin):
         self.dask = dask = DaskScheduler(scheduler)
         settings = self._settings
         self.ledger = Ledger(
-            most_passes=settings.max_passes, workers_may_join=self._workers_may_join, planned_worker=self._planned
+            most_passes=settings.max_passes, workers_may_join=self._workers_may_join, planned=self._planned
         )
         self.table, self.history = LeaseTable(self.ledger, settings.grace), History(settings.history)
         self.membership, self._relay = Membership(dask, settings), Relay(dask)
@@ -170,6 +170,7 @@ class Broker(SchedulerPlugin):
     def _receive(self, worker: str, message: bytes, identity: Mapping[str, str] | None = None) -> None:
         """Only a `Join` comes with an identity. What another version has pickled is never opened."""
         if not (self.membership.admits(identity) if identity else worker in self.ledger.nodes):
+            self.dask.send(worker, messages.Pong())  # It still runs ordinary tasks, so it must not take us for lost.
             return
         match news := pickle.loads(message):
             case LeaseEnded():

@@ -75,7 +75,10 @@ class Dispatcher:
                 else:
                     message = f"Rank {rank} of {len(group.workers)} failed first:\nIts worker, {worker}, was lost."
                     task.error = GroupFailedError(message, rank)
-                self.enqueue(task) if self._dask.is_held(key) else self._dask.reschedule(key)
+                if self._dask.is_held(key):
+                    self.enqueue(task)
+                else:
+                    self._dask.reschedule(key)
             self.groups.pop(key, None)
 
     def _dispatch(self, key: Hashable, grants: Sequence[Grant]) -> bool:

@@ -55,7 +55,7 @@ def _local_pool(options: Mapping[str, Any]) -> Pool:
 
 
 def _slurm_pool(gpus: int, jobs: int, **options: Any) -> Pool:
-    from gpulease._deploy.slurm.cluster import SLURMCluster, job_planned_worker
+    from gpulease._deploy.slurm.cluster import SLURMCluster, plan_job
 
     @asynccontextmanager
     async def start() -> AsyncIterator[Client]:
@@ -67,6 +67,6 @@ def _slurm_pool(gpus: int, jobs: int, **options: Any) -> Pool:
 
     if options.get("walltime", "")[-1:].isalpha():  # As for --timeout
         options["walltime"] = str(-(-parse_duration(options["walltime"], "--time") // 60_000))
-    ledger = Ledger(workers_may_join=True, planned_worker=job_planned_worker(gpus, options, load_settings()))
+    ledger = Ledger(workers_may_join=True, planned=plan_job(gpus, options, load_settings()))
     description = f"up to {plural(jobs, 'Slurm job')} with {plural(gpus, 'GPU')}"
     return Pool(description, ledger, True, start, "--gpus, --job-cpus, --job-memory and --time set the size of a job.")

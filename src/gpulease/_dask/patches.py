@@ -22,7 +22,10 @@ class Patches(ExitStack):
 
     def update(self, table: MutableMapping[Any, Any], entries: Mapping[Any, object]) -> None:
         for key, new in entries.items():
-            self.callback(table.__setitem__, key, table[key]) if key in table else self.callback(table.pop, key, None)
+            if key in table:
+                self.callback(table.__setitem__, key, table[key])
+            else:
+                self.callback(table.pop, key, None)
             table[key] = new
 
     def change_class(self, instance: object, new: type) -> None:

@@ -89,9 +89,8 @@ class LeaseTable:
         task = self.tasks[grant.key]
         lease = self.leases[grant.lease] = LeaseRecord(grant, task.owner, task, task.restarts)
         self._start_if_first(lease)
-        if not task.leases:  # Of a group, the first rank stands for all.
-            where = ", ".join(lease.places()) or "no GPU"
-            task.note(now, f"leased {where}" if lease.state is State.RUNNING else f"next in line on {where}")
+        where = "a place for each rank" if task.demand.roles else ", ".join(lease.places()) or "no GPU"
+        task.note(now, f"leased {where}" if lease.state is State.RUNNING else f"next in line on {where}")
         task.leases += (grant.lease,)
         return lease
 

@@ -37,11 +37,11 @@ _MOST_CANDIDATES = 32  # Workers compared for one task
 
 class Ledger:
     def __init__(
-        self, *, most_passes: int = 8, workers_may_join: bool = False, planned_worker: PlannedWorker | None = None
+        self, *, most_passes: int = 8, workers_may_join: bool = False, planned: PlannedWorker | None = None
     ) -> None:
         self.most_passes = most_passes
         self.workers_may_join = workers_may_join
-        self.planned_worker = planned_worker  # What every worker that may join is like, if that is known
+        self.planned = planned  # What every worker that may join is like, if that is known
         self._clock = Clock()
         self.nodes: dict[str, Node] = {}
         self.waiting = Waiting()
@@ -212,12 +212,8 @@ class Ledger:
                 )
         else:
             queue.possible = queue.possible or any(matching)
-        if (
-            self.planned_worker
-            and not self.planned_worker.could_run(queue.demand)
-            and not self.waits_only_its_turn(queue)
-        ):
-            return self.never(queue, self.planned_worker.describe())
+        if self.planned and not self.planned.could_run(queue.demand) and not self.waits_only_its_turn(queue):
+            return self.never(queue, self.planned.describe())
         return None if queue.possible or self.workers_may_join or not self.nodes else self.never(queue)
 
     def never(self, queue: DemandQueue, capacity: str = "") -> str:

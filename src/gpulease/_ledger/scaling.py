@@ -41,7 +41,7 @@ class PlannedWorker(NamedTuple):
 
 
 def workers_needed(
-    planned_worker: PlannedWorker, queues: Iterable[DemandQueue], nodes: Iterable[Node], exempt: Sequence[Node]
+    planned: PlannedWorker, queues: Iterable[DemandQueue], nodes: Iterable[Node], exempt: Sequence[Node]
 ) -> float:
     """To run all that runs or waits at once. `exempt` are workers that are not of the planned kind."""
     others = [node for node in nodes if node not in exempt]
@@ -49,11 +49,11 @@ def workers_needed(
     needed = 0.0
     for queue in queues:
         request = queue.demand.request
-        if planned_worker.could_run(queue.demand):
+        if planned.could_run(queue.demand):
             # A group's ranks without GPUs fit in beside the others.
             requests = [each for each in queue.demand.requests() if each[0].gpu_count or each[0].cpus]
             requests = requests or queue.demand.requests()[:1]
-            per_task = sum(count / planned_worker.at_once(asked, size) for asked, count in requests)
+            per_task = sum(count / planned.at_once(asked, size) for asked, count in requests)
             bookings = queue.booking_count - sum(
                 (booking.group or booking.queue) is queue for node in exempt for booking in node.bookings
             )

@@ -32,4 +32,5 @@ class TaskRecord:
     story: tuple[tuple[int, str], ...] = ()  # The latest events, with their times
 
     def note(self, now: int, event: str) -> None:
-        self.story = (*self.story[1 - LONGEST_STORY :], (now, event))
+        if not self.story or self.story[-1][1] != event:  # The ranks of a group all say the same.
+            self.story = (*self.story[1 - LONGEST_STORY :], (now, event))

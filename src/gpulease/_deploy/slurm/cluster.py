@@ -42,7 +42,7 @@ def _option(options: Mapping[str, Any], name: str) -> Any:
     return configured if options.get(name) is None else options[name]
 
 
-def job_planned_worker(gpus: int, options: Mapping[str, Any], settings: Settings) -> PlannedWorker:
+def plan_job(gpus: int, options: Mapping[str, Any], settings: Settings) -> PlannedWorker:
     """What each job will offer, from `SLURMCluster`'s arguments."""
     cores = parse_count(_option(options, "cores") or _CORES_PER_GPU * max(gpus, 1), "cores", least=1)
     memory = parse_size(_option(options, "memory") or f"{_GB_PER_GPU * max(gpus, 1)}GB", "memory")
@@ -87,9 +87,9 @@ class SLURMCluster(BaseCluster):
                 self._local_recipe = WorkerRecipe(
                     inventory, settings, None, remote=False, interface=options["interface"]
                 )
-            planned_worker = job_planned_worker(gpus, options, settings)
-            options |= {"cores": planned_worker.cpus, "memory": planned_worker.memory}
-            self.broker, self.watch = Broker(settings, workers_may_join=True, planned=planned_worker), JobWatch(self)
+            planned = plan_job(gpus, options, settings)
+            options |= {"cores": planned.cpus, "memory": planned.memory}
+            self.broker, self.watch = Broker(settings, workers_may_join=True, planned=planned), JobWatch(self)
             self._folders.append(make_folder())
             scheduler = default_scheduler_options(self.broker, options["security"], self._folders[-1], f"{LOOPBACK}:0")
             given = options.pop("scheduler_options", None) or {}
