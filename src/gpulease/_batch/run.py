@@ -1,5 +1,7 @@
 """Feeding a file's commands to a cluster, and recording how each ends."""
 
+from __future__ import annotations
+
 import asyncio
 import os
 import time

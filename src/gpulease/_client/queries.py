@@ -1,5 +1,7 @@
 """Asking a running cluster what it does and has done. With an asynchronous client, await these."""
 
+from __future__ import annotations
+
 import os
 from contextlib import suppress
 from pathlib import Path
