@@ -232,3 +232,11 @@ def test_closed_input_and_a_full_disk_for_output_get_a_message(cli):
         for flags in ([], ["--json"]):
             done = cli("devices", "--simulate", 1, *flags, stdout=full)
             assert (done.returncode, done.stderr) == (1, "Error: [Errno 28] No space left on device\n")
+
+
+def test_resuming_tells_lines_apart_by_their_variables(cli, tmp_path):
+    for seeds in ("2", "12"):
+        file = cli.file(*(f"#gpulease --env SEED=secret{seed}\necho $SEED >> ran" for seed in seeds))
+        cli.here("run", file, *SIMULATED, "--resume")
+    assert (tmp_path / "ran").read_text().split() == ["secret2", "secret1"]
+    assert "secret" not in (tmp_path / "out/journal").read_text()

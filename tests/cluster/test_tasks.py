@@ -417,6 +417,8 @@ def test_env_reaches_functions_commands_and_ranks_and_no_other_task(shared):
     assert gpulease.run_group(shared, read, size=1, env={"SEED": 7}).result()[0][0] == "7"
     line = command("echo $A $PYTHONPATH", env={"A": 1}).options(env={"PYTHONPATH": "/mine"}, gpus=0.5)
     assert shared.submit(line).result().stdout.endswith(":/mine\n")
+    with pytest.raises(gpulease.NoLeaseError, match="asks for a value of SEED"):
+        shared.submit(task(lambda: read.options(env={"SEED": 1})(), pin=0, env={"SEED": 9})).result()
     with pytest.raises(gpulease.InputError, match="PYTHONPATH is read when Python starts"):
         shared.submit(read.options(env={"PYTHONPATH": "/mine"})).result()
 

@@ -82,6 +82,7 @@ def test_bad_commands_are_refused(cmd):
     [
         ({"CUDA_VISIBLE_DEVICES": 0}, "the lease sets CUDA_VISIBLE_DEVICES"),
         ({"A=": 1}, "cannot be set"),
+        ({"A": None}, "None or bytes"),
         ("A=1", "must be a dict"),
         ({"A": "x" * 70_000}, "64 KiB"),
     ],

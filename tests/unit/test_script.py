@@ -42,7 +42,7 @@ def read(data, **flags):
 @pytest.mark.parametrize("end", ["", "\n", " \n\n", " \\\n"])
 def test_files_as_people_save_them(encoding, newline, end):
     blocks = read((TEXT + end).replace("\n", newline).encode(encoding), timeout="5").blocks
-    assert [(*line, block.options.task._request.describe()) for block in blocks for line in block.lines] == EXPECTED
+    assert [(*line[:3], block.options.task._request.describe()) for block in blocks for line in block.lines] == EXPECTED
 
 
 def test_other_encodings_reach_the_shell_unchanged():
@@ -80,6 +80,11 @@ def test_shell_syntax_on_one_line_is_accepted():
     lines = ["for x in 1 2; do echo $x; done", 'echo "$(echo "it\'s")"', "echo $((1 << 2)) ${#x} a#b", "cd a && b"]
     script = read("\n".join(lines))
     assert ([line.text for line in script.blocks[0].lines], script.warnings) == (lines, [])
+
+
+def test_variables_are_taken_as_they_are_written():
+    (block,) = read("#gpulease --env A=a#b 'B=x # y' C=$HOME  # it's a comment\ntrain").blocks
+    assert dict(block.options.task._request.env) == {"A": "a#b", "B": "x # y", "C": "$HOME"}
 
 
 def test_options_that_the_next_line_replaces_get_a_warning():

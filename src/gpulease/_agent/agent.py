@@ -75,6 +75,7 @@ class Agent(WorkerPlugin):
     async def setup(self, worker: Any) -> None:
         self._dask, settings = (dask := DaskWorker(worker)), self._settings
         self._chores: list[asyncio.Task[None]] = []
+        self._leaving: asyncio.Task[None] | None = None
         self._early_remarks: list[messages.Remark] = []  # The broker listens only to those that have joined.
         self._joined, self._contact = False, lifetime.Contact()
         silence = lifetime.longest_silence(settings.contact_timeout if self._remote else None)
@@ -127,8 +128,8 @@ class Agent(WorkerPlugin):
             if value is None:
                 os.environ.pop(name, None)
             else:
-                os.environ.update({name: value})
-        self._leaving = asyncio.create_task(self._dask.remove_agent())
+                os.environ[name] = value
+        self._leaving = self._leaving or asyncio.create_task(self._dask.remove_agent())
         return self._leaving
 
     def _receive(self, message: messages.ToAgent) -> None:

@@ -3,6 +3,7 @@
 import os
 import socket
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from distributed import Worker
 
@@ -12,6 +13,8 @@ from gpulease._devices.discovery import discover
 from gpulease._devices.inventory import Inventory
 from gpulease._devices.masks import mask_for
 from gpulease._model.settings import Settings
+
+_agents: WeakValueDictionary[str, Agent] = WeakValueDictionary()  # By worker
 
 
 class AttachOptions(NamedTuple):
@@ -36,10 +39,13 @@ def find_gpus(options: AttachOptions) -> Inventory:
 
 async def join(worker: Worker, options: AttachOptions) -> list[str]:
     """Returns what the user should know about this worker."""
+    if earlier := _agents.pop(worker.id, None):
+        await earlier.leave()  # It may still be stopping its tasks, and only then undoes its changes.
     inventory = find_gpus(options)
     in_client = options.client_process == process_identity()
     agent = Agent(inventory, options.settings, dict(os.environ), remote=not in_client, owns_process=not in_client)
     await worker.plugin_add(plugin=agent, name=agent.name, catch_errors=False)
+    _agents[worker.id] = agent
     if not in_client:
         mask = mask_for(inventory)
         agent.hidden = {name: os.environ.get(name) for name in mask}

@@ -1,6 +1,7 @@
 """The options of one command of a batch, as flags: on the command line, or on a `#gpulease` line."""
 
 import argparse
+import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from gpulease._model.errors import InputError
 from gpulease._model.options import ABOUT_GPUS, OPTIONS
+
+_QUOTED_OR_COMMENT = re.compile(r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*""")  # shlex also cuts a#b.
 
 
 class Flag(NamedTuple):
@@ -59,7 +62,7 @@ def parse_directive(text: str) -> dict[str, object]:
             action = "store" if flag.metavar else argparse.BooleanOptionalAction
             parser.add_argument(spell(name), dest=name, action=action)
     try:
-        words = shlex.split(text, comments=True)
+        words = shlex.split(_QUOTED_OR_COMMENT.sub(r"\1", text))
     except ValueError as error:
         raise InputError(f"{error}.") from None
     flags, unknown = parser.parse_known_args(words)

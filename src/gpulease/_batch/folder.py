@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from gpulease._batch.journal import Journal, is_journal_of
+from gpulease._batch.journal import Journal, command_of, is_journal_of
 from gpulease._batch.script import Line
 from gpulease._child.shell import COMMANDS_BYTE
 from gpulease._model.errors import InputError
@@ -62,11 +62,11 @@ class RunFolder:
         except BaseException:
             os.close(self._lock_fd)
             raise
-        self._succeeded = {(r["command"], r["repeat"]) for r in self.journal.records if r.get("event") == "succeeded"}
+        self._succeeded = {command_of(r) for r in self.journal.records if r.get("event") == "succeeded"}
 
     def has_succeeded(self, line: Line) -> bool:
-        """By its text, not its number, so that lines may be added and moved."""
-        return (line.text, line.repeat) in self._succeeded
+        """By its text and variables, not its number, so that lines may be added and moved."""
+        return (line.text, line.repeat, line.env) in self._succeeded
 
     def has_new_logs(self) -> bool:
         return any(log.name not in self._old_logs for log in self.path.glob("logs/*"))

@@ -53,6 +53,11 @@ def read_journal(path: Path) -> tuple[list[Record], int]:
     return records, len(data) - len(torn)
 
 
+def command_of(record: Record) -> tuple[str, int, str]:
+    """What identifies the command that a record of success or failure is about."""
+    return record["command"], record["repeat"], record.get("env", "")
+
+
 def is_journal_of(path: Path, script_name: str) -> bool:
     """Also if its start is damaged: opening it then says what to do."""
     try:

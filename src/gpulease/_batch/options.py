@@ -1,5 +1,7 @@
 """From the flags of a command to the task that runs it."""
 
+import hashlib
+import json
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ class CommandOptions(NamedTuple):
     retries: int
     priority: int
     shipment: Shipment
+    env_digest: str
 
 
 def check_flags(flags: Mapping[str, object]) -> CommandOptions:
@@ -27,8 +30,9 @@ def check_flags(flags: Mapping[str, object]) -> CommandOptions:
     priority = parse_count(values.pop("priority", 0), "--priority", least=-MOST_COUNT)
     shipment = plan_shipment(values.pop("inputs", ()), values.pop("outputs", ()), os.getcwd())
     ranks = values.pop("ranks", None)
-    parse_request(values, spell)  # First here, so that errors name the flags.
+    env = parse_request(values, spell).env  # First here, so that errors name the flags.
     task: Task[..., Any] = Task(ShellCommand.__call__, values, is_command=True)
     if ranks is not None:
         task = group_task(task, parse_count(ranks, "--ranks", least=1), None, {})
-    return CommandOptions(task, retries, priority, shipment)
+    digest = hashlib.sha256(json.dumps(env).encode()).hexdigest()[:16] if env else ""
+    return CommandOptions(task, retries, priority, shipment, digest)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from gpulease._batch.folder import JOURNAL
-from gpulease._batch.journal import read_journal
+from gpulease._batch.journal import command_of, read_journal
 from gpulease._child.shell import last_lines, read_tail
 from gpulease._model.errors import InputError
 from gpulease._model.text import as_sentence, without_colour
@@ -35,7 +35,7 @@ def report_data(folder: Path) -> dict[str, Any]:
             case "tried":
                 tries.append(Try.from_record(record | {"gpus": [renamed.get(uuid, uuid) for uuid in record["gpus"]]}))
             case "succeeded" | "failed":
-                endings[record["command"], record["repeat"]] = record
+                endings[command_of(record)] = record
     failed = [record for record in endings.values() if record["event"] == "failed"]
     failures = [
         [

@@ -168,6 +168,7 @@ class Run:
             line = self._lines[future]
             record = {"line": line.number, "command": line.text, "repeat": line.repeat, "time": time.time()}
             record |= {"event": "succeeded", "log": self._folder.log_name(line)}
+            record |= {"env": line.env} if line.env else {}
             if future.status == "error":
                 if isinstance(error := await future.exception(), ClusterError):
                     lost = error  # No fault of this line's

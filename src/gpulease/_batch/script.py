@@ -41,7 +41,8 @@ _HAZARDS = (
 class Line(NamedTuple):
     number: int
     text: str
-    repeat: int  # How many earlier lines have the same text
+    repeat: int  # How many earlier lines have the same text and variables
+    env: str = ""  # A digest of those, which may be secret
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Script(NamedTuple):
 def read_script(stream: BinaryIO, name: str, flags: Mapping[str, object]) -> Script:
     """`flags` are the command line's, which a `#gpulease` line overrides."""
     blocks = [Block(check_flags(flags), None)]
-    repeats: Counter[str] = Counter()
+    repeats: Counter[tuple[str, str]] = Counter()
     warnings: dict[str, str] = {}
     checked: set[str] = set()  # Lines that differ only in their words need one check between them.
     total = 0
@@ -89,8 +90,9 @@ def read_script(stream: BinaryIO, name: str, flags: Mapping[str, object]) -> Scr
                         warnings[hazard] = f"{name}, line {number}: {hazard}."
                 if (total := total + 1) > MOST_COMMANDS:
                     raise InputError(f"A file may hold {MOST_COMMANDS:,} commands. Split it.")
-                blocks[-1].lines.append(Line(number, text, repeats[text]))
-                repeats[text] += 1
+                env = blocks[-1].options.env_digest
+                blocks[-1].lines.append(Line(number, text, repeats[text, env], env))
+                repeats[text, env] += 1
         except InputError as error:
             raise InputError(f"{name}, line {number}: {error}") from None
     if not total:

@@ -105,9 +105,9 @@ class Broker(SchedulerPlugin):
 
     @fails_closed
     def _adopt_earlier_tasks(self) -> None:
-        """Those from before `attach`. Their workers are about to lose sight of the GPUs."""
+        """Those from before `attach`, whose workers are about to lose sight of the GPUs. Ended ones may run again."""
         readers: dict[str, TaskReader] = {}
-        for key, client in self.dask.unstarted_tasks():
+        for key, client in self.dask.tasks_not_running():
             reader = readers.setdefault(client, TaskReader(client))
             if key not in self.table.tasks and (task := reader.read(self.dask.task(key))):
                 with self.dask.taken_back(key):

@@ -90,13 +90,12 @@ class DaskScheduler:
     def is_held(self, key: Hashable) -> bool:
         return key in self._scheduler.tasks and self._scheduler.tasks[key].state == "no-worker"
 
-    def unstarted_tasks(self) -> list[tuple[Hashable, str]]:
+    def tasks_not_running(self) -> list[tuple[Hashable, str]]:
         """In order, each with a client that wants it, if one does. What has started is known from heartbeats."""
         tasks = [
             ts
             for ts in self._scheduler.tasks.values()
-            if ts.run_spec and ts.priority and ts.state in ("released", "waiting", "no-worker", "queued", "processing")
-            if not (ts.processing_on and ts in ts.processing_on.executing)
+            if ts.run_spec and ts.priority and not (ts.processing_on and ts in ts.processing_on.executing)
         ]
         tasks.sort(key=lambda ts: ts.priority)
         return [(ts.key, next((each.client_key for each in ts.who_wants or ()), "")) for ts in tasks]

@@ -93,10 +93,12 @@ def _parse_signal(value: object, name: str) -> str:
 
 def parse_variables(value: object, name: str) -> dict[str, str]:
     """From a dict, or from flags such as `["A=1"]`."""
-    if isinstance(value, list) and all(isinstance(each, str) and "=" in each for each in value):
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        if bare := [each for each in value if "=" not in each]:
+            raise InputError(f"{as_written(name, bare[0])} has no value. Write it as NAME=VALUE.")
         value = dict(each.split("=", 1) for each in value)
     if not isinstance(value, Mapping):
-        raise InputError(f"{as_written(name, value)} must be a dict of variables, or as a flag NAME=VALUE.")
+        raise InputError(f"{as_written(name, value)} must be a dict of variables.")
     variables = {str(variable): str(text) for variable, text in value.items()}
     for variable, text in variables.items():
         if not variable or "=" in variable or "\0" in variable + text:
@@ -107,9 +109,11 @@ def parse_variables(value: object, name: str) -> dict[str, str]:
 
 
 def _parse_env(value: object, name: str) -> tuple[tuple[str, str], ...]:
+    if isinstance(value, Mapping) and any(isinstance(each, bytes | None) for each in value.values()):
+        raise InputError(f"{name}: a value is None or bytes. Give text or a number, or leave that variable out.")
     variables = parse_variables(value, name)
     if ours := [each for each in variables if each in SET_BY_LEASE or each.startswith("GPULEASE_")]:
-        raise InputError(f"{name}: the lease sets {ours[0]}. Remove it; pin chooses a GPU.")
+        raise InputError(f"{name}: the lease sets {ours[0]}. Remove it, and use options such as pin.")
     if len(repr(variables).encode()) > _MOST_ENV_BYTES:
         raise InputError(f"{name} is larger than the limit of 64 KiB. Put the data in a file.")
     return tuple(sorted(variables.items()))

@@ -45,8 +45,9 @@ def runner_environment(
 ) -> dict[str, str]:
     """What the attempt's runner adds to `users`, the environment that all tasks inherit."""
     lease, own = attempt.lease, dict(attempt.request.env)
+    early = [name for name in own if _READ_AT_START.fullmatch(name) and own[name] != users.get(name)]
     env, users = thread_limits(attempt.request.cpus) | own, {**users, **own}
-    if not attempt.is_command and (early := [name for name in own if _READ_AT_START.fullmatch(name)]):
+    if early and not attempt.is_command:
         raise InputError(
             f"env: {early[0]} is read when Python starts, which is too early for a function. Set it before you start "
             "the cluster, or run a gpulease.command."

@@ -1,5 +1,6 @@
 """Making sure that a GPU function never just runs where it has no lease."""
 
+import os
 import sys
 import threading
 
@@ -18,6 +19,11 @@ def check_lease(name: str, request: Request) -> None:
             raise NoLeaseError(
                 f"{name} asks for {request.describe()}, but was called from a task whose lease ({held}) does "
                 "not cover that. Give the calling task at least the same options."
+            )
+        if unset := [variable for variable, value in request.env if os.environ.get(variable) != value]:
+            raise NoLeaseError(
+                f"{name} asks for a value of {unset[0]}, but was called from a task that does not have it. "
+                "Submit it itself, or give the calling task the same env."
             )
     elif _in_dask_task():
         remedy = (
