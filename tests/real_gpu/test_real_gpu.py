@@ -1,7 +1,7 @@
 """For a machine with an NVIDIA GPU that nobody else uses: `python -m pytest tests/real_gpu`.
 
 They need pytest and gpulease's dependencies, and no install. Those that use PyTorch need its CUDA build.
-A failure of a `test_the_driver_` test means that tests/standin/driver.c, and what relies on it, must be corrected.
+A failure of a `test_the_driver_` test means that tests/support/standin/driver.c and its users must be corrected.
 """
 
 import importlib.util

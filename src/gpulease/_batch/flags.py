@@ -1,7 +1,6 @@
 """The options of one command of a batch, as flags: on the command line, or on a `#gpulease` line."""
 
 import argparse
-import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,8 +8,6 @@ from typing import Any, NamedTuple, NoReturn
 
 from gpulease._model.errors import InputError
 from gpulease._model.options import ABOUT_GPUS, OPTIONS
-
-_QUOTED_OR_COMMENT = re.compile(r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*""")  # shlex also cuts a#b.
 
 
 class Flag(NamedTuple):
@@ -53,7 +50,7 @@ def override(flags: Mapping[str, Any], directive: Mapping[str, Any]) -> dict[str
 
 
 def parse_directive(text: str) -> dict[str, object]:
-    """The flags on a `#gpulease` line. Unlike Typer, argparse takes several values after one flag."""
+    """The flags on a `#gpulease` line, less its comment. Unlike Typer, argparse takes several values after one flag."""
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for name, flag in FLAGS.items():
         if flag.repeats:
@@ -62,7 +59,7 @@ def parse_directive(text: str) -> dict[str, object]:
             action = "store" if flag.metavar else argparse.BooleanOptionalAction
             parser.add_argument(spell(name), dest=name, action=action)
     try:
-        words = shlex.split(_QUOTED_OR_COMMENT.sub(r"\1", text))
+        words = shlex.split(text)
     except ValueError as error:
         raise InputError(f"{error}.") from None
     flags, unknown = parser.parse_known_args(words)

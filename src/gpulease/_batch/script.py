@@ -73,7 +73,8 @@ def read_script(stream: BinaryIO, name: str, flags: Mapping[str, object]) -> Scr
                 if blocks[-1].directive and not blocks[-1].lines:
                     unused = "these options apply to no command, because the next #gpulease line replaces them"
                     warnings.setdefault(unused, f"{name}, line {blocks[-1].directive}: {unused}. Put all on one line.")
-                blocks.append(Block(check_flags(override(flags, parse_directive(text[directive.end() :]))), number))
+                words = _QUOTED_OR_COMMENT.sub(lambda m: "" if m["comment"] else m[0], text[directive.end() :])
+                blocks.append(Block(check_flags(override(flags, parse_directive(words))), number))
             elif _NEAR_DIRECTIVE.match(text):
                 raise InputError("Start the line with '#gpulease ' to set options, or with '##' for a comment.")
             elif not text.startswith("#"):

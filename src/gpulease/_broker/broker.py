@@ -6,6 +6,7 @@ import pickle
 import time
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -106,10 +107,9 @@ class Broker(SchedulerPlugin):
     @fails_closed
     def _adopt_earlier_tasks(self) -> None:
         """Those from before `attach`, whose workers are about to lose sight of the GPUs. Ended ones may run again."""
-        readers: dict[str, TaskReader] = {}
+        reader = cache(TaskReader)  # One for each client
         for key, client in self.dask.tasks_not_running():
-            reader = readers.setdefault(client, TaskReader(client))
-            if key not in self.table.tasks and (task := reader.read(self.dask.task(key))):
+            if key not in self.table.tasks and (task := reader(client).read(self.dask.task(key))):
                 with self.dask.taken_back(key):
                     self._add(task, age=0)
 
