@@ -6,6 +6,7 @@ import random
 import time
 
 from gpulease._ledger.ledger import Ledger
+from gpulease._ledger.models import Ran
 from gpulease._ledger.records import Demand, Ticket
 from gpulease._model.gpu import GPU, Offer
 from gpulease._model.options import parse_request
@@ -32,7 +33,7 @@ def microseconds(hosts, tasks):
             heapq.heappush(ends, (now + rng.randrange(10_000, 100_000), grant.lease))
         now, lease = heapq.heappop(ends)
         start = time.perf_counter()
-        ledger.end(lease, now, 50_000)
+        ledger.end(lease, now, Ran(50_000))
         decisions = ledger.decide(now)
         spent += time.perf_counter() - start
         granted += len(decisions)

@@ -11,6 +11,7 @@ import time
 
 import ledger_alone
 import psutil
+from models import distinct_requests, feeding, loaded_models, two_models_on_one_gpu
 from systems import GB, started
 
 
@@ -237,6 +238,10 @@ PEERS = ("dask", "ray", "ray-warm", "parsl")
 WORKS = {
     small_tasks: (PEERS, True),
     chains: (("dask",), True),
+    loaded_models: ((), True),
+    two_models_on_one_gpu: ((), False),
+    feeding: ((), True),
+    distinct_requests: ((), True),
     fresh_torch: (("ray",), True),
     commands: (("parallel", "parsl"), True),
     start_and_idle: (("dask",), True),

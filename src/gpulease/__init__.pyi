@@ -22,6 +22,7 @@ from ._model.errors import UnsatisfiableRequestError as UnsatisfiableRequestErro
 from ._tasks.command import command as command
 from ._tasks.group import init_jax as init_jax
 from ._tasks.group import run_group as run_group
+from ._tasks.resident import resident as resident
 from ._tasks.task import task as task
 
 __version__: str

@@ -11,6 +11,7 @@ from dask._task_spec import Task as DaskTask
 from gpulease import ClusterError, UnsatisfiableRequestError, task
 from gpulease._broker import broker as module
 from gpulease._dask import handshake
+from gpulease._dask.graph import Graph
 from gpulease._dask.scheduler import DaskScheduler
 from gpulease._ledger.leases import State
 from gpulease._ledger.tasks import LONGEST_STORY
@@ -26,6 +27,9 @@ class Stage:
     def __init__(self, loop, patch):
         self.loop, self.tasks, self.sent, self.failed, self.answers, self.now = loop, {}, [], {}, {}, 0
         self.dask = dask = create_autospec(DaskScheduler, instance=True, validates=True)
+        dask.graph = create_autospec(
+            Graph, instance=True, held={}, **{"inputs.return_value": [], "users.return_value": []}
+        )
         dask.task.side_effect, dask.task_keys.return_value = self.tasks.get, self.tasks.keys()
         dask.is_held.side_effect = lambda key: self.tasks[key].state == "no-worker"
         dask.dispatch.side_effect = lambda key, *_: self.move(key, "processing")
@@ -117,23 +121,6 @@ def test_a_lease_that_is_sent_ahead_runs_when_the_one_before_it_ends(stage):
     assert [stage.lease(key).state for key in "bc"] == [State.RUNNING, State.GRANTED]
     stage.end("b", seconds=0.05)
     assert stage.lease("c").state is State.RUNNING and stage.story("c") == ["queued", "next in line on a:0"]
-
-
-def test_a_lease_can_outlive_its_call(stage):
-    for key in ("first", "other", "second"):
-        stage.submit(key)
-    lease = stage.lease("first")
-    stage.table.keep(lease)
-    stage.do(stage.move, "first", "memory")
-    stage.do(stage.broker._tick)
-    assert (lease.state, stage.granted()) == (State.IDLE, ["first"])
-    stage.table.reuse(lease, stage.table.tasks["second"], 0)
-    stage.do(stage.move, "second", "processing")
-    assert (lease.state, stage.lease("second")) == (State.RUNNING, lease)
-    with pytest.raises(AssertionError, match="cannot go from"):
-        stage.table.reuse(lease, stage.table.tasks["other"], 0)
-    stage.end("second")
-    assert stage.granted() == ["first", "other"]
 
 
 def test_a_lost_workers_task_rests_for_its_grace(stage):

@@ -9,8 +9,11 @@ import pytest
 
 from gpulease._ledger.decisions import Grant, Recall, Refusal
 from gpulease._ledger.ledger import Ledger
+from gpulease._ledger.models import Models, Ran
 from gpulease._ledger.records import Demand, Ticket
 from gpulease._model.gpu import GPU, Condition, Offer
+from gpulease._model.lease import Kept
+from gpulease._model.leased import ModelSpec
 from gpulease._model.matching import Cause
 from gpulease._model.options import parse_request
 from gpulease._model.request import Request
@@ -29,17 +32,19 @@ class Desk:
 
     def __init__(self, *offers, **settings):
         self.ledger, self.now, self.serial = Ledger(**settings), 0, itertools.count()
-        self.running, self.refused, self.recalled = {}, {}, []
+        self.running, self.refused, self.recalled, self.models = {}, {}, [], Models()
         for each in offers:
             self.ledger.add_worker(each)
 
     def submit(self, key, priority=0, function_id=None, near=(), **options):
-        ticket = Ticket((-priority, next(self.serial)), key, function_id or str(key), frozenset(near))
-        self.ledger.submit(ticket, Demand(parse_request(options)))
+        request, function_id = parse_request(options), function_id or str(key)
+        model = self.models.get(ModelSpec(function_id), request)
+        ticket = Ticket((-priority, next(self.serial)), key, function_id, frozenset(near), model)
+        self.ledger.submit(ticket, Demand(request))
         return self.decide()
 
     def end(self, key, ran_ms=1000):
-        self.ledger.end(self.running.pop(key).lease, self.now, ran_ms)
+        self.ledger.end(self.running.pop(key).lease, self.now, Ran(ran_ms), Kept.PROCESS)
         return self.decide()
 
     def decide(self):
@@ -287,7 +292,7 @@ def test_random_histories(seed):
 
     def finish(lease, ran):
         grant = model.grants.pop(lease)
-        ledger.end(lease, now, rng.choice([2, 60, 3000]) if ran else None)
+        ledger.end(lease, now, Ran(rng.choice([2, 60, 3000])) if ran else None)
         endings.update([grant.key]) if ran else enqueue(grant.key)
 
     def set_outside(gpu, size):
@@ -404,7 +409,7 @@ def test_groups_among_single_tasks_are_never_overbooked_and_all_run(seed):
         assert max(booked.values(), default=0) <= 10_000
 
     def end_one():
-        ledger.end(running.pop(rng.choice(list(running))).lease, 0, 1000)
+        ledger.end(running.pop(rng.choice(list(running))).lease, 0, Ran(1000))
         settle()
 
     for key in range(80):

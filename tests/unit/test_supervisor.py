@@ -18,6 +18,7 @@ from standin import GB
 from gpulease._child import pickling
 from gpulease._devices.discovery import discover
 from gpulease._model.lease import Lease, StopReason
+from gpulease._model.leased import ModelSpec
 from gpulease._model.messages import Granted, Launch, Order
 from gpulease._model.options import parse_request
 from gpulease._model.settings import Settings
@@ -43,15 +44,26 @@ async def until(condition):
 class Bench:
     def __init__(self, settings):
         self.inventory, self.conditions, self._ids = discover(settings), {}, itertools.count(1)
-        self.supervisor = Supervisor(self.inventory, settings, os.environ, "test", self._report, print, 600)
+        self.supervisor = Supervisor(self.inventory, settings, os.environ, "test", self._report, print, print, 600)
 
     def _report(self, uuid, condition):
         self.conditions[next(gpu.index for gpu in self.inventory.gpus if gpu.uuid == uuid)] = condition
 
     def start(self, function, *args, gpu=0, booking=None, **options):
         number, gpus, packed = next(self._ids), (self.inventory.gpus[gpu],), cloudpickle.dumps(function)
-        request = parse_request(options)
-        grant = Granted(number, number, booking or number, [gpus[0].uuid], 10_000, 0, request, str(hash(packed)))
+        request, function_id, copy = parse_request(options), str(hash(packed)), hash((packed, gpu))
+        grant = Granted(
+            number,
+            number,
+            booking or number,
+            [gpus[0].uuid],
+            10_000,
+            0,
+            request,
+            function_id,
+            ModelSpec(function_id),
+            copy,
+        )
         attempt = Attempt(grant, Lease(number, gpus), "The task")
         return attempt, asyncio.create_task(self.supervisor.run(attempt, packed, [pickle.dumps((args, {}))]))
 

@@ -23,7 +23,7 @@ from gpulease._devices import slurm
 from gpulease._devices.inventory import Inventory
 from gpulease._model import messages
 from gpulease._model.gpu import Condition, Offer
-from gpulease._model.messages import Disband, Dismiss, Granted, Lead, Pardon, Pong, Revoke
+from gpulease._model.messages import Disband, Dismiss, Granted, Lead, Pardon, Pong, Revoke, Unload
 from gpulease._model.settings import Settings
 from gpulease._model.text import plain
 from gpulease._supervisor.supervisor import Supervisor
@@ -80,7 +80,14 @@ class Agent(WorkerPlugin):
         self._joined, self._contact = False, lifetime.Contact()
         silence = lifetime.longest_silence(settings.contact_timeout if self._remote else None)
         self.supervisor = supervisor = Supervisor(
-            self.inventory, settings, self.environ, dask.scheduler_address, self._report_condition, self._tell, silence
+            self.inventory,
+            settings,
+            self.environ,
+            dask.scheduler_address,
+            self._report_condition,
+            self._tell,
+            dask.send,
+            silence,
         )
         self._leases = leases = WorkerLeases(dask, supervisor, self.inventory, settings, self._tell)
         self._ranks = Ranks(dask, leases)
@@ -138,6 +145,8 @@ class Agent(WorkerPlugin):
                 self._leases.grant(message)
             case Revoke(lease, reason):
                 self._leases.revoke(lease, reason)
+            case Unload(copy):
+                self.supervisor.pool.unload(copy)
             case Lead(key, members):
                 self._ranks.to_lead[key] = members
             case Disband(key):

@@ -136,7 +136,21 @@ class WorkerLeases:
         if outcome.out_of_memory and held.grant.may_grow:
             rerun = Rerun.LARGER
         detail = plain(outcome.account[-_DETAIL_LENGTH:])
-        self._dask.send(LeaseEnded(lease, result, outcome.usage, outcome.ended, detail, outcome.stop, rerun))
+        self._dask.send(
+            LeaseEnded(
+                lease,
+                result,
+                outcome.usage,
+                outcome.ended,
+                detail,
+                outcome.stop,
+                rerun,
+                kept=self._supervisor.pool.kept_of(held.grant.copy),
+                was_first=held.attempt.was_first,
+                load_time=outcome.load_time,
+                load_error=transfer.pickled_error(outcome) if outcome.load_failed and not rerun else None,
+            )
+        )
         if lease in self.exclusive:
             self.exclusive.remove(lease)
             self._dask.resume_threads()

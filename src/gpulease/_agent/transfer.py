@@ -11,13 +11,17 @@ import cloudpickle
 
 from gpulease._child import pickling
 from gpulease._child.shell import CommandResult, ShellCommand
+from gpulease._child.tensors import Unpickled
 from gpulease._child.wire import Buffer
 from gpulease._dask.execution import Call, TaskFailed, needed_a_worker
 from gpulease._model.errors import CommandFailedError, GPULeaseError, InputError, TransferError
+from gpulease._model.messages import PickledError
+from gpulease._model.text import plain
 from gpulease._supervisor.attempt import Outcome
 from gpulease._tasks.task import Task
 
 _RUN_COMMAND = pickle.dumps(ShellCommand.__call__)
+_LONGEST_TEXT = 4000
 _INLINE_BYTES = 10**6  # Anything larger is handled in a thread, so that the worker stays responsive.
 
 
@@ -80,3 +84,11 @@ async def unpack(outcome: Outcome) -> object:
     if reply.failure:
         raise TaskFailed(value)
     return value
+
+
+def pickled_error(outcome: Outcome) -> PickledError:
+    """A failure as Dask's clients take it. It is not opened here, which might import a framework."""
+    buffers = [pickle.dumps(outcome.error)] if outcome.error else [bytes(buffer) for buffer in outcome.buffers]
+    error = Unpickled(pickling.load, buffers)
+    traceback = Unpickled(getattr, error, "__traceback__")
+    return PickledError(pickle.dumps(error), pickle.dumps(traceback), plain(outcome.account[-_LONGEST_TEXT:]))

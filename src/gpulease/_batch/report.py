@@ -11,7 +11,7 @@ from gpulease._model.text import as_sentence, without_colour
 from gpulease._model.tries import Try
 from gpulease._report import page
 
-_MOST_FAILURES = 200
+_MOST_LOGS_READ = 10_000
 
 
 def report_data(folder: Path) -> dict[str, Any]:
@@ -37,13 +37,13 @@ def report_data(folder: Path) -> dict[str, Any]:
             case "succeeded" | "failed":
                 endings[command_of(record)] = record
     failed = [record for record in endings.values() if record["event"] == "failed"]
-    failures = [
-        [
+    failures = page.equal_once(
+        (
             f"Line {record['line']}: {record['command'][:1000]}",
             f"{as_sentence(record['reason'])}\n{without_colour(last_lines(read_tail(str(folder / record['log']))))}",
-        ]
-        for record in failed[:_MOST_FAILURES]
-    ]
+        )
+        for record in failed[:_MOST_LOGS_READ]
+    )
     counts = {"succeeded": len(endings) - len(failed), "failed": len(failed)}
     ordered = sorted(gpus.values(), key=lambda gpu: (gpu["host"], gpu["index"]))
     return page.page_data(title, ordered, tries, failures=failures, counts=counts)

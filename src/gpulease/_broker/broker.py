@@ -4,7 +4,7 @@ import asyncio
 import logging
 import pickle
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import count
@@ -16,6 +16,7 @@ from tornado.ioloop import PeriodicCallback
 from gpulease._broker import dashboard
 from gpulease._broker.clock import now_ms
 from gpulease._broker.dispatcher import Dispatcher
+from gpulease._broker.feeder import Feeder
 from gpulease._broker.history import History, try_of
 from gpulease._broker.membership import Membership
 from gpulease._broker.notices import Notices
@@ -26,17 +27,20 @@ from gpulease._broker.safeguard import Safeguard, fails_closed
 from gpulease._dask.scheduler import DaskScheduler
 from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.ledger import Ledger
+from gpulease._ledger.refusals import never
 from gpulease._ledger.scaling import PlannedWorker, workers_needed
 from gpulease._ledger.tasks import TaskRecord
 from gpulease._model import messages
 from gpulease._model.errors import UnsatisfiableRequestError
-from gpulease._model.messages import ConditionChanged, Join, LeaseEnded, Leave, Ping, Readings, Remark
+from gpulease._model.leased import ModelKind
+from gpulease._model.messages import ConditionChanged, Join, LeaseEnded, Leave, Loaded, Ping, Readings, Remark, Unloaded
 from gpulease._model.settings import Settings
 from gpulease._model.units import plural
 
 logger = logging.getLogger("gpulease")
 
 _TICK_MS = 500
+_LOOK_AGAIN = 0.05  # Seconds
 
 
 class Broker(SchedulerPlugin):
@@ -56,10 +60,13 @@ class Broker(SchedulerPlugin):
         self.membership, self._relay = Membership(dask, settings), Relay(dask)
         self.safeguard = Safeguard(self.membership.announce, self._fail_all_waiting)
         self._dispatcher = Dispatcher(dask, self.table)
+        self._feeder = Feeder(dask.graph, self.table)
         self._queries = Queries(dask, self.table, self.history, self._decide_soon)
         self._notices = Notices(dask, self.table, int(settings.warn_after * 1000), self.membership.refusals)
         self._serial, self._loop, self._will_decide = count(), asyncio.get_running_loop(), False
+        self._next_look: asyncio.TimerHandle | None = None
         dask.hook_in(self._receive, self._can_run_one_day, self._leave)
+        dask.on_release(self._released)
         dashboard.serve(dask, self._queries)
         self._timer = PeriodicCallback(self._tick, _TICK_MS)
         self._timer.start()
@@ -70,12 +77,15 @@ class Broker(SchedulerPlugin):
 
     def _stop(self) -> None:
         self._timer.stop()
+        if self._next_look:
+            self._next_look.cancel()
         dashboard.served.discard(self._queries)
         self.dask.close()
 
     def _leave(self) -> None:
         """The plugin was removed from a scheduler that stays. Dask gets its tasks back as they were submitted."""
         self._stop()
+        self._feeder.let_all_run()
         self.dask.forget_worker_plugin(messages.BOOTSTRAP_NAME)
         for worker in self.ledger.nodes:
             self.dask.send(worker, messages.Dismiss())
@@ -91,17 +101,25 @@ class Broker(SchedulerPlugin):
     def update_graph(self, scheduler: Any, *, client: str, tasks: list[Any], **kwargs: Any) -> None:
         reader = TaskReader(client)
         self._dispatcher.submissions += 1
+        leased = []
         for key in tasks:
             scheduled = self.dask.task(key)
             if scheduled.state == "released" and key not in self.table.tasks and (task := reader.read(scheduled)):
                 self._add(task, self._dispatcher.submissions)
+                leased.append(key)
+        self._feeder.add_graph(tasks, leased)
+        self._decide_soon()
         self.dask.welcome_client(client)
+
+    @fails_closed
+    def _released(self, keys: Iterable[Hashable]) -> None:
+        self._feeder.note_unwanted(keys)
 
     def _add(self, task: TaskRecord, age: int) -> None:
         scheduled = self.dask.task(task.key)
         priority = scheduled.priority
         task.submission, task.order = age, (priority[0], age, priority[-1], next(self._serial))
-        self.table.tasks[task.key] = task
+        self.table.add(task)
         scheduled.hold()
 
     @fails_closed
@@ -115,9 +133,13 @@ class Broker(SchedulerPlugin):
 
     @fails_closed
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        if self._feeder.note_transition(key, finish):
+            self._decide_soon()
         task = self.table.tasks.get(key)
         if task is None:
             return
+        if task.model:
+            task.model.upcoming = max(0, task.model.upcoming + (finish == "waiting") - (start == "waiting"))
         if start == "no-worker":
             self.table.withdraw(task)
             self._decide_soon()
@@ -162,6 +184,9 @@ class Broker(SchedulerPlugin):
             self.table.withdraw(task)
             self._dispatcher.revoke(task)
         self.table.tasks.clear()
+        self._feeder.let_all_run()
+        for model in self.table.models.all():
+            model.upcoming = 0
         self._dispatcher.groups.clear()
 
     # What agents tell us
@@ -175,6 +200,12 @@ class Broker(SchedulerPlugin):
         match news := pickle.loads(message):
             case LeaseEnded():
                 self._ended(news)
+            case Loaded(copy, seconds):
+                self.ledger.note_loaded(copy, now_ms(), round(seconds * 1000))
+                self._decide_soon()
+            case Unloaded(copy):
+                self.ledger.note_unloaded(copy)
+                self._decide_soon()
             case Join():
                 self._join(worker, news)
             case ConditionChanged():
@@ -221,8 +252,11 @@ class Broker(SchedulerPlugin):
 
     def _ended(self, report: LeaseEnded) -> None:
         if (lease := self.table.end(report, now_ms())) and (used := report.usage):
+            inferred = lease.task.model if report.was_first and not report.load_time else None
             made = try_of(lease, report.ended - used.wall_time, report.ended, report.result, used)
-            self.history.add(lease.owner, made, report.detail)
+            self.history.add(lease.owner, made._replace(load=report.load_time), report.detail, inferred)
+            if report.load_error and lease.task.spec.kind is ModelKind.RESIDENT:
+                self._dispatcher.fail_calls_of(lease.task, report.load_error)
             if used.peak_gpu_memory == 0 and report.result == "succeeded":
                 self._notices.unopened(lease.task, "never opened its GPU")
         self._decide_soon()
@@ -238,16 +272,24 @@ class Broker(SchedulerPlugin):
     @fails_closed
     def _decide(self) -> None:
         self._will_decide = False
+        self._feeder.advance()
         if self._dispatcher.decide():
             self._decide_soon()
+        if self.ledger.depends_on_time() and not self._next_look:
+            self._next_look = self._loop.call_later(_LOOK_AGAIN, self._look_again)
         if self.dask.validates:
             self.table.validate()
+
+    def _look_again(self) -> None:
+        self._next_look = None
+        self._decide_soon()
 
     @fails_closed
     def _tick(self) -> None:
         for task in list(self.table.resting.values()):
             self._dispatcher.enqueue(task)
             self._notices.waiting(task)
+        self._feeder.tick()
         self.membership.tick(_TICK_MS / 1000)
         self._decide_soon()  # Time passes: a job's end draws near.
         self._notices.tell_the_blocked(now_ms())
@@ -264,6 +306,7 @@ class Broker(SchedulerPlugin):
                 self.dask.fail(key, error)
         for lease in self.ledger.bookings.keys() - self.table.leases.keys():
             self.ledger.end(lease, now_ms())
+        self._feeder.let_all_run()
 
     # For the clusters that start workers
 
@@ -276,15 +319,15 @@ class Broker(SchedulerPlugin):
         assert self._planned
         nodes = self.ledger.nodes.values()
         others = [node for node in nodes if exempt in node.offer.aliases]
-        return workers_needed(self._planned, self.ledger.waiting.queues.values(), nodes, others)
+        return workers_needed(self._planned, self.ledger.waiting.queues.values(), nodes, others, self._feeder.unfed)
 
     def fail_stranded(self, error: Exception | None, *, groups: bool) -> bool:
         """Fail the tasks that no present worker can run, as unsatisfiable if there is no `error`."""
         self._decide()
-        queues = [each for _, each in self.ledger.waiting.heads if not each.possible and (groups or not each.roles)]
+        queues = [each for each in self.ledger.waiting.set_aside if (groups or not each.roles)]
         stranded = dict.fromkeys(self.dask.stranded_ordinary_tasks(), error) if error else {}
         for queue in queues:
-            reason = error or UnsatisfiableRequestError(self.ledger.never(queue))
+            reason = error or UnsatisfiableRequestError(never(queue, self.ledger.nodes.values()))
             stranded |= {ticket.key: reason for ticket in queue.tickets}
         for key, reason in stranded.items():
             self.dask.fail(key, reason)

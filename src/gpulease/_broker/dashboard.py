@@ -37,7 +37,9 @@ def serve(dask: DaskScheduler, queries: Queries) -> None:
         def get(self) -> None:
             now = time.time()
             tries = queries.history.since(now - _WINDOW, _MOST_TRIES) + queries.running_tries()
-            data = page.page_data("GPUs", queries.gpus(), tries, now=now, window=_WINDOW, queue=queries.queue())
+            data = page.page_data(
+                "GPUs", queries.gpus(), tries, queries.models(), now=now, window=_WINDOW, queue=queries.queue()
+            )
             self.set_header("Content-Type", "application/json")
             self.write(page.to_json(data))
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from gpulease._broker.clock import now_ms
 from gpulease._dask.scheduler import DaskScheduler
-from gpulease._ledger.decisions import Grant, GroupGrant, Recall, Refusal
+from gpulease._ledger.decisions import Eviction, Grant, GroupGrant, Recall, Refusal
 from gpulease._ledger.growth import grown
 from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.tasks import TaskRecord
 from gpulease._model.errors import GroupFailedError, UnsatisfiableRequestError
 from gpulease._model.lease import StopReason
-from gpulease._model.messages import Disband, Granted, Lead, Revoke
+from gpulease._model.messages import Disband, Granted, Lead, PickledError, Revoke, Unload
 from gpulease._model.request import WHOLE, Request
 from gpulease._model.roles import Member
 
@@ -41,7 +41,7 @@ class Dispatcher:
             task = self._doomed.pop()
             if task.error and self._table.tasks.get(task.key) is task:
                 self._dask.fail(task.key, task.error)
-                if isinstance(task.error, GroupFailedError):
+                if isinstance(task.error, GroupFailedError | PickledError):
                     task.error = None  # `future.retry()` may try again.
         again = False
         for decision in self._ledger.decide(now_ms()):
@@ -52,6 +52,8 @@ class Dispatcher:
                     again |= not self._dispatch(decision.key, decision.ranks)
                 case Recall(lease, worker):
                     self._dask.send(worker, Revoke(lease, StopReason.RECALLED))
+                case Eviction(copy, worker):
+                    self._dask.send(worker, Unload(copy))
                 case Refusal(keys, message):
                     for key in keys:
                         self._dask.fail(key, UnsatisfiableRequestError(message))
@@ -80,6 +82,21 @@ class Dispatcher:
                 else:
                     self._dask.reschedule(key)
             self.groups.pop(key, None)
+
+    def fail_calls_of(self, failed: TaskRecord, error: PickledError) -> None:
+        """Its resident's constructor has failed. Each call that has not started counts that as a failure of its own."""
+        for task in self._table.tasks.values():
+            if task.model is failed.model and task is not failed and not task.error:
+                scheduled = self._dask.task(task.key)
+                if scheduled.state not in ("waiting", "no-worker"):
+                    continue
+                task.note(now_ms(), "its model failed to load")
+                if scheduled.retries:
+                    scheduled.use_retry()
+                else:
+                    task.error = error
+                    if self._dask.is_held(task.key):
+                        self.enqueue(task)
 
     def _dispatch(self, key: Hashable, grants: Sequence[Grant]) -> bool:
         is_held = self._dask.is_held(key)  # An earlier decision of the same round may have released it.
@@ -119,6 +136,8 @@ class Dispatcher:
             grant.gpu_memory,
             request,
             task.function_id,
+            task.spec,
+            grant.copy,
             task.restarts,
             may_grow,
             (task.submission, self.submissions),

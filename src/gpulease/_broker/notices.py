@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 
 from cachetools import FIFOCache
 
@@ -14,6 +15,7 @@ from gpulease._model.units import plural
 from gpulease._report.advice import UNOPENED_REMEDY
 
 _MOST_REMEMBERED = 10_000
+_MOST_LOOKED_AT = 100
 
 
 @dataclass
@@ -45,11 +47,14 @@ class Notices:
             self._dask.warn(task.owner, plain(f"The task {task.name} {text}"))
 
     def tell_the_blocked(self, now: int) -> None:
-        for demand, audience in list(self._audiences.items()):
-            queue = self._ledger.waiting.queues.get(demand)
-            if not queue or not queue.tickets:
-                del self._audiences[demand]
-            elif not audience.untold or self._ledger.waits_only_its_turn(queue):
+        waiting = self._ledger.waiting
+        demands = {queue.demand for queue in waiting.queues.values() if queue.tickets}
+        self._audiences = {demand: each for demand, each in self._audiences.items() if demand in demands}
+        for queue in [*(queue for _, queue in waiting.heads), *islice(waiting.set_aside, _MOST_LOOKED_AT)]:
+            demand = queue.demand
+            if not (audience := self._audiences.get(demand)):
+                continue
+            if not audience.untold or self._ledger.waits_only_its_turn(queue):
                 audience.blocked_since = None
             elif audience.blocked_since is None:
                 audience.blocked_since = now

@@ -9,14 +9,17 @@ from gpulease._broker.clock import now_ms, unix_time
 from gpulease._broker.history import History, try_of
 from gpulease._dask.scheduler import DaskScheduler
 from gpulease._ledger.leases import LeaseRecord, LeaseTable
-from gpulease._ledger.records import WorkerGpu
+from gpulease._ledger.models import Model
+from gpulease._ledger.records import Copy, WorkerGpu
 from gpulease._ledger.tasks import TaskRecord
 from gpulease._model.matching import OWN_TURN, is_host
 from gpulease._model.messages import Pardon, Question
 from gpulease._model.tries import Try
 from gpulease._model.units import format_duration, plural
+from gpulease._report.advice import advise_on_loads
 
 _MOST_EXPLAINED = 100  # Queues of waiting tasks
+_MOST_MODELS = 50
 _TURN = "its turn"
 
 
@@ -39,7 +42,25 @@ class Queries:
             **self.history.results,
             "gpus": self.gpus(),
             "queue": self.queue(),
+            "models": (models := self.models()),
+            "advice": advise_on_loads(models),
         }
+
+    def models(self) -> list[dict[str, Any]]:
+        """Those that are known to have been loaded, the costliest first."""
+        known = [model for model in self._table.models.all() if _is_shown(model)]
+        return [
+            {
+                "name": model.spec.name,
+                "copies": sum(map(_is_there, model.copies)),
+                "loads": model.loads,
+                "reloads": model.reloads,
+                "calls": model.calls,
+                "loading_seconds": model.loading_ms / 1000,
+                "working_seconds": (model.total_ms - model.loading_ms) / 1000,
+            }
+            for model in sorted(known, key=lambda model: (-model.loading_ms, model.spec.name))[:_MOST_MODELS]
+        ]
 
     def gpus(self) -> list[dict[str, Any]]:
         holders: dict[str, list[dict[str, Any]]] = {}
@@ -59,6 +80,7 @@ class Queries:
                 "outside_memory": device.condition.outside_memory,
                 "health": _health(device),
                 "holders": holders.get(gpu.uuid, []),
+                "loaded": _loaded_on(device),
             }
             rows.append(gpu.as_data() | row)
         return rows
@@ -66,7 +88,7 @@ class Queries:
     def queue(self) -> list[dict[str, Any]]:
         groups: Counter[tuple[str, str]] = Counter()
         examples: dict[tuple[str, str], str] = {}
-        for position, (ticket, queue) in enumerate(self._ledger.waiting.heads):
+        for position, (ticket, queue) in enumerate(self._ledger.waiting.all_heads()):
             group = "other requests", "not looked at"
             if position < _MOST_EXPLAINED:
                 group = queue.demand.describe(), self._reason(ticket.key)
@@ -91,6 +113,9 @@ class Queries:
 
     def _reason(self, key: Any) -> str:
         queue = self._ledger.waiting.tickets[key][1]
+        if queue.model and queue in self._ledger.deferred:
+            is_loaded = any(copy.is_loaded for copy in queue.model.copies)
+            return f"its turn on {queue.model.spec.name}" if is_loaded else f"{queue.model.spec.name} to load"
         if self._ledger.waits_only_its_turn(queue):
             return _TURN
         if not queue.possible:
@@ -134,10 +159,12 @@ class Queries:
             return f"It has failed: {scheduled.exception_text or 'an input did'}"
         if missing := scheduled.missing_inputs():
             return f"It waits for {plural(len(missing), 'input')}, such as {missing[0]}."
+        if key in self._dask.graph.held:
+            return "It feeds a GPU task, and is held back until that one is about to run."
         if task is None:
             return f"It is an ordinary Dask task, and needs no lease. Dask has it as {scheduled.state!r}."
         if waiting := self._ledger.waiting.tickets.get(key):
-            ahead = sum(queue.tickets.bisect_left(waiting[0]) for _, queue in self._ledger.waiting.heads)
+            ahead = sum(queue.tickets.bisect_left(waiting[0]) for queue in self._ledger.waiting.queues.values())
             reason = self._reason(key)
             behind = f", behind {plural(ahead, 'task')}" if reason == _TURN and ahead else ""
             return f"It has waited {format_duration(time.time() - task.queued)} for {reason}{behind}."
@@ -170,11 +197,39 @@ class Queries:
     def _history(self, after: int, client: str | None, running: bool = True) -> dict[str, Any]:
         history = self.history
         tries = history.after(after, client) + (self.running_tries(client) if running else [])
-        return {"serial": history.count, "tries": list(map(tuple, tries)), "gpus": list(self.seen.values())}
+        gpus, models = list(self.seen.values()), self.models()
+        return {"serial": history.count, "tries": list(map(tuple, tries)), "gpus": gpus, "models": models}
 
     def _usage(self, key: Hashable) -> tuple[Any, ...]:
         task = self._table.tasks.get(key)
         return tuple(task.usage) if task and task.usage else ()
+
+
+def _is_shown(model: Model) -> bool:
+    return model.is_load_sure or (model.matters and bool(model.copies))
+
+
+def _is_there(copy: Copy) -> bool:
+    """Whether a function is loading cannot be told."""
+    return bool(copy.model and copy.matters and (copy.is_loaded or copy.model.is_resident))
+
+
+def _loaded_on(device: WorkerGpu) -> list[dict[str, Any]]:
+    state = device.state
+    sizes = {each.copy: each.sizes[[one.state for one in each.devices].index(state)] for each in state.bookings}
+    idle = (
+        copy for copy in (state.user.idle if state.user else ()) if any(each.state is state for each in copy.devices)
+    )
+    sizes |= {copy: state.idle.get(copy, 0) for copy in idle}
+    return [
+        {
+            "name": copy.model.spec.name,
+            "state": "idle" if not copy.booking else "working" if copy.is_loaded else "loading",
+            "memory": size if device.gpu.memory else None,
+        }
+        for copy, size in sorted(sizes.items(), key=lambda item: item[0].id)
+        if copy.model and _is_there(copy)
+    ]
 
 
 def _health(device: WorkerGpu) -> str:

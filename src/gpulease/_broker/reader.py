@@ -1,6 +1,6 @@
 """Reading what a Dask task asks of gpulease."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import lru_cache, partial, reduce
 
 from gpulease._child.shell import ShellCommand
@@ -10,7 +10,7 @@ from gpulease._dask.scheduled import ScheduledTask
 from gpulease._ledger.records import Demand, Node
 from gpulease._ledger.tasks import TaskRecord
 from gpulease._model.errors import GPULeaseError, InputError
-from gpulease._model.leased import Leased
+from gpulease._model.leased import Leased, ModelKind, ModelSpec
 from gpulease._model.options import merge_requests
 from gpulease._model.request import WHOLE, Request
 from gpulease._model.text import plain
@@ -32,6 +32,7 @@ class TaskReader:
     def __init__(self, client: str) -> None:
         self._client, self._finder = client, Finder()
         self._function_ids: dict[Leased, str] = {}
+        self._models: dict[Leased, ModelSpec | None] = {}
 
     def read(self, task: ScheduledTask) -> TaskRecord | None:
         """None for an ordinary task. Dask would swallow an exception, and run the task with no lease."""
@@ -53,7 +54,7 @@ class TaskReader:
         if type(function) is Task and function._roles:
             timeouts = [role.request.timeout_ms for role in function._roles if not role.serves]
             request = Request(timeout_ms=max(timeouts) if all(timeouts) else 0)
-            return self._record(task, Demand(request, task.workers(), roles=function._roles), "group")
+            return self._record(task, Demand(request, task.workers(), roles=function._roles), "group", None)
         found = self._finder.find(task.node)
         amounts = [amount for name, amount in resources.items() if is_gpu_resource(name)]
         by_resource = [Annotated(function, amount) for amount in amounts if amount and function is not None]
@@ -62,26 +63,61 @@ class TaskReader:
                 task.drop_gpu_resources()
             return None
         if task.actor:
-            raise InputError("An actor cannot have a lease. Keep the state in a global of a task's module.")
-        request = reduce(merge_requests, (each._request for each in (*found, *by_resource)))
+            raise InputError("An actor cannot have a lease. Use gpulease.resident for a model that stays loaded.")
         for each in found:
             if each not in self._function_ids:
-                self._function_ids[each] = each._function_id()
+                self._function_ids[each], self._models[each] = each._function_id(), each._model()
+        request = reduce(merge_requests, (each._request for each in (*found, *by_resource)))
+        specs = [self._models[each] or ModelSpec(self._function_ids[each]) for each in found]
+        residents = {
+            spec.id: each._request for spec, each in zip(specs, found, strict=True) if spec.kind is ModelKind.RESIDENT
+        }
+        if len(residents) > 1:
+            request = _with_room_for_all(request, residents.values())
         function_id = "+".join(self._function_ids[each] for each in found) or by_resource[0]._function_id()
         demand = Demand(request, task.workers(), tuple(sorted(in_parts(resources).items())))
-        return self._record(task, demand, function_id)
+        return self._record(task, demand, function_id, _together(specs))
 
-    def _record(self, task: ScheduledTask, demand: Demand, function_id: str) -> TaskRecord:
+    def _record(self, task: ScheduledTask, demand: Demand, function_id: str, spec: ModelSpec | None) -> TaskRecord:
         name, prefix, function, demand = str(task.key), task.prefix, task.function, _shared(demand)
         if type(function) is Task and function._is_command:
             lines = (each for each in (function._load(), *task.arguments()) if isinstance(each, ShellCommand))
             # Dask's messages cannot carry the bytes of a command that is not UTF-8.
             name, prefix = next((plain(line.describe()) for line in lines), name), "command"
-        return TaskRecord(task.key, self._client, name, _label(prefix, demand), function_id, demand, demand)
+        spec = spec or _unseen(function_id, prefix)
+        return TaskRecord(task.key, self._client, name, _label(prefix, demand), function_id, demand, demand, spec)
 
     def _doomed(self, key: Hashable, error: GPULeaseError) -> TaskRecord:
         demand = _shared(Demand(Request()))
-        return TaskRecord(key, self._client, str(key), str(key), "", demand, demand, error)
+        return TaskRecord(key, self._client, str(key), str(key), "", demand, demand, ModelSpec(""), error=error)
+
+
+def _together(specs: Sequence[ModelSpec]) -> ModelSpec | None:
+    """What the steps of one task need loaded, if any of them shows a model."""
+    shown = sorted({spec for spec in specs if spec.kind is not ModelKind.UNSEEN})
+    if len(set(specs)) == 1 or not shown:
+        return shown[0] if shown else None
+    are_residents = all(spec.kind is ModelKind.RESIDENT for spec in shown)
+    return ModelSpec(
+        "+".join(sorted({spec.id for spec in specs})),
+        " and ".join(spec.name for spec in shown),
+        ModelKind.RESIDENT if are_residents else ModelKind.LOADER,
+        min((spec.replicas for spec in shown if spec.replicas), default=0),
+    )
+
+
+def _with_room_for_all(request: Request, residents: Collection[Request]) -> Request:
+    """Steps take turns, but residents all stay loaded, so their shares add up."""
+    request = request._replace(memory=max(request.memory, sum(each.memory for each in residents)))
+    if not request.is_share:
+        return request
+    size, fraction = sum(each.gpu_memory for each in residents), sum(each.fraction for each in residents)
+    if fraction >= WHOLE or (size and fraction):  # A size and a fraction have no sum until the GPU is known.
+        return request._replace(gpus=1, fraction=0, gpu_memory=max(request.gpu_memory, size))
+    return request._replace(fraction=max(request.fraction, fraction), gpu_memory=max(request.gpu_memory, size))
+
+
+_unseen = lru_cache(maxsize=1024)(ModelSpec)
 
 
 @lru_cache(maxsize=1024)

@@ -20,7 +20,7 @@ from gpulease._child.link import Link
 from gpulease._child.runner import STACK_SIGNAL, run
 from gpulease._child.shell import TAIL_BYTES
 from gpulease._child.stop_signal import StopSignal
-from gpulease._model.messages import Ended, Launch, Order, Started, Stopping
+from gpulease._model.messages import Ended, Launch, Loading, Order, Started, Stopping
 
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 BEATS = 10  # How often the worker says ALIVE within `Launch.silence`
@@ -67,7 +67,7 @@ def keep(launch: Launch, control_fd: int, channel_fd: int, mailbox_fd: int, *, l
     _tell(control, Ended(code, output.finish(), link.stack(), link.tail(), watch.grace_ran_out))
 
 
-def _tell(control: socket.socket, message: Started | Stopping | Ended) -> None:
+def _tell(control: socket.socket, message: Started | Loading | Stopping | Ended) -> None:
     with suppress(OSError):
         control.send(pickle.dumps(message))
 
@@ -100,17 +100,20 @@ class _Watch:
                 if fd == self._child_ended:
                     os.read(fd, 4096)
                 elif fd != self._control.fileno():
-                    self._link.listen()
+                    self._listen()
                 elif (order := self._read_order()) == Order.ALIVE:
                     self._beats_missed = 0
                 else:
                     self._begin_to_end(order)
         return self._code
 
+    def _listen(self) -> None:
+        self._link.listen(lambda news: _tell(self._control, news))
+
     def _watch_deadlines(self) -> float:
         """Returns the time until the next."""
         now = time.monotonic()
-        self._link.listen()  # After the clock, so that a call that ended in time is known to have.
+        self._listen()  # After the clock, so that a call that ended in time is known to have.
         limits = self._link.limits
         deadline = self._link.began + limits.timeout if limits and limits.timeout else math.inf
         if now >= self._beat_due:
@@ -147,7 +150,7 @@ class _Watch:
         if self._kill_at is not None:
             return
         self._link.say_stopping()
-        self._link.listen()
+        self._listen()
         limits = self._link.limits
         is_command = bool(limits and limits.is_command)
         if order == Order.STOP_WITH_STACK and self._code is None and not is_command:

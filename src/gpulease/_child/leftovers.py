@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from gpulease._child import tree
+from gpulease._child import models, tree
 from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._model.gpu import SET_BY_LEASE
 from gpulease._model.options import STOP_SIGNALS
@@ -33,14 +33,20 @@ class Leftovers:
 
     def bar_other_functions(self) -> bool:
         """These are not undone: the function's next call may rely on them, as it does on its globals."""
-        return self._changed_environment() or threading.active_count() > 1 or self._hooks != _hooks()
+        return (
+            bool(models.residents)
+            or self._changed_environment()
+            or threading.active_count() > 1
+            or self._hooks != _hooks()
+        )
 
     def bar_all(self) -> bool:
         changed_mask = self._changed_environment() and any(
             self._live.get(name) != self._environ.get(name) for name in map(os.fsencode, SET_BY_LEASE)
         )
         closed = getattr(sys.stdout, "closed", False) or getattr(sys.stderr, "closed", False)
-        return changed_mask or closed or _left_processes()
+        # A resident's processes, such as an inference engine's, are part of it, and leave with it.
+        return changed_mask or closed or (not models.residents and _left_processes())
 
     def _changed_environment(self) -> bool:
         for name in _SET_FOR_EACH_CALL:

@@ -5,11 +5,12 @@ import os
 import pickle
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from gpulease._child import wire
 from gpulease._child.shell import TAIL_BYTES
-from gpulease._model.messages import Limits
+from gpulease._model.messages import Limits, Loading
 
 _MOST_STACK_BYTES = 30_000
 
@@ -29,8 +30,23 @@ class Link:
         self.keepers_end.close()
         return self._runners_end.fileno(), self.stack_sink
 
-    def set_limits(self, limits: Limits | None) -> None:
-        self._runners_end.send(pickle.dumps((limits, time.monotonic())))
+    def set_limits(self, limits: Limits | None, began: float | None = None) -> None:
+        self.limits, self.began = limits, began or time.monotonic()
+        self._runners_end.send(pickle.dumps((self.limits, self.began)))
+
+    @contextmanager
+    def loading(self, timeout: float, usual: Limits) -> Iterator[None]:
+        """Meanwhile this timeout holds, and the call's own stands still."""
+        limits, began, paused = self.limits, self.began, time.monotonic()
+        self._runners_end.send(pickle.dumps(Loading(began=True)))
+        self.set_limits((limits or usual)._replace(timeout=timeout))
+        seconds = None
+        try:
+            yield
+            seconds = time.monotonic() - paused
+        finally:
+            self.set_limits(limits, began + time.monotonic() - paused)
+            self._runners_end.send(pickle.dumps(Loading(began=False, seconds=seconds)))
 
     def is_stopping(self) -> bool:
         try:
@@ -44,9 +60,12 @@ class Link:
 
     # In the keeper. It keeps the runner's ends open too, so that these never report an end of file.
 
-    def listen(self) -> None:
-        while message := wire.take_from(self.keepers_end):
-            self.limits, self.began = pickle.loads(message)
+    def listen(self, pass_on: Callable[[Loading], None]) -> None:
+        while data := wire.take_from(self.keepers_end):
+            if isinstance(message := pickle.loads(data), Loading):
+                pass_on(message)
+            else:
+                self.limits, self.began = message
 
     def say_stopping(self) -> None:
         self.keepers_end.send(b"!")

@@ -1,5 +1,6 @@
 """Pickling what goes to a runner and what comes back."""
 
+import functools
 import io
 import pickle
 import socket
@@ -13,6 +14,28 @@ import cloudpickle
 from gpulease._child.tensors import TensorReducer
 from gpulease._child.wire import Buffer
 from gpulease._model.errors import TransferError
+
+CACHED: Any = type(functools.cache(len))
+
+
+def is_imported(value: Any) -> bool:
+    """Whether this function or class travels as its name, and not as its code."""
+    module = getattr(value, "__module__", None) or ""
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    is_local = "<" in getattr(value, "__qualname__", "<")
+    return not is_local and not any(f"{module}.".startswith(f"{name}.") for name in by_value)
+
+
+def named_as(value: Any) -> object:
+    """What its name means in its module."""
+    found: object = sys.modules.get(value.__module__)
+    for part in value.__qualname__.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -28,6 +51,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return self._tensors.reduce(value)
         if self.to_host and (copy := host_copy(value)) is not value:
             return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if type(value) is CACHED and not (is_imported(value) and named_as(value) is value):  # Its contents stay behind.
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, types.CodeType):
             # Newer cloudpickle drops the file's name, without which a traceback cannot show the user's line.
             build, parts = self.dispatch_table[types.CodeType](value)

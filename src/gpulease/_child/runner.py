@@ -14,18 +14,19 @@ import traceback
 import types
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import partial
 from typing import Any, NoReturn
 
-from gpulease._child import failures, multiprocess, no_script, pickling, preload, shell, sources, tree, wire
+from gpulease._child import failures, models, multiprocess, no_script, pickling, preload, shell, sources, tree, wire
 from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._child.leftovers import Leftovers
 from gpulease._child.link import Link
 from gpulease._child.site import gpulease_caps
 from gpulease._model.errors import CommandFailedError, TransferError
-from gpulease._model.messages import Call, Launch, Reply
+from gpulease._model.messages import Call, Launch, Limits, Reply
 
 STACK_SIGNAL = signal.SIGRTMAX - 3
+_OUR_FILES = (__file__, models.__file__)
 
 
 def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoReturn:
@@ -34,7 +35,7 @@ def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoRetur
         _prepare(launch.env, launch.path, link)
         for fd in (channel_fd, mailbox_fd):
             os.set_inheritable(fd, False)
-        _serve(socket.socket(fileno=channel_fd), socket.socket(fileno=mailbox_fd), link, launch.folder)
+        _serve(socket.socket(fileno=channel_fd), socket.socket(fileno=mailbox_fd), link, launch)
         code = 0
     except SystemExit as request:
         if not isinstance(request.code, int | None):
@@ -68,12 +69,13 @@ def _prepare(env: dict[str, str], path: list[str], link: Link) -> None:
     preload.reseed()
 
 
-def _serve(channel: socket.socket, mailbox: socket.socket, link: Link, folder: str) -> None:
+def _serve(channel: socket.socket, mailbox: socket.socket, link: Link, launch: Launch) -> None:
     pid, leftovers, imports = os.getpid(), Leftovers(), sources.Imports(ignored=sys.modules)
     peak_reset, following = None, None
     settings: Mapping[str, str] | None = preload.import_settings()
     with suppress(OSError):
         peak_reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
+    models.loads.under_timeout = partial(link.loading, usual=Limits(0, 0, launch.grace, signal.SIGTERM))
     with suppress(EOFError, ConnectionError):
         while True:
             call, arguments = pickle.loads(following) if following else wire.receive(channel)
@@ -83,7 +85,7 @@ def _serve(channel: socket.socket, mailbox: socket.socket, link: Link, folder: s
             if peak_reset is not None:
                 os.write(peak_reset, b"5")
             with suppress(OSError):
-                os.chdir(folder)  # By name, because it may have been deleted and made again
+                os.chdir(launch.folder)  # By name, because it may have been deleted and made again
             if call.limits:
                 link.set_limits(call.limits)
             reply, buffers = _answer(call, arguments, leftovers)
@@ -108,12 +110,14 @@ def _answer(call: Call, arguments: list[wire.Buffer], leftovers: Leftovers) -> t
         shell.supervision.on_output(b"")
         previous = signal.signal(signal.SIGTERM, _outlive_the_command)
     failure = evidence = ""
+    load_failed, models.loads.seconds = False, 0
     try:
         buffers, plain = _pack_result(_call(call.function, arguments))
     except (SystemExit, KeyboardInterrupt):
         raise
     except BaseException as error:
         _drop_our_frames(error)
+        load_failed = error is models.loads.error
         if isinstance(error, CommandFailedError):
             failure = str(error)
             evidence = "\n".join([failure, error.stdout[-shell.TAIL_BYTES :], error.stderr[-shell.TAIL_BYTES :]])
@@ -122,6 +126,7 @@ def _answer(call: Call, arguments: list[wire.Buffer], leftovers: Leftovers) -> t
                 error.add_note(hint)
             failure = evidence = "".join(traceback.format_exception(error))
         buffers, plain = _pack_error(error, failure), False
+    models.loads.error = None
     signal.setitimer(signal.ITIMER_REAL, 0)
     _flush()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -137,6 +142,8 @@ def _answer(call: Call, arguments: list[wire.Buffer], leftovers: Leftovers) -> t
         spoiled=leftovers.bar_all() or (bool(evidence) and not call.is_command and failures.spoils_process(evidence)),
         personal=leftovers.bar_other_functions(),
         wall_time=time.monotonic() - started,
+        load_time=models.loads.seconds,
+        load_failed=load_failed,
         cpu_time=_cpu_time() - cpu_before,
         peak_memory=peak,
         edited=edited,
@@ -148,15 +155,9 @@ def _outlive_the_command(*_: object) -> None:
     """Slurm signals every process of a job, and the command's last output must still be read."""
 
 
-@lru_cache(maxsize=16)
-def _load_function(packed: bytes) -> Callable[..., Any]:
-    """Cached, so that a function from a script or notebook keeps its globals between calls."""
-    return pickle.loads(packed)  # type: ignore[no-any-return]
-
-
 def _call(packed: bytes, arguments: list[wire.Buffer]) -> object:
     try:
-        function = _load_function(packed)
+        function = models.load_function(packed)
         args, kwargs = pickling.load(arguments)
     except Exception as error:
         pickling.fail_to_unpickle(repr(error))
@@ -184,7 +185,7 @@ def _pack_result(result: object) -> tuple[list[wire.Buffer], bool]:
 
 
 def _drop_our_frames(error: BaseException) -> None:
-    while (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename == __file__:
+    while (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename in _OUR_FILES:
         error.__traceback__ = frame.tb_next
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class _Call:
+class Unpickled:
     """Unpickles as `function(*arguments)`, once however often it occurs."""
 
     def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
@@ -26,7 +26,7 @@ class TensorReducer:
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._seen: dict[object, tuple[Any, _Call]] = {}  # The tensor is kept, so that its address stays its own.
+        self._seen: dict[object, tuple[Any, Unpickled]] = {}  # The tensor is kept, so that its address stays its own.
 
     def suits(self, value: Any, *, to_host: bool) -> bool:
         return (
@@ -41,19 +41,19 @@ class TensorReducer:
         place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
         if place not in self._seen:
             self._seen[place] = tensor, self._data(tensor)
-        alias = _Call(operator.methodcaller("detach"), self._seen[place][1])
+        alias = Unpickled(operator.methodcaller("detach"), self._seen[place][1])
         return operator.methodcaller("requires_grad_", tensor.requires_grad), (alias,)
 
-    def _data(self, tensor: Any) -> _Call:
+    def _data(self, tensor: Any) -> Unpickled:
         torch = self._torch
         if not tensor.numel():
-            return _Call(functools.partial(torch.empty, dtype=tensor.dtype, device="cpu"), tuple(tensor.shape))
+            return Unpickled(functools.partial(torch.empty, dtype=tensor.dtype, device="cpu"), tuple(tensor.shape))
         host = tensor.detach().resolve_conj().resolve_neg().cpu()
         if torch.empty_like(host, device="meta").stride() != host.stride():  # It has gaps or repeats.
             host = host.contiguous()
         memory = (ctypes.c_ubyte * (host.numel() * host.element_size())).from_address(host.data_ptr())
         memory.owner = host
-        flat = _Call(
+        flat = Unpickled(
             functools.partial(torch.frombuffer, dtype=host.dtype), pickle.PickleBuffer(memoryview(memory).cast("B"))
         )
-        return _Call(operator.methodcaller("as_strided", tuple(host.shape), host.stride()), flat)
+        return Unpickled(operator.methodcaller("as_strided", tuple(host.shape), host.stride()), flat)

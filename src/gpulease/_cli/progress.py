@@ -66,18 +66,27 @@ class RunProgress:
 
 def print_summary(tally: Tally, seconds: float, folder: str) -> None:
     failures = sorted(tally.failures)
-    for failure in failures[:_MOST_FAILURES_SHOWN]:
+    equal: dict[tuple[str, str], list[Failure]] = {}
+    for failure in failures:
+        equal.setdefault((failure.reason, failure.output), []).append(failure)
+    for failure, *alike in list(equal.values())[:_MOST_FAILURES_SHOWN]:
         command = textwrap.shorten(failure.command.replace("\\\n", ""), 300, placeholder=" ...")
         say(f"Line {failure.line} failed: {command}", "bold red")
         say(textwrap.indent(as_sentence(failure.reason), "  "))
         for line in without_colour(failure.output).splitlines():
             say(f"  | {line[:300]}")
+        if alike:
+            say(textwrap.indent(_lines_that_failed(alike, " in the same way"), "  "))
         say(f"  Log: {failure.log}\n")
-    if more := failures[_MOST_FAILURES_SHOWN:]:
-        numbers = ", ".join(str(failure.line) for failure in more[:200]) + ", ..." * (len(more) > 200)
-        say(textwrap.fill(f"{plural(len(more), 'more line')} failed: {numbers}", 80) + "\n", "bold red")
+    if more := sorted(failure for alike in list(equal.values())[_MOST_FAILURES_SHOWN:] for failure in alike):
+        say(_lines_that_failed(more) + "\n", "bold red")
     for advice in tally.advice:
         say(textwrap.fill(advice, 80, break_on_hyphens=False) + "\n", "yellow")
     counts = ((len(failures), "failed"), (tally.left, "not finished"), (tally.skipped, "done earlier"))
     others = "".join(f", {count:,} {what}" for count, what in counts if count)
     say(f"{tally.succeeded:,} succeeded{others}, in {format_duration(seconds)}. Logs: {folder}/logs", "bold")
+
+
+def _lines_that_failed(failures: list[Failure], how: str = "") -> str:
+    numbers = ", ".join(str(failure.line) for failure in failures[:200]) + ", ..." * (len(failures) > 200)
+    return textwrap.fill(f"{plural(len(failures), 'more line')} failed{how}: {numbers}", 78)

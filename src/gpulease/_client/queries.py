@@ -45,7 +45,8 @@ def report(client: Client, path: str | os.PathLike[str] = "gpulease-report.html"
 
     async def write() -> Path:
         history = await ask(client, Question.HISTORY, after=0, client=None)
-        data = page.page_data("gpulease report", history["gpus"], [Try(*each) for each in history["tries"]])
+        tries = [Try(*each) for each in history["tries"]]
+        data = page.page_data("gpulease report", history["gpus"], tries, history["models"])
         page.write_report(data, Path(path))
         return Path(path)
 

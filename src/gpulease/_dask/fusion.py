@@ -101,7 +101,7 @@ def _without_iterators(layer: Any) -> Any:
 
 
 def _fence(layer: Any, finder: Finder) -> str:
-    """Equal for layers that ask for the same, and empty for those that need no lease."""
+    """Equal for layers that ask for the same and have the same model, and empty for those that need no lease."""
     resources = (layer.annotations or {}).get("resources") or {}
     annotated = callable(resources) or any(map(is_gpu_resource, resources))
     contents: object = None
@@ -109,7 +109,7 @@ def _fence(layer: Any, finder: Finder) -> str:
         contents = [layer.task, [value for value, index in layer.indices if index is None]]
     elif isinstance(layer, MaterializedLayer):
         contents = list(layer.mapping.values())
-    requests = {task._request for task in finder.find(contents)}
+    requests = {(task._request, task._model()) for task in finder.find(contents)}
     return repr((sorted(map(repr, requests)), resources)) if requests or annotated else ""
 
 

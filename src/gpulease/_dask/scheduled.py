@@ -13,7 +13,7 @@ from gpulease._dask.annotated import is_gpu_resource
 
 _MARK = "gpulease"  # The annotation that routes a task to the agent.
 _RESTRICTIONS = {"resources", "workers", "restrictions", "allow_other_workers", "loose_restrictions"}
-_HOLD: dict[str, float] = {"gpulease-lease": 1}  # No worker offers it, so the task rests in `no-worker`.
+HOLD: dict[str, float] = {"gpulease-lease": 1}  # No worker offers it, so the task rests in `no-worker`.
 
 
 def stimulus() -> str:
@@ -78,7 +78,7 @@ class ScheduledTask:
     def hold(self) -> None:
         """Keep Dask from placing the task, and mark it for the agent."""
         ts = self._ts
-        ts.resource_restrictions = _HOLD
+        ts.resource_restrictions = HOLD
         ts.worker_restrictions = ts.host_restrictions = None
         ts.loose_restrictions = False
         if not is_leased(ts):

@@ -10,11 +10,12 @@ from typing import Any
 
 from gpulease._dask import fusion
 from gpulease._dask.client import client_patches
+from gpulease._dask.graph import Graph
 from gpulease._dask.patches import Patches
 from gpulease._dask.scheduled import ScheduledTask, is_leased, stimulus
 from gpulease._dask.streams import PromptStreams
 from gpulease._model.errors import GPULeaseWarning
-from gpulease._model.messages import PLUGIN_NAME, Question, ToAgent
+from gpulease._model.messages import PLUGIN_NAME, PickledError, Question, ToAgent
 
 _CANCELLED_AT_ONCE = 50
 
@@ -23,6 +24,7 @@ class DaskScheduler:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler, self._patches = scheduler, Patches()
         self._prompt = PromptStreams(self._patches)
+        self.graph = Graph(scheduler)
         self.validates: bool = scheduler.validate
 
     def hook_in(
@@ -35,7 +37,7 @@ class DaskScheduler:
 
         def check_the_others(*args: Any, **kwargs: Any) -> Any:
             """A task that waits its turn for a GPU is not one that no worker can run."""
-            for ts in [ts for ts in scheduler.unrunnable if waits_its_turn(ts.key)]:
+            for ts in [ts for ts in scheduler.unrunnable if ts.key in self.graph.held or waits_its_turn(ts.key)]:
                 del scheduler.unrunnable[ts]  # It is kept in order of age.
                 scheduler.unrunnable[ts] = monotonic()
             return check(*args, **kwargs)
@@ -59,6 +61,16 @@ class DaskScheduler:
         patches.replace(scheduler, "remove_plugin", remove_and_tell)
         patches.enter_context(client_patches.held_by(scheduler.id))  # Its clients may be in this process.
         fusion.keep_gpu_steps_apart(patches, scheduler)
+
+    def on_release(self, action: Callable[[Iterable[Hashable]], None]) -> None:
+        """After a client has dropped its futures of these keys."""
+        release = self._scheduler.stream_handlers["client-releases-keys"]
+
+        def release_and_tell(keys: Iterable[Hashable], **kwargs: Any) -> None:
+            release(keys=keys, **kwargs)
+            action(keys)
+
+        self._patches.update(self._scheduler.stream_handlers, {"client-releases-keys": release_and_tell})
 
     def answer(self, handlers: Mapping[Question, Callable[..., Any]]) -> None:
         self._patches.update(self._scheduler.handlers, {name.value: each for name, each in handlers.items()})
@@ -127,12 +139,15 @@ class DaskScheduler:
     def reschedule(self, key: Hashable) -> None:
         self._scheduler._reschedule(key, stimulus_id=stimulus())
 
-    def fail(self, key: Hashable, error: Exception) -> None:
+    def fail(self, key: Hashable, error: Exception | PickledError) -> None:
         """Fail a task that waits for a worker, and those that depend on it. Any other is left alone."""
         if key in self._scheduler.tasks and self._scheduler.tasks[key].state in ("no-worker", "queued"):
             self._scheduler.tasks[key].actor = False  # Dask expects no actor to fail there.
-            cause, details = stimulus(), {"exception": pickle.dumps(error), "exception_text": repr(error), "cause": key}
-            self._scheduler.transitions(self._scheduler.transition(key, "erred", cause, **details), cause)
+            if isinstance(error, Exception):
+                error = PickledError(pickle.dumps(error), pickle.dumps(None), repr(error))
+            details = {"exception": error.exception, "traceback": error.traceback, "exception_text": error.text}
+            why = stimulus()
+            self._scheduler.transitions(self._scheduler.transition(key, "erred", why, cause=key, **details), why)
 
     # Workers and clients
 

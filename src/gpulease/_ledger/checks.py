@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from gpulease._ledger.records import Booking, GpuState, Node
+from gpulease._ledger.records import Booking, Copy, GpuState, Node
 from gpulease._ledger.waiting import Waiting
 
 
@@ -28,5 +28,21 @@ def check_books(
         assert node.exclusive == is_exclusive and not (is_exclusive and len(node.bookings) > 1), "one is not alone"
     queues = waiting.queues.values()
     assert all(taken[each] == each.booking_count and (each.tickets or taken[each]) for each in queues), "a queue leaks"
-    assert waiting.heads == sorted((each.tickets[0], each) for each in queues if each.tickets), "the order is wrong"
+    runnable = [head for head in waiting.all_heads() if head[1] not in waiting.set_aside]
+    shown = {queue for _, queue in waiting.heads}
+    assert waiting.heads == [head for head in runnable if head[1] in shown], "the order is wrong"
+    assert waiting.heads[:1] == runnable[:1], "the first task is not seen"
     assert len(waiting.tickets) == sum(len(each.tickets) for each in queues), "a waiting task is in no queue"
+
+
+def check_copies(nodes: Collection[Node], gpus: Iterable[GpuState], by_id: Mapping[int, Copy]) -> None:
+    idle = {copy for node in nodes for copy in node.idle}
+    busy = {booking.copy: booking for node in nodes for booking in node.bookings}
+    assert set(by_id.values()) == idle | busy.keys(), "a copy is on no worker"
+    for copy in by_id.values():
+        assert copy.booking is busy.get(copy) and (copy in idle) != (copy in busy), "a copy is both idle and busy"
+        if model := copy.model:
+            assert copy in model.copies, "a model has lost a copy"
+            assert not 0 < model.spec.replicas < len(model.copies), "a model has too many copies"
+    for gpu in gpus:
+        assert gpu.idle.keys() <= idle and gpu.booked + sum(gpu.idle.values()) <= gpu.capacity, "a GPU is overfull"

@@ -16,6 +16,7 @@ class Grant(NamedTuple):
     gpus: tuple[GPU, ...]
     fraction: int  # Of each GPU, in parts of WHOLE
     gpu_memory: int  # The size of a share, if known
+    copy: int = 0  # The process to use. If there is none of this number, one is started.
 
 
 class GroupGrant(NamedTuple):
@@ -30,6 +31,13 @@ class Recall(NamedTuple):
     worker: str
 
 
+class Eviction(NamedTuple):
+    """This idle process must leave. It comes before the grant that needs its room."""
+
+    copy: int
+    worker: str
+
+
 class Refusal(NamedTuple):
     """These tasks can never run, and no longer wait."""
 
@@ -37,4 +45,4 @@ class Refusal(NamedTuple):
     message: str
 
 
-Decision = Grant | GroupGrant | Recall | Refusal
+Decision = Grant | GroupGrant | Recall | Eviction | Refusal

@@ -1,8 +1,9 @@
 """The table of leases: whose each is, what state it is in, and why it stops. Times are the ledger's.
 
-    GRANTED ──▶ RUNNING ◀──▶ IDLE        Any of these can become LEAVING, with a reason.
+    GRANTED ──▶ RUNNING        Either can become LEAVING, with a reason.
 
 A lease keeps its booking in every state. It leaves the table when its agent says that it has ended, or is lost.
+Its process may then stay, as one of the ledger's idle copies.
 """
 
 from collections.abc import Hashable
@@ -14,9 +15,11 @@ from cachetools import FIFOCache
 from gpulease._ledger.decisions import Grant
 from gpulease._ledger.growth import grown
 from gpulease._ledger.ledger import Ledger
+from gpulease._ledger.models import Models, Ran
 from gpulease._ledger.records import Demand, Ticket
 from gpulease._ledger.tasks import TaskRecord
 from gpulease._model.lease import StopReason
+from gpulease._model.leased import ModelKind
 from gpulease._model.messages import LeaseEnded, Rerun
 
 _MOST_LEARNED = 10_000
@@ -26,22 +29,17 @@ _KILL_MS = 500  # From the end of a grace period until the processes are gone
 class State(Enum):
     GRANTED = auto()  # It waits behind another lease of its booking.
     RUNNING = auto()
-    IDLE = auto()  # Its call has ended, and it is kept for another.
     LEAVING = auto()  # It has been told to stop.
 
 
-_COMES_FROM = {
-    State.RUNNING: (State.GRANTED, State.IDLE),
-    State.IDLE: (State.RUNNING,),
-    State.LEAVING: (State.GRANTED, State.RUNNING, State.IDLE),
-}
+_COMES_FROM = {State.RUNNING: (State.GRANTED,), State.LEAVING: (State.GRANTED, State.RUNNING)}
 
 
 @dataclass(eq=False, slots=True)
 class LeaseRecord:
     grant: Grant
     owner: str
-    task: TaskRecord  # The present or latest call
+    task: TaskRecord
     restarts: int  # That task's earlier tries
     state: State = State.GRANTED
     reason: StopReason | None = None
@@ -58,10 +56,16 @@ class LeaseTable:
     def __init__(self, ledger: Ledger, grace: float) -> None:
         self.ledger, self._grace = ledger, grace
         self.tasks: dict[Hashable, TaskRecord] = {}
+        self.models = Models()
         self.leases: dict[int, LeaseRecord] = {}
         self.resting: dict[Hashable, TaskRecord] = {}  # Those that join the queue at their `not_before`
         # What worked after running out of memory, by function and request
         self._learned: FIFOCache[tuple[str, Demand], Demand] = FIFOCache(_MOST_LEARNED)
+
+    def add(self, task: TaskRecord) -> None:
+        self.tasks[task.key] = task
+        if not (task.asked.roles or task.asked.request.fresh or task.error):
+            task.model = self.models.get(task.spec, task.asked.request)
 
     def enqueue(self, task: TaskRecord, now: int) -> None:
         """Also for one that waits already, under what is known now."""
@@ -71,7 +75,7 @@ class LeaseTable:
             return
         if task.demand is task.asked and self._learned:
             task.demand = self._learned.get((task.function_id, task.asked), task.asked)
-        self.ledger.submit(Ticket(task.order, task.key, task.function_id, task.near), task.demand)
+        self.ledger.submit(Ticket(task.order, task.key, task.function_id, task.near, task.model, now), task.demand)
 
     def withdraw(self, task: TaskRecord) -> None:
         self.resting.pop(task.key, None)
@@ -81,8 +85,8 @@ class LeaseTable:
         """It has succeeded. If it had to grow, its function's other calls start from the size that worked."""
         if task.demand is not task.asked and self._learned.get((task.function_id, task.asked)) != task.demand:
             self._learned[task.function_id, task.asked] = task.demand
-            queue = self.ledger.waiting.queues.get(task.asked)
-            for ticket in [each for each in (queue.tickets if queue else ()) if each.function_id == task.function_id]:
+            queues = filter(None, (self.ledger.waiting.queues.get((task.asked, each)) for each in {None, task.model}))
+            for ticket in [each for queue in queues for each in queue.tickets if each.function_id == task.function_id]:
                 self.enqueue(self.tasks[ticket.key], now)
 
     def open(self, grant: Grant, now: int) -> LeaseRecord:
@@ -90,21 +94,11 @@ class LeaseTable:
         lease = self.leases[grant.lease] = LeaseRecord(grant, task.owner, task, task.restarts)
         self._start_if_first(lease)
         where = "a place for each rank" if task.demand.roles else ", ".join(lease.places()) or "no GPU"
+        if task.model and task.model.matters and not self.ledger.bookings[grant.lease].copy.is_loaded:
+            where += ", where its model has to be loaded"
         task.note(now, f"leased {where}" if lease.state is State.RUNNING else f"next in line on {where}")
         task.leases += (grant.lease,)
         return lease
-
-    def keep(self, lease: LeaseRecord) -> None:
-        """Its call has ended, but it keeps its GPUs."""
-        lease.become(State.IDLE)
-        lease.task.leases = ()
-
-    def reuse(self, lease: LeaseRecord, task: TaskRecord, now: int) -> None:
-        """Give an idle lease to a task that waits."""
-        lease.become(State.RUNNING)
-        self.withdraw(task)
-        lease.task, lease.restarts, task.leases = task, task.restarts, (lease.grant.lease,)
-        task.note(now, f"took over lease {lease.grant.lease}")
 
     def stop(self, lease: LeaseRecord, reason: StopReason) -> None:
         """Its GPUs stay booked until it has ended."""
@@ -127,7 +121,7 @@ class LeaseTable:
             if report.rerun is Rerun.LARGER and (larger := grown(task.demand, lease.grant, self.ledger.nodes.values())):
                 task.demand = task.demand._replace(request=larger)
                 task.note(now, f"ran out of GPU memory, and now asks for {larger.describe()}")
-        self.ledger.end(report.lease, now, round(report.usage.wall_time * 1000) + 1 if report.usage else None)
+        self.ledger.end(report.lease, now, _ran(report, task), report.kept)
         if following := self.leases.get(next(iter(booking.leases), 0)):
             self._start_if_first(following)
         return lease
@@ -136,7 +130,7 @@ class LeaseTable:
         """Nobody will say when its tries are dead. They are by the end of their grace."""
         for lease in [lease for lease in self.leases.values() if lease.grant.worker == worker]:
             task = lease.task
-            if lease.state is not State.IDLE and self._is_first(lease):
+            if self._is_first(lease):
                 grace = max(request.grace(self._grace) for request, _ in task.demand.requests())
                 task.restarts = max(task.restarts, lease.restarts + 1)
                 task.not_before = now + int(grace * 1000) + _KILL_MS
@@ -165,3 +159,10 @@ class LeaseTable:
     def _start_if_first(self, lease: LeaseRecord) -> None:
         if lease.state is State.GRANTED and self._is_first(lease):
             lease.become(State.RUNNING)
+
+
+def _ran(report: LeaseEnded, task: TaskRecord) -> Ran | None:
+    if not report.usage:
+        return None
+    seconds = report.usage.wall_time - (report.load_time if task.spec.kind is ModelKind.RESIDENT else 0)
+    return Ran(round(seconds * 1000) + 1, report.was_first, is_typical=report.result == "succeeded")

@@ -1,17 +1,21 @@
 """The one record of who may use which GPU. Tell it what happened, then ask it to `decide`.
 
-Between calls of `decide`, no waiting task can start. So a decision looks only at what has changed: the
-workers that gained room, and the queues whose first task is new. Times are milliseconds on any one clock.
+Between calls of `decide`, no waiting task can start. So a decision looks only at what has changed: the workers that
+gained room, the queues whose first task is new, and those of loaded models. Times are milliseconds on any one clock.
 """
 
 from collections.abc import Collection, Hashable, Iterable
+from dataclasses import replace
 from itertools import count, islice, product
 
-from gpulease._ledger.checks import check_books
+from gpulease._ledger import affinity, refusals
+from gpulease._ledger.checks import check_books, check_copies
+from gpulease._ledger.copies import Copies
 from gpulease._ledger.decisions import Decision, Grant, GroupGrant, Recall, Refusal
 from gpulease._ledger.groups import When, plan_group
 from gpulease._ledger.lookahead import Lookahead
-from gpulease._ledger.placement import NO_HOLDS, Placement, matching_devices, place, queue_of, reserve
+from gpulease._ledger.models import Model, Ran
+from gpulease._ledger.placement import NO_HOLDS, Holds, Placement, place, queue_of
 from gpulease._ledger.reasons import Explanation, explain
 from gpulease._ledger.records import (
     NEVER,
@@ -22,6 +26,7 @@ from gpulease._ledger.records import (
     Demand,
     DemandQueue,
     GpuState,
+    Head,
     Node,
     Ticket,
     WorkerGpu,
@@ -30,6 +35,7 @@ from gpulease._ledger.reservations import Passing
 from gpulease._ledger.scaling import PlannedWorker
 from gpulease._ledger.waiting import Waiting
 from gpulease._model.gpu import Condition, Offer
+from gpulease._model.lease import Kept
 from gpulease._model.request import WHOLE
 
 _MOST_CANDIDATES = 32  # Workers compared for one task
@@ -46,6 +52,9 @@ class Ledger:
         self.nodes: dict[str, Node] = {}
         self.waiting = Waiting()
         self.bookings: dict[int, Booking] = {}  # By lease
+        self.copies = Copies()
+        self.deferred: set[DemandQueue] = set()  # They wait for busy copies of their models, and want no other GPU.
+        self._lingering: set[DemandQueue] = set()  # They wait a moment before they throw out a model.
         self._gpu_states: dict[str, GpuState] = {}
         self._hosts: dict[str, list[Node]] = {}
         self._roomy: dict[Node, None] = {}  # Workers with a GPU that is not fully booked
@@ -54,7 +63,7 @@ class Ledger:
         self._free: dict[Node, tuple[int, int]] = {}
         self._new: set[DemandQueue] = set()
         self._lookahead = Lookahead()
-        self._recalls: list[Decision] = []
+        self._decisions: list[Decision] = []
         self._ids = count(1)
 
     # Events
@@ -75,7 +84,9 @@ class Ledger:
         node = self.nodes[offer.worker] = Node(offer, devices, counters, neighbours, self._clock)
         neighbours.append(node)
         self._touch(node)
-        self._new.update(queue for _, queue in self.waiting.heads if not queue.possible or _pins_index(queue))
+        self._new.update(
+            each for each in self.waiting.queues.values() if not each.possible or refusals.pins_index(each)
+        )
 
     def remove_worker(self, worker: str) -> None:
         """Forget a worker and its leases. Its host's lock keeps its GPUs until its processes are gone."""
@@ -84,6 +95,8 @@ class Ledger:
             return
         for lease in [lease for booking in node.bookings for lease in booking.leases]:
             self.end(lease, 0)
+        for copy in list(node.idle):
+            self.copies.forget(copy)
         self._unreserve_groups_on(node)
         node.neighbours.remove(node)
         if not node.neighbours:
@@ -121,7 +134,7 @@ class Ledger:
         for node in [node for node in self.nodes.values() if any(device.state is state for device in node.devices)]:
             self._unreserve_groups_on(node)
             self._touch(node)
-        self._recalls += (
+        self._decisions += (
             Recall(lease, booking.node.offer.worker) for booking in state.bookings for lease in booking.leases
         )
 
@@ -137,7 +150,7 @@ class Ledger:
         queue = self.waiting.add(ticket, demand)
         if queue.tickets[0] is ticket:
             self._new.add(queue)
-        self._recalls += self._lookahead.recall_for(ticket, queue)
+        self._decisions += self._lookahead.recall_for(ticket, queue)
 
     def withdraw(self, key: Hashable) -> None:
         """Stop a task from waiting, if it does."""
@@ -148,33 +161,73 @@ class Ledger:
             else:
                 self.waiting.remove(key)
 
-    def end(self, lease: int, now: int, ran_ms: int | None = None) -> None:
-        """The lease's processes are idle or gone. `ran_ms` is None if its task never started."""
+    def end(self, lease: int, now: int, ran: Ran | None = None, kept: Kept | None = None) -> None:
+        """The lease's processes are idle or gone. With no `ran`, its task never started."""
         booking = self.bookings.pop(lease, None)
         if booking is None:
             return
-        ticket = booking.leases.pop(lease)
-        self._lookahead.note_end(lease, booking, ticket, ran_ms)
-        if ran_ms is not None:
-            booking.since = now
+        ticket, copy = booking.leases.pop(lease), booking.copy
+        model, copy.kept = ticket.model, kept or copy.kept
+        if ran:
+            booking.since, copy.priority, copy.has_run = now, ticket.order[0], True
+            self.copies.set_model(copy, model)
+        if ran and kept is None:  # Its process has gone on to the next call.
+            copy.kept = copy.kept if copy.is_loaded else Kept.PROCESS
+        if ran and model:
+            model.holds_memory |= kept is Kept.MEMORY
+            if ran.is_typical:
+                model.note_call(ran.ms, was_first=ran.was_first)
+            if model.matters and not model.has_queues:
+                self._give_queues(model)
+        had_to_load = ran and ran.was_first and model and model.matters and not model.is_resident
+        self._lookahead.note_end(lease, booking, ticket, ran.ms if ran and not had_to_load else None)
         if not booking.leases:
-            self._close(booking)
+            self._close(booking, now)
+
+    def note_loaded(self, number: int, now: int, ms: int) -> None:
+        """A resident's constructor has returned in this copy, and its first call begins."""
+        copy = self.copies.by_id.get(number)
+        if copy and copy.booking and copy.model and copy.model.is_resident:
+            copy.kept, copy.since, copy.booking.since = Kept.MEMORY, now - ms, now
+            copy.model.note_load(ms)
+
+    def note_unloaded(self, number: int) -> None:
+        if copy := self.copies.by_id.get(number):
+            self.copies.forget(copy)
 
     # Decisions
 
     def decide(self, now: int) -> list[Decision]:
         self._clock.now = now
-        decisions, self._recalls = self._recalls, []
         for queue in list(self._new):
             if queue.tickets and (message := self._refusal(queue)):
                 keys = tuple(ticket.key for ticket in queue.tickets)
-                for key in keys:
+                for key in reversed(keys):
                     self.withdraw(key)
-                decisions.append(Refusal(keys, message))
-        while self._changed or self._new:
-            self._start_what_fits(now, decisions)
-        self._send_ahead(now, decisions)
+                self._decisions.append(Refusal(keys, message))
+            elif queue.tickets:
+                self.waiting.note_possible(queue)
+        self._new |= self._lingering
+        self._lingering.clear()
+        self.deferred = {queue for queue in self.deferred if queue.tickets}
+        for queue in [queue for _, queue in self.waiting.heads if queue.model]:
+            if queue.model and queue.model.matters:
+                self._start_on_idle_copies(queue, queue.model, now)
+            if queue.tickets:
+                self._defer_if_it_waits(queue, now)
+        self._settle(now)
+        self._send_ahead(now)
+        self._settle(now)
+        decisions, self._decisions = self._decisions, []
         return decisions
+
+    def has_room(self) -> bool:
+        """Whether any GPU is not fully booked."""
+        return bool(self._roomy)
+
+    def depends_on_time(self) -> bool:
+        """Whether a GPU is free that a waiting task may come to take, with no event to say so."""
+        return bool(self._lingering or (self.deferred and self._roomy))
 
     def refusal(self, demand: Demand) -> str | None:
         """Why a task with this demand would be refused, if it would."""
@@ -183,52 +236,74 @@ class Ledger:
     def explain(self, key: Hashable, now: int) -> Explanation:
         """What stands in the way of a waiting task."""
         ticket, queue = self.waiting.tickets[key]
-        ahead = [head for head in self.waiting.ahead_of(ticket) if head[1] is not queue]
+        ahead = [head for head in self._wanting(self.waiting.ahead_of(ticket)) if head[1] is not queue]
         passing, nodes = Passing(ahead, ticket, queue.demand.request, self.most_passes, now), self.nodes.values()
         return explain(queue, ((node, passing.holds_on(node, nodes, may_reserve=False)) for node in nodes))
 
     def waits_only_its_turn(self, queue: DemandQueue) -> bool:
-        """Whether these tasks would start if enough of our own ended."""
-        if queue.roles:
-            return bool(plan_group(queue, self.nodes.values(), When.ONCE_OURS_END))
-        return any(reserve(queue, node, NO_HOLDS) for node in self.nodes.values())
+        return queue in self.deferred or refusals.waits_only_its_turn(queue, self.nodes.values())
 
     def validate(self) -> None:
         """Raises AssertionError if the books do not add up."""
         check_books(self.nodes.values(), self._gpu_states.values(), self.bookings, self.waiting)
+        check_copies(self.nodes.values(), self._gpu_states.values(), self.copies.by_id)
+
+    def _settle(self, now: int) -> None:
+        while self._changed or self._new or self.waiting.newly_shown:
+            self._start_what_fits(now)
 
     def _refusal(self, queue: DemandQueue) -> str | None:
-        request = queue.demand.request
-        matching = (node for node in self.nodes.values() if matching_devices(queue, node) is not None)
-        if queue.roles:
-            queue.possible = queue.possible or bool(plan_group(queue, self.nodes.values(), When.EVER))
-        elif _pins_index(queue):
-            hosts = sorted({node.offer.host for node in matching})
-            queue.possible = bool(hosts)
-            if len(hosts) > 1:
-                return (
-                    f"The task asks for {request.describe()}, but {len(hosts)} hosts have that index "
-                    f"({', '.join(hosts[:8])}). Add host=, or pin by UUID."
-                )
-        else:
-            queue.possible = queue.possible or any(matching)
-        if self.planned and not self.planned.could_run(queue.demand) and not self.waits_only_its_turn(queue):
-            return self.never(queue, self.planned.describe())
-        return None if queue.possible or self.workers_may_join or not self.nodes else self.never(queue)
+        return refusals.refusal(queue, self.nodes.values(), self.planned, workers_may_join=self.workers_may_join)
 
-    def never(self, queue: DemandQueue, capacity: str = "") -> str:
-        capacity = capacity or explain(queue, ((node, NO_HOLDS) for node in self.nodes.values())).describe()
-        return f"The task asks for {queue.demand.describe()}, which this cluster can never give:\n{capacity}"
+    def _wanting(self, heads: list[Head]) -> list[Head]:
+        """Those that wait for a busy copy are in nobody's way."""
+        return [head for head in heads if head[1] not in self.deferred] if self.deferred else heads
 
-    def _start_what_fits(self, now: int, decisions: list[Decision]) -> None:
+    def _defer_if_it_waits(self, queue: DemandQueue, now: int) -> bool:
+        if affinity.waits_for_a_copy(queue, self.nodes.values(), now):
+            self.deferred.add(queue)
+            self._unreserve(queue)
+        elif queue in self.deferred:
+            self.deferred.remove(queue)
+            self._new.add(queue)
+        return queue in self.deferred
+
+    def _start_on_idle_copies(self, queue: DemandQueue, model: Model, now: int) -> None:
+        """Before any task that would throw them out."""
+        for copy in sorted((each for each in model.copies if not each.booking), key=lambda each: -each.last_used):
+            if not queue.tickets:
+                return
+            ticket = queue.tickets[0]
+            others = Holds({device.state for device in copy.node.devices if device not in copy.devices})
+            if copy.model is model and (at := place(queue, ticket, copy.node, others)):
+                booking = Booking(0, queue, at.node, at.devices, at.sizes, now)
+                if affinity.may_pass(ticket, booking, copy, self._wanting(self.waiting.ahead_of(ticket)), now):
+                    self._decisions.append(self._grant(self._open(queue, at, ticket, now), ticket, now))
+
+    def _give_queues(self, model: Model) -> None:
+        """Only once it is being loaded, so that a thousand models that wait cost a decision no more than one."""
+        moving = sorted((self.waiting.tickets[key] for key in model.keys), key=lambda each: each[0], reverse=True)
+        model.has_queues = True
+        for ticket, _ in moving:
+            self.withdraw(ticket.key)
+        for ticket, earlier in reversed(moving):
+            queue = self.waiting.add(ticket, earlier.demand)
+            queue.possible = earlier.possible
+            self._new.add(queue)
+
+    def _start_what_fits(self, now: int) -> None:
         new, self._new = self._new, set()
         changed: dict[Node, None] = {}
-        free, heads, position = self._free, self.waiting.heads, 0
+        free, heads, shown, position = self._free, self.waiting.heads, self.waiting.newly_shown, 0
         free.clear()
         while True:
             changed |= self._changed  # Also within the loop: a reservation that ends frees room for those behind.
             while self._changed:
                 self._measure(self._changed.popitem()[0])
+            while shown:
+                if (queue := shown.pop()).tickets:
+                    new.add(queue)
+                    position = min(position, self.waiting.position(queue.tickets[0]))
             most_parts, most_room = map(max, zip((0, 0), *free.values(), strict=True)) if free else (0, 0)
             for _, queue in heads[position:]:
                 if (queue.room <= most_room and queue.parts <= most_parts) or queue in new:
@@ -243,9 +318,12 @@ class Ledger:
                 nodes = self._roomy
             else:
                 nodes = [node for node, (parts, room) in free.items() if queue.parts <= parts and queue.room <= room]
-            passing = Passing(heads[:position], heads[position][0], queue.demand.request, self.most_passes, now)
-            if nodes and (decision := self._start(queue, passing, nodes)):
-                decisions.append(decision)
+            ticket = heads[position][0]
+            passing = Passing(self._wanting(heads[:position]), ticket, queue.demand.request, self.most_passes, now)
+            is_deferred = queue.model and self._defer_if_it_waits(queue, now)
+            if nodes and not is_deferred and (decision := self._start(queue, passing, nodes)):
+                self._decisions.append(decision)
+                position = self.waiting.position(ticket)
             else:
                 position += 1
 
@@ -262,13 +340,16 @@ class Ledger:
             self._free.pop(node, None)
             self._roomy.pop(node, None)
 
-    def _start(self, queue: DemandQueue, passing: Passing, nodes: Iterable[Node]) -> Decision | None:
+    def _start(
+        self, queue: DemandQueue, passing: Passing, nodes: Iterable[Node], *, may_yield: bool = True
+    ) -> Decision | None:
         if queue.roles:
             return self._start_group(queue, passing)
         ticket = passing.ticket
-        if ticket.near:
+        if ticket.near or queue.model:
+            warm = (copy.node for copy in (queue.model.copies if queue.model else ()) if not copy.booking)
             near = (node for host in ticket.near for node in self._hosts.get(host, ()))
-            nodes = dict.fromkeys([*near, *nodes])
+            nodes = dict.fromkeys([*warm, *near, *nodes])
         options = filter(None, (place(queue, ticket, node, NO_HOLDS) for node in nodes))
         while batch := list(islice(options, _MOST_CANDIDATES)):
             if passing.ahead:
@@ -276,10 +357,32 @@ class Ledger:
                     passing.reserve_best([option.node for option in batch])
                 batch = list(filter(None, (self._around_reservations(queue, passing, option) for option in batch)))
             if batch:
-                booking = self._open(queue, min(batch, key=lambda placement: placement.cost), passing.now)
-                passing.count([booking])
-                return self._grant(booking, ticket, passing.now)
+                return self._start_at(
+                    queue, passing, min(batch, key=lambda placement: placement.cost), may_yield=may_yield
+                )
         return None
+
+    def _start_at(
+        self, queue: DemandQueue, passing: Passing, placement: Placement, *, may_yield: bool
+    ) -> Decision | None:
+        ticket, now = passing.ticket, passing.now
+        if ticket.model and ticket.model.matters and not placement.is_warm:
+            behind = self._wanting(self.waiting.heads[self.waiting.position(ticket) + 1 :])
+            for other, rival in affinity.needier(queue, behind, now) if may_yield else ():
+                in_its_place = replace(passing, ticket=other, request=rival.demand.request)
+                if not self._defer_if_it_waits(rival, now) and (
+                    decision := self._start(rival, in_its_place, [placement.node], may_yield=False)
+                ):
+                    return decision
+            if affinity.must_settle(ticket, behind, now) or affinity.must_linger(ticket, placement, now):
+                self._lingering.add(queue)
+                return None
+        if ticket.model and ticket.model.matters and not ticket.model.has_queues:
+            self._give_queues(ticket.model)
+            queue = self.waiting.tickets[ticket.key][1]
+        booking = self._open(queue, placement, ticket, now)
+        passing.count([booking])
+        return self._grant(booking, ticket, now)
 
     def _around_reservations(self, queue: DemandQueue, passing: Passing, option: Placement) -> Placement | None:
         holds = passing.holds_on(option.node, self.nodes.values())
@@ -296,37 +399,42 @@ class Ledger:
         if not places:
             return None
         roles = (role for role, size in queue.roles for _ in range(size))
-        bookings = [self._open(role, place, now, queue) for role, place in zip(roles, places, strict=True)]
+        bookings = [self._open(role, place, ticket, now, queue) for role, place in zip(roles, places, strict=True)]
         passing.count(bookings)
         self._dequeue(queue, ticket, None)
         return GroupGrant(ticket.key, tuple(self._grant(booking, ticket, now) for booking in bookings))
 
-    def _send_ahead(self, now: int, decisions: list[Decision]) -> None:
+    def _send_ahead(self, now: int) -> None:
         short_bookings = self._lookahead.short_bookings
         for queue in sorted((queue for queue in short_bookings if queue.tickets), key=lambda queue: queue.tickets[0]):
             while queue.tickets and queue in short_bookings:
                 booking = next(iter(short_bookings[queue]))
                 self._lookahead.forget(booking)
                 ticket = queue.tickets[0]
-                if self._lookahead.may_follow(booking, ticket, self.waiting.ahead_of(ticket), now):
+                ahead = self.waiting.ahead_of(ticket)
+                # One that waits for a copy of the same model is still ahead for this one.
+                ahead = [head for head in ahead if head[1] not in self.deferred or head[1].model is queue.model]
+                if self._lookahead.may_follow(booking, ticket, ahead, now):
                     grant = self._grant(booking, ticket, now)
                     self._lookahead.note_sent(grant.lease, booking, ticket)
-                    decisions.append(grant)
-        while self._changed:
-            self._start_what_fits(now, decisions)
+                    self._decisions.append(grant)
 
     # Bookkeeping
 
-    def _open(self, queue: DemandQueue, placement: Placement, now: int, group: DemandQueue | None = None) -> Booking:
+    def _open(
+        self, queue: DemandQueue, placement: Placement, ticket: Ticket, now: int, group: DemandQueue | None = None
+    ) -> Booking:
         node = placement.node
         booking = Booking(next(self._ids), queue, node, placement.devices, placement.sizes, since=now, group=group)
         booking.book()
+        self._decisions += self.copies.assign(booking, ticket.model, now)
         (group or queue).booking_count += 1
         self._measure(node)
         return booking
 
-    def _close(self, booking: Booking) -> None:
+    def _close(self, booking: Booking, now: int) -> None:
         booking.unbook()
+        self.copies.rest(booking, now)
         queue = booking.group or booking.queue
         queue.booking_count -= 1
         self._lookahead.forget(booking)
@@ -349,8 +457,11 @@ class Ledger:
         """Their places may have become unusable, so they must choose anew."""
         for _, queue in self.waiting.heads:
             if queue.roles and any(other in queue.reserved_on for other in node.neighbours):
-                while queue.reserved_on:
-                    self._touch(queue.reserved_on.popitem()[0])
+                self._unreserve(queue)
+
+    def _unreserve(self, queue: DemandQueue) -> None:
+        while queue.reserved_on:
+            self._touch(queue.reserved_on.popitem()[0])
 
     def _grant(self, booking: Booking, ticket: Ticket, now: int) -> Grant:
         queue, worker = booking.queue, booking.node.offer.worker
@@ -362,16 +473,13 @@ class Ledger:
         booking.leases[lease] = ticket
         booking.deadline = max(booking.deadline, now) + request.timeout_ms if request.timeout_ms else NEVER
         self._lookahead.mark_if_short(booking, ticket)
-        for device in booking.devices:
-            device.state.warm = worker, ticket.function_id
         fraction, size = WHOLE, 0
         if request.is_share and not booking.devices[0].gpu.exclusive_process:
             device = booking.devices[0]
             fraction = max(request.fraction, booking.sizes[0] * WHOLE // device.state.capacity, 1)
             size = booking.sizes[0] if device.gpu.memory else 0
-        return Grant(
-            ticket.key, lease, booking.id, worker, tuple(device.gpu for device in booking.devices), fraction, size
-        )
+        gpus = tuple(device.gpu for device in booking.devices)
+        return Grant(ticket.key, lease, booking.id, worker, gpus, fraction, size, booking.copy.id)
 
     def _touch(self, node: Node) -> None:
         """Something on this worker's host may now fit that did not before."""
@@ -384,9 +492,4 @@ class Ledger:
             queue.possible = False
             for each, node in product([queue, *(role for role, _ in queue.roles)], nodes):
                 each.matches.pop(node, None)
-        self._new.update(queue for _, queue in self.waiting.heads)
-
-
-def _pins_index(queue: DemandQueue) -> bool:
-    request = queue.demand.request
-    return not request.host and any(isinstance(name, int) for name in request.pin)
+        self._new.update(self.waiting.queues.values())

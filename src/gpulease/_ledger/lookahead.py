@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from cachetools import FIFOCache
 
+from gpulease._ledger.affinity import may_pass
 from gpulease._ledger.decisions import Recall
 from gpulease._ledger.placement import competes, outside_obstacle
 from gpulease._ledger.records import NEVER, Booking, DemandQueue, Head, Ticket
@@ -63,5 +64,14 @@ class Lookahead:
             and not (booking.node.paused or booking.node.ends_before(request.timeout_ms) or request.exclusive)
             and (not ticket.near or booking.node.offer.host in ticket.near)
             and not any(d.state.fault or d.condition.outside_work or outside_obstacle(request, d) for d in devices)
-            and not any(competes(queue, booking) for _, queue in ahead)
+            and _has_its_model(booking, ticket)
+            and may_pass(ticket, booking, booking.copy, ahead, now)
         )
+
+
+def _has_its_model(booking: Booking, ticket: Ticket) -> bool:
+    """Or neither of the two has one that matters."""
+    copy = booking.copy
+    if copy.matters or (ticket.model and ticket.model.matters):
+        return copy.model is ticket.model and copy.is_loaded
+    return True

@@ -1,11 +1,13 @@
 """The rules for where a task fits now, and which of those places is best."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import NamedTuple
 
+from gpulease._ledger.copies import in_the_way
+from gpulease._ledger.models import Model
 from gpulease._ledger.records import NEVER, Booking, Counter, Demand, DemandQueue, GpuState, Node, Ticket, WorkerGpu
 from gpulease._model.gpu import FAR
 from gpulease._model.matching import Cause, is_host, mismatch
@@ -19,6 +21,7 @@ class Placement(NamedTuple):
     node: Node
     devices: tuple[WorkerGpu, ...]
     sizes: tuple[int, ...]
+    is_warm: bool = False  # An idle copy of a model that matters is there.
 
 
 class Reservation(NamedTuple):
@@ -55,10 +58,10 @@ class Holds:
 NO_HOLDS = Holds()
 
 
-def queue_of(demand: Demand, *, is_rank: bool = False) -> DemandQueue:
+def queue_of(demand: Demand, model: Model | None = None, *, is_rank: bool = False) -> DemandQueue:
     request = demand.request
     parts, room = request.gpus * WHOLE or request.fraction, request.gpu_memory or min(request.gpu_count, 1)
-    queue = DemandQueue(demand, _needs(demand, is_rank), parts, room)
+    queue = DemandQueue(demand, _needs(demand, is_rank), parts, room, model)
     queue.roles = [(queue_of(Demand(role.request, demand.workers), is_rank=True), role.size) for role in demand.roles]
     return queue
 
@@ -135,6 +138,14 @@ def outside_obstacle(request: Request, device: WorkerGpu) -> Cause | None:
     return Cause.OUTSIDE_USE if taken else None
 
 
+def has_own_copy(queue: DemandQueue, device: WorkerGpu) -> bool:
+    """Two copies of a resident on one GPU would share its time, so only `replicas` allows that."""
+    model = queue.model
+    if not (model and model.is_resident and queue.demand.request.is_share) or model.spec.replicas:
+        return False
+    return any(booking.queue.model is model for booking in device.state.bookings)
+
+
 def device_obstacle(request: Request, device: WorkerGpu, node: Node, holds: Holds) -> Cause | None:
     if cause := outside_obstacle(request, device):
         return cause
@@ -184,37 +195,63 @@ def place(queue: DemandQueue, ticket: Ticket, node: Node, holds: Holds) -> Place
     if len(devices) < request.gpu_count or node_obstacle(queue, node, holds):
         return None
     free = [device for device in devices if not device_obstacle(request, device, node, holds)]
+    if queue.model:
+        free = [device for device in free if not has_own_copy(queue, device)]
     if len(free) < request.gpu_count:
         return None
     far = node.offer.host not in ticket.near
+    warm = [copy for copy in node.idle if copy.model is ticket.model and all(each in free for each in copy.devices)]
+    if warm and warm[-1].matters:
+        chosen = warm[-1].devices
+        sizes = tuple(size_on(request, device) for device in chosen)
+        return Placement((-1, far, -warm[-1].last_used), node, chosen, sizes, is_warm=True)
     if not request.gpu_count:
         return Placement((far, len(node.bookings)), node, (), ())
-    warm = (node.offer.worker, ticket.function_id)
+    losses = {device: _loss(request, device, node) for device in free}
+    losses |= {device: _Loss(0, 0) for copy in warm for device in copy.devices}
     if request.gpus:
-        fit, cold, chosen = _best_whole(free, request.gpus, node, warm)
+        fit, cold, chosen = _best_whole(free, request.gpus, node, losses)
     else:
-        fit, cold, chosen = _best_share(free, request, warm)
+        fit, cold, chosen = _best_share(free, losses)
     # Last of all, fill busy workers first, so that others stay free for wide tasks.
     return Placement((*fit, far, cold, len(free)), node, chosen, tuple(size_on(request, s) for s in chosen))
 
 
+class _Loss(NamedTuple):
+    """What taking a GPU would cost. Each is the higher, the more recently the copies that must leave were used."""
+
+    of_models: int
+    of_processes: int  # 0 if the task's own is there
+
+
+_NO_LOSS = _Loss(0, 1)
 _Choice = tuple[tuple[int, ...], int, tuple[WorkerGpu, ...]]
 
 
-def _best_share(free: Sequence[WorkerGpu], request: Request, warm: tuple[str, str]) -> _Choice:
-    """The fullest GPU that is no longer whole; failing that, the smallest."""
+def _loss(request: Request, device: WorkerGpu, node: Node) -> _Loss:
+    if not device.state.idle:
+        return _Loss(1, 1) if device.condition.other_idle else _NO_LOSS
+    leaving = in_the_way(device, node, size_on(request, device))
+    return _Loss(
+        max((copy.last_used + 2 for copy in leaving if copy.matters), default=0),
+        max((copy.last_used + 2 for copy in leaving), default=1),
+    )
+
+
+def _best_share(free: Sequence[WorkerGpu], losses: Mapping[WorkerGpu, _Loss]) -> _Choice:
+    """Where no model must leave: the fullest GPU that is no longer whole; failing that, the smallest."""
 
     def rate(device: WorkerGpu) -> _Choice:
-        state, condition = device.state, device.condition
+        state, condition, loss = device.state, device.condition, losses[device]
         whole = not state.bookings and not condition.outside_work
         room = state.capacity - (0 if whole else state.booked + device.outside)
-        return (whole, device.gpu.exclusive_process, room), state.warm != warm, (device,)
+        return (loss.of_models, whole, device.gpu.exclusive_process, room), loss.of_processes, (device,)
 
     return min(map(rate, free), key=lambda choice: choice[:2])
 
 
-def _best_whole(free: Sequence[WorkerGpu], count: int, node: Node, warm: tuple[str, str]) -> _Choice:
-    """One model, then the closest connected, then the smallest."""
+def _best_whole(free: Sequence[WorkerGpu], count: int, node: Node, losses: Mapping[WorkerGpu, _Loss]) -> _Choice:
+    """One make, then the closest connected, then where no model must leave, then the smallest."""
     distances = node.offer.distances
 
     def spread(devices: Sequence[WorkerGpu]) -> tuple[int, int, int]:
@@ -234,12 +271,14 @@ def _best_whole(free: Sequence[WorkerGpu], count: int, node: Node, warm: tuple[s
 
     def rate(devices: tuple[WorkerGpu, ...]) -> _Choice:
         size = sum(device.state.capacity for device in devices)
-        return (*spread(devices), size), sum(device.state.warm != warm for device in devices), devices
+        of_models, of_processes = map(sum, zip(*(losses[device] for device in devices), strict=True))
+        return (*spread(devices), of_models, size), of_processes, devices
 
     if len(free) == count:
         return rate(tuple(free))
     if count == 1 or (not distances and len({device.gpu.model for device in free}) == 1):
-        return rate(tuple(sorted(free, key=lambda device: (device.state.capacity, device.state.warm != warm))[:count]))
+        best = sorted(free, key=lambda each: (losses[each].of_models, each.state.capacity, losses[each].of_processes))
+        return rate(tuple(sorted(best[:count], key=free.index)))
     few = math.comb(len(free), count) <= _MOST_COMBINATIONS
     options = combinations(free, count) if few else map(grown_from, free)
     return min(map(rate, options), key=lambda choice: choice[:2])
@@ -255,6 +294,8 @@ def reserve(queue: DemandQueue, node: Node, holds: Holds) -> Reservation | None:
         return None
     request = queue.demand.request
     count = request.gpu_count
+    if queue.model:
+        devices = tuple(device for device in devices if not has_own_copy(queue, device))
     gpu_states = [s.state for s in devices if s.state not in holds.gpu_states and not outside_obstacle(request, s)]
     if len(gpu_states) < count:
         return None

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
+from gpulease._ledger.models import Model
 from gpulease._model.gpu import GPU, Condition, Offer
+from gpulease._model.lease import Kept
 from gpulease._model.request import Request
 from gpulease._model.roles import Role, describe_roles
 
@@ -41,6 +43,8 @@ class Ticket(NamedTuple):
     key: Hashable
     function_id: str = ""
     near: frozenset[str] = frozenset()  # The hosts that hold most of its inputs
+    model: Model | None = None  # None if it can use no earlier process, and leaves none
+    since: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -53,7 +57,7 @@ class GpuState:
     user: Node | None = None  # The worker that runs those bookings
     fault: str = ""
     drained: bool = False
-    warm: tuple[str, str] = ("", "")  # The worker and function of its latest task
+    idle: dict[Copy, int] = field(default_factory=dict)  # With what each holds here. Least recently used first.
 
 
 @dataclass(eq=False, slots=True)
@@ -91,6 +95,7 @@ class Node:
     neighbours: list[Node]  # All workers of its host, itself included
     clock: Clock
     bookings: set[Booking] = field(default_factory=set)
+    idle: dict[Copy, None] = field(default_factory=dict)  # Least recently used first
     exclusive: bool = False
     paused: bool = False
 
@@ -106,9 +111,11 @@ class DemandQueue:
     needs: tuple[tuple[str, int], ...]  # From the counters
     parts: int  # It cannot start on a worker that has less of GPUs unbooked, in parts of WHOLE...
     room: int  # ...or fewer bytes than this on every GPU
+    model: Model | None = None  # If it is a queue for the calls of one model
     tickets: SortedList[Ticket] = field(default_factory=SortedList)
     matches: dict[Node, tuple[WorkerGpu, ...] | None] = field(default_factory=dict)  # A cache
     possible: bool = False  # Known to fit some worker, once it is free
+    filled_at: int = 0  # Since when it has not been empty
     passes: int = 0  # How often its first task has been passed, since it became the first
     reserved_on: dict[Node, None] = field(default_factory=dict)  # A reservation for each of its first tasks
     booking_count: int = 0
@@ -117,6 +124,31 @@ class DemandQueue:
 
 
 Head = tuple[Ticket, DemandQueue]  # A queue, after its first task
+
+
+@dataclass(eq=False, slots=True)
+class Copy:
+    """One process with a model in it. At work it has a booking. While idle it holds room that others may take."""
+
+    id: int
+    node: Node
+    devices: tuple[WorkerGpu, ...]
+    model: Model | None = None
+    booking: Booking | None = None
+    kept: Kept = Kept.NOTHING  # As its agent last said
+    ram: int = 0  # What its latest task asked for
+    since: int = 0  # When it began to load
+    has_run: bool = False
+    last_used: int = 0
+    priority: float = 0  # Of its latest call, negated
+
+    @property
+    def is_loaded(self) -> bool:
+        return self.kept is not Kept.NOTHING
+
+    @property
+    def matters(self) -> bool:
+        return bool(self.model and self.model.matters)
 
 
 @dataclass(eq=False, slots=True)
@@ -132,6 +164,7 @@ class Booking:
     deadline: int = 0
     leases: dict[int, Ticket] = field(default_factory=dict)
     group: DemandQueue | None = None  # If it is a rank's; `queue` is then that of its role
+    copy: Copy = field(init=False, repr=False)  # One that is only planned has none.
 
     def book(self) -> None:
         for device, size in zip(self.devices, self.sizes, strict=True):

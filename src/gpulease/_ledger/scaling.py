@@ -1,6 +1,6 @@
 """Workers that do not exist yet: what one could run, and how many are needed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from gpulease._ledger.placement import matching_devices
@@ -41,9 +41,16 @@ class PlannedWorker(NamedTuple):
 
 
 def workers_needed(
-    planned: PlannedWorker, queues: Iterable[DemandQueue], nodes: Iterable[Node], exempt: Sequence[Node]
+    planned: PlannedWorker,
+    queues: Iterable[DemandQueue],
+    nodes: Iterable[Node],
+    exempt: Sequence[Node],
+    unfed: Callable[[Hashable], int] = lambda _: 0,
 ) -> float:
-    """To run all that runs or waits at once. `exempt` are workers that are not of the planned kind."""
+    """To run all that runs or waits at once. `exempt` are workers that are not of the planned kind.
+
+    `unfed` says how many more like a task there would be, if their inputs were not held back.
+    """
     others = [node for node in nodes if node not in exempt]
     size = max((device.gpu.memory or 0 for node in others for device in node.devices), default=0)
     needed = 0.0
@@ -57,7 +64,12 @@ def workers_needed(
             bookings = queue.booking_count - sum(
                 (booking.group or booking.queue) is queue for node in exempt for booking in node.bookings
             )
-            needed += per_task * (len(queue.tickets) + bookings / sum(count for _, count in queue.demand.requests()))
+            tasks = len(queue.tickets) + bookings / sum(count for _, count in queue.demand.requests())
+            if queue.tickets:
+                tasks += unfed(queue.tickets[0].key)
+            if model := queue.model or (queue.tickets[0].model if queue.tickets else None):
+                tasks = min(tasks, model.spec.replicas or tasks)
+            needed += per_task * tasks
             # Workers that are too near their end for these tasks are no help to them.
             if queue.tickets and request.timeout_ms:
                 needed += sum(

@@ -3,9 +3,12 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from gpulease._ledger.models import Model
 from gpulease._ledger.records import Demand, Order
 from gpulease._model.errors import GPULeaseError
 from gpulease._model.lease import Usage
+from gpulease._model.leased import ModelSpec
+from gpulease._model.messages import PickledError
 
 LONGEST_STORY = 20
 
@@ -19,7 +22,9 @@ class TaskRecord:
     function_id: str
     asked: Demand
     demand: Demand  # Larger than `asked` after running out of memory
-    error: GPULeaseError | None = None  # What it fails with instead of running
+    spec: ModelSpec  # What it needs loaded
+    model: Model | None = None  # The ledger's record of that, unless its process is never reused
+    error: GPULeaseError | PickledError | None = None  # What it fails with instead of running
     submission: int = 0  # Graphs are numbered as they arrive.
     order: Order = ()
     near: frozenset[str] = frozenset()  # The hosts that hold most of its inputs

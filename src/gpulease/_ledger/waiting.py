@@ -1,51 +1,148 @@
-"""The waiting tasks, grouped by demand and kept in the order that they should run."""
+"""The waiting tasks, grouped by demand and kept in the order that they should run.
+
+Demands that differ only in their amounts form a family. However many queues it has, a decision sees only its oldest
+few, and the least of each amount: where that one does not fit, no other would.
+"""
 
 from bisect import bisect_left, insort
 from collections.abc import Hashable
+from itertools import count, islice
+from typing import Any
 
+from sortedcontainers import SortedList
+
+from gpulease._ledger.models import Model
 from gpulease._ledger.placement import queue_of
 from gpulease._ledger.records import Demand, DemandQueue, Head, Ticket
+from gpulease._model.request import Request
+
+_OLDEST_SHOWN = 4
+_AMOUNTS = ("fraction", "gpu_memory", "cpus", "memory", "timeout_ms")
+
+
+def family_of(demand: Demand) -> Demand:
+    """Only what decides where it can run, and which amounts it asks for."""
+    request = demand.request
+    where = {name: getattr(request, name) for name in ("gpus", "pin", "host", "model", "exclusive")}
+    amounts: dict[str, Any] = {name: bool(getattr(request, name)) for name in _AMOUNTS}
+    return demand._replace(request=Request(**where, **amounts))
+
+
+class _Family:
+    def __init__(self, key: tuple[Demand, Model | None]) -> None:
+        self.key = key
+        self.by_age: SortedList[Head] = SortedList()
+        self.by_amount: dict[str, SortedList[tuple[int, int, DemandQueue]]] = {
+            name: SortedList() for name in _AMOUNTS if getattr(key[0].request, name)
+        }
+        self.members: dict[DemandQueue, tuple[Ticket, int]] = {}  # With its first task and a serial number
+        self.shown: dict[DemandQueue, Ticket] = {}
+
+    def to_show(self) -> dict[DemandQueue, Ticket]:
+        queues = [queue for _, queue in islice(self.by_age, _OLDEST_SHOWN)]
+        if len(self.members) > _OLDEST_SHOWN:
+            queues += (least[0][2] for least in self.by_amount.values())
+            queues += (queue for queue in self.shown if queue.reserved_on and queue in self.members)
+        return {queue: self.members[queue][0] for queue in queues}
 
 
 class Waiting:
     def __init__(self) -> None:
-        self.queues: dict[Demand, DemandQueue] = {}  # Those with a waiting task or a booking
-        self.heads: list[Head] = []  # Sorted
+        self.queues: dict[tuple[Demand, Model | None], DemandQueue] = {}  # Those with a waiting task or a booking
+        self.heads: list[Head] = []  # Of the queues that a decision sees. Sorted.
+        self.newly_shown: set[DemandQueue] = set()
+        self.set_aside: dict[DemandQueue, None] = {}  # No present worker can run them.
         self.tickets: dict[Hashable, tuple[Ticket, DemandQueue]] = {}
+        self._families: dict[tuple[Demand, Model | None], _Family] = {}
+        self._family_of: dict[DemandQueue, _Family] = {}
+        self._serial = count()
 
     def add(self, ticket: Ticket, demand: Demand) -> DemandQueue:
-        queue = self.queues.get(demand)
+        model = ticket.model if ticket.model and ticket.model.has_queues else None
+        if ticket.model:
+            ticket.model.latest_call_came = max(ticket.model.latest_call_came, ticket.since)
+            if not model:
+                ticket.model.keys.add(ticket.key)
+        queue = self.queues.get((demand, model))
         if queue is None:
-            queue = self.queues[demand] = queue_of(demand)
-        head = queue.tickets[0] if queue.tickets else None
+            queue = self.queues[demand, model] = queue_of(demand, model)
+        if not queue.tickets:
+            queue.filled_at = ticket.since
         queue.tickets.add(ticket)
         self.tickets[ticket.key] = ticket, queue
-        if head is None or ticket < head:
-            if head is not None:
-                del self.heads[self.position(head)]
-            insort(self.heads, (ticket, queue))
+        if queue.tickets[0] is ticket:
+            self._rank(queue)
         return queue
 
     def remove(self, key: Hashable) -> None:
         ticket, queue = self.tickets.pop(key)
+        if ticket.model:
+            ticket.model.keys.discard(key)
         if queue.tickets[0] is not ticket:
             queue.tickets.remove(ticket)
             return
         queue.tickets.pop(0)
         queue.passes = 0
-        del self.heads[self.position(ticket)]
-        if queue.tickets:
-            insort(self.heads, (queue.tickets[0], queue))
-        else:
-            self.drop_if_unused(queue)
+        if not queue.tickets:
+            self.set_aside.pop(queue, None)
+        self._rank(queue)
+        self.drop_if_unused(queue)
+
+    def note_possible(self, queue: DemandQueue) -> None:
+        """One that cannot run must not hide those that can."""
+        if queue.possible == (queue in self.set_aside):
+            if queue.possible:
+                del self.set_aside[queue]
+            else:
+                self.set_aside[queue] = None
+            self._rank(queue)
 
     def position(self, ticket: Ticket) -> int:
-        """How many queues have a task that is ahead of this one."""
+        """How many of `heads` are ahead of this task."""
         return bisect_left(self.heads, (ticket,))
 
     def ahead_of(self, ticket: Ticket) -> list[Head]:
         return self.heads[: self.position(ticket)]
 
+    def all_heads(self) -> list[Head]:
+        return sorted((queue.tickets[0], queue) for queue in self.queues.values() if queue.tickets)
+
     def drop_if_unused(self, queue: DemandQueue) -> None:
         if not queue.tickets and not queue.booking_count:
-            del self.queues[queue.demand]
+            del self.queues[queue.demand, queue.model]
+
+    def _rank(self, queue: DemandQueue) -> None:
+        """Its first task has changed."""
+        family, stays = self._family_of.get(queue), bool(queue.tickets) and queue not in self.set_aside
+        if family:
+            ticket, serial = family.members.pop(queue)
+            family.by_age.remove((ticket, queue))
+            if not stays:
+                del self._family_of[queue]
+                for name, least in family.by_amount.items():
+                    least.remove((getattr(queue.demand.request, name), serial, queue))
+        elif stays:
+            key, serial = (family_of(queue.demand), queue.model), next(self._serial)
+            family = self._families.get(key) or self._families.setdefault(key, _Family(key))
+            self._family_of[queue] = family
+            for name, least in family.by_amount.items():
+                least.add((getattr(queue.demand.request, name), serial, queue))
+        else:
+            return
+        if stays:
+            family.members[queue] = queue.tickets[0], serial
+            family.by_age.add((queue.tickets[0], queue))
+        self._show(family)
+
+    def _show(self, family: _Family) -> None:
+        before, family.shown = family.shown, family.to_show()
+        for queue, ticket in before.items():
+            if family.shown.get(queue) is not ticket:
+                del self.heads[self.position(ticket)]
+        for queue, ticket in family.shown.items():
+            if before.get(queue) is not ticket:
+                insort(self.heads, (ticket, queue))
+            if queue not in before:
+                self.newly_shown.add(queue)
+        if not family.members:
+            del self._families[family.key]

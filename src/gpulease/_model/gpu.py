@@ -58,6 +58,7 @@ class Condition(NamedTuple):
     stuck: str = ""  # Why it is out of service for now: a process cannot be killed, or the driver gives errors
     fault: str = ""  # A hardware fault; only `undrain` clears it
     unanswered: bool = False  # The driver hangs, so the rest is old
+    other_idle: bool = False  # Another worker's idle processes would have to leave it
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -56,13 +56,22 @@ class StopReason(StrEnum):
     WORKER_CLOSING = "its worker is closing"
     WORKER_LOST = "its worker was lost"
     TIMEOUT = "it ran past its timeout"
+    LOAD_TIMEOUT = "its model took longer than load_timeout to load"
     RAM = "it used more RAM than it asked for"
     GPU_MEMORY = "it outgrew its share"
 
     @property
     def fails_task(self) -> bool:
         """After any other, the task runs again at no cost, if it is still wanted."""
-        return self in (StopReason.TIMEOUT, StopReason.RAM, StopReason.GPU_MEMORY)
+        return self in (StopReason.TIMEOUT, StopReason.LOAD_TIMEOUT, StopReason.RAM, StopReason.GPU_MEMORY)
+
+
+class Kept(Enum):
+    """What stays of a lease's process."""
+
+    NOTHING = auto()
+    PROCESS = auto()  # It has not opened its GPUs.
+    MEMORY = auto()
 
 
 class Usage(NamedTuple):

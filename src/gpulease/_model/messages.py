@@ -5,11 +5,12 @@ from enum import Enum, StrEnum, auto
 from typing import Any, Literal, NamedTuple
 
 from gpulease._model.gpu import Condition, Offer
-from gpulease._model.lease import StopReason, Usage
+from gpulease._model.lease import Kept, StopReason, Usage
+from gpulease._model.leased import ModelSpec
 from gpulease._model.request import Request
 from gpulease._model.roles import Member
 
-PROTOCOL = "3"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "4"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 PINGS_PER_TIMEOUT = 10
@@ -36,6 +37,14 @@ class Rerun(Enum):
     LARGER = auto()
 
 
+class PickledError(NamedTuple):
+    """As Dask's clients take it. The scheduler need not be able to open it."""
+
+    exception: bytes
+    traceback: bytes
+    text: str
+
+
 class LeaseEnded(NamedTuple):
     """The task's processes are idle or gone."""
 
@@ -46,6 +55,23 @@ class LeaseEnded(NamedTuple):
     detail: str = ""  # The end of its error
     stop: StopReason | None = None
     rerun: Rerun | None = None
+    kept: Kept | None = None  # None while its process runs another lease's call
+    was_first: bool = False  # It was the first call of its model in its process.
+    load_time: float = 0  # The part of its time that a resident's constructor took
+    load_error: PickledError | None = None
+
+
+class Loaded(NamedTuple):
+    """A resident's constructor has returned."""
+
+    copy: int
+    seconds: float
+
+
+class Unloaded(NamedTuple):
+    """An idle process is leaving, though the broker has not asked for that."""
+
+    copy: int
 
 
 class Readings(NamedTuple):
@@ -66,7 +92,7 @@ class Leave(NamedTuple):
     """The agent was removed from a worker that stays."""
 
 
-ToBroker = Join | ConditionChanged | LeaseEnded | Readings | Remark | Ping | Leave
+ToBroker = Join | ConditionChanged | LeaseEnded | Loaded | Unloaded | Readings | Remark | Ping | Leave
 
 
 # Broker to agent, likewise
@@ -83,6 +109,8 @@ class Granted(NamedTuple):
     gpu_memory: int
     request: Request
     function_id: str
+    model: ModelSpec
+    copy: int  # The process to use, or to start
     restarts: int = 0
     may_grow: bool = False
     submissions: tuple[int, int] = (0, 0)  # The number of the graph that it came in, and of the latest
@@ -91,6 +119,12 @@ class Granted(NamedTuple):
 class Revoke(NamedTuple):
     lease: int
     reason: StopReason  # A lease that is RECALLED stays if its task has started.
+
+
+class Unload(NamedTuple):
+    """It comes before the grant that needs this idle process's room."""
+
+    copy: int
 
 
 class Lead(NamedTuple):
@@ -116,7 +150,7 @@ class Dismiss(NamedTuple):
     """The broker was removed, so the agent must go too."""
 
 
-ToAgent = Granted | Revoke | Lead | Disband | Pardon | Pong | Dismiss
+ToAgent = Granted | Revoke | Unload | Lead | Disband | Pardon | Pong | Dismiss
 
 
 # A group's leader to the agents of its ranks, each as a call that is answered
@@ -198,6 +232,13 @@ class Stopping(NamedTuple):
     timed_out: int | None  # The lease, or None if the worker fell silent
 
 
+class Loading(NamedTuple):
+    """The runner has entered a resident's constructor, or left it."""
+
+    began: bool
+    seconds: float | None = None  # If the constructor returned
+
+
 class Ended(NamedTuple):
     code: int
     output: list[tuple[float, bytes]]  # Its last pieces, with their times
@@ -216,7 +257,7 @@ class Limits(NamedTuple):
     timeout: float  # Or 0
     grace: float
     signal: int
-    is_command: bool
+    is_command: bool = False
 
 
 class Call(NamedTuple):
@@ -239,6 +280,8 @@ class Reply(NamedTuple):
     spoiled: bool = False  # The process must run no other task
     personal: bool = False  # ...or no other function's
     wall_time: float = 0
+    load_time: float = 0  # The part of that in residents' constructors
+    load_failed: bool = False  # What it raised came from one
     cpu_time: float = 0
     peak_memory: int = 0
     stopped: bool = False  # It had been told to stop, so it is unfinished whatever it gave

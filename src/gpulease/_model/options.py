@@ -157,6 +157,7 @@ OPTIONS = {
     "grace": Option(_parse_grace, max, "TIME", "From the stop signal to SIGKILL (default 3s).", "grace_ms"),
     "stop_signal": Option(_parse_signal, _if_equal, "NAME", "The signal that asks a command to stop (default TERM)."),
     "env": Option(_parse_env, _both_envs, "NAME=VALUE", "Add this variable. May be repeated.", repeats=True),
+    "keep_warm": Option(_parse_grace, max, "TIME", "", "keep_warm_ms"),  # A command leaves nothing to keep.
     "fresh": Option(_parse_switch, max, "", ""),  # Commands always are, so the flag is hidden.
     "grow_on_oom": Option(_parse_switch, max, "", "Out of GPU memory? Run again with a larger share."),
 }
@@ -201,6 +202,8 @@ def merge_requests(first: Request, second: Request) -> Request:
 def _unknown_option(name: str) -> str:
     if name in ("retries", "priority", "workers"):
         return f"{name} is Dask's own option: pass it to client.submit() or client.map()."
+    if name in ("replicas", "load_timeout"):
+        return f"{name} is an option of gpulease.resident, which takes a class that loads its model in __init__."
     close = difflib.get_close_matches(name, OPTIONS, n=1)
     remedy = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(OPTIONS)}."
     return f"There is no option {name!r}. {remedy}"

@@ -25,6 +25,7 @@ class Request(NamedTuple):
     grace_ms: int | None = None  # None: the setting
     stop_signal: str = ""  # Such as "USR1"
     env: tuple[tuple[str, str], ...] = ()
+    keep_warm_ms: int | None = None  # None: the setting
 
     @property
     def is_share(self) -> bool:
@@ -37,6 +38,9 @@ class Request(NamedTuple):
 
     def grace(self, default: float) -> float:
         return default if self.grace_ms is None else self.grace_ms / 1000
+
+    def keep_warm(self, default: float) -> float:
+        return default if self.keep_warm_ms is None else self.keep_warm_ms / 1000
 
     def describe(self) -> str:
         size = format_size(self.gpu_memory)

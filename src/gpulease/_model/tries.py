@@ -24,6 +24,7 @@ class Try(NamedTuple):
     peak_gpu_memory: int | None = None  # 0: it never opened its GPU. None: the driver did not say.
     asked_ram: int = 0
     peak_ram: int = 0
+    load: float = 0  # The seconds of it that went to loading a model
 
     def to_record(self) -> dict[str, Any]:
         return {_STORED_AS.get(name, name): value for name, value in self._asdict().items()}

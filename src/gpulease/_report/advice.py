@@ -1,15 +1,17 @@
-"""Advice from what the driver measured. Where it gave no figures, there is none."""
+"""Advice from what was measured. Where the driver gave no figures, there is none on memory."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from gpulease._model.settings import Settings
 from gpulease._model.tries import Try
-from gpulease._model.units import format_size, plural
+from gpulease._model.units import format_duration, format_size, plural
 
 _GB = 10**9
 _MOST_ADVICE = 10
 _WORTH_SAVING = 60  # Seconds
+_WORTH_KEEPING = 5  # Seconds
 UNOPENED_REMEDY = "The framework may have fallen back to the CPU: `gpulease doctor` says why."
 
 
@@ -26,6 +28,21 @@ def advise(tries: Iterable[Try]) -> list[str]:
             advice.append(f"{who} {UNOPENED_REMEDY}")
         if sharing := _sharing([each for each in measured if each.peak_gpu_memory], label):
             advice.append(sharing)
+    return advice[:_MOST_ADVICE]
+
+
+def advise_on_loads(models: Iterable[Mapping[str, Any]]) -> list[str]:
+    advice = []
+    for model in models:
+        wasted = model["loading_seconds"] * model["reloads"] / max(model["loads"], 1)
+        if model["reloads"] > 1 and wasted >= max(_WORTH_KEEPING, model["working_seconds"] / 4):
+            lost, work = format_duration(round(wasted)), format_duration(round(model["working_seconds"], 1))
+            advice.append(
+                f"{model['name']} was loaded again {model['reloads']} times, which took {lost}, against {work} at "
+                "work. If models take turns, give each a gpu_memory so that several fit on a GPU, or submit more "
+                "calls at once. If calls are far apart, raise keep_warm. A crash, a timeout or a cancelled call also "
+                "costs a load."
+            )
     return advice[:_MOST_ADVICE]
 
 

@@ -1,7 +1,7 @@
 """The one HTML page: a report when its data is inside it, and the dashboard when it fetches that."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,19 @@ from typing import Any
 from gpulease._model.errors import InputError
 from gpulease._model.text import plain
 from gpulease._model.tries import Try
-from gpulease._report.advice import advise
+from gpulease._report.advice import advise, advise_on_loads
 
 _MOST_FAILURES = 200
 _MOST_LABELS = 50
 
 
-def page_data(title: str, gpus: Sequence[Mapping[str, Any]], tries: Sequence[Try], **extra: object) -> dict[str, Any]:
+def page_data(
+    title: str,
+    gpus: Sequence[Mapping[str, Any]],
+    tries: Sequence[Try],
+    models: Sequence[Mapping[str, Any]] = (),
+    **extra: object,
+) -> dict[str, Any]:
     lanes = {gpu["uuid"]: number for number, gpu in enumerate(gpus)}
     names: dict[str, int] = {}
     origin = min((each.start for each in tries), default=0)
@@ -27,12 +33,12 @@ def page_data(title: str, gpus: Sequence[Mapping[str, Any]], tries: Sequence[Try
             each.fraction,
             each.result,
             names.setdefault(each.name, len(names)),
+            round(each.load, 3),
         ]
         for each in tries
         for uuid in each.gpus
         if uuid in lanes
     ]
-    failures = [each for each in tries if each.result == "failed"]
     return {
         "title": title,
         "origin": origin,
@@ -42,11 +48,20 @@ def page_data(title: str, gpus: Sequence[Mapping[str, Any]], tries: Sequence[Try
         "counts": {
             result: sum(each.result == result for each in tries) for result in ("succeeded", "failed", "stopped")
         },
-        "failures": [[each.name, each.detail] for each in failures[:_MOST_FAILURES]],
+        "failures": equal_once((each.name, each.detail) for each in tries if each.result == "failed"),
         "sorts": _by_label(tries),
-        "advice": advise(tries),
+        "models": list(models),
+        "advice": advise_on_loads(models) + advise(tries),
         **extra,
     }
+
+
+def equal_once(failures: Iterable[tuple[str, str]]) -> list[list[Any]]:
+    """From names and texts: the first name of each text, that text, and how many have it."""
+    rows: dict[str, list[Any]] = {}
+    for name, text in failures:
+        rows.setdefault(text, [name, text, 0])[2] += 1
+    return list(rows.values())[:_MOST_FAILURES]
 
 
 def _by_label(tries: Sequence[Try]) -> list[dict[str, Any]]:

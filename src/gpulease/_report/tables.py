@@ -33,11 +33,23 @@ def tables(status: Mapping[str, Any]) -> list[Table]:
         for gpu in status["gpus"]
     ]
     queue = [[f"{group['count']:,}", group["asks_for"], group["reason"]] for group in status["queue"]]
-    both = (
+    models = [
+        [
+            model["name"],
+            *(f"{model[name]:,}" for name in ("copies", "loads")),
+            format_duration(round(model["loading_seconds"], 1)),
+            f"{model['calls']:,}",
+            format_duration(round(model["working_seconds"], 1)),
+        ]
+        for model in status["models"]
+    ]
+    every = (
         (("GPU", "Model", "Leased GB", "Used", "Load", "Holders and health"), gpus),
         (("Tasks", "Ask for", "Waiting for"), queue),
+        (("Loaded model", "Copies", "Loads", "Loading", "Calls", "At work"), models),
+        (("Advice",), [[text] for text in status["advice"]]),
     )
-    return [(headings, rows) for headings, rows in both if rows]
+    return [(headings, rows) for headings, rows in every if rows]
 
 
 def to_html(status: Mapping[str, Any]) -> str:
@@ -65,4 +77,8 @@ def _remarks(gpu: Mapping[str, Any]) -> list[str]:
     for holder in holders[:_MOST_HOLDERS]:
         name = " ".join(holder["name"].split())
         remarks.append(f"{name[:57] + '...' if len(name) > 60 else name} ({format_duration(round(holder['seconds']))})")
-    return remarks + [f"and {len(holders) - _MOST_HOLDERS} more"] * (len(holders) > _MOST_HOLDERS)
+    if len(holders) > _MOST_HOLDERS:
+        remarks.append(f"and {len(holders) - _MOST_HOLDERS} more")
+    return remarks + [
+        f"{each['name']}: {'loaded, idle' if each['state'] == 'idle' else each['state']}" for each in gpu["loaded"]
+    ]

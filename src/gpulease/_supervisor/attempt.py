@@ -54,6 +54,7 @@ class Attempt:
     posted_to: Runner | None = None  # The runner in whose mailbox its call lies, or which has taken it
     follower: Attempt | None = None  # The attempt that lies in its own runner's mailbox
     runner: Runner | None = None  # While it is RUNNING
+    was_first: bool = False  # Of its model's calls in that runner
     started: float = 0
     ended: float = 0
 
@@ -91,6 +92,8 @@ class Outcome(NamedTuple):
     needs_fresh: bool = False  # It ran out of memory where earlier calls may have left some
     ended: float = 0  # On the scheduler's clock
     stop: StopReason | None = None
+    load_time: float = 0  # In residents' constructors
+    load_failed: bool = False
 
     @property
     def account(self) -> str:
@@ -126,6 +129,9 @@ def error_for(
         case StopReason.TIMEOUT:
             reason = f"was killed at its timeout of {format_duration(request.timeout_ms / 1000)}."
             return TaskTimeoutError.about(attempt.name, f"{reason} It {trouble}" if trouble else reason, details)
+        case StopReason.LOAD_TIMEOUT:
+            reason = f"was killed: {attempt.grant.model.name} did not load within its load_timeout."
+            return TaskTimeoutError.about(attempt.name, reason, details)
         case StopReason.RAM:
             used, asked = format_size(measured.peak_memory), format_size(request.memory)
             reason = f"was killed: it used {used} of RAM, and asked for {asked}. Raise memory."
@@ -138,7 +144,8 @@ def error_for(
     how = "lost the process that watched over it" if code is None else describe_exit(code)
     killed_for_ram = ram_ran_out and code == -signal.SIGKILL
     hint = " The kernel has killed a process on this host for lack of RAM meanwhile." if killed_for_ram else ""
-    return TaskCrashedError.about(attempt.name, f"gave no result: its process {how}.{hint}", details)
+    when = f" while it loaded {attempt.grant.model.name}" if runner.is_loading else ""
+    return TaskCrashedError.about(attempt.name, f"gave no result: its process {how}{when}.{hint}", details)
 
 
 def _section(title: str, body: str) -> str:

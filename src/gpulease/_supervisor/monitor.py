@@ -105,6 +105,7 @@ class Monitor:
             stuck=self._why_out_of_service(uuid),
             fault=before.fault or self.readings.get(uuid, Reading()).fault,
             unanswered=self._hanging is not None,
+            other_idle=self._locks.marked_by_another(uuid),
         )
         if condition != before:
             self.conditions[uuid] = condition
@@ -190,7 +191,7 @@ class Monitor:
         }
         self._pool.retire_idle(
             lambda runner, use: (
-                now - use.since >= self._settings.idle_timeout
+                now - use.since >= use.keep_warm
                 or (not unusable.isdisjoint(runner.gpus) and runner.may_hold_gpu_memory())
             )
         )

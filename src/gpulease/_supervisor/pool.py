@@ -1,4 +1,4 @@
-"""Warm runners: which to reuse, and which must go first."""
+"""The runners of one worker. The ledger says which to use, and which must make room."""
 
 import asyncio
 import errno
@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from gpulease._model.errors import GPULeaseError
+from gpulease._model.lease import Kept
+from gpulease._model.leased import ModelKind, ModelSpec
 from gpulease._model.messages import Launch, Order
 from gpulease._model.settings import Settings
 from gpulease._supervisor.process import Runner
@@ -19,15 +21,24 @@ _SPARE_IDLE_RUNNERS = 16  # On top of two for each GPU
 class Use(NamedTuple):
     """What a runner does, or last did."""
 
-    function_id: str
+    copy: int  # The ledger's number for it
+    model: ModelSpec
     memory: int  # The limit on RAM, or 0
-    fraction: float
-    since: float
+    keep_warm: float
+    since: float = 0  # When it became idle
 
 
 class RunnerPool:
-    def __init__(self, environ: Mapping[str, str], settings: Settings, lock_fd: int, gpu_count: int) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        environ: Mapping[str, str],
+        settings: Settings,
+        lock_fd: int,
+        gpu_count: int,
+        unloaded: Callable[[int], None],
+    ) -> None:
+        """`unloaded` hears of each copy that stops being idle here, other than for a call of its own."""
+        self._settings, self._unloaded = settings, unloaded
         self._most_idle = _SPARE_IDLE_RUNNERS + 2 * gpu_count
         self.templates = Templates(environ, lock_fd)
         self._outdated: set[Runner] = set()
@@ -36,20 +47,20 @@ class RunnerPool:
         self.leaving: dict[Runner, float] = {}  # With the time by which each must be gone
 
     def take(self, launch: Launch, gpus: frozenset[str], use: Use, fresh_from: Template | None) -> Runner:
-        """A runner for the task. Those in its way begin to leave: wait for `leaving_from` before using it."""
+        """A runner for the task. Wait for `leaving_from` before using it."""
+        own = self._idle_copy(use.copy)
         alike = [] if fresh_from else [r for r in reversed(self.idle) if r.gpus == gpus and r.launch == launch]
-        if use.memory:  # What other tasks left in a process must not count against this one's limit.
-            alike = [r for r in alike if r.history == {(use.function_id, use.memory)}]
-        runner = next((r for r in alike if self.idle[r].function_id == use.function_id), None)
-        runner = runner or next((r for r in alike if not (r.may_hold_gpu_memory() if gpus else r.personal)), None)
+        runner = own if own and own in alike and self._suits(own, use) else None
         if runner:
             del self.idle[runner]
         else:
-            runner = self._start(fresh_from or self.templates.plain(), launch, gpus)
+            if own:
+                self.retire(own)
+            # One that holds nothing takes no room, so it is not the ledger's to give.
+            if runner := next((r for r in alike if r in self.idle and self._is_spare(r) and self._suits(r, use)), None):
+                self._unloaded(self.idle.pop(runner).copy)
+        runner = runner or self._start(fresh_from or self.templates.plain(), launch, gpus)
         self.busy[runner] = use
-        runner.history.add((use.function_id, use.memory))
-        for uuid in gpus:
-            self._make_room(uuid)
         return runner
 
     def give_back(self, runner: Runner, *, reusable: bool) -> None:
@@ -60,14 +71,26 @@ class RunnerPool:
             self.retire(runner)
         else:
             self.idle[runner] = use._replace(since=time.monotonic())
-            if len(self.idle) > self._most_idle:
-                self.retire(next(iter(self.idle)))
+            counted = [r for r, each in self.idle.items() if not (r.gpus and each.model.kind is ModelKind.RESIDENT)]
+            if len(counted) > self._most_idle:
+                self.retire(counted[0])
+
+    def kept_of(self, copy: int) -> Kept | None:
+        """None while it is at work."""
+        if runner := self._idle_copy(copy):
+            return Kept.MEMORY if runner.gpus and runner.may_hold_gpu_memory() else Kept.PROCESS
+        return None if any(use.copy == copy for use in self.busy.values()) else Kept.NOTHING
+
+    def unload(self, copy: int) -> None:
+        if runner := self._idle_copy(copy):
+            del self.idle[runner]
+            self.retire(runner)
 
     def is_current(self, runner: Runner) -> bool:
         return not runner.ending and not runner.own_stop and runner not in self._outdated
 
     def retire(self, runner: Runner, order: Order = Order.RETIRE) -> None:
-        self.idle.pop(runner, None)
+        self._stop_idling(runner)
         if not runner.gone.done():
             runner.end(order)
             patience = runner.grace + self._settings.kill_timeout
@@ -130,22 +153,27 @@ class RunnerPool:
         return runner
 
     def _forget(self, runner: Runner) -> None:
-        self.idle.pop(runner, None)
+        self._stop_idling(runner)
         self.leaving.pop(runner, None)
         self._outdated.discard(runner)
         if runner not in self.busy:
             runner.close()
 
-    def _make_room(self, uuid: str) -> None:
-        """An idle runner may stay on a GPU only while its old share is not needed."""
-        idle = [runner for runner in reversed(self.idle) if uuid in runner.gpus]
-        if not idle:
-            return
-        room = 1.0001 - sum(use.fraction for runner, use in self.busy.items() if uuid in runner.gpus)
-        for runner in idle:
-            if not runner.may_hold_gpu_memory():
-                continue
-            if self.idle[runner].fraction <= room:
-                room -= self.idle[runner].fraction
-            else:
-                self.retire(runner)
+    def _stop_idling(self, runner: Runner) -> None:
+        if use := self.idle.pop(runner, None):
+            self._unloaded(use.copy)
+
+    def _idle_copy(self, copy: int) -> Runner | None:
+        return next((runner for runner, use in self.idle.items() if use.copy == copy), None)
+
+    def _is_spare(self, runner: Runner) -> bool:
+        holds_something = runner.may_hold_gpu_memory() if runner.gpus else runner.personal
+        return not holds_something and self.idle[runner].model.kind is ModelKind.UNSEEN
+
+    def _suits(self, runner: Runner, use: Use) -> bool:
+        before = self.idle[runner]
+        if not use.memory:
+            return before.model.id == use.model.id or self._is_spare(runner)
+        # What other tasks left in a process must not count against this one's limit.
+        is_within = 0 < before.memory <= use.memory or runner.peak_memory <= use.memory // 2
+        return runner.models == {use.model.id} and is_within

@@ -3,12 +3,12 @@
 import asyncio
 import pickle
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from gpulease._child import wire
-from gpulease._model.messages import Call, Ended, Launch, Order, Reply, Started, Stopping
+from gpulease._model.messages import Call, Ended, Launch, Loading, Order, Reply, Started, Stopping
 from gpulease._supervisor.templates import Template
 
 _DRIVER_LIBRARIES = (b"/libcuda.so", b"/libamdhip64.so", b"/libhsa-runtime64.so")
@@ -22,11 +22,16 @@ class Runner:
         self.launch, self.gpus = launch, gpus
         self.pids: Started | None = None
         self.own_stop: Stopping | None = None
+        self.stopped_loading = False  # That stop came in a resident's constructor.
         self.ended: Ended | None = None
         self.ending = False
         self.grace = launch.grace  # The longest that its latest task may take to end
         self.personal = False  # Its function has left a thread or a setting that no other should meet
-        self.history: set[tuple[str, int]] = set()  # The function and limit on RAM of each task that it took
+        self.models: set[str] = set()  # Of the tasks that it has run
+        self.peak_memory = 0  # In the latest of them
+        self.is_loading = False  # In a resident's constructor
+        self.load_time = 0.0  # In all of them so far
+        self.on_loaded: Callable[[float], None] = lambda _: None
         self.tasks_run = 0
         self.cpu_time = 0.0  # Of those tasks
         self._loop = asyncio.get_running_loop()
@@ -123,7 +128,12 @@ class Runner:
         elif isinstance(message := pickle.loads(data), Started):
             self.pids = message
         elif isinstance(message, Stopping):
-            self.own_stop = message
+            self.own_stop, self.stopped_loading = message, self.is_loading
+        elif isinstance(message, Loading):
+            self.is_loading = message.began
+            if message.seconds is not None:
+                self.load_time += message.seconds
+                self.on_loaded(message.seconds)
         else:
             self.ended = message
 

@@ -15,7 +15,7 @@ from gpulease._devices.locks import HostLocks
 from gpulease._devices.masks import mask_for
 from gpulease._model.gpu import Condition
 from gpulease._model.lease import StopReason, Usage, lease_to_json
-from gpulease._model.messages import Call, Launch, Limits, Order, Reply
+from gpulease._model.messages import Call, Launch, Limits, Loaded, Order, Reply, Unloaded
 from gpulease._model.settings import Settings
 from gpulease._supervisor.attempt import Attempt, Outcome, State, checkpoint_trouble, error_for
 from gpulease._supervisor.environment import inherited, runner_environment, variables_at_import
@@ -44,6 +44,7 @@ class Supervisor:
         cluster: str,
         report: Callable[[str, Condition], None],
         tell: Tell,
+        send: Callable[[Loaded | Unloaded], None],
         silence: float,
     ) -> None:
         """If this worker is frozen for `silence` seconds, its tasks are stopped."""
@@ -55,7 +56,8 @@ class Supervisor:
         self._wanted: Counter[str] = Counter()  # How many attempts each GPU has, waiting ones too
         self._running: set[Attempt] = set()
         self._closed = False
-        self.pool = RunnerPool(self._environ | mask_for(inventory), settings, self._locks.fd, len(inventory.gpus))
+        self._send, masked = send, self._environ | mask_for(inventory)
+        self.pool = RunnerPool(masked, settings, self._locks.fd, len(inventory.gpus), lambda copy: send(Unloaded(copy)))
         self.monitor = Monitor(inventory, settings, self.pool, self._locks, self._running, self.stop, report, tell)
 
     async def start(self) -> None:
@@ -142,7 +144,7 @@ class Supervisor:
             first.runner
             and second.call
             and not (first.follower or first.stop or second.stop or first.needs_new_process or second.needs_new_process)
-            and first.function_id == second.function_id
+            and first.grant.model.id == second.grant.model.id
             and self.pool.is_current(first.runner)
             and first.runner.post(second.call, second.arguments)
         ):
@@ -181,7 +183,9 @@ class Supervisor:
         env = runner_environment(attempt, self._inventory, self._environ, context_memory, by_uuid=any_lost)
         label = rank_label(lease.group.rank) if lease.group else b""
         launch = Launch(env, list(sys.path), self._folder, self._settings.grace, self._silence, label)
-        use = Use(attempt.function_id, request.memory, lease.fraction, time.monotonic())
+        use = Use(
+            attempt.grant.copy, attempt.grant.model, request.memory, request.keep_warm(self._settings.idle_timeout)
+        )
         runner = self.pool.take(launch, attempt.gpus, use, template)
         in_the_way = self.pool.leaving_from(attempt.gpus)
         if in_the_way and (not await self.pool.wait_until_gone(in_the_way) or attempt.stop or runner.ending):
@@ -231,6 +235,9 @@ class Supervisor:
     async def _call(self, attempt: Attempt, runner: Runner) -> Outcome:
         attempt.state, attempt.runner, attempt.started = State.RUNNING, runner, time.monotonic()
         runner.grace = max(self._settings.grace, attempt.request.grace(0))
+        runner.on_loaded = lambda seconds: self._send(Loaded(attempt.grant.copy, seconds))
+        attempt.was_first, loaded_before = attempt.grant.model.id not in runner.models, runner.load_time
+        runner.models.add(attempt.grant.model.id)
         self.monitor.last_used |= dict.fromkeys(attempt.gpus, attempt.started)
         self._running.add(attempt)
         oom_kills = self.monitor.oom_kills
@@ -257,7 +264,13 @@ class Supervisor:
             await self.pool.wait_until_gone([runner])
         if reply and reply.outdated:
             return Outcome(stop=StopReason.OLD_CODE)
-        return await self._judge(attempt, runner, reply, buffers, oom_kills)
+        outcome = await self._judge(attempt, runner, reply, buffers, oom_kills)
+        if reply:
+            load_failed = (reply.load_failed or runner.stopped_loading) and outcome.failed
+            return outcome._replace(load_time=reply.load_time, load_failed=load_failed)
+        if runner.is_loading and outcome.usage:
+            return outcome._replace(load_time=outcome.usage.wall_time, load_failed=outcome.failed)
+        return outcome._replace(load_time=runner.load_time - loaded_before)
 
     async def _judge(
         self, attempt: Attempt, runner: Runner, reply: Reply | None, buffers: Sequence[wire.Buffer], oom_kills: int
@@ -268,6 +281,8 @@ class Supervisor:
             stop = None if stop is StopReason.TIMEOUT else stop  # It finished in time, and only we were late.
         elif runner.own_stop and not stop:
             stop = StopReason.TIMEOUT if runner.own_stop.timed_out == attempt.lease.id else StopReason.WORKER_LOST
+            if runner.stopped_loading and runner.own_stop.timed_out is not None:
+                stop = StopReason.LOAD_TIMEOUT
         elif reply:
             stop = stop or StopReason.WORKER_LOST
         had_grace = stop and _ORDERS.get(stop) is not Order.KILL
@@ -289,9 +304,12 @@ class Supervisor:
 
     async def _back_up_timeout(self, attempt: Attempt, runner: Runner) -> None:
         """The keeper enforces the timeout. This is for a runner that never takes its call, or cannot be killed."""
-        await asyncio.sleep(attempt.request.timeout_ms / 1000)
-        for _ in range(_PATIENCE_TICKS):  # In ticks, so that a stall of our own is not held against the task
-            await asyncio.sleep((runner.grace + self._settings.kill_timeout) / _PATIENCE_TICKS)
+        load_time = None
+        while runner.is_loading or runner.load_time != load_time:  # Time in a constructor does not count.
+            load_time = runner.load_time
+            await asyncio.sleep(attempt.request.timeout_ms / 1000)
+            for _ in range(_PATIENCE_TICKS):  # In ticks, so that a stall of our own is not held against the task
+                await asyncio.sleep((runner.grace + self._settings.kill_timeout) / _PATIENCE_TICKS)
         self.stop(attempt, StopReason.TIMEOUT)
 
     def _account_for(self, attempt: Attempt, runner: Runner, reply: Reply | None) -> Usage:
@@ -310,7 +328,7 @@ class Supervisor:
 
     def _let_go(self, attempt: Attempt, runner: Runner, reply: Reply | None) -> None:
         """The runner passes to the follower whose call it has taken, or back to the pool."""
-        runner.personal = bool(reply and reply.personal)
+        runner.personal, runner.peak_memory = bool(reply and reply.personal), reply.peak_memory if reply else 0
         if not (reply and reply.continues and attempt.follower):
             if follower := attempt.follower:
                 runner.unpost()

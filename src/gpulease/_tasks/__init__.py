@@ -1,1 +1,1 @@
-"""What users wrap their work in: `task` and `command`."""
+"""What users wrap their work in: `task`, `resident` and `command`."""

@@ -1,0 +1,141 @@
+"""Keeping calls with their loaded models: when another copy pays, and when a call may pass older ones."""
+
+from collections.abc import Iterable
+
+from gpulease._ledger.copies import in_the_way
+from gpulease._ledger.models import Model
+from gpulease._ledger.placement import Placement, competes, has_own_copy, matching_devices, outside_obstacle
+from gpulease._ledger.records import Booking, Copy, DemandQueue, Head, Node, Ticket
+from gpulease._model.leased import ModelKind
+
+LOADS_PER_TURN = 10  # So that at most a tenth of a GPU's time goes to taking turns
+_GUESSED_CALL_MS = 50
+_SLACK_MS = 250
+_SETTLE_MS = 100
+
+
+def suits(copy: Copy, queue: DemandQueue) -> bool:
+    """Whether the queue's tasks can use this copy of their model, now or once its call has ended."""
+    devices, request = matching_devices(queue, copy.node), queue.demand.request
+    if devices is None or copy.node.paused or copy.node.ends_before(request.timeout_ms):
+        return False
+    return all(device in devices and not outside_obstacle(request, device) for device in copy.devices)
+
+
+def waits_for_a_copy(queue: DemandQueue, nodes: Iterable[Node], now: int) -> bool:
+    """Whether its calls are to wait for the busy copies of their model, even if a GPU is free."""
+    model = queue.model
+    if not model or not model.copies:
+        return False
+    busy = [copy.booking for copy in model.copies if copy.booking]
+    if 0 < model.spec.replicas <= len(busy):
+        return True
+    if any(not copy.booking and suits(copy, queue) for copy in model.copies):
+        return False
+    if not model.is_load_sure:
+        return model.is_resident and bool(busy)  # It loads alone at first, so that it fails only once.
+    busy = [booking for booking in busy if suits(booking.copy, queue)]
+    return bool(busy) and not (_pays(queue, model, busy, now) and _has_a_gpu_without_it(queue, nodes))
+
+
+def _pays(queue: DemandQueue, model: Model, busy: list[Booking], now: int) -> bool:
+    """Whether the work that there is for each copy outlasts a load."""
+    load, call = model.load_ms, _call_ms(model)
+    working = [now - booking.since for booking in busy if booking.copy.is_loaded]
+    loading = [now - booking.since for booking in busy if not booking.copy.is_loaded]
+    longest = max([call, *working, *(spent - 2 * load for spent in loading)])
+    if not model.is_resident and longest > 4 * call + _SLACK_MS:
+        return True  # Its calls are not all alike, so its first may have been no load at all.
+    calls = len(queue.tickets)
+    if calls > len(busy):
+        calls += model.upcoming
+        # A client that keeps a few calls in flight shows its backlog only by keeping the queue from emptying.
+        is_fed = now - model.latest_call_came <= call + _SLACK_MS
+        is_full = now - max(queue.filled_at, *(booking.copy.since + load for booking in busy)) > load
+        if is_fed and is_full:
+            return True
+    left = sum(max(0, call - spent) for spent in working) + sum(max(0, load + call - spent) for spent in loading)
+    return left + calls * longest > load * len(busy) + call * len(loading)
+
+
+def _has_a_gpu_without_it(queue: DemandQueue, nodes: Iterable[Node]) -> bool:
+    request = queue.demand.request
+    devices = (device for node in nodes for device in matching_devices(queue, node) or ())
+    return not request.is_share or any(
+        not (has_own_copy(queue, device) or outside_obstacle(request, device)) for device in devices
+    )
+
+
+def may_pass(ticket: Ticket, booking: Booking, copy: Copy, ahead: Iterable[Head], now: int) -> bool:
+    """Whether a call may have the booking, with this copy in it, before the tasks that are ahead."""
+    return all(_lets_pass(*head, ticket, copy, now) or not competes(head[1], booking) for head in ahead)
+
+
+def _lets_pass(older: Ticket, queue: DemandQueue, ticket: Ticket, copy: Copy, now: int) -> bool:
+    model, other = copy.model, older.model
+    if not (model and model.matters) or other is model or older.order[0] < ticket.order[0]:
+        return False
+    turn = LOADS_PER_TURN * max(model.load_ms, other.load_ms if other and other.matters else 0)
+    if now - copy.since < turn:
+        return True
+    # One whose model is at work elsewhere is moving, so it is only kept from falling far behind.
+    is_served = queue.model and any(each.booking and suits(each, queue) for each in queue.model.copies)
+    return (ticket.since if is_served else now) - older.since < turn
+
+
+def must_linger(ticket: Ticket, placement: Placement, now: int) -> bool:
+    """Whether this load would throw out a model in a short gap between calls that keep coming."""
+    if not _matters(ticket):
+        return False
+    for device, size in zip(placement.devices, placement.sizes, strict=True):
+        for copy in in_the_way(device, placement.node, size):
+            model = copy.model
+            if model and model is not ticket.model and model.is_load_sure and ticket.order[0] >= copy.priority:
+                gap, turn = model.load_ms // LOADS_PER_TURN, model.load_ms * LOADS_PER_TURN
+                is_fed = model.upcoming or model.latest_call_came > copy.since + model.load_ms
+                if is_fed and now - copy.last_used < gap and now - max(ticket.since, copy.since) < turn:
+                    return True
+    return False
+
+
+def must_settle(ticket: Ticket, behind: Iterable[Head], now: int) -> bool:
+    """Before a function's model of unknown cost takes more GPUs, the calls of other models get a moment to come."""
+    model = ticket.model
+    if not model or model.calls or model.spec.kind is not ModelKind.LOADER or len(model.copies) != 1:
+        return False
+    if now - next(iter(model.copies)).since >= _SETTLE_MS:
+        return False
+    return all(_matters(other) and other.order[0] == ticket.order[0] for other, _ in behind)
+
+
+def needier(queue: DemandQueue, behind: Iterable[Head], now: int) -> list[Head]:
+    """Of younger tasks, those on whose models a load is better spent, because each copy has more work. Best first."""
+    ticket, rivals = queue.tickets[0], []
+    model = ticket.model
+    if not (model and model.matters and (model.copies or model.is_load_sure)):
+        return []
+    for other, rival in behind:
+        if other.model and other.model is not model and other.model.matters and other.order[0] == ticket.order[0]:
+            turn = LOADS_PER_TURN * max(model.load_ms, other.model.load_ms, _SETTLE_MS)
+            are_fed = now - max(model.latest_call_came, other.model.latest_call_came) < _SLACK_MS
+            need = _need(rival, other.model, are_fed=are_fed)
+            if (
+                need > _need(queue, model, are_fed=are_fed)
+                and (other.since if model.copies else now) - ticket.since < turn
+            ):
+                rivals.append((-need, other, rival))
+    return [(other, rival) for _, other, rival in sorted(rivals)]
+
+
+def _need(queue: DemandQueue, model: Model, *, are_fed: bool) -> float:
+    """Once calls have stopped coming, a model with no copy comes first: it has to be loaded in any case."""
+    calls = len(queue.tickets) if queue.model else len(model.keys)
+    return calls * _call_ms(model) / (len(model.copies) + (0.5 if are_fed else 0.01))
+
+
+def _call_ms(model: Model) -> int:
+    return _GUESSED_CALL_MS if model.call_ms is None else max(model.call_ms, 1)
+
+
+def _matters(ticket: Ticket) -> bool:
+    return bool(ticket.model and ticket.model.matters)

@@ -1,0 +1,121 @@
+"""What is known of each model: its copies, and how long a load and a call take."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
+
+from gpulease._model.leased import ModelKind, ModelSpec
+from gpulease._model.request import Request
+
+if TYPE_CHECKING:
+    from gpulease._ledger.records import Copy
+
+_MOST_REMEMBERED = 1000
+_LOADS_COMPARED = 3
+_WORTH_AVOIDING_MS = 200
+# A function's load is only inferred, from a first call that may have been long for other reasons.
+_LONGEST_INFERRED_MS = {ModelKind.UNSEEN: 10_000, ModelKind.LOADER: 300_000}
+
+
+class Ran(NamedTuple):
+    """One call, as its agent timed it."""
+
+    ms: int  # Without a resident's load
+    was_first: bool = False  # Of its model in its process
+    is_typical: bool = True  # It was not cut short.
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Model:
+    spec: ModelSpec
+    copies: dict[Copy, None] = field(default_factory=dict, repr=False)
+    has_queues: bool = False  # Its calls wait apart from those of other models.
+    keys: set[Hashable] = field(default_factory=set)  # Until then, those that wait
+    upcoming: int = 0  # Calls that wait for their inputs
+    latest_call_came: int = 0
+    holds_memory: bool = False
+    latest_loads: tuple[int, ...] = ()  # For a function, the whole first calls of its processes
+    call_ms: int | None = None
+    loads: int = 0
+    reloads: int = 0  # Those that made up for a copy that was thrown out or had ended
+    lost: int = 0  # Such copies that nothing has made up for yet
+    calls: int = 0
+    total_ms: int = 0  # Loading and at work
+    _all_loads_ms: int = 0
+
+    @property
+    def is_resident(self) -> bool:
+        return self.spec.kind is ModelKind.RESIDENT
+
+    @property
+    def load_ms(self) -> int:
+        """Until a function has been called twice in a process, all of its first call may be a load."""
+        if self.is_resident:
+            return min(self.latest_loads, default=0)
+        extra = min(self.latest_loads, default=0) - (self.call_ms or 0)
+        return max(0, min(extra, _LONGEST_INFERRED_MS[self.spec.kind]))
+
+    @property
+    def matters(self) -> bool:
+        """Whether its loads are worth changing where and when anything runs."""
+        return self.spec.kind is not ModelKind.UNSEEN or (self.holds_memory and self.load_ms >= _WORTH_AVOIDING_MS)
+
+    @property
+    def is_load_sure(self) -> bool:
+        """Sure enough to leave a GPU idle for it."""
+        if self.is_resident:
+            return bool(self.latest_loads)
+        enough = len(self.latest_loads) > (self.spec.kind is ModelKind.UNSEEN)
+        return enough and self.matters and self.call_ms is not None and self.load_ms >= 4 * self.call_ms
+
+    @property
+    def loading_ms(self) -> int:
+        """Of `total_ms`."""
+        if self.is_resident:
+            return self._all_loads_ms
+        return max(0, self._all_loads_ms - self.loads * (self.call_ms or 0)) if self.is_load_sure else 0
+
+    def note_load(self, ms: int) -> None:
+        self.latest_loads = (*self.latest_loads[1 - _LOADS_COMPARED :], ms)
+        self.loads += 1
+        if self.lost:
+            self.lost, self.reloads = self.lost - 1, self.reloads + 1
+        self._all_loads_ms += ms
+        self.total_ms += ms
+
+    def note_call(self, ms: int, *, was_first: bool) -> None:
+        """For a resident, `ms` is without its load."""
+        self.calls += 1
+        if was_first and not self.is_resident:
+            self.note_load(ms)
+        else:
+            self.call_ms = ms if self.call_ms is None else round((3 * self.call_ms + ms) / 4)
+            self.total_ms += ms
+
+
+class Models:
+    def __init__(self) -> None:
+        self._all: WeakValueDictionary[Hashable, Model] = WeakValueDictionary()
+        self._latest: LRUCache[Hashable, Model] = LRUCache(_MOST_REMEMBERED)  # These outlive their tasks and copies.
+
+    def get(self, spec: ModelSpec, request: Request) -> Model:
+        """A process keeps its mask, caps and variables for life, so under others the same code is another model."""
+        key = (
+            spec.id,
+            request.gpus,
+            request.fraction,
+            request.is_share and request.gpu_memory,
+            request.cpus,
+            request.env,
+        )
+        model = self._latest.get(key) or self._all.get(key) or Model(spec)
+        self._latest[key] = self._all[key] = model
+        return model
+
+    def all(self) -> list[Model]:
+        return list(self._all.values())
