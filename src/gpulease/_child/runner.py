@@ -3,7 +3,6 @@
 import atexit
 import faulthandler
 import os
-import pickle
 import resource
 import signal
 import socket
@@ -78,7 +77,7 @@ def _serve(channel: socket.socket, mailbox: socket.socket, link: Link, launch: L
     models.loads.under_timeout = partial(link.loading, usual=Limits(0, 0, launch.grace, signal.SIGTERM))
     with suppress(EOFError, ConnectionError):
         while True:
-            call, arguments = pickle.loads(following) if following else wire.receive(channel)
+            call, arguments = following() if following else wire.receive(channel)
             if not imports.suit(*call.submissions):
                 wire.send(channel, Reply(outdated=True, spoiled=True), [])
                 return
@@ -95,7 +94,7 @@ def _serve(channel: socket.socket, mailbox: socket.socket, link: Link, launch: L
                 link.set_limits(None)
             stopped = link.is_stopping()
             imports_torch, settings = settings is not None and preload.would_help(settings), None
-            following = None if reply.failure or reply.spoiled or stopped else wire.take_from(mailbox)
+            following = None if reply.failure or reply.spoiled or stopped else wire.take_call(mailbox)
             reply = reply._replace(stopped=stopped, continues=bool(following), imports_torch=imports_torch)
             wire.send(channel, reply, buffers)
             if stopped:

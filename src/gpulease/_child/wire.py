@@ -7,13 +7,17 @@ import mmap
 import pickle
 import socket
 import struct
-from collections.abc import Generator, Sequence
-from contextlib import suppress
-from typing import Any
+import tempfile
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import IO, Any
 
 Buffer = bytes | bytearray | memoryview | mmap.mmap
 
 _LENGTH = struct.Struct("!Q")
+_DESCRIPTOR = struct.Struct("i")
+_AT_ONCE = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
 LARGE = 1 << 16
 
 
@@ -67,18 +71,50 @@ def take_from(mailbox: socket.socket) -> bytes | None:
         return None
 
 
+def make_parcel(head: object, buffers: Sequence[Buffer]) -> IO[bytes] | None:
+    """A message that is too large for the mailbox, as a file in memory that has no name. None if there is no room."""
+    try:
+        with ExitStack() as stack:
+            parcel = stack.enter_context(tempfile.TemporaryFile(dir="/dev/shm"))
+            parcel.writelines(encode(head, buffers))
+            parcel.flush()
+            stack.pop_all()
+    except OSError:
+        return None
+    return parcel
+
+
+def take_call(mailbox: socket.socket) -> Callable[[], tuple[Any, list[Buffer]]] | None:
+    """What opens the call that was in the mailbox, if one was."""
+    try:
+        letter, parts, _, _ = mailbox.recvmsg(LARGE, socket.CMSG_LEN(_DESCRIPTOR.size), _AT_ONCE)
+    except BlockingIOError:
+        return None
+    return partial(_open_parcel, *_DESCRIPTOR.unpack(parts[0][2])) if parts else partial(pickle.loads, letter)
+
+
+def _open_parcel(fd: int) -> tuple[Any, list[Buffer]]:
+    with open(fd, "rb", buffering=0) as parcel:
+        parcel.seek(0)
+        return _read(parcel.readinto)
+
+
 def send(channel: socket.socket, head: object, buffers: Sequence[Buffer]) -> None:
     for piece in encode(head, buffers):
         channel.sendall(piece)
 
 
 def receive(channel: socket.socket) -> tuple[Any, list[Buffer]]:
+    return _read(lambda space: channel.recv_into(space, 0, socket.MSG_WAITALL))
+
+
+def _read(read_into: Callable[[memoryview], int]) -> tuple[Any, list[Buffer]]:
     decoder = decode()
     try:
         while True:
             space = next(decoder)
             while space:
-                if not (count := channel.recv_into(space, 0, socket.MSG_WAITALL)):
+                if not (count := read_into(space)):
                     raise EOFError
                 space = space[count:]
     except StopIteration as done:

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from gpulease._child.shell import describe_exit, last_lines
 from gpulease._child.wire import Buffer
@@ -51,6 +51,7 @@ class Attempt:
     stop: StopReason | None = None
     call: Call | None = None
     arguments: Sequence[Buffer] = ()
+    parcel: IO[bytes] | None = None  # Those two, if they are large and may be sent ahead
     posted_to: Runner | None = None  # The runner in whose mailbox its call lies, or which has taken it
     follower: Attempt | None = None  # The attempt that lies in its own runner's mailbox
     runner: Runner | None = None  # While it is RUNNING

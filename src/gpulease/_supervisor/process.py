@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from gpulease._child import wire
 from gpulease._model.messages import Call, Ended, Launch, Loading, Order, Reply, Started, Stopping
@@ -69,8 +70,10 @@ class Runner:
         except OSError:
             return None
 
-    def post(self, call: Call, arguments: Sequence[wire.Buffer]) -> bool:
-        """Leave a small call for it to start as soon as its present one succeeds."""
+    def post(self, call: Call, arguments: Sequence[wire.Buffer], parcel: IO[bytes] | None) -> bool:
+        """Leave a call for it to start as soon as its present one succeeds. A large one needs to be in a parcel."""
+        if parcel:
+            return not self.ending and bool(socket.send_fds(self._mailbox, [b"parcel"], [parcel.fileno()]))
         if len(call.function) + sum(map(len, arguments)) > wire.LARGE:
             return False
         letter = pickle.dumps((call, [bytearray(buffer) for buffer in arguments]))

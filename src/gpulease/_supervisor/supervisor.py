@@ -25,6 +25,7 @@ from gpulease._supervisor.process import Runner
 from gpulease._supervisor.templates import Template
 
 _BOOKING_PATIENCE = 0.25  # A task sent ahead goes back if the one before it turns out to be this long
+_LARGEST_PARCEL = 1 << 26
 _LOCK_POLL = 0.01
 _TEMPLATE_POLL = 0.2
 _PATIENCE_TICKS = 10
@@ -108,6 +109,8 @@ class Supervisor:
         self._wanted.update(attempt.gpus)
         try:
             if len(booking) > 1:
+                if wire.LARGE // 2 < len(function) + sum(map(len, arguments)) <= _LARGEST_PARCEL:
+                    attempt.parcel = await asyncio.to_thread(wire.make_parcel, attempt.call, arguments)
                 self._post_follower(booking)
                 timer = asyncio.get_running_loop().call_later(_BOOKING_PATIENCE, self.recall, attempt)
                 await attempt.turn.wait()
@@ -117,6 +120,8 @@ class Supervisor:
             return await self._call(attempt, runner) if runner else Outcome(stop=attempt.stop or StopReason.GPU_TAKEN)
         finally:
             attempt.state, attempt.arguments = State.ENDED, ()
+            if attempt.parcel:
+                attempt.parcel.close()
             booking.remove(attempt)
             if booking:
                 booking[0].state = State.STARTING
@@ -146,7 +151,7 @@ class Supervisor:
             and not (first.follower or first.stop or second.stop or first.needs_new_process or second.needs_new_process)
             and first.grant.model.id == second.grant.model.id
             and self.pool.is_current(first.runner)
-            and first.runner.post(second.call, second.arguments)
+            and first.runner.post(second.call, second.arguments, second.parcel)
         ):
             first.follower, second.posted_to = second, first.runner
 
