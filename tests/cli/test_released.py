@@ -28,7 +28,7 @@ def test_a_run_folder_resumes_and_reports_whole(cli, tmp_path):
     shutil.copytree(STORED / "run", tmp_path / "out")
     data = report_data(tmp_path / "out")
     assert (data["counts"], len(data["rows"]), len(data["gpus"])) == ({"succeeded": 2, "failed": 1}, 3, 2)
-    assert data["failures"] == [["Line 3: echo words; [ -e fixed ]", "It exited with status 1\nwords"]]
+    assert data["failures"] == [["Line 3: echo words; [ -e fixed ]", "It exited with status 1\nwords", 1]]
     assert [(each["sort"], each["count"]) for each in data["sorts"]] == [("command: 1 GPU", 3)]
     assert cli.here("explain", 3, "--run-dir", "out").stdout.startswith("It exited with status 1.")
     (tmp_path / "fixed").touch()

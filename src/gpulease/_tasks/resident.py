@@ -25,6 +25,8 @@ from gpulease._tasks.stores import Wrapper
 from gpulease._tasks.trial import run_trial
 
 _one_at_a_time = threading.RLock()
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 60
 
 
 class ResidentClass(Wrapper):
@@ -82,7 +84,7 @@ class _Recipe:
 
     def __init__(self, made_by: ResidentClass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.made_by, kind = made_by, made_by._class
-        shown = [*map(reprlib.repr, args), *(f"{name}={reprlib.repr(value)}" for name, value in kwargs.items())]
+        shown = [*map(_short.repr, args), *(f"{name}={_short.repr(value)}" for name, value in kwargs.items())]
         self.name = plain(f"{kind.__name__}({', '.join(shown)})")
         try:
             bound = inspect.signature(kind).bind(*args, **kwargs)
