@@ -48,7 +48,7 @@ WHEEL_TESTS := -m pytest -q -p no:cacheprovider -o "pythonpath=tests tests/suppo
 test-pythons: .venv-conda-3.11/has-packages .venv-conda-$(NEWEST_PYTHON)/has-packages
 	for each in $(^D); do $$each/bin/python -m pip install --quiet --no-deps --force-reinstall . || exit; done
 	.venv-conda-3.11/bin/python $(WHEEL_TESTS)
-	.venv-conda-$(NEWEST_PYTHON)/bin/python $(WHEEL_TESTS) tests/dask_compat/test_f*.py -k "not pytorch"
+	.venv-conda-$(NEWEST_PYTHON)/bin/python $(WHEEL_TESTS) tests/dask_compat/test_f[ai]*.py tests/unit/test_packing.py -k "not pytorch"
 
 lint: .venv/has-lint
 	.venv/bin/ruff check

@@ -16,6 +16,7 @@ from work import wait_for
 import gpulease
 from gpulease import command, task
 from gpulease._batch.journal import Journal
+from gpulease._batch.report import report_data
 from gpulease._model.tries import Try
 
 NASTY = "</script><img src=x onerror=alert(1)>[bold]\x1b[2J"
@@ -136,6 +137,34 @@ def test_from_python_with_64_gpus(start, gate, tmp_path):
             assert painted_lanes(page) == 64
     gate.open()
     client.gather(futures)
+
+
+def test_models_their_loads_and_equal_failures_are_shown(start_here, tmp_path):
+    @gpulease.resident
+    class Model:
+        def __init__(self, name):
+            work.time.sleep(0.1)
+
+        def __call__(self, number):
+            return 1 / number
+
+    client = start_here(simulate=1)
+    assert all(future.exception() for future in client.map(Model(NASTY[:30]), [0] * 7, pure=False))
+    status = gpulease.status(client)
+    assert "loaded, idle" in status._repr_html_() and "<img" not in status._repr_html_()
+    report = gpulease.report(client, tmp_path / "r.html").as_uri()
+    for url in (status["dashboard"], report):
+        with opened(url, tmp_path / f"models-{url == report}.png") as page:
+            expect(page.locator("#summary")).to_contain_text("% loading")
+            expect(page.locator("b")).to_contain_text("7 times, such as Model-")
+            expect(page.locator("table", has_text="Time loading")).to_contain_text(f"Model('{NASTY[:30]}')")
+
+
+def test_equal_failures_of_a_run_are_shown_once(cli, tmp_path):
+    file = cli.file(*(f"echo no data; exit 3  # {n}" for n in range(4)), "echo other; exit 3")
+    done = cli("run", file, "--simulate", 1, "--run-dir", "out")
+    assert done.stdout.count("| no data") == 1 and "3 more lines failed in the same way: 2, 3, 4" in done.stdout
+    assert "| other" in done.stdout and sorted(row[2] for row in report_data(tmp_path / "out")["failures"]) == [1, 4]
 
 
 def test_the_report_of_100_000_tasks_opens(cli, tmp_path):

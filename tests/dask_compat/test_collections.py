@@ -56,6 +56,24 @@ plain_gpu, cpu = steps()
 gpu = task(plain_gpu)
 
 
+def test_a_resident_works_wherever_a_task_does(mixed, tmp_path):
+    model = work.Model.options(replicas=1, gpu_memory=None)(tmp_path)
+    assert array().map_blocks(model).map_blocks(cpu, dtype=int).sum().compute() == 72
+    assert frame().map_partitions(model, meta=("x", int)).sum().compute() == 66
+    assert bag().map(model).sum().compute() == 66
+    assert xr.apply_ufunc(model, xr.DataArray(array()), dask="parallelized", output_dtypes=[int]).sum() == 66
+    assert dask.delayed(model)(dask.delayed(model)(1)).compute() == 21
+    assert list(mixed.get_executor().map(model, range(3))) == [10, 11, 12]
+    assert mixed.submit(lambda each: each.run(lambda: "!"), model).result() == "m:!"
+    assert work.loads(tmp_path) == ["m"]
+
+
+def test_two_residents_in_a_row_are_not_fused(mixed, tmp_path):
+    first, second = (work.Model.options(replicas=1, gpu_memory=None)(tmp_path, name) for name in "ab")
+    assert array().map_blocks(first, dtype=int).map_blocks(second, dtype=int).sum().compute() == 126
+    assert not [each for each in gpulease.status(mixed)["models"] if " and " in each["name"]]
+
+
 def array():
     return da.zeros(6, chunks=2, dtype=int).map_blocks(cpu, dtype=int)
 

@@ -1,6 +1,7 @@
 """The real CPU builds of PyTorch, TensorFlow and JAX, inside leases."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -201,3 +202,14 @@ def test_a_jax_rank_keeps_its_view_when_it_imports_tensorflow(shared):
         return before == (os.environ["CUDA_VISIBLE_DEVICES"], os.environ["JAX_LOCAL_DEVICE_IDS"])
 
     assert gpulease.run_group(shared, rank, size=2).result() == [True, True]
+
+
+@pytest.mark.timeout(600)
+def test_the_search_example_answers_and_loads_each_model_at_most_once_for_each_gpu(driver):
+    driver.add(2)
+    lines = subprocess.check_output([sys.executable, ROOT / "examples/search.py"], text=True).splitlines()
+    assert '"break"' in lines[1] and lines[3].startswith("  Assert statements") and "Deletion of a name" in lines[5]
+    assert sorted(re.match(r"(\w+)\(.*: loads [12], reloads 0", line)[1] for line in lines[6:]) == [
+        "Embedder",
+        "Reranker",
+    ]

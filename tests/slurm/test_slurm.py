@@ -86,6 +86,17 @@ def test_two_jobs_on_a_node_with_modules_and_renumbered_gpus(slurm, driver, modu
         client.submit(task(abs, model="h100"), 1).result()
 
 
+def test_a_resident_brings_no_more_jobs_than_its_replicas_and_outlives_one(slurm, tmp_path):
+    client = slurm(gpus=1)
+    client.cluster.adapt(minimum=0, maximum=3, interval="0.2s", wait_count=1000)
+    model = work.Model.options(replicas=1)(tmp_path)
+    assert client.gather(client.map(model, range(40))) == list(range(10, 50))
+    (job,) = jobs()
+    subprocess.run(["scancel", job], check=True)
+    wait_for(lambda: not gpulease.status(client)["workers"])
+    assert client.submit(model, 50).result() == 60 and work.loads(tmp_path) == ["m", "m"]
+
+
 def test_a_job_that_was_granted_no_gpu_offers_none(slurm):
     done = subprocess.run(["srun", sys.executable, "-m", "gpulease", "devices"], capture_output=True, text=True)
     assert "No GPUs" in done.stdout and "which was granted no GPU" in done.stdout

@@ -17,6 +17,7 @@ from gpulease._model.options import parse_request
 GB = 10**9
 LOAD_MS, CALL_MS, CALLS, GPUS = 2000, 50, 1200, 4
 _WAY_MS, _POLL_MS = 3, 50  # From an agent to the ledger; between two decisions while that depends on time
+_PATIENCE_MS = 250  # Of a call that was sent ahead
 
 
 def three_works(seed):
@@ -54,7 +55,9 @@ class Simulation:
         """Returns the call's key. `then` is called when it has ended."""
         key, request = next(self._serial), parse_request(options)
         self._calls[key] = name, ms, load, then
-        model = self.models.get(ModelSpec(name, name, self.kind, replicas), request)
+        model = self.models.get(
+            ModelSpec(name, name, self.kind, replicas * (self.kind is not ModelKind.UNSEEN)), request
+        )
         ticket = Ticket((-priority, at, key), key, name, model=model, since=at)
         self._at(at, self._enqueue, ticket, Demand(request))
         return key
@@ -85,6 +88,8 @@ class Simulation:
                 self._bookings[decision.booking].append(decision)
                 if len(self._bookings[decision.booking]) == 1:
                     self._begin(decision, self.now + _WAY_MS)
+                else:
+                    self._at(self.now + _PATIENCE_MS, self._recall, decision.lease)
             elif isinstance(decision, Recall):
                 self._at(self.now, self._recall, decision.lease)
         if self.validate:
@@ -94,7 +99,7 @@ class Simulation:
             self._at(self.now + _POLL_MS, setattr, self, "_polling", False)
 
     def _recall(self, lease):
-        for booking in self._bookings.values():
+        for booking in list(self._bookings.values()):
             for grant in [grant for grant in list(booking)[1:] if grant.lease == lease]:
                 booking.remove(grant)
                 self.ledger.end(lease, self.now)
@@ -120,6 +125,8 @@ class Simulation:
         booking.popleft()
         if booking:
             self._begin(booking[0], self.now)
+        else:
+            del self._bookings[grant.booking]
         self.ledger.end(grant.lease, self.now, ran, None if booking else Kept.MEMORY)
         if then := self._calls[grant.key][3]:
             then()

@@ -166,6 +166,34 @@ def calls_a_task(x):
     return _add_ten_per_gpu(x)
 
 
+def note_load(folder, name, gigabytes=0):
+    """What a test's model does to load. `loads` gives the names."""
+    open_gpus(gigabytes)
+    with open(Path(folder, "loads"), "a") as file:
+        print(name, file=file)
+    return name, os.getpid()
+
+
+def loads(folder):
+    return Path(folder, "loads").read_text().split() if Path(folder, "loads").exists() else []
+
+
+@gpulease.resident(gpu_memory="15GB")
+class Model:
+    SEPARATOR = ":"
+
+    def __init__(self, folder, name="m", before=None):
+        self.name, self.pid = note_load(folder, name, 10)
+        if before:
+            before()
+
+    def __call__(self, x):
+        return x + 10 * len(visible())
+
+    def run(self, action=None):
+        return f"{self.name}{Model.SEPARATOR}{action() if action else self.pid}"
+
+
 def square(number):
     return number * number
 

@@ -430,3 +430,38 @@ def test_a_group_takes_few_hosts_and_well_connected_gpus():
     ledger.submit(Ticket((0, 0), "group"), Demand(Request(), roles=(Role("worker", 2, parse_request({})),)))
     (group,) = ledger.decide(0)
     assert [grant.gpus[0].uuid for grant in group.ranks] == ["GPU-b-01", "GPU-b-03"]
+
+
+@pytest.mark.parametrize("amount", ["timeout", "gpu_memory", "memory"])
+def test_requests_that_differ_only_in_an_amount_are_few_to_a_decision_and_run_by_age(amount):
+    desk, rng = Desk(offer("a", 16)), random.Random(0)
+    for key in range(300):
+        desk.submit(key, gpus=1, **{amount: rng.randrange(10**6, 10**7)})
+        assert len(desk.ledger.waiting.heads) <= 5
+    assert [desk.end(key) for key in range(299)] == [[key] for key in range(1, 300)]
+
+
+@pytest.mark.parametrize(
+    ("running", "large", "small"),
+    [
+        ({"gpu_memory": "10GB"}, lambda n: {"gpu_memory": (7 + n / 100) * GB}, {"gpu_memory": "5GB"}),
+        ({"memory": "40GB"}, lambda n: {"memory": (30 + n / 100) * GB}, {"memory": "5GB"}),
+    ],
+)
+def test_a_small_request_is_found_behind_many_larger_ones(running, large, small):
+    desk = Desk(offer("a", *[16] * (1 + ("memory" in running))))
+    desk.submit("running", **running)
+    assert not [key for n in range(100) for key in desk.submit(n, **large(n))]
+    assert desk.submit("small", **small) == ["small"]
+
+
+def test_requests_that_no_worker_can_meet_hide_no_others():
+    desk = Desk(offer("a", 16), workers_may_join=True)
+    desk.submit("running")
+    for n in range(20):
+        desk.submit(n, gpus=1, gpu_memory=(20 + n) * GB)
+    for key, size in (("older", 15), ("smaller", 10)):
+        desk.submit(key, gpus=1, gpu_memory=size * GB)
+    assert desk.end("running") == ["older"]
+    desk.ledger.add_worker(offer("b", 80, 80))
+    assert desk.decide() == [0, 1]

@@ -102,6 +102,26 @@ async def test_an_attempt_goes_through_its_states_and_keeps_its_reason(driver, g
         assert gate.arrived() == {"first"} and not work.is_alive(gate.pid("first"))
 
 
+@pytest.mark.parametrize("size", [10, 10**6])
+@in_a_loop
+async def test_the_next_call_lies_ready_for_the_runner_whatever_its_size(driver, gate, size):
+    def hold_and_count(data):
+        gate.hold("a")
+        return os.getpid(), sum(data), len(os.listdir("/proc/self/fd"))
+
+    driver.add(1)
+    async with bench() as worker:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("gpulease._supervisor.supervisor._BOOKING_PATIENCE", 600)
+            _, first = worker.start(hold_and_count, b"", booking=1)
+            await until(gate.arrived)
+            attempt, second = worker.start(hold_and_count, b"\1" * size, booking=1)
+            await until(lambda: attempt.posted_to)
+        gate.open()
+        pid, _, descriptors = pickling.load((await first).buffers)
+        assert pickling.load((await second).buffers) == (pid, size, descriptors)
+
+
 @in_a_loop
 async def test_ram_is_blamed_only_if_the_kernel_has_killed_for_it(driver, tmp_path):
     driver.add(1)

@@ -17,13 +17,14 @@ from gpulease._ledger.waiting import family_of
 from gpulease._model.leased import ModelKind
 
 _GONE = ("memory", "erred", "released", "forgotten")
-_MOST_TRIED = 32
+_MOST_TRIED = 2000  # In one tick
 
 
 @dataclass(eq=False)
 class _Window:
     outside: list[tuple[Order, int, Hashable]] = field(default_factory=list)  # A heap
     inside: dict[Hashable, float] = field(default_factory=dict)  # With its priority, negated
+    tried: int = 0  # How far `tick` has looked through those outside
 
 
 class Feeder:
@@ -103,7 +104,9 @@ class Feeder:
             waiting = {tasks[key].demand for key in window.inside if key in ledger.waiting.tickets}
             if waiting and not ledger.has_room():
                 continue
-            for _, _, key in sorted(window.outside[:_MOST_TRIED]):
+            start = window.tried if window.tried < len(window.outside) else 0
+            window.tried = start + _MOST_TRIED
+            for _, _, key in window.outside[start : window.tried]:
                 if idle > 0 and key in self._closed and tasks[key].demand not in waiting and self._needs_only_held(key):
                     self._let_in(key, window)
                     idle -= 1

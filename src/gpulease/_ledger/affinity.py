@@ -1,5 +1,6 @@
 """Keeping calls with their loaded models: when another copy pays, and when a call may pass older ones."""
 
+import math
 from collections.abc import Iterable
 
 from gpulease._ledger.copies import in_the_way
@@ -54,8 +55,8 @@ def _pays(queue: DemandQueue, model: Model, busy: list[Booking], now: int) -> bo
         is_full = now - max(queue.filled_at, *(booking.copy.since + load for booking in busy)) > load
         if is_fed and is_full:
             return True
-    left = sum(max(0, call - spent) for spent in working) + sum(max(0, load + call - spent) for spent in loading)
-    return left + calls * longest > load * len(busy) + call * len(loading)
+    left = (sum(max(0, call - spent) for spent in working) + call * len(loading)) // len(busy)
+    return left + math.ceil(calls / len(busy)) * longest > load
 
 
 def _has_a_gpu_without_it(queue: DemandQueue, nodes: Iterable[Node]) -> bool:

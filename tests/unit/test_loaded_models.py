@@ -1,0 +1,194 @@
+"""Where models stay and which call goes next: the ledger on a simulated clock, with 2 s loads and 50 ms calls."""
+
+import random
+
+import pytest
+from simulation import CALL_MS, LOAD_MS, Simulation, lower_bound, three_works
+
+from gpulease._model.gpu import Condition
+from gpulease._model.leased import ModelKind
+
+TURN = 10 * LOAD_MS
+LATER = 100_000
+both_kinds = pytest.mark.parametrize("kind", [ModelKind.RESIDENT, ModelKind.LOADER])
+
+
+def measured(names, gpus=4, kind=ModelKind.RESIDENT, **options):
+    """Each model has been loaded once and called twice, in this order."""
+    made = Simulation(gpus, kind)
+    for number, name in enumerate(names):
+        made.submit(name, 10_000 * number, **options)
+        made.submit(name, 10_000 * number + 5000, **options)
+    made.run()
+    assert made.loads == dict.fromkeys(names, 1)
+    return made
+
+
+@both_kinds
+@pytest.mark.parametrize("work", ["3 models", "6 models", "stream"])
+@pytest.mark.parametrize("seed", range(2))
+def test_three_works_come_close_to_their_lower_bounds(kind, work, seed):
+    made, calls = Simulation(kind=kind, validate=False), three_works(seed)[work]
+    for number, (name, at) in enumerate(calls):
+        made.submit(name, at or number)
+    assert 1 <= made.run() / lower_bound(calls) <= 1.17
+
+
+def test_a_slow_first_call_is_a_load_though_the_code_shows_no_model():
+    made, calls = Simulation(kind=ModelKind.UNSEEN, validate=False), three_works(0)["3 models"]
+    for name, _ in calls:
+        made.submit(name)
+    assert made.run() / lower_bound(calls) <= 1.25
+
+
+@both_kinds
+def test_two_models_on_one_gpu_take_turns_of_ten_loads(kind):
+    made = Simulation(1, kind, validate=False)
+    keys = [made.submit(name) for name in "AB" * 700]
+    made.run()
+    assert made.loads == {"A": 2, "B": 2}
+    assert TURN - 100 <= made.started[keys[1]] <= TURN + 3 * CALL_MS
+
+
+@both_kinds
+@pytest.mark.parametrize("victim", [{}, {"gpus": 2}, {"gpu_memory": "39GB"}])
+def test_nothing_starves_behind_an_endless_stream_of_calls(kind, victim):
+    made = Simulation(2, kind, validate=False)
+    for at in range(0, 3 * TURN, 20):
+        made.submit("A", at)
+    key = made.submit("B", 5000, **victim)
+    made.run()
+    assert made.started[key] <= 5000 + TURN + 1000
+
+
+@both_kinds
+def test_loading_a_model_again_is_counted(kind):
+    made = measured("AB", gpus=1, kind=kind)
+    made.submit("A", LATER)
+    made.run()
+    assert [(each.loads, each.reloads, each.loading_ms) for each in made.models.all()] == [(2, 1, 4000), (1, 0, 2000)]
+
+
+@both_kinds
+def test_a_higher_priority_throws_out_a_busy_model_at_once(kind):
+    made = Simulation(1, kind)
+    for _ in range(200):
+        made.submit("A")
+    urgent = made.submit("B", 5000, priority=1)
+    made.run()
+    assert made.started[urgent] <= 5000 + 2 * CALL_MS
+
+
+@both_kinds
+@pytest.mark.parametrize(("calls", "copies"), [(30, 1), (60, 2), (300, 4)])
+def test_a_copy_is_loaded_only_if_it_pays(kind, calls, copies):
+    made = measured("A", kind=kind)
+    for _ in range(calls):
+        made.submit("A", LATER)
+    made.run()
+    assert made.loads == {"A": copies}
+
+
+def test_calls_that_wait_for_their_copy_leave_free_gpus_to_lower_priorities():
+    made = measured("A", gpus=2)
+    for _ in range(30):
+        made.submit("A", LATER, priority=1)
+    other = made.submit("B", LATER)
+    made.run()
+    assert made.started[other] < LATER + CALL_MS and made.loads["A"] == 1
+
+
+def test_a_long_first_call_that_was_no_load_idles_no_gpu_for_long():
+    made = Simulation(4, ModelKind.LOADER)
+    made.submit("f", 0, ms=60_000, load=0)
+    made.submit("f", 70_000, ms=100, load=0)
+    keys = [made.submit("f", LATER, ms=60_000, load=0) for _ in range(4)]
+    made.run()
+    assert max(made.started[key] for key in keys) < LATER + 1000
+
+
+def test_long_calls_of_a_resident_spread_before_the_first_has_ended():
+    made = Simulation()
+    keys = [made.submit("A", ms=3_600_000) for _ in range(4)]
+    made.run()
+    assert LOAD_MS <= made.started[keys[1]] <= made.started[keys[3]] < 3 * LOAD_MS
+
+
+@both_kinds
+def test_a_client_that_keeps_few_calls_in_flight_gets_more_copies(kind):
+    made = measured("A", kind=kind)
+
+    def again():
+        if made.now < LATER + TURN:
+            made.submit("A", max(made.now, LATER), then=again)
+
+    for _ in range(12):
+        again()
+    made.run()
+    assert made.loads == {"A": 4}
+
+
+@pytest.mark.parametrize(("replicas", "share", "copies"), [(2, 1, 2), (0, 0.25, 4), (6, 0.25, 6)])
+def test_replicas_and_one_copy_for_each_gpu(replicas, share, copies):
+    made = Simulation(validate=False)
+    for _ in range(1000):
+        made.submit("A", replicas=replicas, gpus=share)
+    made.run()
+    assert made.loads == {"A": copies}
+
+
+def test_the_one_replica_moves_when_its_gpu_is_drained():
+    made = measured("A", gpus=2, replicas=1)
+    made.ledger.set_drained("GPU-0", True)
+    key = made.submit("A", LATER, replicas=1)
+    made.run()
+    assert made.places[key] == [1] and made.loaded() == ["A"]
+
+
+def test_idle_models_share_a_gpu_and_the_least_recently_used_leave():
+    made = measured("ABCD", gpus=1, gpu_memory="10GB")
+    made.submit("A", LATER, gpu_memory="10GB")
+    made.submit("E", 2 * LATER, gpu_memory="15GB")
+    made.run()
+    assert made.loaded() == ["A", "D", "E"]
+
+
+def test_an_empty_gpu_is_taken_first_and_then_that_of_the_oldest_model():
+    made = measured("ABC", gpus=3)
+    made.submit("A", LATER)
+    made.submit("D", 2 * LATER)
+    made.run()
+    assert made.loaded() == ["A", "C", "D"]
+
+
+def test_another_runs_idle_models_are_spared_while_there_is_room():
+    made = Simulation(2)
+    made.ledger.set_condition("worker", "GPU-0", Condition(other_idle=True))
+    keys = [made.submit(name) for name in "AB"]
+    made.run()
+    assert [made.places[key] for key in keys] == [[1], [0]]
+
+
+def test_idle_models_give_up_their_ram():
+    made = measured("AB", memory="40GB")
+    made.submit("C", LATER, memory="40GB")
+    made.run()
+    assert made.loaded() == ["B", "C"]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_calls_all_run_and_overfill_no_gpu(seed):
+    rng = random.Random(seed)
+    made = Simulation(rng.choice([2, 4]), rng.choice(list(ModelKind)))
+    shapes = [{}, {"gpus": 2}, {"gpus": 0.3}, {"gpu_memory": "25GB"}, {"gpus": 0}, {"pin": 1}, {"memory": "45GB"}]
+    models = {
+        name: rng.choice(shapes) | {"replicas": rng.choice([0, 0, 1, 2]), "load": rng.choice([0, 300, 2000])}
+        for name in "ABCDEFG"
+    }
+    for _ in range(200):
+        name, timeout = rng.choice(list(models)), rng.choice([None, None, rng.randrange(100, 200)])
+        own = {"ms": rng.choice([5, 50, 50, 900]), "priority": rng.choice([0, 0, 0, 1]), "timeout": timeout}
+        made.submit(name, rng.choice([0, rng.randrange(30_000)]), **models[name], **own)
+    made.run()
+    assert not (made.ledger.bookings or made.ledger.waiting.queues or made.ledger.waiting.heads)
+    assert made.ledger.copies.by_id.keys() == made.processes.keys()
