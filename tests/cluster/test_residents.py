@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 import time
 import traceback
 
@@ -61,11 +62,18 @@ def test_loading_has_a_timeout_of_its_own(shared, tmp_path):
 
 
 @pytest.mark.dask
-@pytest.mark.parametrize("error", [KeyError, gpulease.TaskCrashedError])
-def test_a_constructor_fails_once_for_all_that_wait_and_is_tried_again_later(shared, tmp_path, gate, error):
-    def check_weights(mended=tmp_path / "mended", crashes=error is not KeyError):
+@pytest.mark.parametrize(
+    ("fail", "error"),
+    [
+        (lambda: {}["no weights"], KeyError),
+        (work.segfault, gpulease.TaskCrashedError),
+        (sys.exit, gpulease.TaskCrashedError),
+    ],
+)
+def test_a_constructor_fails_once_for_all_that_wait_and_is_tried_again_later(shared, tmp_path, gate, fail, error):
+    def check_weights(mended=tmp_path / "mended"):
         gate.hold("load")
-        return mended.exists() or (work.segfault() if crashes else {}["no weights"])
+        return mended.exists() or fail()
 
     model, late = Model(tmp_path, before=check_weights), work.Gate(tmp_path / "late")
     futures = [*shared.map(model, range(20)), shared.submit(model, shared.submit(lambda: late.hold("a") or 0))]

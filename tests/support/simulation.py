@@ -115,7 +115,7 @@ class Simulation:
         self.loads[name] += is_first
         is_timed = self.kind is ModelKind.RESIDENT
         if is_first and is_timed:
-            self._at(start + load, self.ledger.note_loaded, grant.copy, start + load, load)
+            self._at(start + load, self.ledger.copies.note_loaded, grant.copy, start + load, load)
         ran = Ran(ms + load * (is_first and not is_timed), is_first)
         self._at(start + ms + load * is_first, self._end, grant, ran)
 

@@ -78,8 +78,15 @@ def test_a_function_that_keeps_nothing_shows_no_model():
 def test_a_direct_call_changes_nothing_of_what_is_sent(call):
     function = task(as_a_script(f"def f(x): return len({call})")["f"])
     before = pickle.dumps(function)
-    assert function("a") == function("b") == 2 * 10**6
+    assert function("a") == function("a") == 2 * 10**6
     assert pickle.dumps(function) == before and pickle.loads(before)("a") == 2 * 10**6
+
+
+def test_what_a_second_direct_call_adds_is_warned_of():
+    function = task(as_a_script()["by_default"])
+    assert function("a") == function("b")
+    with pytest.warns(gpulease.GPULeaseWarning, match="carries 4 MB"):
+        pickle.dumps(function)
 
 
 def test_what_the_user_sets_after_a_direct_call_is_sent():
@@ -88,6 +95,38 @@ def test_what_the_user_sets_after_a_direct_call_is_sent():
     function()
     names["_model"] = "mine"
     assert pickle.loads(pickle.dumps(function))() == "mine"
+
+
+@pytest.mark.parametrize("form", ["_model", "_models['a']"])
+def test_a_model_that_was_trained_after_a_direct_call_is_sent(form):
+    names = as_a_script(f"""
+        import numpy
+        def f():
+            global _model
+            if _model is None and not _models:
+                {form} = numpy.zeros(10**5).reshape(10, -1).T
+            return {form}.sum()
+    """)
+    function = task(names["f"])
+    before = pickle.dumps(function)
+    assert function() == 0 and pickle.dumps(function) == before
+    exec(f"{form}[5, 5] = 7", names)
+    assert function() == pickle.loads(pickle.dumps(function))() == 7
+
+
+def test_what_another_task_has_put_in_a_global_is_sent():
+    names = as_a_script("def train(): _models['a'] = 'trained'\ndef predict(): return in_a_dict('a')")
+    task(names["train"])()
+    assert pickle.loads(pickle.dumps(task(names["predict"])))() == "trained"
+
+
+def test_a_class_of_a_script_travels_with_what_was_set_on_it_and_its_cached_properties():
+    names = as_a_script(
+        "class C:\n    p = functools.cached_property(lambda self: self.N)\n    def get(self): return self.p"
+    )
+    kind = resident(names["C"])
+    kind.N = 5
+    assert kind().get() == pickle.loads(pickle.dumps(kind())).get() == 5
 
 
 @pytest.mark.parametrize("loader", ["in_a_global", "on_itself"])
@@ -141,6 +180,7 @@ class Old(dict):
         (lambda: work.Model(".").name, AttributeError, "no method 'name', only __call__, run"),
         (lambda: work.Model(".").options, AttributeError, r"Model.options\(...\)\('.'\)"),
         (lambda: work.Model(x for x in "a"), gpulease.TransferError, "cannot be pickled"),
+        (lambda: setattr(work.Model("."), "name", 1), AttributeError, "would change nothing"),
         (lambda: Old()(1), InputError, "has no __call__"),
         (lambda: Old().keys(), TypeError, r"write super\(\) with no arguments"),
     ],

@@ -201,10 +201,10 @@ class Broker(SchedulerPlugin):
             case LeaseEnded():
                 self._ended(news)
             case Loaded(copy, seconds):
-                self.ledger.note_loaded(copy, now_ms(), round(seconds * 1000))
+                self.ledger.copies.note_loaded(copy, now_ms(), round(seconds * 1000))
                 self._decide_soon()
             case Unloaded(copy):
-                self.ledger.note_unloaded(copy)
+                self.ledger.copies.note_unloaded(copy)
                 self._decide_soon()
             case Join():
                 self._join(worker, news)

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from cachetools import LRUCache
 
-from gpulease._model.errors import TransferError
+from gpulease._model.errors import TaskCrashedError, TransferError
 
 
 @dataclass
@@ -63,6 +63,9 @@ class Recipe(NamedTuple):
         try:
             with loads.under_timeout(self.timeout):
                 return self._build()
+        except SystemExit as request:
+            loads.error = TaskCrashedError(f"{self.name} called sys.exit({request.code!r}) while it loaded.")
+            raise loads.error.with_traceback(request.__traceback__) from None
         except Exception as error:
             error.add_note(f"gpulease: raised while loading {self.name}.")
             loads.error = error

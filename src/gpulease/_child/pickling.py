@@ -53,6 +53,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if type(value) is CACHED and not (is_imported(value) and named_as(value) is value):  # Its contents stay behind.
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is functools.cached_property:  # Before Python 3.12 it holds a lock.
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, types.CodeType):
             # Newer cloudpickle drops the file's name, without which a traceback cannot show the user's line.
             build, parts = self.dispatch_table[types.CodeType](value)

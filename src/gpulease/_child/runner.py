@@ -25,7 +25,7 @@ from gpulease._model.errors import CommandFailedError, TransferError
 from gpulease._model.messages import Call, Launch, Limits, Reply
 
 STACK_SIGNAL = signal.SIGRTMAX - 3
-_OUR_FILES = (__file__, models.__file__)
+_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoReturn:
@@ -138,7 +138,9 @@ def _answer(call: Call, arguments: list[wire.Buffer], leftovers: Leftovers) -> t
         failure=failure,
         plain=plain,
         out_of_memory=bool(evidence) and failures.is_out_of_memory(evidence),
-        spoiled=leftovers.bar_all() or (bool(evidence) and not call.is_command and failures.spoils_process(evidence)),
+        spoiled=load_failed
+        or leftovers.bar_all()
+        or (bool(evidence) and not call.is_command and failures.spoils_process(evidence)),
         personal=leftovers.bar_other_functions(),
         wall_time=time.monotonic() - started,
         load_time=models.loads.seconds,
@@ -184,7 +186,9 @@ def _pack_result(result: object) -> tuple[list[wire.Buffer], bool]:
 
 
 def _drop_our_frames(error: BaseException) -> None:
-    while (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename in _OUR_FILES:
+    while (
+        (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER)
+    ):
         error.__traceback__ = frame.tb_next
 
 

@@ -1,8 +1,8 @@
 """The processes that stay between calls: which a booking gets, and which must leave for it."""
 
 from gpulease._ledger.decisions import Eviction
-from gpulease._ledger.models import Model
-from gpulease._ledger.records import Booking, Copy, Node, WorkerGpu
+from gpulease._ledger.models import Model, Ran
+from gpulease._ledger.records import Booking, Copy, Node, Ticket, WorkerGpu
 from gpulease._model.lease import Kept
 
 
@@ -29,7 +29,7 @@ class Copies:
         warm = (copy for copy in reversed(node.idle) if copy.model is model and copy.devices == booking.devices)
         copy = next(warm, None) or Copy(booking.id, node, booking.devices, since=now)
         self._wake(copy)
-        self.set_model(copy, model)
+        self._set_model(copy, model)
         self.by_id[copy.id] = booking.copy = copy
         copy.booking, copy.ram = booking, booking.queue.demand.request.memory
         evictions: list[Eviction] = []
@@ -42,7 +42,28 @@ class Copies:
             evictions.append(self._evict(next(each for each in model.copies if not each.booking)))
         return evictions
 
-    def set_model(self, copy: Copy, model: Model | None) -> None:
+    def note_call(self, copy: Copy, ticket: Ticket, ran: Ran, *, goes_on: bool) -> None:
+        """`goes_on`: its process has begun the next call, so its agent has not said what it holds."""
+        copy.priority, copy.has_run = ticket.order[0], True
+        if goes_on and not copy.is_loaded:
+            copy.kept = Kept.PROCESS
+        self._set_model(copy, ticket.model)
+        if ticket.model:
+            ticket.model.holds_memory |= copy.kept is Kept.MEMORY
+            ticket.model.note_call(ran)
+
+    def note_loaded(self, number: int, now: int, ms: int) -> None:
+        """A resident's constructor has returned in this copy, and its first call begins."""
+        copy = self.by_id.get(number)
+        if copy and copy.booking and copy.model and copy.model.is_resident:
+            copy.kept, copy.since, copy.booking.since = Kept.MEMORY, now - ms, now
+            copy.model.note_load(ms)
+
+    def note_unloaded(self, number: int) -> None:
+        if copy := self.by_id.get(number):
+            self.forget(copy)
+
+    def _set_model(self, copy: Copy, model: Model | None) -> None:
         if copy.model is not model:
             if copy.model:
                 del copy.model.copies[copy]
@@ -69,7 +90,7 @@ class Copies:
             self._wake(copy)
             if copy.model and copy.has_run:
                 copy.model.lost += 1
-            self.set_model(copy, None)
+            self._set_model(copy, None)
             del self.by_id[copy.id]
 
     def _evict(self, copy: Copy) -> Eviction:

@@ -166,34 +166,17 @@ class Ledger:
         booking = self.bookings.pop(lease, None)
         if booking is None:
             return
-        ticket, copy = booking.leases.pop(lease), booking.copy
-        model, copy.kept = ticket.model, kept or copy.kept
+        ticket = booking.leases.pop(lease)
+        model, booking.copy.kept = ticket.model, kept or booking.copy.kept
         if ran:
-            booking.since, copy.priority, copy.has_run = now, ticket.order[0], True
-            self.copies.set_model(copy, model)
-        if ran and kept is None:  # Its process has gone on to the next call.
-            copy.kept = copy.kept if copy.is_loaded else Kept.PROCESS
-        if ran and model:
-            model.holds_memory |= kept is Kept.MEMORY
-            if ran.is_typical:
-                model.note_call(ran.ms, was_first=ran.was_first)
-            if model.matters and not model.has_queues:
+            booking.since = now
+            self.copies.note_call(booking.copy, ticket, ran, goes_on=kept is None)
+            if model and model.matters and not model.has_queues:
                 self._give_queues(model)
         had_to_load = ran and ran.was_first and model and model.matters and not model.is_resident
         self._lookahead.note_end(lease, booking, ticket, ran.ms if ran and not had_to_load else None)
         if not booking.leases:
             self._close(booking, now)
-
-    def note_loaded(self, number: int, now: int, ms: int) -> None:
-        """A resident's constructor has returned in this copy, and its first call begins."""
-        copy = self.copies.by_id.get(number)
-        if copy and copy.booking and copy.model and copy.model.is_resident:
-            copy.kept, copy.since, copy.booking.since = Kept.MEMORY, now - ms, now
-            copy.model.note_load(ms)
-
-    def note_unloaded(self, number: int) -> None:
-        if copy := self.copies.by_id.get(number):
-            self.copies.forget(copy)
 
     # Decisions
 
@@ -283,13 +266,15 @@ class Ledger:
     def _give_queues(self, model: Model) -> None:
         """Only once it is being loaded, so that a thousand models that wait cost a decision no more than one."""
         moving = sorted((self.waiting.tickets[key] for key in model.keys), key=lambda each: each[0], reverse=True)
-        model.has_queues = True
+        model.has_queues, set_aside = True, {queue for _, queue in moving if queue in self.waiting.set_aside}
         for ticket, _ in moving:
             self.withdraw(ticket.key)
         for ticket, earlier in reversed(moving):
             queue = self.waiting.add(ticket, earlier.demand)
             queue.possible = earlier.possible
             self._new.add(queue)
+            if earlier in set_aside:
+                self.waiting.note_possible(queue)
 
     def _start_what_fits(self, now: int) -> None:
         new, self._new = self._new, set()
@@ -473,13 +458,8 @@ class Ledger:
         booking.leases[lease] = ticket
         booking.deadline = max(booking.deadline, now) + request.timeout_ms if request.timeout_ms else NEVER
         self._lookahead.mark_if_short(booking, ticket)
-        fraction, size = WHOLE, 0
-        if request.is_share and not booking.devices[0].gpu.exclusive_process:
-            device = booking.devices[0]
-            fraction = max(request.fraction, booking.sizes[0] * WHOLE // device.state.capacity, 1)
-            size = booking.sizes[0] if device.gpu.memory else 0
         gpus = tuple(device.gpu for device in booking.devices)
-        return Grant(ticket.key, lease, booking.id, worker, gpus, fraction, size, booking.copy.id)
+        return Grant(ticket.key, lease, booking.id, worker, gpus, *booking.share(), booking.copy.id)
 
     def _touch(self, node: Node) -> None:
         """Something on this worker's host may now fit that did not before."""

@@ -78,7 +78,7 @@ class Model:
         """Of `total_ms`."""
         if self.is_resident:
             return self._all_loads_ms
-        return max(0, self._all_loads_ms - self.loads * (self.call_ms or 0)) if self.is_load_sure else 0
+        return 0 if self.call_ms is None else max(0, self._all_loads_ms - self.loads * self.call_ms)
 
     def note_load(self, ms: int) -> None:
         self.latest_loads = (*self.latest_loads[1 - _LOADS_COMPARED :], ms)
@@ -88,14 +88,14 @@ class Model:
         self._all_loads_ms += ms
         self.total_ms += ms
 
-    def note_call(self, ms: int, *, was_first: bool) -> None:
-        """For a resident, `ms` is without its load."""
+    def note_call(self, ran: Ran) -> None:
         self.calls += 1
-        if was_first and not self.is_resident:
-            self.note_load(ms)
-        else:
-            self.call_ms = ms if self.call_ms is None else round((3 * self.call_ms + ms) / 4)
-            self.total_ms += ms
+        if ran.is_typical and ran.was_first and not self.is_resident:
+            self.note_load(ran.ms)
+            return
+        self.total_ms += ran.ms
+        if ran.is_typical:
+            self.call_ms = ran.ms if self.call_ms is None else round((3 * self.call_ms + ran.ms) / 4)
 
 
 class Models:

@@ -11,7 +11,7 @@ from sortedcontainers import SortedList
 from gpulease._ledger.models import Model
 from gpulease._model.gpu import GPU, Condition, Offer
 from gpulease._model.lease import Kept
-from gpulease._model.request import Request
+from gpulease._model.request import WHOLE, Request
 from gpulease._model.roles import Role, describe_roles
 
 NEVER = 2**62  # The deadline of a task with no timeout
@@ -165,6 +165,14 @@ class Booking:
     leases: dict[int, Ticket] = field(default_factory=dict)
     group: DemandQueue | None = None  # If it is a rank's; `queue` is then that of its role
     copy: Copy = field(init=False, repr=False)  # One that is only planned has none.
+
+    def share(self) -> tuple[int, int]:
+        """Of each GPU: its fraction in parts of WHOLE, and the size of a share if that is known."""
+        request = self.queue.demand.request
+        if not request.is_share or self.devices[0].gpu.exclusive_process:
+            return WHOLE, 0
+        device, size = self.devices[0], self.sizes[0]
+        return max(request.fraction, size * WHOLE // device.state.capacity, 1), size if device.gpu.memory else 0
 
     def book(self) -> None:
         for device, size in zip(self.devices, self.sizes, strict=True):

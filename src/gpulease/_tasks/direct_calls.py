@@ -1,68 +1,88 @@
-"""What a task that is called directly leaves in its script's globals. Later submissions go without it."""
+"""What a task that is called directly leaves in its script's globals. Its later submissions go without that."""
 
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
-from gpulease._child.pickling import is_imported
-from gpulease._tasks.stores import stores_of
+from gpulease._child.pickling import Pickler, is_imported
+from gpulease._tasks.stores import Stores, stores_of
 
 UNSET = object()
-_CONTAINERS = (dict, list, set)
 _LONGEST_WATCHED = 1000
+
+Place = tuple[int, str]  # The id of a namespace, and a name in it
 
 
 class _Change(NamedTuple):
-    before: object
-    after: object  # As `_state` gives it, so that the model is not kept alive
+    before: dict[Place, object]
+    after: int | None  # A checksum, so that the model is not kept alive
 
 
-_changes: dict[tuple[int, str], _Change] = {}  # By namespace and name
-_called: WeakSet[Any] = WeakSet()
+_changes: WeakKeyDictionary[Any, _Change] = WeakKeyDictionary()  # By function
 
 
 @contextmanager
 def noting_what_it_keeps(function: object) -> Iterator[None]:
-    places = [(owner, name) for owner, name in stores_of(function).places if not is_imported(owner)]
-    earlier = values_before(places)
-    watched = {(id(owner.__globals__), name): owner.__globals__ for owner, name in places}
-    before = {key: (_state(value := each.get(key[1], UNSET)), _copy(value)) for key, each in watched.items()}
-    with suppress(TypeError):  # It takes no weak reference, or has no hash.
-        _called.add(function)
+    stores = stores_of(function)
+    before = {place: (_outline(value), _copy(value)) for place, value in _values(stores).items()}
     try:
         yield
     finally:
-        for key, (state, value) in before.items():
-            if (now := _state(watched[key].get(key[1], UNSET))) != state:
-                _changes[key] = _Change(earlier.get(key, value), now)
+        with suppress(TypeError):  # It takes no weak reference, or has no hash.
+            earlier, now = _changes.setdefault(function, _Change({}, None)), _values(stores)
+            changed = {place: value for place, (outline, value) in before.items() if _outline(now[place]) != outline}
+            if changed and not earlier.before:  # After a second change, the user may have had a hand in it.
+                _changes[function] = _Change(changed, _checksum(now))
 
 
-def values_before(places: Iterable[tuple[Any, str]]) -> dict[tuple[int, str], object]:
-    """For those of these globals that are as a direct call left them. What the user has set since is meant."""
-    values = {}
-    for owner, name in places if _changes else ():
-        key = id(owner.__globals__), name
-        if key in _changes and _changes[key].after == _state(owner.__globals__.get(name, UNSET)):
-            values[key] = _changes[key].before
-    return values
+def values_before(function: object, stores: Stores) -> dict[Place, object]:
+    """Nothing unless all is just as the direct call left it: the user may have set a model since, or trained it."""
+    if not was_called(function) or not (change := _changes[function]).before:
+        return {}
+    now = _values(stores)
+    return change.before if change.after == _checksum(now) else {}
 
 
 def was_called(function: object) -> bool:
     with suppress(TypeError):
-        return function in _called
+        return function in _changes
     return False
 
 
+def _values(stores: Stores) -> dict[Place, object]:
+    by_value = ((owner.__globals__, name) for owner, name in stores.places if not is_imported(owner))
+    return {(id(namespace), name): namespace.get(name, UNSET) for namespace, name in by_value}
+
+
 def _is_watched_container(value: Any) -> bool:
-    return isinstance(value, _CONTAINERS) and len(value) <= _LONGEST_WATCHED
+    return isinstance(value, dict | list | set) and len(value) <= _LONGEST_WATCHED
 
 
 def _copy(value: Any) -> object:
     return value.copy() if _is_watched_container(value) else value
 
 
-def _state(value: Any) -> object:
+def _outline(value: Any) -> object:
     if not _is_watched_container(value):
-        return id(value), type(value)
+        return id(value)
     return id(value), tuple(map(id, value)), tuple(map(id, value.values() if isinstance(value, dict) else ()))
+
+
+class _Checksum:
+    value = 0
+
+    def write(self, data: Any) -> None:
+        self.value = zlib.crc32(data.raw() if hasattr(data, "raw") else data, self.value)
+
+
+def _checksum(values: dict[Place, object]) -> int:
+    checksum = _Checksum()
+    try:
+        pickler = Pickler(checksum, protocol=5)
+        pickler.to_host = True
+        pickler.dump(list(values.values()))
+    except Exception:  # Then it could not travel in any case.
+        return hash(tuple(map(_outline, values.values())))
+    return checksum.value

@@ -6,6 +6,7 @@ import io
 import pickle
 import types
 import warnings
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -17,7 +18,8 @@ from gpulease._model.errors import GPULeaseWarning, TransferError
 from gpulease._model.leased import ModelKind, ModelSpec
 from gpulease._model.units import format_size
 from gpulease._tasks import direct_calls
-from gpulease._tasks.stores import Stores, Wrapper, stores_of
+from gpulease._tasks.direct_calls import Place
+from gpulease._tasks.stores import Wrapper, stores_of
 
 _LARGE = 10**6
 
@@ -31,12 +33,13 @@ def digest(*parts: bytes) -> str:
 def pack_function(function: Any, name: str) -> tuple[bytes, ModelSpec | None]:
     """With the model that its code shows, if it shows one."""
     stores = stores_of(function)
+    as_before = direct_calls.values_before(function, stores)
     if stores.shared:
         by_value = [(owner, variable) for owner, variable in stores.places if not is_imported(owner)]
-        model = digest(pack((stores.shared, [variable for _, variable in by_value]), name, stores))
-        packed = pack(SharingCall(function, model, by_value) if by_value else function, name, stores)
+        model = digest(pack((stores.shared, [variable for _, variable in by_value]), name, as_before))
+        packed = pack(SharingCall(function, model, by_value) if by_value else function, name, as_before)
     else:
-        packed = pack(function, name, stores)
+        packed = pack(function, name, as_before)
         model = digest(packed) if stores.loaders else ""
     if stores.places or direct_calls.was_called(function):
         warn_if_large(packed, name)
@@ -54,9 +57,10 @@ def warn_if_large(packed: bytes, name: str) -> None:
         )
 
 
-def pack(value: object, name: str, stores: Stores | None = None) -> bytes:
+def pack(value: object, name: str, as_before: Mapping[Place, object] | None = None) -> bytes:
+    """`as_before` has the values to send in place of some globals."""
     stream = io.BytesIO()
-    pickler = _FunctionPickler(stream, stores)
+    pickler = _FunctionPickler(stream, as_before or {})
     try:
         pickler.dump(value)
     except Exception as error:
@@ -70,10 +74,10 @@ def pack(value: object, name: str, stores: Stores | None = None) -> bytes:
 
 
 class _FunctionPickler(Pickler):
-    def __init__(self, stream: io.BytesIO, stores: Stores | None) -> None:
+    def __init__(self, stream: io.BytesIO, as_before: Mapping[Place, object]) -> None:
         super().__init__(stream, protocol=5)
         self.checksums: dict[str, int] = {}
-        self._as_before = direct_calls.values_before(stores.places) if stores else {}
+        self._as_before = as_before
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Wrapper):

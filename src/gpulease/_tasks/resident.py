@@ -49,6 +49,12 @@ class ResidentClass(Wrapper):
             raise AttributeError(name)
         return getattr(self._class, name)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name.startswith("__") or name in ("_class", "_options", "_request", "_replicas", "_load_timeout"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._class, name, value)
+
     def __mro_entries__(self, bases: tuple[object, ...]) -> tuple[type]:
         return (self._class,)
 
@@ -148,6 +154,14 @@ class Resident(Leased, Wrapper):
                 f"model, and holds nothing else of it: {remedy}."
             )
         return Resident(self._recipe, self._request, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(
+                f"{self._recipe.name} is a recipe for a model, so setting {name!r} would change nothing. "
+                "Make it an argument of the constructor, or of the call."
+            )
+        super().__setattr__(name, value)
 
     @property
     def __signature__(self) -> inspect.Signature:

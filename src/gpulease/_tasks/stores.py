@@ -6,6 +6,7 @@ with the same constant arguments.
 
 import dis
 import functools
+import reprlib
 import sys
 import types
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 from gpulease._child.pickling import CACHED, is_imported
 from gpulease._child.sources import is_library, users_file
 from gpulease._model.leased import Leased
+from gpulease._model.text import plain
 
 _CALLS = frozenset({"CALL", "CALL_KW", "CALL_FUNCTION_EX"})
 _FILLING_METHODS = frozenset({"setdefault", "update", "append", "add", "extend"})
@@ -35,7 +37,7 @@ class Wrapper:
 
 @dataclass
 class Stores:
-    loaders: list[str] = field(default_factory=list)  # Their names
+    loaders: list[str] = field(default_factory=list)  # As people would write their calls
     places: list[tuple[Any, str]] = field(default_factory=list)  # The globals that they fill, each after a user of it
     shared: list[object] = field(default_factory=list)  # What identifies the model. Empty if only the task itself does.
 
@@ -46,7 +48,7 @@ def stores_of(function: object) -> Stores:
     found = sorted(search.found.items(), key=lambda item: item[0])
     places = {(each.__module__, name): (each, name) for each, name in search.places}
     return Stores(
-        list(dict.fromkeys(name for (_, name, _), _ in found)),
+        list(dict.fromkeys(label for (_, label, _), _ in found)),
         [places[key] for key in sorted(places, key=repr)],
         [each for _, each in found] if search.is_shared else [],
     )
@@ -102,7 +104,7 @@ def _value(step: dis.Instruction, code: types.CodeType) -> Any:
 
 class _Search:
     def __init__(self) -> None:
-        self.found: dict[tuple[str, str, str], object] = {}  # By module, name and arguments
+        self.found: dict[tuple[str, str, str], object] = {}  # By module, label and arguments
         self.places: list[tuple[Any, str]] = []
         self.is_shared = True
         self._seen: set[int] = set()
@@ -153,7 +155,11 @@ class _Search:
         for making in calls or [None]:
             arguments = _constants(making, caller) if caller and making is not None else None
             self.is_shared &= arguments is not None
-            self.found[loader.__module__, loader.__name__, repr(arguments)] = loader, repr(arguments)
+            shown = ", ".join(reprlib.repr(each) for each in arguments or () if type(each) in _CONSTANTS)
+            self.found[loader.__module__, plain(f"{loader.__name__}({shown})"), repr(arguments)] = (
+                loader,
+                repr(arguments),
+            )
 
 
 def _constants(making: tuple[tuple[str, Any], ...], caller: types.FunctionType) -> list[object] | None:
