@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 
-import ledger_alone
 import psutil
 from models import distinct_requests, feeding, loaded_models, two_models_on_one_gpu
 from systems import GB, started
@@ -229,8 +228,13 @@ def hung_task(name):
 
 
 def ledger(_):
-    large, small = ledger_alone.microseconds(1000, 1_000_000), ledger_alone.microseconds(100, 100_000)
-    return {"Ledger, 1,000 hosts, us a decision": large, "Ledger, 100 hosts, us a decision": small}
+    from ledger_alone import all_distinct, microseconds, shapes
+
+    return {
+        "Ledger, 1,000 hosts, us a decision": microseconds(1000, shapes(1_000_000), 30_000),
+        "Ledger, 100 hosts, us a decision": microseconds(100, shapes(100_000), 30_000),
+        "Ledger, 8,000 distinct requests, us a decision": microseconds(1, all_distinct(8000), 1000),
+    }
 
 
 PEERS = ("dask", "ray", "ray-warm", "parsl")

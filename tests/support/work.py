@@ -178,7 +178,7 @@ def loads(folder):
     return Path(folder, "loads").read_text().split() if Path(folder, "loads").exists() else []
 
 
-@gpulease.resident(gpu_memory="15GB")
+@gpulease.resident(gpu_memory=15 * GB)
 class Model:
     SEPARATOR = ":"
 

@@ -26,13 +26,11 @@ def parse_count(value: object, name: str, *, least: int = 0) -> int:
 
 def parse_size(value: object, name: str, *, allow_zero: bool = False) -> int:
     """Bytes, from `"10GB"`, `"512 MiB"` or a number."""
-    from dask.utils import parse_bytes  # Late, so that task processes never import Dask for this.
-
     text = str(value).strip()
     try:
         if isinstance(value, bool) or not isinstance(value, Real | str) or not re.search(r"\d", text):
             raise ValueError
-        size = int(parse_bytes(text))
+        size = _bytes(text)
         bare = 0 if text[-1].isalpha() else float(text)
     except (ValueError, OverflowError):
         raise InputError(f"{as_written(name, value)} is not a size. Write it like '10GB' or '512 MiB'.") from None
@@ -41,6 +39,14 @@ def parse_size(value: object, name: str, *, allow_zero: bool = False) -> int:
     if not 0 <= size <= _LARGEST_SIZE or (size == 0 and not allow_zero):
         raise InputError(f"{as_written(name, value)} is out of range. Give a size above 0, such as '10GB'.")
     return size
+
+
+def _bytes(text: str) -> int:
+    if text.isdecimal():
+        return int(text)
+    from dask.utils import parse_bytes  # Late, since importing Dask takes a new task process 0.2 s.
+
+    return int(parse_bytes(text))
 
 
 def parse_duration(value: object, name: str, *, allow_zero: bool = False) -> int:
@@ -57,8 +63,6 @@ def parse_duration(value: object, name: str, *, allow_zero: bool = False) -> int
 
 
 def _seconds(value: object) -> float:
-    from dask.utils import parse_timedelta
-
     if hasattr(value, "total_seconds"):
         return float(value.total_seconds())
     if isinstance(value, bool) or not isinstance(value, Real | str):
@@ -71,6 +75,8 @@ def _seconds(value: object) -> float:
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
     if not re.search(r"\d", text):
         raise ValueError
+    from dask.utils import parse_timedelta
+
     return -1 if text.startswith("-") else float(parse_timedelta(text))
 
 
