@@ -5,6 +5,7 @@ import functools
 import itertools
 import types
 from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import NamedTuple
 
 _CALLS = frozenset({"CALL", "CALL_KW", "CALL_FUNCTION_EX"})
@@ -58,3 +59,11 @@ def _own_uses(code: types.CodeType) -> tuple[set[str], set[str]]:
             if not (following.opname == "LOAD_ATTR" and following.argval in _DESCRIPTIONS):
                 used |= names
     return used, {name for start, names in names_at.items() if calls_at[start] > 0 for name in names}
+
+
+def closure_of(function: types.FunctionType) -> dict[str, object]:
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # Empty
+            cells[name] = cell.cell_contents
+    return cells

@@ -11,7 +11,7 @@ from dask._task_spec import Task as DaskTask
 
 from gpulease._child.sources import is_library
 from gpulease._dask.annotated import MARK, Annotated
-from gpulease._dask.bytecode import uses_in
+from gpulease._dask.bytecode import closure_of, uses_in
 from gpulease._model.leased import Leased
 
 _LEAVES = frozenset({int, float, complex, bool, str, bytes, type(None), slice, range})
@@ -146,7 +146,9 @@ def _parts(function: object) -> Iterator[object]:
 def _function_parts(function: types.FunctionType) -> Iterator[object]:
     hands_over = _hands_work_to_dask(function)
     if not _is_users(function):
-        yield from () if hands_over else (function.__defaults__, function.__kwdefaults__, *_cells(function).values())
+        yield from (
+            () if hands_over else (function.__defaults__, function.__kwdefaults__, *closure_of(function).values())
+        )
         return
     uses = uses_in(function.__code__)
     if uses.gets_a_client:
@@ -156,19 +158,11 @@ def _function_parts(function: types.FunctionType) -> Iterator[object]:
     yield from _named_by(function, uses.called if hands_over else uses.used, members=Leased)
 
 
-def _cells(function: types.FunctionType) -> dict[str, object]:
-    cells = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # Empty
-            cells[name] = cell.cell_contents
-    return cells
-
-
 def _named_by(
     function: types.FunctionType, names: frozenset[str], members: type = types.FunctionType
 ) -> Iterator[object]:
     """Its globals and cells of these names, and their `members`, as in `module.train(x)` or `model.predict(x)`."""
-    cells = _cells(function)
+    cells = closure_of(function)
     for name in names:
         value = cells.get(name, function.__globals__.get(name))
         if type(value) not in _LEAVES:

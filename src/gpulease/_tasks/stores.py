@@ -10,12 +10,12 @@ import reprlib
 import sys
 import types
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpulease._child.pickling import CACHED, is_imported
 from gpulease._child.sources import is_library, users_file
+from gpulease._dask.bytecode import closure_of
 from gpulease._model.leased import Leased
 from gpulease._model.text import plain
 
@@ -133,7 +133,7 @@ class _Search:
     def _visit_function(
         self, function: types.FunctionType, caller: types.FunctionType | None, name: str | None
     ) -> None:
-        code, cells = _read(function.__code__), _cells(function)
+        code, cells = _read(function.__code__), closure_of(function)
         values = {each: cells.get(each, function.__globals__.get(each)) for each in code.names}
         kept = code.assigned | {each for each in code.filled if not isinstance(values[each], types.ModuleType)}
         if kept:
@@ -192,11 +192,3 @@ def _is_users(function: object) -> bool:
     return type(function) is types.FunctionType and not is_library(
         str(function.__module__), function.__code__.co_filename
     )
-
-
-def _cells(function: types.FunctionType) -> dict[str, object]:
-    cells = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # Empty
-            cells[name] = cell.cell_contents
-    return cells
