@@ -132,6 +132,7 @@ def test_stopping_and_resuming_after_edits(cli, gate, tmp_path, scratch, number)
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # It starts 21 clusters, on cores that the framework tests keep busy.
 def test_twenty_kills_at_random_moments_rerun_nothing_that_was_recorded(cli, tmp_path):
     rng, ran = random.Random(0), tmp_path / "ran"
     file = cli.file(*(f"echo {n} >> ran; sleep 0.05" for n in range(300)))

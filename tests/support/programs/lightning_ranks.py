@@ -28,4 +28,4 @@ def train():
 
 
 if __name__ == "__main__":
-    print(train())
+    print(f"{train()}\n", end="")  # In one write, since both ranks share the pipe.
