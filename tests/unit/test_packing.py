@@ -114,6 +114,15 @@ def test_a_model_that_was_trained_after_a_direct_call_is_sent(form):
     assert function() == pickle.loads(pickle.dumps(function))() == 7
 
 
+def test_a_model_that_stays_behind_but_slows_each_submission_is_warned_of():
+    names = as_a_script("def f():\n    global _model\n    _model = _model or bytes(2 * 10**8)")
+    function = task(names["f"])
+    before = pickle.dumps(function)
+    function()
+    with pytest.warns(gpulease.GPULeaseWarning, match="Each submission of f reads the 200 MB"):
+        assert pickle.dumps(function) == before
+
+
 def test_what_another_task_has_put_in_a_global_is_sent():
     names = as_a_script("def train(): _models['a'] = 'trained'\ndef predict(): return in_a_dict('a')")
     task(names["train"])()

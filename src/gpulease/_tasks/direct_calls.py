@@ -1,5 +1,6 @@
 """What a task that is called directly leaves in its script's globals. Its later submissions go without that."""
 
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,10 +8,13 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from gpulease._child.pickling import Pickler, is_imported
+from gpulease._model.errors import GPULeaseWarning
+from gpulease._model.units import format_size
 from gpulease._tasks.stores import Stores, stores_of
 
 UNSET = object()
 _LONGEST_WATCHED = 1000
+_SLOW_TO_READ = 10**8  # Bytes
 
 Place = tuple[int, str]  # The id of a namespace, and a name in it
 
@@ -34,15 +38,25 @@ def noting_what_it_keeps(function: object) -> Iterator[None]:
             earlier, now = _changes.setdefault(function, _Change({}, None)), _values(stores)
             changed = {place: value for place, (outline, value) in before.items() if _outline(now[place]) != outline}
             if changed and not earlier.before:  # After a second change, the user may have had a hand in it.
-                _changes[function] = _Change(changed, _checksum(now))
+                _changes[function] = _Change(changed, _checksum(now).value)
 
 
-def values_before(function: object, stores: Stores) -> dict[Place, object]:
+def values_before(function: object, stores: Stores, name: str) -> dict[Place, object]:
     """Nothing unless all is just as the direct call left it: the user may have set a model since, or trained it."""
     if not was_called(function) or not (change := _changes[function]).before:
         return {}
-    now = _values(stores)
-    return change.before if change.after == _checksum(now) else {}
+    now = _checksum(_values(stores))
+    if now.value != change.after:
+        return {}
+    if now.size > _SLOW_TO_READ:
+        warnings.warn(
+            f"Each submission of {name} reads the {format_size(now.size)} that a direct call left in its globals, to "
+            "see whether you have changed them. To save that time, submit many calls at once with client.map, or load "
+            "the model in a gpulease.resident or behind functools.cache.",
+            GPULeaseWarning,
+            stacklevel=2,
+        )
+    return change.before
 
 
 def was_called(function: object) -> bool:
@@ -71,18 +85,19 @@ def _outline(value: Any) -> object:
 
 
 class _Checksum:
-    value = 0
+    value = size = 0
 
     def write(self, data: Any) -> None:
-        self.value = zlib.crc32(data.raw() if hasattr(data, "raw") else data, self.value)
+        raw = data.raw() if hasattr(data, "raw") else data
+        self.value, self.size = zlib.crc32(raw, self.value), self.size + len(raw)
 
 
-def _checksum(values: dict[Place, object]) -> int:
+def _checksum(values: dict[Place, object]) -> _Checksum:
     checksum = _Checksum()
     try:
         pickler = Pickler(checksum, protocol=5)
         pickler.to_host = True
         pickler.dump(list(values.values()))
     except Exception:  # Then it could not travel in any case.
-        return hash(tuple(map(_outline, values.values())))
-    return checksum.value
+        checksum.value = hash(tuple(map(_outline, values.values())))
+    return checksum

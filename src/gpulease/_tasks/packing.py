@@ -33,7 +33,7 @@ def digest(*parts: bytes) -> str:
 def pack_function(function: Any, name: str) -> tuple[bytes, ModelSpec | None]:
     """With the model that its code shows, if it shows one."""
     stores = stores_of(function)
-    as_before = direct_calls.values_before(function, stores)
+    as_before = direct_calls.values_before(function, stores, name)
     if stores.shared:
         by_value = [(owner, variable) for owner, variable in stores.places if not is_imported(owner)]
         model = digest(pack((stores.shared, [variable for _, variable in by_value]), name, as_before))
