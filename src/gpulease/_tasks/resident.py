@@ -30,12 +30,16 @@ _short.maxstring = _short.maxother = 60
 
 
 class ResidentClass(Wrapper):
-    """Calling it makes a resident, and loads nothing."""
+    """Calling it makes a resident, and loads nothing. Attributes that users set go to the class that it wraps."""
+
+    _class: type
 
     def __init__(self, kind: type, options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, kind, updated=())
-        self._class, self._options = kind, dict(options)
-        self._request, self._replicas, self._load_timeout = _split(options)
+        request, replicas, timeout = _split(options)
+        vars(self).update(
+            _class=kind, _options=dict(options), _request=request, _replicas=replicas, _load_timeout=timeout
+        )
 
     def options(self, **options: Any) -> ResidentClass:
         """A copy with these options changed. `None` unsets one."""
@@ -50,7 +54,7 @@ class ResidentClass(Wrapper):
         return getattr(self._class, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name.startswith("__") or name in ("_class", "_options", "_request", "_replicas", "_load_timeout"):
+        if name.startswith("__"):
             super().__setattr__(name, value)
         else:
             setattr(self._class, name, value)
