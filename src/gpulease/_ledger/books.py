@@ -1,0 +1,265 @@
+"""Who holds which GPU and who waits, kept up to date by events. It notes what changed, and starts nothing."""
+
+from collections.abc import Hashable
+from itertools import count, product
+
+from gpulease._ledger import refusals
+from gpulease._ledger.checks import check_books, check_copies
+from gpulease._ledger.copies import Copies
+from gpulease._ledger.decisions import Decision, Grant, Recall
+from gpulease._ledger.lookahead import Lookahead
+from gpulease._ledger.models import Model, Ran
+from gpulease._ledger.placement import Placement
+from gpulease._ledger.records import (
+    NEVER,
+    NOMINAL_MEMORY,
+    Booking,
+    Clock,
+    Counter,
+    Demand,
+    DemandQueue,
+    GpuState,
+    Node,
+    Ticket,
+    WorkerGpu,
+)
+from gpulease._ledger.waiting import Waiting
+from gpulease._model.gpu import Condition, Offer
+from gpulease._model.lease import Kept
+from gpulease._model.request import WHOLE
+
+
+class Books:
+    def __init__(self) -> None:
+        self._clock = Clock()
+        self.nodes: dict[str, Node] = {}
+        self.waiting = Waiting()
+        self.bookings: dict[int, Booking] = {}  # By lease
+        self.copies = Copies()
+        self._gpu_states: dict[str, GpuState] = {}
+        self._hosts: dict[str, list[Node]] = {}
+        self._roomy: dict[Node, None] = {}  # Workers with a GPU that is not fully booked
+        self._changed: dict[Node, None] = {}
+        # Of those that still have room in this decision: the most of each that `DemandQueue.parts` and `.room` can get
+        self._free: dict[Node, tuple[int, int]] = {}
+        self._new: set[DemandQueue] = set()
+        self._lookahead = Lookahead()
+        self._decisions: list[Decision] = []
+        self._ids = count(1)
+
+    def has_room(self) -> bool:
+        """Whether any GPU is not fully booked."""
+        return bool(self._roomy)
+
+    def validate(self) -> None:
+        """Raises AssertionError if the books do not add up."""
+        check_books(self.nodes.values(), self._gpu_states.values(), self.bookings, self.waiting)
+        check_copies(self.nodes.values(), self._gpu_states.values(), self.copies.by_id)
+
+    # Events
+
+    def add_worker(self, offer: Offer) -> None:
+        self.remove_worker(offer.worker)
+        neighbours = self._hosts.setdefault(offer.host, [])
+        counters = {"cpus": Counter(offer.cpus), "memory": Counter(offer.memory)}
+        for other in neighbours:
+            if other.offer.allocation == offer.allocation:
+                counters = {name: other.counters[name] for name in counters}
+        counters["slots"] = Counter(offer.slots)
+        counters |= {f"resource {name}": Counter(total) for name, total in offer.resources.items()}
+        devices = tuple(
+            WorkerGpu(gpu, self._gpu_states.setdefault(gpu.uuid, GpuState(gpu.memory or NOMINAL_MEMORY)))
+            for gpu in offer.gpus
+        )
+        node = self.nodes[offer.worker] = Node(offer, devices, counters, neighbours, self._clock)
+        neighbours.append(node)
+        self._touch(node)
+        self._new.update(
+            each for each in self.waiting.queues.values() if not each.possible or refusals.pins_index(each)
+        )
+
+    def remove_worker(self, worker: str) -> None:
+        """Forget a worker and its leases. Its host's lock keeps its GPUs until its processes are gone."""
+        node = self.nodes.pop(worker, None)
+        if node is None:
+            return
+        for lease in [lease for booking in node.bookings for lease in booking.leases]:
+            self.end(lease, 0)
+        for copy in list(node.idle):
+            self.copies.forget(copy)
+        self._unreserve_groups_on(node)
+        node.neighbours.remove(node)
+        if not node.neighbours:
+            del self._hosts[node.offer.host]
+        self._roomy.pop(node, None)
+        self._changed.pop(node, None)
+        self._free.pop(node, None)
+        for queue in self.waiting.queues.values():
+            queue.reserved_on.pop(node, None)
+        self._rematch([node])
+        for other in node.neighbours:
+            self._touch(other)
+
+    def set_paused(self, worker: str, paused: bool) -> None:
+        if node := self.nodes.get(worker):
+            node.paused = paused
+            self._unreserve_groups_on(node)
+            self._touch(node)
+
+    def set_condition(self, worker: str, uuid: str, condition: Condition) -> None:
+        node = self.nodes[worker]
+        device = next(device for device in node.devices if device.gpu.uuid == uuid)
+        device.condition, device.outside = condition, condition.outside_memory
+        if device.gpu.memory is None:  # Such a GPU shares its host's RAM, and its capacity is only nominal.
+            device.outside = device.outside * device.state.capacity // node.offer.memory if node.offer.memory else 0
+        self._unreserve_groups_on(node)
+        if condition.fault and not device.state.fault:
+            device.state.fault = condition.fault
+            self._rematch(node.neighbours)
+        self._touch(node)
+
+    def set_drained(self, uuid: str, drained: bool) -> None:
+        state = self._gpu_states[uuid]
+        state.drained = drained
+        for node in [node for node in self.nodes.values() if any(device.state is state for device in node.devices)]:
+            self._unreserve_groups_on(node)
+            self._touch(node)
+        self._decisions += (
+            Recall(lease, booking.node.offer.worker) for booking in state.bookings for lease in booking.leases
+        )
+
+    def clear_fault(self, uuid: str) -> None:
+        state = self._gpu_states[uuid]
+        state.fault = ""
+        nodes = [node for node in self.nodes.values() if any(device.state is state for device in node.devices)]
+        self._rematch(nodes)
+        for node in nodes:
+            self._touch(node)
+
+    def submit(self, ticket: Ticket, demand: Demand) -> None:
+        queue = self.waiting.add(ticket, demand)
+        if queue.tickets[0] is ticket:
+            self._new.add(queue)
+        self._decisions += self._lookahead.recall_for(ticket, queue)
+
+    def withdraw(self, key: Hashable) -> None:
+        """Stop a task from waiting, if it does."""
+        if waiting := self.waiting.tickets.get(key):
+            ticket, queue = waiting
+            if queue.reserved_on and queue.tickets.index(ticket) < len(queue.reserved_on):
+                self._dequeue(queue, ticket, None)
+            else:
+                self.waiting.remove(key)
+
+    def end(self, lease: int, now: int, ran: Ran | None = None, kept: Kept | None = None) -> None:
+        """The lease's processes are idle or gone. With no `ran`, its task never started."""
+        booking = self.bookings.pop(lease, None)
+        if booking is None:
+            return
+        ticket = booking.leases.pop(lease)
+        model, booking.copy.kept = ticket.model, kept or booking.copy.kept
+        if ran:
+            booking.since = now
+            self.copies.note_call(booking.copy, ticket, ran, goes_on=kept is None)
+            if model and model.matters and not model.has_queues:
+                self._give_queues(model)
+        had_to_load = ran and ran.was_first and model and model.matters and not model.is_resident
+        self._lookahead.note_end(lease, booking, ticket, ran.ms if ran and not had_to_load else None)
+        if not booking.leases:
+            self._close(booking, now)
+
+    # Bookkeeping
+
+    def _open(
+        self, queue: DemandQueue, placement: Placement, ticket: Ticket, now: int, group: DemandQueue | None = None
+    ) -> Booking:
+        node = placement.node
+        booking = Booking(next(self._ids), queue, node, placement.devices, placement.sizes, since=now, group=group)
+        booking.book()
+        self._decisions += self.copies.assign(booking, ticket.model, now)
+        (group or queue).booking_count += 1
+        self._measure(node)
+        return booking
+
+    def _close(self, booking: Booking, now: int) -> None:
+        booking.unbook()
+        self.copies.rest(booking, now)
+        queue = booking.group or booking.queue
+        queue.booking_count -= 1
+        self._lookahead.forget(booking)
+        self.waiting.drop_if_unused(queue)
+        self._touch(booking.node)
+
+    def _dequeue(self, queue: DemandQueue, ticket: Ticket, node: Node | None) -> None:
+        """Take out a task, and with it one reservation: that on `node`, if there is one."""
+        for site in queue.reserved_on:  # With a younger task in front, they hold back fewer others.
+            self._touch(site)
+        if queue.roles:
+            queue.reserved_on.clear()
+        elif node and node in queue.reserved_on:
+            del queue.reserved_on[node]
+        elif queue.reserved_on:
+            queue.reserved_on.popitem()
+        self.waiting.remove(ticket.key)
+
+    def _unreserve_groups_on(self, node: Node) -> None:
+        """Their places may have become unusable, so they must choose anew."""
+        for _, queue in self.waiting.heads:
+            if queue.roles and any(other in queue.reserved_on for other in node.neighbours):
+                self._unreserve(queue)
+
+    def _unreserve(self, queue: DemandQueue) -> None:
+        while queue.reserved_on:
+            self._touch(queue.reserved_on.popitem()[0])
+
+    def _grant(self, booking: Booking, ticket: Ticket, now: int) -> Grant:
+        queue, worker = booking.queue, booking.node.offer.worker
+        request = queue.demand.request
+        if not booking.group:
+            self._dequeue(queue, ticket, booking.node)
+        lease = next(self._ids)
+        self.bookings[lease] = booking
+        booking.leases[lease] = ticket
+        booking.deadline = max(booking.deadline, now) + request.timeout_ms if request.timeout_ms else NEVER
+        self._lookahead.mark_if_short(booking, ticket)
+        gpus = tuple(device.gpu for device in booking.devices)
+        return Grant(ticket.key, lease, booking.id, worker, gpus, *booking.share(), booking.copy.id)
+
+    def _touch(self, node: Node) -> None:
+        """Something on this worker's host may now fit that did not before."""
+        for other in node.neighbours:
+            self._changed[other] = self._roomy[other] = None
+
+    def _rematch(self, nodes: list[Node]) -> None:
+        """These workers have gone, or have lost or regained a GPU."""
+        for queue in self.waiting.queues.values():
+            queue.possible = False
+            for each, node in product([queue, *(role for role, _ in queue.roles)], nodes):
+                each.matches.pop(node, None)
+        self._new.update(self.waiting.queues.values())
+
+    def _give_queues(self, model: Model) -> None:
+        """Only once it is being loaded, so that a thousand models that wait cost a decision no more than one."""
+        moving = sorted((self.waiting.tickets[key] for key in model.keys), key=lambda each: each[0], reverse=True)
+        model.has_queues, set_aside = True, {queue for _, queue in moving if queue in self.waiting.set_aside}
+        for ticket, _ in moving:
+            self.withdraw(ticket.key)
+        for ticket, earlier in reversed(moving):
+            queue = self.waiting.add(ticket, earlier.demand)
+            queue.possible = earlier.possible
+            self._new.add(queue)
+            if earlier in set_aside:
+                self.waiting.note_possible(queue)
+
+    def _measure(self, node: Node) -> None:
+        whole = share = room = 0
+        for device in node.devices:
+            state = device.state
+            if unbooked := state.capacity - state.booked:
+                whole += not state.booked
+                share, room = max(share, unbooked * WHOLE // state.capacity + 1), max(room, unbooked)
+        if room:
+            self._free[node] = max(whole * WHOLE, share), room
+        else:
+            self._free.pop(node, None)
+            self._roomy.pop(node, None)
