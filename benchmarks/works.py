@@ -36,6 +36,11 @@ def family():
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
 
 
+def peak_memory(pid="self"):
+    with open(f"/proc/{pid}/status") as status:
+        return int(next(line for line in status if "VmHWM" in line).split()[1]) * 1024
+
+
 def small_tasks(name):
     scale = 0.02 if name == "ray" else 1  # It starts a process for each task.
     with started(name) as system:
@@ -100,6 +105,27 @@ def commands(name):
     return {"Shell commands/s, start included": count / timed(run)}
 
 
+def long_script(_):
+    """As two loops, and written out line by line."""
+    job = "sh -c ': > started' --lr {} --seed {} --out $OUT"
+    figures = {}
+    for count in (10_000, 100_000):
+        loops = f"for a in $(seq {count // 100}); do\nfor b in $(seq 100); do\n{job.format('$a', '$b')}\ndone\ndone"
+        lines = "\n".join(job.format(*divmod(number, 100)) for number in range(count))
+        for form, text in (("in loops", loops), ("on lines", lines)):
+            with open("run.sh", "w") as file:
+                file.write(f"OUT=results\n{text}\n")
+            start = time.perf_counter()
+            with subprocess.Popen([sys.executable, "-m", "gpulease", "run", "run.sh", "--simulate", "4"]) as run:
+                while not os.path.exists("started") and run.poll() is None:
+                    time.sleep(0.01)
+                figures[f"First of {count:,} jobs {form}, s"] = time.perf_counter() - start
+                figures[f"Peak memory by then, {count:,} {form}, MB"] = peak_memory(run.pid) / 10**6
+                run.terminate()
+            os.remove("started")
+    return figures
+
+
 def start_and_idle(name):
     with started(name) as system:
         system.gather([system.submit(system.wrap(nothing), 0)])
@@ -138,21 +164,18 @@ def large_array(name):
 
     import gpulease
 
-    def peak():
-        return int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]) * 1024
-
     def one_round(client):
         made = client.submit(gpulease.task(numpy.ones, pin=0), GB // 8, pure=False)
         out = timed(lambda: wait(made)) - gpulease.usage(made).wall_time
         looked = client.submit(look, made)
         into = timed(lambda: wait(looked))
-        memory = max(client.run(peak).values()) - before + looked.result()
+        memory = max(client.run(peak_memory).values()) - before + looked.result()
         return into, out, client.submit(lambda array: timed(array.copy), made).result(), memory
 
     with started(name) as system:
-        look = gpulease.task(lambda _: peak(), pin=0)
+        look = gpulease.task(lambda _: peak_memory(), pin=0)
         system.client.submit(look, numpy.ones(1)).result()
-        before = max(system.client.run(peak).values())
+        before = max(system.client.run(peak_memory).values())
         # Several rounds, because a virtual machine is slow to touch memory for the first time.
         *times, memory = zip(*(one_round(system.client) for _ in range(5)), strict=True)
     into, out, copy = map(statistics.median, times)
@@ -248,6 +271,7 @@ WORKS = {
     distinct_requests: ((), True),
     fresh_torch: (("ray",), True),
     commands: (("parallel", "parsl"), True),
+    long_script: ((), True),
     start_and_idle: (("dask",), True),
     mix: (("dask", "ray-warm"), False),
     large_array: ((), True),

@@ -14,5 +14,5 @@ fi
 mkdir -p gpulease-runs
 folder=$(mktemp -d gpulease-runs/demo-XXXX)
 # shellcheck disable=SC2086
-OPENBLAS_NUM_THREADS=1 gpulease run examples/sweep.txt --run-dir "$folder" $pool
+OPENBLAS_NUM_THREADS=1 gpulease run examples/sweep.sh --run-dir "$folder" $pool
 grep -h accuracy "$folder"/logs/*.log

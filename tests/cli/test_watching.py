@@ -59,7 +59,7 @@ def test_looking_at_and_steering_a_run(driver, cli, gate, outsider, tmp_path):
     def status():
         return json.loads(cli.here("status", "--json").stdout)
 
-    gpus = wait_for(lambda: (now := status())["gpus"][2]["used"] == 5 * GB and now)["gpus"]
+    gpus = wait_for(lambda: (now := status()["gpus"]) and all(gpu["used"] == 5 * GB for gpu in now[:3]) and now)
     assert (gpus[0]["leased"], gpus[0]["used"], gpus[0]["utilisation"]) == (80 * GB, 5 * GB, 73)
     assert (gpus[3]["health"], gpus[3]["outside_memory"], gpus[3]["holders"]) == (
         "in outside use",

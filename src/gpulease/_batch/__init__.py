@@ -1,1 +1,1 @@
-"""Running a file of commands, and the folder that records it."""
+"""Batches: the jobs of a list, a script or a sweep; running them in their order; and the journal of that."""

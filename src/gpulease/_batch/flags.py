@@ -44,7 +44,9 @@ def override(flags: Mapping[str, Any], directive: Mapping[str, Any]) -> dict[str
     """What the command line says about GPUs cannot apply to commands that have none."""
     dropped = ABOUT_GPUS if value_of("gpus", directive.get("gpus", "")) == 0 else ()
     added = {
-        name: [*flags.get(name, ()), *directive[name]] for name in OPTIONS.keys() & directive if FLAGS[name].repeats
+        name: [*(each for each in flags.get(name, ()) if each not in directive[name]), *directive[name]]
+        for name in OPTIONS.keys() & directive
+        if FLAGS[name].repeats
     }
     return {name: value for name, value in flags.items() if name not in dropped} | dict(directive) | added
 

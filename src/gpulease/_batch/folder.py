@@ -10,8 +10,8 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from gpulease._batch.journal import Journal, command_of, is_journal_of
-from gpulease._batch.script import Line
+from gpulease._batch.journal import Journal, is_journal_of, successes
+from gpulease._batch.plan import Job
 from gpulease._child.shell import COMMANDS_BYTE
 from gpulease._model.errors import InputError
 
@@ -22,24 +22,31 @@ _RUN_BYTE = 0
 _EARLIER_COMMANDS_PATIENCE = 60
 
 
-def default_folder(script_name: str, *, resume: bool) -> Path:
-    """A new folder for this file, or with `resume` its latest."""
-    stem = re.sub(r"[^\w.-]", "_", Path(script_name).stem)[:100]
-    numbered = re.compile(rf"{re.escape(stem)}-(\d+)")
+def latest_folder(script_name: str) -> Path | None:
+    folders = (DEFAULT_PARENT / f"{_stem(script_name)}-{number}" for number in reversed(_numbers(script_name)))
+    return next((folder for folder in folders if is_journal_of(folder / JOURNAL, script_name)), None)
+
+
+def new_folder(script_name: str) -> Path:
+    number = max(_numbers(script_name), default=0)
     try:
         DEFAULT_PARENT.mkdir(exist_ok=True)
-        numbers = sorted(int(m[1]) for name in os.listdir(DEFAULT_PARENT) if (m := numbered.fullmatch(name)))
-        for folder in (DEFAULT_PARENT / f"{stem}-{number}" for number in reversed(numbers if resume else [])):
-            if is_journal_of(folder / JOURNAL, script_name):
-                return folder
-        latest = max(numbers, default=0)
         while True:
-            latest += 1
+            number += 1
             with suppress(FileExistsError):  # Another run, started in the same instant
-                (DEFAULT_PARENT / f"{stem}-{latest}").mkdir()
-                return DEFAULT_PARENT / f"{stem}-{latest}"
+                (folder := DEFAULT_PARENT / f"{_stem(script_name)}-{number}").mkdir()
+                return folder
     except OSError as error:
         raise InputError(f"Cannot make a folder in {DEFAULT_PARENT}: {error.strerror}. Use --run-dir.") from None
+
+
+def _stem(script_name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", Path(script_name).stem)[:100]
+
+
+def _numbers(script_name: str) -> list[int]:
+    ends = (path.name.removeprefix(f"{_stem(script_name)}-") for path in DEFAULT_PARENT.glob(f"{_stem(script_name)}-*"))
+    return sorted(int(end) for end in ends if end.isdecimal())
 
 
 class RunFolder:
@@ -62,21 +69,22 @@ class RunFolder:
         except BaseException:
             os.close(self._lock_fd)
             raise
-        self._succeeded = {command_of(r) for r in self.journal.records if r.get("event") == "succeeded"}
+        self._succeeded = successes(self.journal.records)
 
-    def has_succeeded(self, line: Line) -> bool:
+    def has_succeeded(self, job: Job) -> bool:
         """By its text and variables, not its number, so that lines may be added and moved."""
-        return (line.text, line.repeat, line.env) in self._succeeded
+        return job.identity in self._succeeded
 
     def has_new_logs(self) -> bool:
         return any(log.name not in self._old_logs for log in self.path.glob("logs/*"))
 
-    def log_name(self, line: Line) -> str:
-        names = (f"line-{line.number:04}{f'.{n}' * (n > 1)}.log" for n in count(1))
+    def log_name(self, job: Job) -> str:
+        again = "~" if job.suffix else "."  # After a value, a dot would pass for part of it.
+        names = (f"line-{job.line:04}{job.suffix}{f'{again}{n}' * (n > 1)}.log" for n in count(1))
         return f"logs/{next(name for name in names if name not in self._old_logs)}"
 
-    def log_path(self, line: Line) -> str:
-        return f"{self._absolute}/{self.log_name(line)}"
+    def log_path(self, job: Job) -> str:
+        return f"{self._absolute}/{self.log_name(job)}"
 
     def close(self) -> None:
         self.journal.close()

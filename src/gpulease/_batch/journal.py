@@ -58,6 +58,10 @@ def command_of(record: Record) -> tuple[str, int, str]:
     return record["command"], record["repeat"], record.get("env", "")
 
 
+def successes(records: Iterable[Record]) -> set[tuple[str, int, str]]:
+    return {command_of(record) for record in records if record.get("event") == "succeeded"}
+
+
 def is_journal_of(path: Path, script_name: str) -> bool:
     """Also if its start is damaged: opening it then says what to do."""
     try:

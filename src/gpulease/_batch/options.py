@@ -1,38 +1,63 @@
 """From the flags of a command to the task that runs it."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from functools import cached_property
+from typing import Any
 
-from gpulease._batch.flags import spell, value_of
+from gpulease._batch.flags import override, spell, value_of
 from gpulease._child.shell import ShellCommand
-from gpulease._files.shipment import Shipment, plan_shipment
+from gpulease._files.shipment import plan_shipment
+from gpulease._ledger.records import Demand
 from gpulease._model.options import parse_request
 from gpulease._model.units import MOST_COUNT, parse_count
 from gpulease._tasks.group import group_task
 from gpulease._tasks.task import Task
 
-
-class CommandOptions(NamedTuple):
-    task: Task[..., Any]  # Runs a `ShellCommand`
-    retries: int
-    priority: int
-    shipment: Shipment
-    env_digest: str
+_NO_RESOURCES = ("env", "priority", "retries", "timeout", "grace", "stop_signal")
 
 
-def check_flags(flags: Mapping[str, object]) -> CommandOptions:
-    """`flags` holds text as typed, by the name of the Python option."""
-    values = {name: value_of(name, typed) for name, typed in flags.items()}
-    retries = parse_count(values.pop("retries", 0), "--retries")
-    priority = parse_count(values.pop("priority", 0), "--priority", least=-MOST_COUNT)
-    shipment = plan_shipment(values.pop("inputs", ()), values.pop("outputs", ()), os.getcwd())
-    ranks = values.pop("ranks", None)
-    env = parse_request(values, spell).env  # First here, so that errors name the flags.
-    task: Task[..., Any] = Task(ShellCommand.__call__, values, is_command=True)
-    if ranks is not None:
-        task = group_task(task, parse_count(ranks, "--ranks", least=1), None, {})
-    digest = hashlib.sha256(json.dumps(env).encode()).hexdigest()[:16] if env else ""
-    return CommandOptions(task, retries, priority, shipment, digest)
+class CommandOptions:
+    def __init__(self, flags: Mapping[str, object], line: int = 0) -> None:
+        """`flags` holds text as typed, by the name of the Python option. `line` is the one that set them."""
+        self.flags, self.line = flags, line
+        values = {name: value_of(name, typed) for name, typed in flags.items()}
+        self.retries = parse_count(values.pop("retries", 0), "--retries")
+        self.priority = parse_count(values.pop("priority", 0), "--priority", least=-MOST_COUNT)
+        self.shipment = plan_shipment(values.pop("inputs", ()), values.pop("outputs", ()), os.getcwd())
+        ranks = values.pop("ranks", None)
+        self.request = parse_request(values, spell)  # First here, so that errors name the flags.
+        self.task: Task[..., Any] = Task(ShellCommand.__call__, values, is_command=True)
+        if ranks is not None:
+            self.task = group_task(self.task, parse_count(ranks, "--ranks", least=1), None, {})
+        env = self.request.env
+        self.env_digest = hashlib.sha256(json.dumps(env).encode()).hexdigest()[:16] if env else ""
+        ignored = (*_NO_RESOURCES, "inputs", "outputs")
+        self.resources: Hashable = repr(sorted(each for each in flags.items() if each[0] not in ignored))
+        self._by_count: dict[int, CommandOptions] = {}
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(self.task._request, roles=self.task._roles)
+
+    @property
+    def moves_files(self) -> bool:
+        return bool(self.shipment.inputs or self.shipment.outputs)
+
+    @cached_property
+    def light(self) -> CommandOptions:
+        """For a line such as `echo` or `mv`."""
+        kept = {name: value for name, value in self.flags.items() if name in (*_NO_RESOURCES, "host")}
+        return CommandOptions(kept | {"gpus": "0"})
+
+    def with_gpus(self, count: int | None) -> CommandOptions:
+        """For a job whose own mask names that many. A share is one GPU too, and ranks have a count each."""
+        if count is None or self.request.gpu_count in (0, count) or "ranks" in self.flags:
+            return self
+        if count not in self._by_count:
+            self._by_count[count] = CommandOptions(override(self.flags, {"gpus": str(count)}))
+        return self._by_count[count]

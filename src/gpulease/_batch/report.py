@@ -5,6 +5,7 @@ from typing import Any
 
 from gpulease._batch.folder import JOURNAL
 from gpulease._batch.journal import command_of, read_journal
+from gpulease._batch.plan import place
 from gpulease._child.shell import last_lines, read_tail
 from gpulease._model.errors import InputError
 from gpulease._model.text import as_sentence, without_colour
@@ -29,8 +30,8 @@ def report_data(folder: Path) -> dict[str, Any]:
             case "gpu":
                 # Simulated GPUs get new UUIDs in each resumed run, and should still keep their lanes.
                 gpu = record["gpu"]
-                place = gpu["host"], gpu["index"], "" if gpu["simulated"] else gpu["uuid"]
-                renamed[gpu["uuid"]] = lanes.setdefault(place, gpu["uuid"])
+                lane = gpu["host"], gpu["index"], "" if gpu["simulated"] else gpu["uuid"]
+                renamed[gpu["uuid"]] = lanes.setdefault(lane, gpu["uuid"])
                 gpus.setdefault(renamed[gpu["uuid"]], gpu)
             case "tried":
                 tries.append(Try.from_record(record | {"gpus": [renamed.get(uuid, uuid) for uuid in record["gpus"]]}))
@@ -39,7 +40,7 @@ def report_data(folder: Path) -> dict[str, Any]:
     failed = [record for record in endings.values() if record["event"] == "failed"]
     failures = page.equal_once(
         (
-            f"Line {record['line']}: {record['command'][:1000]}",
+            f"Line {place(record['line'], record.get('pass', ''))}: {record['command'][:1000]}",
             f"{as_sentence(record['reason'])}\n{without_colour(last_lines(read_tail(str(folder / record['log']))))}",
         )
         for record in failed[:_MOST_LOGS_READ]

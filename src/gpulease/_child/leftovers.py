@@ -46,7 +46,7 @@ class Leftovers:
         )
         closed = getattr(sys.stdout, "closed", False) or getattr(sys.stderr, "closed", False)
         # A resident's processes, such as an inference engine's, are part of it, and leave with it.
-        return changed_mask or closed or (not models.residents and _left_processes())
+        return changed_mask or closed or (not models.residents and bool(left_processes()))
 
     def _changed_environment(self) -> bool:
         for name in _SET_FOR_EACH_CALL:
@@ -58,12 +58,14 @@ def _hooks() -> tuple[object, ...]:
     return sys.stdout, sys.stderr, *map(signal.getsignal, _SIGNALS)
 
 
-def _left_processes() -> bool:
+def left_processes() -> list[str]:
+    """Their names."""
+    names = []
     for process in tree.descendants():
         with suppress(psutil.Error):
             if process.status() != psutil.STATUS_ZOMBIE and not _is_helper(process):
-                return True
-    return False
+                names.append(process.name())
+    return names
 
 
 def _is_helper(process: psutil.Process) -> bool:

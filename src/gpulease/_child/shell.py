@@ -11,10 +11,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 from gpulease._child import failures
 from gpulease._child.current import lease_if_any
 from gpulease._child.labels import Labeller, rank_label
+from gpulease._child.leftovers import left_processes
+from gpulease._child.site import gpulease_caps
 from gpulease._model.errors import CommandFailedError, GPULeaseError
 from gpulease._model.gpu import SET_BY_LEASE
 from gpulease._model.lease import Usage
@@ -24,6 +27,7 @@ TAIL_BYTES = 4000
 NEXT_TRY = b"\n--- gpulease: next try ---\n"
 COMMANDS_BYTE = 1  # Of a lock file
 _LINGER = 0.2  # How long output is still read after the shell exits, as from `cmd > >(tee log)`
+_BACKGROUND_PATIENCE = 2  # For helpers that end by themselves soon after their program, as loggers do
 _POLL_MS = 50
 
 
@@ -49,6 +53,14 @@ class Supervision:
 supervision = Supervision()
 
 
+class BatchJob(NamedTuple):
+    """What a job of `gpulease run` has more than other commands. It fails if it leaves work in the background."""
+
+    text: str | None = None  # To show in place of the command
+    script: str | None = None  # Its $0
+    set_up: str = ""
+
+
 @dataclass(frozen=True)
 class ShellCommand:
     """A command, ready to be called."""
@@ -60,6 +72,7 @@ class ShellCommand:
     log: str | None = None  # Both streams go here instead of into the result
     lock_file: str | None = None  # Locked while the command runs
     shipment: tuple[str, bytes, bytes] | None = None  # Its files, which the worker moves
+    batch: BatchJob | None = None
 
     def __call__(self) -> CommandResult:
         if self.shipment and lease_if_any():
@@ -72,33 +85,43 @@ class ShellCommand:
             log = stack.enter_context(_open_log(self.log)) if self.log else None
             process = stack.enter_context(self._start())
             try:
-                stdout, stderr = _collect(process, log)
+                stdout, stderr = _collect(process, log, _BACKGROUND_PATIENCE if self.batch else _LINGER)
                 _, status, used = os.wait4(process.pid, 0)
             except BaseException:
                 process.kill()
                 raise
             code = process.returncode = os.waitstatus_to_exitcode(status)
             hint = failures.hint_for(stdout[-TAIL_BYTES:] + stderr[-TAIL_BYTES:]) if code else ""
+            reason = describe_exit(code) if code else _unfinished_background() if self.batch else ""
             if hint and log:
                 log(f"{hint}\n".encode())
         supervision.peak_memory = used.ru_maxrss * 1024
         usage = Usage(time.monotonic() - started, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024)
-        if not code:
+        if not reason:
             return CommandResult(0, "" if log else stdout, stderr, usage)
         output = last_lines(stderr or stdout)
-        message = f"The command {describe_exit(code)}: {self.describe()}"
+        message = f"The command {reason}: {self.describe()}"
         error = CommandFailedError(f"{message}\n{output}\n{hint}".rstrip(), code, stdout, stderr)
-        error.usage, error.reason = usage, describe_exit(code)
+        error.usage, error.reason = usage, reason
         raise error
 
     def describe(self) -> str:
         text = self.command if isinstance(self.command, str) else " ".join(self.command)
+        text = (self.batch and self.batch.text) or text
         return text if len(text) <= 300 else f"{text[:300]}..."
 
     def _start(self) -> subprocess.Popen[bytes]:
         arguments = [find_shell(), "-c", self.command] if isinstance(self.command, str) else list(self.command)
         leased = lease_if_any() is not None
         env = {name: value for name, value in self.env.items() if not (leased and name in SET_BY_LEASE)}
+        if "PYTHONPATH" in env and gpulease_caps.python_path({}) in os.environ.get("PYTHONPATH", ""):
+            env["PYTHONPATH"] = gpulease_caps.python_path(env)  # Or its share would have no cap.
+        if self.batch:
+            if self.batch.set_up:  # It may hold secrets, and every user can read a process's arguments.
+                env["GPULEASE_SET_UP"] = self.batch.set_up
+                arguments[-1] = f'eval "$GPULEASE_SET_UP"; unset GPULEASE_SET_UP; {arguments[-1]}'
+            arguments += filter(None, [self.batch.script])
+            env.setdefault("PYTHONUNBUFFERED", os.environ.get("PYTHONUNBUFFERED", "1"))  # So that its log keeps up
         cwd = self.cwd or (self.caller_cwd if self.caller_cwd and os.path.isdir(self.caller_cwd) else None)
         try:
             return subprocess.Popen(
@@ -115,6 +138,15 @@ class ShellCommand:
             failure = CommandFailedError.about("The command", reason)
             failure.returncode = 127 if isinstance(error, FileNotFoundError) else 126
             raise failure from None
+
+
+def _unfinished_background() -> str:
+    give_up = time.monotonic() + _BACKGROUND_PATIENCE
+    while names := left_processes():
+        if time.monotonic() > give_up:
+            return f"left {names[0]} running in the background, which was killed. End the job with 'wait'."
+        time.sleep(_POLL_MS / 1000)
+    return ""
 
 
 @cache
@@ -151,7 +183,7 @@ def _open_log(path: str) -> Iterator[Callable[[bytes], None]]:
         os.close(fd)
 
 
-def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | None) -> tuple[str, str]:
+def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | None, linger: float) -> tuple[str, str]:
     """Read until the pipes close, or the shell has exited and only what it left running holds them."""
     kept = {pipe.fileno(): bytearray() for pipe in (process.stdout, process.stderr) if pipe}
     limit = TAIL_BYTES if log else KEPT_OUTPUT
@@ -174,7 +206,7 @@ def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | No
         if exited_at is None:
             if open_pipes and os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 exited_at = time.monotonic()
-        elif time.monotonic() > exited_at + _LINGER and not supervision.is_stopping():
+        elif time.monotonic() > exited_at + linger and not supervision.is_stopping():
             break
     texts = [
         "[earlier output dropped]\n" * (len(data) > limit) + data[-limit:].decode(errors="replace")

@@ -80,7 +80,26 @@ def _with_task_flags(command: Callable[..., None]) -> Callable[..., None]:
 @app.command()
 @_with_task_flags
 def run(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="One shell command a line; - reads standard input.")],
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="A shell script, or one command a line; - reads standard input.")
+    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ARGUMENT", help="For the script. Put -- before any flags.", show_default=False),
+    ] = None,
+    params: Annotated[
+        list[str] | None, _value("--param", "NAME=VALUES", "Sweep a command over 0.1,0.01 or 1..3; may be repeated.")
+    ] = None,
+    tables: Annotated[list[str] | None, _value("--params", "FILE.csv", "Sweep a command over these rows.")] = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option(
+            "--dry-run", help="Print the jobs and their order, and start none. A script's set-up lines do run."
+        ),
+    ] = False,
+    unordered: Annotated[
+        bool, typer.Option("--unordered", help="Drop the order that a script implies. 'wait' still holds.")
+    ] = False,
     gpus: Gpus = None,
     devices: Devices = None,
     simulate: Simulate = None,
@@ -103,37 +122,49 @@ def run(
     run_dir: Annotated[
         Path | None, _value("--run-dir", "DIR", "For logs and the journal (default: in gpulease-runs/).")
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Skip what already succeeded in the run folder.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Skip what already succeeded, and keep the earlier flags.")
+    ] = False,
     as_json: Json = False,
     **flags: object,
 ) -> None:
-    """Run a file of shell commands, each on GPUs of its own.
+    """Run the jobs of a shell script, a list of commands or a sweep, each on GPUs of its own.
+
+    \b
+    gpulease run sweep.sh
+    gpulease run --param lr=0.1,0.01 --param seed=1..3 -- python train.py --lr {lr} --seed {seed}
 
     A line such as "#gpulease --gpus-per-task 2 --timeout 1h" sets options for the lines that follow.
-    Exits with 0 if all succeeded, 1 if some failed, 2 on bad input (nothing ran), 130 if interrupted.
+    Exits with 0 if all succeeded, 1 if some failed, 2 on bad input (no job ran), 130 if interrupted.
     """
-    from gpulease._cli.pools import choose_pool
-    from gpulease._cli.run import run_file
-    from gpulease._model.units import parse_count
+    from gpulease._batch.kept import RunFlags
+    from gpulease._cli.run import Source, run_source
 
-    job: dict[str, Any] = {
-        "queue": partition,
+    pool = {
+        "gpus": gpus,
+        "devices": devices,
+        "simulate": simulate,
+        "cluster-file": cluster_file and str(cluster_file),
+        "slurm": slurm or None,
+        "jobs": jobs,
+        "partition": partition,
         "account": account,
-        "walltime": time,
-        "gpu_type": gpu_type,
-        "cores": job_cpus,
-        "memory": job_memory,
-        "modules": modules,
+        "time": time,
+        "gpu-type": gpu_type,
+        "job-cpus": job_cpus,
+        "job-memory": job_memory,
+        "module": modules,
         "require": require,
         "interface": interface,
     }
-    job = {name: value for name, value in job.items() if value is not None}
-    if (job or jobs is not None) and not slurm:
-        raise InputError("Some of these flags describe Slurm jobs. Add --slurm, or remove them.")
-    job["jobs"] = parse_count(1 if jobs is None else jobs, "--jobs", least=1)
-    given = {name.removeprefix("task_"): value for name, value in flags.items() if value is not None}
-    pool = choose_pool({"gpus": gpus, "devices": devices, "simulate": simulate}, cluster_file, job if slurm else None)
-    raise typer.Exit(run_file(file, pool, given, run_dir, resume=resume, as_json=as_json))
+    source = Source([file, *(arguments or ())], params or (), tables or ())
+    given = RunFlags(
+        {name.removeprefix("task_"): value for name, value in flags.items() if value is not None},
+        {name: value for name, value in pool.items() if value is not None},
+        [] if source.is_sweep else list(arguments or ()),
+        unordered,
+    )
+    raise typer.Exit(run_source(source, given, run_dir, resume=resume, dry_run=dry_run, as_json=as_json))
 
 
 @app.command()

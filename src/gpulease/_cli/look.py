@@ -12,7 +12,7 @@ from rich.text import Text
 
 from gpulease._batch.folder import CLUSTER_FILE, DEFAULT_PARENT, JOURNAL
 from gpulease._batch.journal import Record, read_journal
-from gpulease._cli.output import out, print_json, say, table
+from gpulease._cli.output import notify, out, print_json, say, table
 from gpulease._client.cluster_file import ClusterFile
 from gpulease._client.connect import ask_once
 from gpulease._client.queries import as_lists
@@ -95,9 +95,7 @@ def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
             f"{plural(answer['count'], 'task')} match {key!r}, such as {', '.join(answer['matches'])}. Give more."
         )
     if not answer["count"]:
-        why = (
-            "It holds no command, or its turn to be submitted has not come" if is_line else "It may have been released"
-        )
+        why = "It holds no job, or its job still waits for earlier ones" if is_line else "It may have been released"
         raise InputError(f"The cluster knows no {'line' if is_line else 'task'} {key}. {why}.")
     if as_json:
         print_json(answer)
@@ -124,6 +122,9 @@ def _explain_line(target: Target, line: int) -> dict[str, Any]:
     recorded = target.run_dir and _recorded(target.run_dir, records, line)
     try:
         answer: dict[str, Any] = target.ask(Question.EXPLAIN, name=f"line-{line}-{started.get('run', '')}")
+        if answer["count"] > 1 and started:
+            notify(f"Line {line} has {answer['count']:,} jobs in the cluster. This is the first.")
+            answer = target.ask(Question.EXPLAIN, name=answer["matches"][0])
     except ClusterError:
         if not recorded:
             raise

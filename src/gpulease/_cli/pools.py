@@ -1,9 +1,8 @@
 """Where `gpulease run` sends its commands: this machine, a running cluster, or Slurm jobs."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, contextmanager
 from typing import Any, NamedTuple
 
 import dask.config
@@ -12,11 +11,26 @@ from distributed import Client
 from gpulease._agent.agent import make_offer
 from gpulease._client.connect import connect
 from gpulease._deploy.local import LocalCluster
+from gpulease._devices.choice import choose
 from gpulease._devices.discovery import discover
+from gpulease._devices.locks import HostLocks
 from gpulease._ledger.ledger import Ledger
 from gpulease._model.errors import InputError
 from gpulease._model.settings import load_settings
-from gpulease._model.units import parse_duration, plural
+from gpulease._model.units import parse_count, parse_duration, plural
+
+_LOCAL_OPTIONS = ("gpus", "devices", "simulate")
+_SLURM_OPTIONS = {  # SLURMCluster's name for each flag
+    "partition": "queue",
+    "account": "account",
+    "time": "walltime",
+    "gpu-type": "gpu_type",
+    "job-cpus": "cores",
+    "job-memory": "memory",
+    "module": "modules",
+    "require": "require",
+    "interface": "interface",
+}
 
 
 class Pool(NamedTuple):
@@ -27,16 +41,36 @@ class Pool(NamedTuple):
     advice: str = ""
 
 
-def choose_pool(local: Mapping[str, Any], cluster_file: Path | None, slurm: Mapping[str, Any] | None) -> Pool:
-    chosen = [name for name, value in local.items() if value is not None and not (slurm and name == "gpus")]
-    if cluster_file and slurm:
+def check_pool_flags(flags: Mapping[str, Any]) -> None:
+    """`flags` are those that were given, without their first dashes."""
+    if "slurm" not in flags and flags.keys() & {"jobs", *_SLURM_OPTIONS}:
+        raise InputError("Some of these flags describe Slurm jobs. Add --slurm, or remove them.")
+    parse_count(flags.get("jobs", 1), "--jobs", least=1)
+    others = [name for name in ("cluster-file", "slurm") if name in flags]
+    local = [name for name in _LOCAL_OPTIONS if name in flags and not ("slurm" in flags and name == "gpus")]
+    if others[1:]:
         raise InputError("--cluster-file and --slurm are two different pools. Choose one.")
-    if chosen and (cluster_file or slurm):
-        other = "--cluster-file" if cluster_file else "--slurm"
-        raise InputError(f"--{chosen[0]} chooses this machine's GPUs, so it cannot go with {other}. Remove one.")
-    if cluster_file:
-        return Pool(f"the cluster of {cluster_file}", Ledger(), True, lambda: connect(cluster_file, asynchronous=True))
-    return _slurm_pool(1 if local["gpus"] is None else local["gpus"], **slurm) if slurm else _local_pool(local)
+    if local and others:
+        raise InputError(f"--{local[0]} chooses this machine's GPUs, so it cannot go with --{others[0]}. Remove one.")
+
+
+@contextmanager
+def choose_pool(flags: Mapping[str, Any], pins: Collection[int | str]) -> Iterator[Pool]:
+    if file := flags.get("cluster-file"):
+        yield Pool(f"the cluster of {file}", Ledger(), True, lambda: connect(file, asynchronous=True))
+    elif "slurm" in flags:
+        job = {option: flags[flag] for flag, option in _SLURM_OPTIONS.items() if flag in flags}
+        yield _slurm_pool(flags.get("gpus", 1), flags.get("jobs", 1), **job)
+    else:
+        options: dict[str, Any] = {name: flags.get(name) for name in _LOCAL_OPTIONS}
+        settings = load_settings()
+        discover(settings, **options)  # It refuses a count that cannot be met.
+        with closing(HostLocks(settings.lock_file, "")) as locks:
+            if options["gpus"]:
+                candidates = discover(settings, None, options["devices"], options["simulate"])
+                chosen = choose(candidates, options["gpus"], pins, locks, settings)
+                options["devices"] = [gpu.index if gpu.simulated else gpu.uuid for gpu in chosen]
+            yield _local_pool(options)
 
 
 def _local_pool(options: Mapping[str, Any]) -> Pool:

@@ -44,13 +44,14 @@ class RunProgress:
     def finished_some(self, failures: list[Failure]) -> None:
         self._last_finish = now = time.monotonic()
         for failure in failures:
-            notify(f"Line {failure.line} {failure.reason.splitlines()[0]}", "red")
+            notify(f"Line {failure.place} {failure.reason.splitlines()[0]}", "red")
         if not err.is_interactive and (now - self._last_line >= _LINE_INTERVAL or not self._tally.left):
             self._last_line = now
             notify(self._status())
 
     def redraw(self) -> None:
-        self._bar.update(self._task, completed=self._tally.finished, description=self._status(), refresh=True)
+        done, left = self._tally.finished, self._tally.left
+        self._bar.update(self._task, completed=done, total=done + left, description=self._status(), refresh=True)
 
     def _status(self) -> str:
         tally = self._tally
@@ -71,7 +72,7 @@ def print_summary(tally: Tally, seconds: float, folder: str) -> None:
         equal.setdefault((failure.reason, failure.output), []).append(failure)
     for failure, *alike in list(equal.values())[:_MOST_FAILURES_SHOWN]:
         command = textwrap.shorten(failure.command.replace("\\\n", ""), 300, placeholder=" ...")
-        say(f"Line {failure.line} failed: {command}", "bold red")
+        say(f"Line {failure.place} failed: {command}", "bold red")
         say(textwrap.indent(as_sentence(failure.reason), "  "))
         for line in without_colour(failure.output).splitlines():
             say(f"  | {line[:300]}")
@@ -82,11 +83,13 @@ def print_summary(tally: Tally, seconds: float, folder: str) -> None:
         say(_lines_that_failed(more) + "\n", "bold red")
     for advice in tally.advice:
         say(textwrap.fill(advice, 80, break_on_hyphens=False) + "\n", "yellow")
-    counts = ((len(failures), "failed"), (tally.left, "not finished"), (tally.skipped, "done earlier"))
+    counts = [(len(failures), "failed"), (tally.not_run, "not run because of what came before")]
+    counts += [(tally.left, "not finished"), (tally.skipped, "done earlier")]
     others = "".join(f", {count:,} {what}" for count, what in counts if count)
     say(f"{tally.succeeded:,} succeeded{others}, in {format_duration(seconds)}. Logs: {folder}/logs", "bold")
 
 
 def _lines_that_failed(failures: list[Failure], how: str = "") -> str:
-    numbers = ", ".join(str(failure.line) for failure in failures[:200]) + ", ..." * (len(failures) > 200)
-    return textwrap.fill(f"{plural(len(failures), 'more line')} failed{how}: {numbers}", 78)
+    noun, most = ("more job", 20) if failures[0].label else ("more line", 200)
+    numbers = ", ".join(failure.place for failure in failures[:most]) + ", ..." * (len(failures) > most)
+    return textwrap.fill(f"{plural(len(failures), noun)} failed{how}: {numbers}", 78)

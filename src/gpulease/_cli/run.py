@@ -4,16 +4,26 @@ import asyncio
 import logging
 import shlex
 import sys
+import threading
 import time
-from collections.abc import Mapping
-from contextlib import closing, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
-from gpulease._batch.folder import RunFolder, default_folder
-from gpulease._batch.run import Run, refuse_impossible
-from gpulease._batch.script import Script, read_script
-from gpulease._cli.output import notify, print_json, show_warnings
-from gpulease._cli.pools import Pool
+from gpulease._batch import sweep
+from gpulease._batch.feed import Feed
+from gpulease._batch.folder import JOURNAL, RunFolder, latest_folder, new_folder
+from gpulease._batch.journal import read_journal, successes
+from gpulease._batch.kept import RunFlags, read_flags, write_flags
+from gpulease._batch.options import CommandOptions
+from gpulease._batch.plan import Plan, place
+from gpulease._batch.run import Run, Tally, refuse_impossible
+from gpulease._batch.source import read_plan
+from gpulease._batch.text import read_text
+from gpulease._cli.dry_run import show_plan
+from gpulease._cli.output import notify, outliving_the_reader, pass_on, print_json, show_warnings
+from gpulease._cli.pools import Pool, check_pool_flags, choose_pool
 from gpulease._cli.progress import RunProgress, print_summary
 from gpulease._cli.signals import until_interrupted
 from gpulease._model.errors import ClusterError, GPULeaseError, InputError
@@ -21,64 +31,121 @@ from gpulease._model.units import plural
 
 SUCCEEDED, FAILED, INTERRUPTED = 0, 1, 130
 _REDRAW_INTERVAL = 0.25
+_INPUT_PATIENCE = 1
 
 
-def run_file(
-    file: str, pool: Pool, flags: Mapping[str, object], run_dir: Path | None, *, resume: bool, as_json: bool
+class Source(NamedTuple):
+    """A file, or a command with parameters."""
+
+    words: Sequence[str]
+    params: Sequence[str]
+    tables: Sequence[str]
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.params or self.tables)
+
+    @property
+    def name(self) -> str:
+        if self.is_sweep:
+            return sweep.name_of(self.words)
+        return "stdin" if self.words[0] == "-" else self.words[0]
+
+
+def run_source(
+    source: Source, given: RunFlags, run_dir: Path | None, *, resume: bool, dry_run: bool, as_json: bool
 ) -> int:
-    script = _read(file, flags)
-    try:
-        refuse_impossible(script, pool.ledger)
-    except InputError as error:
-        raise InputError(f"{error}\n{pool.advice}".strip()) from None
-    show_warnings()
-    logging.disable(logging.ERROR)  # What matters in Dask's logs also arrives as an error or a warning.
-    for warning in script.warnings:
-        notify(f"Warning: {warning}", "yellow")
-    path = run_dir or default_folder(script.name, resume=resume)
-    started = time.monotonic()
-    with closing(RunFolder(path, resume=resume, notify=notify)) as folder:
-        run, status = Run(script, folder, remote=pool.remote), SUCCEEDED
-        if resume and not folder.journal.records:
-            notify(f"There is nothing to resume in {path}, so all commands will run.", "yellow")
-        if run.tally.left:
-            notify(f"Running {plural(run.tally.left, 'command')} on {pool.description}. Logs: {path}/logs")
+    earlier = (run_dir or latest_folder(source.name)) if resume else None
+    flags = given.over(read_flags(earlier)) if earlier else given
+    if kept := flags.beyond(given):
+        notify(f"As in the earlier run: {kept}")
+    check_pool_flags(flags.pool)
+    if dry_run:
+        plan, done = _plan(source, flags), successes(read_journal(earlier / JOURNAL)[0] if earlier else [])
+        show_plan(plan, Feed(plan, lambda job: job.identity in done).done_earlier, as_json=as_json)
+        return SUCCEEDED
+    with outliving_the_reader():
+        plan = _plan(source, flags)
+        pins = {name for options in plan.options() for name in options.request.pin}
+        with choose_pool(flags.pool, pins) as pool:
             try:
-                status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, pool))) else SUCCEEDED
-            except GPULeaseError as error:
-                if isinstance(error, ClusterError) and not (run.lost_cluster or folder.has_new_logs()):  # Nothing ran.
-                    raise
-                notify(f"Error: {error}", "bold red")
-                status = FAILED
-    tally = run.tally
-    if as_json:
-        counts = {"succeeded": tally.succeeded, "failed": len(tally.failures), "skipped": tally.skipped}
-        failures = [failure._asdict() for failure in sorted(tally.failures)]
-        print_json(
-            {"run_dir": str(path), **counts, "unfinished": tally.left, "failures": failures, "advice": tally.advice}
-        )
+                refuse_impossible(plan, pool.ledger)
+            except InputError as error:
+                raise InputError(f"{error}\n{pool.advice}".strip()) from None
+            path, started = run_dir or earlier or new_folder(source.name), time.monotonic()
+            with closing(RunFolder(path, resume=resume, notify=notify)) as folder:
+                if resume and not folder.journal.records:
+                    notify(f"There is nothing to resume in {path}, so all commands will run.", "yellow")
+                write_flags(path, flags)
+                tally, status = _run(plan, folder, pool)
+        _sum_up(tally, path, time.monotonic() - started, as_json=as_json)
+        if tally.unfinished or tally.failures:
+            more = [*([] if run_dir else ["--run-dir", str(path)]), *([] if resume else ["--resume"])]
+            end = [*sys.argv, "--"].index("--")
+            notify(f"To run what has not succeeded: gpulease {shlex.join([*sys.argv[1:end], *more, *sys.argv[end:]])}")
+        return status or (FAILED if tally.unfinished or tally.failures else SUCCEEDED)
+
+
+def _plan(source: Source, flags: RunFlags) -> Plan:
+    options = CommandOptions(flags.task)
+    if source.is_sweep:
+        plan = sweep.plan_sweep(source.words, source.params, source.tables, options)
     else:
-        print_summary(tally, time.monotonic() - started, str(path))
-    if tally.left or tally.failures:
-        end = [*sys.argv, "--"].index("--")
-        again = [
-            *sys.argv[1:end],
-            *([] if run_dir else ["--run-dir", str(path)]),
-            *([] if resume else ["--resume"]),
-            *sys.argv[end:],
-        ]
-        notify(f"To run what has not succeeded: gpulease {shlex.join(again)}")
-    return status or (FAILED if tally.failures else SUCCEEDED)
+        try:
+            with _open(source.words[0]) as stream:
+                text = read_text(stream, source.name)
+        except OSError as error:
+            remedy = "Give a shell script, or a file with one command on each line."
+            raise InputError(f"Cannot read {source.words[0]}: {error.strerror}. {remedy}") from None
+        plan = read_plan(text, source.name, options, flags.arguments, ordered=not flags.unordered, show=pass_on)
+    for note in plan.notes:
+        notify(f"Note: {note}", "yellow")
+    return plan
 
 
-def _read(file: str, flags: Mapping[str, object]) -> Script:
+@contextmanager
+def _open(file: str) -> Iterator[BinaryIO]:
     if file == "-" and not sys.stdin:
         raise InputError("Standard input is closed. Pipe the commands in, or name their file.")
+    what = "standard input" if file == "-" else file
+    reminder = threading.Timer(_INPUT_PATIENCE, notify, [f"Reading {what} to its end. No command starts before that."])
+    reminder.start()
     try:
-        with nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as stream:
-            return read_script(stream, "stdin" if file == "-" else file, flags)
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}. Give a file with one command on each line.") from None
+        if file == "-":
+            yield sys.stdin.buffer
+        else:
+            with open(file, "rb") as stream:
+                yield stream
+    finally:
+        reminder.cancel()
+
+
+def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
+    show_warnings()
+    logging.disable(logging.ERROR)  # What matters in Dask's logs also arrives as an error or a warning.
+    feed = Feed(plan, folder.has_succeeded)
+    if successes(folder.journal.records) and all(job.is_progress for job in feed.done_earlier):
+        notify(
+            "Note: no job is one that succeeded earlier, so all will run. Has a value, such as a date, changed?",
+            "yellow",
+        )
+    if outdated := feed.outdated:
+        first = f"line {place(outdated[0].line, outdated[0].label)}"
+        those = f"{first} and {len(outdated) - 1:,} more" if outdated[1:] else first
+        notify(f"Note: {those} succeeded earlier and will not run again, although work before it will.", "yellow")
+    run, status = Run(plan, feed, folder, remote=pool.remote), SUCCEEDED
+    if run.tally.left:
+        notify(f"Running {plural(run.tally.left, 'command')} on {pool.description}. Logs: {folder.path}/logs")
+        try:
+            status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, pool))) else SUCCEEDED
+        except GPULeaseError as error:
+            if isinstance(error, ClusterError) and not (run.lost_cluster or folder.has_new_logs()):  # Nothing ran.
+                raise
+            notify(f"Error: {error}", "bold red")
+            status = FAILED
+    for objection in dict.fromkeys(feed.objections) if run.tally.not_run else ():
+        notify(f"Error: {objection}", "bold red")
+    return run.tally, status
 
 
 async def _execute(run: Run, pool: Pool) -> None:
@@ -92,9 +159,19 @@ async def _execute(run: Run, pool: Pool) -> None:
         with RunProgress(run.tally) as progress:
             drawing = asyncio.create_task(keep_drawing())
             try:
-                await run.execute(client, progress.finished_some)
+                await run.execute(client, progress.finished_some, pass_on)
             except asyncio.CancelledError:
                 notify("Interrupted. Stopping the commands that still run. Each is killed at the end of its --grace.")
                 raise
             finally:
                 drawing.cancel()
+
+
+def _sum_up(tally: Tally, path: Path, seconds: float, *, as_json: bool) -> None:
+    if not as_json:
+        print_summary(tally, seconds, str(path))
+        return
+    counts = {"succeeded": tally.succeeded, "failed": len(tally.failures), "skipped": tally.skipped}
+    counts |= {"unfinished": tally.unfinished, "not_run": tally.not_run}
+    failures = [failure.to_json() for failure in sorted(tally.failures)]
+    print_json({"run_dir": str(path), **counts, "failures": failures, "advice": tally.advice})

@@ -80,6 +80,10 @@ class HostLocks:
     def unmark(self, uuid: str) -> None:
         self._set(f"{uuid} warm", fcntl.F_UNLCK)
 
+    def choose(self, uuid: str) -> bool:
+        """Note that a run has picked it as one of its few. Returns whether no other has. This keeps nobody off it."""
+        return self._set(f"{uuid} chosen", fcntl.F_WRLCK)
+
     def claimed_by_another(self, uuid: str) -> bool:
         return self._held_by_another(uuid)
 

@@ -10,7 +10,7 @@ from gpulease._model.leased import ModelSpec
 from gpulease._model.request import Request
 from gpulease._model.roles import Member
 
-PROTOCOL = "4"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "5"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 PINGS_PER_TIMEOUT = 10

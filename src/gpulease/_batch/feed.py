@@ -1,0 +1,96 @@
+"""Which jobs of a plan may be submitted now."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+
+from gpulease._batch.plan import Job, Plan, Step
+
+# Dask gets a long file piece by piece, so that it starts at once and memory stays small.
+WINDOW, PIECE = 10_000, 500
+
+
+class Feed:
+    def __init__(self, plan: Plan, has_succeeded: Callable[[Job], bool]) -> None:
+        self.done_earlier = {job for job in plan.jobs if has_succeeded(job)}
+        for jobs in (plan.jobs[each.start : each.stop] for each in plan.wholes):
+            if not self.done_earlier.issuperset(jobs):
+                self.done_earlier.difference_update(jobs)
+        self.outdated: list[Job] = []  # Done earlier, although work that they follow is still to do
+        self._look_at_what_follows_changes(plan)
+        self.not_run = 0  # Because something before them failed
+        self.objections: list[str] = []
+        self._followers: defaultdict[Step, list[Step]] = defaultdict(list)
+        self._awaited = {step: len(step.after) for step in plan.steps if step.after}
+        self._blocked: set[Step] = set()
+        # Each kind of request has its own window, or many jobs of one kind would hide one that fits an idle GPU.
+        self._ready: dict[Hashable, list[tuple[int, int, Job]]] = {job.options.resources: [] for job in plan.jobs}
+        self._window = max(WINDOW // max(len(self._ready), 1), PIECE)
+        self._submitted: Counter[Hashable] = Counter()
+        self._may_have_room: dict[Hashable, None] = {}
+        for step in plan.steps:
+            for earlier in step.after:
+                self._followers[earlier].append(step)
+        self._reach([step for step in plan.steps if not step.after])
+
+    def _look_at_what_follows_changes(self, plan: Plan) -> None:
+        changed: set[Step] = set()
+        for step in plan.steps if self.done_earlier else ():
+            is_work = isinstance(step, Job) and not step.is_progress
+            if changed.isdisjoint(step.after) and not (is_work and step not in self.done_earlier):
+                continue
+            changed.add(step)
+            if isinstance(step, Job) and step in self.done_earlier:
+                if is_work:
+                    self.outdated.append(step)
+                elif not step.label:  # Such as `cat results`, which will have news
+                    self.done_earlier.remove(step)
+
+    def take(self) -> list[Job]:
+        """Some that have the same options and priority. None if all must wait."""
+        for kind in sorted(self._may_have_room, key=lambda kind: self._ready[kind][:1]):
+            ready, jobs = self._ready[kind], list[Job]()
+            room = min(self._window - self._submitted[kind], PIECE)
+            if room >= min(len(ready), PIECE // 10):  # Each submission has a cost of its own.
+                while ready and len(jobs) < room and (not jobs or _go_together(jobs[0], ready[0][2])):
+                    jobs.append(heapq.heappop(ready)[2])
+            if jobs:
+                self._submitted[kind] += len(jobs)
+                return jobs
+            del self._may_have_room[kind]
+        return []
+
+    def ended(self, job: Job, *, succeeded: bool) -> None:
+        self._submitted[job.options.resources] -= 1
+        self._may_have_room[job.options.resources] = None
+        self._reach(self._pass(job, blocks=not succeeded and job.is_needed))
+
+    def _reach(self, steps: list[Step]) -> None:
+        while steps:
+            step = steps.pop()
+            blocks = step in self._blocked
+            if isinstance(step, Job) and step not in self.done_earlier:
+                if not blocks:
+                    heapq.heappush(self._ready[step.options.resources], (-step.options.priority, step.number, step))
+                    self._may_have_room[step.options.resources] = None
+                    continue
+                self.not_run += 1
+            elif not blocks and (objection := step.objection()):
+                self.objections.append(objection)
+                blocks = True
+            steps += self._pass(step, blocks=blocks)
+
+    def _pass(self, step: Step, *, blocks: bool) -> list[Step]:
+        """Returns the steps that waited for nothing else."""
+        followers, reached = self._followers.pop(step, []), []
+        if blocks:
+            self._blocked.update(followers)
+        for follower in followers:
+            self._awaited[follower] -= 1
+            if not self._awaited[follower]:
+                reached.append(follower)
+        return reached
+
+
+def _go_together(first: Job, second: Job) -> bool:
+    return first.options is second.options and first.lead == second.lead

@@ -1,0 +1,183 @@
+"""A file that holds only commands: each line is a job, with a shell of its own, and all run side by side."""
+
+import io
+import re
+from collections.abc import Iterator
+
+from tree_sitter import Node
+
+from gpulease._batch import masks, programs
+from gpulease._batch.comments import check_remark, note_unused, read_comment
+from gpulease._batch.grammar import NAME, Contents, contents_of, parse, statements, syntax_error
+from gpulease._batch.options import CommandOptions
+from gpulease._batch.plan import Job, Plan
+from gpulease._batch.text import as_str
+from gpulease._model.errors import InputError
+from gpulease._tasks.command import check_command
+
+SPACE_AFTER_BACKSLASH = "There is a space after the backslash. Remove it to continue the line."
+_MOST_SYNTAX_CHECKS = 1000
+_ONLY_WORDS = re.compile(rb"(?P<program>python[\d.]*|[\w./-]*/[\w.-]+) [\w./=:,@%+ -]*")
+_ARGUMENT = re.compile(rb"\s*\$(#|\{#\}|\{?[#!]?(\d|[@*]|BASH_SOURCE))")
+_STATUS = re.compile(rb"\s*\$\{?([?!]\}?$|PIPESTATUS)")
+_SET_UP = frozenset({"mkdir", "wait", "eval", "disown"})
+
+
+class IsScript(Exception):
+    """The file holds set-up, or a statement of several lines."""
+
+
+class ListReader:
+    def __init__(self, name: str, options: CommandOptions) -> None:
+        self._plan, self._flags, self._options = Plan(name), options.flags, options
+        self._assigned: set[str] = set()
+        self._changed_shell = 0  # The latest line that did
+        self._doubts = 0
+        self._progress: list[Job] = []
+        self._program = ""
+
+    def read(self, source: bytes) -> Plan:
+        plan, unused, exit_line = self._plan, False, 0
+        for line, text in _logical_lines(source):
+            try:
+                if text.startswith(b"#"):
+                    if options := read_comment(text, line, self._flags, plan):
+                        if unused:
+                            note_unused(self._options, plan)
+                        self._options, unused = options, True
+                    continue
+                if exit_line:
+                    raise IsScript
+                exit_line, unused = line if re.fullmatch(rb"exit [1-9]\d*", text) else 0, False
+                self._add(line, text, may_be_set_up=not exit_line)
+            except InputError as error:
+                raise plan.error(line, error) from None
+        if len(self._progress) < len(plan.jobs):
+            for job in self._progress:
+                job.options, job.is_progress = job.options.light, True
+        return plan
+
+    def _add(self, line: int, source: bytes, *, may_be_set_up: bool) -> None:
+        text, options = as_str(source), self._options
+        check_command(text)
+        if text.endswith("\\ "):
+            raise InputError(SPACE_AFTER_BACKSLASH)
+        job = Job(line=line, text=text, command=text, options=options, digest=options.env_digest)
+        job.last_line = line + text.count("\n")
+        is_plain = not may_be_set_up or (_ONLY_WORDS.fullmatch(source) and b"_VISIBLE_" not in source)
+        contents = Contents() if is_plain else self._examine(job, source)
+        if self._changed_shell and not contents.changes:
+            said = "in a file that holds only commands, each line has a shell of its own, which ends with it."
+            self._plan.note(self._changed_shell, f"{said} Put set-up on a line by itself.")
+        self._changed_shell = line if contents.changes else 0
+        self._plan.add(job)
+        if _is_progress(contents, text) and not options.moves_files and "ranks" not in options.flags:
+            self._progress.append(job)
+        elif (program := programs.program_of(text)) != (first := self._program or program):
+            note_side_by_side(self._plan, line, first, program)
+        else:
+            self._program = program
+
+    def _examine(self, job: Job, source: bytes) -> Contents:
+        root = parse(source + b"\n")
+        contents = contents_of([root])
+        if root.has_error or b"<<" in source or source.startswith((b"do", b"then", b"else", b"fi", b"esac", b"}")):
+            self._doubts += 1
+            if self._doubts <= _MOST_SYNTAX_CHECKS and syntax_error(source):
+                raise IsScript
+        found = list(statements(root))
+        if not root.has_error and found and self._is_set_up(found, contents):
+            raise IsScript
+        self._assigned.update(each.name for each in contents.assignments if each.lasts)
+        for comment in contents.comments:
+            check_remark(comment.text or b"", job.line, self._plan)
+        if len(found) == 1 and found[0][1]:
+            source = source[: found[0][1].start_byte].rstrip()
+            job.text = job.command = as_str(source)
+        elif contents.backgrounds:
+            note_shared_lease(self._plan, job.line)
+        masks.lease(job, source, contents, self._plan)
+        return contents
+
+    def _is_set_up(self, found: list[tuple[Node, Node | None]], contents: Contents) -> bool:
+        commands = [each for each in contents.commands if not each.is_substituted]
+        names = {each.name for each in commands}
+        others = [each for each in commands if each.is_contained or not (each.changes_shell or each.name in _SET_UP)]
+        sets_something = len(others) < len(commands) or any(each.lasts for each in contents.assignments)
+        first, own = found[0][0], {each.name for each in contents.assignments}
+        guards = first.type == "list" and first.children[1].type == "||" and contents_of(first.children[:1]).changes
+        uses = [(each, each.text or b"") for each in contents.expansions]
+        in_loops = any(
+            each.start_byte < mark.start_byte < each.end_byte
+            for each in contents.loops
+            for mark in contents.backgrounds
+        )
+        return bool(
+            (sets_something and all(each.name in programs.TESTS for each in others))
+            or (guards and all(programs.is_query(each.name, each.arguments) for each in others))
+            or (in_loops and first.type != "subshell")
+            or (len(found) > 1 and any(mark for _, mark in found) and names.isdisjoint(("wait", "kill")))
+            or (contents.functions and len(found) == 1)
+            or (not contents.functions and "set" not in names and any(_ARGUMENT.match(text) for _, text in uses))
+            or any(_STATUS.match(text) and contents.uses_earlier(node) for node, text in uses)
+            or any(
+                name in self._assigned and name not in own for _, text in uses for name in NAME.findall(as_str(text))
+            )
+        )
+
+
+def note_side_by_side(plan: Plan, line: int, first: str, second: str) -> None:
+    text = f"{second} runs side by side with {first}, not after it. If one needs the other, put a line 'wait' between."
+    plan.note(line, text, "side by side")
+
+
+def note_shared_lease(plan: Plan, line: int) -> None:
+    plan.note(line, "this is one job, so what it puts in the background shares its lease.")
+
+
+def _is_progress(contents: Contents, text: str) -> bool:
+    only_speaks = contents.commands and all(each.name in programs.SPEAKERS for each in contents.commands)
+    return bool(only_speaks) and not programs.LEASE_VARIABLES.search(text) and not any(contents.targets())
+
+
+def _logical_lines(source: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each command or comment, with the number of its first line."""
+    first, pending = 0, list[bytes]()
+    for number, physical in enumerate(io.BytesIO(source), 1):
+        if not pending:
+            if physical.isspace():
+                continue
+            first, physical = number, physical.lstrip()
+        pending.append(physical)
+        if not _goes_on(physical) and not (physical.lstrip()[:1] in (b"", b"#") and _awaits_command(pending)):
+            yield first, _trimmed(b"".join(pending))
+            pending = []
+    if last := _trimmed(b"".join(pending)):
+        yield first, last
+
+
+def _goes_on(physical: bytes) -> bool:
+    code = physical.rstrip()
+    if b"#" in code and any(mark in code for mark in (b"\\", b"&&", b"|")):
+        comments = contents_of([parse(b": " + code + b"\n:")]).comments
+        code = code[: comments[0].start_byte - 2].rstrip() if comments else code
+    return code.endswith((b"&&", b"|")) or (_ends_in_backslash(code) and physical[len(code) :] in (b"", b"\n"))
+
+
+def _awaits_command(pending: list[bytes]) -> bool:
+    """Blank lines and comments may follow `&&` and `|`."""
+    codes = (each for each in reversed(pending[-100:]) if each.lstrip()[:1] not in (b"", b"#"))
+    return _goes_on(last := next(codes, b"")) and not last.endswith(b"\\\n")
+
+
+def _ends_in_backslash(code: bytes) -> bool:
+    return (len(code) - len(code.rstrip(b"\\"))) % 2 == 1
+
+
+def _trimmed(command: bytes) -> bytes:
+    text = command.rstrip()
+    if not _goes_on(text) or not _ends_in_backslash(text):
+        return text
+    if command[len(text) :].startswith((b" ", b"\t")):
+        return text + b" "
+    return text[:-1].rstrip()

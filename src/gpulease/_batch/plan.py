@@ -1,0 +1,123 @@
+"""What a run is made of: jobs, and the order among them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpulease._batch.options import CommandOptions
+from gpulease._child.shell import BatchJob, ShellCommand
+from gpulease._model.errors import InputError
+from gpulease._tasks.command import check_command
+
+MOST_JOBS = 1_000_000
+LONGEST_LABEL = 60  # Of one value
+_LONGEST_NAME = 150
+
+
+class LineError(InputError):
+    """One that names its line already."""
+
+
+class Shell(NamedTuple):
+    """Where a job runs, as far as that differs from the start of the run."""
+
+    folder: str | None = None
+    env: Mapping[str, str] = {}
+    script: str | None = None  # Its $0
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """A point in the order, which is reached once those before it have succeeded."""
+
+    after: tuple[Step, ...] = ()
+
+    def objection(self) -> str:
+        """Why the run must not go past this point, now that it is reached."""
+        return ""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Job(Step):
+    line: int
+    text: str  # With its values filled in
+    command: str  # What bash is given
+    options: CommandOptions
+    set_up: str = ""  # To run before the command
+    last_line: int = 0
+    label: str = ""  # Its pass, such as "lr=0.1, seed=2"
+    digest: str = ""  # Of what else decides its result, which may be secret
+    repeat: int = 0  # How many earlier jobs have the same text and digest
+    shell: Shell = field(default=Shell())
+    is_needed: bool = True  # If not, its failure holds up nothing.
+    is_progress: bool = False  # It only prints.
+    lead: int = 0  # How many jobs of its pass come before it
+    number: int = 0  # Its place in the plan
+    suffix: str = ""  # Tells it from the other jobs of its line, in the names of its log and its task
+
+    @property
+    def identity(self) -> tuple[str, int, str]:
+        return self.text, self.repeat, self.digest
+
+    def to_run(self) -> ShellCommand:
+        folder, env, script = self.shell
+        batch = BatchJob(self.text if self.text != self.command else None, script, self.set_up)
+        return ShellCommand(self.command, env, folder, batch=batch)
+
+
+def place(line: int, label: str) -> str:
+    return f"{line} ({label})" if label else str(line)
+
+
+class Plan:
+    def __init__(self, name: str, *, is_script: bool = False) -> None:
+        self.name, self.is_script = name, is_script
+        self.steps: list[Step] = []  # Each comes after those that it waits for.
+        self.jobs: list[Job] = []
+        self.wholes: list[range] = []  # The numbers of jobs that are run again together or not at all
+        self._suffixes: Counter[tuple[int, str]] = Counter()
+        self._notes: dict[str, str] = {}
+        self._repeats: Counter[tuple[str, str]] = Counter()
+
+    def add(self, job: Job) -> None:
+        if len(self.jobs) >= MOST_JOBS:
+            raise InputError(f"A run may have {MOST_JOBS:,} jobs. Split it.")
+        check_command(job.set_up + job.command)
+        job.repeat = self._repeats[job.text, job.digest]
+        self._repeats[job.text, job.digest] += 1
+        job.number, job.suffix = len(self.jobs), self._suffix(job)
+        self.jobs.append(job)
+        self.steps.append(job)
+
+    def _suffix(self, job: Job) -> str:
+        suffix = "-" + re.sub(r"[^A-Za-z0-9_.=+]+", "-", job.label)[:_LONGEST_NAME] if job.label else ""
+        if not self.is_script:  # There each job has a line of its own.
+            return suffix
+        self._suffixes[job.line, suffix] += 1
+        count = self._suffixes[job.line, suffix]
+        return f"{suffix}@{count}" if count > 1 else suffix
+
+    def options(self) -> dict[CommandOptions, Job]:
+        """Each with its first job."""
+        found: dict[CommandOptions, Job] = {}
+        for job in self.jobs:
+            found.setdefault(job.options, job)
+        return found
+
+    def note(self, line: int, text: str, topic: str = "") -> None:
+        """Each topic is told once."""
+        self._notes.setdefault(topic or text, f"{self.where(line)}: {text}")
+
+    @property
+    def notes(self) -> list[str]:
+        return list(self._notes.values())
+
+    def error(self, line: int, problem: object) -> LineError:
+        return problem if isinstance(problem, LineError) else LineError(f"{self.where(line)}: {problem}")
+
+    def where(self, line: int) -> str:
+        return f"{self.name}, line {line}" if line else self.name

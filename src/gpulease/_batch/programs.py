@@ -1,0 +1,86 @@
+"""What we know of commands by their names. Any that is not listed here is work for a GPU."""
+
+import re
+from collections.abc import Sequence
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+JUMPS = _names("exit logout return break continue")
+SET_VARIABLES = _names("declare typeset local readonly export unset let read mapfile readarray getopts shift")
+SET_SHELL = _names("cd pushd popd set shopt umask ulimit source . trap alias unalias hash builtin")
+NEUTRAL = _names(": true false test [ jobs disown dirs")
+TESTS = _names(": true false test [")
+SPEAKERS = _names("echo printf date")
+READERS = _names(
+    "cat head tail ls find grep egrep fgrep wc stat du diff cmp sed awk gawk cut sort uniq paste shuf tac nl column "
+    "jq yq md5sum sha1sum sha256sum readlink realpath tree file"
+)
+QUERIES = (
+    SPEAKERS
+    | READERS
+    | _names(
+        "seq tr rev bc expr basename dirname pwd hostname uname whoami id nproc free df lscpu which type whereis "
+        "command printenv env getconf getopt compgen tput clear uuidgen base64 od xxd fold nvidia-smi rocm-smi nvcc "
+        "scontrol squeue ps pgrep"
+    )
+)
+FILE_TOOLS = _names(
+    "rm rmdir mv cp ln mkdir touch chmod chown tee truncate rsync scp tar zip unzip gzip gunzip wget curl git pip pip3 "
+    "mktemp sync kill pkill killall"
+)
+SHELLS = _names("sh bash dash zsh")
+ENVIRONMENT_TOOLS = _names("conda mamba micromamba pyenv spack pixi direnv brew modulecmd lmod nvm")
+# They run the command that follows, and nothing else.
+PREFIXES = _names("nohup time exec command env")
+# A job has its own value of these, whatever the script saw.
+LEASE_VARIABLES = re.compile(r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPULEASE_\w+")
+
+_INTERPRETER = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|bash|sh|Rscript|julia|uv")
+
+
+def sets_environment(name: str, arguments: Sequence[str]) -> bool:
+    """As `conda activate` and `module load` do."""
+    if name in ENVIRONMENT_TOOLS:
+        return any(word in ("activate", "deactivate", "load", "unload", "shell", "use") for word in arguments[:2])
+    return name in ("module", "ml", "workon", "deactivate")
+
+
+def changes_shell(name: str, arguments: Sequence[str]) -> bool:
+    is_assignment = name == "printf" and arguments[:1] == ["-v"]
+    return (
+        name in JUMPS
+        or name in SET_VARIABLES
+        or name in SET_SHELL
+        or is_assignment
+        or sets_environment(name, arguments)
+    )
+
+
+def is_query(name: str, arguments: Sequence[str]) -> bool:
+    """Whether it changes no file and starts no other program."""
+    if name == "find":
+        return not any(word.startswith(("-exec", "-delete", "-ok", "-fprint")) for word in arguments)
+    if name in ("sed", "sort", "yq"):
+        return not any(re.match(r"-[a-zA-Z]*[io]|--in-?place|--output", word) for word in arguments)
+    if name == "git":
+        return any(word in ("rev-parse", "describe", "log", "status", "diff", "show", "branch") for word in arguments)
+    if name in ENVIRONMENT_TOOLS:
+        return not any(word in ("run", "install", "create", "update", "remove", "exec") for word in arguments[:2])
+    return name in QUERIES or name in NEUTRAL
+
+
+def is_chore(name: str, arguments: Sequence[str]) -> bool:
+    if name == "find":
+        return not any(word.startswith(("-exec", "-ok")) for word in arguments)
+    return name in FILE_TOOLS or name in READERS or (name in ENVIRONMENT_TOOLS and "run" not in arguments[:2])
+
+
+def program_of(text: str) -> str:
+    """Roughly, for telling the user that two jobs differ: `train.py` for `A=1 python -u train.py --lr 1`."""
+    words = (word.strip("\"'()") for word in text.rpartition("&&")[2].split(maxsplit=30))
+    plain = (word for word in words if "=" not in word and not word.startswith(("-", "\\")) and not word.isdigit())
+    skipped = (word for word in plain if word not in PREFIXES and not _INTERPRETER.fullmatch(word.rpartition("/")[2]))
+    return next(skipped, "")

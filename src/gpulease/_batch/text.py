@@ -1,0 +1,47 @@
+"""The text of a file, however it was saved."""
+
+import json
+import os
+import re
+from typing import BinaryIO
+
+from gpulease._model.errors import InputError
+
+MOST_BYTES = 256 << 20
+
+
+def read_text(stream: BinaryIO, name: str) -> bytes:
+    """As UTF-8. Bytes that are not UTF-8 stay as they are, just as if the shell had read the file itself."""
+    data = stream.read(MOST_BYTES + 1)
+    if len(data) > MOST_BYTES:
+        raise InputError(f"{name} is larger than the limit of {MOST_BYTES >> 20} MiB. Split it.")
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding, errors="surrogateescape")
+    except UnicodeDecodeError:
+        text = "\0"
+    # Words with NULs between them can pass for UTF-16 without a byte order mark.
+    if "\0" in text or (encoding.endswith(("-le", "-be")) and not text.isascii() and not re.search("[\r\n]", text)):
+        raise InputError(f"{name} is not a text file. Save it as plain text.")
+    return text.removesuffix("\x1a").encode(errors="surrogateescape")
+
+
+def with_plain_line_ends(text: bytes, name: str) -> bytes:
+    if b"\n" in text:
+        text = re.sub(rb"\r+(\n?)", lambda ends: ends[1] or b"\r", text).rstrip(b"\r")
+        stray = re.search(rb"\r", text)
+    else:  # Old Macs end lines so, but no command starts with a dash.
+        stray = re.search(rb"(?<!\\)\r[ \t]*-", text)
+    text = text.replace(b"\n\xef\xbb\xbf", b"\n").replace(b"\r", b"\n") if not stray else text
+    if stray:
+        line = len(text[: stray.start() + 1].splitlines())
+        raise InputError(
+            f"{name}, line {line}: There is a carriage return (CR) inside this line, as when it was made from a "
+            "spreadsheet's CSV. Remove it, for one with tr -d '\\r'."
+        )
+    return text
+
+
+def as_str(text: bytes | None) -> str:
+    """Whatever the locale, a program that is given this gets those bytes."""
+    return os.fsdecode(text or b"")

@@ -1,0 +1,102 @@
+"""Running a script under bash and under gpulease, with stub programs that record their calls."""
+
+import os
+import random
+import subprocess
+from contextlib import chdir, suppress
+from pathlib import Path
+from unittest import mock
+
+from gpulease._batch.feed import Feed
+from gpulease._batch.options import CommandOptions
+from gpulease._batch.source import read_plan
+from gpulease._model.errors import CommandFailedError
+
+STUBS = ("python", "train", "score", "torchrun")
+# What it prints, and writes to --out, depends on its arguments and on what it reads, so a wrong order shows.
+STUB = r"""#!/bin/bash
+read_in= previous= out= status=0
+for word; do
+    case $previous in
+    --in) read_in+=$(cat -- "$word" 2>&1) ;;
+    --out) out=$word ;;
+    --status) status=$word ;;
+    esac
+    previous=$word
+done
+[ -t 0 ] || read_in+=$(cat)
+made="${0##*/} ${*@Q} <$read_in>"
+own='^(_|SHLVL|OLDPWD|PYTHONUNBUFFERED|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPULEASE_[A-Z_]*|STUB_CALLS)='
+printf '%s\n' "$made" "$PWD" "$(umask)" "$(env | grep -Ev "$own" | sort)" >"$(mktemp -p "$STUB_CALLS")"
+[ -z "$out" ] || echo "$made" >"$out"
+echo "$made"
+exit "$status"
+"""
+
+
+def plan_of(text, *arguments, ordered=True, **flags):
+    text = text if isinstance(text, bytes) else text.encode()
+    return read_plan(text, "run.sh", CommandOptions(flags), arguments, ordered=ordered)
+
+
+def in_a_random_order(plan, rng):
+    """One job at a time, in any order that the plan allows. Returns the jobs that failed."""
+    feed, ready, failed = Feed(plan, lambda job: False), [], []
+    while True:
+        while jobs := feed.take():
+            ready += jobs
+        if not ready:
+            return failed + feed.objections
+        job = ready.pop(rng.choice([-1, rng.randrange(len(ready))]))
+        try:
+            job.to_run()()
+        except CommandFailedError:
+            failed.append(job)
+        feed.ended(job, succeeded=job not in failed)
+
+
+class Bench:
+    """Each run starts from the same files, in the same folder."""
+
+    def __init__(self, folder, text, files=(), arguments=()):
+        self.root, self.work, self.arguments = folder, folder / "work", arguments
+        self._files = {"run.sh": text, **dict(files)}
+        (folder / "bin").mkdir(exist_ok=True)
+        for name in STUBS:
+            (folder / "bin" / name).write_text(STUB)
+            (folder / "bin" / name).chmod(0o755)
+        self.env = {"PATH": f"{folder / 'bin'}:/usr/bin:/bin", "STUB_CALLS": str(folder / "calls")}
+        self.env |= {"HOME": str(self.work), "PWD": str(self.work), "LANG": "C.UTF-8", "INHERITED": "from outside"}
+
+    def outcome(self, run):
+        """The calls, and the files that are left."""
+        subprocess.run(["rm", "-rf", self.work, self.root / "calls"], check=True)
+        (self.root / "calls").mkdir()
+        for name, text in self._files.items():
+            (self.work / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.work / name).write_text(text)
+        run()
+        calls = sorted(path.read_text() for path in (self.root / "calls").iterdir())
+        return calls, {str(path): _lines(path) for path in self.work.rglob("*")}
+
+    def under_bash(self):
+        # This pipe closes only when the work in the background has ended too.
+        command = ["bash", "-c", 'exec bash run.sh "$@" 9>&1 >/dev/null 2>&1', "", *self.arguments]
+        options = {"cwd": self.work, "env": self.env, "stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+        return self.outcome(lambda: subprocess.run(command, **options))
+
+    def under_gpulease(self, seed=0):
+        def run():
+            with chdir(self.work), mock.patch.dict(os.environ, self.env, clear=True):
+                self.plan = plan_of(self._files["run.sh"], *self.arguments)
+                self.failed = in_a_random_order(self.plan, random.Random(seed))
+
+        return self.outcome(run)
+
+
+def _lines(path: Path):
+    """Passes that append to one file may do so in any order."""
+    with suppress(IsADirectoryError):
+        lines = path.read_text().splitlines()
+        return sorted(lines) if path.suffix == ".all" else lines
+    return None

@@ -1,0 +1,91 @@
+"""Which jobs wait for which, and which are handed to the cluster."""
+
+import pytest
+from scripts import plan_of
+
+from gpulease._batch import feed as feed_module
+from gpulease._batch.feed import Feed
+
+LOOP = "for s in 1 2; do\na$s\nb$s\ndone"
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def waves(text, *, failing="", done=(), ordered=True):
+    """What runs side by side, if all jobs take equally long."""
+    feed, found = Feed(plan_of(text, ordered=ordered), lambda job: job.text in done), []
+    while wave := [job for jobs in iter(feed.take, []) for job in jobs]:
+        found.append(" ".join(job.text.split()[0] for job in sorted(wave, key=lambda job: job.number)))
+        for job in wave:
+            feed.ended(job, succeeded=job.text != failing)
+    return " | ".join(found)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a\nrm x\nb", "a rm b"),
+        ("a\nb\nwait\nc\nd", "a b | c d"),
+        (f"x\n{LOOP}\ny\nz", "x | a1 a2 | b1 b2 | y z"),
+        (f"{LOOP}\n{LOOP}", "a1 a2 | b1 b2 | a1 a2 | b1 b2"),
+        ("for m in a b; do\nx$m\nfor s in 1 2; do\n$m$s\ndone\ny$m\ndone", "xa xb | a1 a2 b1 b2 | ya yb"),
+        ("for s in 1 2; do\na$s &\nb$s &\ndone\nc", "a1 b1 a2 b2 | c"),
+        ("for s in 1 2; do\na$s &\nb$s &\nwait\ndone", "a1 b1 | a2 b2"),
+        ("A=1\na\nb\nmv x y\nc\nd", "a b | mv | c d"),
+        ("A=1\na || exit 1\nb\nc", "a | b c"),
+        ("A=1\na; b\nc", "a c | b"),
+        ("f() { a$1; b$1; }\nf 1\nf 2", "a1 a2 | b1 b2"),
+        ("A=1\necho one\na\necho two\nb\necho three", "echo a b | echo | echo"),
+        ("for s in 1 2; do\na$s &\nsleep 30\ndone", "a1 a2"),
+        ("for s in 1 2; do\ncp c$s c\na$s\ndone", "cp | a1 | cp | a2"),
+    ],
+)
+def test_order(text, expected):
+    assert waves(text) == expected
+
+
+def test_a_flag_drops_all_but_the_order_that_was_asked_for():
+    assert waves(f"x\n{LOOP}\nrm y\nwait\nz", ordered=False) == "x a1 b1 a2 b2 rm | z"
+
+
+@pytest.mark.parametrize(
+    ("text", "failing", "expected"),
+    [
+        ("a\nb\nwait\nc\nwait\nd", "a", "a b"),
+        (f"{LOOP}\ny", "a1", "a1 a2 | b2"),
+        (f"rm old\n{LOOP}", "rm old", "rm | a1 a2 | b1 b2"),
+        (f"set -e\nrm old\n{LOOP}", "rm old", "rm"),
+    ],
+)
+def test_a_failure_stops_what_waits_for_it(text, failing, expected):
+    assert waves(text, failing=failing) == expected
+
+
+def test_resuming_keeps_the_order_of_what_is_left():
+    text = f"x\n{LOOP}\ny\nwait\nz"
+    assert waves(text, done={"x", "a1", "b1", "y"}) == "a2 | b2 | z"
+    assert [job.text for job in Feed(plan_of(text), lambda job: job.text in ("x", "a1", "y")).outdated] == ["y"]
+
+
+def test_passes_that_share_a_file_are_resumed_whole():
+    text = "for s in 1 2 3; do\ncp c$s c\na$s\ndone"
+    assert waves(text, done={"cp c1 c", "cp c2 c", "a2", "cp c3 c"}) == "cp | a1 | cp | a3"
+
+
+def test_many_jobs_of_one_kind_do_not_hide_another():
+    text = "#gpulease --pin 0\n" + "a\n" * 11_000 + "#gpulease --pin 1\nb"
+    taken = [job.text for jobs in iter(Feed(plan_of(text), lambda job: False).take, []) for job in jobs]
+    assert "b" in taken and len(taken) <= feed_module.WINDOW
+
+
+def test_a_high_priority_at_the_end_of_a_long_file_comes_first():
+    feed = Feed(plan_of("a\n" * 11_000 + "#gpulease --priority 1\nb"), lambda job: False)
+    assert [job.text for job in feed.take()] == ["b"]
+
+
+def test_logs_of_one_line_have_different_names():
+    jobs = plan_of("for s in 1 'a/b c' 1; do\ntrain\ndone").jobs
+    assert [(job.label, job.suffix) for job in jobs] == [("s=1", "-s=1"), ("s=a/b c", "-s=a-b-c"), ("s=1", "-s=1@2")]

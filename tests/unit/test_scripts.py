@@ -1,0 +1,228 @@
+"""A script makes the calls that it makes under bash, or is refused."""
+
+import shutil
+import sys
+
+import pytest
+import scripts
+from script_maker import ARGUMENTS, FILES, ScriptMaker
+from scripts import Bench, plan_of
+
+from gpulease._batch.options import CommandOptions
+from gpulease._batch.script import planner
+from gpulease._batch.source import read_plan
+from gpulease._model.errors import InputError
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_random_script_does_as_under_bash(tmp_path, seed):
+    maker = ScriptMaker(seed)
+    bench = Bench(tmp_path, maker.script(), FILES, ARGUMENTS)
+    if maker.must_be_refused:
+        with pytest.raises(InputError, match=r"line \d+: .*makes them one job"):
+            bench.under_gpulease(seed)
+    else:
+        assert bench.under_gpulease(seed) == bench.under_bash()
+
+
+def test_the_comparison_notices_a_wrong_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(scripts, "plan_of", lambda text: plan_of(text, ordered=False))
+    bench = Bench(tmp_path, "for s in 1 2 3; do\ntrain --out m$s\nscore --in m$s\ndone")
+    assert bench.under_gpulease() != bench.under_bash()
+
+
+SHAPES = {
+    "early exit": 'cd src || exit 1\nOUT=runs/$(date +%Y)\npython a.py --out "${OUT#*/}"\nexit 0\npython b.py',
+    "a variable": "name=Net\npython a.py --model $name",
+    "background": "python a.py &\npython b.py &\nwait",
+    "background on one line": "for s in 1 2; do python a.py $s & done",
+    "two on a line": "train 1 & train 2 &\nwait\nscore",
+    "options in a variable": 'ARGS="--a 1   --b 2"\nARGS+=" --c"\ntrain $ARGS "$ARGS" ${NONE} "${NONE}"',
+    "words by IFS": 'IFS=,\nrow=a,b\ntrain $row\nIFS=: read -ra p <<< "x:y"\ntrain "${p[*]}" ${p[1]}',
+    "fallback after a test": "A=1\n[ -f seeds.txt ] && train yes || train no",
+    "skip what is done": 'for n in seeds other; do\n[ -f "$n.txt" ] && { echo skip; continue; }\ntrain $n\ndone',
+    "usage": 'if [ $# -lt 3 ]; then\necho "using defaults"\nfi\nLR=${3:-0.1}\ntrain $LR "$@"',
+    "getopts": 'set -- -l 3 x\nwhile getopts "l:" o; do\ncase $o in l) L=$OPTARG;; esac\ndone\nshift 2\ntrain $L $1',
+    "flags": "while [[ $# -gt 0 ]]; do\ncase $1 in first) A=$2; shift 2;; *) shift;; esac\ndone\ntrain $A",
+    "main": 'one() { train "$1" --out "$1"; score --in "$1"; }\nmain() {\nfor x in a b; do one $x; done\n}\nmain',
+    "an answer": 'name() { echo "run_$1"; }\nfor s in 1 2; do\ntrain "$(name $s)"\nN=$(name $s)\nscore $N\ndone',
+    "a function as a test": "is_odd() { (( $1 % 2 )); }\nfor s in 1 2; do\nif is_odd $s; then train $s; fi\ndone",
+    "a redirected function": "A=1\nf() { local b=$1; train $A $b; score; }\nf 2 > log 2>&1 &\nf 3 | tee other\nwait",
+    "an exported function": "f() { train $1; }\nexport -f f\nbash -c 'f 1'\nseq 2 | xargs -I{} bash -c 'f {}'",
+    "a counter in the job": "i=0\nfor s in a b; do\nCUDA_VISIBLE_DEVICES=$((i++ % 4)) train $s &\ndone\nwait\nscore $i",
+    "a counter that lasts": "i=0\nfor s in a b; do\ntrain $((i++)) > log$((i++))\ndone\nscore $i",
+    "rounds": "n=0\nfor s in 1 2 3; do\ntrain $s &\n((++n % 2 == 0)) && wait\ndone\nwait",
+    "process ids": "pids=()\nfor s in 1 2; do\ntrain $s &\npids+=($!)\ndone\nfor p in ${pids[@]}; do wait $p; done",
+    "throttle": "for s in 1 2 3; do\nwhile [ $(jobs -r | wc -l) -ge 2 ]; do sleep 0.01; done\ntrain $s &\ndone\nwait",
+    "a piped loop": "cat seeds.txt | while read a b; do\ntrain $a $b </dev/null\ndone",
+    "a loop over a heredoc": "while read a b; do\ntrain $a $b </dev/null\ndone <<EOF\n1 2\n3 4\nEOF\nscore",
+    "a redirected loop": "A=x\nfor s in 1 2; do\ntrain $A $s\ndone > log",
+    "a subshell": "for s in 1 2; do\n(\ncd src\nexport S=$s\ntrain\nscore $S\n) &\ndone\nwait\nscore",
+    "a group": "for s in 1 2; do\n{ train --out m$s; score --in m$s; } &\ndone\nwait",
+    "a loop in the background": "for s in 1 2; do\ntrain $s\ndone &\nscore\nwait",
+    "there and back": "for s in 1 2; do\ncd src && train $s && cd ..\ndone\nscore",
+    "a shared file": "for s in 1 2 3; do\necho $s > config\ntrain --in config\ndone",
+    "an edited file": 'for s in 1 2 3; do\nsed -i "s/.*/$s/" src/deep/config.yml\ntrain --in src/deep/config.yml\ndone',
+    "moving results": "for s in 1 2 3; do\ntrain $s --out model\nmv model model$s\ndone",
+    "starting afresh": "rm -rf src\nmkdir src\nfor s in 1 2; do\ntrain --out src/$s\ndone\nscore --in src/1",
+    "tidying": "A=1\ntrain --out a\ncp a b\nrm a\nscore --in b",
+    "python in a heredoc": "A=1\npython - <<EOF &\nprint($A)\nEOF\npython -c '\nprint(2)'\nwait",
+    "its own folder": 'HERE="$(dirname "${BASH_SOURCE[0]}")"\n. "$HERE/env.sh"\nhelper $HERE $(basename $0)',
+    "set -a": "set -a\nA=1\nsource env.sh\nset +a\nB=2\ntrain",
+    "a command in an array": 'cmd=(train "a b")\ncmd+=(c)\n"${cmd[@]}"\nPY=python\n$PY x.py',
+    "indirection": "lr_a=1\nfor m in a; do\nv=lr_$m\ntrain ${!v}\ndone\ndeclare -n r=lr_a\ntrain $r",
+    "keys": 'declare -A m=([a]=1 [b]=2)\nfor k in "${!m[@]}"; do\ntrain $k ${m[$k]} "${k^^}"\ndone',
+    "comments between lines": "A=1\ntrain \\\n  --a $A `# why` \\\n  --b 2 \\\n  # --c 3\nscore",
+    "time and env": "A=1\ntime train $A\nenv B=$A train\ntimeout 60 score",
+    "exec": "A=1\nexec train $A\nscore",
+    "an assignment before a function": "f() { train $A; }\nA=5 f\nf",
+    "pipefail": "set -o pipefail\ntrain --status 1 | tee log || score failed",
+    "until": "i=0\nuntil [ $i = 2 ]; do\ni=`expr $i + 1`\ntrain $i\ndone",
+    "the lease's own mask": 'A=1\nfor s in 1; do\ntrain "${CUDA_VISIBLE_DEVICES-none}"\ndone',
+    "descriptors": "exec 3< seeds.txt\nread -r a b <&3\ntrain $a",
+    "process substitution": "A=1\ntrain --in <(echo $A)\nwhile read s; do\nscore $s </dev/null\ndone < <(seq 2)",
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_shapes_that_people_write(tmp_path, shape):
+    text = SHAPES[shape]
+    bench = Bench(tmp_path, text + "\n", FILES, ARGUMENTS if "$#" in text else ())
+    calls, files = bench.under_bash()
+    assert calls and bench.under_gpulease(1) == bench.under_gpulease(2) == (calls, files)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train\nBEST=$(score)\ntrain $BEST", "line 2: This needs the output of score"),
+        ("for s in $(python seeds.py); do\ntrain $s\ndone", "line 1: This needs the output of python"),
+        ("train\nN=$(python -c 'print(1)')\ntrain $N", "line 2: This needs what Python prints"),
+        ("if train; then\nscore\nfi", "line 1: This needs the status of train"),
+        ("f() { train; }\nif f; then\nscore\nfi", "line [12]: .*(status|answer)"),
+        ("train\nif [ $? = 0 ]; then\nscore\nfi", "line 2: This needs the status of a job"),
+        ("train\ncode=$?\nscore $code", "line 2: This needs the status of a job"),
+        ("f() { train; }\nf\nif [ $? = 0 ]; then\nscore\nfi", "line 3: This needs the status of a job"),
+        ("for s in 1 2; do\ntrain && break\ndone", "line 2: This break needs the status"),
+        ("bad=0\ntrain || bad=1\nscore $bad", "line 2: The variable bad is set by a job"),
+        ("A=1\ntrain && cd out && export B=1\nscore", "line 2: Its cd would have to last"),
+        ("train > best\nB=$(cat best)\nscore $B", "line 2: This needs best .* line 1 may write it"),
+        ("A=1\ntrain\nfor c in out/*.pt; do\nscore $c\ndone", r"line 3: This needs out/\*.pt"),
+        ("A=1\ntrain\nif [ -f model ]; then\nscore\nfi", "line 3: This needs model"),
+        ("A=1\ntrain\ncd out\nscore", "line 3: The folder out does not exist"),
+        ("serve &\nP=$!\ntrain\nkill $P", "line 4: A job has no process id"),
+        ("A=1\nexec > log 2>&1\ntrain", "line 2: exec cannot redirect"),
+        ("trap 'rm -r tmp' EXIT\ntrain", "line 1: A trap on EXIT"),
+        ("while true; do\ntrain\ndone", "line 1: This loop never ends"),
+        ("A=1\ntrain &\ntail -f log", "line 3: tail would never end"),
+        ("A=1\ntrain --a \\ \n  --b", "line 2: There is a space after the backslash"),
+        ("#!/bin/zsh\nA=1\ntrain $A", "line 1: This is a script for zsh"),
+        ("set -e\ncd nowhere\ntrain", "line 2: The script exited with status 1 in its set-up"),
+        ("cd nowhere || exit 3\ntrain", "line 1: The script exited with status 3 in its set-up"),
+        ("set -u\ntrain $NONE", "The script exited with status .* in its set-up"),
+        ("for s in 1 2; do\nA=$((1 / 0))\ntrain\ndone", "line 1: Bash gave up"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_what_cannot_be_honoured_is_refused_with_its_line(text, message):
+    with pytest.raises(InputError, match=message):
+        plan_of(text + "\n")
+
+
+def test_set_up_that_fails_is_heard_and_the_script_goes_on_as_under_bash():
+    said = []
+    plan = read_plan(b"A=1\ncd nowhere\nconda activate x\ntrain", "run.sh", CommandOptions({}), show=said.append)
+    assert "run.sh: line 2: cd: nowhere: No such" in "".join(said) and [job.line for job in plan.jobs] == [4]
+
+
+def test_what_is_never_reached_is_not_refused():
+    assert [job.text for job in plan_of("if false; then\nB=$(score)\nfi\ntrain").jobs] == ["train"]
+
+
+def test_an_endless_loop_meets_a_limit(monkeypatch):
+    monkeypatch.setattr(planner, "MOST_PASSES", 50)
+    with pytest.raises(InputError, match="line 2: This loop has met the limit of 50 passes"):
+        plan_of("i=0\nwhile [ $i -lt 3 ]; do\ntrain\ndone")
+
+
+def test_a_file_that_set_up_has_seen_and_a_job_changes_stops_what_follows(tmp_path):
+    text = "A=1\ntrain --out configs/new.yml\nwait\nfor c in configs/*; do\nscore $c\ndone"
+    bench = Bench(tmp_path, text, FILES)
+    calls, _ = bench.under_gpulease()
+    assert len(calls) == 1 and "line 4 looked at configs/* before any job ran" in bench.failed[0]
+
+
+def test_arguments_for_a_file_that_takes_none():
+    with pytest.raises(InputError, match=r"takes no arguments, but 'other\.sh' follows"):
+        plan_of("train", "other.sh")
+
+
+@pytest.mark.parametrize(
+    ("text", "gpus"),
+    [
+        ("CUDA_VISIBLE_DEVICES=0,1 train\nCUDA_VISIBLE_DEVICES=3 train", [2, 1]),
+        ("export CUDA_VISIBLE_DEVICES=4,5,6\ntrain\necho done\nunset CUDA_VISIBLE_DEVICES\ntrain", [3, 0, 1]),
+        ('G=0,1\nenv CUDA_VISIBLE_DEVICES="$G" train\nbash -c "CUDA_VISIBLE_DEVICES=$G train"', [2, 2]),
+        ("f() { CUDA_VISIBLE_DEVICES=$1 train; }\nf 0,1\nf 2 > log", [2, 1]),
+        ('c="CUDA_VISIBLE_DEVICES=1,2 train"\neval $c', [2]),
+    ],
+)
+def test_a_fixed_mask_asks_for_that_many_gpus_and_never_reaches_the_program(tmp_path, monkeypatch, text, gpus):
+    monkeypatch.setattr(scripts, "STUB", f'#!/bin/sh\necho "$CUDA_VISIBLE_DEVICES" >> {tmp_path}/seen')
+    bench = Bench(tmp_path, text)
+    bench.env["CUDA_VISIBLE_DEVICES"] = "lease"
+    bench.under_gpulease()
+    assert [job.options.request.gpu_count for job in bench.plan.jobs] == gpus
+    assert set((tmp_path / "seen").read_text().split()) == {"lease"}
+
+
+def test_options_follow_the_text_and_calls():
+    text = (
+        "f() { train $1; }\n#gpulease --gpus-per-task 2\nf 1\nfor s in 1; do\n#gpulease --gpus-per-task 0\nscore\ndone"
+    )
+    assert [job.options.request.gpu_count for job in plan_of(text).jobs] == [2, 0]
+
+
+def test_a_virtual_environment_and_a_module(tmp_path):
+    init = "/usr/share/modules/init/bash"
+    if not shutil.which("modulecmd"):
+        pytest.skip("no environment modules")
+    files = {"modules/cuda": "#%Module\nsetenv CUDA_HOME /opt/cuda\nprepend-path LD_LIBRARY_PATH /opt/cuda/lib"}
+    text = f"source {init}\nmodule use $PWD/modules\nmodule load cuda\ntrain\nsource {sys.prefix}/bin/activate\nscore"
+    bench = Bench(tmp_path, text, files)
+    calls, _ = bench.under_gpulease()
+    assert all("CUDA_HOME=/opt/cuda" in call for call in calls) and f"VIRTUAL_ENV={sys.prefix}" in calls[0]
+    assert calls == bench.under_bash()[0]
+
+
+def test_values_are_not_among_the_arguments_that_other_users_can_read():
+    (job,) = plan_of("KEY=hush\nK=$KEY sh -c 'echo $K; cat /proc/$PPID/cmdline' | cat").jobs
+    assert job.to_run()().stdout.count("hush") == 1 and "hush" not in job.command
+
+
+def identities(text):
+    return {job.identity for job in plan_of(text).jobs}
+
+
+def test_a_job_is_known_by_what_it_runs():
+    sweep = "export TOKEN=secret\nfor s in {}; do\nexport SEED=$s\ntrain --key $TOKEN\nscore $s\ndone".format
+    before, after = identities(sweep("1 2")), identities("# A new line\n" + sweep("0 1 2"))
+    assert before < after and sorted(text for text, *_ in after - before) == ["score 0", "train --key $TOKEN"]
+    assert "secret" not in repr(after)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["export A={}\ntrain", "mkdir -p {0}\ncd {0}\ntrain", "f() {{ train {}; }}\nf > log", 'A={}\ntrain "$(echo $A)"'],
+)
+def test_all_that_decides_a_result_tells_jobs_apart(text):
+    assert identities(text.format(1)).isdisjoint(identities(text.format(2)))
+
+
+def test_a_line_that_has_become_part_of_a_script_is_still_known():
+    assert identities("train 1 # why\ntrain 2") == identities("train 1 # why\nwait\ntrain 2")
