@@ -21,6 +21,7 @@ REDIRECTS = frozenset({"file_redirect", "heredoc_redirect", "herestring_redirect
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 BEFORE_HEREDOC_BODY = re.compile(rb"(<<-?[ \t]*['\"\\]?\w+[^\n]*?(?<![&>]))&(?=[ \t]*\n)")
 
+_NOT_WORDS = REDIRECTS | {"variable_assignment", "comment"}
 _OPERATOR = re.compile(rb"\+\+|--|(?<![=!<>])=(?!=)")
 _BASH = Language(tree_sitter_bash.language())
 _parser = Parser(_BASH)
@@ -95,20 +96,17 @@ class Command(NamedTuple):
     words: list[Node]  # From its name on
     is_contained: bool  # In a subshell, a pipeline or a substitution, from which no change gets out
     is_substituted: bool
+    changes_shell: bool
 
     @property
     def arguments(self) -> list[str]:
         return [literal(word) for word in self.words[1:]]
 
-    @property
-    def changes_shell(self) -> bool:
-        return programs.changes_shell(self.name, self.arguments[:2]) or (self.name == "exec" and len(self.words) == 1)
-
 
 def command_of(node: Node, *, is_contained: bool = False, is_substituted: bool = False) -> Command:
     if node.type != "command":  # The grammar has nodes of their own for export, unset and their like.
-        return Command(node, node.children[0].type, node.children, is_contained, is_substituted)
-    words = [each for each in node.named_children if each.type not in ("variable_assignment", "comment", *REDIRECTS)]
+        return Command(node, node.children[0].type, node.children, is_contained, is_substituted, True)
+    words = [each for each in node.named_children if each.type not in _NOT_WORDS]
     name = literal(words[0]) if words else ":"
     while name in programs.PREFIXES and len(words) > 1:
         following = literal(words[1])
@@ -119,9 +117,10 @@ def command_of(node: Node, *, is_contained: bool = False, is_substituted: bool =
             break
         else:
             words, name = words[1:], following
-    return Command(
-        node, name if "$" in name.rpartition("/")[2] else name.rpartition("/")[2], words, is_contained, is_substituted
-    )
+    if "$" not in (without_folder := name.rpartition("/")[2]):
+        name = without_folder
+    changes = programs.changes_shell(name, map(literal, words[1:])) or (name == "exec" and len(words) == 1)
+    return Command(node, name, words, is_contained, is_substituted, changes)
 
 
 class Assignment(NamedTuple):

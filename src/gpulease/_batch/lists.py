@@ -13,11 +13,12 @@ from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Job, Plan
 from gpulease._batch.text import as_str
 from gpulease._model.errors import InputError
-from gpulease._tasks.command import check_command
+from gpulease._tasks.command import check_length
 
 SPACE_AFTER_BACKSLASH = "There is a space after the backslash. Remove it to continue the line."
-_MOST_SYNTAX_CHECKS = 1000
-_ONLY_WORDS = re.compile(rb"(?P<program>python[\d.]*|[\w./-]*/[\w.-]+) [\w./=:,@%+ -]*")
+_MOST_SYNTAX_CHECKS = _MOST_FORMS = 1000
+# What cannot change a line's meaning: its numbers, and the plain values of its flags
+_VALUES = re.compile(rb"(?<=[\w-])[0-9]+|(?<= )[0-9]+|( --[\w-]+)[ =][\w./:,@%+-]+(?= |$)")
 _ARGUMENT = re.compile(rb"\s*\$(#|\{#\}|\{?[#!]?(\d|[@*]|BASH_SOURCE))")
 _STATUS = re.compile(rb"\s*\$\{?([?!]\}?$|PIPESTATUS)")
 _SET_UP = frozenset({"mkdir", "wait", "eval", "disown"})
@@ -35,6 +36,7 @@ class ListReader:
         self._doubts = 0
         self._progress: list[Job] = []
         self._program = ""
+        self._plain_forms: dict[bytes, Contents] = {}  # A long list has few, and parsing each line is slow.
 
     def read(self, source: bytes) -> Plan:
         plan, unused, exit_line = self._plan, False, 0
@@ -59,13 +61,21 @@ class ListReader:
 
     def _add(self, line: int, source: bytes, *, may_be_set_up: bool) -> None:
         text, options = as_str(source), self._options
-        check_command(text)
+        check_length(text)
         if text.endswith("\\ "):
             raise InputError(SPACE_AFTER_BACKSLASH)
         job = Job(line=line, text=text, command=text, options=options, digest=options.env_digest)
         job.last_line = line + text.count("\n")
-        is_plain = not may_be_set_up or (_ONLY_WORDS.fullmatch(source) and b"_VISIBLE_" not in source)
-        contents = Contents() if is_plain else self._examine(job, source)
+        form = _VALUES.sub(rb"\1 0", source)
+        contents = self._plain_forms.get(form) if may_be_set_up else Contents()
+        if not contents:
+            contents = self._examine(job, source)
+            if (
+                job.command == text
+                and not (contents.expansions or contents.assignments)
+                and len(self._plain_forms) < _MOST_FORMS
+            ):
+                self._plain_forms[form] = contents
         if self._changed_shell and not contents.changes:
             said = "in a file that holds only commands, each line has a shell of its own, which ends with it."
             self._plan.note(self._changed_shell, f"{said} Put set-up on a line by itself.")

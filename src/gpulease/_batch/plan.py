@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpulease._batch.options import CommandOptions
 from gpulease._child.shell import BatchJob, ShellCommand
 from gpulease._model.errors import InputError
-from gpulease._tasks.command import check_command
+from gpulease._tasks.command import check_length
 
 MOST_JOBS = 1_000_000
 LONGEST_LABEL = 60  # Of one value
 _LONGEST_NAME = 150
+_NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_.=+]+")
 
 
 class LineError(InputError):
@@ -73,33 +73,37 @@ def place(line: int, label: str) -> str:
     return f"{line} ({label})" if label else str(line)
 
 
+def _count(counts: dict[Hashable, int], key: Hashable) -> int:
+    """How often it came before."""
+    counts[key] = count = counts.get(key, -1) + 1
+    return count
+
+
 class Plan:
     def __init__(self, name: str, *, is_script: bool = False) -> None:
         self.name, self.is_script = name, is_script
         self.steps: list[Step] = []  # Each comes after those that it waits for.
         self.jobs: list[Job] = []
         self.wholes: list[range] = []  # The numbers of jobs that are run again together or not at all
-        self._suffixes: Counter[tuple[int, str]] = Counter()
+        self._suffixes: dict[Hashable, int] = {}
         self._notes: dict[str, str] = {}
-        self._repeats: Counter[tuple[str, str]] = Counter()
+        self._repeats: dict[Hashable, int] = {}
 
     def add(self, job: Job) -> None:
         if len(self.jobs) >= MOST_JOBS:
             raise InputError(f"A run may have {MOST_JOBS:,} jobs. Split it.")
-        check_command(job.set_up + job.command)
-        job.repeat = self._repeats[job.text, job.digest]
-        self._repeats[job.text, job.digest] += 1
+        check_length(job.set_up + job.command)
+        job.repeat = _count(self._repeats, (job.text, job.digest))
         job.number, job.suffix = len(self.jobs), self._suffix(job)
         self.jobs.append(job)
         self.steps.append(job)
 
     def _suffix(self, job: Job) -> str:
-        suffix = "-" + re.sub(r"[^A-Za-z0-9_.=+]+", "-", job.label)[:_LONGEST_NAME] if job.label else ""
+        suffix = "-" + _NOT_IN_NAMES.sub("-", job.label)[:_LONGEST_NAME] if job.label else ""
         if not self.is_script:  # There each job has a line of its own.
             return suffix
-        self._suffixes[job.line, suffix] += 1
-        count = self._suffixes[job.line, suffix]
-        return f"{suffix}@{count}" if count > 1 else suffix
+        earlier = _count(self._suffixes, (job.line, suffix))
+        return f"{suffix}@{earlier + 1}" if earlier else suffix
 
     def options(self) -> dict[CommandOptions, Job]:
         """Each with its first job."""

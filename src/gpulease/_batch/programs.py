@@ -1,7 +1,8 @@
 """What we know of commands by their names. Any that is not listed here is work for a GPU."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 
 def _names(text: str) -> frozenset[str]:
@@ -38,25 +39,21 @@ PREFIXES = _names("nohup time exec command env")
 # A job has its own value of these, whatever the script saw.
 LEASE_VARIABLES = re.compile(r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPULEASE_\w+")
 
+_ACTIVATING = _names("activate deactivate load unload shell use")
 _INTERPRETER = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|bash|sh|Rscript|julia|uv")
 
 
-def sets_environment(name: str, arguments: Sequence[str]) -> bool:
+def sets_environment(name: str, arguments: Iterable[str]) -> bool:
     """As `conda activate` and `module load` do."""
     if name in ENVIRONMENT_TOOLS:
-        return any(word in ("activate", "deactivate", "load", "unload", "shell", "use") for word in arguments[:2])
+        return not _ACTIVATING.isdisjoint(islice(arguments, 2))
     return name in ("module", "ml", "workon", "deactivate")
 
 
-def changes_shell(name: str, arguments: Sequence[str]) -> bool:
-    is_assignment = name == "printf" and arguments[:1] == ["-v"]
-    return (
-        name in JUMPS
-        or name in SET_VARIABLES
-        or name in SET_SHELL
-        or is_assignment
-        or sets_environment(name, arguments)
-    )
+def changes_shell(name: str, arguments: Iterable[str]) -> bool:
+    if name == "printf":
+        return next(iter(arguments), "") == "-v"
+    return name in JUMPS or name in SET_VARIABLES or name in SET_SHELL or sets_environment(name, arguments)
 
 
 def is_query(name: str, arguments: Sequence[str]) -> bool:

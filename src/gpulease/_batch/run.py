@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from distributed import Client, Future, as_completed
 
-from gpulease._batch.feed import Feed
+from gpulease._batch.feed import PIECE, Feed
 from gpulease._batch.folder import CLUSTER_FILE, RunFolder
 from gpulease._batch.journal import Record
 from gpulease._batch.plan import Job, Plan, place
@@ -27,6 +27,7 @@ from gpulease._model.messages import Question
 from gpulease._model.tries import Try
 from gpulease._report.advice import advise
 
+_TIME_TO_START = 0.03  # For one piece, before the next keeps the event loop busy
 _SYNC_INTERVAL = 1
 _SHOWN_LINES = 5
 _PARTING_PATIENCE = 5
@@ -112,7 +113,7 @@ class Run:
             while self.tally.left:
                 while jobs := self._feed.take():
                     completed.update(self._submit(client, jobs))
-                    await asyncio.sleep(0)
+                    await asyncio.sleep(_TIME_TO_START if len(jobs) == PIECE else 0)
                 batch = [await anext(completed)]
                 batch += completed.next_batch(block=False)
                 for job in map(self._jobs.__getitem__, batch):

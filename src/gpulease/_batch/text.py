@@ -1,13 +1,14 @@
 """The text of a file, however it was saved."""
 
 import json
-import os
 import re
+import sys
 from typing import BinaryIO
 
 from gpulease._model.errors import InputError
 
 MOST_BYTES = 256 << 20
+_ENCODING = sys.getfilesystemencoding()
 
 
 def read_text(stream: BinaryIO, name: str) -> bytes:
@@ -44,4 +45,4 @@ def with_plain_line_ends(text: bytes, name: str) -> bytes:
 
 def as_str(text: bytes | None) -> str:
     """Whatever the locale, a program that is given this gets those bytes."""
-    return os.fsdecode(text or b"")
+    return text.decode(_ENCODING, "surrogateescape") if text else ""

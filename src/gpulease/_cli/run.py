@@ -1,6 +1,7 @@
 """`gpulease run`."""
 
 import asyncio
+import gc
 import logging
 import shlex
 import sys
@@ -86,6 +87,18 @@ def run_source(
         return status or (FAILED if tally.unfinished or tally.failures else SUCCEEDED)
 
 
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A long plan is millions of objects, none of them garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@_without_collecting()
 def _plan(source: Source, flags: RunFlags) -> Plan:
     options = CommandOptions(flags.task)
     if source.is_sweep:

@@ -56,6 +56,11 @@ def check_command(cmd: object) -> str | tuple[str, ...]:
         raise InputError("The command is empty.")
     if any("\0" in word for word in words):
         raise InputError("The command holds a NUL character, which no program can be given. Remove it.")
-    if max(len(os.fsencode(word)) for word in words) > LONGEST_ARGUMENT:
-        raise InputError("The command is longer than Linux allows (128 KiB). Put it in a script and run that.")
+    for word in words:
+        check_length(word)
     return cmd if isinstance(cmd, str) else words
+
+
+def check_length(argument: str) -> None:
+    if len(os.fsencode(argument)) > LONGEST_ARGUMENT:
+        raise InputError("The command is longer than Linux allows (128 KiB). Put it in a script and run that.")

@@ -34,7 +34,7 @@ class Ended(Exception):
 class Bash:
     def __init__(self, show: Callable[[str], object]) -> None:
         self._show, self._stack = show, ExitStack()
-        self._fields: deque[bytes] = deque()
+        self._fields: deque[str] = deque()
         self._partial: list[bytes] = []
         self._names: dict[str, str] = {}  # The user's name for each file of ours
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
@@ -78,13 +78,13 @@ class Bash:
     def field(self) -> str:
         while not self._fields:
             self._read()
-        return os.fsdecode(self._fields.popleft())
+        return self._fields.popleft()
 
     def event(self) -> list[str]:
         count = int(self.field())
         while len(self._fields) < count:
             self._read()
-        return os.fsdecode(b"\0".join([self._fields.popleft() for _ in range(count)])).split("\0")
+        return [self._fields.popleft() for _ in range(count)]
 
     def answer(self, code: str) -> None:
         with suppress(BrokenPipeError), open(self._answers, "wb", closefd=False) as pipe:
@@ -107,11 +107,11 @@ class Bash:
             elif fd == self._output:
                 self._pass_on(data)
             else:
-                first, *rest = data.split(b"\0")
-                self._partial.append(first)
-                if rest:
-                    self._fields += [b"".join(self._partial), *rest[:-1]]
-                    self._partial = rest[-1:]
+                whole, end, rest = data.rpartition(b"\0")
+                if end:
+                    self._fields += os.fsdecode(b"".join([*self._partial, whole])).split("\0")
+                    self._partial.clear()
+                self._partial.append(rest)
         if (seconds := time.monotonic() - self._began) > MOST_SECONDS:
             raise InputError(
                 f"Its set-up has not ended in {MOST_SECONDS // 60} minutes. Move what takes long into a job."

@@ -80,6 +80,7 @@ class Draft:
         book.words.update(NAME.findall(text))
         book.mentions.update(MENTION.findall(text))
         book.uses_process_ids |= "$!" in text
+        book.uses_status |= "$?" in text or "${?" in text
         for node in found.get("function", ()):
             book.functions[literal(node.named_children[0])] = Function.of(node, self.source)
         book.may_have_functions |= bool(book.functions or re.search(r"\b(source|eval|module|ml)\b|(^|\s)\.\s", text))

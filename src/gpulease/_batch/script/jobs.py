@@ -30,6 +30,9 @@ class Needs(NamedTuple):
     arguments: Sequence[str] = ()
 
 
+NO_NEEDS = Needs()
+
+
 def ask_for_needs(
     bash: Bash, text: JobText, values: Sequence[str], functions: Mapping[str, Function], book: Book
 ) -> Needs:
@@ -61,42 +64,47 @@ def _is_passed(name: str, book: Book) -> bool:
 class Filled:
     """One statement with the values that it had this time."""
 
-    def __init__(self, text: JobText, values: Sequence[str], needs: Needs, state: State) -> None:
-        self._text, self._values, self._needs, self._state = text, values, needs, state
+    def __init__(
+        self, text: JobText, values: Sequence[str], needs: Needs, state: State, exported: Mapping[str, Function]
+    ) -> None:
+        self.text, self._values, self.needs, self.state = text, values, needs, state
+        self._exported, self._functions = exported, {**needs.functions, **exported}
         self.shown = text.shown(values) + text.remark
         self.commands = [self._command(name, words) for name, words in text.commands]
         for function in needs.functions.values():
             self.commands += ((each.name, each.arguments) for each in function.contents.commands)
-        self.role = self._role()
+        self.role = text.role if text.role and not needs.functions else self._role()
+        if not (text.needs_variables or needs.functions or any(words for _, words in text.commands)):
+            text.role = self.role
 
     def _command(self, name: str, templates: list[list[str | int]]) -> tuple[str, list[str]]:
-        words = [word for template in templates for word in self._text.words(template, self._values)]
+        if not templates:
+            return name, []
+        words = [word for template in templates for word in self.text.words(template, self._values)]
         return os.path.basename(words[0]) if words and "$" in name else name, words[1:]
 
     def _role(self) -> Role:
         others = [
             (name, arguments)
             for name, arguments in self.commands
-            if name not in self._needs.functions and not programs.changes_shell(name, arguments)
+            if name not in self.needs.functions and not programs.changes_shell(name, arguments)
         ]
         acting = [(name, arguments) for name, arguments in others if not programs.is_query(name, arguments)]
         if any(name != "sleep" and not programs.is_chore(name, arguments) for name, arguments in acting):
             return Role.WORK
-        bodies = [each.text for each in self._needs.functions.values()]
-        if any(map(programs.LEASE_VARIABLES.search, [self._text.code, *bodies])):
+        bodies = [each.text for each in self.needs.functions.values()]
+        if any(map(programs.LEASE_VARIABLES.search, [self.text.code, *bodies])):
             return Role.WORK
         if acting:
             return Role.PAUSE if all(name == "sleep" for name, _ in acting) else Role.CHORE
-        if self._text.targets or any(any(each.contents.targets()) for each in self._needs.functions.values()):
+        if self.text.targets or any(any(each.contents.targets()) for each in self.needs.functions.values()):
             return Role.NOTE if all(name in programs.SPEAKERS for name, _ in others) else Role.CHORE
         return Role.PROGRESS
 
     def writes(self, folder: str) -> Iterator[tuple[str, str, bool]]:
         """The program, the file, and whether it is replaced."""
-        for template, appends in self._text.targets:
-            yield from (
-                (">", word, not appends) for word in self._text.words(template, self._values) if _is_known(word)
-            )
+        for template, appends in self.text.targets:
+            yield from ((">", word, not appends) for word in self.text.words(template, self._values) if _is_known(word))
         for name, arguments in self.commands:
             if arguments:
                 yield from ((name, word, True) for word in changed_by(name, arguments, folder) if _is_known(word))
@@ -105,26 +113,24 @@ class Filled:
 
     def masks(self) -> list[str]:
         """Those that it sets, or else the one that the script has exported."""
-        texts = [
-            "".join(part if isinstance(part, str) else self._values[part].replace(" ", "") for part in each)
-            for each in self._text.masks
-        ]
+        texts = [*self._values, *self.needs.variables.values()]
+        texts += [each.text for each in self._functions.values()]
         texts += [
-            *self._values,
-            *self._needs.variables.values(),
-            *(each.text for each in self._needs.functions.values()),
+            "".join(part if isinstance(part, str) else self._values[part].replace(" ", "") for part in each)
+            for each in self.text.masks
         ]
         own = [mask for text in texts if "_VISIBLE_DEVICES=" in text for mask in masks.asked_for(text)]
-        return own or ([] if self._state.mask is None else [self._state.mask])
+        return own or ([] if self.state.mask is None else [self.state.mask])
 
-    def set_up(self, exported: Mapping[str, Function]) -> str:
+    def set_up(self) -> str:
         """The code that gives the job its functions and values."""
-        text, needs = self._text, self._needs
-        lines = [f"{each.text}\n" for each in {**needs.functions, **exported}.values()]
-        lines += [f"export -f {name}\n" for name in exported]
-        lines += [code for name, code in needs.variables.items() if name not in self._state.shell.env]
-        lines += [f"__gl_{n}={shlex.quote(self._values[n])}\n" for n, each in enumerate(text.values) if each.is_hoisted]
-        lines += [f"set -- {shlex.join(needs.arguments)}\n"] * bool(needs.arguments)
+        text, needs = self.text, self.needs
+        lines = [f"__gl_{n}={shlex.quote(self._values[n])}\n" for n in text.hoisted]
+        lines += [f"{each.text}\n" for each in self._functions.values()]
+        lines += [f"export -f {name}\n" for name in self._exported]
+        lines += [code for name, code in needs.variables.items() if name not in self.state.shell.env]
+        if needs.arguments:
+            lines.append(f"set -- {shlex.join(needs.arguments)}\n")
         code = "".join(lines)
         if self.role is Role.WORK and "_VISIBLE_DEVICES=" in code:
             code = masks.set_aside(code)
@@ -133,12 +139,12 @@ class Filled:
     @property
     def command(self) -> str:
         # setsid would leave its program behind if bash made way for it.
-        return self._state.code + self._text.code + ("\nexit" if "setsid" in self._text.code else "")
+        return self.state.code + self.text.code + ("\nexit" if "setsid" in self.text.code else "")
 
-    def digest(self, of_options: str, exported: Mapping[str, Function]) -> str:
-        text, needs = self._text, self._needs
-        parts = [self._state.key, *(each.text for each in {**needs.functions, **exported}.values())]
-        parts += (value for value, each in zip(self._values, text.values, strict=True) if each.is_secret)
+    def digest(self, of_options: str) -> str:
+        text, needs = self.text, self.needs
+        parts = [self.state.key, *(each.text for each in self._functions.values())]
+        parts += map(self._values.__getitem__, text.secrets)
         if needs.variables or needs.arguments:
             unfilled = " ".join([self.shown, *parts[1:]])
             names = {*MENTION.findall(unfilled), *NAME.findall(" ".join(re.findall(r"\(\(.*?\)\)|\[.*?\]", unfilled)))}

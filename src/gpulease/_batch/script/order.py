@@ -45,7 +45,7 @@ class Scope:
 class Order:
     def __init__(self, plan: Plan, *, implied: bool) -> None:
         """Without `implied`, only `wait` and `|| exit` make a job wait."""
-        self._plan, self._implied = plan, implied
+        self._plan, self.implied = plan, implied
         self.scopes = [Scope(Kind.TOP, ())]
 
     @property
@@ -64,7 +64,7 @@ class Order:
             self._plan.wholes.append(scope.jobs)
         parent.has_changed_files |= scope.has_changed_files
         parent.has_sure_work |= scope.has_sure_work
-        if scope.after is None or not self._implied:
+        if scope.after is None or not self.implied:
             return
         scope.end = self._join((scope.kind is Kind.LOOP and scope.beside) or scope.everything())
         if scope.kind is Kind.LOOP:
@@ -75,12 +75,12 @@ class Order:
     def add(self, job: Job, role: Role, *, background: bool, is_guard: bool, following: Job | None) -> None:
         """`is_guard`: its failure would end the script. `following`: the job before it on its line or in its call."""
         self.scopes[-1].has_changed_files |= role not in (Role.PROGRESS, Role.PAUSE)
-        scope = self.scopes[-1 if self._implied else 0]
+        scope = self.scopes[-1 if self.implied else 0]
         job.is_progress = role in (Role.PROGRESS, Role.PAUSE)
         if role is Role.WORK and scope.kind is not Kind.TOP and not background:
             job.lead, scope.work = sum(each.work for each in self.scopes), scope.work + 1
-        job.after = self._after(len(self.scopes) - 1 if self._implied else 0)
-        if not self._implied and not is_guard:
+        job.after = self._after(len(self.scopes) - 1 if self.implied else 0)
+        if not self.implied and not is_guard:
             scope.background.append(job)
         elif background:
             job.after = scope.after = self._settle(scope)
@@ -99,7 +99,7 @@ class Order:
         self._plan.add(job)
 
     def add_check(self, check: Step, *, after_all: bool) -> None:
-        if self._implied:
+        if self.implied:
             scope, before = self.scopes[-1], self._after(len(self.scopes) - 1)
         else:
             scope, before = self.scopes[0], self._after(0)
@@ -109,7 +109,7 @@ class Order:
     def wait(self) -> None:
         """In the background, it concerns only what was started there."""
         first = max(n for n, scope in enumerate(self.scopes) if scope.kind in (Kind.TOP, Kind.BACKGROUND))
-        scopes = self.scopes[first if self._implied else 0 :]
+        scopes = self.scopes[first if self.implied else 0 :]
         self._after(first)
         barrier = self._join(step for scope in scopes for step in scope.everything())
         scopes[0].has_changed_files = any(scope.has_changed_files for scope in scopes)
@@ -118,7 +118,7 @@ class Order:
 
     def keep_apart(self, job: Job, earlier: Job, its_scopes: tuple[Scope, ...]) -> bool:
         """Make `job` follow `earlier`. Returns whether that makes two passes of a loop take turns."""
-        if not self._implied:
+        if not self.implied:
             return False
         for ours, theirs in zip(self.scopes, its_scopes, strict=False):
             if ours is not theirs:

@@ -8,22 +8,20 @@ import shlex
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import PurePath
 
-from gpulease._batch import masks, programs
-from gpulease._batch.lists import note_side_by_side
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import LONGEST_LABEL, Job, Plan, Shell
 from gpulease._batch.script import leaks
 from gpulease._batch.script.bash import Bash, Ended
 from gpulease._batch.script.draft import Draft
 from gpulease._batch.script.files import Files, Look, absolute
-from gpulease._batch.script.jobs import Filled, Needs, ask_for_needs
+from gpulease._batch.script.jobs import NO_NEEDS, Filled, ask_for_needs
 from gpulease._batch.script.order import Kind, Order, Role
+from gpulease._batch.script.placer import Frame, Placer
 from gpulease._batch.script.rewrite import rewrite
-from gpulease._batch.script.shell import State, States
+from gpulease._batch.script.shell import States
 from gpulease._batch.script.sites import Book, Site
 from gpulease._batch.text import read_text, with_plain_line_ends
 from gpulease._child.shell import describe_exit
@@ -54,34 +52,21 @@ def plan_script(
     return plan
 
 
-@dataclass(slots=True)
-class Frame:
-    """A loop, a call or the like that bash is in."""
-
-    site: Site
-    line: int
-    options: CommandOptions
-    scopes: int = 0  # How many it has open in the order
-    label: str = ""
-    keeps_order: bool = False  # Its jobs follow each other, even where others run side by side.
-    latest: Job | None = None
-    passes: int = 0
-    began: float | None = field(default=None)  # If it might never end
+def _joined(outer: str, inner: str) -> str:
+    return f"{outer}, {inner[:LONGEST_LABEL]}" if outer and inner else outer or inner[:LONGEST_LABEL]
 
 
 class Planner:
     def __init__(
         self, plan: Plan, bash: Bash, options: CommandOptions, *, ordered: bool, show: Callable[[str], object]
     ):
-        self._plan, self._bash, self._options, self._show, self._ordered = plan, bash, options, show, ordered
+        self._plan, self._bash, self._options, self._show = plan, bash, options, show
         self._book, self._order = Book(), Order(plan, implied=ordered)
         self._files, self._states = Files(plan, self._order), States(self._book, plan.name)
         self._frames = [Frame(Site(0), 0, options)]
         self._line = 0  # Of the latest event
         self._ending = ""
-        self._latest: tuple[Job, Site] | None = None  # Of those that are no progress lines
-        self._work_beside: tuple[str, tuple[object, ...]] | None = None
-        self._progress: set[Job] = set()
+        self._placer = Placer(plan, self._book, self._order, self._files, self._frames)
 
     def run(self, source: bytes, arguments: Sequence[str]) -> None:
         code = rewrite(Draft(source, self._plan.name, self._book, self._plan, self._options, is_main=True))
@@ -103,12 +88,12 @@ class Planner:
             raise plan.error(self._frames[1].line, "Bash gave up on this, at the error above. Mend that.")
         while len(self._frames) > 1:
             self._pop()
-        if status and self._ending == "exit" and len(self._progress) < len(plan.jobs):
+        if status and self._ending == "exit" and not all(job.is_progress for job in plan.jobs):
             text = f"exit {status}"
             job = Job(line=self._line, text=text, command=text, options=self._options.light)
             self._order.add(job, Role.PROGRESS, background=False, is_guard=False, following=None)
         elif status or not self._ending:
-            for job in reversed(list(takewhile(self._progress.__contains__, reversed(plan.jobs[-20:])))):
+            for job in reversed(list(takewhile(lambda job: job.is_progress, reversed(plan.jobs[-20:])))):
                 with suppress(CommandFailedError):  # They may say why.
                     said = job.to_run()()
                     self._show(said.stdout + said.stderr)
@@ -126,9 +111,8 @@ class Planner:
 
     def _on_enter(self, number: str, label: str = "") -> Frame:
         site = self._site(number)
-        self._frames.append(
-            Frame(site, self._line, site.options or self._frames[-1].options, label=label[:LONGEST_LABEL])
-        )
+        outer = self._frames[-1]
+        self._frames.append(Frame(site, self._line, site.options or outer.options, _joined(outer.label, label)))
         return self._frames[-1]
 
     def _on_call(self, number: str, *words: str) -> None:
@@ -151,7 +135,8 @@ class Planner:
             frame.scopes -= 1
         self._open(frame, Kind.PASS)
         frame.passes += 1
-        frame.label = f"{frame.site.text}={value}"[:LONGEST_LABEL] if frame.site.text else f"pass {frame.passes}"
+        label = f"{frame.site.text}={value}" if frame.site.text else f"pass {frame.passes}"
+        frame.label = _joined(self._frames[-2].label, label)
         if frame.began and (frame.passes > MOST_PASSES or time.monotonic() > frame.began + MOST_LOOP_SECONDS):
             raise InputError(
                 f"This loop has met the limit of {MOST_PASSES:,} passes or {MOST_LOOP_SECONDS} s. No job runs before "
@@ -252,7 +237,7 @@ class Planner:
                 text=text,
                 command=text,
                 options=options.light,
-                label=self._label(),
+                label=self._frames[-1].label,
                 shell=Shell(folder),
             )
             self._order.add(job, Role.CHORE, background=False, is_guard=False, following=None)
@@ -286,111 +271,11 @@ class Planner:
     def _on_end(self) -> None:
         self._ending = "end"
 
-    # Jobs
-
     def _on_job(self, number: str, asks: str, *fields: str) -> None:
         site, self._ending = self._site(number), ""
-        text, functions = site.job, self._states.functions
-        assert text
-        values, rest = fields[: len(text.values)], fields[len(text.values) :]
-        state = self._states.of(rest)
-        needs = ask_for_needs(self._bash, text, values, functions, self._book) if asks else Needs()
-        filled = Filled(text, values, needs, state)
-        is_guard = self._check_calls(site, filled, needs) or text.is_guard
-        scope, role = self._order.scopes[-1], filled.role
-        if role is Role.PAUSE and scope.kind is Kind.PASS and scope.background and len(filled.commands) == 1:
-            self._plan.note(self._line, "this sleep is left out: a job starts whenever its GPUs are free.")
-            return
-        options = site.options or self._frames[-1].options
+        assert site.job
+        values, rest = fields[: len(site.job.values)], fields[len(site.job.values) :]
+        state, functions = self._states.of(rest), self._states.functions
+        needs = ask_for_needs(self._bash, site.job, values, functions, self._book) if asks else NO_NEEDS
         exported = leaks.functions_named(state.exported_functions, functions)
-        job = Job(
-            line=self._line,
-            last_line=self._line + text.lines * bool(site.line),
-            label=self._label(),
-            text=filled.shown,
-            command=filled.command,
-            set_up=filled.set_up(exported),
-            digest=filled.digest(options.env_digest, exported),
-            options=self._options_for(filled, options, state),
-            shell=state.shell,
-        )
-        only_tidies = role is Role.PROGRESS or all(
-            name in ("rm", "rmdir", "pkill", "killall") for name, _ in filled.commands
-        )
-        job.is_needed = not only_tidies or state.stops_at_errors or is_guard or job.text == "false"
-        self._place(job, site, role, is_guard=is_guard)
-        self._note_files(job, filled, rest[0], is_background=text.is_background)
-        if (
-            (state.stops_at_errors or is_guard)
-            and role is Role.WORK
-            and (scope.kind is not Kind.TOP or scope.beside[1:])
-        ):
-            self._plan.note(
-                self._line, "a job that fails stops what waits for it, but not the jobs beside it, unlike in bash."
-            )
-        if self._book.uses_process_ids and any(each.expression.strip("${}") == "!" for each in text.values):
-            self._plan.note(self._line, "$! is not the process id of a job, which has none before it runs.")
-
-    def _check_calls(self, site: Site, filled: Filled, needs: Needs) -> bool:
-        assert site.job
-        is_guard = False
-        for name in leaks.functions_named([] if site.job.is_background else site.job.called, needs.functions):
-            is_guard |= leaks.check_function(name, needs.functions[name], self._book)
-        if filled.role is Role.WORK and any(each.contents.loops for each in needs.functions.values()):
-            self._plan.note(
-                self._line, "this call is one job, because it is redirected or tested. Its loop shares one lease."
-            )
-        name, arguments = filled.commands[0] if filled.commands else ("", [])
-        if (
-            site.job.called[:1] != [name]
-            and site.job.called
-            and "$" in site.job.called[0]
-            and programs.changes_shell(name, arguments)
-        ):
-            raise InputError(f"This turns out to be {name}, which is set-up. Write it out, or put eval before it.")
-        return is_guard
-
-    def _options_for(self, filled: Filled, options: CommandOptions, state: State) -> CommandOptions:
-        if options.moves_files and state.shell.folder:
-            raise InputError("With --inputs or --outputs, a job runs in a scratch folder, so it cannot follow a cd.")
-        if filled.role is not Role.WORK:
-            return options if options.moves_files and filled.role is not Role.PROGRESS else options.light
-        if asked := filled.masks():
-            masks.tell(self._plan, self._line, asked[-1])
-        return options.with_gpus(masks.most(asked))
-
-    def _place(self, job: Job, site: Site, role: Role, *, is_guard: bool) -> None:
-        assert site.job
-        scope, call = self._order.scopes[-1], next((each for each in self._frames if each.keeps_order), None)
-        following = call.latest if call else None
-        if not call and self._latest and self._latest[0].last_line == job.line and self._latest[1] is not site:
-            following = self._latest[0]
-        following = following if scope.kind is Kind.TOP and self._ordered else None
-        self._order.add(job, role, background=site.job.is_background, is_guard=is_guard, following=following)
-        if role is Role.PROGRESS:
-            self._progress.add(job)
-        elif not site.job.is_background and scope.kind is Kind.TOP:
-            self._latest = job, site
-            if call:
-                call.latest = job
-        if role is Role.WORK:
-            scope.has_sure_work |= not site.job.is_conditional
-            if scope.kind is Kind.TOP and not site.job.is_background and not following and self._ordered:
-                self._note_programs(job)
-
-    def _note_programs(self, job: Job) -> None:
-        program = programs.program_of(job.text)
-        if self._work_beside and self._work_beside[1] == job.after and self._work_beside[0] != program:
-            note_side_by_side(self._plan, job.line, self._work_beside[0], program)
-        self._work_beside = program, job.after
-
-    def _note_files(self, job: Job, filled: Filled, folder: str, *, is_background: bool) -> None:
-        if filled.role is not Role.PROGRESS:
-            self._files.job_added(job)
-        for program, word, replaces in filled.writes(folder):
-            if self._files.job_writes(job, program, absolute(word, folder), replaces=replaces and not is_background):
-                text = f"the passes take turns, because each replaces or removes {word}. Give each a file of its own."
-                self._plan.note(job.line, text, f"turns {job.line}")
-
-    def _label(self) -> str:
-        return ", ".join(frame.label for frame in self._frames if frame.label)
+        self._placer.add(site, self._line, Filled(site.job, values, needs, state, exported), folder=rest[0])

@@ -31,19 +31,13 @@ __gl_ask() {
     return "$__gl_status"
 }
 
-# Fails if the job needs variables, which __gl_variables then sends. An answer defines __gl_record.
-__gl_job() {
-    [[ $__gl_state ]] || __gl_dump
-    __gl_record "$@"
-    [[ ! $2 ]]
-}
-
 __gl_refresh() {
     local __gl_status=$?
     [[ $__gl_state ]] || __gl_dump
     return "$__gl_status"
 }
 
+# Sends those that a job needs, after its record. An answer defines __gl_record.
 __gl_variables() {
     local __gl_name __gl_names
     __gl_ask arguments "$@" && :

@@ -62,8 +62,11 @@ def _recording(draft: Draft, site: Site, contents: Contents) -> str:
     lookups = "".join(f"${{__gl_functions[x{name}]-}}" for name in names) if draft.book.may_have_functions else ""
     asks = "1" if site.job.needs_variables else lookups
     values = "".join(f' "{value.expression}"' for value in site.job.values)
-    fresh = "__gl_refresh && :; " if lookups else ""  # So that all functions are known
-    code = f'{fresh}__gl_job {draft.book.add(site)} "{asks}"{values}' + ' || __gl_variables "$@"' * bool(asks)
+    # A call costs bash more than all the rest, so there is only one, unless `$?` must be kept.
+    fresh = "__gl_refresh && :" if draft.book.uses_status else "[[ $__gl_state ]] || __gl_dump"
+    code = f'{fresh}; __gl_record {draft.book.add(site)} "{asks}"{values}'
+    if asks:
+        code += f'; [[ ! "{asks}" ]] || __gl_variables "$@"'
     if site.job.is_background:
         return f"{code}; {_new_process_id(draft.book)}:"
     replaces_shell = contents.commands and (contents.commands[0].node.text or b"").startswith(b"exec ")

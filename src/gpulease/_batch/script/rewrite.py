@@ -26,7 +26,7 @@ from gpulease._batch.script.draft import Context, Draft
 from gpulease._batch.script.files import ONE_JOB
 from gpulease._batch.script.kinds import CLAUSES, COMMANDS, STATEMENTS, Kind, kind_of, rarely_fails
 from gpulease._batch.script.recording import DEEPER, in_background, record_job
-from gpulease._batch.script.setup import mark, refusal
+from gpulease._batch.script.setup import mark, quick_mark, refusal
 from gpulease._batch.script.sites import Function
 from gpulease._batch.text import as_str
 from gpulease._model.errors import InputError
@@ -206,7 +206,8 @@ class _Rewriter:
         site = self._book.add(draft.site(head, context, name))
         opening = f"{{ {DEEPER}" if len(operand.stages) > 1 else "{ "
         draft.insert(head.start_byte, opening + mark("for" if head.type == "for_statement" else "while", site))
-        draft.insert(body.children[0].end_byte, " " + mark("pass", site, f'"${{{name}-}}"' if name else '""'))
+        tell = mark if self._book.uses_status else quick_mark
+        draft.insert(body.children[0].end_byte, " " + tell("pass", site, f'"${{{name}-}}"' if name else '""'))
         self.body(head if head.type == "while_statement" else body, context)
         return mark("leave", site) + "}; "
 

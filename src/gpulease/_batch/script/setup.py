@@ -44,6 +44,12 @@ def mark(*event: object) -> str:
     return f"__gl_mark {' '.join(map(str, event))} && :; "
 
 
+def quick_mark(*event: object) -> str:
+    """Without the cost of a call, but it changes the status. Each part must be one word."""
+    words = " ".join(map(str, [len(event), *event]))
+    return f"((BASH_SUBSHELL > __gl_level)) || builtin printf '%s\\0' {words} >&$__gl_events; "
+
+
 def refusal(message: str, line: int, book: Book) -> str:
     """Code that ends the run when it is reached."""
     return f"__gl_ask refuse {book.add(Site(line, text=message))}"

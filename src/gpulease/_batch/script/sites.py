@@ -15,6 +15,7 @@ from gpulease._batch import masks, programs
 from gpulease._batch.grammar import NAME, Contents, contents_of, has_side_effect
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.script.files import Look
+from gpulease._batch.script.order import Role
 from gpulease._batch.text import as_str
 
 Template = list[str | int]  # Text, and the numbers of the values that go between
@@ -25,6 +26,7 @@ _OWN_TO_A_SHELL = re.compile(r"\$\{?([-_?!]\}?$|BASHPID|BASH_SUBSHELL|PIPESTATUS
 _SECRET = re.compile(r"(\b|_)(KEY|TOKEN|SECRET|PASSWORD)\b", re.IGNORECASE)
 _MANY_WORDS = re.compile(r"(?<=\[)@(?=\])|(?<=\$)@|(?<=\$\{)@")
 _NEEDS_ITS_PLACE = re.compile(r"""["'\\~]|\[[@*]\]|\$\{?[@*]|[@*]\}""")
+_BRACES = str.maketrans({"{": "{{", "}": "}}"})
 _PLAIN_VALUE = re.compile(r"[\w@%+=:,./ *?\[\]-]*")
 
 
@@ -60,6 +62,7 @@ class Book:
     from_options: set[str] = field(default_factory=set)  # The variables of #gpulease lines
     may_have_functions: bool = False
     uses_process_ids: bool = False
+    uses_status: bool = False
 
     def add(self, site: Site) -> int:
         self.sites.append(site)
@@ -97,6 +100,7 @@ class JobText:
     ) -> None:
         """`swaps` replace parts of it when it runs."""
         self._source = source
+        self.role: Role | None = None  # Once it is known, if no value can change it
         self.is_background, self.is_guard, self.is_conditional = is_background, False, False
         self.lines, self.remark = source.count(b"\n", span.start, span.stop), ""
         mask_words = list(masks.settings(contents))
@@ -110,7 +114,10 @@ class JobText:
         self.called = [each.name for each in contents.commands if not each.is_contained]
         self.targets = [(self._template(word.start_byte, word.end_byte), adds) for word, adds in contents.targets()]
         self.masks = [self._template(word.start_byte, word.end_byte) for word in mask_words]
-        self._shown = self._template(span.start, span.stop, only_shown=True)
+        shown = self._template(span.start, span.stop, only_shown=True)
+        self._shown = "".join(f"{{{part}}}" if isinstance(part, int) else part.translate(_BRACES) for part in shown)
+        self.hoisted = [number for number, each in enumerate(self.values) if each.is_hoisted]
+        self.secrets = [number for number, each in enumerate(self.values) if each.is_secret]
         hoisted = [(each.start, each.end, f"${{__gl_{n}}}") for n, each in enumerate(self.values) if each.is_hoisted]
         code = splice(source, span, [*swaps, *hoisted, *_renamings(source, mask_words)])
         self.code = as_str(code)
@@ -119,13 +126,7 @@ class JobText:
         self.needs_variables = is_open or any(mark in left for mark in ("$", "((", "[["))
 
     def shown(self, values: Sequence[str]) -> str:
-        return "".join(part if isinstance(part, str) else self._quote(part, values) for part in self._shown)
-
-    def _quote(self, number: int, values: Sequence[str]) -> str:
-        value = values[number]
-        if _PLAIN_VALUE.fullmatch(value):
-            return value
-        return re.sub(r'([\\"$`])', r"\\\1", value) if self.values[number].is_quoted else shlex.quote(value)
+        return self._shown.format(*map(_quoted, self.values, values))
 
     def words(self, template: Template, values: Sequence[str]) -> list[str]:
         """Near enough to what bash makes of one word to tell which files it names."""
@@ -142,6 +143,12 @@ class JobText:
                 parts += [as_str(self._source[start : value.start]), number]
                 start = value.end
         return [*parts, as_str(self._source[start:end])]
+
+
+def _quoted(place: Value, value: str) -> str:
+    if _PLAIN_VALUE.fullmatch(value):
+        return value
+    return re.sub(r'([\\"$`])', r"\\\1", value) if place.is_quoted else shlex.quote(value)
 
 
 def splice(source: bytes, span: range, edits: Sequence[tuple[int, int, str]]) -> bytes:

@@ -1,0 +1,128 @@
+"""Giving each job that a script reaches its options and its place in the plan."""
+
+from dataclasses import dataclass
+
+from gpulease._batch import masks, programs
+from gpulease._batch.lists import note_side_by_side
+from gpulease._batch.options import CommandOptions
+from gpulease._batch.plan import Job, Plan, Step
+from gpulease._batch.script import leaks
+from gpulease._batch.script.files import Files, absolute
+from gpulease._batch.script.jobs import Filled
+from gpulease._batch.script.order import Kind, Order, Role
+from gpulease._batch.script.sites import Book, Site
+from gpulease._model.errors import InputError
+
+_TIDYING = ("rm", "rmdir", "pkill", "killall")  # They fail if there is nothing to do.
+
+
+@dataclass(slots=True)
+class Frame:
+    """A loop, a call or the like that bash is in."""
+
+    site: Site
+    line: int
+    options: CommandOptions
+    label: str = ""  # With those of the frames around it
+    scopes: int = 0  # How many it has open in the order
+    keeps_order: bool = False  # Its jobs follow each other, even where others run side by side.
+    latest: Job | None = None
+    passes: int = 0
+    began: float | None = None  # If it might never end
+
+
+class Placer:
+    def __init__(self, plan: Plan, book: Book, order: Order, files: Files, frames: list[Frame]) -> None:
+        self._plan, self._book, self._order, self._files, self._frames = plan, book, order, files, frames
+        self._latest: tuple[Job, Site] | None = None  # Of those outside loops that are no progress lines
+        self._work_beside: tuple[str, tuple[Step, ...]] | None = None
+
+    def add(self, site: Site, line: int, filled: Filled, folder: str) -> None:
+        text, role, scope, frame = filled.text, filled.role, self._order.scopes[-1], self._frames[-1]
+        is_guard = self._check_calls(line, filled) or text.is_guard
+        if role is Role.PAUSE and scope.kind is Kind.PASS and scope.background and len(filled.commands) == 1:
+            self._plan.note(line, "this sleep is left out: a job starts whenever its GPUs are free.")
+            return
+        options = site.options or frame.options
+        job = Job(
+            line=line,
+            last_line=line + text.lines if site.line else line,
+            label=frame.label,
+            text=filled.shown,
+            command=filled.command,
+            set_up=filled.set_up(),
+            digest=filled.digest(options.env_digest),
+            options=self._options_for(line, filled, options),
+            shell=filled.state.shell,
+        )
+        would_end_script = is_guard or filled.state.stops_at_errors
+        if role is not Role.WORK and not would_end_script and job.text != "false":
+            job.is_needed = role is not Role.PROGRESS and any(name not in _TIDYING for name, _ in filled.commands)
+        is_in_line = scope.kind is Kind.TOP and self._order.implied and not text.is_background
+        following = self._following(job, site, role) if is_in_line else None
+        if role is Role.WORK:
+            scope.has_sure_work |= not text.is_conditional
+            if would_end_script and (scope.kind is not Kind.TOP or not all(map(_is_progress, scope.beside))):
+                said = "a job that fails stops what waits for it, but not the jobs beside it, unlike in bash."
+                self._plan.note(line, said)
+        self._order.add(job, role, background=text.is_background, is_guard=is_guard, following=following)
+        if role is Role.WORK and is_in_line and not following:
+            self._note_programs(job)
+        self._note_files(job, filled, folder)
+        if self._book.uses_process_ids and any(each.expression.strip("${}") == "!" for each in text.values):
+            self._plan.note(line, "$! is not the process id of a job, which has none before it runs.")
+
+    def _check_calls(self, line: int, filled: Filled) -> bool:
+        """Returns whether one may end the script."""
+        called, functions = filled.text.called, filled.needs.functions
+        if called and "$" in called[0] and programs.changes_shell(*filled.commands[0]):
+            name = filled.commands[0][0]
+            raise InputError(f"This turns out to be {name}, which is set-up. Write it out, or put eval before it.")
+        if not functions:
+            return False
+        if filled.role is Role.WORK and any(each.contents.loops for each in functions.values()):
+            self._plan.note(line, "this call is one job, as it is redirected or tested. Its loop shares one lease.")
+        lasting = leaks.functions_named([] if filled.text.is_background else called, functions)
+        may_exit = [leaks.check_function(name, function, self._book) for name, function in lasting.items()]
+        return any(may_exit)
+
+    def _options_for(self, line: int, filled: Filled, options: CommandOptions) -> CommandOptions:
+        if filled.state.shell.folder and options.moves_files:
+            raise InputError("With --inputs or --outputs, a job runs in a scratch folder, so it cannot follow a cd.")
+        if filled.role is not Role.WORK:
+            return options if options.moves_files and filled.role is not Role.PROGRESS else options.light
+        if not (asked := filled.masks()):
+            return options
+        masks.tell(self._plan, line, asked[-1])
+        return options.with_gpus(masks.most(asked))
+
+    def _following(self, job: Job, site: Site, role: Role) -> Job | None:
+        """The job before it in its call, or on its line."""
+        call = next((each for each in self._frames if each.keeps_order), None)
+        following = call.latest if call else None
+        if not call and self._latest and self._latest[0].last_line == job.line and self._latest[1] is not site:
+            following = self._latest[0]
+        if role is not Role.PROGRESS:
+            self._latest = job, site
+            if call:
+                call.latest = job
+        return following
+
+    def _note_programs(self, job: Job) -> None:
+        program = programs.program_of(job.text)
+        if self._work_beside and self._work_beside[1] == job.after and self._work_beside[0] != program:
+            note_side_by_side(self._plan, job.line, self._work_beside[0], program)
+        self._work_beside = program, job.after
+
+    def _note_files(self, job: Job, filled: Filled, folder: str) -> None:
+        if filled.role is not Role.PROGRESS:
+            self._files.job_added(job)
+        for program, word, replaces in filled.writes(folder):
+            path = absolute(word, folder)
+            if self._files.job_writes(job, program, path, replaces=replaces and not filled.text.is_background):
+                text = f"the passes take turns, because each replaces or removes {word}. Give each a file of its own."
+                self._plan.note(job.line, text, f"turns {job.line}")
+
+
+def _is_progress(step: Step) -> bool:
+    return isinstance(step, Job) and step.is_progress
