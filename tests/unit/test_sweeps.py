@@ -120,6 +120,13 @@ def test_a_table_as_spreadsheets_save_it(table, data):
     assert table(data) == ["t 0.10 'a b'", "t 1e-3 'é'"]
 
 
+@pytest.mark.parametrize(("row", "note"), [("1,5;a", "its comma"), ("1;a ", "its spaces"), ("1;", "an empty cell")])
+def test_a_value_that_a_program_may_misread_is_mentioned(tmp_path, row, note):
+    (tmp_path / "p.csv").write_text(f"a;b\n{row}\n{row}")
+    (said,) = plan_sweep(["t", "{a}", "{b}"], [], [str(tmp_path / "p.csv")], CommandOptions({})).notes
+    assert note in said
+
+
 def test_each_row_meets_each_value(table):
     assert table("lr\n1\n2", "t {lr}{s}", "s=a,b") == ["t 1a", "t 1b", "t 2a", "t 2b"]
 

@@ -69,8 +69,8 @@ def _values(row: list[str], header: list[str]) -> list[str]:
 
 def _note_doubts(file: str, rows: list[list[str]], plan: Plan) -> None:
     for value in (value for row in rows for value in row):
-        if re.fullmatch(r"-?0,\d+|-?\d,\d+[eE][+-]?\d+", value):
-            plan.note(0, f"{file} has the value {value}, which the command gets with its decimal comma.", "comma")
+        if re.fullmatch(r"-?[\d.\s]+,[\d.]+([eE][+-]?\d+)?", value):
+            plan.note(0, f"{file} has the value {value}, which the command gets with its comma.", "comma")
         elif value != value.strip():
             plan.note(0, f"{file} has the value {value!r}, which the command gets with its spaces.", "spaces")
         elif not value:
