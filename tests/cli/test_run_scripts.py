@@ -59,6 +59,8 @@ def test_a_script_from_its_dry_run_to_a_new_seed(driver, cli, gate, tmp_path):
     assert "Line 5 (seed=2) failed: sh -c" in summary and "Log: out/logs/line-0005-seed=2.log" in summary
     assert "4 succeeded, 1 failed, 1 not run" in summary
 
+    assert "1 of its passes succeeded, and 1 failed. For seed=2" in cli.here("explain", 5, "--run-dir", "out").stdout
+
     (tmp_path / "fixed").touch()
     assert "2 succeeded, 4 done earlier" in cli.here("run", file, "--run-dir", "out", "--resume").stdout
     again = cli.here("run", file, 0, 1, 2, "--run-dir", "out", "--resume")
@@ -78,8 +80,32 @@ def test_a_sweep(cli, tmp_path):
     done = cli.here("run", "--simulate", 2, "--json", "--param", "seed=0..1", *command)
     (failure,) = json.loads(done.stdout)["failures"]
     assert (failure["line"], failure["pass"]) == (2, "name=$(touch x), size=007, seed=1")
+    cli.here("run", "--simulate", 1, "--param", "other=0", "--", "sh", "-c", "echo {other}")
     assert json.loads(cli.here("run", "--resume", "--json", "--param", "seed=00,0", *command).stdout)["skipped"] == 1
     assert sorted((tmp_path / "ran").read_text().splitlines()) == [f"$(touch x) 007 {n}" for n in ("0", "00", "1")]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--param lr=1 2 -- true {lr}", "'2' stands before the --"),
+        ("--param lr=1 true --lr {lr}", "Put -- before"),
+        ("-- true a.py", "needs --param"),
+    ],
+)
+def test_slips_around_the_two_dashes(cli, words, message):
+    done = cli.here("run", *words.split())
+    assert done.returncode == 2 and message in done.stderr
+
+
+def test_a_dry_run_marks_nothing_as_done_and_a_summary_that_is_out_of_date_is_named(cli, tmp_path):
+    loop = "for s; do", "[ -d $s ] || mkdir $s", "sh -c : $s", "done", "sh -c : plot"
+    cli.here("run", cli.file(*loop), "a", "--dry-run")
+    assert not (tmp_path / "a").exists() and cli.here("run", cli.file(*loop), "a", *SIMULATED).returncode == 0
+    resumed = json.loads(cli.here("run", cli.file(*loop), "a", "b", *SIMULATED, "--resume", "--json").stdout)
+    assert resumed["succeeded"] == 1 and "Line 5 succeeded earlier and did not run again" in resumed["advice"][-1]
+    again = cli.here("run", cli.file(*loop[:-1], "sh -c : plot # again"), *SIMULATED, "--resume").stdout
+    assert "1 succeeded, 2 done earlier" in again and (tmp_path / "a").exists()
 
 
 def test_background_work_that_has_to_be_killed_is_a_failure(cli):

@@ -5,6 +5,7 @@ from scripts import plan_of
 
 from gpulease._batch import feed as feed_module
 from gpulease._batch.feed import Feed
+from gpulease._batch.journal import Earlier
 
 LOOP = "for s in 1 2; do\na$s\nb$s\ndone"
 
@@ -73,6 +74,22 @@ def test_resuming_keeps_the_order_of_what_is_left():
 def test_passes_that_share_a_file_are_resumed_whole():
     text = "for s in 1 2 3; do\ncp c$s c\na$s\ndone"
     assert waves(text, done={"cp c1 c", "cp c2 c", "a2", "cp c3 c"}) == "cp | a1 | cp | a3"
+
+
+def test_a_job_runs_again_when_a_file_that_it_names_is_made_anew():
+    text = "echo lr > all\nfor s in 1 2; do\nmake$s > c$s\na$s --config=c$s\nb$s >> all\ndone"
+    jobs = [job.text for job in plan_of(text).jobs]
+    assert waves(text, done=jobs) == ""
+    assert waves(text, done=jobs[1:]) == "echo | b1 b2"
+    assert waves(text, done=set(jobs) - {"make2 > c2"}) == "make2 | a2"
+    cut_off = Feed(plan_of(text), lambda job: 2 if job.text == "make2 > c2" else 1)
+    assert [job.text for job in cut_off.take()] == ["a2 --config=c2"]
+
+
+def test_tidying_that_found_nothing_does_not_remove_results_later():
+    tidy, train = plan_of("A=1\nrm results\ntrain").jobs
+    earlier = Earlier([{"event": "failed", "command": job.text, "repeat": 0} for job in (tidy, train)])
+    assert earlier.when_done(tidy) and not earlier.when_done(train)
 
 
 def test_many_jobs_of_one_kind_do_not_hide_another():

@@ -84,6 +84,12 @@ SHAPES = {
     "pipefail": "set -o pipefail\ntrain --status 1 | tee log || score failed",
     "until": "i=0\nuntil [ $i = 2 ]; do\ni=`expr $i + 1`\ntrain $i\ndone",
     "the lease's own mask": 'A=1\nfor s in 1; do\ntrain "${CUDA_VISIBLE_DEVICES-none}"\ndone',
+    "a timed loop": "A=1\ntime for s in 1 2; do\ntrain $s\ndone\ntime {\nscore\n}",
+    "eval echo and xargs": "n=2\nfor s in $(eval echo {1..$n}); do\nt=$(echo ' a ' | xargs)\ntrain $s $t\ndone",
+    "a heredoc before tee": "A=1\npython - <<E 2>&1 | tee log\nprint($A)\nE\nscore",
+    "joining parts": "for s in 1 2 3; do\ntrain --out p$s &\ndone\nwait\nfor s in 1 2 3; do\ncat p$s >> all\ndone",
+    "saving a fixed output": "for s in 1 2 3; do\ntrain $s --out model\ncp model model$s\ndone",
+    "printing a mask": 'f() { echo "CUDA_VISIBLE_DEVICES=$1"; train; }\nf 1 > log\nM=CUDA_VISIBLE_DEVICES=2\ntrain $M',
     "descriptors": "exec 3< seeds.txt\nread -r a b <&3\ntrain $a",
     "process substitution": "A=1\ntrain --in <(echo $A)\nwhile read s; do\nscore $s </dev/null\ndone < <(seq 2)",
 }
@@ -114,6 +120,8 @@ def test_shapes_that_people_write(tmp_path, shape):
         ("train > best\nB=$(cat best)\nscore $B", "line 2: This needs best .* line 1 may write it"),
         ("A=1\ntrain\nfor c in out/*.pt; do\nscore $c\ndone", r"line 3: This needs out/\*.pt"),
         ("A=1\ntrain\nif [ -f model ]; then\nscore\nfi", "line 3: This needs model"),
+        ("for s in 1 2; do\nn=$(ls . | wc -l)\ntrain --out ./$n\ndone", "line 2: This needs . .* line 3 may write"),
+        ("#!/bin/bash -e\ncd nowhere\ntrain", "line 2: The script exited with status 1 in its set-up"),
         ("A=1\ntrain\ncd out\nscore", "line 3: The folder out does not exist"),
         ("serve &\nP=$!\ntrain\nkill $P", "line 4: A job has no process id"),
         ("A=1\nexec > log 2>&1\ntrain", "line 2: exec cannot redirect"),
@@ -151,7 +159,7 @@ def test_an_endless_loop_meets_a_limit(monkeypatch):
 
 
 def test_a_file_that_set_up_has_seen_and_a_job_changes_stops_what_follows(tmp_path):
-    text = "A=1\ntrain --out configs/new.yml\nwait\nfor c in configs/*; do\nscore $c\ndone"
+    text = "A=1\n(cd configs; train --out new.yml)\nwait\nfor c in configs/*; do\nscore $c\ndone"
     bench = Bench(tmp_path, text, FILES)
     calls, _ = bench.under_gpulease()
     assert len(calls) == 1 and "line 4 looked at configs/* before any job ran" in bench.failed[0]
@@ -169,6 +177,13 @@ def test_arguments_for_a_file_that_takes_none():
         ("export CUDA_VISIBLE_DEVICES=4,5,6\ntrain\necho done\nunset CUDA_VISIBLE_DEVICES\ntrain", [3, 0, 1]),
         ('G=0,1\nenv CUDA_VISIBLE_DEVICES="$G" train\nbash -c "CUDA_VISIBLE_DEVICES=$G train"', [2, 2]),
         ("f() { CUDA_VISIBLE_DEVICES=$1 train; }\nf 0,1\nf 2 > log", [2, 1]),
+        ("time CUDA_VISIBLE_DEVICES=0,1 train\n/usr/bin/env CUDA_VISIBLE_DEVICES=0,1 train", [2, 2]),
+        ("timeout 9 env CUDA_VISIBLE_DEVICES=0,1 train\nnice sh -c 'CUDA_VISIBLE_DEVICES=0,1 train'", [2, 2]),
+        ('G=0,1\necho "CUDA_VISIBLE_DEVICES=$G train" | bash\nbash <<E\nCUDA_VISIBLE_DEVICES=$G train\nE', [2, 2]),
+        ("seq 2 | xargs -I{} sh -c 'CUDA_VISIBLE_DEVICES={} train'", [1]),
+        ('G=0,1\n( export CUDA_VISIBLE_DEVICES=$G; train )\nsh -c "CUDA_VISIBLE_DEVICES=\\"$G\\" train"', [2, 2]),
+        ('RUN="env A=1 train"\n$RUN\nRUN="env CUDA_VISIBLE_DEVICES=0,1 train"\n$RUN', [1, 2]),
+        ("CUDA_VISIBLE_DEVICES= id && cd . && train && score\ntrain", [1, 1]),
         ('c="CUDA_VISIBLE_DEVICES=1,2 train"\neval $c', [2]),
     ],
 )
@@ -179,6 +194,64 @@ def test_a_fixed_mask_asks_for_that_many_gpus_and_never_reaches_the_program(tmp_
     bench.under_gpulease()
     assert [job.options.request.gpu_count for job in bench.plan.jobs] == gpus
     assert set((tmp_path / "seen").read_text().split()) == {"lease"}
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("torchrun --nproc_per_node=4 a.py", "--nproc_per_node=4, but the job leases 1 GPU"),
+        ("CUDA_VISIBLE_DEVICES=0,1 torchrun --nproc_per_node 2 a.py --device cuda:1", "asks for 2 GPUs"),
+        ("for g in 0 1; do\ntrain --gpu_id $g\ndone", "--gpu_id 1, but the job leases 1 GPU"),
+        ("deepspeed --include localhost:2 a.py", "may take GPUs"),
+        ("docker run -e CUDA_VISIBLE_DEVICES=1 image", "it overrides the lease"),
+        ("seq 4 | xargs -P 4 train", "shares its lease"),
+        ("for s in 1 2; do\ntrain $s >> all\ndone", "add to all side by side"),
+        ("for s in 1 2; do\ngit checkout v$s\ntrain\ndone", "take turns, because each changes the working tree"),
+        ("for s in 1 2; do\nperl -pi -e s/a/$s/ c\ntrain\ndone", "take turns, because each changes c"),
+        ("A=1\nsrun -p gpu python a.py\nsrun -p gpu python -m b", "b runs side by side with a.py"),
+        ("for s in 1 2; do\n(cd $s && train > log)\ncp run.sh $s/\ndone", None),
+        ("for s in 1 2; do\ntrain $s &\np+=($!)\ndone\nfor i in ${p[@]}; do\nwait $i\ndone", None),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_what_may_surprise_is_said_once(text, note):
+    notes = plan_of(text).notes
+    assert len(notes) == bool(note) and all(note in each for each in notes)
+
+
+@pytest.mark.parametrize("set_up", ["", "A=1\n"])
+@pytest.mark.parametrize(
+    ("text", "fails"),
+    [
+        ("train --status 3 2>&1 | tee log # why", True),
+        ("echo | train --status 3 | cat | tee -a log &", True),
+        ("score --status 3 && train | tee log", True),
+        ("train --status 3 <<E | tee log\nx\nE", True),
+        ("yes | head -1 | train | grep nothing | tee log", False),
+    ],
+)
+def test_tee_hides_no_crash(tmp_path, set_up, text, fails):
+    bench = Bench(tmp_path, f"{set_up}{text}\n")
+    assert bench.under_gpulease() == bench.under_bash() and len(bench.failed) == fails
+
+
+@pytest.mark.parametrize("name", ["bin/runs.sh", "activate_runs.sh", "etc/runs.sh"])
+def test_no_job_of_the_users_own_files_runs_as_set_up(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("PYENV_VERSION=3\ntrain\n")
+    assert [job.text for job in plan_of(f"source {name}").jobs] == ["train"]
+
+
+def test_folders_that_mark_a_job_as_done_are_not_left_for_jobs_that_never_ran(tmp_path):
+    text = "mkdir -p logs out\nfor s in 1 2; do\n[ -d out/$s ] && continue\nmkdir -p out/$s/a\ntrain $s\ndone\n"
+    with pytest.raises(InputError):
+        plan_of(text + "B=$(score)")
+    plan = plan_of(text)
+    (tmp_path / "out/1/a/model").touch()
+    plan.remove_markers()
+    assert [job.text for job in plan_of(text).jobs] == ["train 2"] and (tmp_path / "logs").exists()
+    (tmp_path / "out/2/a").rmdir()
+    assert "finds out/2, which is empty" in plan_of(text).notes[0]
 
 
 def test_options_follow_the_text_and_calls():

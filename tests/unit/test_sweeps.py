@@ -77,6 +77,33 @@ def test_other_braces_stay():
     ]
 
 
+@pytest.mark.parametrize(
+    ("command", "values", "note"),
+    [
+        ("t {v} {v:.2f}", "1", "{v:.2f} is not filled in"),
+        ("t {v} out${v}", "1", "${v} is not filled in"),
+        ("t {v} > out", "1,2", "each job replaces out"),
+        ("t {v}", "[1,2],[3,4]", "[1 is one value"),
+        ("t {v}", "0.1 0.01", "For several, write"),
+        ("t {v}", "{1..3}", "For several, write"),
+        ("t --gpu {v}", "0,1", "numbered from 0"),
+    ],
+)
+def test_a_likely_slip_is_mentioned(command, values, note):
+    (said,) = plan_sweep([command], [f"v={values}"], [], CommandOptions({})).notes
+    assert note in said
+
+
+def test_a_name_in_a_flag_is_refused():
+    with pytest.raises(InputError, match="not in --env"):
+        plan_sweep(["t", "{v}"], ["v=1"], [], CommandOptions({"env": ["V={v}"]}))
+
+
+def test_tee_hides_no_crash():
+    (job,) = plan_sweep(["sh -c 'exit {v}' | tee /dev/null"], ["v=3"], [], CommandOptions({})).jobs
+    assert subprocess.run(["bash", "-c", job.command]).returncode == 3
+
+
 def test_a_mask_in_the_command_asks_for_gpus():
     (job,) = plan_sweep(["CUDA_VISIBLE_DEVICES=0,1", "t", "{v}"], ["v=1"], [], CommandOptions({})).jobs
     assert job.options.request.gpu_count == 2 and not job.command.startswith("CUDA")
@@ -110,6 +137,7 @@ def test_mistakes(command, params, message):
         TABLE,
         TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
         TABLE.replace(",", "\t").replace("\n", "\r").encode("utf-16"),
+        ",lr,run name\n0,0.10,a b\n1,1e-3,é\n",
         "sep=;\n" + TABLE.replace(",", ";"),
         "\n,,\n" + TABLE.replace("\n", ",,\n") + ",,,\n\n",
         TABLE.replace(",", ", ").rstrip(),

@@ -11,11 +11,9 @@ WINDOW, PIECE = 10_000, 500
 
 
 class Feed:
-    def __init__(self, plan: Plan, has_succeeded: Callable[[Job], bool]) -> None:
-        self.done_earlier = {job for job in plan.jobs if has_succeeded(job)}
-        for jobs in (plan.jobs[each.start : each.stop] for each in plan.wholes):
-            if not self.done_earlier.issuperset(jobs):
-                self.done_earlier.difference_update(jobs)
+    def __init__(self, plan: Plan, when_done: Callable[[Job], int]) -> None:
+        """`when_done` is greater for a job that succeeded later, and 0 for one that has not."""
+        self.done_earlier = _still_done(plan, when_done)
         self.outdated: list[Job] = []  # Done earlier, although work that they follow is still to do
         self._look_at_what_follows_changes(plan)
         self.not_run = 0  # Because something before them failed
@@ -90,6 +88,19 @@ class Feed:
             if not self._awaited[follower]:
                 reached.append(follower)
         return reached
+
+
+def _still_done(plan: Plan, when_done: Callable[[Job], int]) -> set[Job]:
+    done, count = {job for job in plan.jobs if when_done(job)}, 0
+    while count != len(done):
+        count = len(done)
+        for jobs in (plan.jobs[each.start : each.stop] for each in plan.wholes):
+            if not done.issuperset(jobs):
+                done.difference_update(jobs)
+        for job in plan.jobs:
+            if job in done and any(each not in done or when_done(each) > when_done(job) for each in job.made_from):
+                done.remove(job)
+    return done
 
 
 def _go_together(first: Job, second: Job) -> bool:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from gpulease._batch.journal import Journal, is_journal_of, successes
+from gpulease._batch.journal import Journal, is_journal_of
 from gpulease._batch.plan import Job
 from gpulease._child.shell import COMMANDS_BYTE
 from gpulease._model.errors import InputError
@@ -22,9 +22,10 @@ _RUN_BYTE = 0
 _EARLIER_COMMANDS_PATIENCE = 60
 
 
-def latest_folder(script_name: str) -> Path | None:
+def earlier_folders(script_name: str) -> list[Path]:
+    """The latest first."""
     folders = (DEFAULT_PARENT / f"{_stem(script_name)}-{number}" for number in reversed(_numbers(script_name)))
-    return next((folder for folder in folders if is_journal_of(folder / JOURNAL, script_name)), None)
+    return [folder for folder in folders if is_journal_of(folder / JOURNAL, script_name)]
 
 
 def new_folder(script_name: str) -> Path:
@@ -69,11 +70,6 @@ class RunFolder:
         except BaseException:
             os.close(self._lock_fd)
             raise
-        self._succeeded = successes(self.journal.records)
-
-    def has_succeeded(self, job: Job) -> bool:
-        """By its text and variables, not its number, so that lines may be added and moved."""
-        return job.identity in self._succeeded
 
     def has_new_logs(self) -> bool:
         return any(log.name not in self._old_logs for log in self.path.glob("logs/*"))

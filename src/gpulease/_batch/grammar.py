@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -41,6 +41,7 @@ def parse(source: bytes) -> Node:
     if not root.has_error and b"\n\\\n" not in source:
         return root
     source = BEFORE_HEREDOC_BODY.sub(rb"\1 ", source).replace(b"10#$", b"10+$").replace(b"\n\\\n", b"\n \n")
+    source = re.sub(rb"""(<<-?[ \t]*['"]?\w+['"]? +)2>&1(?= *\|)""", rb"\1    ", source)
     return _parser.parse(
         re.sub(rb"`#[^`\n]*`", lambda comment: b"`%s`" % b":".ljust(len(comment[0]) - 2), source)
     ).root_node
@@ -80,6 +81,16 @@ def literal(word: Node) -> str:
     return as_str(word.text).replace('"', "").replace("'", "").lstrip("\\")
 
 
+def splice(source: bytes, span: range, edits: Sequence[tuple[int, int, str]]) -> bytes:
+    """Of edits at one place, the earlier comes first. One that lies inside another is dropped."""
+    parts, position = [], span.start
+    for start, end, text in sorted(edits, key=lambda edit: (edit[0], edit[1] > edit[0])):
+        if start >= position:
+            parts += [source[position:start], text.encode(errors="surrogateescape")]
+            position = end
+    return b"".join([*parts, source[position : span.stop]])
+
+
 def is_arithmetic(node: Node) -> bool:
     return node.type == "compound_statement" and node.children[0].type == "(("
 
@@ -107,18 +118,8 @@ def command_of(node: Node, *, is_contained: bool = False, is_substituted: bool =
     if node.type != "command":  # The grammar has nodes of their own for export, unset and their like.
         return Command(node, node.children[0].type, node.children, is_contained, is_substituted, True)
     words = [each for each in node.named_children if each.type not in _NOT_WORDS]
-    name = literal(words[0]) if words else ":"
-    while name in programs.PREFIXES and len(words) > 1:
-        following = literal(words[1])
-        if name == "env" and "=" in following:
-            del words[1]
-        elif following.startswith("-"):
-            name = name if name == "command" else f"{name} {following}"
-            break
-        else:
-            words, name = words[1:], following
-    if "$" not in (without_folder := name.rpartition("/")[2]):
-        name = without_folder
+    name, place = programs.name_among(map(literal, words))
+    words = words[place:]
     changes = programs.changes_shell(name, map(literal, words[1:])) or (name == "exec" and len(words) == 1)
     return Command(node, name, words, is_contained, is_substituted, changes)
 
@@ -135,6 +136,7 @@ class Contents:
     assignments: list[Assignment] = field(default_factory=list)
     expansions: list[Node] = field(default_factory=list)  # The outermost
     redirects: list[Node] = field(default_factory=list)
+    inputs: list[Node] = field(default_factory=list)  # Heredocs and herestrings
     tests: list[Node] = field(default_factory=list)
     loops: list[Node] = field(default_factory=list)
     backgrounds: list[Node] = field(default_factory=list)  # Each `&`
@@ -189,6 +191,8 @@ def contents_of(nodes: Iterable[Node], *, contained: bool = False, into: Content
             contained = True
         elif kind == "file_redirect":
             found.redirects.append(node)
+        elif kind in ("heredoc_body", "herestring_redirect"):
+            found.inputs.append(node)
         elif kind == "test_command":
             found.tests.append(node)
         elif kind in LOOPS:
@@ -198,7 +202,7 @@ def contents_of(nodes: Iterable[Node], *, contained: bool = False, into: Content
         elif is_arithmetic(node) and _OPERATOR.search(node.text or b""):
             found.assignments.append(Assignment(node, _first_name(node), not contained))
         for child in reversed(node.children):
-            if child.child_count:
+            if child.child_count or child.type == "heredoc_body":
                 stack.append((child, contained, substituted, expanded))
             elif child.type == "&" and kind != "binary_expression":
                 found.backgrounds.append(child)
@@ -250,3 +254,14 @@ def contents_of_operands(operands: Iterable[Operand]) -> Contents:
         for stage in operand.stages:
             contents_of(stage, contained=len(operand.stages) > 1, into=found)
     return found
+
+
+def status_behind_tee(last: Operand, contents: Contents) -> str:
+    """Code to put after a job that ends in `| tee`, which would pass a crash off as a success."""
+    final = next((each for each in reversed(contents.commands) if not each.is_substituted), None)
+    if not final or final.name != "tee" or not final.is_contained:
+        return ""
+    stages = (contents_of(stage).commands for stage in last.stages)
+    works = [any(programs.is_work(each.name, each.arguments) for each in stage) for stage in stages]
+    place = max((number for number, is_work in enumerate(works) if is_work), default=None)
+    return "" if place is None else f"\nexit ${{BASH:+$(($? ? $? : PIPESTATUS[{place}]))}}"

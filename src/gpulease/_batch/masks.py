@@ -2,35 +2,54 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 
 from tree_sitter import Node
 
 from gpulease._batch import programs
-from gpulease._batch.grammar import Contents
+from gpulease._batch.grammar import Command, Contents, literal, splice
 from gpulease._batch.plan import Job, Plan
 from gpulease._model.gpu import MASK_VARIABLES
 from gpulease._model.units import plural
 
 PREFIX = "GPULEASE_ASKED_"  # Before the variable's name, so that setting it is harmless
 _SETTING = re.compile(
-    rf"""\b({"|".join(MASK_VARIABLES)})=("[^"]*"|'[^']*'|(?:\$\(\(.*?\)\)|\$\{{.*?\}}|[^\s;&|"'])*)""", re.ASCII
+    rf"""\b({"|".join(MASK_VARIABLES)})=("[^"]*"|'[^']*'|(?:\$\(\(.*?\)\)|\$\{{.*?\}}|\\"[^"]*"|[^\s;&|"'])*)""",
+    re.ASCII,
 )
 _RUN_TEXT = programs.SHELLS | {"eval"}
+_PASS_ON = _RUN_TEXT | {"env", "time", "parallel", "tmux"}
+_ELSEWHERE = ("ssh", "docker", "podman")  # There the lease's own mask does not arrive.
 
 
 def count_of(mask: str) -> int:
-    entries = [entry.strip() for entry in mask.strip("\"'").split(",")]
+    entries = [entry.strip() for entry in mask.strip("\\\"'").split(",")]
     return 0 if entries[0] in ("", "-1") else len(set(filter(None, entries)))
 
 
-def settings(contents: Contents) -> Iterator[Node]:
+def settings(contents: Contents) -> list[Node]:
     """The words that may set a mask: assignments, and the text that is given to env or to another shell."""
     words = [each.node for each in contents.assignments if each.name in MASK_VARIABLES]
+    feeds_a_shell = any(_reads_commands(each) for each in contents.commands)
     for command in contents.commands:
-        if runs_text(command.name) or (command.node.text or b"").removeprefix(b"nohup ").startswith(b"env "):
+        if _has_mask(command.node) and (feeds_a_shell or passes_on(command)):
             words += (word for word in command.node.named_children if word.type != "variable_assignment")
-    return (word for word in words if b"_VISIBLE_DEVICES=" in (word.text or b""))
+    return list(filter(_has_mask, dict.fromkeys(words + contents.inputs * feeds_a_shell)))
+
+
+def passes_on(command: Command) -> bool:
+    """Whether its words may become a command, or its variables, on this machine."""
+    names = (literal(word).rpartition("/")[2] for word in command.node.named_children)
+    return command.name not in _ELSEWHERE and not _PASS_ON.isdisjoint(names)
+
+
+def _reads_commands(command: Command) -> bool:
+    is_reader = command.name in programs.SHELLS or command.name == "parallel"
+    return is_reader and all(word.startswith("-") or word.isdigit() for word in command.arguments)
+
+
+def _has_mask(node: Node) -> bool:
+    return b"_VISIBLE_DEVICES=" in (node.text or b"")
 
 
 def runs_text(program: str) -> bool:
@@ -58,15 +77,36 @@ def _is_fixed(found: re.Match[str]) -> bool:
     return not programs.LEASE_VARIABLES.search(found[2])
 
 
+def set_aside_in(source: bytes, span: range, contents: Contents) -> tuple[str, list[str]]:
+    """That part of the source with its masks made harmless, and those masks."""
+    words = settings(contents)
+    asked = [mask for word in words for mask in asked_for(os.fsdecode(source[word.start_byte : word.end_byte]))]
+    return os.fsdecode(splice(source, span, renamings(source, words))), asked
+
+
+def renamings(source: bytes, words: list[Node]) -> list[tuple[int, int, str]]:
+    places = {
+        word.start_byte + offset
+        for word in words
+        for offset in offsets(source[word.start_byte : word.end_byte].decode("latin-1"))
+    }
+    return [(place, place, PREFIX) for place in places]
+
+
+def for_all(asked: list[str], commands: Iterable[tuple[str, Sequence[str]]]) -> list[str]:
+    """An empty mask before one of several programs says nothing of the others."""
+    if all(map(count_of, asked)) or sum(programs.is_work(*each) for each in commands) < 2:
+        return asked
+    return list(filter(count_of, asked))
+
+
 def lease(job: Job, source: bytes, contents: Contents, plan: Plan) -> None:
     """For a job that has no values to fill in."""
-    asked: list[str] = []
-    for word in sorted(settings(contents), key=lambda word: -word.start_byte):
-        text = os.fsdecode(source[word.start_byte : word.end_byte])
-        asked += asked_for(text)
-        source = source[: word.start_byte] + os.fsencode(set_aside(text)) + source[word.end_byte :]
-    if asked:
-        job.command, job.options = os.fsdecode(source), job.options.with_gpus(most(asked))
+    if b"_VISIBLE_DEVICES=" not in source:
+        return
+    job.command, asked = set_aside_in(source, range(len(source)), contents)
+    if asked := for_all(asked, ((each.name, each.arguments) for each in contents.commands)):
+        job.options = job.options.with_gpus(most(asked))
         tell(plan, job.line, asked[-1])
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,6 +57,7 @@ class Job(Step):
     shell: Shell = field(default=Shell())
     is_needed: bool = True  # If not, its failure holds up nothing.
     is_progress: bool = False  # It only prints.
+    made_from: tuple[Job, ...] = ()  # They replace files that it names, so it runs again if one of them does.
     lead: int = 0  # How many jobs of its pass come before it
     number: int = 0  # Its place in the plan
     suffix: str = ""  # Tells it from the other jobs of its line, in the names of its log and its task
@@ -85,6 +88,7 @@ class Plan:
         self.steps: list[Step] = []  # Each comes after those that it waits for.
         self.jobs: list[Job] = []
         self.wholes: list[range] = []  # The numbers of jobs that are run again together or not at all
+        self.markers: set[str] = set()  # Folders that set-up has looked for, and then made
         self._suffixes: dict[Hashable, int] = {}
         self._notes: dict[str, str] = {}
         self._repeats: dict[Hashable, int] = {}
@@ -104,6 +108,12 @@ class Plan:
             return suffix
         earlier = _count(self._suffixes, (job.line, suffix))
         return f"{suffix}@{earlier + 1}" if earlier else suffix
+
+    def remove_markers(self) -> None:
+        """The empty ones, or the script would next time take their jobs for done."""
+        for folder in sorted(self.markers, reverse=True):
+            with suppress(OSError):
+                os.rmdir(folder)
 
     def options(self) -> dict[CommandOptions, Job]:
         """Each with its first job."""

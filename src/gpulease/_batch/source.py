@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
+from gpulease._batch.hints import note_misfits
 from gpulease._batch.lists import IsScript, ListReader
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Plan
@@ -33,4 +34,5 @@ def read_plan(
     plan = plan or plan_script(source, name, options, arguments, ordered=ordered, show=show)
     if not plan.jobs and not plan.is_script:
         raise InputError(f"{name} holds no commands. Write one shell command on each line.")
+    note_misfits(plan)
     return plan

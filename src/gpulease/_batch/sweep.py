@@ -9,7 +9,9 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gpulease._batch import masks, programs
-from gpulease._batch.grammar import command_of, contents_of, parse
+from gpulease._batch.flags import spell
+from gpulease._batch.grammar import command_of, contents_of, literal, operands_of, parse, statements, status_behind_tee
+from gpulease._batch.hints import note_misfits
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import LONGEST_LABEL, MOST_JOBS, Job, Plan
 from gpulease._batch.table import Table, read_table
@@ -19,6 +21,7 @@ _NAME = r"[^\W\d][\w.-]*"
 _HARMLESS = re.compile(r"[\w@%+=:,./-]+")
 _RANGE = re.compile(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})")
 _LIKE_A_RANGE = re.compile(r"-?\d[\d.e-]*\.\.[\d.e-]*\d")
+_STAND_IN = "0a_value"
 _ESCAPES: dict[str, Callable[[str], str]] = {
     "word": shlex.quote,
     "raw_string": lambda value: value.replace("'", "'\\''"),
@@ -35,11 +38,13 @@ def name_of(words: Sequence[str]) -> str:
 def plan_sweep(words: Sequence[str], params: Sequence[str], files: Sequence[str], options: CommandOptions) -> Plan:
     plan = Plan(name_of(words))
     wanted = {name for word in words for name in re.findall(r"(?<![${])\{([^{}]+)\}", word)}
-    tables = [*(read_table(file, wanted, plan) for file in files), *map(_parse_param, params)]
+    tables = [*(read_table(file, wanted, plan) for file in files), *(_parse_param(each, plan) for each in params)]
     names = [name for table in tables for name in table.names]
     command = _Command(words, names)
     if (count := math.prod(len(table.rows) for table in tables)) > MOST_JOBS:
         raise InputError(f"This sweep has {count:,} jobs, and a run may have {MOST_JOBS:,}. Split it.")
+    _check_flags(options, names)
+    command.note_doubts(names, plan)
     for line, rows in enumerate(itertools.product(*(table.rows for table in tables)), 1):
         values = dict(zip(names, itertools.chain(*rows), strict=True))
         label = ", ".join(f"{name}={value}"[:LONGEST_LABEL] for name, value in values.items())
@@ -48,11 +53,21 @@ def plan_sweep(words: Sequence[str], params: Sequence[str], files: Sequence[str]
         if command.sets_mask:
             source = os.fsencode(text)
             masks.lease(job, source, contents_of([parse(source)]), plan)
+        job.command += command.ending
         plan.add(job)
+    note_misfits(plan)
     return plan
 
 
-def _parse_param(param: str) -> Table:
+def _check_flags(options: CommandOptions, names: Sequence[str]) -> None:
+    for flag, value in options.flags.items():
+        for name in names:
+            if f"{{{name}}}" in str(value):
+                remedy = f" To set a variable, start the command with NAME={{{name}}}." * (flag == "env")
+                raise InputError(f"{{{name}}} is filled in only in the command, not in {spell(flag)}.{remedy}")
+
+
+def _parse_param(param: str, plan: Plan) -> Table:
     name, equals, text = param.partition("=")
     if not equals or not re.fullmatch(_NAME, name):
         raise InputError(f"--param {param!r} is not NAME=VALUES. Write it as lr=0.1,0.01 or seed=1..3.")
@@ -62,6 +77,12 @@ def _parse_param(param: str) -> Table:
         items = next(csv.reader([text], skipinitialspace=True, strict=True))
     except csv.Error:
         raise InputError(f"--param {name} has a stray quote or line end. Quote such a value as in CSV.") from None
+    for item in (item for item in items if f'"{item}"' not in text):
+        if any(item.count(opening) != item.count(closing) for opening, closing in ("[]", "()", "{}")):
+            quoted = f"""--param '{name}="[1,2]","[3,4]"'"""
+            plan.note(0, f"{item} is one value of {name}. Quote those that hold commas, as in {quoted}.", "brackets")
+        elif re.fullmatch(r"\{\d+\.\.\d+\}|[\d.e-]+( +[\d.e-]+)+", item):
+            plan.note(0, f"{item} is one value of {name}. For several, write 1,2,3 or 1..3.", "one value")
     values = itertools.chain(*([item] if f'"{item}"' in text else _spread(item, name) for item in items))
     rows = [[value] for value in itertools.islice(values, MOST_JOBS + 1)]
     if len(rows) > MOST_JOBS:
@@ -97,6 +118,22 @@ class _Command:
             for number, word in enumerate(words)
         ]
         self._assignments = len(list(itertools.takewhile(re.compile(r"[A-Za-z_]\w*=").match, words)))
+        root = parse(os.fsencode(self.filled(dict.fromkeys(names, _STAND_IN))))
+        self._contents, found = contents_of([root]), [node for node, _ in statements(root)]
+        is_whole = found and not root.has_error
+        self.ending = status_behind_tee(operands_of(found[-1])[-1], self._contents) if is_whole else ""
+
+    def note_doubts(self, names: Sequence[str], plan: Plan) -> None:
+        text = " ".join(self._words)
+        for name in map(re.escape, names):
+            as_variable = "" if re.search(rf"(^|[\s;]){name}=", text) else rf"|\${name}\b|\$\{{{name}\}}"
+            if found := re.search(rf"(?<!\$)\{{{name}[:!][^\s{{}}]*\}}{as_variable}", text):
+                plan.note(0, f"{found[0]} is not filled in. Only a name in plain braces is.")
+        for word in (literal(word) for word, appends in self._contents.targets() if not appends):
+            if _STAND_IN not in word and "$" not in word:
+                plan.note(0, f"each job replaces {word}. Put the parameters in that name.")
+        if self._words[-1] in ("--resume", "--dry-run"):
+            plan.note(0, f"{self._words[-1]} goes to your command. If it is for gpulease, put it before --.")
 
     def filled(self, values: Mapping[str, str]) -> str:
         words = [self._fill(word, quotes, values) for word, quotes in zip(self._words, self._quotes, strict=True)]
@@ -122,7 +159,9 @@ class _Command:
                 )
         for name in names:
             if name not in used:
-                raise InputError(f"The command does not use {name}. Put {{{name}}} in it, or remove that parameter.")
+                raise InputError(
+                    f"The command does not use {name}. Put {{{name}}} in it, or remove that parameter or column."
+                )
 
     def _quotes_in(self, line: str) -> dict[int, Quote]:
         """How to write a value at each place of a shell line."""

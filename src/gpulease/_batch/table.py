@@ -57,7 +57,9 @@ def read_table(file: str, wanted: Set[str], plan: Plan) -> Table:
 
 def _values(row: list[str], header: list[str]) -> list[str]:
     columns = {number for number, name in enumerate(header) if name}
-    if len(row) <= max(columns) or any(cell.strip() for number, cell in enumerate(row) if number not in columns):
+    unnamed = [cell.strip() for number, cell in enumerate(row) if number not in columns]
+    has_row_number = not header[0] and row[0].isdigit()  # As pandas and R write it
+    if len(row) <= max(columns) or any(unnamed[has_row_number:]):
         raise InputError(
             f"This row has {plural(len(row), 'cell')}, but the first names {plural(len(columns), 'column')}. "
             "Name each column, and put a value that holds the delimiter in double quotes."

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from gpulease import __version__
 from gpulease._batch.flags import FLAGS, spell
@@ -77,7 +78,17 @@ def _with_task_flags(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-@app.command()
+class _WithArguments(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Typer does not export the class.
+            if type(error).__name__ == "NoSuchOption":
+                ctx.fail(f"{error.format_message()}\nPut -- before a sweep's command, or before flags for a script.")  # type: ignore[attr-defined]
+            raise
+
+
+@app.command(cls=_WithArguments)
 @_with_task_flags
 def run(
     file: Annotated[
@@ -158,10 +169,12 @@ def run(
         "interface": interface,
     }
     source = Source([file, *(arguments or ())], params or (), tables or ())
+    if source.is_sweep and "--" in sys.argv and len(source.words) > len(sys.argv) - sys.argv.index("--") - 1:
+        raise InputError(f"{file!r} stands before the --. Separate a parameter's values with commas: lr=0.1,0.01.")
     given = RunFlags(
         {name.removeprefix("task_"): value for name, value in flags.items() if value is not None},
         {name: value for name, value in pool.items() if value is not None},
-        [] if source.is_sweep else list(arguments or ()),
+        list(source.words if source.is_sweep else arguments or ()),
         unordered,
     )
     raise typer.Exit(run_source(source, given, run_dir, resume=resume, dry_run=dry_run, as_json=as_json))

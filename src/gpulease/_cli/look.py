@@ -133,19 +133,18 @@ def _explain_line(target: Target, line: int) -> dict[str, Any]:
 
 
 def _recorded(run_dir: Path, records: list[Record], line: int) -> dict[str, Any] | None:
-    for record in reversed(records):
-        if record.get("line") == line:
-            verdict = f"{as_sentence(record.get('reason', 'succeeded')).rstrip('.')}. Log: {run_dir / record['log']}"
-            return {
-                "count": 1,
-                "key": str(line),
-                "name": record["command"],
-                "verdict": verdict,
-                "asks_for": None,
-                "hosts": {},
-                "story": [],
-            }
-    return None
+    """How its job ended; of several, one that failed."""
+    latest = list({each.get("pass"): each for each in records if each.get("line") == line}.values())
+    if not latest:
+        return None
+    failed = [each for each in latest if each["event"] == "failed"]
+    record = failed[0] if failed else latest[-1]
+    verdict = f"{as_sentence(record.get('reason', 'succeeded')).rstrip('.')}. Log: {run_dir / record['log']}"
+    if record.get("pass"):
+        counts = f"{len(latest) - len(failed):,} of its passes succeeded, and {len(failed):,} failed."
+        verdict = f"{counts} For {record['pass']}: {verdict}"
+    answer = {"count": 1, "key": str(line), "name": record["command"], "verdict": verdict}
+    return answer | {"asks_for": None, "hosts": {}, "story": []}
 
 
 def set_drained(target: Target, gpu: str, host: str | None, *, drained: bool) -> None:

@@ -4,18 +4,19 @@ import asyncio
 import gc
 import logging
 import shlex
+import shutil
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from gpulease._batch import sweep
 from gpulease._batch.feed import Feed
-from gpulease._batch.folder import JOURNAL, RunFolder, latest_folder, new_folder
-from gpulease._batch.journal import read_journal, successes
+from gpulease._batch.folder import JOURNAL, RunFolder, earlier_folders, new_folder
+from gpulease._batch.journal import Earlier, read_journal
 from gpulease._batch.kept import RunFlags, read_flags, write_flags
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Plan, place
@@ -56,17 +57,20 @@ class Source(NamedTuple):
 def run_source(
     source: Source, given: RunFlags, run_dir: Path | None, *, resume: bool, dry_run: bool, as_json: bool
 ) -> int:
-    earlier = (run_dir or latest_folder(source.name)) if resume else None
+    earlier = (run_dir or _folder_to_resume(source, given)) if resume else None
     flags = given.over(read_flags(earlier)) if earlier else given
     if kept := flags.beyond(given):
         notify(f"As in the earlier run: {kept}")
     check_pool_flags(flags.pool)
     if dry_run:
-        plan, done = _plan(source, flags), successes(read_journal(earlier / JOURNAL)[0] if earlier else [])
-        show_plan(plan, Feed(plan, lambda job: job.identity in done).done_earlier, as_json=as_json)
-        return SUCCEEDED
-    with outliving_the_reader():
         plan = _plan(source, flags)
+        plan.remove_markers()
+        done = Earlier(read_journal(earlier / JOURNAL)[0] if earlier else [])
+        show_plan(plan, Feed(plan, done.when_done).done_earlier, as_json=as_json)
+        return SUCCEEDED
+    with outliving_the_reader(), ExitStack() as unless_all_succeed:
+        plan = _plan(source, flags)
+        unless_all_succeed.callback(plan.remove_markers)
         pins = {name for options in plan.options() for name in options.request.pin}
         with choose_pool(flags.pool, pins) as pool:
             try:
@@ -84,7 +88,19 @@ def run_source(
             more = [*([] if run_dir else ["--run-dir", str(path)]), *([] if resume else ["--resume"])]
             end = [*sys.argv, "--"].index("--")
             notify(f"To run what has not succeeded: gpulease {shlex.join([*sys.argv[1:end], *more, *sys.argv[end:]])}")
-        return status or (FAILED if tally.unfinished or tally.failures else SUCCEEDED)
+            return status or FAILED
+        unless_all_succeed.pop_all()
+        return status
+
+
+def _folder_to_resume(source: Source, given: RunFlags) -> Path | None:
+    """The latest that had the same arguments or command, or else the latest."""
+    folders = earlier_folders(source.name)
+    for folder in folders if given.arguments else ():
+        with suppress(InputError):
+            if read_flags(folder).arguments == given.arguments:
+                return folder
+    return next(iter(folders), None)
 
 
 @contextmanager
@@ -109,6 +125,8 @@ def _plan(source: Source, flags: RunFlags) -> Plan:
                 text = read_text(stream, source.name)
         except OSError as error:
             remedy = "Give a shell script, or a file with one command on each line."
+            if source.words[1:] and shutil.which(source.words[0]):
+                remedy += " A command after -- needs --param or --params."
             raise InputError(f"Cannot read {source.words[0]}: {error.strerror}. {remedy}") from None
         plan = read_plan(text, source.name, options, flags.arguments, ordered=not flags.unordered, show=pass_on)
     for note in plan.notes:
@@ -136,16 +154,11 @@ def _open(file: str) -> Iterator[BinaryIO]:
 def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
     show_warnings()
     logging.disable(logging.ERROR)  # What matters in Dask's logs also arrives as an error or a warning.
-    feed = Feed(plan, folder.has_succeeded)
-    if successes(folder.journal.records) and all(job.is_progress for job in feed.done_earlier):
-        notify(
-            "Note: no job is one that succeeded earlier, so all will run. Has a value, such as a date, changed?",
-            "yellow",
-        )
-    if outdated := feed.outdated:
-        first = f"line {place(outdated[0].line, outdated[0].label)}"
-        those = f"{first} and {len(outdated) - 1:,} more" if outdated[1:] else first
-        notify(f"Note: {those} succeeded earlier and will not run again, although work before it will.", "yellow")
+    earlier = Earlier(folder.journal.records)
+    feed = Feed(plan, earlier.when_done)
+    if earlier.successes and plan.jobs and all(job.is_progress for job in feed.done_earlier):
+        why = "If that is a surprise, look for a value or an exported variable that has changed, such as a date."
+        notify(f"Note: none of these jobs is known to be done, so all will run. {why}", "yellow")
     run, status = Run(plan, feed, folder, remote=pool.remote), SUCCEEDED
     if run.tally.left:
         notify(f"Running {plural(run.tally.left, 'command')} on {pool.description}. Logs: {folder.path}/logs")
@@ -158,6 +171,13 @@ def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
             status = FAILED
     for objection in dict.fromkeys(feed.objections) if run.tally.not_run else ():
         notify(f"Error: {objection}", "bold red")
+    if outdated := feed.outdated:
+        first = f"Line {place(outdated[0].line, outdated[0].label)}"
+        those = f"{first} and {len(outdated) - 1:,} more" if outdated[1:] else first
+        run.tally.advice.append(
+            f"{those} succeeded earlier and did not run again, although new work comes before it. "
+            "To run a line again, change it, for example with a comment at its end, and resume."
+        )
     return run.tally, status
 
 

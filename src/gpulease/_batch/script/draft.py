@@ -20,14 +20,18 @@ from gpulease._batch.grammar import (
     literal,
     nodes_of,
     parse,
+    splice,
     syntax_error,
 )
 from gpulease._batch.lists import SPACE_AFTER_BACKSLASH
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Plan
-from gpulease._batch.script.sites import MENTION, Book, Function, Site, splice
+from gpulease._batch.script.leaks import CANNOT_PARSE
+from gpulease._batch.script.sites import MENTION, Book, Function, Site
 from gpulease._batch.text import as_str
 from gpulease._model.errors import InputError
+
+_TIMED = re.compile(rb"\btime(?=[ \t]+(for|while|until|if|case|\{)\s)")
 
 
 class Context(NamedTuple):
@@ -47,6 +51,7 @@ class Draft:
         self.directives: list[tuple[int, CommandOptions]] = []
         self.remarks: dict[int, Node] = {}  # By row
         self.root = parse(self.source)
+        self._leave_out_timing()
         if is_main or self.root.has_error:
             self._check_syntax(self.root)
         self._learn(self.root)
@@ -57,6 +62,15 @@ class Draft:
     def ampersand_before_heredoc(self, operand: Operand) -> re.Match[bytes] | None:
         last = operand.stages[-1][-1]
         return BEFORE_HEREDOC_BODY.match(self.source, last.start_byte) if last.type == "heredoc_redirect" else None
+
+    def _leave_out_timing(self) -> None:
+        """The grammar takes `time for ...` for a program and its arguments."""
+        for found in _TIMED.finditer(self.source) if b"time" in self.source else ():
+            word = self.root.descendant_for_byte_range(*found.span())
+            if word and word.parent and word.parent.type == "command_name":
+                self.plan.note(self.line(word), "time is left out here. 'gpulease report' shows what each job took.")
+                self.source = self.source[: found.start()] + b"    " + self.source[found.end() :]
+                self.root = parse(self.source)
 
     def _check_syntax(self, root: Node) -> None:
         for found in re.finditer(rb"(?<!\\)\\[ \t]+\n", self.source):
@@ -69,7 +83,7 @@ class Draft:
             node = root
             while broken := next((child for child in node.children if child.has_error), None):
                 node = broken
-            raise self._error(line_of(node), "gpulease cannot parse this. Move it to a file of its own, and run that.")
+            raise self._error(line_of(node), CANNOT_PARSE)
 
     def _error(self, line: int, message: str) -> InputError:
         return self.plan.error(line, message) if self.is_main else InputError(f"In {self.name}, line {line}: {message}")

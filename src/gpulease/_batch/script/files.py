@@ -6,14 +6,16 @@ import glob
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from fnmatch import fnmatchcase
+from pathlib import PurePath
 from typing import NamedTuple
 
 from gpulease._batch.plan import Job, Plan, Step
-from gpulease._batch.script.order import Order, Scope
+from gpulease._batch.script.changes import Change, absolute
+from gpulease._batch.script.order import Kind, Order, Role, Scope
 from gpulease._model.errors import InputError
 
 ONE_JOB = "Put the lines that belong together in ( ), which makes them one job, or split the script in two."
@@ -66,21 +68,8 @@ class Check(Step):
         )
 
 
-def absolute(word: str, folder: str) -> str:
-    return os.path.normpath(os.path.join(folder, os.path.expanduser(word)))
-
-
-def changed_by(program: str, arguments: Sequence[str], folder: str) -> list[str]:
-    """The files that a tool replaces or removes."""
-    operands = [word for word in arguments if word and not word.startswith("-")]
-    if program in ("cp", "mv", "ln", "rsync") and len(operands) > 1:
-        *sources, target = operands
-        into = target.endswith("/") or len(sources) > 1 or os.path.isdir(absolute(target, folder))
-        made = [os.path.join(target, os.path.basename(each.rstrip("/"))) for each in sources] if into else [target]
-        return made + sources * (program == "mv")
-    if program == "sed" and any(re.match(r"-\w*i|--in-place", word) for word in arguments):
-        return operands[-1:]
-    return operands if program in ("rm", "rmdir", "truncate") or (program == "tee" and "-a" not in arguments) else []
+def _is_empty_folder(path: str) -> bool:
+    return os.path.isdir(path) and next(glob.iglob("*", root_dir=path, include_hidden=True), None) is None
 
 
 class Files:
@@ -89,24 +78,63 @@ class Files:
         self._written: dict[str, Write] = {}
         self._patterns: defaultdict[str, dict[str, Write]] = defaultdict(dict)  # By folder
         self._replaced: dict[str, tuple[Job, tuple[Scope, ...]]] = {}
+        self._added_to: dict[tuple[int, str], Job] = {}  # By line and path
+        self._makers: dict[str, Job] = {}  # By the file as it was written
+        self._found_missing: set[str] = set()
         self._named: dict[str, int] = {}
+        self._named_in: dict[str, str] = {}  # The latest in each folder
         self._unread: list[Job] = []  # Most scripts never ask what these name.
         self._checks: list[Check] = []
 
-    def job_added(self, job: Job) -> None:
-        self._unread.append(job)
+    def job_added(self, job: Job, changes: Iterable[Change], role: Role, *, is_background: bool) -> None:
+        if role is not Role.PROGRESS:
+            self._unread.append(job)
+        for change in changes:
+            path = absolute(change.word, change.folder)
+            folder, name = os.path.split(path)
+            if change.program:
+                written = self._patterns[folder] if glob.has_magic(name) else self._written
+                written[path] = Write(job.line, change.program)
+                if change.replaces:
+                    self._makers[change.word.rstrip("/")] = job
+            if not change.replaces:
+                self._add_to(path, change.word, job, role)
+            elif not is_background:
+                self._replace(path, change.word, job)
+        if self._makers:
+            job.made_from = self._makers_of(job)
 
-    def job_writes(self, job: Job, program: str, path: str, *, replaces: bool) -> bool:
-        """Returns whether two passes of a loop must take turns for it."""
-        folder, name = os.path.split(path)
-        (self._patterns[folder] if glob.has_magic(name) else self._written)[path] = Write(job.line, program)
-        if not replaces:
-            return False
+    def _replace(self, path: str, word: str, job: Job) -> None:
         earlier, self._replaced[path] = self._replaced.get(path), (job, tuple(self._order.scopes))
-        return earlier is not None and self._order.keep_apart(job, *earlier)
+        if earlier and self._order.keep_apart(job, *earlier):
+            text = f"the passes take turns, because each changes {word}. To run them side by side, give each its own."
+            self._plan.note(job.line, text, f"turns {job.line}")
+
+    def _add_to(self, path: str, word: str, job: Job, role: Role) -> None:
+        earlier, self._added_to[job.line, path] = self._added_to.get((job.line, path)), job
+        if not earlier or earlier is job:
+            return
+        if role is Role.CHORE and self._order.implied:  # Such as joining the parts of a result
+            job.after += (earlier,)
+        else:
+            self._plan.note(job.line, f"the passes add to {word} side by side, so in any order.", "adding")
+
+    def _makers_of(self, job: Job) -> tuple[Job, ...]:
+        """Those that last replaced a file that it names, or a folder above one."""
+        found: dict[Job, None] = {}
+        for word in _BETWEEN_WORDS.split(job.text):
+            while word:
+                if (maker := self._makers.get(word, job)) is not job:
+                    found[maker] = None
+                word = word.rpartition("/")[0]
+        return tuple(found)
 
     def when_to_make(self, paths: Sequence[str]) -> str:
         """For mkdir: "now"; "later", as a job; or "twice", so that set-up can enter what an earlier job removes."""
+        for path in paths if self._found_missing else ():
+            chain = [path, *map(str, PurePath(path).parents)]
+            depth = max((number for number, each in enumerate(chain, 1) if each in self._found_missing), default=0)
+            self._plan.markers.update(chain[:depth])
         found = [each for path in paths for each in self._writes_to(path)]
         is_harmless = all(write.program == "rm" or (write.program != "mv" and os.path.isdir(at)) for at, write in found)
         return "now" if not found else "twice" if is_harmless else "later"
@@ -121,7 +149,9 @@ class Files:
             if is_missing and self._order.follows_jobs:
                 raise InputError(f"The folder {word} does not exist before the jobs above have run. {ONE_JOB}")
             return
-        writer = next((write.line for _, write in self._writes_to(path)), 0)
+        if look in (Look.EXISTS, Look.IS_FOLDER):
+            self._note_test(line, word, path, is_missing=is_missing)
+        writer = next((write.line for _, write in self._writes_to(path)), 0) or self._filling(word, folder, look)
         if writer or (is_missing and look is not Look.IS_FOLDER and (writer := self._naming(word, look))):
             raise InputError(f"This needs {word} before any job has run, but line {writer} may write it. {ONE_JOB}")
         scope = self._order.scopes[-1]
@@ -137,10 +167,32 @@ class Files:
         for check in self._checks:
             check.seen = check.state()
 
-    def _naming(self, word: str, look: Look) -> int:
+    def _note_test(self, line: int, word: str, path: str, *, is_missing: bool) -> None:
+        if is_missing:
+            self._found_missing.add(path)
+        elif self._order.scopes[-1].kind is Kind.PASS and path not in self._found_missing and _is_empty_folder(path):
+            text = f"this finds {word}, which is empty. If a run that was killed made it, remove it."
+            self._plan.note(line, text, "empty folder")
+
+    def _read_jobs(self) -> None:
         for job in self._unread:
-            self._named.update(dict.fromkeys(_BETWEEN_WORDS.split(job.text), job.line))
+            words = _BETWEEN_WORDS.split(job.text)
+            self._named.update(dict.fromkeys(words, job.line))
+            self._named_in.update((word.rpartition("/")[0], word) for word in words if "/" in word)
         self._unread.clear()
+
+    def _filling(self, word: str, folder: str, look: Look) -> int:
+        """The line of a job that names a new file among those that this lists."""
+        if look is not Look.LISTS and not (look is Look.READS and os.path.isdir(absolute(word, folder))):
+            return 0
+        self._read_jobs()
+        pattern = word if look is Look.LISTS else os.path.join(word, "*")
+        named = self._named_in.get(os.path.dirname(pattern), "")
+        is_new = named and fnmatchcase(named, pattern) and not glob.glob(absolute(named, folder))
+        return self._named[named] if is_new else 0
+
+    def _naming(self, word: str, look: Look) -> int:
+        self._read_jobs()
         is_surely_a_file = look is not Look.MAY_READ or re.search(r"/|\.[a-z]", word)
         return self._named.get(word, 0) if is_surely_a_file else 0
 

@@ -11,7 +11,7 @@ from gpulease._batch import masks, programs
 from gpulease._batch.grammar import NAME
 from gpulease._batch.script import leaks
 from gpulease._batch.script.bash import Bash
-from gpulease._batch.script.files import changed_by
+from gpulease._batch.script.changes import Change, changed_by, copied_by
 from gpulease._batch.script.order import Role
 from gpulease._batch.script.shell import State
 from gpulease._batch.script.sites import MENTION, Book, Function, JobText
@@ -69,6 +69,7 @@ class Filled:
     ) -> None:
         self.text, self._values, self.needs, self.state = text, values, needs, state
         self._exported, self._functions = exported, {**needs.functions, **exported}
+        self._passes_values_on = text.passes_values_on or bool(needs.functions)
         self.shown = text.shown(values) + text.remark
         self.commands = [self._command(name, words) for name, words in text.commands]
         for function in needs.functions.values():
@@ -81,7 +82,8 @@ class Filled:
         if not templates:
             return name, []
         words = [word for template in templates for word in self.text.words(template, self._values)]
-        return os.path.basename(words[0]) if words and "$" in name else name, words[1:]
+        name, place = programs.name_among(words) if words and "$" in name else (name, 0)
+        return name, words[place + 1 :]
 
     def _role(self) -> Role:
         others = [
@@ -89,57 +91,60 @@ class Filled:
             for name, arguments in self.commands
             if name not in self.needs.functions and not programs.changes_shell(name, arguments)
         ]
-        acting = [(name, arguments) for name, arguments in others if not programs.is_query(name, arguments)]
-        if any(name != "sleep" and not programs.is_chore(name, arguments) for name, arguments in acting):
+        if any(programs.is_work(*each) for each in others):
             return Role.WORK
         bodies = [each.text for each in self.needs.functions.values()]
         if any(map(programs.LEASE_VARIABLES.search, [self.text.code, *bodies])):
             return Role.WORK
-        if acting:
-            return Role.PAUSE if all(name == "sleep" for name, _ in acting) else Role.CHORE
+        if acting := [name for name, arguments in others if not programs.is_query(name, arguments)]:
+            return Role.PAUSE if all(name == "sleep" for name in acting) else Role.CHORE
         if self.text.targets or any(any(each.contents.targets()) for each in self.needs.functions.values()):
             return Role.NOTE if all(name in programs.SPEAKERS for name, _ in others) else Role.CHORE
         return Role.PROGRESS
 
-    def writes(self, folder: str) -> Iterator[tuple[str, str, bool]]:
-        """The program, the file, and whether it is replaced."""
-        for template, appends in self.text.targets:
-            yield from ((">", word, not appends) for word in self.text.words(template, self._values) if _is_known(word))
+    def changes(self, folder: str, *, follows_work: bool) -> Iterator[Change]:
+        """With `follows_work`, also the files that the work before it must have written."""
+        for name, arguments in self.commands:
+            if name == "cd" and len(arguments) == 1:
+                folder = os.path.join(folder, arguments[0])
+        found = [
+            (">", word, not appends)
+            for template, appends in self.text.targets
+            for word in self.text.words(template, self._values)
+        ]
         for name, arguments in self.commands:
             if arguments:
-                yield from ((name, word, True) for word in changed_by(name, arguments, folder) if _is_known(word))
-                if name == "touch":
-                    yield from ((name, word, False) for word in arguments if _is_known(word))
+                found += ((name, *each) for each in changed_by(name, arguments, folder))
+                found += (("", word, True) for word in copied_by(name, arguments) if follows_work)
+        return (Change(name, word, folder, replaces) for name, word, replaces in found if _is_known(word))
 
     def masks(self) -> list[str]:
         """Those that it sets, or else the one that the script has exported."""
-        texts = [*self._values, *self.needs.variables.values()]
-        texts += [each.text for each in self._functions.values()]
+        texts = [*self._values, *self.needs.variables.values()] if self._passes_values_on else []
         texts += [
             "".join(part if isinstance(part, str) else self._values[part].replace(" ", "") for part in each)
             for each in self.text.masks
         ]
         own = [mask for text in texts if "_VISIBLE_DEVICES=" in text for mask in masks.asked_for(text)]
-        return own or ([] if self.state.mask is None else [self.state.mask])
+        own += (mask for each in self._functions.values() for mask in each.masks)
+        return masks.for_all(own, self.commands) or ([] if self.state.mask is None else [self.state.mask])
 
     def set_up(self) -> str:
         """The code that gives the job its functions and values."""
-        text, needs = self.text, self.needs
+        text, needs, is_work = self.text, self.needs, self.role is Role.WORK
         lines = [f"__gl_{n}={shlex.quote(self._values[n])}\n" for n in text.hoisted]
-        lines += [f"{each.text}\n" for each in self._functions.values()]
-        lines += [f"export -f {name}\n" for name in self._exported]
         lines += [code for name, code in needs.variables.items() if name not in self.state.shell.env]
         if needs.arguments:
             lines.append(f"set -- {shlex.join(needs.arguments)}\n")
-        code = "".join(lines)
-        if self.role is Role.WORK and "_VISIBLE_DEVICES=" in code:
-            code = masks.set_aside(code)
-        return code
+        if is_work and self._passes_values_on:
+            lines = list(map(masks.set_aside, lines))
+        lines += [f"{each.leased if is_work else each.text}\n" for each in self._functions.values()]
+        lines += [f"export -f {name}\n" for name in self._exported]
+        return "".join(lines)
 
     @property
     def command(self) -> str:
-        # setsid would leave its program behind if bash made way for it.
-        return self.state.code + self.text.code + ("\nexit" if "setsid" in self.text.code else "")
+        return self.state.code + self.text.code + self.text.ending
 
     def digest(self, of_options: str) -> str:
         text, needs = self.text, self.needs

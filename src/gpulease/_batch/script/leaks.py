@@ -12,6 +12,7 @@ from gpulease._batch.script.files import ONE_JOB
 from gpulease._batch.script.sites import MENTION, Book, Function
 from gpulease._model.errors import InputError
 
+CANNOT_PARSE = "gpulease cannot parse this. Move it to a file of its own, and run that."
 _FOR_ONE_FUNCTION = frozenset({"local", "declare", "typeset", "shift", "getopts"})
 
 
@@ -40,6 +41,8 @@ def check_job(
 ) -> tuple[list[tuple[int, int, str]], bool]:
     """Returns what to replace in it, and whether its failure would end the script or the pass."""
     for command in contents.commands:
+        if command.name in programs.RESERVED and len(operands) == 1 and command.node == operands[0].head:
+            raise InputError(CANNOT_PARSE)
         if command.name == "kill" and book.uses_process_ids and not contents.backgrounds:
             raise InputError(f"A job has no process id before it runs, so it cannot be killed from here. {ONE_JOB}")
         if command.name == "watch" or (command.name == "tail" and {"-f", "-F"} & set(command.arguments)):

@@ -7,7 +7,7 @@ from gpulease._batch.lists import note_side_by_side
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Job, Plan, Step
 from gpulease._batch.script import leaks
-from gpulease._batch.script.files import Files, absolute
+from gpulease._batch.script.files import Files
 from gpulease._batch.script.jobs import Filled
 from gpulease._batch.script.order import Kind, Order, Role
 from gpulease._batch.script.sites import Book, Site
@@ -68,7 +68,8 @@ class Placer:
         self._order.add(job, role, background=text.is_background, is_guard=is_guard, following=following)
         if role is Role.WORK and is_in_line and not following:
             self._note_programs(job)
-        self._note_files(job, filled, folder)
+        changes = filled.changes(folder, follows_work=scope.kind is Kind.PASS and scope.work > 0)
+        self._files.job_added(job, changes, role, is_background=text.is_background)
         if self._book.uses_process_ids and any(each.expression.strip("${}") == "!" for each in text.values):
             self._plan.note(line, "$! is not the process id of a job, which has none before it runs.")
 
@@ -94,6 +95,8 @@ class Placer:
         if not (asked := filled.masks()):
             return options
         masks.tell(self._plan, line, asked[-1])
+        if "$CUDA_VISIBLE_DEVICES" in filled.shown.replace("${", "$"):
+            self._plan.note(line, "in a job, $CUDA_VISIBLE_DEVICES holds its lease's GPUs, not yours.", "own mask")
         return options.with_gpus(masks.most(asked))
 
     def _following(self, job: Job, site: Site, role: Role) -> Job | None:
@@ -113,15 +116,6 @@ class Placer:
         if self._work_beside and self._work_beside[1] == job.after and self._work_beside[0] != program:
             note_side_by_side(self._plan, job.line, self._work_beside[0], program)
         self._work_beside = program, job.after
-
-    def _note_files(self, job: Job, filled: Filled, folder: str) -> None:
-        if filled.role is not Role.PROGRESS:
-            self._files.job_added(job)
-        for program, word, replaces in filled.writes(folder):
-            path = absolute(word, folder)
-            if self._files.job_writes(job, program, path, replaces=replaces and not filled.text.is_background):
-                text = f"the passes take turns, because each replaces or removes {word}. Give each a file of its own."
-                self._plan.note(job.line, text, f"turns {job.line}")
 
 
 def _is_progress(step: Step) -> bool:

@@ -15,8 +15,9 @@ from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import LONGEST_LABEL, Job, Plan, Shell
 from gpulease._batch.script import leaks
 from gpulease._batch.script.bash import Bash, Ended
+from gpulease._batch.script.changes import absolute
 from gpulease._batch.script.draft import Draft
-from gpulease._batch.script.files import Files, Look, absolute
+from gpulease._batch.script.files import Files, Look
 from gpulease._batch.script.jobs import NO_NEEDS, Filled, ask_for_needs
 from gpulease._batch.script.order import Kind, Order, Role
 from gpulease._batch.script.placer import Frame, Placer
@@ -29,7 +30,10 @@ from gpulease._model.errors import CommandFailedError, InputError
 
 MOST_SCRIPT_BYTES = 32 << 20
 MOST_PASSES, MOST_LOOP_SECONDS = 200_000, 60  # Of one loop that has no list
-_INSTALLED = re.compile(r"/(etc|bin|[Mm]odules|l?mod|spack)/|/\.\w*(rc|profile)$|/[\w.-]*(activate|setvars)[\w.-]*$")
+_INSTALLED = re.compile(
+    r"/bin/(de)?activate$|/etc/profile(\.d/|$)|(^|/)\.\w[\w.-]*/|\.\w*(rc|profile)$|/init/(ba)?sh$|(setup-env|setvars)\.sh$"
+)
+_OF_THE_SYSTEM = re.compile(r"^/(opt|usr)/|/(etc|bin|[Mm]odules|l?mod|spack)/|activate[\w.-]*$")
 _OF_A_TOOL = re.compile(rb"CONDA_EXE|MAMBA_EXE|PYENV_|_mlstatus|LMOD_|SPACK_ROOT|NVM_DIR")
 
 
@@ -47,8 +51,12 @@ def plan_script(
         raise InputError(f"{name} is larger than a script's limit of {MOST_SCRIPT_BYTES >> 20} MiB. Split it.")
     if other := re.match(rb"#!.*\b(zsh|t?csh|fish|python[\d.]*)\b", source):
         raise plan.error(1, f"This is a script for {other[1].decode()}, and gpulease reads only those for bash and sh.")
-    with Bash(show) as bash:
-        Planner(plan, bash, options, ordered=ordered, show=show).run(source, arguments)
+    try:
+        with Bash(show) as bash:
+            Planner(plan, bash, options, ordered=ordered, show=show).run(source, arguments)
+    except BaseException:
+        plan.remove_markers()
+        raise
     return plan
 
 
@@ -70,6 +78,8 @@ class Planner:
 
     def run(self, source: bytes, arguments: Sequence[str]) -> None:
         code = rewrite(Draft(source, self._plan.name, self._book, self._plan, self._options, is_main=True))
+        if flags := re.match(rb"#!.*sh +-l?([aefux]+)", source):
+            code = b"set -%s; %s" % (flags[1], code)
         env = os.environ | dict(self._options.request.env)
         self._bash.start(code + b"\n__gl_tell end; exit 0\n", self._plan.name, arguments, env)
         try:
@@ -166,7 +176,7 @@ class Planner:
         if in_loop and site.text:
             self._plan.note(self._line, "wait -n is left out: a job starts whenever its GPUs are free.")
             return
-        if in_loop:
+        if in_loop and self._order.scopes[-1].after is not None:  # Else it only waits, as in a loop over process ids.
             self._plan.note(
                 self._line, "this wait holds up the later passes too. If it only limits the load, remove it."
             )
@@ -189,20 +199,14 @@ class Planner:
         """The user's own files are read like the script. Those of installed tools just run."""
         self._site(number)
         path, source = absolute(word, folder), b""
-        if not _INSTALLED.search(path):
+        homes = (os.getcwd(), absolute(f"{self._plan.name}/..", os.getcwd()))
+        near = next((path.removeprefix(each) for each in homes if PurePath(path).is_relative_to(each)), None)
+        if not _INSTALLED.search(near or path) and (near or not _OF_THE_SYSTEM.search(path)):
             self._files.set_up_looks(self._line, Look.READS, word, folder)
-            is_near = any(
-                PurePath(path).is_relative_to(each)
-                for each in (os.getcwd(), absolute(f"{self._plan.name}/..", os.getcwd()))
-            )
-            if (
-                os.path.isfile(path)
-                and os.access(path, os.R_OK)
-                and (is_near or not path.startswith(("/opt/", "/usr/")))
-            ):
+            if os.path.isfile(path) and os.access(path, os.R_OK):
                 with open(path, "rb") as file:
                     source = with_plain_line_ends(read_text(file, word), word)
-        if not source or _OF_A_TOOL.search(source):
+        if not source or (not near and _OF_A_TOOL.search(source)):
             self._bash.answer(f"__gl_code={shlex.quote(word)} __gl_state=")
         else:
             self._answer_with(self._bash.store(self._rewrite(source, word), word))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from gpulease._batch.comments import check_remark
-from gpulease._batch.grammar import Contents, Operand
+from gpulease._batch.grammar import Contents, Operand, status_behind_tee
 from gpulease._batch.lists import note_shared_lease
 from gpulease._batch.script import leaks, setup
 from gpulease._batch.script.draft import Context, Draft
@@ -28,6 +28,8 @@ def record_job(
     site = draft.site(operands[0].stages[0][0], context)
     site.job = job = JobText(draft.source, span, contents, book, swaps, is_background=is_background)
     job.is_guard, job.is_conditional = is_guard or may_exit, context.is_conditional
+    # setsid would leave its program behind if bash made way for it.
+    job.ending = status_behind_tee(operands[-1], contents) or "\nexit" * ("setsid" in text)
     remark = draft.remarks.get(operands[-1].stages[-1][-1].end_point[0])
     if remark and not draft.source[span.stop : remark.start_byte].strip():
         job.remark = as_str(draft.source[span.stop : remark.end_byte]).rstrip()

@@ -32,6 +32,7 @@ from gpulease._batch.text import as_str
 from gpulease._model.errors import InputError
 
 _FAILED_CD = "This cd fails, so its job would not run. In a script, a cd lasts: put it and its job in ( )."
+_OR_EXIT = "To stop when it fails, write 'job || exit 1'."
 _NO_TRAP = "this trap is left out. gpulease stops the jobs itself, and reports failures."
 _STATUS = re.compile(rb"\s*\$\{?(\?|PIPESTATUS)")
 
@@ -158,7 +159,7 @@ class _Rewriter:
     def _check_status(self, contents: Contents) -> None:
         uses = (each for each in contents.expansions if _STATUS.match(each.text or b""))
         if self._status_is_a_jobs and any(map(contents.uses_earlier, uses)):
-            raise InputError(f"This needs the status of a job, which runs only later. {ONE_JOB}")
+            raise InputError(f"This needs the status of a job, which runs only later. {_OR_EXIT} {ONE_JOB}")
 
     def _define(self, node: Node, context: Context) -> None:
         draft, name, body = self._draft, literal(node.named_children[0]), node.child_by_field_name("body")

@@ -60,7 +60,7 @@ def _before_command(command: Command, line: int, book: Book) -> str:
     is_ours = name in ("mkdir", "wait", "eval", "exec") and not command.is_substituted
     if is_ours or command.changes_shell or name == "mktemp" or programs.is_query(name, arguments):
         return ""
-    if "hook" in arguments[:2]:  # Such as "$CONDA_EXE" shell.bash hook
+    if "hook" in arguments[:2] or (name, *arguments[:1]) == ("eval", "echo"):  # As in "$CONDA_EXE" shell.bash hook
         return ""
     if re.search(r"python[\d.]*\}?$", name, re.IGNORECASE) and arguments[:1] == ["-c"]:
         message = f"This needs what Python prints before any job has run, but jobs come before it. {ONE_JOB}"

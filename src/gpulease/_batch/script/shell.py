@@ -55,8 +55,8 @@ class States:
         self._first = self._first or dump
         self._environment_names.update(env)
         for text in set(dump.functions) - self._parsed:
-            source = os.fsencode(text)
-            self.functions[text.partition(" ")[0]] = Function.of(parse(source).children[0], source)._replace(text=text)
+            function = Function.of(parse(os.fsencode(text)).children[0], os.fsencode(text))
+            self.functions[text.partition(" ")[0]] = function._replace(text=text, leased=text)
         self._parsed.update(dump.functions)
 
     def recorder(self) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from gpulease._batch import masks, programs
-from gpulease._batch.grammar import NAME, Contents, contents_of, has_side_effect
+from gpulease._batch.grammar import NAME, Contents, contents_of, has_side_effect, splice
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.script.files import Look
 from gpulease._batch.script.order import Role
@@ -26,6 +26,8 @@ _OWN_TO_A_SHELL = re.compile(r"\$\{?([-_?!]\}?$|BASHPID|BASH_SUBSHELL|PIPESTATUS
 _SECRET = re.compile(r"(\b|_)(KEY|TOKEN|SECRET|PASSWORD)\b", re.IGNORECASE)
 _MANY_WORDS = re.compile(r"(?<=\[)@(?=\])|(?<=\$)@|(?<=\$\{)@")
 _NEEDS_ITS_PLACE = re.compile(r"""["'\\~]|\[[@*]\]|\$\{?[@*]|[@*]\}""")
+_NAME_FILES = programs.FILE_TOOLS | programs.EDITORS | {"cd"}
+_LEADING_NAME = re.compile(rf"^{NAME.pattern}", re.ASCII)
 _BRACES = str.maketrans({"{": "{{", "}": "}}"})
 _PLAIN_VALUE = re.compile(r"[\w@%+=:,./ *?\[\]-]*")
 
@@ -33,10 +35,13 @@ _PLAIN_VALUE = re.compile(r"[\w@%+=:,./ *?\[\]-]*")
 class Function(NamedTuple):
     text: str
     contents: Contents
+    leased: str  # With its masks set aside
+    masks: list[str]
 
     @classmethod
     def of(cls, node: Node, source: bytes) -> Function:
-        return cls(as_str(source[node.start_byte : node.end_byte]), contents_of(node.named_children[1:]))
+        span, contents = range(node.start_byte, node.end_byte), contents_of(node.named_children[1:])
+        return cls(as_str(source[span.start : span.stop]), contents, *masks.set_aside_in(source, span, contents))
 
 
 @dataclass(slots=True)
@@ -100,14 +105,15 @@ class JobText:
     ) -> None:
         """`swaps` replace parts of it when it runs."""
         self._source = source
+        self.ending = ""  # Code that follows it
         self.role: Role | None = None  # Once it is known, if no value can change it
         self.is_background, self.is_guard, self.is_conditional = is_background, False, False
         self.lines, self.remark = source.count(b"\n", span.start, span.stop), ""
-        mask_words = list(masks.settings(contents))
+        mask_words = masks.settings(contents)
         self.values = _values(source, contents, book, mask_words, is_background) if contents.expansions else []
         self.commands = [
             (each.name, [self._template(word.start_byte, word.end_byte) for word in each.words])
-            if "$" in each.name or each.name in programs.FILE_TOOLS or programs.is_query(each.name, ())
+            if "$" in each.name or each.name in _NAME_FILES or programs.is_query(each.name, ())
             else (each.name, [])
             for each in contents.commands
         ]
@@ -119,11 +125,12 @@ class JobText:
         self.hoisted = [number for number, each in enumerate(self.values) if each.is_hoisted]
         self.secrets = [number for number, each in enumerate(self.values) if each.is_secret]
         hoisted = [(each.start, each.end, f"${{__gl_{n}}}") for n, each in enumerate(self.values) if each.is_hoisted]
-        code = splice(source, span, [*swaps, *hoisted, *_renamings(source, mask_words)])
+        code = splice(source, span, [*swaps, *hoisted, *masks.renamings(source, mask_words)])
         self.code = as_str(code)
         left = re.sub(r"\$\{__gl_\d+\}", "", self.code) if hoisted else self.code
         is_open = any("$" in name or name in ("eval", "let", "source", ".") for name, _ in self.commands)
         self.needs_variables = is_open or any(mark in left for mark in ("$", "((", "[["))
+        self.passes_values_on = is_open or bool("$" in self.code and any(map(masks.passes_on, contents.commands)))
 
     def shown(self, values: Sequence[str]) -> str:
         return self._shown.format(*map(_quoted, self.values, values))
@@ -151,29 +158,13 @@ def _quoted(place: Value, value: str) -> str:
     return re.sub(r'([\\"$`])', r"\\\1", value) if place.is_quoted else shlex.quote(value)
 
 
-def splice(source: bytes, span: range, edits: Sequence[tuple[int, int, str]]) -> bytes:
-    """Of edits at one place, the earlier comes first. One that lies inside another is dropped."""
-    parts, position = [], span.start
-    for start, end, text in sorted(edits, key=lambda edit: (edit[0], edit[1] > edit[0])):
-        if start >= position:
-            parts += [source[position:start], text.encode(errors="surrogateescape")]
-            position = end
-    return b"".join([*parts, source[position : span.stop]])
-
-
-def _renamings(source: bytes, words: list[Node]) -> list[tuple[int, int, str]]:
-    return [
-        (word.start_byte + offset, word.start_byte + offset, masks.PREFIX)
-        for word in words
-        for offset in masks.offsets(source[word.start_byte : word.end_byte].decode("latin-1"))
-    ]
-
-
 def _values(source: bytes, contents: Contents, book: Book, mask_words: list[Node], is_background: bool) -> list[Value]:
     own = {each.name for each in contents.assignments}
     own.update(as_str(name.text) for loop in contents.loops if (name := loop.child_by_field_name("variable")))
     changing = [each for each in contents.commands if each.changes_shell and each.name not in programs.JUMPS]
-    own.update(name for each in changing for word in each.arguments for name in NAME.findall(word))
+    for each in changing:
+        named = NAME.findall if each.name == "let" else _LEADING_NAME.findall
+        own.update(name for word in each.arguments for name in named(word))
     # What such a job does to its variables, its folder or its arguments is not plain to see.
     is_closed = bool(changing or contents.loops or contents.functions)
     # Bash makes a subshell for anything else, and for a program's redirections, so that `$((i++))` does not last.
