@@ -86,6 +86,11 @@ def test_a_job_runs_again_when_a_file_that_it_names_is_made_anew():
     assert [job.text for job in cut_off.take()] == ["a2 --config=c2"]
 
 
+def test_a_new_pass_does_not_make_the_later_ones_run_again():
+    text = "for s in 1 2; do\na$s --out m\nmv m m$s\ndone"
+    assert waves(text, done={"a2 --out m", "mv m m2"}) == "a1 | mv"
+
+
 def test_tidying_that_found_nothing_does_not_remove_results_later():
     tidy, train = plan_of("A=1\nrm results\ntrain").jobs
     earlier = Earlier([{"event": "failed", "command": job.text, "repeat": 0} for job in (tidy, train)])

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -59,7 +60,10 @@ def _query() -> Query:
 
 def syntax_error(source: bytes) -> tuple[int, str] | None:
     """The line and the words of bash's own complaint."""
-    done = subprocess.run([find_shell(), "-O", "extglob", "-n"], input=source, capture_output=True)
+    with tempfile.TemporaryFile() as file:  # From a pipe, bash would read one byte at a time.
+        file.write(source)
+        file.seek(0)
+        done = subprocess.run([find_shell(), "-O", "extglob", "-n"], stdin=file, capture_output=True)
     complaint = re.search(r"line (\d+): (.*)", done.stderr.decode(errors="replace"))
     return (int(complaint[1]), complaint[2]) if complaint else None
 

@@ -30,6 +30,8 @@ def count_of(mask: str) -> int:
 def settings(contents: Contents) -> list[Node]:
     """The words that may set a mask: assignments, and the text that is given to env or to another shell."""
     words = [each.node for each in contents.assignments if each.name in MASK_VARIABLES]
+    if not any(map(_has_mask, [*(each.node for each in contents.commands), *contents.inputs])):
+        return list(filter(_has_mask, words))
     feeds_a_shell = any(_reads_commands(each) for each in contents.commands)
     for command in contents.commands:
         if _has_mask(command.node) and (feeds_a_shell or passes_on(command)):
@@ -40,7 +42,7 @@ def settings(contents: Contents) -> list[Node]:
 def passes_on(command: Command) -> bool:
     """Whether its words may become a command, or its variables, on this machine."""
     names = (literal(word).rpartition("/")[2] for word in command.node.named_children)
-    return command.name not in _ELSEWHERE and not _PASS_ON.isdisjoint(names)
+    return command.name in _PASS_ON or (command.name not in _ELSEWHERE and not _PASS_ON.isdisjoint(names))
 
 
 def _reads_commands(command: Command) -> bool:

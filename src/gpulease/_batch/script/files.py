@@ -79,7 +79,7 @@ class Files:
         self._patterns: defaultdict[str, dict[str, Write]] = defaultdict(dict)  # By folder
         self._replaced: dict[str, tuple[Job, tuple[Scope, ...]]] = {}
         self._added_to: dict[tuple[int, str], Job] = {}  # By line and path
-        self._makers: dict[str, Job] = {}  # By the file as it was written
+        self._makers: dict[str, tuple[Job, tuple[Scope, ...]]] = {}  # By the file as it was written
         self._found_missing: set[str] = set()
         self._named: dict[str, int] = {}
         self._named_in: dict[str, str] = {}  # The latest in each folder
@@ -96,7 +96,7 @@ class Files:
                 written = self._patterns[folder] if glob.has_magic(name) else self._written
                 written[path] = Write(job.line, change.program)
                 if change.replaces:
-                    self._makers[change.word.rstrip("/")] = job
+                    self._makers[change.word.rstrip("/")] = job, tuple(self._order.scopes)
             if not change.replaces:
                 self._add_to(path, change.word, job, role)
             elif not is_background:
@@ -120,11 +120,12 @@ class Files:
             self._plan.note(job.line, f"the passes add to {word} side by side, so in any order.", "adding")
 
     def _makers_of(self, job: Job) -> tuple[Job, ...]:
-        """Those that last replaced a file that it names, or a folder above one."""
+        """Those that last replaced a file that it names, or a folder above one. Other passes do not count."""
         found: dict[Job, None] = {}
         for word in _BETWEEN_WORDS.split(job.text):
             while word:
-                if (maker := self._makers.get(word, job)) is not job:
+                maker, scopes = self._makers.get(word, (job, ()))
+                if maker is not job and not self._order.is_other_pass(scopes):
                     found[maker] = None
                 word = word.rpartition("/")[0]
         return tuple(found)

@@ -116,6 +116,10 @@ class Order:
         for scope in scopes:
             scope.after, scope.beside, scope.background = (barrier,), [], []
 
+    def is_other_pass(self, scopes: tuple[Scope, ...]) -> bool:
+        pairs = zip(self.scopes, scopes, strict=False)
+        return next((ours.kind is theirs.kind is Kind.PASS for ours, theirs in pairs if ours is not theirs), False)
+
     def keep_apart(self, job: Job, earlier: Job, its_scopes: tuple[Scope, ...]) -> bool:
         """Make `job` follow `earlier`. Returns whether that makes two passes of a loop take turns."""
         if not self.implied:
