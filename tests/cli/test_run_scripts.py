@@ -108,6 +108,12 @@ def test_a_dry_run_marks_nothing_as_done_and_a_summary_that_is_out_of_date_is_na
     assert "1 succeeded, 2 done earlier" in again and (tmp_path / "a").exists()
 
 
+def test_a_failure_that_the_script_now_skips_is_named(cli):
+    file = cli.file("for s in 1; do", "[ -f model ] && continue", "touch model", "sh -c 'exit 1'", "done")
+    assert cli.here("run", file, *SIMULATED).returncode == 1
+    assert "Line 4 (s=1) did not succeed earlier" in cli.here("run", file, *SIMULATED, "--resume").stdout
+
+
 def test_background_work_that_has_to_be_killed_is_a_failure(cli):
     file = cli.file("sh -c 'sleep 600 &'", "sh -c 'setsid sleep 600 >/dev/null 2>&1 &'", "sh -c 'sleep 0.1 & wait'")
     summary = json.loads(cli.here("run", file, "--simulate", 3, "--json").stdout)

@@ -5,7 +5,7 @@ from scripts import plan_of
 
 from gpulease._batch import feed as feed_module
 from gpulease._batch.feed import Feed
-from gpulease._batch.journal import Earlier
+from gpulease._batch.resume import Earlier, to_do
 
 LOOP = "for s in 1 2; do\na$s\nb$s\ndone"
 
@@ -95,6 +95,36 @@ def test_tidying_that_found_nothing_does_not_remove_results_later():
     tidy, train = plan_of("A=1\nrm results\ntrain").jobs
     earlier = Earlier([{"event": "failed", "command": job.text, "repeat": 0} for job in (tidy, train)])
     assert earlier.when_done(tidy) and not earlier.when_done(train)
+
+
+def warnings_after(*texts, failing=""):
+    """Of the last run. Each of the others has run all that it could."""
+    records = []
+    for text in texts:
+        plan, earlier = plan_of(text), Earlier(list(records))
+        feed = Feed(plan, earlier.when_done)
+        records.append({"event": "started", "to_do": to_do(plan, feed)})
+        for job in (job for jobs in iter(feed.take, []) for job in jobs):
+            feed.ended(job, succeeded=job.text != failing)
+            record = {"line": job.line, "pass": job.label, "command": job.text, "repeat": job.repeat, "env": job.digest}
+            records.append(record | {"event": "failed" if job.text == failing else "succeeded"})
+    return list(earlier.warnings(plan, feed))
+
+
+def test_unfinished_work_that_a_test_now_skips_is_named():
+    text = "for s in 1 2; do\n[ -e {} ] && continue\na$s\nb$s\ndone".format
+    (said,) = warnings_after(text("model"), text("."), failing="b2")
+    assert said.startswith("Line 4 (s=2) did not succeed earlier")
+    assert not warnings_after(text("model"), text(".")) + warnings_after(text("model"), text("model"), failing="b2")
+
+
+def test_files_that_another_form_of_a_line_has_left_are_mentioned():
+    text = "for s in 1 2; do\na --size {} $s {}\ndone".format
+    assert not warnings_after(text(1, ""), text(2, ""))
+    (said,) = warnings_after(text(1, ""), text(2, ""), text(1, ""))
+    assert "Line 2 (s=1) and 1 more succeeded earlier, but has since run with other values" in said
+    (said,) = warnings_after(text(1, ">> all"), text(2, ">> all"))
+    assert "What it added to a file then is still there" in said
 
 
 def test_many_jobs_of_one_kind_do_not_hide_another():

@@ -30,6 +30,13 @@ def test_a_random_script_does_as_under_bash(tmp_path, seed):
         assert bench.under_gpulease(seed) == bench.under_bash()
 
 
+@pytest.mark.parametrize("name", ["EPOCHS", "RANK", "MASTER_PORT", "SLURM_X", "OMP_NUM_THREADS", "FUNCNUM", "SEED"])
+def test_a_variable_reaches_a_job_whatever_its_name(tmp_path, name):
+    text = f'{name}=5\nf() {{ train ${name}; }}\nf > log\nscore "$(echo ${name})" <<E\n${name}\nE\n'
+    bench = Bench(tmp_path, text)
+    assert bench.under_gpulease() == bench.under_bash()
+
+
 def test_the_comparison_notices_a_wrong_order(tmp_path, monkeypatch):
     monkeypatch.setattr(scripts, "plan_of", lambda text: plan_of(text, ordered=False))
     bench = Bench(tmp_path, "for s in 1 2 3; do\ntrain --out m$s\nscore --in m$s\ndone")
@@ -90,6 +97,9 @@ SHAPES = {
     "joining parts": "for s in 1 2 3; do\ntrain --out p$s &\ndone\nwait\nfor s in 1 2 3; do\ncat p$s >> all\ndone",
     "saving a fixed output": "for s in 1 2 3; do\ntrain $s --out model\ncp model model$s\ndone",
     "printing a mask": 'f() { echo "CUDA_VISIBLE_DEVICES=$1"; train; }\nf 1 > log\nM=CUDA_VISIBLE_DEVICES=2\ntrain $M',
+    "names like bash's own": "EPOCHS=5 BASH_X=1 HOSTNAME=h\ntrain <<E\n$EPOCHS $BASH_X $HOSTNAME\nE",
+    "names like a rank's own": "read -r RANK <<< 8\n: ${WORLD_SIZE:=2}\ntrain $RANK $WORLD_SIZE",
+    "a match": "[[ ab =~ a(.) ]]\ntrain <<E\n${BASH_REMATCH[1]}\nE",
     "descriptors": "exec 3< seeds.txt\nread -r a b <&3\ntrain $a",
     "process substitution": "A=1\ntrain --in <(echo $A)\nwhile read s; do\nscore $s </dev/null\ndone < <(seq 2)",
 }

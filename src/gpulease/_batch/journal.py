@@ -7,12 +7,11 @@ costs that line alone.
 import json
 import os
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from gpulease._batch.plan import Job
 from gpulease._model.errors import GPULeaseError, InputError
 
 FORMAT, VERSION = "gpulease-journal", 1
@@ -57,20 +56,6 @@ def read_journal(path: Path) -> tuple[list[Record], int]:
 def command_of(record: Record) -> tuple[str, int, str]:
     """What identifies the command that a record of success or failure is about."""
     return record["command"], record["repeat"], record.get("env", "")
-
-
-class Earlier:
-    """What the earlier runs in a folder have done."""
-
-    def __init__(self, records: Sequence[Record]) -> None:
-        ended = [(command_of(each), n, each["event"]) for n, each in enumerate(records, 1) if "repeat" in each]
-        self.successes = {command: number for command, number, event in ended if event == "succeeded"}
-        self._ends = {command: number for command, number, _ in ended}
-
-    def when_done(self, job: Job) -> int:
-        """By its text and variables, not its number, so that lines may be added and moved."""
-        is_tidying = not job.is_needed and not job.is_progress  # If it found nothing then, now it would remove results.
-        return (self._ends if is_tidying else self.successes).get(job.identity, 0)
 
 
 def is_journal_of(path: Path, script_name: str) -> bool:

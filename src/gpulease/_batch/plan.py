@@ -88,6 +88,7 @@ class Plan:
         self.steps: list[Step] = []  # Each comes after those that it waits for.
         self.jobs: list[Job] = []
         self.wholes: list[range] = []  # The numbers of jobs that are run again together or not at all
+        self.tests_files = False  # Whether set-up does, and so may skip what is done
         self.markers: set[str] = set()  # Folders that set-up has looked for, and then made
         self._suffixes: dict[Hashable, int] = {}
         self._notes: dict[str, str] = {}

@@ -17,6 +17,7 @@ from gpulease._batch.feed import PIECE, Feed
 from gpulease._batch.folder import CLUSTER_FILE, RunFolder
 from gpulease._batch.journal import Record
 from gpulease._batch.plan import Job, Plan, place
+from gpulease._batch.resume import to_do
 from gpulease._child.shell import ShellCommand, last_lines, read_tail
 from gpulease._client.cluster_file import ClusterFile
 from gpulease._dask.client import ask
@@ -94,7 +95,8 @@ class Run:
 
     def begin(self) -> None:
         continued = sorted({(job.line, job.last_line) for job in self._plan.jobs if job.last_line > job.line})
-        record = {"event": "started", "time": time.time(), "file": self._plan.name}
+        record: Record = {"event": "started", "time": time.time(), "file": self._plan.name}
+        record |= {"to_do": jobs} if (jobs := to_do(self._plan, self._feed)) else {}
         self._folder.journal.append([record | {"run": self._id, "continued": continued}])
 
     async def execute(

@@ -16,10 +16,11 @@ from typing import BinaryIO, NamedTuple
 from gpulease._batch import sweep
 from gpulease._batch.feed import Feed
 from gpulease._batch.folder import JOURNAL, RunFolder, earlier_folders, new_folder
-from gpulease._batch.journal import Earlier, read_journal
+from gpulease._batch.journal import read_journal
 from gpulease._batch.kept import RunFlags, read_flags, write_flags
 from gpulease._batch.options import CommandOptions
-from gpulease._batch.plan import Plan, place
+from gpulease._batch.plan import Plan
+from gpulease._batch.resume import Earlier
 from gpulease._batch.run import Run, Tally, refuse_impossible
 from gpulease._batch.source import read_plan
 from gpulease._batch.text import read_text
@@ -156,7 +157,7 @@ def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
     logging.disable(logging.ERROR)  # What matters in Dask's logs also arrives as an error or a warning.
     earlier = Earlier(folder.journal.records)
     feed = Feed(plan, earlier.when_done)
-    if earlier.successes and plan.jobs and all(job.is_progress for job in feed.done_earlier):
+    if earlier.successes and not plan.tests_files and all(job.is_progress for job in feed.done_earlier):
         why = "If that is a surprise, look for a value or an exported variable that has changed, such as a date."
         notify(f"Note: none of these jobs is known to be done, so all will run. {why}", "yellow")
     run, status = Run(plan, feed, folder, remote=pool.remote), SUCCEEDED
@@ -171,13 +172,7 @@ def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
             status = FAILED
     for objection in dict.fromkeys(feed.objections) if run.tally.not_run else ():
         notify(f"Error: {objection}", "bold red")
-    if outdated := feed.outdated:
-        first = f"Line {place(outdated[0].line, outdated[0].label)}"
-        those = f"{first} and {len(outdated) - 1:,} more" if outdated[1:] else first
-        run.tally.advice.append(
-            f"{those} succeeded earlier and did not run again, although new work comes before it. "
-            "To run a line again, change it, for example with a comment at its end, and resume."
-        )
+    run.tally.advice += earlier.warnings(plan, feed)
     return run.tally, status
 
 

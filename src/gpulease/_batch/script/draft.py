@@ -31,6 +31,7 @@ from gpulease._batch.script.sites import MENTION, Book, Function, Site
 from gpulease._batch.text import as_str
 from gpulease._model.errors import InputError
 
+_ALSO_ASSIGNED = re.compile(r"\b(?:read|mapfile|readarray|let|printf -v) ([^;<$\n]*)|(?:\$\{|\(\( *)(\w+) *:?=")
 _TIMED = re.compile(rb"\btime(?=[ \t]+(for|while|until|if|case|\{)\s)")
 
 
@@ -99,6 +100,7 @@ class Draft:
             book.functions[literal(node.named_children[0])] = Function.of(node, self.source)
         book.may_have_functions |= bool(book.functions or re.search(r"\b(source|eval|module|ml)\b|(^|\s)\.\s", text))
         assigned = {as_str(node.text) for node in found.get("assigned", ())}
+        assigned.update(name for words in _ALSO_ASSIGNED.findall(text) for name in NAME.findall(" ".join(words)))
         book.assigned |= assigned
         if re.search(r"\bset\s+-\w*a|allexport", text):
             book.exported |= assigned

@@ -169,6 +169,7 @@ class Files:
             check.seen = check.state()
 
     def _note_test(self, line: int, word: str, path: str, *, is_missing: bool) -> None:
+        self._plan.tests_files = True
         if is_missing:
             self._found_missing.add(path)
         elif self._order.scopes[-1].kind is Kind.PASS and path not in self._found_missing and _is_empty_folder(path):

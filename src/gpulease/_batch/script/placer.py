@@ -66,7 +66,7 @@ class Placer:
                 said = "a job that fails stops what waits for it, but not the jobs beside it, unlike in bash."
                 self._plan.note(line, said)
         self._order.add(job, role, background=text.is_background, is_guard=is_guard, following=following)
-        if role is Role.WORK and is_in_line and not following:
+        if role is Role.WORK and is_in_line and not following and not filled.needs.functions:
             self._note_programs(job)
         changes = filled.changes(folder, follows_work=scope.kind is Kind.PASS and scope.work > 0)
         self._files.job_added(job, changes, role, is_background=text.is_background)
