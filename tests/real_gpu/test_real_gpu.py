@@ -5,6 +5,7 @@ A failure of a `test_the_driver_` test means that tests/support/standin/driver.c
 """
 
 import importlib.util
+import json
 import os
 import subprocess
 import sys
@@ -13,8 +14,9 @@ from contextlib import contextmanager
 
 import pynvml
 import pytest
+import standin
 import work
-from conftest import ROOT, running
+from conftest import ROOT, SUPPORT, running
 
 import gpulease
 from gpulease import command, task
@@ -85,6 +87,18 @@ def report(capsys):
             print(f"\n{text}")
 
     return show
+
+
+def test_the_driver_answers_as_its_stand_in_does(gpus, tmp_path, report):
+    def facts(env):
+        return json.loads(subprocess.check_output([sys.executable, SUPPORT / "programs/driver_facts.py"], env=env))
+
+    standin.compile_library("driver.c", tmp_path / "libnvidia-ml.so.1", "-DNVML")
+    standin.compile_library("driver.c", tmp_path / "libcuda.so.1")
+    driver = standin.Driver(tmp_path / "gpus", tmp_path).add(reserved=500 * 10**6)
+    real = facts(os.environ)
+    report(real)
+    assert facts(os.environ | driver.env) == real
 
 
 def test_the_driver_lists_a_process_with_its_memory(gpus, handle, gate, report):
@@ -210,3 +224,93 @@ def test_two_ranks_share_one_card(client, gpus):
         return total.item()
 
     assert gpulease.run_group(client, add_up, size=2, gpus=0.4, pin=gpus[0].index).result() == [2, 2]
+
+
+def test_shares_that_fill_a_card_can_all_reach_their_caps_at_once(client, gpus, gate):
+    def fill_up(name):
+        import torch
+
+        square = torch.ones(512, 512, device="cuda")
+        blocks = [square @ square]
+        try:
+            while True:
+                blocks.append(torch.empty(2**27, dtype=torch.uint8, device="cuda"))
+        except torch.OutOfMemoryError:
+            gate.hold(name)
+        return torch.cuda.memory_reserved() / gpulease.current_lease().gpu_memory
+
+    futures = client.map(task(fill_up, gpus=0.25, pin=gpus[0].index, fresh=True), "abcd")
+    work.wait_for(lambda: len(gate.arrived()) == 4 or any(future.done() for future in futures))
+    client.run(work.read_driver)
+    gate.open()
+    assert all(0.75 < part < 1 for part in client.gather(futures))
+
+
+@pytest.mark.parametrize("module", ["cupy", "jax.numpy"])
+def test_a_share_caps_other_frameworks_and_can_grow(cluster, gpus, module):
+    if not importlib.util.find_spec(module.partition(".")[0]):
+        pytest.skip(f"no {module}")
+
+    def ones(size):
+        return importlib.import_module(module).ones(size // 4, dtype="float32")[:2] * 2
+
+    small = cluster.submit(task(ones, gpu_memory="4GB"), 10**9).result()
+    assert (type(small).__module__, small.tolist()) == ("numpy", [2, 2])
+    error = cluster.submit(task(ones, gpu_memory="4GB"), 5 * 10**9).exception()
+    assert "out of memory" in str(error).lower() and not isinstance(error, gpulease.MemoryLimitError)
+    assert cluster.submit(task(ones, gpu_memory="4GB", grow_on_oom=True), 5 * 10**9).result().tolist() == [2, 2]
+
+
+def test_a_task_that_outgrows_its_share_past_any_cap_is_killed(cluster, gate):
+    with pytest.raises(gpulease.MemoryLimitError):
+        cluster.submit(task(work.hold, gpu_memory="2GB"), gate, "large", 4).result()
+
+
+def test_an_outsider_keeps_a_whole_gpu_from_being_leased_and_leaves_room_for_a_share(gpus, uninstalled, gate):
+    with running(devices=[gpus[0].index]) as client:
+        with holder(gpus[0], gate, work.__file__, "3", gate.folder):
+            client.run(work.read_driver)
+            work.wait_for(lambda: gpulease.status(client)["gpus"][0]["outside_memory"] > 3 * work.GB)
+            whole = client.submit(task(work.visible))
+            assert client.submit(task(work.open_gpus, gpu_memory="2GB"), 1).result() and not whole.done()
+        assert whole.result()
+
+
+def test_a_resident_is_loaded_once_and_leaves_for_a_task_that_needs_its_room(client, gpus):
+    @gpulease.resident(gpus=0.5, pin=gpus[0].index)
+    class Model:
+        def __init__(self):
+            import torch
+
+            self.weights = torch.ones(int(torch.cuda.mem_get_info()[1] * 0.4), dtype=torch.uint8, device="cuda")
+
+        def __call__(self, number):
+            return os.getpid(), (self.weights[0] * number).item()
+
+    pids, numbers = zip(*client.gather(client.map(Model(), range(20))), strict=True)
+    assert len(set(pids)) == 1 and list(numbers) == list(range(20))
+    assert client.submit(task(lambda: fill(0.9), pin=gpus[0].index)).result() and not work.is_alive(pids[0])
+
+
+def test_fresh_tasks_are_forked_with_pytorch_loaded_and_can_compute(client):
+    def draw(_):
+        preloaded = "torch" in sys.modules
+        import torch
+
+        return preloaded, torch.rand(1, device="cuda").item()
+
+    client.submit(task(draw, fresh=True), -1).result()
+    preloaded, numbers = zip(*client.gather(client.map(task(draw, fresh=True), range(3))), strict=True)
+    assert all(preloaded) and len(set(numbers)) == 3
+
+
+def test_a_compiled_model_and_a_data_loader_keep_their_process_warm(client, gpus):
+    def train(_):
+        import torch
+
+        double = torch.compile(lambda x: (x * 2).sum())
+        loader = torch.utils.data.DataLoader(torch.ones(8, 2), batch_size=4, num_workers=2, pin_memory=True)
+        return os.getpid(), sum(double(batch.cuda()).item() for batch in loader)
+
+    first, second = (client.submit(task(train, pin=gpus[0].index), n).result() for n in range(2))
+    assert first == second and first[1] == 32
