@@ -269,3 +269,11 @@ def status_behind_tee(last: Operand, contents: Contents) -> str:
     works = [any(programs.is_work(each.name, each.arguments) for each in stage) for stage in stages]
     place = max((number for number, is_work in enumerate(works) if is_work), default=None)
     return "" if place is None else f"\nexit ${{BASH:+$(($? ? $? : PIPESTATUS[{place}]))}}"
+
+
+def ending_of_line(root: Node, contents: Contents) -> str:
+    """`status_behind_tee`, for a job that is all of the parsed text."""
+    if root.has_error or not contents.commands or b"tee" not in (root.text or b""):
+        return ""
+    last, _ = list(statements(root))[-1]
+    return status_behind_tee(operands_of(last)[-1], contents)

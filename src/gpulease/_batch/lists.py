@@ -8,16 +8,7 @@ from tree_sitter import Node
 
 from gpulease._batch import masks, programs
 from gpulease._batch.comments import check_remark, note_unused, read_comment
-from gpulease._batch.grammar import (
-    NAME,
-    Contents,
-    contents_of,
-    operands_of,
-    parse,
-    statements,
-    status_behind_tee,
-    syntax_error,
-)
+from gpulease._batch.grammar import NAME, Contents, contents_of, ending_of_line, parse, statements, syntax_error
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Job, Plan
 from gpulease._batch.text import as_str
@@ -116,8 +107,7 @@ class ListReader:
         elif contents.backgrounds:
             note_shared_lease(self._plan, job.line)
         masks.lease(job, source, contents, self._plan)
-        if found and not root.has_error:
-            job.command += status_behind_tee(operands_of(found[-1][0])[-1], contents)
+        job.command += ending_of_line(root, contents)
         return contents
 
     def _is_set_up(self, found: list[tuple[Node, Node | None]], contents: Contents) -> bool:

@@ -38,7 +38,8 @@ class Earlier:
         overtaken, doubled = [], []
         for job, number in self._other_versions(plan):
             if job in feed.done_earlier:
-                overtaken += [(job.line, job.label)] * (number > self.when_done(job))
+                if number > self.when_done(job):
+                    overtaken.append((job.line, job.label))
             elif _APPENDS.search(job.text) and feed.done_earlier.issuperset(job.made_from):
                 doubled.append((job.line, job.label))
         if overtaken:

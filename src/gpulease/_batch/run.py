@@ -96,7 +96,8 @@ class Run:
     def begin(self) -> None:
         continued = sorted({(job.line, job.last_line) for job in self._plan.jobs if job.last_line > job.line})
         record: Record = {"event": "started", "time": time.time(), "file": self._plan.name}
-        record |= {"to_do": jobs} if (jobs := to_do(self._plan, self._feed)) else {}
+        if jobs := to_do(self._plan, self._feed):
+            record["to_do"] = jobs
         self._folder.journal.append([record | {"run": self._id, "continued": continued}])
 
     async def execute(

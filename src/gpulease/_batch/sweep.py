@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gpulease._batch import masks, programs
 from gpulease._batch.flags import spell
-from gpulease._batch.grammar import command_of, contents_of, literal, operands_of, parse, statements, status_behind_tee
+from gpulease._batch.grammar import command_of, contents_of, ending_of_line, literal, parse
 from gpulease._batch.hints import note_misfits
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import LONGEST_LABEL, MOST_JOBS, Job, Plan
@@ -119,9 +119,8 @@ class _Command:
         ]
         self._assignments = len(list(itertools.takewhile(re.compile(r"[A-Za-z_]\w*=").match, words)))
         root = parse(os.fsencode(self.filled(dict.fromkeys(names, _STAND_IN))))
-        self._contents, found = contents_of([root]), [node for node, _ in statements(root)]
-        is_whole = found and not root.has_error
-        self.ending = status_behind_tee(operands_of(found[-1])[-1], self._contents) if is_whole else ""
+        self._contents = contents_of([root])
+        self.ending = ending_of_line(root, self._contents)
 
     def note_doubts(self, names: Sequence[str], plan: Plan) -> None:
         text = " ".join(self._words)

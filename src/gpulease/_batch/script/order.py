@@ -117,24 +117,28 @@ class Order:
             scope.after, scope.beside, scope.background = (barrier,), [], []
 
     def is_other_pass(self, scopes: tuple[Scope, ...]) -> bool:
-        pairs = zip(self.scopes, scopes, strict=False)
-        return next((ours.kind is theirs.kind is Kind.PASS for ours, theirs in pairs if ours is not theirs), False)
+        parting = self._parting(scopes)
+        return parting is not None and parting[0].kind is parting[1].kind is Kind.PASS
 
     def keep_apart(self, job: Job, earlier: Job, its_scopes: tuple[Scope, ...]) -> bool:
         """Make `job` follow `earlier`. Returns whether that makes two passes of a loop take turns."""
         if not self.implied:
             return False
-        for ours, theirs in zip(self.scopes, its_scopes, strict=False):
-            if ours is not theirs:
-                if ours.kind is theirs.kind is Kind.PASS and ours.start and theirs.end:
-                    ours.start.after += (theirs.end,) * (theirs.end not in ours.start.after)
-                    if not theirs.takes_turns:  # They share a file, which a part of a pass could not count on.
-                        self._plan.wholes.append(theirs.jobs)
-                    ours.takes_turns = theirs.takes_turns = True
-                    return True
+        if parting := self._parting(its_scopes):
+            ours, theirs = parting
+            if not (ours.kind is theirs.kind is Kind.PASS and ours.start and theirs.end):
                 return False
+            ours.start.after += (theirs.end,) * (theirs.end not in ours.start.after)
+            if not theirs.takes_turns:  # They share a file, which a part of a pass could not count on.
+                self._plan.wholes.append(theirs.jobs)
+            ours.takes_turns = theirs.takes_turns = True
+            return True
         job.after += (earlier,) * (earlier is not job)
         return False
+
+    def _parting(self, scopes: tuple[Scope, ...]) -> tuple[Scope, Scope] | None:
+        """The outermost of the open scopes that differs from these, and its counterpart."""
+        return next((pair for pair in zip(self.scopes, scopes, strict=False) if pair[0] is not pair[1]), None)
 
     def _after(self, depth: int) -> tuple[Step, ...]:
         scope = self.scopes[depth]
