@@ -25,9 +25,11 @@ def test_methods_and_equal_recipes_share_a_copy_and_two_models_a_gpu(shared, tmp
     futures = [shared.submit(each.run, pure=False) for each in (a, b, pinned(tmp_path, name="a")) * 10]
     assert len(set(shared.gather(futures))) == 2 and shared.gather(shared.map(a, range(3))) == [10, 11, 12]
     assert sorted(loads(tmp_path)) == ["a", "b"]
+    name = repr(a).split("resident ")[1].partition(": ")[0]
+    wait_for(lambda: any(each["name"] == name and each["loads"] for each in gpulease.status(shared)["models"]))
     status = gpulease.status(shared)
     assert [(each["state"], each["memory"]) for each in status["gpus"][3]["loaded"]] == [("idle", 15 * work.GB)] * 2
-    row = next(each for each in status["models"] if each["name"] == repr(a).split("resident ")[1].partition(": ")[0])
+    row = next(each for each in status["models"] if each["name"] == name)
     assert (row["copies"], row["loads"], row["calls"]) == (1, 1, 23) and row["loading_seconds"] > 0
     older, newer = pid_of(shared, b), pid_of(shared, a)
     assert shared.submit(task(work.open_gpus, pin=3, gpu_memory="24GB"), 23, pure=False).result() == [3]

@@ -69,6 +69,16 @@ def test_loading_a_model_again_is_counted(kind):
     assert [(each.loads, each.reloads, each.loading_ms) for each in made.models.all()] == [(2, 1, 4000), (1, 0, 2000)]
 
 
+def test_a_load_counts_though_its_news_comes_after_the_call_has_ended(monkeypatch):
+    made, news = Simulation(1, ModelKind.RESIDENT), []
+    with monkeypatch.context() as patch:
+        patch.setattr(type(made.ledger.copies), "note_loaded", lambda _, *each: news.append(each))
+        made.submit("A")
+        made.run()
+    made.ledger.copies.note_loaded(*news[0])
+    assert [(each.loads, each.load_ms) for each in made.models.all()] == [(1, LOAD_MS)]
+
+
 @both_kinds
 def test_a_higher_priority_throws_out_a_busy_model_at_once(kind):
     made = Simulation(1, kind)

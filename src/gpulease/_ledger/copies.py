@@ -53,11 +53,12 @@ class Copies:
             ticket.model.note_call(ran)
 
     def note_loaded(self, number: int, now: int, ms: int) -> None:
-        """A resident's constructor has returned in this copy, and its first call begins."""
+        """A resident's constructor has returned in this copy. Its keeper says so, which calls may overtake."""
         copy = self.by_id.get(number)
-        if copy and copy.booking and copy.model and copy.model.is_resident:
-            copy.kept, copy.since, copy.booking.since = Kept.MEMORY, now - ms, now
+        if copy and copy.model and copy.model.is_resident:
             copy.model.note_load(ms)
+            if copy.booking:
+                copy.kept, copy.since, copy.booking.since = Kept.MEMORY, now - ms, now
 
     def note_unloaded(self, number: int) -> None:
         if copy := self.by_id.get(number):
