@@ -1,6 +1,9 @@
 """Lightning on two ranks. It checks that they are two, and that together they see all the data."""
 
+import os
+
 import lightning
+import psutil
 import torch
 
 
@@ -28,4 +31,6 @@ def train():
 
 
 if __name__ == "__main__":
-    print(f"{train()}\n", end="")  # In one write, since both ranks share the pipe.
+    print(f"{train()}\n", end="", flush=True)  # In one write, since both ranks share the pipe.
+    psutil.wait_procs(psutil.Process().children())
+    os._exit(0)  # A thread of Gloo's that frees a tensor while Python shuts down aborts the process.
