@@ -157,9 +157,10 @@ def test_adapt_follows_gpu_demand_from_zero_and_back(slurm, driver, gate):
 
 
 def test_the_end_of_a_job(slurm, gate, monkeypatch):
-    # The first job gets one minute, and this grace makes its worker leave after a fifth of that.
+    # Each job gets one minute, and this grace makes its worker leave after a fifth of that. On a busy machine
+    # it may leave before it has begun the task, so jobs stay short until one has.
     monkeypatch.setenv("DASK_GPULEASE__GRACE", "40s")
-    shorten = "mkdir first && scontrol update JobId=$SLURM_JOB_ID TimeLimit=1"
+    shorten = f"ls {gate.folder}/at-* || scontrol update JobId=$SLURM_JOB_ID TimeLimit=1"
     client = slurm(1, gpus=2, walltime="00:10:00", job_script_prologue=[shorten])
 
     def job_id(wait):
