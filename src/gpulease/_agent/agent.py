@@ -23,7 +23,7 @@ from gpulease._devices import slurm
 from gpulease._devices.inventory import Inventory
 from gpulease._model import messages
 from gpulease._model.gpu import Condition, Offer
-from gpulease._model.messages import Disband, Dismiss, Granted, Lead, Pardon, Pong, Revoke, Unload
+from gpulease._model.messages import Disband, Dismiss, Granted, Lead, Pardon, Pong, Reprioritise, Revoke, Unload, Wanted
 from gpulease._model.settings import Settings
 from gpulease._model.text import plain
 from gpulease._supervisor.supervisor import Supervisor
@@ -69,14 +69,14 @@ class Agent(WorkerPlugin):
     ) -> None:
         """`environ` is what tasks get: the user's own, without the worker's mask and thread limits."""
         self.inventory, self._settings, self.environ = inventory, settings, environ
-        self._remote, self._owns_process = remote, owns_process
+        self._remote, self._owns_process, self._owner = remote, owns_process, os.getpid()
         self.hidden: dict[str, str | None] = {}  # The variables that were set to hide the GPUs, as they were before
 
     async def setup(self, worker: Any) -> None:
         self._dask, settings = (dask := DaskWorker(worker)), self._settings
         self._chores: list[asyncio.Task[None]] = []
         self._leaving: asyncio.Task[None] | None = None
-        self._early_remarks: list[messages.Remark] = []  # The broker listens only to those that have joined.
+        self._early: list[messages.ToBroker] = []  # The broker listens only to those that have joined.
         self._joined, self._contact = False, lifetime.Contact()
         silence = lifetime.longest_silence(settings.contact_timeout if self._remote else None)
         self.supervisor = supervisor = Supervisor(
@@ -86,8 +86,9 @@ class Agent(WorkerPlugin):
             dask.scheduler_address,
             self._report_condition,
             self._tell,
-            dask.send,
+            self._send,
             silence,
+            self._owner,
         )
         self._leases = leases = WorkerLeases(dask, supervisor, self.inventory, settings, self._tell)
         self._ranks = Ranks(dask, leases)
@@ -110,8 +111,8 @@ class Agent(WorkerPlugin):
         self._joined = True
         for uuid, condition in supervisor.monitor.conditions.items():
             self._report_condition(uuid, condition)
-        for remark in self._early_remarks:
-            dask.send(remark)
+        for message in self._early:
+            dask.send(message)
         self._start(self._report_readings())
         if self._remote:
             self._start(self._contact.keep(dask, settings.contact_timeout, supervisor.stop_all))
@@ -145,6 +146,10 @@ class Agent(WorkerPlugin):
                 self._leases.grant(message)
             case Revoke(lease, reason):
                 self._leases.revoke(lease, reason)
+            case Wanted():
+                self.supervisor.sharing.want(message)
+            case Reprioritise(lease, priority) if lease in self._leases.leases:
+                self._leases.leases[lease].attempt.priority = priority
             case Unload(copy):
                 self.supervisor.pool.unload(copy)
             case Lead(key, members):
@@ -162,11 +167,13 @@ class Agent(WorkerPlugin):
         self._chores.append(asyncio.create_task(chore))
 
     def _tell(self, lease: int | None, text: str) -> None:
-        remark = messages.Remark(lease, plain(text))
+        self._send(messages.Remark(lease, plain(text)))
+
+    def _send(self, message: messages.ToBroker) -> None:
         if self._joined:
-            self._dask.send(remark)
+            self._dask.send(message)
         else:
-            self._early_remarks.append(remark)
+            self._early.append(message)
 
     async def _report_readings(self) -> None:
         monitor, reported = self.supervisor.monitor, None

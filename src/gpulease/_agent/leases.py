@@ -54,6 +54,7 @@ class WorkerLeases:
         name = "The rank" if grant.key is None else f"The task {key_split(grant.key)}"
         self.leases[lease.id] = held = Held(grant, Attempt(grant, lease, name))
         self.latest = lease.id
+        self._supervisor.sharing.add(held.attempt)
         if grant.key is not None:
             self.granted[grant.key] = held
         if grant.request.exclusive:
@@ -131,6 +132,7 @@ class WorkerLeases:
     def _end(self, held: Held, outcome: Outcome) -> None:
         lease = held.attempt.lease.id
         del self.leases[lease]
+        self._supervisor.sharing.remove(held.attempt)  # The scheduler must hear whose turn it is, before the end.
         result = "failed" if outcome.failed else "succeeded" if outcome.reply else "stopped"
         rerun = Rerun.FRESH if outcome.needs_fresh else None
         if outcome.out_of_memory and held.grant.may_grow:

@@ -17,6 +17,7 @@ class Feed:
         self.outdated: list[Job] = []  # Done earlier, although work that they follow is still to do
         self._look_at_what_follows_changes(plan)
         self.not_run = 0  # Because something before them failed
+        self.passed_over: list[Job] = []  # Those, until someone takes them from here
         self.objections: list[str] = []
         self._followers: defaultdict[Step, list[Step]] = defaultdict(list)
         self._awaited = {step: len(step.after) for step in plan.steps if step.after}
@@ -26,6 +27,9 @@ class Feed:
         self._window = max(WINDOW // max(len(self._ready), 1), PIECE)
         self._submitted: Counter[Hashable] = Counter()
         self._may_have_room: dict[Hashable, None] = {}
+        self._in_line: set[Job] = set()  # Those in `_ready` that have not been singled out since
+        self._singled_out: set[Job] = set()
+        self._alone: list[Job] = []
         for step in plan.steps:
             for earlier in step.after:
                 self._followers[earlier].append(step)
@@ -46,17 +50,29 @@ class Feed:
 
     def take(self) -> list[Job]:
         """Some that have the same options and priority. None if all must wait."""
+        if self._alone:
+            self._submitted[self._alone[-1].options.resources] += 1
+            return [self._alone.pop()]
         for kind in sorted(self._may_have_room, key=lambda kind: self._ready[kind][:1]):
             ready, jobs = self._ready[kind], list[Job]()
             room = min(self._window - self._submitted[kind], PIECE)
             if room >= min(len(ready), PIECE // 10):  # Each submission has a cost of its own.
                 while ready and len(jobs) < room and (not jobs or _go_together(jobs[0], ready[0][2])):
-                    jobs.append(heapq.heappop(ready)[2])
+                    if (job := heapq.heappop(ready)[2]) in self._in_line:
+                        self._in_line.remove(job)
+                        jobs.append(job)
             if jobs:
                 self._submitted[kind] += len(jobs)
                 return jobs
             del self._may_have_room[kind]
         return []
+
+    def single_out(self, job: Job) -> None:
+        """It is taken by itself, as soon as the order allows."""
+        self._singled_out.add(job)
+        if job in self._in_line:
+            self._in_line.remove(job)
+            self._alone.append(job)
 
     def ended(self, job: Job, *, succeeded: bool) -> None:
         self._submitted[job.options.resources] -= 1
@@ -68,11 +84,16 @@ class Feed:
             step = steps.pop()
             blocks = step in self._blocked
             if isinstance(step, Job) and step not in self.done_earlier:
+                if not blocks and step in self._singled_out:
+                    self._alone.append(step)
+                    continue
                 if not blocks:
+                    self._in_line.add(step)
                     heapq.heappush(self._ready[step.options.resources], (-step.options.priority, step.number, step))
                     self._may_have_room[step.options.resources] = None
                     continue
                 self.not_run += 1
+                self.passed_over.append(step)
             elif not blocks and (objection := step.objection()):
                 self.objections.append(objection)
                 blocks = True

@@ -23,6 +23,7 @@ FLAGS = {name: Flag(option.metavar, option.help, option.repeats) for name, optio
     "inputs": Flag("PATHS", "Send these files and folders, and run in a scratch folder.", repeats=True),
     "outputs": Flag("PATHS", "Bring these files and folders back.", repeats=True),
 }
+NO_RESOURCES = ("env", "priority", "retries", "timeout", "grace", "stop_signal")  # They do not decide where it fits.
 
 
 def spell(name: str) -> str:

@@ -7,18 +7,20 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from gpulease._batch.journal import Journal, is_journal_of
+from gpulease._batch.journal import Journal, command_of, is_journal_of
 from gpulease._batch.plan import Job
 from gpulease._child.shell import COMMANDS_BYTE
+from gpulease._jobs import database, locks
+from gpulease._jobs.jobs import Jobs
 from gpulease._model.errors import InputError
 
 DEFAULT_PARENT = Path("gpulease-runs")
 JOURNAL = "journal"
 CLUSTER_FILE = "cluster.json"  # There while the run goes on, so that `gpulease status` finds it
-_RUN_BYTE = 0
 _EARLIER_COMMANDS_PATIENCE = 60
 
 
@@ -53,7 +55,7 @@ def _numbers(script_name: str) -> list[int]:
 class RunFolder:
     def __init__(self, path: Path, *, resume: bool, notify: Callable[[str], None]) -> None:
         self.path, self._absolute = path, path.absolute()
-        self.lock_file = str(self._absolute / "lock")
+        self.lock_file = str(self._absolute / locks.FILE)
         try:
             (path / "logs").mkdir(parents=True, exist_ok=True)
             self._lock_fd = os.open(self.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
@@ -61,12 +63,15 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot use {path} as the run folder: {error.strerror}. Choose another.") from None
         try:
-            if not self._try_lock(_RUN_BYTE):
+            if not self._try_lock(locks.OWNER_BYTE):
                 raise InputError(f"Another gpulease run is using {path}. Wait for it, or choose another --run-dir.")
             if not resume and (path / JOURNAL).exists() and (path / JOURNAL).stat().st_size:
                 raise InputError(f"{path} holds an earlier run. Add --resume to go on with it, or choose another.")
             self._wait_for_earlier_commands(notify)
             self.journal = Journal(path / JOURNAL)
+            for name in (database.FILE, f"{database.FILE}-journal"):  # It shows one run; the journal is the record.
+                (path / name).unlink(missing_ok=True)
+            self.jobs = Jobs(database.Database(self._absolute, durable=False))
         except BaseException:
             os.close(self._lock_fd)
             raise
@@ -79,11 +84,19 @@ class RunFolder:
         names = (f"line-{job.line:04}{job.suffix}{f'{again}{n}' * (n > 1)}.log" for n in count(1))
         return f"logs/{next(name for name in names if name not in self._old_logs)}"
 
+    def earlier_log_name(self, job: Job) -> str:
+        return self._earlier_logs.get(job.identity, "")
+
+    @cached_property
+    def _earlier_logs(self) -> dict[tuple[str, int, str], str]:
+        return {command_of(record): record.get("log", "") for record in self.journal.records if "repeat" in record}
+
     def log_path(self, job: Job) -> str:
         return f"{self._absolute}/{self.log_name(job)}"
 
     def close(self) -> None:
         self.journal.close()
+        self.jobs.database.close()
         os.close(self._lock_fd)
 
     def _try_lock(self, byte: int) -> bool:

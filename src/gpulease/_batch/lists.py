@@ -13,7 +13,7 @@ from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Job, Plan
 from gpulease._batch.text import as_str
 from gpulease._model.errors import InputError
-from gpulease._tasks.command import check_length
+from gpulease._model.text import check_length
 
 SPACE_AFTER_BACKSLASH = "There is a space after the backslash. Remove it to continue the line."
 _MOST_SYNTAX_CHECKS = _MOST_FORMS = 1000

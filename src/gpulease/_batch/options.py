@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any
 
-from gpulease._batch.flags import override, spell, value_of
+from gpulease._batch.flags import NO_RESOURCES, override, spell, value_of
 from gpulease._child.shell import ShellCommand
 from gpulease._files.shipment import plan_shipment
 from gpulease._ledger.records import Demand
@@ -18,17 +18,15 @@ from gpulease._model.units import MOST_COUNT, parse_count
 from gpulease._tasks.group import group_task
 from gpulease._tasks.task import Task
 
-_NO_RESOURCES = ("env", "priority", "retries", "timeout", "grace", "stop_signal")
-
 
 class CommandOptions:
-    def __init__(self, flags: Mapping[str, object], line: int = 0) -> None:
+    def __init__(self, flags: Mapping[str, object], line: int = 0, folder: str = "") -> None:
         """`flags` holds text as typed, by the name of the Python option. `line` is the one that set them."""
         self.flags, self.line = flags, line
         values = {name: value_of(name, typed) for name, typed in flags.items()}
         self.retries = parse_count(values.pop("retries", 0), "--retries")
         self.priority = parse_count(values.pop("priority", 0), "--priority", least=-MOST_COUNT)
-        self.shipment = plan_shipment(values.pop("inputs", ()), values.pop("outputs", ()), os.getcwd())
+        self.shipment = plan_shipment(values.pop("inputs", ()), values.pop("outputs", ()), folder or os.getcwd())
         ranks = values.pop("ranks", None)
         self.request = parse_request(values, spell)  # First here, so that errors name the flags.
         self.task: Task[..., Any] = Task(ShellCommand.__call__, values, is_command=True)
@@ -36,7 +34,7 @@ class CommandOptions:
             self.task = group_task(self.task, parse_count(ranks, "--ranks", least=1), None, {})
         env = self.request.env
         self.env_digest = hashlib.sha256(json.dumps(env).encode()).hexdigest()[:16] if env else ""
-        ignored = (*_NO_RESOURCES, "inputs", "outputs")
+        ignored = (*NO_RESOURCES, "inputs", "outputs")
         self.resources: Hashable = repr(sorted(each for each in flags.items() if each[0] not in ignored))
         self._by_count: dict[int, CommandOptions] = {}
 
@@ -51,7 +49,7 @@ class CommandOptions:
     @cached_property
     def light(self) -> CommandOptions:
         """For a line such as `echo` or `mv`."""
-        kept = {name: value for name, value in self.flags.items() if name in (*_NO_RESOURCES, "host")}
+        kept = {name: value for name, value in self.flags.items() if name in (*NO_RESOURCES, "host")}
         return CommandOptions(kept | {"gpus": "0"})
 
     def with_gpus(self, count: int | None) -> CommandOptions:

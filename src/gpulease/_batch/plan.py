@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from gpulease._batch.options import CommandOptions
 from gpulease._child.shell import BatchJob, ShellCommand
+from gpulease._ledger.ledger import Ledger
 from gpulease._model.errors import InputError
-from gpulease._tasks.command import check_length
+from gpulease._model.text import check_length
 
 MOST_JOBS = 1_000_000
 LONGEST_LABEL = 60  # Of one value
@@ -122,6 +123,11 @@ class Plan:
         for job in self.jobs:
             found.setdefault(job.options, job)
         return found
+
+    def refuse_impossible(self, ledger: Ledger) -> None:
+        for options, job in self.options().items():
+            if refusal := ledger.refusal(options.demand):
+                raise self.error(options.line or job.line, refusal)
 
     def note(self, line: int, text: str, topic: str = "") -> None:
         """Each topic is told once."""

@@ -1,37 +1,32 @@
-"""Feeding a file's commands to a cluster, and recording how each ends."""
+"""A run: the jobs of one plan, and the record of how each ends."""
 
 from __future__ import annotations
 
 import asyncio
 import os
 import time
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from distributed import Client, Future, as_completed
+from distributed import Client
 
-from gpulease._batch.feed import PIECE, Feed
-from gpulease._batch.folder import CLUSTER_FILE, RunFolder
+from gpulease._batch.engine import Engine, Item, JobCancelledError, Piece, Result, history_records, reason_of, with_lead
+from gpulease._batch.feed import Feed
+from gpulease._batch.folder import RunFolder
 from gpulease._batch.journal import Record
 from gpulease._batch.plan import Job, Plan, place
 from gpulease._batch.resume import to_do
 from gpulease._child.shell import ShellCommand, last_lines, read_tail
-from gpulease._client.cluster_file import ClusterFile
-from gpulease._dask.client import ask
 from gpulease._files.server import file_server
-from gpulease._ledger.ledger import Ledger
-from gpulease._model.errors import ClusterError, GPULeaseError, InputError
-from gpulease._model.messages import Question
+from gpulease._jobs.database import StorageError
+from gpulease._jobs.jobs import Change, Ending, NewJob, Running, State
 from gpulease._model.tries import Try
 from gpulease._report.advice import advise
 
-_TIME_TO_START = 0.03  # For one piece, before the next keeps the event loop busy
-_SYNC_INTERVAL = 1
 _SHOWN_LINES = 5
-_PARTING_PATIENCE = 5
+_LISTING_INTERVAL = 0.05
 
 
 class Failure(NamedTuple):
@@ -74,31 +69,25 @@ class Tally:
         return self.unfinished - self.not_run
 
 
-def refuse_impossible(plan: Plan, ledger: Ledger) -> None:
-    for options, job in plan.options().items():
-        if refusal := ledger.refusal(options.demand):
-            raise plan.error(options.line or job.line, refusal)
-
-
 class Run:
     def __init__(self, plan: Plan, feed: Feed, folder: RunFolder, *, remote: bool) -> None:
         """`remote`: the workers may not see this disk, so logs must travel."""
         self._plan, self._feed, self._folder, self._remote = plan, feed, folder, remote
         self.tally = Tally(len(plan.jobs), len(feed.done_earlier), feed.not_run)
-        self._jobs: dict[Future[Any], Job] = {}
-        self.lost_cluster = False  # Then nobody knows which of its commands had started.
-        self._id = uuid.uuid4().hex  # In its keys, because other runs may share the cluster
-        self._serial = 0  # Of the scheduler's history, as far as it is in the journal
-        self._next_sync = 0.0
-        self._gpus: set[str] = set()
+        self.engine, self.jobs, self.is_paused = Engine(folder.path), folder.jobs, False
+        self._changed: dict[int, Change] = {}  # By people, before Dask had the job
+        self._running: Sequence[Running] = ()
+        self._endings: list[Ending] = []  # Not yet in `jobs`
+        self._next_listing = 0.0
         self._measured: list[Try] = []
+        self.jobs.add(list(map(self._listed, plan.jobs)))
 
     def begin(self) -> None:
         continued = sorted({(job.line, job.last_line) for job in self._plan.jobs if job.last_line > job.line})
         record: Record = {"event": "started", "time": time.time(), "file": self._plan.name}
         if jobs := to_do(self._plan, self._feed):
             record["to_do"] = jobs
-        self._folder.journal.append([record | {"run": self._id, "continued": continued}])
+        self._folder.journal.append([record | {"run": self.engine.id, "continued": continued}])
 
     async def execute(
         self, client: Client, on_progress: Callable[[list[Failure]], None], show: Callable[[str], None]
@@ -107,66 +96,66 @@ class Run:
 
         Cancelling this leaves the commands running: close the client to end them.
         """
-        completed = as_completed(loop=client.loop)
-        path = self._folder.path / CLUSTER_FILE
-        found = ClusterFile.of(client.scheduler_info()["address"], client.security)
-        with suppress(InputError):  # Only `gpulease status` needs it, and the journal reports a full disk.
-            found.write(path)
+        self._on_progress, self._show = on_progress, show
         try:
-            while self.tally.left:
-                while jobs := self._feed.take():
-                    completed.update(self._submit(client, jobs))
-                    await asyncio.sleep(_TIME_TO_START if len(jobs) == PIECE else 0)
-                batch = [await anext(completed)]
-                batch += completed.next_batch(block=False)
-                for job in map(self._jobs.__getitem__, batch):
-                    if self._plan.is_script and job.is_progress and not job.label:
-                        show(read_tail(self._folder.log_path(job)))
-                on_progress(await self._record(batch))
-                if time.monotonic() >= self._next_sync or not self.tally.left:
-                    await self._record_history(client)
-        except asyncio.CancelledError:
-            await self._record([future for future in self._jobs if future.status == "finished"])
-            with suppress(OSError):  # A timeout too: the scheduler may be frozen.
-                await asyncio.wait_for(self._record_history(client, stopping=True), _PARTING_PATIENCE)
-            raise
-        except (OSError, RuntimeError, ClusterError):
-            self.lost_cluster = client.status != "running"
-            if lost := getattr(client, "lost_contact", None):
-                raise lost from None
-            raise
+            await self.engine.execute(client, self)
         finally:
-            found.remove(path)
             self.tally.advice = advise(self._measured)
+            self._list([])
             self._folder.journal.sync()
 
-    async def _record_history(self, client: Client, *, stopping: bool = False) -> None:
-        history = await ask(client, Question.HISTORY, after=self._serial, client=client.id, running=stopping)
-        self._serial, tries = history["serial"], [Try(*each) for each in history["tries"]]
-        tries = [each._replace(result="stopped") if each.result == "running" else each for each in tries]
-        gpus = [gpu for gpu in history["gpus"] if gpu["uuid"] not in self._gpus]
-        self._gpus.update(gpu["uuid"] for gpu in gpus)
-        self._measured += (each for each in tries if each.peak_gpu_memory is not None)
-        records: list[Record] = [{"event": "gpu", "gpu": gpu} for gpu in gpus]
-        records += ({"event": "tried", **each.to_record(), "detail": ""} for each in tries)
-        self._folder.journal.append(records)
-        await asyncio.to_thread(self._folder.journal.sync)
-        self._next_sync = time.monotonic() + _SYNC_INTERVAL
+    # For the engine
 
-    def _submit(self, client: Client, jobs: list[Job]) -> list[Future[Any]]:
-        options, lead = jobs[0].options, jobs[0].lead
-        # A pass that has begun is finished first, so that its results come early and its files go.
-        priority: Any = options.priority + lead / (lead + 1) if lead else options.priority
-        futures: list[Future[Any]] = client.map(
-            options.task,
-            list(map(self._command, jobs)),
-            key=[f"line-{job.line}-{self._id}{job.suffix}" for job in jobs],
-            retries=options.retries,
-            priority=priority,
-            pure=False,
-        )
-        self._jobs.update(zip(futures, jobs, strict=True))
-        return futures
+    @property
+    def is_over(self) -> bool:
+        return not self.tally.left
+
+    def hear(self, changes: Sequence[Change], serial: int) -> None:
+        for change in changes:
+            self._changed[change.id] = change
+            self._feed.single_out(self._plan.jobs[change.id - 1])
+        if serial:
+            with suppress(StorageError):
+                self.jobs.forget_changes(serial)
+
+    def take(self) -> Piece | None:
+        while jobs := self._feed.take():
+            items, change = list(map(self._item, jobs)), self._changed.get(jobs[0].number + 1)
+            if not change or change.state is not State.CANCELLED:
+                priority = change.priority if change else jobs[0].options.priority
+                return Piece(jobs[0].options, with_lead(priority, jobs[0].lead), items)
+            self._note_results([Result(items[0], JobCancelledError())])
+        return None
+
+    def record(self, running: Sequence[Running], results: Sequence[Result]) -> None:
+        if results:
+            self._note_results(results)
+        has_news = self._endings or self._feed.passed_over or running != self._running
+        if has_news and time.monotonic() >= self._next_listing:
+            self._list(running)
+
+    async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None:
+        self._measured += (each for each in tries if each.peak_gpu_memory is not None)
+        self._folder.journal.append(history_records(gpus, tries))
+        await asyncio.to_thread(self._folder.journal.sync)
+
+    def _listed(self, job: Job) -> NewJob:
+        name, priority = f"line {place(job.line, job.label)}", job.options.priority
+        if job in self._feed.done_earlier:
+            return NewJob(job.text, name, priority, log=self._folder.earlier_log_name(job), state=State.SUCCEEDED)
+        return NewJob(job.text, name, priority, log=self._folder.log_name(job))
+
+    def _list(self, running: Sequence[Running]) -> None:
+        why = "a job before it did not succeed"
+        while self._feed.passed_over:
+            self._endings.append(Ending(self._feed.passed_over.pop().number + 1, 0, State.SKIPPED, why))
+        with suppress(StorageError):  # The journal is the record, and reports a full disk.
+            self.jobs.record(running, self._endings)
+            self._running, self._endings = running, []
+        self._next_listing = time.monotonic() + _LISTING_INTERVAL
+
+    def _item(self, job: Job) -> Item:
+        return Item(job.number + 1, f"line-{job.line}-{self.engine.id}{job.suffix}", self._command(job))
 
     def _command(self, job: Job) -> ShellCommand:
         command, log, shipment = job.to_run(), self._folder.log_path(job), job.options.shipment
@@ -176,39 +165,30 @@ class Run:
         cwd = command.cwd or os.getcwd()
         return replace(command, cwd=cwd, log=log, lock_file=self._folder.lock_file, shipment=signed)
 
-    async def _record(self, futures: list[Future[Any]]) -> list[Failure]:
+    def _note_results(self, results: Sequence[Result]) -> None:
         records: dict[Job, Record] = {}
-        failures, lost = [], None
-        for future in futures:
-            job = self._jobs[future]
-            record = {"line": job.line, "command": job.text, "repeat": job.repeat, "time": time.time()}
+        failures = []
+        for item, error in results:
+            job = self._plan.jobs[item.id - 1]
+            if self._plan.is_script and job.is_progress and not job.label:
+                self._show(read_tail(self._folder.log_path(job)))
+            record: Record = {"line": job.line, "command": job.text, "repeat": job.repeat, "time": time.time()}
             record |= {"event": "succeeded", "log": self._folder.log_name(job)}
             record |= {name: value for name, value in (("env", job.digest), ("pass", job.label)) if value}
-            if future.status == "error":
-                if isinstance(error := await future.exception(), ClusterError):
-                    lost = error  # No fault of this job's
-                    continue
+            if error:
                 failures.append(self._failure(job, error))
                 record |= {"event": "failed", "reason": failures[-1].reason}
-            elif future.status != "finished":
-                lost = ClusterError("The cluster has gone away.")
-                continue
             records[job] = record
         self._folder.journal.append(records.values())
-        for future in futures:
-            del self._jobs[future]
-            future.release()
         for job, record in records.items():
             self._feed.ended(job, succeeded=record["event"] == "succeeded")
+            self._endings.append(Ending(job.number + 1, 0, State(record["event"]), record.get("reason", ""), 1))
         self.tally.succeeded += len(records) - len(failures)
         self.tally.failures += failures
         self.tally.not_run = self._feed.not_run
-        if lost:
-            raise lost
-        return failures
+        self._on_progress(failures)
 
     def _failure(self, job: Job, error: BaseException) -> Failure:
-        reason = (error.reason if isinstance(error, GPULeaseError) else "") or str(error) or repr(error)
         output = last_lines(read_tail(self._folder.log_path(job)), _SHOWN_LINES)
         log = str(self._folder.path / self._folder.log_name(job))
-        return Failure(job.line, job.number, job.label, job.text, reason, output, log)
+        return Failure(job.line, job.number, job.label, job.text, reason_of(error), output, log)

@@ -15,6 +15,7 @@ from gpulease._batch.hints import note_misfits
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import LONGEST_LABEL, MOST_JOBS, Job, Plan
 from gpulease._batch.table import Table, read_table
+from gpulease._batch.words import count_assignments, line_of
 from gpulease._model.errors import InputError
 
 _NAME = r"[^\W\d][\w.-]*"
@@ -48,15 +49,26 @@ def plan_sweep(words: Sequence[str], params: Sequence[str], files: Sequence[str]
     for line, rows in enumerate(itertools.product(*(table.rows for table in tables)), 1):
         values = dict(zip(names, itertools.chain(*rows), strict=True))
         label = ", ".join(f"{name}={value}"[:LONGEST_LABEL] for name, value in values.items())
-        text = command.filled(values)
-        job = Job(line=line, label=label, text=text, command=text, options=options, digest=options.env_digest)
-        if command.sets_mask:
-            source = os.fsencode(text)
-            masks.lease(job, source, contents_of([parse(source)]), plan)
-        job.command += command.ending
-        plan.add(job)
+        _add(plan, line, label, command.filled(values), command.ending, options, command.sets_mask)
     note_misfits(plan)
     return plan
+
+
+def plan_one(words: Sequence[str], options: CommandOptions) -> Plan:
+    """With no parameters, braces mean nothing."""
+    plan, text = Plan("The command"), line_of(words)
+    root = parse(os.fsencode(text))
+    _add(plan, 0, "", text, ending_of_line(root, contents_of([root])), options, "_VISIBLE_DEVICES=" in text)
+    return plan
+
+
+def _add(plan: Plan, line: int, label: str, text: str, ending: str, options: CommandOptions, sets_mask: bool) -> None:
+    job = Job(line=line, label=label, text=text, command=text, options=options, digest=options.env_digest)
+    if sets_mask:
+        source = os.fsencode(text)
+        masks.lease(job, source, contents_of([parse(source)]), plan)
+    job.command += ending
+    plan.add(job)
 
 
 def _check_flags(options: CommandOptions, names: Sequence[str]) -> None:
@@ -117,7 +129,7 @@ class _Command:
             else {}
             for number, word in enumerate(words)
         ]
-        self._assignments = len(list(itertools.takewhile(re.compile(r"[A-Za-z_]\w*=").match, words)))
+        self._assignments = count_assignments(words)
         root = parse(os.fsencode(self.filled(dict.fromkeys(names, _STAND_IN))))
         self._contents = contents_of([root])
         self.ending = ending_of_line(root, self._contents)
@@ -136,11 +148,7 @@ class _Command:
 
     def filled(self, values: Mapping[str, str]) -> str:
         words = [self._fill(word, quotes, values) for word, quotes in zip(self._words, self._quotes, strict=True)]
-        if len(words) == 1:
-            return words[0]
-        assignments = (word.partition("=") for word in words[: self._assignments])
-        prefix = "".join(f"{name}={shlex.quote(value)} " for name, _, value in assignments)
-        return prefix + shlex.join(words[self._assignments :])
+        return line_of(words, self._assignments)
 
     def _fill(self, word: str, quotes: Mapping[int, Quote], values: Mapping[str, str]) -> str:
         return self._placeholder.sub(lambda found: found[1] or quotes.get(found.start(), str)(values[found[2]]), word)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import pickle
+import secrets
 import time
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
@@ -23,7 +24,9 @@ from gpulease._broker.notices import Notices
 from gpulease._broker.queries import Queries
 from gpulease._broker.reader import TaskReader, hosts_near, in_parts
 from gpulease._broker.relay import Relay
+from gpulease._broker.rivalry import Rivalry
 from gpulease._broker.safeguard import Safeguard, fails_closed
+from gpulease._broker.steering import Steering
 from gpulease._dask.scheduler import DaskScheduler
 from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.ledger import Ledger
@@ -33,7 +36,19 @@ from gpulease._ledger.tasks import TaskRecord
 from gpulease._model import messages
 from gpulease._model.errors import UnsatisfiableRequestError
 from gpulease._model.leased import ModelKind
-from gpulease._model.messages import ConditionChanged, Join, LeaseEnded, Leave, Loaded, Ping, Readings, Remark, Unloaded
+from gpulease._model.messages import (
+    ConditionChanged,
+    GiveWay,
+    Join,
+    LeaseEnded,
+    Leave,
+    Loaded,
+    Ping,
+    Readings,
+    Remark,
+    Rivals,
+    Unloaded,
+)
 from gpulease._model.settings import Settings
 from gpulease._model.units import plural
 
@@ -61,7 +76,9 @@ class Broker(SchedulerPlugin):
         self.safeguard = Safeguard(self.membership.announce, self._fail_all_waiting)
         self._dispatcher = Dispatcher(dask, self.table)
         self._feeder = Feeder(dask.graph, self.table)
-        self._queries = Queries(dask, self.table, self.history, self._decide_soon)
+        self._rivalry = Rivalry(dask, self.table, self._dispatcher, settings)
+        self._steering = Steering(dask, self.table, self._decide_soon)
+        self._queries = Queries(dask, self.table, self.history, self._rivalry.waiters, self._decide_soon)
         self._notices = Notices(dask, self.table, int(settings.warn_after * 1000), self.membership.refusals)
         self._serial, self._loop, self._will_decide = count(), asyncio.get_running_loop(), False
         self._next_look: asyncio.TimerHandle | None = None
@@ -163,6 +180,7 @@ class Broker(SchedulerPlugin):
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
         node = self.ledger.nodes.get(worker)
         self.table.lose_worker(worker, now_ms())
+        self._rivalry.note_rivals(worker, None)
         if node and not node.ends_before(1):  # The end of a job's time is nobody's failure.
             self._dispatcher.fail_groups_on(worker)
         self._decide_soon()
@@ -172,6 +190,7 @@ class Broker(SchedulerPlugin):
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         self._relay.remove_client(client)
+        self.table.paused.discard(client)
 
     @fails_closed
     def log_event(self, topic: str, msg: Any) -> None:
@@ -219,6 +238,11 @@ class Broker(SchedulerPlugin):
                 self.membership.announce(f"The worker {worker} {text}")
             case Remark(lease, text) if lease in self.table.leases:
                 self._notices.remark(self.table.leases[lease].task, text)
+            case Rivals(waiters):
+                self._rivalry.note_rivals(worker, waiters)
+                self._decide_soon()
+            case GiveWay(lease) if lease in self.table.leases and not self.table.leases[lease].reason:
+                self._dispatcher.preempt(self.table.leases[lease].task)
             case Ping():
                 self.membership.answer_ping(worker)
             case Leave():
@@ -275,6 +299,8 @@ class Broker(SchedulerPlugin):
         self._feeder.advance()
         if self._dispatcher.decide():
             self._decide_soon()
+        self._rivalry.tell_wants()
+        self._steering.note_decision()
         if self.ledger.depends_on_time() and not self._next_look:
             self._next_look = self._loop.call_later(_LOOK_AGAIN, self._look_again)
         if self.dask.validates:
@@ -290,6 +316,7 @@ class Broker(SchedulerPlugin):
             self._dispatcher.enqueue(task)
             self._notices.waiting(task)
         self._feeder.tick()
+        self._rivalry.tick()
         self.membership.tick(_TICK_MS / 1000)
         self._decide_soon()  # Time passes: a job's end draws near.
         self._notices.tell_the_blocked(now_ms())
@@ -309,6 +336,10 @@ class Broker(SchedulerPlugin):
         self._feeder.let_all_run()
 
     # For the clusters that start workers
+
+    def hide_dashboard(self) -> None:
+        """Only who can ask for the status learns its address."""
+        self._queries.secret = f"/{secrets.token_urlsafe(16)}"
 
     def is_busy(self, worker: str) -> bool:
         """Dask does not know of the ranks that a worker runs for another's group."""

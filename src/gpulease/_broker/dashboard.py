@@ -1,5 +1,6 @@
 """The GPU page and the metrics, on the scheduler's own web server."""
 
+import hmac
 import time
 import weakref
 from collections.abc import Iterator
@@ -29,11 +30,17 @@ served: weakref.WeakSet[Queries] = weakref.WeakSet()  # Of the brokers in this p
 
 
 def serve(dask: DaskScheduler, queries: Queries) -> None:
-    class Page(RequestHandler):
+    class Guarded(RequestHandler):
+        def prepare(self) -> None:
+            if not hmac.compare_digest(self.request.path[: len(queries.secret)].encode(), queries.secret.encode()):
+                self.set_status(403)
+                self.finish("This page is its owner's. `gpulease status` gives its address.")
+
+    class Page(Guarded):
         def get(self) -> None:
             self.write(page.render(None))
 
-    class Data(RequestHandler):
+    class Data(Guarded):
         def get(self) -> None:
             now = time.time()
             tries = queries.history.since(now - _WINDOW, _MOST_TRIES) + queries.running_tries()

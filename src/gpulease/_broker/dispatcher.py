@@ -67,6 +67,12 @@ class Dispatcher:
             self._table.stop(lease, reason := StopReason.GROUP_ENDED if group else StopReason.CANCELLED)
             self._dask.send(lease.grant.worker, Revoke(lease.grant.lease, reason))
 
+    def preempt(self, task: TaskRecord) -> None:
+        """Dask hears that it must run again once its processes have ended."""
+        for lease in [self._table.leases[number] for number in task.leases]:
+            self._table.stop(lease, StopReason.PREEMPTED)
+            self._dask.send(lease.grant.worker, Revoke(lease.grant.lease, StopReason.PREEMPTED))
+
     def fail_groups_on(self, worker: str) -> None:
         """A group that loses a worker has failed, which costs it a retry like any other failure."""
         for key, group in [(key, group) for key, group in self.groups.items() if worker in group.workers]:
@@ -141,5 +147,7 @@ class Dispatcher:
             task.restarts,
             may_grow,
             (task.submission, self.submissions),
+            -task.order[0],
+            task.demand.request.preemptible,
         )
         self._dask.send(grant.worker, granted)

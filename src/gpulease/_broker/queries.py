@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from gpulease._broker.clock import now_ms, unix_time
@@ -12,6 +12,7 @@ from gpulease._ledger.leases import LeaseRecord, LeaseTable
 from gpulease._ledger.models import Model
 from gpulease._ledger.records import Copy, WorkerGpu
 from gpulease._ledger.tasks import TaskRecord
+from gpulease._model.gpu import Waiter
 from gpulease._model.matching import OWN_TURN, is_host
 from gpulease._model.messages import Pardon, Question
 from gpulease._model.tries import Try
@@ -24,7 +25,15 @@ _TURN = "its turn"
 
 
 class Queries:
-    def __init__(self, dask: DaskScheduler, table: LeaseTable, history: History, changed: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        dask: DaskScheduler,
+        table: LeaseTable,
+        history: History,
+        waiters: Mapping[str, Sequence[Waiter]],
+        changed: Callable[[], None],
+    ) -> None:
+        self._waiters, self.secret = waiters, ""  # The second is the start of the dashboard's path.
         self._dask, self._table, self._ledger, self.history, self._changed = dask, table, table.ledger, history, changed
         self.readings: dict[str, tuple[int | None, int | None]] = {}  # Memory used and utilisation, by UUID
         self.seen: dict[str, dict[str, Any]] = {}  # Every GPU that has been offered, for reports
@@ -35,13 +44,14 @@ class Queries:
         address, web = self._dask.addresses()
         return {
             "scheduler": address,
-            "dashboard": f"{web}/gpus",
+            "dashboard": f"{web}{self.secret}/gpus",
             "workers": len(self._ledger.nodes),
             "running": len(self._table.occupants()),
             "waiting": len(self._ledger.waiting.tickets) + len(self._table.resting),
             **self.history.results,
             "gpus": self.gpus(),
             "queue": self.queue(),
+            "others_waiting": [waiter.as_data(time.time()) for each in self._waiters.values() for waiter in each],
             "models": (models := self.models()),
             "advice": advise_on_loads(models),
         }
@@ -72,6 +82,7 @@ class Queries:
         for device in self._devices():
             gpu, state = device.gpu, device.state
             used, utilisation = self.readings.get(gpu.uuid, (None, None))
+            other = device.condition.standing.holder
             row = {
                 "leased": state.booked if gpu.memory else None,
                 "leased_fraction": state.booked / state.capacity,
@@ -80,6 +91,7 @@ class Queries:
                 "outside_memory": device.condition.outside_memory,
                 "health": _health(device),
                 "holders": holders.get(gpu.uuid, []),
+                "held_by": other and other.as_data(time.time()),
                 "loaded": _loaded_on(device),
             }
             rows.append(gpu.as_data() | row)
@@ -168,9 +180,13 @@ class Queries:
             reason = self._reason(key)
             behind = f", behind {plural(ahead, 'task')}" if reason == _TURN and ahead else ""
             return f"It has waited {format_duration(time.time() - task.queued)} for {reason}{behind}."
+        if key in self._table.resting and task.owner in self._table.paused:
+            return "It waits because its queue is paused."
         if key in self._table.resting:
             return "Its worker was lost. It runs again once the grace period of its last try is over."
         places = [place for lease in task.leases for place in self._table.leases[lease].places()]
+        if stopping := [each.reason for each in self._table.leases.values() if each.task is task and each.reason]:
+            return f"It is being stopped: {stopping[0]}."
         if not task.leases:
             return f"Dask has it as {scheduled.state!r}."
         return f"It is running{' on ' + ', '.join(places) if places else ', with no GPU'}."
@@ -233,13 +249,5 @@ def _loaded_on(device: WorkerGpu) -> list[dict[str, Any]]:
 
 
 def _health(device: WorkerGpu) -> str:
-    state, condition = device.state, device.condition
-    states = (
-        (state.fault, f"quarantined: {state.fault}"),
-        (condition.stuck, f"out of service: {condition.stuck}"),
-        (condition.unanswered, "unchecked: its driver does not answer"),
-        (state.drained, "draining" if state.bookings else "drained"),
-        (condition.other_run, "held by another run"),
-        (condition.outside_work, "in outside use"),
-    )
-    return next((text for applies, text in states if applies), "ok")
+    state = device.state
+    return device.condition.health(state.fault, ("draining" if state.bookings else "drained") * state.drained)

@@ -53,7 +53,8 @@ class TaskReader:
             )
         if type(function) is Task and function._roles:
             timeouts = [role.request.timeout_ms for role in function._roles if not role.serves]
-            request = Request(timeout_ms=max(timeouts) if all(timeouts) else 0)
+            preemptible = all(role.request.preemptible for role in function._roles)
+            request = Request(timeout_ms=max(timeouts) if all(timeouts) else 0, preemptible=preemptible)
             return self._record(task, Demand(request, task.workers(), roles=function._roles), "group", None)
         found = self._finder.find(task.node)
         amounts = [amount for name, amount in resources.items() if is_gpu_resource(name)]

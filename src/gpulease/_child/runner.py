@@ -21,6 +21,7 @@ from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._child.leftovers import Leftovers
 from gpulease._child.link import Link
 from gpulease._child.site import gpulease_caps
+from gpulease._child.submitter import note_lease_variables
 from gpulease._model.errors import CommandFailedError, TransferError
 from gpulease._model.messages import Call, Launch, Limits, Reply
 
@@ -56,6 +57,7 @@ def _prepare(env: dict[str, str], path: list[str], link: Link) -> None:
     tree.adopt_orphans()
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("500")  # When RAM runs out, the kernel should pick a task before the worker.
+    note_lease_variables(env)
     os.environ.update(env)
     sys.path[:] = path
     sys.argv[:] = [no_script.__file__]

@@ -1,5 +1,6 @@
 """Running one shell command and collecting its output in bounded memory."""
 
+import errno
 import fcntl
 import os
 import select
@@ -18,6 +19,7 @@ from gpulease._child.current import lease_if_any
 from gpulease._child.labels import Labeller, rank_label
 from gpulease._child.leftovers import left_processes
 from gpulease._child.site import gpulease_caps
+from gpulease._child.submitter import Submitter
 from gpulease._model.errors import CommandFailedError, GPULeaseError
 from gpulease._model.gpu import SET_BY_LEASE
 from gpulease._model.lease import Usage
@@ -53,12 +55,17 @@ class Supervision:
 supervision = Supervision()
 
 
+class LogFullError(GPULeaseError):
+    """The disk has no room for a command's log."""
+
+
 class BatchJob(NamedTuple):
     """What a job of `gpulease run` has more than other commands. It fails if it leaves work in the background."""
 
     text: str | None = None  # To show in place of the command
     script: str | None = None  # Its $0
     set_up: str = ""
+    submitter: Submitter | None = None
 
 
 @dataclass(frozen=True)
@@ -116,12 +123,14 @@ class ShellCommand:
         env = {name: value for name, value in self.env.items() if not (leased and name in SET_BY_LEASE)}
         if "PYTHONPATH" in env and gpulease_caps.python_path({}) in os.environ.get("PYTHONPATH", ""):
             env["PYTHONPATH"] = gpulease_caps.python_path(env)  # Or its share would have no cap.
+        submitter = self.batch.submitter if self.batch else None
+        inherited = submitter.environment() if submitter else os.environ
         if self.batch:
             if self.batch.set_up:  # It may hold secrets, and every user can read a process's arguments.
                 env["GPULEASE_SET_UP"] = self.batch.set_up
                 arguments[-1] = f'eval "$GPULEASE_SET_UP"; unset GPULEASE_SET_UP; {arguments[-1]}'
             arguments += filter(None, [self.batch.script])
-            env.setdefault("PYTHONUNBUFFERED", os.environ.get("PYTHONUNBUFFERED", "1"))  # So that its log keeps up
+            env.setdefault("PYTHONUNBUFFERED", inherited.get("PYTHONUNBUFFERED", "1"))  # So that its log keeps up
         cwd = self.cwd or (self.caller_cwd if self.caller_cwd and os.path.isdir(self.caller_cwd) else None)
         try:
             return subprocess.Popen(
@@ -129,7 +138,8 @@ class ShellCommand:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT if self.log else subprocess.PIPE,
-                env={**os.environ, **env} if env else None,
+                env={**inherited, **env} if env else None,
+                umask=submitter.umask if submitter else -1,
                 cwd=cwd,
                 process_group=0 if leased else None,  # So that `kill 0` in a script spares the runner
             )
@@ -157,7 +167,8 @@ def find_shell() -> str:
 @contextmanager
 def _open_log(path: str) -> Iterator[Callable[[bytes], None]]:
     def failure(error: OSError) -> GPULeaseError:
-        return GPULeaseError(f"Cannot write the log {path}: {error.strerror}. The command was stopped.")
+        kind = LogFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else GPULeaseError
+        return kind(f"Cannot write the log {path}: {error.strerror}. The command was stopped.")
 
     group = lease.group if (lease := lease_if_any()) else None
     labeller = Labeller(rank_label(group.rank) if group else b"")

@@ -2,11 +2,8 @@
 
 import atexit
 import gc
-import inspect
 import signal
 import sys
-from collections.abc import Callable
-from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +11,22 @@ import typer
 from typer.core import TyperCommand
 
 from gpulease import __version__
-from gpulease._batch.flags import FLAGS, spell
+from gpulease._cli.flags import (
+    Devices,
+    Gpus,
+    Interface,
+    Json,
+    Params,
+    Require,
+    RunningCluster,
+    Simulate,
+    Tables,
+    pool_flags,
+    task_flags,
+    value,
+    with_flags,
+)
+from gpulease._cli.queue import commands
 from gpulease._model.errors import GPULeaseError, InputError
 
 BAD_INPUT, INTERRUPTED = 2, 130
@@ -29,24 +41,12 @@ app = typer.Typer(
 )
 
 
-def _value(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, show_default=False)
-
-
-Gpus = Annotated[int | None, _value("--gpus", "N", "Use this many GPUs (default: all).")]
-Devices = Annotated[str | None, _value("--devices", "0,2", "Use these GPUs, by index or UUID.")]
-Simulate = Annotated[str | None, _value("--simulate", "SPEC", "Pretend GPUs: 4, or 2xA100:80GB,2xT4:16GB.")]
-RunningCluster = Annotated[Path | None, _value("--cluster-file", "FILE", "Use the running cluster that wrote this.")]
-RunDir = Annotated[Path | None, _value("--run-dir", "DIR", "Use the run going on there (default: the only one).")]
+RunDir = Annotated[Path | None, value("--run-dir", "DIR", "Use that run (default: the one here, else your queue).")]
 GpuName = Annotated[str, typer.Argument(metavar="GPU", help="An index, HOST:INDEX or a UUID.")]
-OnHost = Annotated[str | None, _value("--host", "NAME", "The GPU's host.")]
-Threads = Annotated[int | None, _value("--threads", "N", "How many ordinary Dask tasks run at once.")]
-Require = Annotated[
-    list[str] | None, _value("--require", "NAME", "Join only if torch, tensorflow, jax or cupy can use the GPUs.")
-]
-Listen = Annotated[str | None, _value("--host", "ADDRESS", "Listen on this address.")]
-Interface = Annotated[str | None, _value("--interface", "NAME", "Use this network interface, such as ib0.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+OnHost = Annotated[str | None, value("--host", "NAME", "The GPU's host.")]
+Threads = Annotated[int | None, value("--threads", "N", "How many ordinary Dask tasks run at once.")]
+Listen = Annotated[str | None, value("--host", "ADDRESS", "Listen on this address.")]
+_ENDS_IN_A_COMMAND = {"allow_interspersed_args": False}
 
 
 def _print_version(asked: bool) -> None:
@@ -64,20 +64,6 @@ def _root(
     pass
 
 
-def _with_task_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer reads a command's signature. There, its `**flags` become the flags of a task."""
-    signature = inspect.signature(command, eval_str=True)
-    parameters = list(signature.parameters.values())[:-1]
-    for name, flag in FLAGS.items():
-        kind = list[str] if flag.repeats else str if flag.metavar else bool
-        option = typer.Option(spell(name), metavar=flag.metavar or None, help=flag.help, hidden=not flag.help)
-        option.show_default = False
-        annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-        parameters.append(Parameter(f"task_{name}", Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
-    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    return command
-
-
 class _WithArguments(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
@@ -89,7 +75,7 @@ class _WithArguments(TyperCommand):
 
 
 @app.command(cls=_WithArguments)
-@_with_task_flags
+@with_flags(pool=True, task=True)
 def run(
     file: Annotated[
         str, typer.Argument(metavar="FILE", help="A shell script, or one command a line; - reads standard input.")
@@ -98,10 +84,8 @@ def run(
         list[str] | None,
         typer.Argument(metavar="ARGUMENT", help="For the script. Put -- before any flags.", show_default=False),
     ] = None,
-    params: Annotated[
-        list[str] | None, _value("--param", "NAME=VALUES", "Sweep a command over 0.1,0.01 or 1..3; may be repeated.")
-    ] = None,
-    tables: Annotated[list[str] | None, _value("--params", "FILE.csv", "Sweep a command over these rows.")] = None,
+    params: Params = None,
+    tables: Tables = None,
     dry_run: Annotated[
         bool,
         typer.Option(
@@ -111,27 +95,11 @@ def run(
     unordered: Annotated[
         bool, typer.Option("--unordered", help="Drop the order that a script implies. 'wait' still holds.")
     ] = False,
-    gpus: Gpus = None,
-    devices: Devices = None,
-    simulate: Simulate = None,
-    cluster_file: RunningCluster = None,
-    slurm: Annotated[
-        bool, typer.Option("--slurm", help="Run in Slurm jobs, each with --gpus GPUs (default 1).")
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Hand the jobs to your lasting queue, and print their ids.")
     ] = False,
-    jobs: Annotated[int | None, _value("--jobs", "N", "Slurm: at most this many jobs at once (default 1).")] = None,
-    partition: Annotated[str | None, _value("--partition", "NAME", "Slurm: the partition.")] = None,
-    account: Annotated[str | None, _value("--account", "NAME", "Slurm: the account.")] = None,
-    time: Annotated[str | None, _value("--time", "TIME", "Slurm: each job's time limit (default 00:30:00).")] = None,
-    gpu_type: Annotated[str | None, _value("--gpu-type", "NAME", "Slurm: the type of GPU.")] = None,
-    job_cpus: Annotated[int | None, _value("--job-cpus", "N", "Slurm: cores of a job (default 4 a GPU).")] = None,
-    job_memory: Annotated[
-        str | None, _value("--job-memory", "SIZE", "Slurm: RAM of a job (default 16GB a GPU).")
-    ] = None,
-    modules: Annotated[list[str] | None, _value("--module", "NAME", "Slurm: load this module in each job.")] = None,
-    require: Require = None,
-    interface: Interface = None,
     run_dir: Annotated[
-        Path | None, _value("--run-dir", "DIR", "For logs and the journal (default: in gpulease-runs/).")
+        Path | None, value("--run-dir", "DIR", "For logs and the journal (default: in gpulease-runs/).")
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Skip what already succeeded, and keep the earlier flags.")
@@ -149,35 +117,35 @@ def run(
     Exits with 0 if all succeeded, 1 if some failed, 2 on bad input (no job ran), 130 if interrupted.
     """
     from gpulease._batch.kept import RunFlags
-    from gpulease._cli.run import Source, run_source
+    from gpulease._cli.run import Source, detach_source, run_source
 
-    pool = {
-        "gpus": gpus,
-        "devices": devices,
-        "simulate": simulate,
-        "cluster-file": cluster_file and str(cluster_file),
-        "slurm": slurm or None,
-        "jobs": jobs,
-        "partition": partition,
-        "account": account,
-        "time": time,
-        "gpu-type": gpu_type,
-        "job-cpus": job_cpus,
-        "job-memory": job_memory,
-        "module": modules,
-        "require": require,
-        "interface": interface,
-    }
     source = Source([file, *(arguments or ())], params or (), tables or ())
     if source.is_sweep and "--" in sys.argv and len(source.words) > len(sys.argv) - sys.argv.index("--") - 1:
         raise InputError(f"{file!r} stands before the --. Separate a parameter's values with commas: lr=0.1,0.01.")
     given = RunFlags(
-        {name.removeprefix("task_"): value for name, value in flags.items() if value is not None},
-        {name: value for name, value in pool.items() if value is not None},
-        list(source.words if source.is_sweep else arguments or ()),
-        unordered,
+        task_flags(flags), pool_flags(flags), list(source.words if source.is_sweep else arguments or ()), unordered
     )
+    if detach and (resume or run_dir):
+        raise InputError("With --detach the queue keeps the logs and results. Leave out --resume and --run-dir.")
+    if detach and not dry_run:
+        raise typer.Exit(detach_source(source, given, as_json=as_json))
     raise typer.Exit(run_source(source, given, run_dir, resume=resume, dry_run=dry_run, as_json=as_json))
+
+
+@app.command("exec", context_settings=_ENDS_IN_A_COMMAND)
+@with_flags(one_task=True, hidden=("ranks", "inputs", "outputs", "exclusive", "grow_on_oom"))
+def execute(words: commands.Words, devices: Devices = None, simulate: Simulate = None, **flags: object) -> None:
+    """Wait for GPUs, then run one command in this terminal. Exits with its status."""
+    from gpulease._cli.terminal.command import execute
+
+    raise typer.Exit(execute(words, task_flags(flags), {"devices": devices, "simulate": simulate}))
+
+
+app.command(context_settings=_ENDS_IN_A_COMMAND)(commands.submit)
+for _command in (commands.jobs, commands.logs, commands.cancel, commands.retry, commands.wait):
+    app.command()(_command)
+app.command(context_settings={"ignore_unknown_options": True})(commands.priority)  # So that it can be -1
+app.add_typer(commands.queue, name="queue")
 
 
 @app.command()
@@ -192,12 +160,12 @@ def devices(gpus: Gpus = None, devices: Devices = None, simulate: Simulate = Non
 
 @app.command()
 def scheduler(
-    cluster_file: Annotated[Path, _value("--cluster-file", "FILE", "Write the address and credentials here.")],
+    cluster_file: Annotated[Path, value("--cluster-file", "FILE", "Write the address and credentials here.")],
     host: Listen = None,
     interface: Interface = None,
-    port: Annotated[int, _value("--port", "N", "Listen on this port (default: any that is free).")] = 0,
+    port: Annotated[int, value("--port", "N", "Listen on this port (default: any that is free).")] = 0,
     dashboard: Annotated[
-        str, _value("--dashboard-address", "HOST:PORT", "It has no password (default: 127.0.0.1, any port).")
+        str, value("--dashboard-address", "HOST:PORT", "It has no password (default: 127.0.0.1, any port).")
     ] = "127.0.0.1:0",
     with_worker: Annotated[bool, typer.Option("--with-worker", help="Also offer this host's GPUs.")] = False,
     gpus: Gpus = None,
@@ -220,7 +188,7 @@ def scheduler(
 
 @app.command()
 def worker(
-    cluster_file: Annotated[Path, _value("--cluster-file", "FILE", "The scheduler's file. It need not exist yet.")],
+    cluster_file: Annotated[Path, value("--cluster-file", "FILE", "The scheduler's file. It need not exist yet.")],
     gpus: Gpus = None,
     devices: Devices = None,
     simulate: Simulate = None,
@@ -228,12 +196,12 @@ def worker(
     require: Require = None,
     host: Listen = None,
     interface: Interface = None,
-    name: Annotated[str | None, _value("--name", "NAME", "A name for Dask's workers=.")] = None,
+    name: Annotated[str | None, value("--name", "NAME", "A name for Dask's workers=.")] = None,
     wait: Annotated[
-        str | None, _value("--wait", "TIME", "Give up on the scheduler after this (default: never).")
+        str | None, value("--wait", "TIME", "Give up on the scheduler after this (default: never).")
     ] = None,
-    local_directory: Annotated[str | None, _value("--local-directory", "DIR", "For scratch files.")] = None,
-    resources: Annotated[str, _value("--resources", "NAME=N,...", "Dask's other resources.")] = "",
+    local_directory: Annotated[str | None, value("--local-directory", "DIR", "For scratch files.")] = None,
+    resources: Annotated[str, value("--resources", "NAME=N,...", "Dask's other resources.")] = "",
 ) -> None:
     """Offer this machine's GPUs to a cluster, until Ctrl-C or the scheduler's end."""
     from gpulease._cli.serve import parse_resources, serve_worker
@@ -268,7 +236,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show which task is on which GPU, and why the others wait."""
+    """Show who has each GPU, and why the others wait. With no run or queue, those of this host."""
     from gpulease._cli.look import Target, show_status
 
     show_status(Target(cluster_file, folder or run_dir), watch=watch, as_json=as_json)
@@ -276,7 +244,9 @@ def status(
 
 @app.command()
 def explain(
-    key: Annotated[str, typer.Argument(metavar="KEY", help="A task's key or its start, or a line number of a run.")],
+    key: Annotated[
+        str, typer.Argument(metavar="KEY", help="A task's key or its start, a run's line, or a job of your queue.")
+    ],
     run_dir: RunDir = None,
     cluster_file: RunningCluster = None,
     as_json: Json = False,
@@ -305,21 +275,30 @@ def undrain(gpu: GpuName, host: OnHost = None, run_dir: RunDir = None, cluster_f
 
 @app.command()
 def report(
-    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The folder of a run, ended or not.")],
+    run_dir: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="RUN_DIR", help="The folder of a run, ended or not (default: your queue).", show_default=False
+        ),
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: report.html in that folder.")
     ] = None,
 ) -> None:
-    """Write one HTML page about a run, and print its path."""
+    """Write one HTML page about a run or your queue, and print its path."""
     from gpulease._batch.folder import JOURNAL
-    from gpulease._batch.report import report_data
+    from gpulease._batch.report import queue_report_data, report_data
     from gpulease._cli.output import say
+    from gpulease._cli.queue.control import need_queue
+    from gpulease._jobs.database import FILE
     from gpulease._report.page import write_report
 
-    path = output or run_dir / "report.html"
-    if path.resolve() == (run_dir / JOURNAL).resolve():
-        raise InputError(f"{path} is the run's journal. Write the report to another file.")
-    write_report(report_data(run_dir), path)
+    queue = None if run_dir else need_queue()
+    folder = queue.folder if queue else run_dir or Path()
+    path = output or folder / "report.html"
+    if path.resolve() in ((folder / JOURNAL).resolve(), (folder / FILE).resolve()):
+        raise InputError(f"{path} is the run's journal or its list of jobs. Write the report to another file.")
+    write_report(queue_report_data(queue.jobs) if queue else report_data(folder), path)
     say(str(path))
 
 

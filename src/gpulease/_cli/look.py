@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
+import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,42 +14,57 @@ from rich.text import Text
 
 from gpulease._batch.folder import CLUSTER_FILE, DEFAULT_PARENT, JOURNAL
 from gpulease._batch.journal import Record, read_journal
+from gpulease._cli.host import host_status
 from gpulease._cli.output import notify, out, print_json, say, table
+from gpulease._cli.queue import control
+from gpulease._cli.queue.manage import verdict as verdict_on
 from gpulease._client.cluster_file import ClusterFile
 from gpulease._client.connect import ask_once
 from gpulease._client.queries import as_lists
+from gpulease._jobs.jobs import State
 from gpulease._model.errors import ClusterError, InputError
 from gpulease._model.messages import Question
 from gpulease._model.options import parse_gpu_list
+from gpulease._model.settings import load_settings
 from gpulease._model.text import as_sentence
 from gpulease._model.units import plural
+from gpulease._queue import home
 from gpulease._report.tables import headline, tables
 
 _WATCH_INTERVAL = 1
 
 
 class Target:
-    """A running cluster: the one of a cluster file, of a run's folder, or of the only run here."""
+    """A running cluster: the one of a cluster file, of a run's folder, of the only run here, or of the queue."""
 
     def __init__(self, cluster_file: Path | None, run_dir: Path | None) -> None:
         if cluster_file and run_dir:
             raise InputError("Give a cluster file or a run's folder, not both.")
-        if not cluster_file and not run_dir:
-            live = [
-                path.parent for path in DEFAULT_PARENT.glob(f"*/{CLUSTER_FILE}") if not ClusterFile.read(path).problem()
-            ]
-            if len(live) != 1:
-                found = (
-                    f"Several runs are going on ({', '.join(map(str, live))})"
-                    if live
-                    else f"No run is going on in {DEFAULT_PARENT}"
-                )
-                raise InputError(f"{found}. Give --run-dir DIR, or --cluster-file FILE.")
-            run_dir = live[0]
-        self.run_dir = run_dir
-        self._path = cluster_file or (run_dir or Path()) / CLUSTER_FILE
+        self.run_dir = run_dir or (None if cluster_file else _run_here())
+        self.queue = None if cluster_file or self.run_dir else control.find_queue()
+        folder = self.run_dir or (self.queue.folder if self.queue and self.queue.is_running else None)
+        self._path = cluster_file or (folder and folder / CLUSTER_FILE)
+
+    def status(self) -> dict[str, Any]:
+        status: dict[str, Any] = self.ask(Question.STATUS) if self._path else host_status(load_settings())
+        if self.queue:
+            if "cluster-file" not in self.queue.database.note(home.POOL, {}):  # The cluster has only some of them.
+                counts = self.queue.jobs.counts()
+                status |= {name: counts[State(name)] for name in ("succeeded", "failed")}
+                status["waiting"] = max(0, counts[State.WAITING] + counts[State.RUNNING] - status["running"])
+            status["advice"] += [*control.obstacles(self.queue), *(self.queue.database.note(home.WARNINGS) or ())]
+        return status
 
     def ask(self, question: Question, **arguments: Any) -> Any:
+        if not self._path:
+            raise InputError(
+                f"No run is going on in {DEFAULT_PARENT}, and your queue does not run. "
+                "Give --run-dir DIR, or --cluster-file FILE."
+            )
+        if self.queue:
+            if engine := self.queue.other_version():
+                raise ClusterError(f"Only gpulease {engine['version']} can ask your queue that, until it is replaced.")
+            control.wait_until_up(self.queue)
         over = f"No run is going on in {self.run_dir}. For one that has ended, use: gpulease report {self.run_dir}"
         if self.run_dir and not self._path.exists():
             raise ClusterError(over)
@@ -60,17 +77,32 @@ class Target:
         raise ClusterError(over if self.run_dir else f"Cannot use {self._path}: {problem}.")
 
 
+def _run_here() -> Path | None:
+    """Colleagues may have runs in the same folder."""
+    own = []
+    for path in DEFAULT_PARENT.glob(f"*/{CLUSTER_FILE}"):
+        with suppress(OSError, InputError):
+            if path.stat().st_uid == os.geteuid() and not ClusterFile.read(path).problem():
+                own.append(path.parent)
+    if own[1:]:
+        raise InputError(
+            f"Several runs are going on ({', '.join(map(str, own))}). Give --run-dir DIR, or --cluster-file FILE."
+        )
+    return own[0] if own else None
+
+
 def show_status(target: Target, *, watch: bool, as_json: bool) -> None:
     def screen(status: dict[str, Any]) -> Group:
         spaced = (part for each in tables(status) for part in ("", table(*each)))
-        return Group(Text(headline(status), "bold"), *spaced, "", Text(f"Dashboard: {status['dashboard']}"))
+        dashboard = ("", Text(f"Dashboard: {status['dashboard']}")) if status["dashboard"] else ()
+        return Group(Text(headline(status), "bold"), *spaced, *dashboard)
 
     live = Live(console=out, auto_refresh=False) if watch and out.is_interactive and not as_json else None
     try:
         for round_number in itertools.count() if watch else [0]:
             time.sleep(_WATCH_INTERVAL * bool(round_number))
             try:
-                status = target.ask(Question.STATUS)
+                status = target.status()
             except ClusterError:
                 if not round_number:
                     raise
@@ -89,7 +121,10 @@ def show_status(target: Target, *, watch: bool, as_json: bool) -> None:
 
 def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
     is_line = key.isascii() and key.isdigit()
-    answer = _explain_line(target, int(key)) if is_line else target.ask(Question.EXPLAIN, name=key)
+    if is_line:
+        answer = _explain_job(target, target.queue, int(key[:18])) if target.queue else _explain_line(target, int(key))
+    else:
+        answer = target.ask(Question.EXPLAIN, name=key)
     if answer["count"] > 1:
         raise InputError(
             f"{plural(answer['count'], 'task')} match {key!r}, such as {', '.join(answer['matches'])}. Give more."
@@ -112,6 +147,21 @@ def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
         say("So far:")
         for entry in answer["story"]:
             say(f"  {time.strftime('%X', time.localtime(entry['time']))} {entry['event']}")
+
+
+def _explain_job(target: Target, queue: home.Queue, id: int) -> dict[str, Any]:
+    job = queue.jobs.get(id)
+    if State(job["state"]).has_ended:
+        reasons = [verdict_on(job), f"Log: {job['log']}" * os.path.exists(job["log"])]
+    elif awaited := queue.jobs.awaited_by(id):
+        reasons = [f"It comes after job {', '.join(map(str, awaited[:3]))}{' and more' * (len(awaited) > 3)}."]
+    elif job["state"] == State.RUNNING or not (reasons := control.obstacles(queue)):
+        answer: dict[str, Any] = target.ask(Question.EXPLAIN, name=f"job-{id}-")
+        if answer["count"] == 1:
+            return answer
+        reasons = ["It waits for its turn, behind other jobs of your queue."]
+    answer = {"count": 1, "key": str(id), "name": job["command"], "verdict": " ".join(reasons).strip()}
+    return answer | {"asks_for": None, "hosts": {}, "story": []}
 
 
 def _explain_line(target: Target, line: int) -> dict[str, Any]:

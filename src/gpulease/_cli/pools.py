@@ -1,4 +1,4 @@
-"""Where `gpulease run` sends its commands: this machine, a running cluster, or Slurm jobs."""
+"""Where a run or the queue sends its commands: this machine, a running cluster, or Slurm jobs."""
 
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
@@ -9,27 +9,19 @@ import dask.config
 from distributed import Client
 
 from gpulease._agent.agent import make_offer
+from gpulease._cli.pool_flags import LOCAL_OPTIONS, SLURM_OPTIONS
 from gpulease._client.connect import connect
 from gpulease._deploy.local import LocalCluster
 from gpulease._devices.choice import choose
 from gpulease._devices.discovery import discover
 from gpulease._devices.locks import HostLocks
 from gpulease._ledger.ledger import Ledger
-from gpulease._model.errors import InputError
 from gpulease._model.settings import load_settings
-from gpulease._model.units import parse_count, parse_duration, plural
+from gpulease._model.units import parse_duration, plural
 
-_LOCAL_OPTIONS = ("gpus", "devices", "simulate")
-_SLURM_OPTIONS = {  # SLURMCluster's name for each flag
-    "partition": "queue",
-    "account": "account",
-    "time": "walltime",
-    "gpu-type": "gpu_type",
-    "job-cpus": "cores",
-    "job-memory": "memory",
-    "module": "modules",
-    "require": "require",
-    "interface": "interface",
+# Dask's other pages would show the commands to every user of the host.
+_NO_TASK_PAGES = {
+    "distributed.scheduler.http.routes": ["distributed.http.scheduler.prometheus", "distributed.http.health"]
 }
 
 
@@ -41,28 +33,15 @@ class Pool(NamedTuple):
     advice: str = ""
 
 
-def check_pool_flags(flags: Mapping[str, Any]) -> None:
-    """`flags` are those that were given, without their first dashes."""
-    if "slurm" not in flags and flags.keys() & {"jobs", *_SLURM_OPTIONS}:
-        raise InputError("Some of these flags describe Slurm jobs. Add --slurm, or remove them.")
-    parse_count(flags.get("jobs", 1), "--jobs", least=1)
-    others = [name for name in ("cluster-file", "slurm") if name in flags]
-    local = [name for name in _LOCAL_OPTIONS if name in flags and not ("slurm" in flags and name == "gpus")]
-    if others[1:]:
-        raise InputError("--cluster-file and --slurm are two different pools. Choose one.")
-    if local and others:
-        raise InputError(f"--{local[0]} chooses this machine's GPUs, so it cannot go with --{others[0]}. Remove one.")
-
-
 @contextmanager
 def choose_pool(flags: Mapping[str, Any], pins: Collection[int | str]) -> Iterator[Pool]:
     if file := flags.get("cluster-file"):
         yield Pool(f"the cluster of {file}", Ledger(), True, lambda: connect(file, asynchronous=True))
     elif "slurm" in flags:
-        job = {option: flags[flag] for flag, option in _SLURM_OPTIONS.items() if flag in flags}
+        job = {option: flags[flag] for flag, option in SLURM_OPTIONS.items() if flag in flags}
         yield _slurm_pool(flags.get("gpus", 1), flags.get("jobs", 1), **job)
     else:
-        options: dict[str, Any] = {name: flags.get(name) for name in _LOCAL_OPTIONS}
+        options: dict[str, Any] = {name: flags.get(name) for name in LOCAL_OPTIONS}
         settings = load_settings()
         discover(settings, **options)  # It refuses a count that cannot be met.
         with closing(HostLocks(settings.lock_file, "")) as locks:
@@ -77,8 +56,10 @@ def _local_pool(options: Mapping[str, Any]) -> Pool:
     @asynccontextmanager
     async def start() -> AsyncIterator[Client]:
         dask.config.set({"distributed.worker.profile.enabled": False})  # It would profile only Dask itself.
+        dask.config.set(_NO_TASK_PAGES)
         cluster = LocalCluster(**options, dashboard_address=None, asynchronous=True, silence_logs=logging.CRITICAL)
         async with cluster, Client(cluster, asynchronous=True) as client:
+            cluster._broker.hide_dashboard()
             yield client
 
     inventory, ledger = discover(load_settings(), **options), Ledger()
@@ -94,8 +75,10 @@ def _slurm_pool(gpus: int, jobs: int, **options: Any) -> Pool:
     @asynccontextmanager
     async def start() -> AsyncIterator[Client]:
         quiet: dict[str, Any] = {"scheduler_options": {"dashboard": False}, "silence_logs": logging.CRITICAL}
+        dask.config.set(_NO_TASK_PAGES)
         cluster = SLURMCluster(gpus=gpus, asynchronous=True, **quiet, **options)
         async with cluster, Client(cluster, asynchronous=True) as client:
+            cluster.broker.hide_dashboard()
             cluster.adapt(maximum_jobs=jobs)
             yield client
 

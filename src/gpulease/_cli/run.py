@@ -21,13 +21,15 @@ from gpulease._batch.kept import RunFlags, read_flags, write_flags
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Plan
 from gpulease._batch.resume import Earlier
-from gpulease._batch.run import Run, Tally, refuse_impossible
+from gpulease._batch.run import Run, Tally
 from gpulease._batch.source import read_plan
 from gpulease._batch.text import read_text
 from gpulease._cli.dry_run import show_plan
 from gpulease._cli.output import notify, outliving_the_reader, pass_on, print_json, show_warnings
-from gpulease._cli.pools import Pool, check_pool_flags, choose_pool
+from gpulease._cli.pool_flags import check_pool_flags, for_queue
+from gpulease._cli.pools import Pool, choose_pool
 from gpulease._cli.progress import RunProgress, print_summary
+from gpulease._cli.queue.submit import submit_plan
 from gpulease._cli.signals import until_interrupted
 from gpulease._model.errors import ClusterError, GPULeaseError, InputError
 from gpulease._model.units import plural
@@ -75,7 +77,7 @@ def run_source(
         pins = {name for options in plan.options() for name in options.request.pin}
         with choose_pool(flags.pool, pins) as pool:
             try:
-                refuse_impossible(plan, pool.ledger)
+                plan.refuse_impossible(pool.ledger)
             except InputError as error:
                 raise InputError(f"{error}\n{pool.advice}".strip()) from None
             path, started = run_dir or earlier or new_folder(source.name), time.monotonic()
@@ -92,6 +94,22 @@ def run_source(
             return status or FAILED
         unless_all_succeed.pop_all()
         return status
+
+
+def detach_source(source: Source, flags: RunFlags, *, as_json: bool) -> int:
+    pool, plan = for_queue(flags.pool), _plan(source, flags)
+    try:
+        ids = submit_plan(
+            plan, pool, name="" if source.is_sweep else Path(source.name).name, is_file=not source.is_sweep
+        )
+    except BaseException:
+        plan.remove_markers()
+        raise
+    if as_json:
+        print_json({"ids": ids})
+    elif ids:
+        print(*ids, sep="\n")
+    return SUCCEEDED
 
 
 def _folder_to_resume(source: Source, given: RunFlags) -> Path | None:
@@ -166,7 +184,9 @@ def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
         try:
             status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, pool))) else SUCCEEDED
         except GPULeaseError as error:
-            if isinstance(error, ClusterError) and not (run.lost_cluster or folder.has_new_logs()):  # Nothing ran.
+            if isinstance(error, ClusterError) and not (
+                run.engine.lost_cluster or folder.has_new_logs()
+            ):  # Nothing ran.
                 raise
             notify(f"Error: {error}", "bold red")
             status = FAILED

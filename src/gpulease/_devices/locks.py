@@ -53,7 +53,8 @@ class HostLocks:
                 f"Cannot use the lock file {path}: {error.strerror}. "
                 "Set gpulease.lock-file to an existing file that all users of this host may write to."
             ) from None
-        self._cluster = cluster
+        self._cluster, status = cluster, os.fstat(self.fd)
+        self.scope = f"{status.st_dev}-{status.st_ino}"  # The same for all who share these locks
         self._claims: set[str] = set()
 
     def is_ours(self, uuid: str) -> bool:

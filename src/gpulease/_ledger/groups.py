@@ -10,7 +10,7 @@ from itertools import groupby
 
 from gpulease._ledger.placement import NO_HOLDS, Holds, Placement, place, queue_of
 from gpulease._ledger.records import Booking, Counter, DemandQueue, GpuState, Node, Ticket, WorkerGpu
-from gpulease._model.gpu import Condition
+from gpulease._model.gpu import Condition, Standing
 
 _TICKET = Ticket((), None)
 
@@ -18,6 +18,7 @@ _TICKET = Ticket((), None)
 class When(Enum):
     NOW = auto()
     ONCE_OURS_END = auto()
+    IN_TURN = auto()  # And those of the runs that take turns with us
     EVER = auto()  # Outsiders may leave too
 
 
@@ -107,7 +108,12 @@ class _Copies:
         }
         # Where all count as free, those that will be free soonest come first.
         by_wait = sorted(
-            node.devices, key=lambda s: (max((x.deadline for x in s.state.bookings), default=0), len(s.state.bookings))
+            node.devices,
+            key=lambda s: (
+                s.condition.other_run or bool(s.condition.standing.kept_for),
+                max((x.deadline for x in s.state.bookings), default=0),
+                len(s.state.bookings),
+            ),
         )
         devices = []
         for device in by_wait:
@@ -115,11 +121,11 @@ class _Copies:
             blank = GpuState(state.capacity, fault=state.fault, drained=state.drained and not ever)
             if now:
                 blank = replace(state, bookings=set(state.bookings))
-            condition = (
-                Condition()
-                if ever
-                else device.condition._replace(other_run=state in holds.gpu_states or device.condition.other_run)
-            )
+            condition = Condition() if ever else device.condition
+            if self._when is When.IN_TURN and condition.comes_in_turn:
+                condition = condition._replace(other_run=False, standing=Standing())
+            if state in holds.gpu_states:
+                condition = condition._replace(other_run=True)
             devices.append(WorkerGpu(device.gpu, self._gpu_states.setdefault(state, blank), condition))
             if now and state.user is node:
                 devices[-1].state.user = copy

@@ -59,6 +59,7 @@ class LeaseTable:
         self.models = Models()
         self.leases: dict[int, LeaseRecord] = {}
         self.resting: dict[Hashable, TaskRecord] = {}  # Those that join the queue at their `not_before`
+        self.paused: set[str] = set()  # The clients whose tasks rest until further notice
         # What worked after running out of memory, by function and request
         self._learned: FIFOCache[tuple[str, Demand], Demand] = FIFOCache(_MOST_LEARNED)
 
@@ -70,7 +71,7 @@ class LeaseTable:
     def enqueue(self, task: TaskRecord, now: int) -> None:
         """Also for one that waits already, under what is known now."""
         self.withdraw(task)
-        if task.not_before > now:
+        if task.not_before > now or task.owner in self.paused:
             self.resting[task.key] = task
             return
         if task.demand is task.asked and self._learned:

@@ -135,7 +135,8 @@ class Ledger(Books):
             else:
                 nodes = [node for node, (parts, room) in free.items() if queue.parts <= parts and queue.room <= room]
             ticket = heads[position][0]
-            passing = Passing(self._wanting(heads[:position]), ticket, queue.demand.request, self.most_passes, now)
+            ahead, fillers_wait = self._wanting(heads[:position]), bool(self.waiting.preemptible)
+            passing = Passing(ahead, ticket, queue.demand.request, self.most_passes, now, fillers_wait)
             is_deferred = queue.model and self._defer_if_it_waits(queue, now)
             if nodes and not is_deferred and (decision := self._start(queue, passing, nodes)):
                 self._decisions.append(decision)

@@ -32,6 +32,7 @@ class Reservation(NamedTuple):
     gpu_states: tuple[GpuState, ...]
     start: int  # When timeouts guarantee that all of it is free
     in_the_way: int  # How many running tasks it waits for
+    waits_long: bool = False  # One of them is not preemptible.
 
 
 @dataclass(slots=True)
@@ -124,18 +125,25 @@ def size_on(request: Request, device: WorkerGpu) -> int:
 
 def outside_obstacle(request: Request, device: WorkerGpu) -> Cause | None:
     """What would keep the task off this GPU even if all our own tasks ended."""
-    condition, capacity = device.condition, device.state.capacity
+    condition, standing = device.condition, device.condition.standing
     if device.state.drained:
         return Cause.DRAINED
     if condition.stuck:
         return Cause.STUCK
-    if condition.other_run:
+    if condition.other_run or (standing.kept_for and not (standing.is_lent and request.preemptible)):
         return Cause.OTHER_RUN
+    return Cause.OUTSIDE_USE if _is_used_outside(request, device) else None
+
+
+def is_obtainable(request: Request, device: WorkerGpu) -> bool:
+    """Whether only tasks are in the way: our own, or another run's."""
+    return not (device.state.drained or device.condition.stuck or _is_used_outside(request, device))
+
+
+def _is_used_outside(request: Request, device: WorkerGpu) -> bool:
     if request.gpus or device.gpu.exclusive_process:
-        taken = condition.outside_work
-    else:
-        taken = size_on(request, device) > capacity - device.outside
-    return Cause.OUTSIDE_USE if taken else None
+        return device.condition.outside_work
+    return size_on(request, device) > device.state.capacity - device.outside
 
 
 def has_own_copy(queue: DemandQueue, device: WorkerGpu) -> bool:
@@ -284,10 +292,11 @@ def _best_whole(free: Sequence[WorkerGpu], count: int, node: Node, losses: Mappi
     return min(map(rate, options), key=lambda choice: choice[:2])
 
 
-def reserve(queue: DemandQueue, node: Node, holds: Holds) -> Reservation | None:
+def reserve(queue: DemandQueue, node: Node, holds: Holds, *, in_turn: bool = True) -> Reservation | None:
     """The part of this worker that is closest to being free for the task.
 
-    None where waiting for our own tasks would not help: no GPU idles for a task that waits on outsiders.
+    None where waiting for our own tasks would not help: no GPU idles for a task that waits on outsiders. With
+    `in_turn`, a wide task counts on other runs' GPUs too, or our own narrow tasks would use up each of its turns.
     """
     devices = matching_devices(queue, node)
     if devices is None or node.paused or node.ends_before(queue.demand.request.timeout_ms):
@@ -298,7 +307,10 @@ def reserve(queue: DemandQueue, node: Node, holds: Holds) -> Reservation | None:
         devices = tuple(device for device in devices if not has_own_copy(queue, device))
     gpu_states = [s.state for s in devices if s.state not in holds.gpu_states and not outside_obstacle(request, s)]
     if len(gpu_states) < count:
-        return None
+        later = [s for s in devices if in_turn and count > 1 and s.state not in holds.gpu_states]
+        if sum(is_obtainable(request, s) and s.condition.comes_in_turn for s in later) < count:
+            return None
+        return reservation_of(queue, node, gpu_states)._replace(start=NEVER, in_the_way=NEVER, waits_long=True)
     # This order only ever swaps a reserved GPU for one that is free sooner, so the wait is bounded.
     if len(gpu_states) > count:
         gpu_states.sort(key=lambda state: (_free_at(state.bookings), len(state.bookings)))
@@ -315,7 +327,8 @@ def reservation_of(queue: DemandQueue, node: Node, gpu_states: Sequence[GpuState
         if counter.used + amount > counter.total:
             users = (other for other in node.neighbours if other.counters.get(name) is counter)
             bookings.update(booking for user in users for booking in user.bookings if name in dict(booking.queue.needs))
-    return Reservation(queue, node, tuple(gpu_states), _free_at(bookings), len(bookings))
+    waits_long = not all(booking.queue.demand.request.preemptible for booking in bookings)
+    return Reservation(queue, node, tuple(gpu_states), _free_at(bookings), len(bookings), waits_long)
 
 
 def is_harmless(request: Request, reservation: Reservation, now: int) -> bool:

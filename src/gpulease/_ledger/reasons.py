@@ -21,7 +21,6 @@ _PLAIN = {
     Cause.OTHER_HOST: "another host",
     Cause.OTHER_WORKER: "not among the task's workers=",
     Cause.DRAINED: "drained, until `gpulease undrain`",
-    Cause.OTHER_RUN: "in use by another gpulease run",
     Cause.PAUSED: "the worker is paused or closing",
     Cause.ENDING: "its job ends before the task's timeout would",
     Cause.RESERVED: "reserved for a task that has waited longer",
@@ -120,6 +119,11 @@ def _device_detail(device: WorkerGpu, cause: Cause) -> str:
             return f"quarantined: {state.fault}"
         case Cause.STUCK:
             return f"out of service: {condition.stuck}"
+        case Cause.OTHER_RUN:
+            holder, kept_for, _ = condition.standing
+            if kept_for and not condition.other_run:
+                return f"kept for another gpulease run ({kept_for.describe()}), whose turn it is"
+            return "in use by another gpulease run" + (f" ({holder.describe()})" if holder else "")
         case Cause.OUTSIDE_USE:
             held = f", which hold {format_size(condition.outside_memory)}" if condition.outside_memory else ""
             return f"in use by processes outside this cluster{held} (see the setting gpulease.outside-tolerance)"

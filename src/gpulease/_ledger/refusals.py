@@ -41,7 +41,7 @@ def waits_only_its_turn(queue: DemandQueue, nodes: Collection[Node]) -> bool:
     """Whether these tasks would start if enough of our own ended."""
     if queue.roles:
         return bool(plan_group(queue, nodes, When.ONCE_OURS_END))
-    return any(reserve(queue, node, NO_HOLDS) for node in nodes)
+    return any(reserve(queue, node, NO_HOLDS, in_turn=False) for node in nodes)
 
 
 def pins_index(queue: DemandQueue) -> bool:

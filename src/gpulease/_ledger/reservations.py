@@ -18,6 +18,7 @@ class Passing:
     request: Request
     most_passes: int
     now: int
+    fillers_wait: bool = False  # Some of the waiting tasks are preemptible.
 
     def reserve_best(self, nodes: Sequence[Node]) -> None:
         """Let each task that may not be passed reserve the one of these workers that is closest to free."""
@@ -44,11 +45,11 @@ class Passing:
                 reservations = _task_reservations(queue, site, node, taken)
             for reservation in reservations:
                 taken.add(reservation)
-                if not is_harmless(self.request, reservation, self.now):
+                if not (is_harmless(self.request, reservation, self.now) or self._may_fill(queue, reservation)):
                     binding.add(reservation)
                 if reservation.start == NEVER:
                     unreserved.difference_update(reservation.gpu_states)
-            if not unreserved and self.request.gpu_count:
+            if not unreserved and self.request.gpu_count and not self.fillers_wait:
                 binding.leaves_no_gpu = True
                 break
         return binding
@@ -60,6 +61,10 @@ class Passing:
                 if competes(queue, booking):
                     queue.passes += 1
                     break
+
+    def _may_fill(self, queue: DemandQueue, reservation: Reservation) -> bool:
+        """It can be stopped when the rest is free. From then on no more is lent, so that the wait ends."""
+        return self.request.preemptible and reservation.waits_long and queue.tickets[0].order[0] < self.ticket.order[0]
 
     def _concerned(self, node: Node | None) -> list[DemandQueue]:
         """A quick sieve for the queues that may be due, or may have a reservation on this worker's host."""
@@ -102,7 +107,7 @@ def _task_reservations(queue: DemandQueue, site: Node | None, node: Node, taken:
 def _group_reservations(queue: DemandQueue, node: Node, everywhere: Iterable[Node]) -> list[Reservation]:
     """A group reserves a fixed place for each rank. It still starts elsewhere if that is free sooner."""
     if not queue.reserved_on:
-        places = plan_group(queue, everywhere, When.ONCE_OURS_END) or []
+        places = plan_group(queue, everywhere, When.ONCE_OURS_END) or plan_group(queue, everywhere, When.IN_TURN) or []
         roles = (role for role, size in queue.roles for _ in range(size))
         queue.reserved = [
             Booking(0, role, at.node, at.devices, at.sizes, 0) for role, at in zip(roles, places, strict=False)
@@ -112,4 +117,5 @@ def _group_reservations(queue: DemandQueue, node: Node, everywhere: Iterable[Nod
         reservation_of(rank.queue, rank.node, [device.state for device in rank.devices]) for rank in queue.reserved
     ]
     start = max((part.start for part in parts), default=0)
-    return [part._replace(start=start) for part in parts if part.node in node.neighbours]
+    waits_long = any(part.waits_long for part in parts)
+    return [part._replace(start=start, waits_long=waits_long) for part in parts if part.node in node.neighbours]

@@ -23,7 +23,7 @@ _AMOUNTS = ("fraction", "gpu_memory", "cpus", "memory", "timeout_ms")
 def family_of(demand: Demand) -> Demand:
     """Only what decides where it can run, and which amounts it asks for."""
     request = demand.request
-    where = {name: getattr(request, name) for name in ("gpus", "pin", "host", "model", "exclusive")}
+    where = {name: getattr(request, name) for name in ("gpus", "pin", "host", "model", "exclusive", "preemptible")}
     amounts: dict[str, Any] = {name: bool(getattr(request, name)) for name in _AMOUNTS}
     return demand._replace(request=Request(**where, **amounts))
 
@@ -53,6 +53,7 @@ class Waiting:
         self.newly_shown: set[DemandQueue] = set()
         self.set_aside: dict[DemandQueue, None] = {}  # No present worker can run them.
         self.tickets: dict[Hashable, tuple[Ticket, DemandQueue]] = {}
+        self.preemptible = 0  # How many of them are
         self._families: dict[tuple[Demand, Model | None], _Family] = {}
         self._family_of: dict[DemandQueue, _Family] = {}
         self._serial = count()
@@ -70,12 +71,14 @@ class Waiting:
             queue.filled_at = ticket.since
         queue.tickets.add(ticket)
         self.tickets[ticket.key] = ticket, queue
+        self.preemptible += demand.request.preemptible
         if queue.tickets[0] is ticket:
             self._rank(queue)
         return queue
 
     def remove(self, key: Hashable) -> None:
         ticket, queue = self.tickets.pop(key)
+        self.preemptible -= queue.demand.request.preemptible
         if ticket.model:
             ticket.model.keys.discard(key)
         if queue.tickets[0] is not ticket:

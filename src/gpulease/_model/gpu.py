@@ -8,6 +8,13 @@ from gpulease._model.units import format_size
 
 MASK_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 SET_BY_LEASE = (*MASK_VARIABLES, "CUDA_DEVICE_ORDER")
+CAP_VARIABLES = (  # A share sets these, unless the user has.
+    "CUPY_GPU_MEMORY_LIMIT",
+    "TF_FORCE_GPU_ALLOW_GROWTH",
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)
 NVLINK = 0
 FAR = 100  # The distance between two GPUs whose connection is unknown
 
@@ -49,6 +56,38 @@ class GPU:
         return ", ".join(filter(None, details))
 
 
+class Other(NamedTuple):
+    """Another run on the same host."""
+
+    user: str
+    pid: int
+    since: float = 0  # In Unix seconds
+    is_frozen: bool = False
+
+    def describe(self) -> str:
+        return f"{self.user}, pid {self.pid}" + ", frozen" * self.is_frozen
+
+    def as_data(self, now: float) -> dict[str, object]:
+        return {"user": self.user, "pid": self.pid, "seconds": max(0, now - self.since), "frozen": self.is_frozen}
+
+
+class Waiter(NamedTuple):
+    who: Other
+    gpus: int  # For each task
+    tasks: int
+
+    def as_data(self, now: float) -> dict[str, object]:
+        return self.who.as_data(now) | {"gpus": self.gpus, "tasks": self.tasks}
+
+
+class Standing(NamedTuple):
+    """What the other runs of its host mean for a GPU."""
+
+    holder: Other | None = None
+    kept_for: Other | None = None  # It is that one's turn, now or when the present tasks end.
+    is_lent: bool = False  # Preemptible tasks may use it meanwhile.
+
+
 class Condition(NamedTuple):
     """What a worker last saw of a GPU, apart from its own tasks."""
 
@@ -59,6 +98,24 @@ class Condition(NamedTuple):
     fault: str = ""  # A hardware fault; only `undrain` clears it
     unanswered: bool = False  # The driver hangs, so the rest is old
     other_idle: bool = False  # Another worker's idle processes would have to leave it
+    standing: Standing = Standing()
+
+    def health(self, fault: str, drained: str = "") -> str:
+        states = (
+            (fault, f"quarantined: {fault}"),
+            (self.stuck, f"out of service: {self.stuck}"),
+            (self.unanswered, "unchecked: its driver does not answer"),
+            (drained, drained),
+            (self.other_run, "held by another run"),
+            (self.outside_work, "in outside use"),
+        )
+        return next((text for applies, text in states if applies), "ok")
+
+    @property
+    def comes_in_turn(self) -> bool:
+        """If another run has it, that one takes turns."""
+        holder = self.standing.holder
+        return not self.other_run or bool(holder and not holder.is_frozen)
 
 
 @dataclass(frozen=True)

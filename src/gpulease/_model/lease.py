@@ -51,6 +51,7 @@ class StopReason(StrEnum):
     RECALLED = "it was taken back before its task started"
     GROUP_ENDED = "its group has ended"
     GPU_TAKEN = "its GPU was not to be had"
+    PREEMPTED = "it gave way to a higher priority or to another user's turn"
     GPU_FAULT = "its GPU failed"
     OLD_CODE = "its process had imported code that was edited since"
     WORKER_CLOSING = "its worker is closing"

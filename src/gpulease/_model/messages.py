@@ -4,13 +4,14 @@ from collections.abc import Hashable, Sequence
 from enum import Enum, StrEnum, auto
 from typing import Any, Literal, NamedTuple
 
-from gpulease._model.gpu import Condition, Offer
+from gpulease._model.gpu import Condition, Offer, Waiter
 from gpulease._model.lease import Kept, StopReason, Usage
 from gpulease._model.leased import ModelSpec
 from gpulease._model.request import Request
 from gpulease._model.roles import Member
+from gpulease._model.turns import Want
 
-PROTOCOL = "5"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "6"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 PINGS_PER_TIMEOUT = 10
@@ -84,6 +85,16 @@ class Remark(NamedTuple):
     text: str
 
 
+class Rivals(NamedTuple):
+    waiters: tuple[Waiter, ...] | None  # None if no other run may use this worker's GPUs
+
+
+class GiveWay(NamedTuple):
+    """It is being stopped for another run, and the other ranks of its group must go too."""
+
+    lease: int
+
+
 class Ping(NamedTuple):
     """Sent only where the scheduler is on its own, and could be lost."""
 
@@ -92,7 +103,9 @@ class Leave(NamedTuple):
     """The agent was removed from a worker that stays."""
 
 
-ToBroker = Join | ConditionChanged | LeaseEnded | Loaded | Unloaded | Readings | Remark | Ping | Leave
+ToBroker = (
+    Join | ConditionChanged | LeaseEnded | Loaded | Unloaded | Readings | Remark | Rivals | GiveWay | Ping | Leave
+)
 
 
 # Broker to agent, likewise
@@ -114,6 +127,19 @@ class Granted(NamedTuple):
     restarts: int = 0
     may_grow: bool = False
     submissions: tuple[int, int] = (0, 0)  # The number of the graph that it came in, and of the latest
+    priority: float = 0
+    preemptible: bool = False  # A rank is only if all of its group are.
+
+
+class Wanted(NamedTuple):
+    """Only to a worker that has rivals. It lapses unless it is sent again."""
+
+    wants: tuple[Want, ...]
+
+
+class Reprioritise(NamedTuple):
+    lease: int
+    priority: float
 
 
 class Revoke(NamedTuple):
@@ -150,7 +176,7 @@ class Dismiss(NamedTuple):
     """The broker was removed, so the agent must go too."""
 
 
-ToAgent = Granted | Revoke | Unload | Lead | Disband | Pardon | Pong | Dismiss
+ToAgent = Granted | Wanted | Reprioritise | Revoke | Unload | Lead | Disband | Pardon | Pong | Dismiss
 
 
 # A group's leader to the agents of its ranks, each as a call that is answered
@@ -194,6 +220,9 @@ class Question(StrEnum):
     DRAIN = "gpulease_drain"
     HISTORY = "gpulease_history"
     USAGE = "gpulease_usage"
+    RUNNING = "gpulease_running"
+    PAUSE = "gpulease_pause"
+    PRIORITY = "gpulease_priority"
     FILES = "gpulease_files"
     OFFER_FILES = "gpulease_offer_files"
     SERVE_FILES = "gpulease_serve_files"

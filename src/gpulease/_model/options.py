@@ -156,6 +156,7 @@ OPTIONS = {
     "timeout": Option(parse_duration, int.__add__, "TIME", "Kill a command after 90s, 2h, 01:30:00.", "timeout_ms"),
     "grace": Option(_parse_grace, max, "TIME", "From the stop signal to SIGKILL (default 3s).", "grace_ms"),
     "stop_signal": Option(_parse_signal, _if_equal, "NAME", "The signal that asks a command to stop (default TERM)."),
+    "preemptible": Option(_parse_switch, max, "", "Give way to higher priorities and other users, and run again."),
     "env": Option(_parse_env, _both_envs, "NAME=VALUE", "Add this variable. May be repeated.", repeats=True),
     "keep_warm": Option(_parse_grace, max, "TIME", "", "keep_warm_ms"),  # A command leaves nothing to keep.
     "fresh": Option(_parse_switch, max, "", ""),  # Commands always are, so the flag is hidden.
@@ -196,6 +197,7 @@ def merge_requests(first: Request, second: Request) -> Request:
                 )
     if not (first.timeout_ms and second.timeout_ms):
         merged["timeout_ms"] = 0  # One of them may take any time.
+    merged["preemptible"] = first.preemptible and second.preemptible
     return Request(**merged)
 
 

@@ -26,6 +26,7 @@ class Request(NamedTuple):
     stop_signal: str = ""  # Such as "USR1"
     env: tuple[tuple[str, str], ...] = ()
     keep_warm_ms: int | None = None  # None: the setting
+    preemptible: bool = False
 
     @property
     def is_share(self) -> bool:
@@ -57,6 +58,7 @@ class Request(NamedTuple):
             (self.cpus, plural(self.cpus, "CPU")),
             (self.memory, f"{format_size(self.memory)} of RAM"),
             (self.exclusive, "a worker to itself"),
+            (self.preemptible, "preemptible"),
             (self.timeout_ms, f"for up to {format_duration(self.timeout_ms / 1000)}"),
         )
         return ", ".join(parts + [text for asked, text in optional if asked])

@@ -27,6 +27,10 @@ def _path(value: object, name: str) -> str:
     return value
 
 
+def parse_folder(value: object, name: str) -> str:
+    return value if isinstance(value, str) and value.startswith("~") else _path(value, name)
+
+
 def _setting(default: Any, parse: Callable[[object, str], Any]) -> Any:
     return field(default=default, metadata={"parse": parse})
 
@@ -44,9 +48,11 @@ class Settings:
     input_cache: int = _setting(20 * 10**9, _size)
     history: int = _setting(100_000, parse_count)
     max_passes: int = _setting(8, parse_count)
+    least_run: float = _setting(30, _seconds_or_zero)
     outside_tolerance: int = _setting(10**9, _size)
     context_memory: int = _setting(10**9, _size)
     lock_file: str = _setting("/dev/full", _path)
+    queue_dir: str | None = _setting(None, parse_folder)
     system_root: str = _setting("/", _path)
 
 

@@ -13,6 +13,10 @@ _MOST_HOLDERS = 3
 
 
 def headline(status: Mapping[str, Any]) -> str:
+    if not status["scheduler"]:
+        return (
+            f"You have no run going on here, and no queue running. This host has {plural(len(status['gpus']), 'GPU')}."
+        )
     counts = (f"{status[name]:,} {name}" for name in ("running", "waiting", "succeeded", "failed"))
     return f"{plural(len(status['gpus']), 'GPU')} on {plural(status['workers'], 'worker')}: {', '.join(counts)}"
 
@@ -43,9 +47,14 @@ def tables(status: Mapping[str, Any]) -> list[Table]:
         ]
         for model in status["models"]
     ]
+    others = [
+        [_who(each), f"{each['tasks']:,}", str(each["gpus"]), format_duration(round(each["seconds"]))]
+        for each in status.get("others_waiting", ())
+    ]
     every = (
         (("GPU", "Model", "Leased GB", "Used", "Load", "Holders and health"), gpus),
         (("Tasks", "Ask for", "Waiting for"), queue),
+        (("Others who wait", "Tasks", "GPUs each", "For"), others),
         (("Loaded model", "Copies", "Loads", "Loading", "Calls", "At work"), models),
         (("Advice",), [[text] for text in status["advice"]]),
     )
@@ -69,9 +78,15 @@ def _gigabytes(size: int | None) -> str:
     return "-" if size is None else f"{round(size / 10**9, 1):g}"
 
 
+def _who(other: Mapping[str, Any]) -> str:
+    return f"{other['user']}, pid {other['pid']}" + (", frozen" if other["frozen"] else "")
+
+
 def _remarks(gpu: Mapping[str, Any]) -> list[str]:
     holders = gpu["holders"]
     remarks = [] if gpu["health"] == "ok" else [gpu["health"]]
+    if other := gpu.get("held_by"):
+        remarks.append(f"{_who(other)} ({format_duration(round(other['seconds']))})")
     if gpu["outside_memory"]:
         remarks.append(f"outsiders hold {_gigabytes(gpu['outside_memory'])} GB")
     for holder in holders[:_MOST_HOLDERS]:

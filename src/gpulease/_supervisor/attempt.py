@@ -61,7 +61,7 @@ class Attempt:
 
     def __post_init__(self) -> None:
         self.request, self.function_id = self.grant.request, self.grant.function_id
-        self.gpus = frozenset(self.grant.gpus)
+        self.gpus, self.priority = frozenset(self.grant.gpus), self.grant.priority
         self.turn, self.measured = asyncio.Event(), Measured()
 
     def become_rank(self, members: Sequence[Member], rank: int) -> None:

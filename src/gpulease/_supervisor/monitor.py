@@ -10,7 +10,7 @@ from gpulease._devices.discovery import open_probes
 from gpulease._devices.inventory import Inventory, Probe, Reading
 from gpulease._devices.locks import HostLocks
 from gpulease._devices.outsiders import Outsiders
-from gpulease._model.gpu import GPU, Condition
+from gpulease._model.gpu import GPU, Condition, Standing
 from gpulease._model.lease import StopReason
 from gpulease._model.messages import UNOPENED_AFTER
 from gpulease._model.settings import Settings
@@ -39,7 +39,9 @@ class Monitor:
         stop: Callable[[Attempt, StopReason], None],
         report: Callable[[str, Condition], None],
         tell: Tell,
+        standing: Callable[[str], Standing],
     ) -> None:
+        self._standing = standing
         self._inventory, self._settings, self._pool, self._locks = inventory, settings, pool, locks
         self._running, self._stop, self._report, self._tell = running, stop, report, tell
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="gpulease-monitor")  # For the driver, and for RAM
@@ -97,15 +99,16 @@ class Monitor:
                     self._stop(attempt, StopReason.GPU_FAULT)
 
     def publish(self, uuid: str) -> None:
-        before, outsiders = self.conditions[uuid], self._outsiders[uuid]
+        before, outsiders, standing = self.conditions[uuid], self._outsiders[uuid], self._standing(uuid)
         condition = Condition(
             outside_memory=outsiders.memory,
             outside_work=outsiders.working,
-            other_run=self._locks.claimed_by_another_run(uuid),
+            other_run=bool(standing.holder) or self._locks.claimed_by_another_run(uuid),
             stuck=self._why_out_of_service(uuid),
             fault=before.fault or self.readings.get(uuid, Reading()).fault,
             unanswered=self._hanging is not None,
             other_idle=self._locks.marked_by_another(uuid),
+            standing=standing,
         )
         if condition != before:
             self.conditions[uuid] = condition

@@ -13,15 +13,17 @@ from gpulease._child.labels import rank_label
 from gpulease._devices.inventory import Inventory
 from gpulease._devices.locks import HostLocks
 from gpulease._devices.masks import mask_for
+from gpulease._devices.turns import Turns
 from gpulease._model.gpu import Condition
 from gpulease._model.lease import StopReason, Usage, lease_to_json
-from gpulease._model.messages import Call, Launch, Limits, Loaded, Order, Reply, Unloaded
+from gpulease._model.messages import Call, GiveWay, Launch, Limits, Loaded, Order, Reply, Rivals, Unloaded
 from gpulease._model.settings import Settings
 from gpulease._supervisor.attempt import Attempt, Outcome, State, checkpoint_trouble, error_for
 from gpulease._supervisor.environment import inherited, runner_environment, variables_at_import
 from gpulease._supervisor.monitor import Monitor, Tell
 from gpulease._supervisor.pool import RunnerPool, Use
 from gpulease._supervisor.process import Runner
+from gpulease._supervisor.sharing import Sharing
 from gpulease._supervisor.templates import Template
 
 _BOOKING_PATIENCE = 0.25  # A task sent ahead goes back if the one before it turns out to be this long
@@ -45,10 +47,11 @@ class Supervisor:
         cluster: str,
         report: Callable[[str, Condition], None],
         tell: Tell,
-        send: Callable[[Loaded | Unloaded], None],
+        send: Callable[[Loaded | Unloaded | Rivals | GiveWay], None],
         silence: float,
+        owner: int = 0,
     ) -> None:
-        """If this worker is frozen for `silence` seconds, its tasks are stopped."""
+        """If this worker is frozen for `silence` seconds, its tasks are stopped. Other runs are told of `owner`."""
         self._inventory, self._settings, self._tell, self._silence = inventory, settings, tell, silence
         self._environ = inherited(environ)
         self._folder = os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
@@ -59,11 +62,16 @@ class Supervisor:
         self._closed = False
         self._send, masked = send, self._environ | mask_for(inventory)
         self.pool = RunnerPool(masked, settings, self._locks.fd, len(inventory.gpus), lambda copy: send(Unloaded(copy)))
-        self.monitor = Monitor(inventory, settings, self.pool, self._locks, self._running, self.stop, report, tell)
+        turns = Turns(self._locks, cluster, [gpu.uuid for gpu in inventory.gpus], owner or os.getpid())
+        self.sharing: Sharing = Sharing(turns, settings, lambda uuid: self.monitor.publish(uuid), self.stop, send)
+        self.monitor: Monitor = Monitor(
+            inventory, settings, self.pool, self._locks, self._running, self.stop, report, tell, self.sharing.standing
+        )
 
     async def start(self) -> None:
+        await self.sharing.start()
         await self.monitor.look()
-        chores = self.monitor.watch(), self.monitor.watch_ram(), self._reassure_keepers()
+        chores = self.monitor.watch(), self.monitor.watch_ram(), self._reassure_keepers(), self.sharing.keep_up()
         self._chores = [asyncio.create_task(chore) for chore in chores]
 
     async def close(self) -> None:
@@ -71,6 +79,7 @@ class Supervisor:
         self.stop_all()
         for chore in self._chores:
             chore.cancel()
+        self.sharing.close()
         await self.pool.close()
         self.monitor.close()
         self._locks.close()
@@ -283,7 +292,7 @@ class Supervisor:
         """`oom_kills` is the kernel's count from before the attempt."""
         usage, stop = self._account_for(attempt, runner, reply), attempt.stop
         if reply and not reply.stopped:
-            stop = None if stop is StopReason.TIMEOUT else stop  # It finished in time, and only we were late.
+            stop = None if stop in (StopReason.TIMEOUT, StopReason.PREEMPTED) else stop  # It had finished by then.
         elif runner.own_stop and not stop:
             stop = StopReason.TIMEOUT if runner.own_stop.timed_out == attempt.lease.id else StopReason.WORKER_LOST
             if runner.stopped_loading and runner.own_stop.timed_out is not None:

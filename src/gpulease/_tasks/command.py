@@ -9,9 +9,8 @@ from gpulease._files.server import file_server
 from gpulease._files.shipment import plan_shipment
 from gpulease._model.errors import InputError
 from gpulease._model.options import parse_variables
+from gpulease._model.text import check_length
 from gpulease._tasks.task import Task
-
-LONGEST_ARGUMENT = 128 * 1024 - 1  # Linux's own limit, in bytes
 
 PathLike = str | os.PathLike[str]
 
@@ -59,8 +58,3 @@ def check_command(cmd: object) -> str | tuple[str, ...]:
     for word in words:
         check_length(word)
     return cmd if isinstance(cmd, str) else words
-
-
-def check_length(argument: str) -> None:
-    if len(os.fsencode(argument)) > LONGEST_ARGUMENT:
-        raise InputError("The command is longer than Linux allows (128 KiB). Put it in a script and run that.")

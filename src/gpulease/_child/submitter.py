@@ -1,0 +1,36 @@
+"""Giving a job of the queue the environment that it was submitted in, and not the queue's own."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
+from gpulease._child.site import gpulease_caps
+from gpulease._model.gpu import CAP_VARIABLES
+
+_set_by_lease: dict[str, str] = {}
+
+
+def note_lease_variables(variables: Mapping[str, str]) -> None:
+    """In a runner, before it sets them."""
+    _set_by_lease.update(variables)
+    if variables.get("PYTHONPATH") == gpulease_caps.python_path(os.environ):
+        _set_by_lease["PYTHONPATH"] = ""  # Only the caps were added, and they will go before the submitter's.
+
+
+class Submitter(NamedTuple):
+    environ: Mapping[str, str]
+    umask: int
+    earlier_tries: int
+    is_here: bool  # On another host, the variables are added to the worker's.
+
+    def environment(self) -> dict[str, str]:
+        """As anywhere, the user's own caps on memory stand."""
+        users = {**({} if self.is_here else os.environ), **self.environ}
+        ours = {name: value for name, value in _set_by_lease.items() if not (name in CAP_VARIABLES and name in users)}
+        if "XLA_CLIENT_MEM_FRACTION" in users:  # JAX refuses to start if both spellings are set.
+            ours.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
+        if ours.get("PYTHONPATH") == "":
+            ours["PYTHONPATH"] = gpulease_caps.python_path(users)
+        restarts = int(os.environ.get(RESTARTS_VARIABLE, 0)) + self.earlier_tries
+        return users | ours | {LEASE_VARIABLE: os.environ[LEASE_VARIABLE], RESTARTS_VARIABLE: str(restarts)}

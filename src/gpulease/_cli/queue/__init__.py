@@ -1,0 +1,1 @@
+"""The commands of the lasting queue, and its processes."""

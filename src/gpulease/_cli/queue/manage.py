@@ -1,0 +1,213 @@
+"""`gpulease jobs`, `logs`, `cancel`, `priority`, `retry` and `wait`: on the queue, or on a run."""
+
+import codecs
+import os
+import shutil
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gpulease._cli.plain import tell
+from gpulease._cli.queue import control
+from gpulease._cli.settings import queue_folder
+from gpulease._jobs import locks
+from gpulease._jobs.database import FILE, Database, StorageError
+from gpulease._jobs.jobs import Jobs, State
+from gpulease._model.errors import InputError
+from gpulease._model.text import as_sentence, plain, without_colour
+from gpulease._model.units import format_duration, plural
+from gpulease._queue import home
+
+_MOST_SHOWN = 20  # Of the waiting jobs, of the failed ones, and of the other ended ones
+_POLL = 0.1
+_WIDEST_NAME = 40
+_CHUNK = 1 << 20
+
+
+class Target:
+    def __init__(self, run_dir: Path | None) -> None:
+        self.queue = None if run_dir else control.need_queue()
+        self.jobs = self.queue.jobs if self.queue else _jobs_of_run(run_dir or Path())
+        self._told: set[str] = set()
+        self.keep_up()
+
+    def keep_up(self) -> bool:
+        """Returns whether any process is there to run the jobs."""
+        if self.queue:
+            if self.queue.revive():
+                tell("The queue had been cut off, and is starting again.")
+            return self.queue.is_running
+        if locks.is_locked(self.jobs.database.folder):
+            return True
+        if self.jobs.any_going_on():
+            with suppress(StorageError):
+                self.jobs.give_up("its run ended first")
+        return False
+
+    def tell_obstacles(self) -> None:
+        """Each once."""
+        for obstacle in control.obstacles(self.queue) if self.queue else ():
+            if obstacle not in self._told:
+                self._told.add(obstacle)
+                tell(obstacle)
+
+    def wait_until_heard(self) -> None:
+        if not self.queue or self.queue.database.note(home.DESCRIPTION):
+            control.wait_until_heard(self.jobs)
+
+
+def _jobs_of_run(folder: Path) -> Jobs:
+    if not os.path.exists(folder / FILE):
+        raise InputError(f"{folder} has no list of jobs. Give the folder that `gpulease run` named, once it has begun.")
+    if not os.access(folder / FILE, os.R_OK | os.W_OK):
+        raise InputError(f"The jobs in {folder} are another user's, or its disk cannot be written to.")
+    return Jobs(Database(folder.absolute(), durable=False))
+
+
+def show_jobs(run_dir: Path | None, *, everything: bool, as_json: bool) -> None:
+    if not run_dir and not (queue_folder() / FILE).exists():
+        print(
+            "[]" if as_json else "You have no jobs on this host. `gpulease submit` adds one. For a run, give --run-dir."
+        )
+        return
+    target = Target(run_dir)
+    jobs = target.jobs
+    if as_json:
+        texts = jobs.as_json("true ORDER BY id")
+        print("[\n" + ",\n".join(texts) + "\n]" if texts else "[]")
+    else:
+        counts = {state: count for state, count in jobs.counts().items() if count}
+        rows = jobs.listed("true ORDER BY id") if everything else _most_telling(jobs)
+        _print_table(rows)
+        hidden = sum(counts.values()) - len(rows)
+        summary = ", ".join(f"{count:,} {state}" for state, count in counts.items()) or "No jobs"
+        print(f"{summary}." + f" --all shows the other {hidden:,} too." * (hidden > 0))
+    target.tell_obstacles()
+
+
+def _most_telling(jobs: Jobs) -> list[dict[str, Any]]:
+    if sum(jobs.counts().values()) <= 5 * _MOST_SHOWN:
+        return jobs.listed("true ORDER BY id")
+    parts = (
+        ("state = 'running'", "id", -1),
+        ("state = 'waiting'", "priority DESC, id", _MOST_SHOWN),
+        ("state = 'failed'", "ended DESC", _MOST_SHOWN),
+        ("state IN ('succeeded', 'cancelled', 'skipped')", "ended DESC", _MOST_SHOWN),
+    )
+    chosen = " UNION ".join(
+        f"SELECT * FROM (SELECT id FROM jobs WHERE id > 0 AND {a} ORDER BY {b} LIMIT {c})" for a, b, c in parts
+    )
+    return jobs.listed(f"id IN ({chosen}) ORDER BY id")
+
+
+def _print_table(jobs: Sequence[Mapping[str, Any]]) -> None:
+    if not jobs:
+        return
+    now, here = time.time(), f"{os.uname().nodename}:"
+    headings = ("ID", "STATE", "PRIORITY", "GPUS", "TIME", "NAME", "COMMAND")
+    rows = [_cells(job, now, here) for job in jobs]
+    used = [column for column in range(len(headings) - 1) if any(row[column] for row in rows)]
+    widths = [max(len(row[column]) for row in (headings, *rows)) for column in used]
+    layout = "".join(f"{{{column}:{width}}}  " for column, width in zip(used, widths, strict=True)) + "{6}"
+    most = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    print(plain("\n".join(_shortened(layout.format(*row), most) for row in (headings, *rows))))
+
+
+def _cells(job: Mapping[str, Any], now: float, here: str) -> tuple[str, ...]:
+    has_run = job["started"] and job["state"] not in (State.WAITING, State.SKIPPED)
+    took = format_duration(round(max(0, (job["ended"] or now) - job["started"]), 1)) if has_run else ""
+    gpus = ",".join(place.removeprefix(here) for place in job["gpus"]) if has_run else ""
+    why = job["reason"].partition("\n")[0].replace("exited with status", "exit").rstrip(".")
+    state = job["state"] + (f" ({_shortened(why, _WIDEST_NAME)})" if why else "")
+    name, command = _shortened(" ".join(job["name"].split()), _WIDEST_NAME), job["command"].replace("\n", " ")
+    return str(job["id"]), state, str(job["priority"] or ""), gpus, took, name, command
+
+
+def _shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def show_log(run_dir: Path | None, id: int, *, follow: bool) -> None:
+    target = Target(run_dir)
+    path, position = target.jobs.get(id)["log"], 0
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    while True:
+        goes_on = follow and target.keep_up() and target.jobs.any_going_on([id])
+        with suppress(FileNotFoundError, IsADirectoryError), open(path, "rb") as log:
+            log.seek(position)
+            while data := log.read(_CHUNK):
+                position += len(data)
+                if sys.stdout.isatty():  # Progress bars may go back to the start of their line, and no more.
+                    data = "\r".join(map(plain, without_colour(decoder.decode(data)).split("\r"))).encode()
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()
+        if not goes_on:
+            break
+        target.tell_obstacles()
+        time.sleep(_POLL)
+    job = target.jobs.get(id)
+    if job["state"] != State.SUCCEEDED and (job["state"] != State.RUNNING or not position):
+        tell(verdict(job))
+
+
+def verdict(job: Mapping[str, Any]) -> str:
+    state, reason = State(job["state"]), job["reason"].rstrip(".")
+    if state is State.FAILED:
+        return f"Job {job['id']} failed. {as_sentence(reason)}."
+    verb = "has" if state is State.SUCCEEDED else "was" if state.has_ended else "is"
+    return f"Job {job['id']} {verb} {state}{f': {reason}' if reason else ''}."
+
+
+def cancel(run_dir: Path | None, ids: Sequence[int]) -> None:
+    target = Target(run_dir)
+    before = target.jobs.cancel(ids)
+    target.wait_until_heard()
+    late = {id: state for id, state in before.items() if state.has_ended and state is not State.SKIPPED}
+    for id, state in list(late.items())[:_MOST_SHOWN]:
+        tell(f"Job {id} had ended already ({state}).")
+    print(f"Cancelled {plural(len(before) - len(late), 'job')}.")
+
+
+def set_priority(run_dir: Path | None, id: int, priority: int) -> None:
+    target = Target(run_dir)
+    target.jobs.set_priority(id, priority)
+    target.wait_until_heard()
+    print(f"Job {id} has priority {priority}.")
+
+
+def retry(ids: Sequence[int], *, failed: bool) -> None:
+    if bool(ids) == failed:
+        raise InputError("Give the ids of the jobs to run again, or else --failed.")
+    control.need_queue()
+    queue = control.open_for_work({})
+    with queue.database.transaction():
+        ids = ids or [job["id"] for job in queue.jobs.listed("state = 'failed'")]
+        queue.jobs.retry(ids)
+        if ids:
+            control.want(queue, queue.database.note(home.POOL, {}))
+    print(f"Queued {plural(len(ids), 'job')} again.")
+    if ids:
+        control.launch(queue)
+
+
+def wait(run_dir: Path | None, ids: Sequence[int]) -> int:
+    if not (run_dir or ids or (queue_folder() / FILE).exists()):
+        tell("You have no jobs on this host.")
+        return 0
+    target = Target(run_dir)
+    jobs = target.jobs
+    jobs.states(ids)
+    while target.keep_up() and jobs.any_going_on(ids):
+        target.tell_obstacles()
+        time.sleep(_POLL)
+    target.tell_obstacles()
+    among = f"id IN ({','.join(map(str, ids))})" if ids else "true"
+    count = jobs.database.value(f"SELECT count(*) FROM jobs WHERE id > 0 AND state != 'succeeded' AND {among}")
+    for job in jobs.listed(f"state != 'succeeded' AND {among} ORDER BY state != 'failed', id LIMIT {_MOST_SHOWN}"):
+        tell(verdict(job))
+    if count > _MOST_SHOWN:
+        tell(f"{count - _MOST_SHOWN:,} more did not succeed.")
+    return int(count > 0)

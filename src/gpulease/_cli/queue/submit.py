@@ -1,0 +1,102 @@
+"""`gpulease submit` and `gpulease run --detach`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from gpulease._batch.flags import spell, value_of
+from gpulease._batch.words import check_words, line_of
+from gpulease._cli.plain import tell
+from gpulease._cli.queue import control
+from gpulease._jobs.jobs import NewJob, State
+from gpulease._model.errors import InputError
+from gpulease._model.options import parse_request
+from gpulease._queue import home
+from gpulease._queue.submission import job_of, jobs_of, priority_in
+
+if TYPE_CHECKING:
+    from gpulease._batch.plan import Plan
+
+_MOST_ACCEPTED = 50
+_LONGEST_NAME = 200
+_NEEDS_THE_GRAMMAR = re.compile(r"_VISIBLE_DEVICES=|\btee\b")
+
+
+def submit(
+    words: Sequence[str],
+    flags: Mapping[str, Any],
+    params: Sequence[str],
+    tables: Sequence[str],
+    *,
+    name: str,
+    after: Sequence[int],
+) -> None:
+    check_words(words)
+    if len(name) > _LONGEST_NAME:
+        raise InputError(f"--name may have {_LONGEST_NAME} characters. Shorten it.")
+    if params or tables or _NEEDS_THE_GRAMMAR.search(line := line_of(words)):
+        from gpulease._batch import sweep
+        from gpulease._batch.options import CommandOptions
+
+        options = CommandOptions(flags)
+        plan = sweep.plan_sweep(words, params, tables, options) if params or tables else sweep.plan_one(words, options)
+        for note in plan.notes:
+            tell(f"Note: {note}")
+        ids = submit_plan(plan, {}, name=name, after=after, is_file=False)
+    else:
+        queue = control.open_for_work({})
+        pool = queue.database.note(home.POOL, {})
+        accepted = _check(queue, pool, flags)
+        ids = _store(queue, pool, lambda: [job_of(queue.jobs, flags, line, name)], after, accepted)
+    print(*ids, sep="\n")
+
+
+def submit_plan(
+    plan: Plan, pool: Mapping[str, Any], *, name: str, after: Sequence[int] = (), is_file: bool
+) -> list[int]:
+    queue = control.open_for_work(pool)
+    pool = pool or queue.database.note(home.POOL, {})
+    ledger, advice = control.ledger_of(queue, pool, has_pins=any(each.request.pin for each in plan.options()))
+    try:
+        plan.refuse_impossible(ledger)
+    except InputError as error:
+        raise InputError(f"{error}\n{advice}".strip()) from None
+    return _store(queue, pool, lambda: jobs_of(queue.jobs, plan, name, is_file=is_file), after)
+
+
+def _check(queue: home.Queue, pool: Mapping[str, Any], flags: Mapping[str, Any]) -> str:
+    """The whole check takes three times as long as the rest, so its result is kept. Returns what to keep."""
+    priority_in(flags)
+    parse_request({"env": value_of("env", flags["env"])} if "env" in flags else {}, spell)
+    key = json.dumps({name: value for name, value in flags.items() if name not in ("env", "priority")}, sort_keys=True)
+    if queue.is_running and key in (queue.database.note(home.ACCEPTED) or ()):
+        return ""
+    from gpulease._batch.options import CommandOptions
+
+    options = CommandOptions(flags)
+    ledger, advice = control.ledger_of(queue, pool, has_pins=bool(options.request.pin))
+    if refusal := ledger.refusal(options.demand):
+        raise InputError(f"{refusal.replace('this cluster', 'your queue')}\n{advice}".strip())
+    return "" if options.moves_files else key
+
+
+def _store(
+    queue: home.Queue,
+    pool: Mapping[str, Any],
+    new: Callable[[], list[NewJob]],
+    after: Sequence[int],
+    accepted: str = "",
+) -> list[int]:
+    database = queue.database
+    with database.transaction():
+        ids = queue.jobs.add(new(), after)
+        control.want(queue, pool)
+        if accepted:
+            database.set_note(home.ACCEPTED, [*(database.note(home.ACCEPTED) or ()), accepted][-_MOST_ACCEPTED:])
+    control.launch(queue)
+    if after and ids and (first := queue.jobs.get(ids[0]))["state"] == State.SKIPPED:
+        tell(f"Note: it is skipped, because {first['reason']}. It runs if a `gpulease retry` of that one succeeds.")
+    return ids

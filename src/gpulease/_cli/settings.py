@@ -1,0 +1,40 @@
+"""The settings, for commands that must be quick. Importing Dask's configuration takes longer than all else they do."""
+
+import os
+import site
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from gpulease._model.settings import Settings, load_settings, parse_folder
+
+_QUEUE_DIR = "DASK_GPULEASE__QUEUE_DIR"
+
+
+def read_settings() -> Settings:
+    variables = (name for name in os.environ if name.startswith("DASK_GPULEASE") and name != _QUEUE_DIR)
+    return load_settings() if any(variables) or _may_be_set_elsewhere() else Settings()
+
+
+def queue_folder() -> Path:
+    """Hosts that share a home each have their own."""
+    if given := os.environ.get(_QUEUE_DIR):
+        parent = parse_folder(given, "gpulease.queue-dir")
+    elif not (parent := (_may_be_set_elsewhere() and load_settings().queue_dir) or ""):
+        state = os.environ.get("XDG_STATE_HOME", "")
+        parent = os.path.join(state if os.path.isabs(state) else "~/.local/state", "gpulease")
+    return Path(os.path.expanduser(parent), f"{os.uname().nodename}-{os.geteuid()}")
+
+
+def _may_be_set_elsewhere() -> bool:
+    if "dask.config" in sys.modules or "DASK_INTERNAL_INHERIT_CONFIG" in os.environ:
+        return True
+    places = [os.environ.get("DASK_ROOT_CONFIG", "/etc/dask"), os.path.expanduser("~/.config/dask")]
+    places += [*(f"{prefix}/etc/dask" for prefix in (sys.prefix, *site.PREFIXES)), os.environ.get("DASK_CONFIG", "")]
+    for place in map(Path, filter(None, places)):
+        with suppress(OSError):
+            for file in place.iterdir() if place.is_dir() else [place]:
+                with suppress(OSError):
+                    if b"gpulease" in file.read_bytes():
+                        return True
+    return False

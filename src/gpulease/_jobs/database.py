@@ -1,0 +1,141 @@
+"""The SQLite file of a list of jobs. Commands and the engine talk only through it, so its version is their protocol.
+
+It has a rollback journal, not WAL, which needs shared memory that NFS does not give, and disk space even to read.
+"""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gpulease._model.errors import GPULeaseError, InputError
+
+FILE = "jobs.sqlite"
+APPLICATION, VERSION = 0x47504C51, 1
+_BUSY_PATIENCE = 60
+_SCHEMA = f"""
+    PRAGMA application_id = {APPLICATION};
+    PRAGMA user_version = {VERSION};
+    CREATE TABLE notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE contexts (id INTEGER PRIMARY KEY AUTOINCREMENT, digest TEXT UNIQUE NOT NULL, value TEXT NOT NULL);
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY,  -- Below 0 for a point in a script's order
+        state TEXT NOT NULL,
+        name TEXT NOT NULL,
+        command TEXT NOT NULL,
+        priority INTEGER NOT NULL,
+        log TEXT NOT NULL,
+        submitted REAL NOT NULL,
+        context INTEGER,
+        details TEXT NOT NULL,
+        kind TEXT NOT NULL,  -- The same for jobs that ask for the same
+        is_needed INTEGER NOT NULL,  -- If not, its failure holds up nothing.
+        is_ready INTEGER NOT NULL,  -- It waits, and for no other job.
+        is_holding INTEGER NOT NULL DEFAULT 0,  -- Its processes are there, though it may be cancelled.
+        round INTEGER NOT NULL DEFAULT 0,  -- Of `gpulease retry`
+        tries INTEGER NOT NULL DEFAULT 0,
+        started REAL,
+        ended REAL,
+        gpus TEXT NOT NULL DEFAULT '[]',
+        reason TEXT NOT NULL DEFAULT ''
+    );
+    CREATE INDEX by_state ON jobs (state);
+    CREATE INDEX ready ON jobs (kind, priority DESC, id) WHERE is_ready;
+    CREATE INDEX holding ON jobs (id) WHERE is_holding;
+    CREATE TABLE follows (earlier INTEGER, job INTEGER, bar INTEGER NOT NULL, PRIMARY KEY (earlier, job)) WITHOUT ROWID;
+    CREATE INDEX bars ON follows (job, bar);
+    -- For the engine to act on
+    CREATE TABLE changes (serial INTEGER PRIMARY KEY AUTOINCREMENT, job INTEGER);
+    CREATE TABLE history (time REAL NOT NULL, record TEXT NOT NULL)
+"""
+
+
+class StorageError(GPULeaseError):
+    """The file cannot be read or written just now. Nothing of the failed change is stored."""
+
+
+class Database:
+    def __init__(self, folder: Path, *, durable: bool = True) -> None:
+        self.folder, self._path = folder, folder / FILE
+        with self._explained():
+            if not self._path.exists():  # Closing a file would drop this process's locks on it.
+                os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
+            self._connection = sqlite3.connect(self._path, timeout=_BUSY_PATIENCE, isolation_level=None)
+        self.rows("PRAGMA journal_mode = TRUNCATE")
+        self.rows(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
+        if self._format() == (0, 0):
+            with self.transaction():
+                for statement in _SCHEMA.split(";\n") if self._format() == (0, 0) else ():
+                    self.rows(statement)
+        application, version = self._format()
+        if application != APPLICATION:
+            raise InputError(f"{self._path} is not gpulease's. Move it away.")
+        if version != VERSION:
+            raise InputError(
+                f"{self._path} has format version {version}, and this gpulease reads version {VERSION}. "
+                "Upgrade gpulease."
+            )
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        """All at once, so that a slow reader of ours holds no lock."""
+        with self._explained():
+            return self._connection.execute(query, values).fetchall()
+
+    def value(self, query: str, *values: object) -> Any:
+        return next((row[0] for row in self.rows(query, *values)), None)
+
+    def many(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
+        with self._explained():
+            self._connection.executemany(statement, rows)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        if self._connection.in_transaction:
+            yield
+            return
+        self.rows("BEGIN IMMEDIATE")
+        try:
+            yield
+            self.rows("COMMIT")
+        finally:
+            with self._explained():
+                self._connection.rollback()
+
+    def note(self, name: str, default: Any = None) -> Any:
+        stored = self.value("SELECT value FROM notes WHERE name = ?", name)
+        return default if stored is None else json.loads(stored)
+
+    def set_note(self, name: str, value: object) -> None:
+        self.rows("REPLACE INTO notes VALUES (?, ?)", name, json.dumps(value))
+
+    def others_changes(self) -> int:
+        """Differs whenever another process has written."""
+        return int(self.value("PRAGMA data_version"))
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _format(self) -> tuple[int, int]:
+        application, version = self.rows("SELECT * FROM pragma_application_id, pragma_user_version")[0]
+        return application, version
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(f"Cannot use {self._path}: {error.strerror}.") from None
+        except sqlite3.OperationalError as error:
+            remedy = "Its disk may be full: make room, for example with `gpulease queue clear`, and try again."
+            if error.sqlite_errorname == "SQLITE_BUSY":
+                remedy = "A gpulease command that was suspended may hold it: let that go on, or end it."
+            elif not os.access(self._path, os.R_OK | os.W_OK):
+                remedy = "Only its owner may."
+            raise StorageError(f"Cannot use {self._path}: {error}. {remedy}") from None
+        except sqlite3.DatabaseError as error:
+            if type(error) is not sqlite3.DatabaseError:
+                raise
+            raise InputError(f"{self._path} is damaged ({error}), and was left as it is. Move it away.") from None

@@ -1,0 +1,1 @@
+"""The lasting queue of one user on one host."""
