@@ -25,7 +25,7 @@ from distributed.diagnostics import nvml
 from work import Gate, wait_for
 
 import gpulease
-from gpulease._cli.app import main
+from gpulease._cli.main import main
 
 ROOT = Path(__file__).parents[1]
 SUPPORT = ROOT / "tests/support"

@@ -1,4 +1,4 @@
-from gpulease._cli.app import main
+from gpulease._cli.main import main
 
 if __name__ == "__main__":
     main()

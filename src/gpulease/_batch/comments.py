@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from gpulease._batch.flags import override, parse_directive
+from gpulease._batch.directive import parse_directive
+from gpulease._batch.flags import override
 from gpulease._batch.grammar import contents_of, parse
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Plan

@@ -1,12 +1,9 @@
 """The options of one command of a batch, as flags: on the command line, or on a `#gpulease` line."""
 
-import argparse
-import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from gpulease._model.errors import InputError
 from gpulease._model.options import ABOUT_GPUS, OPTIONS
 
 
@@ -50,27 +47,3 @@ def override(flags: Mapping[str, Any], directive: Mapping[str, Any]) -> dict[str
         if FLAGS[name].repeats
     }
     return {name: value for name, value in flags.items() if name not in dropped} | dict(directive) | added
-
-
-def parse_directive(text: str) -> dict[str, object]:
-    """The flags on a `#gpulease` line, less its comment. Unlike Typer, argparse takes several values after one flag."""
-    parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    for name, flag in FLAGS.items():
-        if flag.repeats:
-            parser.add_argument(spell(name), dest=name, action="extend", nargs="+")
-        else:
-            action = "store" if flag.metavar else argparse.BooleanOptionalAction
-            parser.add_argument(spell(name), dest=name, action=action)
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise InputError(f"{error}.") from None
-    flags, unknown = parser.parse_known_args(words)
-    if unknown:
-        raise InputError(f"{unknown[0]!r} is not an option of a command. These are: {', '.join(map(spell, FLAGS))}.")
-    return vars(flags)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}.")

@@ -9,8 +9,8 @@ from tree_sitter import Node
 from gpulease._batch import programs
 from gpulease._batch.grammar import Command, Contents, literal, splice
 from gpulease._batch.plan import Job, Plan
-from gpulease._model.gpu import MASK_VARIABLES
 from gpulease._model.units import plural
+from gpulease._model.variables import MASK_VARIABLES
 
 PREFIX = "GPULEASE_ASKED_"  # Before the variable's name, so that setting it is harmless
 _SETTING = re.compile(

@@ -21,8 +21,8 @@ from gpulease._child.leftovers import left_processes
 from gpulease._child.site import gpulease_caps
 from gpulease._child.submitter import Submitter
 from gpulease._model.errors import CommandFailedError, GPULeaseError
-from gpulease._model.gpu import SET_BY_LEASE
 from gpulease._model.lease import Usage
+from gpulease._model.variables import SET_BY_LEASE
 
 KEPT_OUTPUT = 16 << 20  # Of each stream, from its end
 TAIL_BYTES = 4000

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._child.site import gpulease_caps
-from gpulease._model.gpu import CAP_VARIABLES
+from gpulease._model.variables import CAP_VARIABLES
 
 _set_by_lease: dict[str, str] = {}
 

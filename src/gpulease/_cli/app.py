@@ -1,8 +1,5 @@
 """The commands and their flags. Each imports what it needs when it runs, so that `--help` is instant."""
 
-import atexit
-import gc
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,9 +24,7 @@ from gpulease._cli.flags import (
     with_flags,
 )
 from gpulease._cli.queue import commands
-from gpulease._model.errors import GPULeaseError, InputError
-
-BAD_INPUT, INTERRUPTED = 2, 130
+from gpulease._model.errors import InputError
 
 app = typer.Typer(
     help="Lease each shell command or Python task its own GPUs.",
@@ -300,17 +295,3 @@ def report(
         raise InputError(f"{path} is the run's journal or its list of jobs. Write the report to another file.")
     write_report(queue_report_data(queue.jobs) if queue else report_data(folder), path)
     say(str(path))
-
-
-def main() -> None:
-    atexit.register(gc.freeze)  # Collecting all that Dask has made would only delay the exit.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(INTERRUPTED))
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        app(prog_name="gpulease")
-    except (GPULeaseError, OSError) as error:  # The second, for one, when standard output is on a full disk
-        from gpulease._cli.output import notify
-
-        notify(f"Error: {error}", "bold red")
-        sys.exit(BAD_INPUT if isinstance(error, GPULeaseError) else 1)

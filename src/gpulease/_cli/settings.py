@@ -1,17 +1,25 @@
 """The settings, for commands that must be quick. Importing Dask's configuration takes longer than all else they do."""
 
+from __future__ import annotations
+
 import os
 import site
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gpulease._model.settings import Settings, load_settings, parse_folder
+from gpulease._model.units import parse_folder
+
+if TYPE_CHECKING:
+    from gpulease._model.settings import Settings
 
 _QUEUE_DIR = "DASK_GPULEASE__QUEUE_DIR"
 
 
 def read_settings() -> Settings:
+    from gpulease._model.settings import Settings, load_settings
+
     variables = (name for name in os.environ if name.startswith("DASK_GPULEASE") and name != _QUEUE_DIR)
     return load_settings() if any(variables) or _may_be_set_elsewhere() else Settings()
 
@@ -20,7 +28,7 @@ def queue_folder() -> Path:
     """Hosts that share a home each have their own."""
     if given := os.environ.get(_QUEUE_DIR):
         parent = parse_folder(given, "gpulease.queue-dir")
-    elif not (parent := (_may_be_set_elsewhere() and load_settings().queue_dir) or ""):
+    elif not (parent := (_may_be_set_elsewhere() and read_settings().queue_dir) or ""):
         state = os.environ.get("XDG_STATE_HOME", "")
         parent = os.path.join(state if os.path.isabs(state) else "~/.local/state", "gpulease")
     return Path(os.path.expanduser(parent), f"{os.uname().nodename}-{os.geteuid()}")

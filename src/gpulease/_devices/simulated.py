@@ -9,7 +9,7 @@ from gpulease._model.gpu import GPU
 from gpulease._model.units import parse_size
 
 _MOST_GPUS = 1024
-_DEFAULT_MODEL, _DEFAULT_MEMORY = "Simulated GPU", "16GB"
+_DEFAULT_MODEL, _DEFAULT_MEMORY = "Simulated GPU", 16 * 10**9
 _GROUP = re.compile(r"(?:(\d{1,9})\s*(?:[x*]\s*(?=\S)|$))?([^:]*?)\s*(?::(.+))?", re.IGNORECASE)
 
 

@@ -13,8 +13,8 @@ from gpulease._devices.slurm import is_job_without_gpus, job_gpus, job_id
 from gpulease._doctor.frameworks import FRAMEWORKS, PROBE_ENV, PROBE_SECONDS, Finding, judge, probe_command
 from gpulease._model import messages
 from gpulease._model.errors import CommandFailedError
-from gpulease._model.gpu import MASK_VARIABLES
 from gpulease._model.units import plural
+from gpulease._model.variables import MASK_VARIABLES
 from gpulease._tasks.task import Task
 
 _BUSY_PATIENCE = 60

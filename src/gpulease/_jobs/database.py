@@ -20,7 +20,7 @@ _SCHEMA = f"""
     PRAGMA application_id = {APPLICATION};
     PRAGMA user_version = {VERSION};
     CREATE TABLE notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
-    CREATE TABLE contexts (id INTEGER PRIMARY KEY AUTOINCREMENT, digest TEXT UNIQUE NOT NULL, value TEXT NOT NULL);
+    CREATE TABLE contexts (id INTEGER PRIMARY KEY AUTOINCREMENT, value TEXT UNIQUE NOT NULL);
     CREATE TABLE jobs (
         id INTEGER PRIMARY KEY,  -- Below 0 for a point in a script's order
         state TEXT NOT NULL,

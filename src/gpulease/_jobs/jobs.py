@@ -4,7 +4,6 @@ waiting ◀──▶ running ──▶ succeeded or failed       Either of the f
    └──▶ skipped, while a job that it follows has not succeeded
 """
 
-import hashlib
 import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -86,9 +85,8 @@ class Jobs:
     def context_id(self, context: Mapping[str, Any]) -> int:
         """What many jobs share is stored once."""
         text = json.dumps(context, sort_keys=True)
-        digest = hashlib.sha256(text.encode()).hexdigest()
-        self.database.rows("INSERT OR IGNORE INTO contexts (digest, value) VALUES (?, ?)", digest, text)
-        return int(self.database.value("SELECT id FROM contexts WHERE digest = ?", digest))
+        self.database.rows("INSERT OR IGNORE INTO contexts (value) VALUES (?)", text)
+        return int(self.database.value("SELECT id FROM contexts WHERE value = ?", text))
 
     def add(self, new: Sequence[NewJob], after: Sequence[int] = ()) -> list[int]:
         """Returns the ids of those that are commands. All follow the jobs `after`."""

@@ -6,15 +6,6 @@ from typing import NamedTuple
 
 from gpulease._model.units import format_size
 
-MASK_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
-SET_BY_LEASE = (*MASK_VARIABLES, "CUDA_DEVICE_ORDER")
-CAP_VARIABLES = (  # A share sets these, unless the user has.
-    "CUPY_GPU_MEMORY_LIMIT",
-    "TF_FORCE_GPU_ALLOW_GROWTH",
-    "XLA_PYTHON_CLIENT_PREALLOCATE",
-    "XLA_PYTHON_CLIENT_MEM_FRACTION",
-    "XLA_CLIENT_MEM_FRACTION",
-)
 NVLINK = 0
 FAR = 100  # The distance between two GPUs whose connection is unknown
 

@@ -3,7 +3,6 @@
 A new one needs a row here, a field in `Request`, and the code that acts on it.
 """
 
-import difflib
 import math
 import signal
 from collections.abc import Callable, Iterable, Mapping
@@ -12,9 +11,9 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from gpulease._model.errors import InputError, UnsatisfiableRequestError
-from gpulease._model.gpu import SET_BY_LEASE
 from gpulease._model.request import WHOLE, Request
 from gpulease._model.units import MOST_COUNT, as_written, parse_count, parse_duration, parse_size, plural
+from gpulease._model.variables import SET_BY_LEASE
 
 STOP_SIGNALS = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2")
 ABOUT_GPUS = ("gpu_memory", "pin", "model")  # The options that make no sense with gpus=0
@@ -206,6 +205,8 @@ def _unknown_option(name: str) -> str:
         return f"{name} is Dask's own option: pass it to client.submit() or client.map()."
     if name in ("replicas", "load_timeout"):
         return f"{name} is an option of gpulease.resident, which takes a class that loads its model in __init__."
+    import difflib  # Late, for the sake of `gpulease submit`
+
     close = difflib.get_close_matches(name, OPTIONS, n=1)
     remedy = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(OPTIONS)}."
     return f"There is no option {name!r}. {remedy}"

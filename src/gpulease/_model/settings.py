@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from gpulease._model.errors import InputError
-from gpulease._model.units import parse_count, parse_duration, parse_size
+from gpulease._model.units import parse_count, parse_duration, parse_folder, parse_size
 
 
 def _seconds(value: object, name: str) -> float:
@@ -25,10 +25,6 @@ def _path(value: object, name: str) -> str:
     if not isinstance(value, str) or not value.startswith("/"):
         raise InputError(f"{name}={value!r} must be an absolute path.")
     return value
-
-
-def parse_folder(value: object, name: str) -> str:
-    return value if isinstance(value, str) and value.startswith("~") else _path(value, name)
 
 
 def _setting(default: Any, parse: Callable[[object, str], Any]) -> Any:

@@ -24,6 +24,12 @@ def parse_count(value: object, name: str, *, least: int = 0) -> int:
     return int(value)
 
 
+def parse_folder(value: object, name: str) -> str:
+    if not isinstance(value, str) or not value.startswith(("/", "~")):
+        raise InputError(f"{name}={value!r} must be an absolute path.")
+    return value
+
+
 def parse_size(value: object, name: str, *, allow_zero: bool = False) -> int:
     """Bytes, from `"10GB"`, `"512 MiB"` or a number."""
     text = str(value).strip()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gpulease._model.gpu import CAP_VARIABLES, SET_BY_LEASE
+from gpulease._model.variables import CAP_VARIABLES, SET_BY_LEASE
 
 _OF_THIS_HOST = ("SLURM_", "HOSTNAME", "TMPDIR", "XDG_RUNTIME_DIR")
 

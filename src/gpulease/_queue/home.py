@@ -6,7 +6,6 @@ The guardian starts the engine again whenever that dies. Both hold the folder's 
 """
 
 import os
-import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -73,6 +72,8 @@ class Queue:
         try:
             if not locks.try_lock(lock, locks.OWNER_BYTE):
                 return False
+            import subprocess  # Late, for the sake of `gpulease submit`
+
             (self.folder / CLUSTER_FILE).unlink(missing_ok=True)
             with open(self.folder / LOG, "ab") as log:
                 subprocess.run(

@@ -10,7 +10,7 @@ from gpulease._batch.grammar import parse
 from gpulease._batch.plan import Shell
 from gpulease._batch.script.bash import Bash
 from gpulease._batch.script.sites import Book, Function
-from gpulease._model.gpu import MASK_VARIABLES, SET_BY_LEASE
+from gpulease._model.variables import MASK_VARIABLES, SET_BY_LEASE
 
 _OPTIONS = frozenset({"allexport", "errexit", "noclobber", "noglob", "nounset", "pipefail", "xtrace"})
 _NOT_PASSED = re.compile(r"PWD|OLDPWD|SHLVL|_|SHELLOPTS|BASHOPTS|BASH_XTRACEFD|FUNCNEST|__gl_.*|BASH_FUNC_.*")

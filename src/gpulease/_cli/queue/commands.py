@@ -1,12 +1,12 @@
 """The queue's commands and their flags. Each imports what it needs when it runs."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from gpulease._cli.flags import Json, Params, Tables, pool_flags, task_flags, value, with_flags
+from gpulease._cli.queue.ids import parse_id, parse_ids
 from gpulease._model.errors import InputError
 
 Words = Annotated[
@@ -16,32 +16,7 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="As `gpulease jobs` shows 
 Ids = Annotated[list[str] | None, typer.Argument(metavar="ID...", help="Such as 7 or 10-20.", show_default=False)]
 OfRun = Annotated[Path | None, value("--run-dir", "DIR", "Use that run's jobs, not your queue's.")]
 
-_MOST_IDS = 1_000_000
-
 queue = typer.Typer(help="Start, stop, pause or clear your lasting queue on this host.", no_args_is_help=True)
-
-
-def parse_ids(texts: Iterable[str] | None) -> list[int]:
-    """Also as `submit` prints them, one a line."""
-    ids: list[int] = []
-    for text in texts or ():
-        for word in text.replace(",", " ").split() or [""]:
-            first, _, last = word.partition("-") if "-" in word else (word, "", word)
-            if not all(each.isascii() and each.isdigit() and len(each) < 18 for each in (first, last)):
-                raise InputError(
-                    f"{word!r} is not a job's id. Give numbers that `gpulease jobs` shows, as in 7 or 10-20."
-                )
-            if not 0 <= int(last) - int(first) < _MOST_IDS - len(ids):
-                raise InputError(f"{word} must go upwards, and name at most {_MOST_IDS:,} jobs.")
-            ids += range(int(first), int(last) + 1)
-    return list(dict.fromkeys(ids))
-
-
-def _one_id(text: str) -> int:
-    id, *others = parse_ids([text])
-    if others:
-        raise InputError("Give the id of one job.")
-    return id
 
 
 @with_flags(one_task=True)
@@ -59,7 +34,7 @@ def submit(
     """
     from gpulease._cli.queue.submit import submit
 
-    submit(words, task_flags(flags), params or (), tables or (), name=name, after=parse_ids(after))
+    submit(words, task_flags(flags), params or (), tables or (), name=name, after=after or ())
 
 
 def jobs(
@@ -81,7 +56,7 @@ def logs(
     """Print a job's output."""
     from gpulease._cli.queue.manage import show_log
 
-    show_log(run_dir, _one_id(id), follow=follow)
+    show_log(run_dir, parse_id(id), follow=follow)
 
 
 def cancel(ids: Ids = None, run_dir: OfRun = None) -> None:
@@ -100,7 +75,7 @@ def priority(
     from gpulease._cli.queue.manage import set_priority
     from gpulease._queue.submission import priority_in
 
-    set_priority(run_dir, _one_id(id), priority_in({"priority": priority}))
+    set_priority(run_dir, parse_id(id), priority_in({"priority": priority}))
 
 
 def retry(

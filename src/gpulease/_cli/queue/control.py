@@ -15,8 +15,8 @@ from gpulease._jobs.database import FILE
 from gpulease._jobs.jobs import Jobs, State
 from gpulease._jobs.locks import is_locked
 from gpulease._model.errors import ClusterError, InputError
-from gpulease._model.gpu import MASK_VARIABLES
 from gpulease._model.units import plural
+from gpulease._model.variables import MASK_VARIABLES
 from gpulease._queue import home
 from gpulease._queue.environment import for_queue
 from gpulease._queue.home import Queue

@@ -11,6 +11,7 @@ from gpulease._batch.flags import spell, value_of
 from gpulease._batch.words import check_words, line_of
 from gpulease._cli.plain import tell
 from gpulease._cli.queue import control
+from gpulease._cli.queue.ids import parse_ids
 from gpulease._jobs.jobs import NewJob, State
 from gpulease._model.errors import InputError
 from gpulease._model.options import parse_request
@@ -32,9 +33,10 @@ def submit(
     tables: Sequence[str],
     *,
     name: str,
-    after: Sequence[int],
+    after: Sequence[str],
 ) -> None:
     check_words(words)
+    earlier = parse_ids(after)
     if len(name) > _LONGEST_NAME:
         raise InputError(f"--name may have {_LONGEST_NAME} characters. Shorten it.")
     if params or tables or _NEEDS_THE_GRAMMAR.search(line := line_of(words)):
@@ -45,12 +47,12 @@ def submit(
         plan = sweep.plan_sweep(words, params, tables, options) if params or tables else sweep.plan_one(words, options)
         for note in plan.notes:
             tell(f"Note: {note}")
-        ids = submit_plan(plan, {}, name=name, after=after, is_file=False)
+        ids = submit_plan(plan, {}, name=name, after=earlier, is_file=False)
     else:
         queue = control.open_for_work({})
         pool = queue.database.note(home.POOL, {})
         accepted = _check(queue, pool, flags)
-        ids = _store(queue, pool, lambda: [job_of(queue.jobs, flags, line, name)], after, accepted)
+        ids = _store(queue, pool, lambda: [job_of(queue.jobs, flags, line, name)], earlier, accepted)
     print(*ids, sep="\n")
 
 
