@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import pickle
-import secrets
 import time
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
@@ -21,6 +20,7 @@ from gpulease._broker.feeder import Feeder
 from gpulease._broker.history import History, try_of
 from gpulease._broker.membership import Membership
 from gpulease._broker.notices import Notices
+from gpulease._broker.owner import Strangers
 from gpulease._broker.queries import Queries
 from gpulease._broker.reader import TaskReader, hosts_near, in_parts
 from gpulease._broker.relay import Relay
@@ -84,7 +84,8 @@ class Broker(SchedulerPlugin):
         self._next_look: asyncio.TimerHandle | None = None
         dask.hook_in(self._receive, self._can_run_one_day, self._leave)
         dask.on_release(self._released)
-        dashboard.serve(dask, self._queries)
+        self._strangers = Strangers()
+        dashboard.serve(dask, self._queries, self._strangers)
         self._timer = PeriodicCallback(self._tick, _TICK_MS)
         self._timer.start()
         self._loop.call_soon(self._adopt_earlier_tasks)  # By then Dask tells us of transitions.
@@ -337,9 +338,8 @@ class Broker(SchedulerPlugin):
 
     # For the clusters that start workers
 
-    def hide_dashboard(self) -> None:
-        """Only who can ask for the status learns its address."""
-        self._queries.secret = f"/{secrets.token_urlsafe(16)}"
+    def hide_pages_from_other_users(self) -> None:
+        self._strangers.is_on = True
 
     def is_busy(self, worker: str) -> bool:
         """Dask does not know of the ranks that a worker runs for another's group."""

@@ -1,6 +1,5 @@
 """The GPU page and the metrics, on the scheduler's own web server."""
 
-import hmac
 import time
 import weakref
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import Any
 
 from tornado.web import RequestHandler
 
+from gpulease._broker.owner import Refusal, Strangers
 from gpulease._broker.queries import Queries
 from gpulease._dask.scheduler import DaskScheduler
 from gpulease._report import page
@@ -29,18 +29,12 @@ _GAUGES = {
 served: weakref.WeakSet[Queries] = weakref.WeakSet()  # Of the brokers in this process
 
 
-def serve(dask: DaskScheduler, queries: Queries) -> None:
-    class Guarded(RequestHandler):
-        def prepare(self) -> None:
-            if not hmac.compare_digest(self.request.path[: len(queries.secret)].encode(), queries.secret.encode()):
-                self.set_status(403)
-                self.finish("This page is its owner's. `gpulease status` gives its address.")
-
-    class Page(Guarded):
+def serve(dask: DaskScheduler, queries: Queries, strangers: Strangers) -> None:
+    class Page(RequestHandler):
         def get(self) -> None:
             self.write(page.render(None))
 
-    class Data(Guarded):
+    class Data(RequestHandler):
         def get(self) -> None:
             now = time.time()
             tries = queries.history.since(now - _WINDOW, _MOST_TRIES) + queries.running_tries()
@@ -50,7 +44,8 @@ def serve(dask: DaskScheduler, queries: Queries) -> None:
             self.set_header("Content-Type", "application/json")
             self.write(page.to_json(data))
 
-    dask.add_pages([(r".*/gpus", Page), (r".*/gpus\.json", Data)], in_menu="gpus")  # Any prefix, for a proxy
+    pages = [(r".*/gpus", Page), (r".*/gpus\.json", Data)]  # Any prefix, for a proxy
+    dask.add_pages([(strangers, Refusal), *pages], in_menu="gpus")
     served.add(queries)
     _register_metrics()
 

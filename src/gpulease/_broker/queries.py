@@ -33,7 +33,7 @@ class Queries:
         waiters: Mapping[str, Sequence[Waiter]],
         changed: Callable[[], None],
     ) -> None:
-        self._waiters, self.secret = waiters, ""  # The second is the start of the dashboard's path.
+        self._waiters = waiters
         self._dask, self._table, self._ledger, self.history, self._changed = dask, table, table.ledger, history, changed
         self.readings: dict[str, tuple[int | None, int | None]] = {}  # Memory used and utilisation, by UUID
         self.seen: dict[str, dict[str, Any]] = {}  # Every GPU that has been offered, for reports
@@ -44,7 +44,7 @@ class Queries:
         address, web = self._dask.addresses()
         return {
             "scheduler": address,
-            "dashboard": f"{web}{self.secret}/gpus",
+            "dashboard": f"{web}/gpus",
             "workers": len(self._ledger.nodes),
             "running": len(self._table.occupants()),
             "waiting": len(self._ledger.waiting.tickets) + len(self._table.resting),

@@ -19,11 +19,6 @@ from gpulease._ledger.ledger import Ledger
 from gpulease._model.settings import load_settings
 from gpulease._model.units import parse_duration, plural
 
-# Dask's other pages would show the commands to every user of the host.
-_NO_TASK_PAGES = {
-    "distributed.scheduler.http.routes": ["distributed.http.scheduler.prometheus", "distributed.http.health"]
-}
-
 
 class Pool(NamedTuple):
     description: str
@@ -56,10 +51,9 @@ def _local_pool(options: Mapping[str, Any]) -> Pool:
     @asynccontextmanager
     async def start() -> AsyncIterator[Client]:
         dask.config.set({"distributed.worker.profile.enabled": False})  # It would profile only Dask itself.
-        dask.config.set(_NO_TASK_PAGES)
         cluster = LocalCluster(**options, dashboard_address=None, asynchronous=True, silence_logs=logging.CRITICAL)
         async with cluster, Client(cluster, asynchronous=True) as client:
-            cluster._broker.hide_dashboard()
+            cluster._broker.hide_pages_from_other_users()
             yield client
 
     inventory, ledger = discover(load_settings(), **options), Ledger()
@@ -75,10 +69,9 @@ def _slurm_pool(gpus: int, jobs: int, **options: Any) -> Pool:
     @asynccontextmanager
     async def start() -> AsyncIterator[Client]:
         quiet: dict[str, Any] = {"scheduler_options": {"dashboard": False}, "silence_logs": logging.CRITICAL}
-        dask.config.set(_NO_TASK_PAGES)
         cluster = SLURMCluster(gpus=gpus, asynchronous=True, **quiet, **options)
         async with cluster, Client(cluster, asynchronous=True) as client:
-            cluster.broker.hide_dashboard()
+            cluster.broker.hide_pages_from_other_users()
             cluster.adapt(maximum_jobs=jobs)
             yield client
 

@@ -75,7 +75,7 @@ class DaskScheduler:
     def answer(self, handlers: Mapping[Question, Callable[..., Any]]) -> None:
         self._patches.update(self._scheduler.handlers, {name.value: each for name, each in handlers.items()})
 
-    def add_pages(self, routes: Sequence[tuple[str, type]], in_menu: str) -> None:
+    def add_pages(self, routes: Sequence[tuple[object, type]], in_menu: str) -> None:
         self._scheduler.http_application.add_handlers(".*", routes)
         dashboard = sys.modules.get("distributed.dashboard.scheduler")
         if dashboard and self._scheduler.http_application.applications:  # Only with Bokeh has Dask a menu.
