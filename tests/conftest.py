@@ -1,6 +1,8 @@
 import io
+import json
 import logging
 import os
+import select
 import shutil
 import signal
 import socket
@@ -9,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 # In every process, Dask and the ledger check their own state after all that is done to it.
@@ -17,6 +19,7 @@ os.environ["DASK_DISTRIBUTED__SCHEDULER__VALIDATE"] = "true"
 
 import dask
 import namespaces
+import psutil
 import pytest
 import standin
 import standin.amd
@@ -52,7 +55,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.parent.name == "dask_compat":
             item.add_marker(pytest.mark.dask)
-        if item.path.parent.name in ("frameworks", "hosts"):
+        if item.path.parent.name in ("frameworks", "hosts", "users"):
             item.add_marker(pytest.mark.slow)
         if cluster_of(item) and config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group(cluster_of(item)))
@@ -262,6 +265,76 @@ class Cli:
 def cli(tmp_path):
     with ExitStack() as stack:
         yield Cli(tmp_path, stack)
+
+
+@pytest.fixture(autouse=True)
+def own_queue(tmp_path, monkeypatch):
+    """No test sees the queue of whoever runs it."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.delenv("DASK_GPULEASE__QUEUE_DIR", raising=False)
+
+
+class QueueCli:
+    def __init__(self, cli):
+        self._cli, self.here, self.start, self.serve = cli, cli.here, cli.start, cli.serve
+        self.folder = cli.folder / f"state/gpulease/{os.uname().nodename}-{os.geteuid()}"
+
+    def __call__(self, *arguments, **options):
+        return self._cli(*arguments, **options)
+
+    def jobs(self):
+        return {job["id"]: job for job in json.loads(self("jobs", "--json").stdout)}
+
+    def states(self):
+        return {id: job["state"] for id, job in self.jobs().items()}
+
+    def processes(self):
+        """Its own, and its jobs'."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if str(self.folder) in (process.environ().get("GPULEASE_QUEUE"), *process.cmdline()):
+                    found.append(process)
+        return found
+
+
+@pytest.fixture
+def queue(cli):
+    """The command again, for tests whose queue must be stopped afterwards."""
+    yield QueueCli(cli)
+    cli("queue", "stop")
+
+
+class Terminal:
+    """An interactive bash on a pseudo-terminal."""
+
+    def __init__(self, folder):
+        self._master, slave = os.openpty()
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        env = os.environ | {"PATH": path, "PS1": "PROMPT ", "TERM": "dumb", "HISTFILE": "", "PYTHON_BASIC_REPL": "1"}
+        command = ["setsid", "--ctty", "bash", "--norc", "-i"]
+        self._shell = subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave, cwd=folder, env=env)
+        os.close(slave)
+        self.type("", expect="PROMPT")
+
+    def type(self, text, expect=""):
+        os.write(self._master, text.encode())
+        seen = b""
+        while expect.encode() not in seen:
+            assert select.select([self._master], [], [], 90)[0], seen
+            seen += os.read(self._master, 4096)
+
+    def hang_up(self):
+        if self._shell.returncode is None:
+            os.close(self._master)
+            self._shell.wait()
+
+
+@pytest.fixture
+def terminal(tmp_path, driver):
+    made = Terminal(tmp_path)
+    yield made
+    made.hang_up()
 
 
 @pytest.fixture

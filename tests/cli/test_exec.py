@@ -1,0 +1,189 @@
+"""`gpulease exec`, also under a real shell on a pseudo-terminal."""
+
+import json
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+import work
+from work import is_alive, wait_for
+
+
+def hold(gate, name):
+    return (*work.COMMAND.split(), 1, gate.folder, name)
+
+
+def holders(cli):
+    return [gpu["held_by"] for gpu in json.loads(cli.here("status", "--json").stdout)["gpus"]]
+
+
+def test_pipes_status_and_environment(cli, driver):
+    driver.add(3)
+    done = cli(
+        "exec",
+        "--pin",
+        "2,1",
+        "--env",
+        "A=b c",
+        "--cpus",
+        1,
+        "sh",
+        "-c",
+        'cat; echo "$A $OMP_NUM_THREADS"; exit 7',
+        input="in\n",
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (7, "in\nb c 1\n", "")
+    assert cli("exec", "--gpus", 2, "--devices", "1,2", "echo $CUDA_VISIBLE_DEVICES | cat").stdout == "1,2\n"
+    assert cli("exec", "--gpus", 0.25, "printenv", "XLA_PYTHON_CLIENT_PREALLOCATE").stdout == "false\n"
+    assert cli("exec", "--", "printf", "%s|", "a b", "$HOME", "*", "").stdout == "a b|$HOME|*||"
+    assert cli("exec", "kill -SEGV $$").returncode == 128 + signal.SIGSEGV
+    assert cli("exec", "no-such-program", "x").returncode == 127
+    assert cli("exec", "--retries", 2, "echo $GPULEASE_RESTARTS; exit 1").stdout.split() == ["0", "1", "2"]
+    timed_out = cli("exec", "--timeout", 0.2, "trap '' TERM; sleep 200")
+    assert (timed_out.returncode, "past its timeout" in timed_out.stderr) == (124, True)
+    greedy = cli(
+        "exec", "--memory", "100MB", sys.executable, "-c", "x = b'x' * 300_000_000; import time; time.sleep(200)"
+    )
+    assert (greedy.returncode, "more RAM" in greedy.stderr) == (137, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("--gpus", 3, "true"), "this host can never give"),
+        (("--ranks", 2, "true"), "Use gpulease submit"),
+        (("CUDA_VISIBLE_DEVICES=1", "true"), "The lease chooses the GPUs"),
+        (("--timeout", "soon", "true"), "is not a duration"),
+        (("",), "The command is empty"),
+    ],
+)
+def test_refusals(cli, driver, arguments, message):
+    driver.add(2)
+    done = cli.here("exec", *arguments)
+    assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+def test_inside_a_lease_it_does_not_wait_for_itself(cli, driver):
+    driver.add(2)
+    inner = (sys.executable, "-m", "gpulease", "exec")
+    assert cli("exec", "--pin", 1, *inner, "printenv", "CUDA_VISIBLE_DEVICES").stdout == "1\n"
+    assert "under a lease already" in cli("exec", *inner, "--gpus", 2, "true").stderr
+
+
+def test_it_says_what_it_waits_for_and_anyone_sees_both(cli, driver, gate, outsider):
+    driver.add(2)
+    outsider(0, 30)
+    first = cli.start("exec", *hold(gate, "first"))
+    gate.expect("first")
+    second = cli.serve("exec", *hold(gate, "second"), until=f"pid {first.pid})")
+    assert "GPU 0 (NVIDIA A100, 40 GB): in use by processes outside" in second.log.read_text()
+    status = json.loads(cli.here("status", "--json").stdout)
+    assert [gpu["health"] for gpu in status["gpus"]] == ["in outside use", "held by another run"]
+    assert (status["gpus"][1]["held_by"]["pid"], [each["pid"] for each in status["others_waiting"]]) == (
+        first.pid,
+        [second.pid],
+    )
+    assert f"pid {second.pid}" in cli.here("status").stdout
+    gate.open()
+    assert (first.wait(), second.wait(), driver.double_bookings()) == (0, 0, [])
+    assert "got GPU 1 after" in second.log.read_text()
+
+
+@pytest.mark.parametrize("victim", ["exec", "keeper", "both"])
+def test_after_kill_9_the_lease_lasts_exactly_as_long_as_the_last_process(cli, driver, gate, victim):
+    driver.add(1)
+    first = cli.start("exec", f"trap '' TERM; setsid {work.COMMAND} 1 {gate.folder} first & wait")
+    command, [keeper] = gate.pid("first"), psutil.Process(first.pid).children()
+    second = cli.serve("exec", *hold(gate, "second"), until="waiting")
+    chosen = {"exec": [first.pid], "keeper": [keeper.pid], "both": [first.pid, keeper.pid]}[victim]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in chosen:
+            os.kill(pid, number)
+    if victim == "both":
+        wait_for(lambda: holders(cli) == [None])
+        assert is_alive(command) and "second" not in gate.arrived()
+        gate.open("first")
+    gate.expect("second")
+    gate.open()
+    assert (second.wait(), is_alive(command), driver.double_bookings()) == (0, False, [])
+
+
+def test_background_work_keeps_the_lease(cli, driver, gate):
+    driver.add(1)
+    done = cli("exec", f"{work.COMMAND} 1 {gate.folder} left >/dev/null 2>&1 &")
+    assert (done.returncode, f"(pid {gate.pid('left')}) in the background" in done.stderr) == (0, True)
+    wait_for(lambda: holders(cli)[0]["pid"] == gate.pid("left"))
+    gate.open()
+    assert (cli("exec", *hold(gate, "next")).returncode, driver.double_bookings()) == (0, [])
+
+
+def test_a_frozen_waiter_blocks_nobody(cli, driver, gate):
+    driver.add(2)
+    cli.start("exec", *hold(gate, "long"))
+    gate.expect("long")
+    wide = cli.serve("exec", "--gpus", 2, "true", until="waiting")
+    narrow = cli.serve("exec", *hold(gate, "narrow"), until=f"pid {wide.pid}), whose turn it is")
+    wide.send_signal(signal.SIGSTOP)
+    gate.expect("narrow")
+    assert f"(pid {wide.pid}) does not answer" in " ".join(cli.here("status").stdout.split())
+    wide.send_signal(signal.SIGCONT)
+    gate.open()
+    assert (narrow.wait(), wide.wait()) == (0, 0)
+
+
+def test_many_at_once_never_share_a_gpu(cli, driver):
+    driver.add(3)
+    started = [cli.start("exec", "--gpus", 1 + n % 3, *work.COMMAND.split(), 1) for n in range(9)]
+    assert ([each.wait() for each in started], driver.double_bookings()) == ([0] * 9, [])
+
+
+def test_it_gives_way_and_starts_again(cli, driver, gate):
+    driver.add(1)
+    line = f"trap 'exit 0' USR1; {work.COMMAND} 1 {gate.folder} try-$GPULEASE_RESTARTS & wait"
+    filler = cli.start("exec", "--preemptible", "--stop-signal", "USR1", line, env={"DASK_GPULEASE__LEAST_RUN": "0"})
+    gate.expect("try-0")
+    assert cli("exec", "--priority", 1, *work.COMMAND.split(), 1).returncode == 0
+    gate.expect("try-1")
+    gate.open()
+    assert (filler.wait(), "gave way" in filler.stderr.read(), driver.double_bookings()) == (0, True, [])
+
+
+def test_a_repl_with_ctrl_c_and_ctrl_z(terminal, driver):
+    driver.add(2)
+    terminal.type(f"gpulease exec --pin 1 -- {sys.executable} -q\n", expect=">>> ")
+    terminal.type(
+        "import os, time; print('GPU', os.environ['CUDA_VISIBLE_DEVICES'], os.isatty(0))\n", expect="GPU 1 True"
+    )
+    terminal.type("print('asleep'.upper()); time.sleep(200)\n", expect="ASLEEP")
+    terminal.type("\x03", expect="KeyboardInterrupt")
+    terminal.type("\x1a", expect="Stopped")
+    terminal.type("fg\n", expect="--pin 1")
+    terminal.type("os._exit(6 * 7)\n", expect="PROMPT")
+    terminal.type("echo status=$?\n", expect="status=42")
+
+
+def test_ctrl_c_ends_a_wait_and_a_loop(terminal, cli, driver, gate):
+    driver.add(1)
+    terminal.type(f"for n in 1 2; do gpulease exec -- sh -c 'touch {gate.folder}/at-'$n'; exec sleep 200'; done\n")
+    gate.expect(1)
+    terminal.type("\x03", expect="PROMPT")
+    cli.start("exec", *hold(gate, "other"))
+    gate.expect("other")
+    terminal.type("gpulease exec true\n", expect="waiting for 1 GPU")
+    terminal.type("\x03", expect="PROMPT")
+    terminal.type("echo status=$?\n", expect="status=130")
+    assert gate.arrived() == {"1", "other"}
+
+
+def test_logging_out_ends_exec_but_not_the_queue(terminal, queue, driver, gate):
+    driver.add(2)
+    terminal.type(f"gpulease submit {work.COMMAND} 1 {gate.folder} queued\n", expect="Started your queue")
+    terminal.type(f"gpulease exec \"trap '' HUP; {work.COMMAND} 1 {gate.folder} typed\"\n")
+    queued, typed = gate.pid("queued"), gate.pid("typed")
+    terminal.hang_up()
+    wait_for(lambda: not is_alive(typed))
+    assert is_alive(queued)
+    gate.open()
+    assert (queue("wait").returncode, queue.jobs()[1]["tries"]) == (0, 1)
