@@ -179,7 +179,7 @@ def test_the_folder_is_a_setting_with_a_part_for_each_host(cli, tmp_path):
 
 def test_an_older_queue_is_named_and_then_replaced(queue, gate):
     queue("queue", "start", "--simulate", 1)
-    queue("submit", f"{work.COMMAND} 0 {gate.folder} first")
+    queue("submit", f"{work.COMMAND} none {gate.folder} first")
     gate.expect("first")
     with closing(sqlite3.connect(queue.folder / "jobs.sqlite", timeout=60)) as connection, connection:
         connection.execute("UPDATE notes SET value = json_set(value, '$.version', '0.0.1') WHERE name = 'engine'")
@@ -198,7 +198,7 @@ def test_it_drives_a_cluster_and_outlasts_its_scheduler(queue, gate, tmp_path):
     serve = ("scheduler", *HERE, "--with-worker", "--simulate", 1)
     scheduler = queue.serve(*serve, until="On each machine")
     queue("queue", "start", *FILE)
-    queue("submit", f"echo $MINE $PWD; {work.COMMAND} 0 {gate.folder} try-$GPULEASE_RESTARTS", env={"MINE": "mine"})
+    queue("submit", f"echo $MINE $PWD; {work.COMMAND} none {gate.folder} try-$GPULEASE_RESTARTS", env={"MINE": "mine"})
     first = gate.pid("try-0")
     wait_for(lambda: queue.states()[1] == "running")
     queue("queue", "stop")
@@ -230,8 +230,8 @@ def test_a_full_disk_loses_nothing(queue, gate, tmp_path):
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", disk], check=True)
     try:
         queue("queue", "start", "--simulate", 2)
-        queue("submit", f"{work.COMMAND} 0 {gate.folder} quiet >/dev/null; echo ran >> quiet")
-        queue("submit", f"{work.COMMAND} 0 {gate.folder} loud; seq 10000")
+        queue("submit", f"{work.COMMAND} none {gate.folder} quiet >/dev/null; echo ran >> quiet")
+        queue("submit", f"{work.COMMAND} none {gate.folder} loud; seq 10000")
         queue("submit", "--after", "1,2", "true")
         wait_for(lambda: list(queue.states().values()) == ["running", "running", "waiting"])
         with suppress(OSError):

@@ -1,5 +1,6 @@
 """Pre-emption and turns from Python, within one cluster and between two."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -15,6 +16,13 @@ from gpulease import task
 AT_ONCE = {"least-run": 0}
 
 
+def hold_own_gpu(gate, name):
+    """A rank sees all its group's GPUs, and a framework opens one."""
+    visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible[int(os.environ.get("LOCAL_RANK", "0"))]
+    work.hold(gate, name, 1)
+
+
 def checkpointing(gate, name):
     lease = gpulease.current_lease()
     name = f"{name}{lease.group.rank if lease.group else ''}-{lease.restarts}"
@@ -24,7 +32,7 @@ def checkpointing(gate, name):
         raise RuntimeError("no result")
 
     signal.signal(signal.SIGUSR1, save)
-    work.hold(gate, name, 1)
+    hold_own_gpu(gate, name)
     return lease.restarts
 
 
@@ -58,7 +66,7 @@ def test_a_group_gets_its_turn_beside_a_stream_of_short_tasks(start_here, driver
     hog, other = start_here(), start_here()
     stream = hog.map(task(lambda _: work.open_gpus(1) and work.time.sleep(0.1)), range(3000))
     wait_for(lambda: gpulease.status(hog)["succeeded"] > 10)
-    group = gpulease.run_group(other, lambda: work.hold(gate, gpulease.current_lease().group.rank, 1), size=2)
+    group = gpulease.run_group(other, lambda: hold_own_gpu(gate, gpulease.current_lease().group.rank), size=2)
     gate.expect(0, 1)
     wait_for(lambda: all(gpu["held_by"] for gpu in gpulease.status(hog)["gpus"]))
     status = gpulease.status(hog)

@@ -1,6 +1,7 @@
 """What test tasks do. It imports little, because every new runner imports it.
 
-As a command: `python work.py GIGABYTES [GATE]` opens the GPUs, holds that much, and waits for the gate.
+As a command: `python work.py GIGABYTES [GATE]` opens the GPUs, holds that much, and waits for the gate. With
+`none` it needs no driver.
 """
 
 import ctypes
@@ -234,6 +235,6 @@ def _load_where(leased, kind):
 
 
 if __name__ == "__main__":
-    print(*open_gpus(float(sys.argv[1])), flush=True)
+    print(*(open_gpus(float(sys.argv[1])) if sys.argv[1] != "none" else ()), flush=True)
     if sys.argv[2:]:
         Gate(sys.argv[2]).hold(sys.argv[3] if sys.argv[3:] else os.getpid())

@@ -54,10 +54,6 @@ class Board:
         return self._poller.fileno()
 
     @property
-    def has_peers(self) -> bool:
-        return bool(self._peers)
-
-    @property
     def has_heard_all(self) -> bool:
         """Of those that were there first. One that does not answer, or only looks, is not waited for long."""
         late = time.monotonic() - _BEAT
@@ -85,12 +81,17 @@ class Board:
                 with suppress(OSError):
                     self._add(self._listener.accept()[0])
 
-    def show(self, entry: Entry, *, at_once: bool = True) -> None:
-        """Call it several times a second, or the others take this process for frozen."""
+    def show(self, entry: Entry, *, at_once: bool = True, is_whole: bool = True) -> None:
+        """Call it several times a second, or the others take this process for frozen.
+
+        A newcomer acts on the first entry that it gets, so it is given a moment's wait for a whole one.
+        """
         now, latest = time.monotonic(), json.dumps(entry).encode()
         if is_beat := now >= self._next_beat:
             self._next_beat = now + _BEAT
         for peer in self._peers.values():
+            if not (is_whole or peer.received or peer.sent) and now < peer.heard + _BEAT / 2:
+                continue
             if is_beat or not peer.sent or (at_once and peer.sent != latest):
                 with suppress(OSError):  # It is frozen, and has not read the earlier ones; or it is gone.
                     peer.connection.send(latest, socket.MSG_NOSIGNAL)

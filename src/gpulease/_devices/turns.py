@@ -66,13 +66,13 @@ class Turns:
     def note_served(self) -> None:
         self.entry = self.entry._replace(served=time.time())
 
-    def update(self, holds: Sequence[Hold], wants: Sequence[Want], *, settled: Collection[str] = ()) -> None:
-        """`settled` are held GPUs that do not change hands yet, whoever's turn it is."""
-        self.entry = ours = self.entry._replace(holds=tuple(holds), wants=tuple(wants[:_MOST_WANTS]))
+    def update(self, holds: Sequence[Hold], wants: Sequence[Want] | None, *, settled: Collection[str] = ()) -> None:
+        """`wants` is None while unknown. `settled` are held GPUs that do not change hands yet, whoever's turn it is."""
+        self.entry = ours = self.entry._replace(holds=tuple(holds), wants=tuple(wants or ())[:_MOST_WANTS])
         self.board.receive()
         others, now = self.board.entries(), time.time()
         self.rivals = [each for each in others if each.run != ours.run and not self._gpus.isdisjoint(each.gpus)]
-        self.board.show(ours, at_once=bool(self.rivals))
+        self.board.show(ours, at_once=bool(self.rivals), is_whole=wants is not None)
         self.standings, self.must_stop = {}, set()
         if not self.rivals:
             return

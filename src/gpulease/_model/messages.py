@@ -86,7 +86,7 @@ class Remark(NamedTuple):
 
 
 class Rivals(NamedTuple):
-    waiters: tuple[Waiter, ...] | None  # None if no other run may use this worker's GPUs
+    waiters: tuple[Waiter, ...] | None  # None if no other run may use this worker's GPUs, and nobody looks
 
 
 class GiveWay(NamedTuple):

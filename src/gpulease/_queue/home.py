@@ -7,8 +7,8 @@ The guardian starts the engine again whenever that dies. Both hold the folder's 
 
 import os
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +38,11 @@ ACCEPTED = "accepted"  # The latest sets of task flags that were found to fit th
 class Queue:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        try:
-            if not (folder / FILE).exists():
+        with _explaining(folder):
+            if not has_queue(folder):
                 _make(folder)
             if folder.stat().st_uid != os.geteuid():
                 raise InputError(f"The queue in {folder} is another user's. Set gpulease.queue-dir to your own folder.")
-        except OSError as error:
-            raise InputError(
-                f"Cannot keep a queue in {folder}: {error.strerror}. Set gpulease.queue-dir to a folder of your own."
-            ) from None
         self.database = Database(folder)
         self.jobs = Jobs(self.database)
 
@@ -100,12 +96,28 @@ class Queue:
         return self.start()
 
 
+def has_queue(folder: Path) -> bool:
+    with _explaining(folder), suppress(FileNotFoundError):
+        return bool((folder / FILE).stat())
+    return False
+
+
 def is_remote(pool: Mapping[str, Any]) -> bool:
     return "cluster-file" in pool or "slurm" in pool
 
 
 def is_under_lease() -> bool:
     return "GPULEASE_LEASE" in os.environ
+
+
+@contextmanager
+def _explaining(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep a queue in {folder}: {error.strerror}. Set gpulease.queue-dir to a folder of your own."
+        ) from None
 
 
 def _make(folder: Path) -> None:

@@ -30,7 +30,7 @@ class Sharing:
         self._turns, self._least_run, self._publish = turns, settings.least_run, publish
         self._stop, self._send = stop, send
         self._granted: dict[Attempt, float] = {}  # With the time
-        self._wanted, self._wanted_at = Wanted(()), 0.0
+        self._wanted, self._wanted_at = Wanted(()), -math.inf
         self._told: tuple[Waiter, ...] | None = None
         self._taken_over: dict[str, float] = {}  # When each GPU last came to us from another run
         self._with_others: set[str] = set()
@@ -55,8 +55,9 @@ class Sharing:
         return self._turns.standings.get(uuid) or Standing()
 
     def want(self, wanted: Wanted) -> None:
-        self._wanted, self._wanted_at = wanted, time.monotonic()
-        self._update()
+        if self._told is not None:  # Else it is a late answer, which the scheduler will not keep up to date.
+            self._wanted, self._wanted_at = wanted, time.monotonic()
+            self._update()
 
     def add(self, attempt: Attempt) -> None:
         """From its grant on, so that nobody takes a GPU whose task is still on its way."""
@@ -64,24 +65,23 @@ class Sharing:
             self._granted[attempt] = now = time.time()
             self._taken_over |= dict.fromkeys(attempt.gpus & self._with_others, now)
             self._with_others -= attempt.gpus
-            self._note_change()
+            self._turns.note_served()
+            if self._turns.rivals:  # The wants that are left come in the same batch. Until then it would count twice.
+                asyncio.get_running_loop().call_soon(self._update)
 
     def remove(self, attempt: Attempt) -> None:
         if self._granted.pop(attempt, None):
             self._runs_functions = not (attempt.is_command or attempt.request.fresh or attempt.stop)
-            self._note_change()
-
-    def _note_change(self) -> None:
-        self._turns.note_served()
-        if self._turns.rivals:
-            self._update()
+            self._turns.note_served()
+            if self._turns.rivals:
+                self._update()
 
     def _update(self) -> None:
         turns, before = self._turns, self._turns.standings
         if self._is_closed:
             return
         # The scheduler says it again and again. If it falls silent, as after Ctrl-Z, nothing is kept for it.
-        wants = self._wanted.wants if time.monotonic() - self._wanted_at < FROZEN_AFTER else ()
+        wants = self._wanted.wants if time.monotonic() - self._wanted_at < FROZEN_AFTER else None
         holds, tasks = self._holds()
         recent = time.time() - _TENURE
         settled = [uuid for uuid, at in self._taken_over.items() if at > recent and wants and self._runs_functions]
@@ -90,8 +90,11 @@ class Sharing:
         self._with_others.update(uuid for uuid, standing in turns.standings.items() if standing.holder)
         for uuid in before.keys() | turns.standings.keys():
             self._publish(uuid)
-        if (waiters := waiters_in(turns.rivals) if turns.rivals else None) != self._told:
+        # The scheduler works out its wants only while somebody listens.
+        if (waiters := waiters_in(turns.rivals) if turns.rivals or turns.board.unheard() else None) != self._told:
             self._told = waiters
+            if waiters is None:
+                self._wanted_at = -math.inf
             self._send(Rivals(waiters))
         for attempt in (attempt for number in turns.must_stop for attempt in tasks[number] if not attempt.stop):
             self._send(GiveWay(attempt.lease.id))

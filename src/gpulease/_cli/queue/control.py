@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from gpulease import __version__
 from gpulease._cli.plain import tell
 from gpulease._cli.settings import queue_folder, read_settings
-from gpulease._jobs.database import FILE
 from gpulease._jobs.jobs import Jobs, State
 from gpulease._jobs.locks import is_locked
 from gpulease._model.errors import ClusterError, InputError
@@ -31,7 +30,7 @@ _LITTLE_ROOM = 2 << 20
 
 def find_queue() -> Queue | None:
     """One that has work goes on, if a reboot or a kill had ended it."""
-    if not ((folder := queue_folder()) / FILE).exists():
+    if not home.has_queue(folder := queue_folder()):
         return None
     queue = Queue(folder)
     _replace_other_version(queue)
@@ -162,7 +161,7 @@ def wait_until_up(queue: Queue) -> str:
 
 
 def stop() -> None:
-    if not ((folder := queue_folder()) / FILE).exists():
+    if not home.has_queue(folder := queue_folder()):
         print("You have no queue on this host.")
         return
     queue = Queue(folder)

@@ -68,7 +68,7 @@ def _jobs_of_run(folder: Path) -> Jobs:
 
 
 def show_jobs(run_dir: Path | None, *, everything: bool, as_json: bool) -> None:
-    if not run_dir and not (queue_folder() / FILE).exists():
+    if not run_dir and not home.has_queue(queue_folder()):
         print(
             "[]" if as_json else "You have no jobs on this host. `gpulease submit` adds one. For a run, give --run-dir."
         )
@@ -194,7 +194,7 @@ def retry(ids: Sequence[int], *, failed: bool) -> None:
 
 
 def wait(run_dir: Path | None, ids: Sequence[int]) -> int:
-    if not (run_dir or ids or (queue_folder() / FILE).exists()):
+    if not (run_dir or ids or home.has_queue(queue_folder())):
         tell("You have no jobs on this host.")
         return 0
     target = Target(run_dir)
