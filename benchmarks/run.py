@@ -15,7 +15,8 @@ from works import WORKS
 
 HERE = Path(__file__).resolve().parent
 # Nothing can leave the machine from a new network namespace.
-ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+AS_ROOT = ["--map-root-user"] if os.geteuid() else []
+ISOLATED = ["unshare", *AS_ROOT, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def measure(work, system):

@@ -11,6 +11,7 @@ import time
 
 import psutil
 from models import distinct_requests, feeding, loaded_models, two_models_on_one_gpu
+from queueing import behind_a_colleague, queue_commands
 from systems import GB, started
 
 
@@ -272,6 +273,8 @@ WORKS = {
     fresh_torch: (("ray",), True),
     commands: (("parallel", "parsl"), True),
     long_script: ((), True),
+    queue_commands: ((), True),
+    behind_a_colleague: ((), True),
     start_and_idle: (("dask",), True),
     mix: (("dask", "ray-warm"), False),
     large_array: ((), True),

@@ -159,16 +159,16 @@ def test_twenty_kills_at_random_moments_rerun_nothing_that_was_recorded(cli, tmp
 
 def test_a_full_disk_loses_no_recorded_result(cli, tmp_path):
     def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
-    file = cli.file("seq 10000", *(f"true {n}" for n in range(80)))
+    file = cli.file("seq 100000", *(f"true {n}" for n in range(300)))
     done = cli("run", file, *SIMULATED, preexec_fn=limit_file_size, env={"PYTHONDONTWRITEBYTECODE": "1"})
     assert done.returncode == 1
     assert "Cannot write the journal out/journal: File too large" in done.stderr
     assert "Cannot write the log" in done.stdout
     recorded = sum(record["event"] == "succeeded" for record in read_journal(tmp_path / "out/journal")[0])
     summary = json.loads(cli.here("run", file, *SIMULATED, "--resume", "--json").stdout)
-    assert (summary["skipped"], summary["succeeded"]) == (recorded, 81 - recorded)
+    assert (summary["skipped"], summary["succeeded"]) == (recorded, 301 - recorded)
 
 
 def test_a_version_1_journal_resumes_and_a_damaged_one_is_left_alone(cli, tmp_path):

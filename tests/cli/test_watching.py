@@ -97,7 +97,7 @@ def test_looking_at_and_steering_a_run(driver, cli, gate, outsider, tmp_path):
     advice = "1 task never opened its GPU, such as: sleep 1"
     assert advice in summary and "would fit" not in summary
     assert "Warning: The task sleep 1 never opened its GPU" in progress
-    assert "No run is going on" in cli.here("status").stderr
+    assert "You have no run going on" in cli.here("status").stdout
     assert "It exited with status 3" in cli.here("explain", "4", "--run-dir", "gpulease-runs/jobs-1").stdout
 
     with opened(

@@ -192,6 +192,23 @@ def test_the_example_uses_the_gpus_of_its_own_job(slurm, driver, modules):
     assert {line.split()[4] for line in output.splitlines()} <= set(driver.uuids[:3])
 
 
+def test_the_queue_has_jobs_only_while_it_has_work(slurm, queue, gate, tmp_path):
+    flags = ("--slurm", "--partition", "gpu", "--time", "10m", "--jobs", 2, "--gpus", 2, "--interface", "lo")
+    assert (queue("queue", "start", *flags).returncode, jobs()) == (0, [])
+    assert "asks for 3 GPUs" in queue("submit", "--gpus", 3, "true").stderr
+    line = f"echo $MINE $PWD; {work.COMMAND} 1 {gate.folder} try-$GPULEASE_RESTARTS"
+    queue("submit", line, env={"MINE": "mine"})
+    gate.expect("try-0")
+    wait_for(lambda: queue.states()[1] == "running")
+    queue("queue", "stop")
+    assert jobs() == []
+    queue("queue", "start", *flags)
+    gate.expect("try-1")
+    gate.open()
+    assert (queue("wait").returncode, f"mine {tmp_path}\n" in queue("logs", 1).stdout) == (0, True)
+    wait_for(lambda: not jobs())
+
+
 def test_run(slurm, cli, gate, tmp_path):
     flags = ("--slurm", "--partition", "gpu", "--time", "10m", "--jobs", 2, "--gpus", 2, "--interface", "lo")
     assert (

@@ -14,8 +14,8 @@ DOCUMENTED = {
     "dask": "config",
     "dask.system": "CPU_COUNT",
     "dask.utils": "key_split parse_bytes parse_timedelta",
-    "distributed": "Client Future Nanny Reschedule SchedulerPlugin Security Status Worker WorkerPlugin "
-    "as_completed rpc wait",
+    "distributed": "Client Future KilledWorker Nanny Reschedule SchedulerPlugin Security Status Worker "
+    "WorkerPlugin as_completed rpc wait",
     "distributed.comm": "get_address_host get_address_host_port",
     "distributed.deploy.spec": "ProcessInterface",
     "distributed.system": "MEMORY_LIMIT",

@@ -73,8 +73,8 @@ class Board:
         """The user and process of each that has never answered."""
         return [_identity(peer.connection) for peer in self._peers.values() if not peer.received]
 
-    def receive(self) -> None:
-        for fd, _ in self._poller.poll(0):
+    def receive(self, patience: float = 0) -> None:
+        for fd, _ in self._poller.poll(patience):
             if fd in self._peers:
                 self._read(self._peers[fd])
             elif self._listener:

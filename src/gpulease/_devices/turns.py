@@ -3,7 +3,6 @@
 import hashlib
 import os
 import pwd
-import select
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -44,8 +43,7 @@ def waiters_in(entries: Iterable[Entry]) -> tuple[Waiter, ...]:
 
 def hear_all(board: Board) -> None:
     while not board.has_heard_all:
-        select.select([board], [], [], 0.05)
-        board.receive()
+        board.receive(0.05)
 
 
 def _other(entry: Entry, since: float = 0) -> Other:

@@ -129,7 +129,7 @@ class Database:
         except OSError as error:
             raise StorageError(f"Cannot use {self._path}: {error.strerror}.") from None
         except sqlite3.OperationalError as error:
-            remedy = "Its disk may be full: make room, for example with `gpulease queue clear`, and try again."
+            remedy = "Its disk may be full: make room, and try again."
             if error.sqlite_errorname == "SQLITE_BUSY":
                 remedy = "A gpulease command that was suspended may hold it: let that go on, or end it."
             elif not os.access(self._path, os.R_OK | os.W_OK):

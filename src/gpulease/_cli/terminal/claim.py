@@ -2,7 +2,6 @@
 
 import math
 import os
-import select
 import time
 import uuid
 
@@ -53,7 +52,7 @@ class Claim:
                 self._ledger.end(grant.lease, 0)
                 self._ledger.submit(ticket, Demand(self._request))
             self._say_why()
-            select.select([self.turns.board], [], [], self._settings.poll_interval)
+            self.turns.board.receive(self._settings.poll_interval)
         if self._told:
             gpus = " and ".join(f"GPU {gpu.index}" for gpu in grant.gpus)
             tell(f"gpulease: got {gpus} after {format_duration(time.time() - self._since)}.")

@@ -1,0 +1,72 @@
+"""The queue, `exec` and turns, under the stand-in driver. Each time is that of the whole command, as a shell sees it."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from models import SUPPORT
+
+
+GPULEASE = str(Path(sys.executable).with_name("gpulease"))
+
+
+def seconds(*words, repeats=1):
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        subprocess.run([GPULEASE, *words], check=True, stdout=subprocess.DEVNULL)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def queue_commands(_):
+    import standin
+
+    folder = Path.cwd()
+    os.environ.update(standin.Driver(folder / "gpus", standin.build(folder)).add(4).env, XDG_STATE_HOME=str(folder))
+    figures = {"exec true, s": seconds("exec", "true", repeats=21)}
+    try:
+        seconds("queue", "start")
+        figures["submit, s"] = seconds("submit", "true", repeats=21)
+        seconds("wait")
+        figures["exec true beside an idle queue, s"] = seconds("exec", "true", repeats=21)
+        figures["submit of 100,000 jobs, s"] = seconds("submit", "--param", "n=1..100000", "sleep 1000; : {n}")
+        time.sleep(5)  # For the first to start
+        figures["submit behind 100,000 jobs, s"] = seconds("submit", "true", repeats=21)
+        for flags in ((), ("--all",), ("--json",)):
+            figures[f"{' '.join(('jobs', *flags))} with 100,000 jobs, s"] = seconds("jobs", *flags, repeats=5)
+    finally:
+        seconds("queue", "stop")
+    return figures
+
+
+def behind_a_colleague(_):
+    """From the last line of one of their jobs to the first of mine. It needs root, to be two users."""
+    import standin
+    import users
+    from work import wait_for
+
+    folder = Path.cwd()
+    (libraries := folder / "built").mkdir()
+    theirs, mine = users.Host(folder, standin.build(libraries), 2).users
+    holding = f"{sys.executable} {SUPPORT}/work.py 1 {folder}/gate {{n}}; date +%s.%N > {folder}/freed"
+    noting, started = f"date +%s.%N > {folder}/started", folder / "started"
+    figures = {}
+    try:
+        theirs.run(GPULEASE, "submit", "--param", "n=1..1000", holding)
+        mine.run(GPULEASE, "queue", "start")
+        for number, name in enumerate(("submit", "exec"), 1):
+            wait_for((folder / f"gate/at-{number + 1}").exists)
+            with subprocess.Popen([*mine.prefix, GPULEASE, name, noting], env=os.environ | mine.env):
+                time.sleep(3)
+                (folder / f"gate/open-{number}").touch()
+                start = float(wait_for(lambda: started.exists() and started.read_text()))
+            figures[f"Start of my {name} behind 1,000 jobs, s"] = start - float((folder / "freed").read_text())
+            started.unlink()
+    finally:
+        for user in (theirs, mine):
+            user.run(GPULEASE, "queue", "stop")
+    return figures
