@@ -1,4 +1,4 @@
-"""The queue, `exec` and turns, under the stand-in driver. Each time is that of the whole command, as a shell sees it."""
+"""The queue, `exec` and turns, under the stand-in driver. Commands are timed whole, as a shell sees them."""
 
 import os
 import statistics
@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 from models import SUPPORT
-
 
 GPULEASE = str(Path(sys.executable).with_name("gpulease"))
 
