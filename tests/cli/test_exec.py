@@ -39,6 +39,9 @@ def test_pipes_status_and_environment(cli, driver):
     assert cli("exec", "--gpus", 0.25, "printenv", "XLA_PYTHON_CLIENT_PREALLOCATE").stdout == "false\n"
     assert cli("exec", "--", "printf", "%s|", "a b", "$HOME", "*", "").stdout == "a b|$HOME|*||"
     assert cli("exec", "kill -SEGV $$").returncode == 128 + signal.SIGSEGV
+    assert cli("exec", "sh -c 'exit 5' | tee log").returncode == 5
+    late = [cli("exec", *end, "true", "--gpus=2").stderr for end in ((), ("--",))]
+    assert ("--gpus goes to your command" in late[0], late[1]) == (True, "")
     assert cli("exec", "no-such-program", "x").returncode == 127
     assert cli("exec", "--retries", 2, "echo $GPULEASE_RESTARTS; exit 1").stdout.split() == ["0", "1", "2"]
     timed_out = cli("exec", "--timeout", 0.2, "trap '' TERM; sleep 200")
@@ -144,7 +147,8 @@ def test_it_gives_way_and_starts_again(cli, driver, gate):
     line = f"trap 'exit 0' USR1; {work.COMMAND} 1 {gate.folder} try-$GPULEASE_RESTARTS & wait"
     filler = cli.start("exec", "--preemptible", "--stop-signal", "USR1", line, env={"DASK_GPULEASE__LEAST_RUN": "0"})
     gate.expect("try-0")
-    assert cli("exec", "--priority", 1, *work.COMMAND.split(), 1).returncode == 0
+    patient = cli.serve("exec", "true", until=f"pid {filler.pid}, preemptible")  # Its priority is no higher.
+    assert (cli("exec", "--priority", 1, *work.COMMAND.split(), 1).returncode, patient.wait()) == (0, 0)
     gate.expect("try-1")
     gate.open()
     assert (filler.wait(), "gave way" in filler.stderr.read(), driver.double_bookings()) == (0, True, [])
@@ -159,7 +163,9 @@ def test_a_repl_with_ctrl_c_and_ctrl_z(terminal, driver):
     terminal.type("print('asleep'.upper()); time.sleep(200)\n", expect="ASLEEP")
     terminal.type("\x03", expect="KeyboardInterrupt")
     terminal.type("\x1a", expect="Stopped")
+    terminal.type("gpulease devices\n", expect="A100")  # It stays stopped for longer than any of its waits.
     terminal.type("fg\n", expect="--pin 1")
+    terminal.type("time.sleep(0.3); print('back'.upper())\n", expect="BACK")
     terminal.type("os._exit(6 * 7)\n", expect="PROMPT")
     terminal.type("echo status=$?\n", expect="status=42")
 

@@ -69,7 +69,7 @@ def test_pause_drain_stop_and_start(queue, driver, gate):
     driver.add(3)
     assert "on 2 GPUs" in queue("queue", "start", "--devices", "1,2").stdout
     assert "runs already, with --devices 1,2" in queue.here("queue", "start", "--gpus", 1).stderr
-    assert "can never give" in queue.here("submit", "--gpus", 3, "true").stderr
+    assert "The whole queue has --devices 1,2" in queue.here("submit", "--gpus", 3, "true").stderr
     assert "was started without it" in queue.here("submit", "true", env={"CUDA_VISIBLE_DEVICES": "1"}).stderr
     queue.here("drain", 1)
     queue("submit", hold(gate, "try-$GPULEASE_RESTARTS"))
@@ -83,13 +83,25 @@ def test_pause_drain_stop_and_start(queue, driver, gate):
     assert queue.here("wait", 2, 3).returncode == 0
 
     running = gate.pid("try-0")
-    assert "keeps 1 unfinished job" in queue("queue", "stop").stdout and not is_alive(running)
+    assert "1 unfinished job for `gpulease queue start --devices 1,2`" in queue("queue", "stop").stdout
+    assert not is_alive(running)
     stopped = queue.here("wait")
     assert (stopped.returncode, "The queue is stopped" in stopped.stderr, queue.states()[1]) == (1, True, "waiting")
     assert "with --devices 1,2" in queue("submit", "true").stderr
     gate.expect("try-1")
     gate.open()
     assert queue.here("wait").returncode == 0
+
+
+def test_short_jobs_show_where_they_ran_and_ranges_may_have_gaps(queue, driver):
+    driver.add(2)
+    queue("submit", "--param", "n=1..20", "--", ":", "{n}")
+    assert queue.here("wait", "1-100").returncode == 0
+    assert all(job["started"] and len(job["gpus"]) == 1 for job in queue.jobs().values())
+    queue.here("queue", "clear")
+    queue("submit", "--param", "n=1..2", "sleep 100{n}")
+    assert "There is no job 1" in queue.here("cancel", "1-20").stderr
+    assert queue.here("cancel", "1-100").stdout == "Cancelled 2 jobs.\n"
 
 
 def test_a_detached_script_keeps_its_order(queue, cli, tmp_path):
@@ -156,6 +168,13 @@ def test_the_same_commands_on_a_foreground_run(cli, driver, gate, tmp_path):
         (("submit", "--gpus", 0, "--priority", "high", "true"), "--priority"),
         (("submit", "--gpus", 0, "--env", "CUDA_VISIBLE_DEVICES=1", "true"), "the lease sets"),
         pytest.param(("submit", "x" * 200_000), "longer than Linux allows", id="long"),
+        (("submit", "--after", 3, 4, "--", "true"), "as in --after 3,4"),
+        (("submit", "--param", "n=1", "pyhton", "{n}"), "There is no command 'pyhton'"),
+        (("submit", "python ./a.py", "--gpus", 2), "must be the only word"),
+        (("submit", "echo 'open"), "bash cannot read this line: unexpected EOF"),
+        (("submit", "jobs.txt"), "`bash jobs.txt`"),
+        (("queue", "clear", "--older-than", 7), "as in 7d"),
+        (("priority", 1, "high"), "The priority"),
         (("queue", "start", "--gpus", 2), "2 GPUs asked for"),
         (("run", "--detach", "--resume", "x"), "Leave out --resume"),
         (("logs", 1), "You have no queue"),
@@ -164,7 +183,8 @@ def test_the_same_commands_on_a_foreground_run(cli, driver, gate, tmp_path):
         (("jobs", "--run-dir", "nowhere"), "has no list of jobs"),
     ],
 )
-def test_bad_input_starts_nothing(queue, driver, arguments, message):
+def test_bad_input_starts_nothing(queue, cli, driver, arguments, message):
+    cli.file("true")
     done = queue.here(*arguments)
     assert (done.returncode, message in done.stderr, done.stdout) == (2, True, ""), done.stderr
     assert (queue.jobs(), queue.processes()) == ({}, [])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -50,6 +50,7 @@ class Piece(NamedTuple):
 class Result(NamedTuple):
     item: Item
     error: BaseException | None
+    ran: Running | None = None
 
 
 class JobCancelledError(GPULeaseError):
@@ -150,7 +151,8 @@ class Engine:
                 await self._news.wait()
         self._news.clear()
         done, self._done = self._done, []
-        await self._record([future for future in done if future in self._items])
+        done = [future for future in done if future in self._items]
+        await self._record(done, await self._starts_of([self._items[future] for future in done]))
         if not self._items and self._client.status != "running":
             raise ClusterError("The cluster has gone away.")
         if self._next_history and time.monotonic() >= self._next_history:
@@ -238,14 +240,27 @@ class Engine:
         answer = await ask(self._client, Question.RUNNING, client=self._client.id, known=[-1] if at_once else known)
         return list(answer["leases"])
 
-    async def _record(self, futures: list[Future[Any]]) -> None:
+    async def _starts_of(self, items: Sequence[Item]) -> dict[int, Running]:
+        """A short job comes and goes between two looks at the leases."""
+        starts = dict(self._running)
+        if unseen := [item for item in items if item.id not in starts]:
+            with suppress(OSError, RuntimeError, ClusterError):  # Their results must still be recorded.
+                async with asyncio.timeout(_PARTING_PATIENCE):
+                    answers = await ask(self._client, Question.RAN, keys=[item.key for item in unseen])
+                for item, ran in zip(unseen, answers, strict=True):
+                    if ran:
+                        starts[item.id] = Running(item.id, item.round, ran[0], ran[1], item.earlier_tries + 1)
+        return starts
+
+    async def _record(self, futures: list[Future[Any]], starts: Mapping[int, Running] | None = None) -> None:
         results, lost = {}, None
         for future in futures:
             error = await future.exception() if future.status == "error" else None
             if isinstance(error, ClusterError):
                 lost = error  # No fault of this job's
             elif error or future.status == "finished":
-                results[future] = Result(self._items[future], error)
+                item = self._items[future]
+                results[future] = Result(item, error, (starts or self._running).get(item.id))
             else:
                 lost = ClusterError("The cluster has gone away.")
         for future in results:

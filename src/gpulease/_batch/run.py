@@ -168,7 +168,7 @@ class Run:
     def _note_results(self, results: Sequence[Result]) -> None:
         records: dict[Job, Record] = {}
         failures = []
-        for item, error in results:
+        for item, error, _ in results:
             job = self._plan.jobs[item.id - 1]
             if self._plan.is_script and job.is_progress and not job.label:
                 self._show(read_tail(self._folder.log_path(job)))
@@ -180,9 +180,10 @@ class Run:
                 record |= {"event": "failed", "reason": failures[-1].reason}
             records[job] = record
         self._folder.journal.append(records.values())
-        for job, record in records.items():
+        for (job, record), result in zip(records.items(), results, strict=True):
             self._feed.ended(job, succeeded=record["event"] == "succeeded")
-            self._endings.append(Ending(job.number + 1, 0, State(record["event"]), record.get("reason", ""), 1))
+            reason = record.get("reason", "")
+            self._endings.append(Ending(job.number + 1, 0, State(record["event"]), reason, 1, result.ran))
         self.tally.succeeded += len(records) - len(failures)
         self.tally.failures += failures
         self.tally.not_run = self._feed.not_run

@@ -18,7 +18,7 @@ class Steering:
         self._dask, self._table, self._changed = dask, table, changed
         self._news = asyncio.Event()
         dask.answer({Question.PAUSE: self._pause, Question.PRIORITY: self._set_priority})
-        dask.answer({Question.RUNNING: self._running})
+        dask.answer({Question.RUNNING: self._running, Question.RAN: self._ran})
 
     def note_decision(self) -> None:
         self._news.set()
@@ -53,6 +53,9 @@ class Steering:
                     self._news.clear()
                     await self._news.wait()
         return {"leases": [(number, *each) for number, each in self._leases_of(client).items()]}
+
+    def _ran(self, keys: Sequence[Hashable]) -> list[tuple[float, list[str]] | None]:
+        return [task.ran if (task := self._table.tasks.get(key)) else None for key in keys]
 
     def _leases_of(self, client: str) -> dict[int, tuple[Hashable, float, list[str], int]]:
         bookings = self._table.ledger.bookings

@@ -129,6 +129,8 @@ def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
         raise InputError(
             f"{plural(answer['count'], 'task')} match {key!r}, such as {', '.join(answer['matches'])}. Give more."
         )
+    if not answer["count"] and target.queue:
+        raise InputError(f"{key!r} is not a job's id. Give a number that `gpulease jobs` shows.")
     if not answer["count"]:
         why = "It holds no job, or its job still waits for earlier ones" if is_line else "It may have been released"
         raise InputError(f"The cluster knows no {'line' if is_line else 'task'} {key}. {why}.")

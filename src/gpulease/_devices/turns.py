@@ -1,6 +1,7 @@
 """One process's part in the turns of its host: what it shows the others, and what they mean for each of its GPUs."""
 
 import hashlib
+import math
 import os
 import pwd
 import time
@@ -28,7 +29,12 @@ def user_name(user: int) -> str:
 def holders_in(entries: Iterable[Entry]) -> dict[str, Other]:
     """By UUID, each with the age of its oldest task there."""
     held = sorted(((hold, entry) for entry in entries for hold in entry.holds), key=lambda each: -each[0].since)
-    return {uuid: _other(entry, hold.since) for hold, entry in held for uuid in hold.gpus}
+    firm = {uuid for hold, _ in held if hold.yields_at == math.inf for uuid in hold.gpus}
+    return {
+        uuid: _other(entry, hold.since)._replace(is_preemptible=uuid not in firm)
+        for hold, entry in held
+        for uuid in hold.gpus
+    }
 
 
 def waiters_in(entries: Iterable[Entry]) -> tuple[Waiter, ...]:

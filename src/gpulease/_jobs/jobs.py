@@ -67,6 +67,7 @@ class Ending(NamedTuple):
     state: State  # WAITING if it was cut off
     reason: str = ""
     tries: int = 0
+    ran: Running | None = None  # A short job may never have been listed as running.
 
 
 class Change(NamedTuple):
@@ -121,6 +122,14 @@ class Jobs:
         if unknown := [id for id in ids if id not in found]:
             raise InputError(f"There is no job {unknown[0]}. `gpulease jobs` lists them.")
         return {id: State(found[id]) for id in ids}
+
+    def within(self, ranges: Sequence[range]) -> list[int]:
+        """A range may have gaps, where jobs were cleared, but must hold some job."""
+        found = []
+        for ids in ranges:
+            query = "SELECT id FROM jobs WHERE id BETWEEN max(1, ?) AND ?"
+            found += [id for (id,) in self.database.rows(query, ids[0], ids[-1])] or list(self.states([ids[0]]))
+        return list(dict.fromkeys(found))
 
     def cancel(self, ids: Sequence[int]) -> dict[int, State]:
         """Returns the states that they had."""
@@ -233,11 +242,12 @@ class Jobs:
                 "UPDATE jobs SET is_holding = 1, tries = max(tries, ?) WHERE id = ?",
                 ((each.tries, each.id) for each in running),
             )
+            ended, now = [each for each in endings if each.state.has_ended], time.time()
+            begun = [*running, *(each.ran for each in ended if each.ran)]
             database.many(
                 f"UPDATE jobs SET state = 'running', is_ready = 0, started = ?, gpus = ? WHERE {ours}",
-                ((each.started, json.dumps(each.gpus), each.id, each.round) for each in running),
+                ((each.started, json.dumps(each.gpus), each.id, each.round) for each in begun),
             )
-            ended, now = [each for each in endings if each.state.has_ended], time.time()
             database.many(
                 f"UPDATE jobs SET state = ?, is_ready = 0, reason = ?, ended = ?, tries = max(tries, ?) WHERE {ours}",
                 ((each.state, _storable(each.reason), now, each.tries, each.id, each.round) for each in ended),

@@ -34,6 +34,7 @@ class TaskRecord:
     leases: tuple[int, ...] = ()  # Of its present try. A group has one for each rank.
     restarts: int = 0  # How many of its tries have begun
     usage: Usage | None = None
+    ran: tuple[float, list[str]] | None = None  # When and where its last try began
     story: tuple[tuple[int, str], ...] = ()  # The latest events, with their times
 
     def note(self, now: int, event: str) -> None:

@@ -54,9 +54,11 @@ class Other(NamedTuple):
     pid: int
     since: float = 0  # In Unix seconds
     is_frozen: bool = False
+    is_preemptible: bool = False
 
     def describe(self) -> str:
-        return f"{self.user}, pid {self.pid}" + ", frozen" * self.is_frozen
+        yields = ", preemptible once it has had its least running time" * self.is_preemptible
+        return f"{self.user}, pid {self.pid}" + (", frozen" if self.is_frozen else yields)
 
     def as_data(self, now: float) -> dict[str, object]:
         return {"user": self.user, "pid": self.pid, "seconds": max(0, now - self.since), "frozen": self.is_frozen}

@@ -221,6 +221,7 @@ class Question(StrEnum):
     HISTORY = "gpulease_history"
     USAGE = "gpulease_usage"
     RUNNING = "gpulease_running"
+    RAN = "gpulease_ran"
     PAUSE = "gpulease_pause"
     PRIORITY = "gpulease_priority"
     FILES = "gpulease_files"

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from gpulease._batch.plan import Plan
 
 
-def priority_in(flags: Mapping[str, Any]) -> int:
-    return parse_count(value_of("priority", flags.get("priority", 0)), "--priority", least=-MOST_COUNT)
+def priority_in(flags: Mapping[str, Any], name: str = "--priority") -> int:
+    return parse_count(value_of("priority", flags.get("priority", 0)), name, least=-MOST_COUNT)
 
 
 def job_of(jobs: Jobs, flags: Mapping[str, Any], command: str, name: str) -> NewJob:

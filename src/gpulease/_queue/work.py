@@ -108,7 +108,7 @@ class Work:
             self._is_full = True
 
     def _ending(self, result: Result) -> Ending:
-        item, error = result
+        item, error, ran = result
         state = State.FAILED if error else State.SUCCEEDED
         if isinstance(error, LogFullError):
             state, self._is_full, self._next_look = State.WAITING, True, time.monotonic() + _ROOM_POLL
@@ -117,7 +117,7 @@ class Work:
         elif isinstance(error, TaskCrashedError | KilledWorker):  # A process of ours was killed, and not the command.
             self._cut_off[item.id] = times = self._cut_off.get(item.id, 0) + 1
             state = State.WAITING if times < _MOST_CUT_OFF else State.FAILED
-        return Ending(item.id, item.round, state, reason_of(error) if error else "", item.earlier_tries + 1)
+        return Ending(item.id, item.round, state, reason_of(error) if error else "", item.earlier_tries + 1, ran)
 
     def _has_room(self) -> bool:
         """Tried out, because a quota shows in no figure."""

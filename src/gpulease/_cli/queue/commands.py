@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpulease._cli.flags import Json, Params, Tables, pool_flags, task_flags, value, with_flags
-from gpulease._cli.queue.ids import parse_id, parse_ids
+from gpulease._cli.queue.ids import parse_id, parse_ranges
 from gpulease._model.errors import InputError
 
 Words = Annotated[
@@ -65,7 +65,7 @@ def cancel(ids: Ids = None, run_dir: OfRun = None) -> None:
 
     if not ids:
         raise InputError("Give the ids of the jobs to cancel, as in 7 or 10-20. `gpulease jobs` lists them.")
-    manage.cancel(run_dir, parse_ids(ids))
+    manage.cancel(run_dir, parse_ranges(ids))
 
 
 def priority(
@@ -75,7 +75,7 @@ def priority(
     from gpulease._cli.queue.manage import set_priority
     from gpulease._queue.submission import priority_in
 
-    set_priority(run_dir, parse_id(id), priority_in({"priority": priority}))
+    set_priority(run_dir, parse_id(id), priority_in({"priority": priority}, "The priority"))
 
 
 def retry(
@@ -84,14 +84,14 @@ def retry(
     """Run ended jobs again, and then those that were skipped because of them."""
     from gpulease._cli.queue import manage
 
-    manage.retry(parse_ids(ids), failed=failed)
+    manage.retry(parse_ranges(ids), failed=failed)
 
 
 def wait(ids: Ids = None, run_dir: OfRun = None) -> None:
     """Wait until these jobs, or all, have ended. Exits with 0 only if all succeeded."""
     from gpulease._cli.queue import manage
 
-    raise typer.Exit(manage.wait(run_dir, parse_ids(ids)))
+    raise typer.Exit(manage.wait(run_dir, parse_ranges(ids)))
 
 
 @queue.command()
@@ -136,4 +136,7 @@ def clear(
     from gpulease._cli.queue import control
     from gpulease._model.units import parse_duration
 
-    control.clear(parse_duration(older_than, "--older-than", allow_zero=True) / 1000)
+    age = parse_duration(older_than, "--older-than", allow_zero=True) / 1000
+    if age and not older_than.strip("0123456789. "):
+        raise InputError(f"--older-than needs a unit, as in {older_than}d or {older_than}h.")
+    control.clear(age)

@@ -82,7 +82,11 @@ def ledger_of(queue: Queue, pool: Mapping[str, Any], *, has_pins: bool = False) 
 
     count = None if has_pins else pool.get("gpus")  # Which of them the queue has chosen is not known here.
     inventory = discover(read_settings(), count, pool.get("devices"), pool.get("simulate"), environ=environ_of(queue))
-    return ledger_for(inventory), "" if inventory.gpus else "To try it without GPUs: gpulease queue start --simulate 4"
+    if pool:
+        advice = f"The whole queue has {_as_flags(pool)}. For all GPUs: gpulease queue stop; gpulease queue start"
+    else:
+        advice = "" if inventory.gpus else "To try it without GPUs: gpulease queue start --simulate 4"
+    return ledger_for(inventory), advice
 
 
 def want(queue: Queue, pool: Mapping[str, Any]) -> None:
@@ -110,7 +114,8 @@ def obstacles(queue: Queue) -> list[str]:
     """What keeps all its jobs from starting."""
     database, found = queue.database, []
     if not queue.is_running:
-        return ["The queue is stopped. `gpulease queue start` starts it."] * queue.jobs.any_going_on()
+        left = plural(queue.jobs.counts()[State.WAITING], "unfinished job")
+        return [f"The queue is stopped, with {left}. `{_start_again(queue)}` starts it."] * queue.jobs.any_going_on()
     if database.note(home.IS_PAUSED):
         found.append("The queue is paused. `gpulease queue resume` lets it go on.")
     if problem := database.note(home.PROBLEM):
@@ -129,6 +134,8 @@ def start(pool: Mapping[str, Any]) -> None:
     queue = open_for_work(pool)
     if not pool and (queue.is_running or queue.may_revive):
         pool = queue.database.note(home.POOL)
+    elif not pool and (earlier := queue.database.note(home.POOL)):
+        tell(f"Note: last time it had {_as_flags(earlier)}. With no flags, it takes all GPUs of this host.")
     was_running = queue.is_running
     if not was_running:
         ledger_of(queue, pool)  # It refuses bad flags.
@@ -167,7 +174,7 @@ def stop() -> None:
     queue = Queue(folder)
     _stop(queue)
     left = queue.jobs.counts()[State.WAITING]
-    later = f" It keeps {plural(left, 'unfinished job')} for `gpulease queue start`." if left else ""
+    later = f" It keeps {plural(left, 'unfinished job')} for `{_start_again(queue)}`." if left else ""
     print(f"Your queue is stopped.{later}")
 
 
@@ -195,7 +202,9 @@ def set_paused(*, paused: bool) -> None:
         queue.jobs.tell_engine()
     if queue.is_running and queue.database.note(home.DESCRIPTION):
         wait_until_heard(queue.jobs)
-    print("Your queue is paused. Running jobs go on, and no other starts." if paused else "Your queue goes on.")
+    print(
+        "Your queue is paused. Running jobs go on, and no other starts." if paused else "Your queue is not paused now."
+    )
     if not paused:
         tell_obstacles(queue)
 
@@ -227,6 +236,12 @@ def _replace_other_version(queue: Queue) -> None:
     _stop(queue)
     queue.database.set_note(home.IS_WANTED, True)
     queue.start()
+
+
+def _start_again(queue: Queue) -> str:
+    """On the same GPUs."""
+    pool = queue.database.note(home.POOL)
+    return f"gpulease queue start {_as_flags(pool)}" if pool else "gpulease queue start"
 
 
 def _as_flags(pool: Mapping[str, Any]) -> str:

@@ -23,7 +23,7 @@ from gpulease._queue import home
 
 _MOST_SHOWN = 20  # Of the waiting jobs, of the failed ones, and of the other ended ones
 _POLL = 0.1
-_WIDEST_NAME = 40
+_WIDEST_NAME, _WIDEST_REASON = 40, 24
 _CHUNK = 1 << 20
 
 
@@ -120,8 +120,8 @@ def _cells(job: Mapping[str, Any], now: float, here: str) -> tuple[str, ...]:
     has_run = job["started"] and job["state"] not in (State.WAITING, State.SKIPPED)
     took = format_duration(round(max(0, (job["ended"] or now) - job["started"]), 1)) if has_run else ""
     gpus = ",".join(place.removeprefix(here) for place in job["gpus"]) if has_run else ""
-    why = job["reason"].partition("\n")[0].replace("exited with status", "exit").rstrip(".")
-    state = job["state"] + (f" ({_shortened(why, _WIDEST_NAME)})" if why else "")
+    why = job["reason"].partition("\n")[0].partition(" (")[0].replace("exited with status", "exit").rstrip(".")
+    state = job["state"] + (f" ({_shortened(why, _WIDEST_REASON)})" if why else "")
     name, command = _shortened(" ".join(job["name"].split()), _WIDEST_NAME), job["command"].replace("\n", " ")
     return str(job["id"]), state, str(job["priority"] or ""), gpus, took, name, command
 
@@ -161,13 +161,14 @@ def verdict(job: Mapping[str, Any]) -> str:
     return f"Job {job['id']} {verb} {state}{f': {reason}' if reason else ''}."
 
 
-def cancel(run_dir: Path | None, ids: Sequence[int]) -> None:
+def cancel(run_dir: Path | None, ranges: Sequence[range]) -> None:
     target = Target(run_dir)
-    before = target.jobs.cancel(ids)
+    before = target.jobs.cancel(target.jobs.within(ranges))
     target.wait_until_heard()
     late = {id: state for id, state in before.items() if state.has_ended and state is not State.SKIPPED}
-    for id, state in list(late.items())[:_MOST_SHOWN]:
-        tell(f"Job {id} had ended already ({state}).")
+    if late:
+        id, state = next(iter(late.items()))
+        tell(f"Job {id} had ended already ({state})" + f", and so had {len(late) - 1:,} more" * (len(late) > 1) + ".")
     print(f"Cancelled {plural(len(before) - len(late), 'job')}.")
 
 
@@ -178,13 +179,13 @@ def set_priority(run_dir: Path | None, id: int, priority: int) -> None:
     print(f"Job {id} has priority {priority}.")
 
 
-def retry(ids: Sequence[int], *, failed: bool) -> None:
-    if bool(ids) == failed:
+def retry(ranges: Sequence[range], *, failed: bool) -> None:
+    if bool(ranges) == failed:
         raise InputError("Give the ids of the jobs to run again, or else --failed.")
     control.need_queue()
     queue = control.open_for_work({})
     with queue.database.transaction():
-        ids = ids or [job["id"] for job in queue.jobs.listed("state = 'failed'")]
+        ids = queue.jobs.within(ranges) or [job["id"] for job in queue.jobs.listed("state = 'failed'")]
         queue.jobs.retry(ids)
         if ids:
             control.want(queue, queue.database.note(home.POOL, {}))
@@ -193,13 +194,13 @@ def retry(ids: Sequence[int], *, failed: bool) -> None:
         control.launch(queue)
 
 
-def wait(run_dir: Path | None, ids: Sequence[int]) -> int:
-    if not (run_dir or ids or home.has_queue(queue_folder())):
+def wait(run_dir: Path | None, ranges: Sequence[range]) -> int:
+    if not (run_dir or ranges or home.has_queue(queue_folder())):
         tell("You have no jobs on this host.")
         return 0
     target = Target(run_dir)
     jobs = target.jobs
-    jobs.states(ids)
+    ids = jobs.within(ranges)
     while target.keep_up() and jobs.any_going_on(ids):
         target.tell_obstacles()
         time.sleep(_POLL)

@@ -12,6 +12,8 @@ from gpulease._batch.words import check_words, line_of
 from gpulease._cli.plain import tell
 from gpulease._cli.queue import control
 from gpulease._cli.queue.ids import parse_ids
+from gpulease._cli.settings import queue_folder
+from gpulease._cli.typed import note_late_flags, refuse_unrunnable
 from gpulease._jobs.jobs import NewJob, State
 from gpulease._model.errors import InputError
 from gpulease._model.options import parse_request
@@ -39,6 +41,9 @@ def submit(
     earlier = parse_ids(after)
     if len(name) > _LONGEST_NAME:
         raise InputError(f"--name may have {_LONGEST_NAME} characters. Shorten it.")
+    note_late_flags(words)
+    if not (_is_remote() or "inputs" in flags or any(each.startswith("PATH=") for each in flags.get("env", ()))):
+        refuse_unrunnable(words, is_sweep=bool(params or tables))
     if params or tables or _NEEDS_THE_GRAMMAR.search(line := line_of(words)):
         from gpulease._batch import sweep
         from gpulease._batch.options import CommandOptions
@@ -54,6 +59,11 @@ def submit(
         accepted = _check(queue, pool, flags)
         ids = _store(queue, pool, lambda: [job_of(queue.jobs, flags, line, name)], earlier, accepted)
     print(*ids, sep="\n")
+
+
+def _is_remote() -> bool:
+    folder = queue_folder()
+    return home.has_queue(folder) and home.is_remote(home.Queue(folder).database.note(home.POOL, {}))
 
 
 def submit_plan(

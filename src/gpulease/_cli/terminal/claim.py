@@ -54,8 +54,8 @@ class Claim:
             self._say_why()
             self.turns.board.receive(self._settings.poll_interval)
         if self._told:
-            gpus = " and ".join(f"GPU {gpu.index}" for gpu in grant.gpus)
-            tell(f"gpulease: got {gpus} after {format_duration(time.time() - self._since)}.")
+            gpus = ",".join(str(gpu.index) for gpu in grant.gpus)
+            tell(f"gpulease: got GPU {gpus} after {format_duration(time.time() - self._since)}.")
         return grant
 
     def keep_up(self, *, is_leaving: bool = False) -> bool:

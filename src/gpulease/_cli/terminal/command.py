@@ -14,6 +14,7 @@ from gpulease._cli.plain import tell
 from gpulease._cli.settings import read_settings
 from gpulease._cli.terminal import keeper
 from gpulease._cli.terminal.claim import Claim
+from gpulease._cli.typed import note_late_flags
 from gpulease._devices.discovery import discover
 from gpulease._devices.inventory import Inventory
 from gpulease._devices.masks import mask_for
@@ -32,6 +33,7 @@ _TIMED_OUT, _BY_SIGNAL = 124, 128  # As `timeout` and the shell have it
 
 def execute(words: Sequence[str], flags: Mapping[str, Any], pool: Mapping[str, Any]) -> int:
     check_words(words)
+    note_late_flags(words)
     if name := next((name for name in NEED_A_CLUSTER if name in flags), None):
         raise InputError(f"{spell(name)} does not work for a command in the terminal. Use gpulease submit.")
     if sets_mask(words):
@@ -80,6 +82,11 @@ def _arguments(words: Sequence[str]) -> Sequence[str]:
         return words
     from gpulease._child.shell import find_shell
 
+    if "tee" in line:
+        from gpulease._batch.grammar import contents_of, ending_of_line, parse
+
+        root = parse(os.fsencode(line))
+        line += ending_of_line(root, contents_of([root]))
     return [find_shell(), "-c", line]
 
 

@@ -29,6 +29,7 @@ from gpulease._supervisor.sampling import take_sample
 
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _STOPPING = (signal.SIGTERM, signal.SIGHUP)
+_WAKING = (signal.SIGCHLD, signal.SIGALRM)
 _POLL = 0.1
 _LINGER = 0.5  # For helpers that end by themselves soon after their program
 _NOT_FOUND, _CANNOT_RUN = 127, 126
@@ -42,13 +43,16 @@ class Ending(NamedTuple):
 
 
 def run(words: Sequence[str], env: Mapping[str, str], request: Request, grace: float, claim: Claim | None) -> Ending:
-    heeded = {signal.SIGCHLD, *(each for each in _PASSED_ON + _STOPPING if signal.getsignal(each) != signal.SIG_IGN)}
+    heeded = {*_WAKING, *(each for each in _PASSED_ON + _STOPPING if signal.getsignal(each) != signal.SIG_IGN)}
     handlers = {each: signal.signal(each, lambda *_: None) for each in heeded}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
     source, sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     front = os.getpid()
     tree.adopt_orphans()
-    if not (keeper := os.fork()):
+    keeper = os.fork()
+    # Not a timeout: if that passes during Ctrl-Z, Python's sigtimedwait reports a signal that never came.
+    signal.setitimer(signal.ITIMER_REAL, _POLL, _POLL)
+    if not keeper:
         try:
             _Keeper(front, sink, request, grace, claim).keep(words, env, heeded)
         finally:
@@ -60,6 +64,7 @@ def run(words: Sequence[str], env: Mapping[str, str], request: Request, grace: f
         return _stand_by(keeper, source, heeded)
     finally:
         os.close(source)
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in handlers.items():
             signal.signal(number, handler)
@@ -68,7 +73,7 @@ def run(words: Sequence[str], env: Mapping[str, str], request: Request, grace: f
 def _stand_by(keeper: int, source: int, heeded: set[signal.Signals]) -> Ending:
     was_interrupted = False
     while True:
-        if (heard := signal.sigtimedwait(heeded, _POLL)) and heard.si_signo != signal.SIGCHLD:
+        if (heard := signal.sigwaitinfo(heeded)).si_signo not in _WAKING:
             was_interrupted |= heard.si_signo == signal.SIGINT
             if heard.si_pid or heard.si_signo in _STOPPING:  # What the terminal sends, the command has had too.
                 with suppress(ProcessLookupError):
@@ -124,9 +129,9 @@ class _Keeper:
     def _watch(self, command: int, heeded: set[signal.Signals]) -> Ending:
         code, report_at = None, math.inf
         while True:
-            if (heard := signal.sigtimedwait(heeded, _POLL)) and heard.si_signo in _STOPPING:
+            if (heard := signal.sigwaitinfo(heeded)).si_signo in _STOPPING:
                 self._begin_to_stop(StopReason.CANCELLED)
-            elif heard and heard.si_signo in _PASSED_ON and heard.si_pid and code is None:
+            elif heard.si_signo in _PASSED_ON and heard.si_pid and code is None:
                 os.kill(command, heard.si_signo)
             if code is None and (code := tree.reap().get(command)) is not None:
                 report_at = time.monotonic() + _LINGER
