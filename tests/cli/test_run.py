@@ -157,6 +157,15 @@ def test_twenty_kills_at_random_moments_rerun_nothing_that_was_recorded(cli, tmp
     assert recorded_at and {line: runs[line] for line in recorded_at} == recorded_at
 
 
+def test_a_kill_while_the_worker_starts_leaves_no_process(cli, gate, tmp_path):
+    (tmp_path / "slow.py").write_text(f"import work\ndef dask_setup(_): work.Gate('{gate.folder}').hold('worker')")
+    run = cli.start("run", cli.file("true"), *SIMULATED, env={"DASK_DISTRIBUTED__WORKER__PRELOAD": "['slow.py']"})
+    gate.expect("worker")
+    family = psutil.Process(run.pid).children(recursive=True)
+    run.kill()
+    wait_for(lambda: not any(work.is_alive(each.pid) for each in family), 30)
+
+
 def test_a_full_disk_loses_no_recorded_result(cli, tmp_path):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))

@@ -108,7 +108,13 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> bool:
             asking = nanny.rpc(nanny.worker_address).gpulease_longest_grace()
             patience = max(patience, closing_patience(await asyncio.wait_for(asking, _ANSWER_PATIENCE)))
             channel.sendall(pickle.dumps(patience))
-    await nanny.kill(timeout=patience)
+    killing = asyncio.create_task(nanny.kill(timeout=patience))
+    while not (await asyncio.wait([killing], timeout=_PARENT_POLL))[0]:
+        # Dask first waits for a starting worker to join, which it never does if the scheduler has gone.
+        if nanny.pid and not nanny.worker_address:
+            with suppress(ProcessLookupError):
+                os.kill(nanny.pid, signal.SIGKILL)
+    await killing
     await nanny.close()
     return LOST_CONTACT in reasons
 
