@@ -316,8 +316,6 @@ class Terminal:
         self._shell = subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave, cwd=folder, env=env)
         os.close(slave)
         self.type("", expect="PROMPT")
-        # Else the kernel drops all output after it has sent Ctrl-C's signal, and with it a quick answer to that.
-        self.type("stty noflsh\n", expect="PROMPT")
 
     def type(self, text, expect=""):
         os.write(self._master, text.encode())

@@ -160,7 +160,8 @@ def test_a_repl_with_ctrl_c_and_ctrl_z(terminal, driver):
     terminal.type(
         "import os, time; print('GPU', os.environ['CUDA_VISIBLE_DEVICES'], os.isatty(0))\n", expect="GPU 1 True"
     )
-    terminal.type("print('asleep'.upper()); time.sleep(200)\n", expect="ASLEEP")
+    # Short naps, because Python misses a signal that comes just as a sleep begins.
+    terminal.type("print('asleep'.upper()); [time.sleep(0.01) for _ in range(20_000)]\n", expect="ASLEEP")
     terminal.type("\x03", expect="KeyboardInterrupt")
     terminal.type("\x1a", expect="Stopped")
     terminal.type("gpulease devices\n", expect="A100")  # It stays stopped for longer than any of its waits.

@@ -157,13 +157,13 @@ def test_twenty_kills_at_random_moments_rerun_nothing_that_was_recorded(cli, tmp
     assert recorded_at and {line: runs[line] for line in recorded_at} == recorded_at
 
 
-def test_a_kill_while_the_worker_starts_leaves_no_process(cli, gate, tmp_path):
-    (tmp_path / "slow.py").write_text(f"import work\ndef dask_setup(_): work.Gate('{gate.folder}').hold('worker')")
+def test_a_kill_while_the_worker_starts_leaves_no_process(cli, tmp_path):
+    (tmp_path / "slow.py").write_text("import time\ndef dask_setup(_): open('starting', 'w'); time.sleep(100)")
     run = cli.start("run", cli.file("true"), *SIMULATED, env={"DASK_DISTRIBUTED__WORKER__PRELOAD": "['slow.py']"})
-    gate.expect("worker")
+    wait_for((tmp_path / "starting").exists)
     family = psutil.Process(run.pid).children(recursive=True)
     run.kill()
-    wait_for(lambda: not any(work.is_alive(each.pid) for each in family), 30)
+    wait_for(lambda: not any(is_alive(each.pid) for each in family), 30)
 
 
 def test_a_full_disk_loses_no_recorded_result(cli, tmp_path):
