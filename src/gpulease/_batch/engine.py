@@ -95,6 +95,7 @@ class Engine:
         self._cluster_file = folder / CLUSTER_FILE
         self._items: dict[Future[Any], Item] = {}
         self._futures: dict[int, Future[Any]] = {}  # By job
+        self._done: list[Future[Any]] = []
         self._by_key: dict[str, Item] = {}
         self._dropped: dict[str, Item] = {}  # Those that may still have processes
         self._running: dict[int, Running] = {}
@@ -105,7 +106,7 @@ class Engine:
     async def execute(self, client: Client, source: Source) -> None:
         """Cancelling this leaves the commands running: close the client to end them."""
         self._client, self._source, self._news = client, source, asyncio.Event()
-        self._completed, self._done = as_completed(loop=client.loop), list[Future[Any]]()
+        self._completed = as_completed(loop=client.loop)
         self._has_futures = asyncio.Event()
         found = ClusterFile.of(client.scheduler_info()["address"], client.security)
         with suppress(InputError):  # Only `gpulease status` needs it, and others report a full disk.
