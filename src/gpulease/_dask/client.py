@@ -90,6 +90,7 @@ class WatchfulClient(Client):
     ) -> None:
         self._watched, self._contact_timeout = address, contact_timeout
         self._before_start, self._after_start = before_start, after_start
+        self._one_close = asyncio.Lock()  # Older Dasks raise if two overlap while a connection is being made.
         super().__init__(address, **options)
 
     async def _start(self, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +133,8 @@ class WatchfulClient(Client):
             self._watching.cancel()
         timer = asyncio.get_running_loop().call_later(_PARTING_PATIENCE, self._hang_up)
         try:
-            await super()._close(fast)
+            async with self._one_close:
+                await super()._close(fast)
         finally:
             timer.cancel()
 
