@@ -117,7 +117,7 @@ class Engine:
                 await self._step()
             await self._record_history()
         except asyncio.CancelledError:
-            await self._record([future for future in self._items if future.status == "finished"])
+            await self._record_finished()
             with suppress(OSError):  # A timeout too: the scheduler may be frozen.
                 await asyncio.wait_for(self._record_history(stopping=True), _PARTING_PATIENCE)
             raise
@@ -134,7 +134,7 @@ class Engine:
     async def stop_all(self) -> None:
         """Returns once no command has processes. They stay unfinished."""
         await ask(self._client, Question.PAUSE, client=self._client.id, paused=True)
-        await self._record([future for future in self._items if future.status == "finished"])
+        await self._record_finished()
         for future in list(self._items):
             self._drop(future)
         known: list[int] = []
@@ -253,7 +253,11 @@ class Engine:
                         starts[item.id] = Running(item.id, item.round, ran[0], ran[1], item.earlier_tries + 1)
         return starts
 
-    async def _record(self, futures: list[Future[Any]], starts: Mapping[int, Running] | None = None) -> None:
+    async def _record_finished(self) -> None:
+        """On the way out, so the scheduler is asked nothing."""
+        await self._record([future for future in self._items if future.status == "finished"], self._running)
+
+    async def _record(self, futures: list[Future[Any]], starts: Mapping[int, Running]) -> None:
         results, lost = {}, None
         for future in futures:
             error = await future.exception() if future.status == "error" else None
@@ -261,7 +265,7 @@ class Engine:
                 lost = error  # No fault of this job's
             elif error or future.status == "finished":
                 item = self._items[future]
-                results[future] = Result(item, error, (starts or self._running).get(item.id))
+                results[future] = Result(item, error, starts.get(item.id))
             else:
                 lost = ClusterError("The cluster has gone away.")
         for future in results:

@@ -1,5 +1,6 @@
 """Parsing shell text, and listing what a piece of it holds."""
 
+import os
 import re
 import subprocess
 import tempfile
@@ -269,6 +270,11 @@ def status_behind_tee(last: Operand, contents: Contents) -> str:
     works = [any(programs.is_work(each.name, each.arguments) for each in stage) for stage in stages]
     place = max((number for number, is_work in enumerate(works) if is_work), default=None)
     return "" if place is None else f"\nexit ${{BASH:+$(($? ? $? : PIPESTATUS[{place}]))}}"
+
+
+def ending_of_text(text: str) -> str:
+    root = parse(os.fsencode(text))
+    return ending_of_line(root, contents_of([root]))
 
 
 def ending_of_line(root: Node, contents: Contents) -> str:

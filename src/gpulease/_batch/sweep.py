@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gpulease._batch import masks, programs
 from gpulease._batch.flags import spell
-from gpulease._batch.grammar import command_of, contents_of, ending_of_line, literal, parse
+from gpulease._batch.grammar import command_of, contents_of, ending_of_line, ending_of_text, literal, parse
 from gpulease._batch.hints import note_misfits
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import LONGEST_LABEL, MOST_JOBS, Job, Plan
@@ -57,8 +57,7 @@ def plan_sweep(words: Sequence[str], params: Sequence[str], files: Sequence[str]
 def plan_one(words: Sequence[str], options: CommandOptions) -> Plan:
     """With no parameters, braces mean nothing."""
     plan, text = Plan("The command"), line_of(words)
-    root = parse(os.fsencode(text))
-    _add(plan, 0, "", text, ending_of_line(root, contents_of([root])), options, "_VISIBLE_DEVICES=" in text)
+    _add(plan, 0, "", text, ending_of_text(text), options, "_VISIBLE_DEVICES=" in text)
     return plan
 
 

@@ -29,6 +29,7 @@ from gpulease._cli.output import notify, outliving_the_reader, pass_on, print_js
 from gpulease._cli.pool_flags import check_pool_flags, for_queue
 from gpulease._cli.pools import Pool, choose_pool
 from gpulease._cli.progress import RunProgress, print_summary
+from gpulease._cli.queue.control import open_for_work
 from gpulease._cli.queue.submit import submit_plan
 from gpulease._cli.signals import until_interrupted
 from gpulease._model.errors import ClusterError, GPULeaseError, InputError
@@ -99,9 +100,8 @@ def run_source(
 def detach_source(source: Source, flags: RunFlags, *, as_json: bool) -> int:
     pool, plan = for_queue(flags.pool), _plan(source, flags)
     try:
-        ids = submit_plan(
-            plan, pool, name="" if source.is_sweep else Path(source.name).name, is_file=not source.is_sweep
-        )
+        name = "" if source.is_sweep else Path(source.name).name
+        ids = submit_plan(open_for_work(pool), plan, pool, name=name, is_file=not source.is_sweep)
     except BaseException:
         plan.remove_markers()
         raise

@@ -114,8 +114,10 @@ def obstacles(queue: Queue) -> list[str]:
     """What keeps all its jobs from starting."""
     database, found = queue.database, []
     if not queue.is_running:
+        if not queue.jobs.any_going_on():
+            return []
         left = plural(queue.jobs.counts()[State.WAITING], "unfinished job")
-        return [f"The queue is stopped, with {left}. `{_start_again(queue)}` starts it."] * queue.jobs.any_going_on()
+        return [f"The queue is stopped, with {left}. `{_start_again(queue)}` starts it."]
     if database.note(home.IS_PAUSED):
         found.append("The queue is paused. `gpulease queue resume` lets it go on.")
     if problem := database.note(home.PROBLEM):

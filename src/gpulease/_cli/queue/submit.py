@@ -12,7 +12,6 @@ from gpulease._batch.words import check_words, line_of
 from gpulease._cli.plain import tell
 from gpulease._cli.queue import control
 from gpulease._cli.queue.ids import parse_ids
-from gpulease._cli.settings import queue_folder
 from gpulease._cli.typed import note_late_flags, refuse_unrunnable
 from gpulease._jobs.jobs import NewJob, State
 from gpulease._model.errors import InputError
@@ -42,7 +41,10 @@ def submit(
     if len(name) > _LONGEST_NAME:
         raise InputError(f"--name may have {_LONGEST_NAME} characters. Shorten it.")
     note_late_flags(words)
-    if not (_is_remote() or "inputs" in flags or any(each.startswith("PATH=") for each in flags.get("env", ()))):
+    queue = control.open_for_work({})
+    pool = queue.database.note(home.POOL, {})
+    sets_path = any(each.startswith("PATH=") for each in flags.get("env", ()))
+    if not (home.is_remote(pool) or "inputs" in flags or sets_path):
         refuse_unrunnable(words, is_sweep=bool(params or tables))
     if params or tables or _NEEDS_THE_GRAMMAR.search(line := line_of(words)):
         from gpulease._batch import sweep
@@ -52,24 +54,16 @@ def submit(
         plan = sweep.plan_sweep(words, params, tables, options) if params or tables else sweep.plan_one(words, options)
         for note in plan.notes:
             tell(f"Note: {note}")
-        ids = submit_plan(plan, {}, name=name, after=earlier, is_file=False)
+        ids = submit_plan(queue, plan, pool, name=name, after=earlier, is_file=False)
     else:
-        queue = control.open_for_work({})
-        pool = queue.database.note(home.POOL, {})
         accepted = _check(queue, pool, flags)
         ids = _store(queue, pool, lambda: [job_of(queue.jobs, flags, line, name)], earlier, accepted)
     print(*ids, sep="\n")
 
 
-def _is_remote() -> bool:
-    folder = queue_folder()
-    return home.has_queue(folder) and home.is_remote(home.Queue(folder).database.note(home.POOL, {}))
-
-
 def submit_plan(
-    plan: Plan, pool: Mapping[str, Any], *, name: str, after: Sequence[int] = (), is_file: bool
+    queue: home.Queue, plan: Plan, pool: Mapping[str, Any], *, name: str, after: Sequence[int] = (), is_file: bool
 ) -> list[int]:
-    queue = control.open_for_work(pool)
     pool = pool or queue.database.note(home.POOL, {})
     ledger, advice = control.ledger_of(queue, pool, has_pins=any(each.request.pin for each in plan.options()))
     try:

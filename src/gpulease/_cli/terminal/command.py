@@ -83,10 +83,9 @@ def _arguments(words: Sequence[str]) -> Sequence[str]:
     from gpulease._child.shell import find_shell
 
     if "tee" in line:
-        from gpulease._batch.grammar import contents_of, ending_of_line, parse
+        from gpulease._batch.grammar import ending_of_text
 
-        root = parse(os.fsencode(line))
-        line += ending_of_line(root, contents_of([root]))
+        line += ending_of_text(line)
     return [find_shell(), "-c", line]
 
 
