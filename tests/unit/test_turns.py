@@ -14,7 +14,9 @@ from test_ledger import Desk, offer
 from work import wait_for
 
 from gpulease._devices import board as boards
+from gpulease._devices import turns as turn_taking
 from gpulease._devices.board import Board
+from gpulease._devices.locks import HostLocks
 from gpulease._ledger.decisions import Grant
 from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.ledger import Ledger
@@ -136,6 +138,26 @@ def test_fewest(count):
     chosen = fewest(sizes, lambda some: sum(size for (size,) in some) >= 5)
     assert sum(size for (size,) in chosen) == 5 and (count > 6 or len(chosen) == 3)
     assert fewest(sizes, lambda _: False) is None and fewest(sizes, lambda _: True) == []
+
+
+def test_nothing_is_stopped_for_a_waiter_that_may_just_have_locked_a_gpu(tmp_path, monkeypatch):
+    (tmp_path / "lock").touch()
+    with ExitStack() as stack:
+        locks = [stack.enter_context(closing(HostLocks(str(tmp_path / "lock"), name))) for name in ("ours", "theirs")]
+        ours, theirs = (turn_taking.Turns(each, str(n), "ab", n) for n, each in enumerate(locks))
+        stack.callback(ours.board.close)
+        stack.callback(theirs.board.close)
+
+        def must_stop():
+            theirs.update([], [want(gpus="ab", priority=1)])
+            ours.update([Hold(7, ("a",), 0, yields_at=0)], [])
+            return ours.must_stop
+
+        wait_for(lambda: not must_stop() and ours.rivals)
+        monkeypatch.setattr(turn_taking, "_UNLISTED_PATIENCE", math.inf)
+        assert locks[1].claim("b") and not must_stop()
+        monkeypatch.setattr(turn_taking, "_UNLISTED_PATIENCE", 0)  # No entry has owned up to the lock.
+        assert must_stop() == {7}
 
 
 def test_the_board_gives_the_kernels_user_and_forgets_a_run_that_has_gone(monkeypatch):

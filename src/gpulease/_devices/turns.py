@@ -86,7 +86,10 @@ class Turns:
         others = [_without_stale_holds(each, locked) for each in others]
         lost = self._lost(locked, [ours, *others], now)
         deal = Deal([ours, *others], now, self._served, locked, lost)
-        self.must_stop = {each.hold.id for each in deal.to_stop if each.entry is ours}
+        if deal.to_stop:
+            # A waiter may just have taken a GPU that no entry lists yet, so such a GPU counts as free for it.
+            to_stop = Deal([ours, *others], now, self._served, locked=lost, lost=lost).to_stop
+            self.must_stop = {each.hold.id for each in to_stop if each.entry is ours}
         holders = holders_in(each for each in others if each.run != ours.run)
         for uuid in self._gpus:
             decisive = deal
