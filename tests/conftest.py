@@ -25,6 +25,7 @@ import standin
 import standin.amd
 from distributed import Client, Future, Security
 from distributed.diagnostics import nvml
+from slurm_site import jobs
 from work import Gate, wait_for
 
 import gpulease
@@ -358,6 +359,31 @@ def network(tmp_path, libraries):
         pytest.skip("network namespaces need root and iproute2")
     with ExitStack() as stack:
         yield namespaces.Network(tmp_path, libraries, stack)
+
+
+@pytest.fixture
+def slurm(driver, libraries, tmp_path, monkeypatch):
+    """Starts a SLURMCluster, and gives its client. Closing must cancel its jobs and leave no file."""
+    driver.add(4)
+    driver.second = standin.Driver(tmp_path / "gpus-gpu2", libraries).add(2)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(SUPPORT), os.environ.get("PYTHONPATH", "")]))
+    monkeypatch.setenv("PATH", os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+    monkeypatch.setenv("DASK_GPULEASE__SLURM_POLL", "0.5s")
+    with ExitStack() as stack:
+
+        def start(*args, **options):
+            defaults = {"interface": "lo", "cores": 2, "memory": "2GB", "scheduler_options": {"dashboard": False}}
+            cluster = stack.enter_context(gpulease.SLURMCluster(*args, **defaults | options))
+            return stack.enter_context(Client(cluster, set_as_default=False))
+
+        yield start
+    if left := jobs():
+        subprocess.run(["scancel", *left], check=True)  # For the next test's sake
+    wait_for(lambda: not jobs("COMPLETING"))
+    assert left == []
+    assert not list(tmp_path.glob(".gpulease*"))
+    assert driver.double_bookings() == driver.second.double_bookings() == []
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from ._client.queries import report as report
 from ._client.queries import status as status
 from ._client.queries import usage as usage
 from ._deploy.local import LocalCluster as LocalCluster
+from ._deploy.slurm.allocation import AllocationCluster as AllocationCluster
 from ._deploy.slurm.cluster import SLURMCluster as SLURMCluster
 from ._model.errors import ClusterError as ClusterError
 from ._model.errors import CommandFailedError as CommandFailedError

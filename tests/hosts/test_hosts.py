@@ -61,11 +61,11 @@ def test_the_life_of_a_cluster(driver, cli, tmp_path):
 def test_a_killed_scheduler_leaves_no_task_running(driver, cli, gate):
     driver.add(1)
     scheduler = cli.serve("scheduler", *HERE, until="On each machine")
-    worker = cli.serve("worker", *HERE, until="Joined")
+    worker = cli.serve("worker", *HERE, "--wait", "1s", until="Joined")
     run = cli.start("run", cli.file(f"trap '' TERM; {work.COMMAND} 1 {gate.folder} task"), *FILE)
     pid = gate.pid("task")
     scheduler.kill()
-    worker.wait()
+    assert worker.wait() == 2 and "is lost" in worker.log.read_text() and "Gave up after 1 s" in worker.log.read_text()
     assert not is_alive(pid)
     assert run.wait() != 0 and "has gone away" in run.stderr.read()
     assert "no scheduler answers" in cli.here("worker", *HERE, "--wait", "0").stderr
@@ -134,7 +134,7 @@ def test_simulations_on_hosts_that_share_nothing_one_of_which_is_cut_off(network
     workers = {}
     for host, flags in ((good, ()), (doomed, ()), (cpu, ("--gpus", 0))):
         host.hide(home)
-        workers[host] = cli.serve("worker", *file, *flags, on=host, env=env, until="Joined")
+        workers[host] = cli.serve("worker", *file, *flags, "--wait", "1s", on=host, env=env, until="Joined")
 
     refused = cli(
         "worker",
@@ -177,7 +177,7 @@ def test_bad_flags_and_a_scheduler_that_stops_give_no_tracebacks(cli, tmp_path):
     assert "not a port" in cli.here("scheduler", *HERE, "--port", 99999).stderr
     scheduler = cli.serve("scheduler", *HERE, until="On each machine")
     flags = *HERE, "--simulate", 1
-    worker = cli.serve("worker", *flags, "--name", "a", "--resources", "licence=1", until="Joined")
+    worker = cli.serve("worker", *flags, "--name", "a", "--wait", "1s", "--resources", "licence=1", until="Joined")
     for bad, message in (
         (("--name", "a"), "already has a worker named"),
         (("--local-directory", "/proc/x"), "Cannot make a scratch folder"),

@@ -5,55 +5,19 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
 
-import distributed
 import pytest
 import work
-from conftest import ROOT, SUPPORT
+from conftest import ROOT, until_warned
+from slurm_site import IN_SANDBOX, end_soon, jobs, scontrol_jobs
 from work import wait_for
 
 import gpulease
 from gpulease import command, task
 
-pytestmark = [
-    pytest.mark.slurm,
-    pytest.mark.skipif("GPULEASE_TEST_SLURM" not in os.environ, reason="needs root and Slurm; see tests/slurm/sandbox"),
-]
+pytestmark = IN_SANDBOX
+SHORTEN_THE_FIRST = "! mkdir first || scontrol update JobId=$SLURM_JOB_ID TimeLimit=4"
 ADAPT = {"interval": "0.2s", "wait_count": 2}
-
-
-def jobs(states="PENDING,RUNNING"):
-    return subprocess.check_output(["squeue", "--noheader", "--format=%i", f"--states={states}"], text=True).split()
-
-
-def scontrol_jobs():
-    return subprocess.check_output(["scontrol", "show", "jobs"], text=True)
-
-
-@pytest.fixture
-def slurm(driver, tmp_path, monkeypatch):
-    """Starts a SLURMCluster, and gives its client. Closing must cancel its jobs and leave no file."""
-    driver.add(4)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(SUPPORT), os.environ.get("PYTHONPATH", "")]))
-    with ExitStack() as stack:
-
-        def start(*args, **options):
-            options = {
-                "interface": "lo",
-                "cores": 2,
-                "memory": "2GB",
-                "scheduler_options": {"dashboard": False},
-            } | options
-            cluster = stack.enter_context(gpulease.SLURMCluster(*args, **options))
-            return stack.enter_context(distributed.Client(cluster, set_as_default=False))
-
-        yield start
-    assert jobs() == []
-    assert not list(tmp_path.glob(".gpulease*"))
-    wait_for(lambda: not jobs("COMPLETING"))
-    assert driver.double_bookings() == []
 
 
 @pytest.fixture
@@ -156,21 +120,13 @@ def test_adapt_follows_gpu_demand_from_zero_and_back(slurm, driver, gate):
     wait_for(lambda: not jobs())
 
 
-def test_the_end_of_a_job(slurm, gate, monkeypatch):
-    # Each job gets one minute, and this grace makes its worker leave after a fifth of that. On a busy machine
-    # it may leave before it has begun the task, so jobs stay short until one has.
-    monkeypatch.setenv("DASK_GPULEASE__GRACE", "40s")
-    shorten = f"ls {gate.folder}/at-* || scontrol update JobId=$SLURM_JOB_ID TimeLimit=1"
-    client = slurm(1, gpus=2, walltime="00:10:00", job_script_prologue=[shorten])
-
-    def job_id(wait):
-        if wait and not gate.arrived():
-            gate.hold(os.environ["SLURM_JOB_ID"])
-        return os.environ["SLURM_JOB_ID"]
-
-    long, cut_off = client.submit(task(job_id, timeout="2m"), False), client.submit(task(job_id), True)
-    gate.expect_count(1)
-    assert long.result() == cut_off.result() not in gate.arrived()
+def test_a_job_takes_no_task_whose_timeout_would_outlast_it(slurm):
+    client = slurm(1, gpus=2, walltime="00:10:00", job_script_prologue=[SHORTEN_THE_FIRST])
+    job_id = task(lambda: os.environ["SLURM_JOB_ID"])
+    long = client.submit(job_id.options(timeout="5m"))
+    first = client.submit(job_id).result()
+    end_soon(first)
+    assert long.result() != first
 
 
 @pytest.mark.dask
@@ -215,6 +171,7 @@ def test_run(slurm, cli, gate, tmp_path):
         "line 1: The task asks for 3 GPUs"
         in cli.here("run", cli.file("#gpulease --gpus-per-task 3", "true"), *flags).stderr
     )
+    assert "at most 2 jobs" in cli.here("run", cli.file("true"), *flags, "--ranks", 5).stderr
     too_long = cli.here("run", cli.file("true"), "--slurm", "--time", "2h", "--interface", "lo")
     assert "can never start: Partition" in too_long.stderr and "TimeLimit=02:00:00" in scontrol_jobs()
     refused = cli.here("run", cli.file("true"), "--slurm", "--partition", "nope", "--interface", "lo")
@@ -233,9 +190,19 @@ def test_run(slurm, cli, gate, tmp_path):
 def test_adapt_asks_for_enough_jobs_for_a_group(slurm):
     client = slurm(gpus=2)
     client.cluster.adapt(maximum_jobs=2, **ADAPT)
-    assert len(set(gpulease.run_group(client, lambda: os.environ["SLURM_JOB_ID"], size=3).result())) == 2
-    with pytest.raises(gpulease.UnsatisfiableRequestError, match="group of 5"):
+    before = jobs("all")
+    with pytest.raises(gpulease.UnsatisfiableRequestError, match=r"(?s)group of 5.*at most 2 jobs"):
         gpulease.run_group(client, abs, size=5).result()
+    assert jobs("all") == before
+    assert len(set(gpulease.run_group(client, lambda: os.environ["SLURM_JOB_ID"], size=3).result())) == 2
+
+
+def test_a_job_that_squeue_would_hide_is_still_seen_to_wait(slurm, monkeypatch):
+    monkeypatch.setenv("SQUEUE_PARTITION", "cpu")
+    with pytest.warns(gpulease.GPULeaseWarning, match="Its reason: JobHeld") as heard:
+        client = slurm(1, queue="hidden", job_extra_directives=["--hold", "--gres=lscratch:50"])
+        until_warned(heard)
+    assert client.cluster.job_script().count("--gres=gpu:1,lscratch:50\n") == 1 and len(jobs()) == 1
 
 
 def test_lightning_gets_two_ranks_inside_a_job(slurm, tmp_path):

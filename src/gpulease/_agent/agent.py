@@ -5,8 +5,9 @@ import gc
 import os
 import resource
 import socket
-import time
 from collections.abc import Callable, Coroutine, Hashable, Mapping
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from dask.system import CPU_COUNT
@@ -14,6 +15,7 @@ from distributed import Reschedule, WorkerPlugin
 from distributed.system import MEMORY_LIMIT
 
 from gpulease._agent import lifetime, transfer
+from gpulease._agent.departure import Departure
 from gpulease._agent.leases import WorkerLeases
 from gpulease._agent.ranks import Ranks
 from gpulease._dask import handshake
@@ -23,13 +25,25 @@ from gpulease._devices import slurm
 from gpulease._devices.inventory import Inventory
 from gpulease._model import messages
 from gpulease._model.gpu import Condition, Offer
-from gpulease._model.messages import Disband, Dismiss, Granted, Lead, Pardon, Pong, Reprioritise, Revoke, Unload, Wanted
+from gpulease._model.lease import StopReason
+from gpulease._model.messages import (
+    Depart,
+    Disband,
+    Dismiss,
+    Granted,
+    Lead,
+    Pardon,
+    Pong,
+    Reprioritise,
+    Revoke,
+    Unload,
+    Wanted,
+)
 from gpulease._model.settings import Settings
 from gpulease._model.text import plain
 from gpulease._supervisor.supervisor import Supervisor
 from gpulease._tasks import guard
 
-_SIGNAL_SPREAD = 0.3  # Seconds within which Slurm signals all processes of a job
 _ENOUGH_FILES = 1 << 16
 
 
@@ -41,7 +55,7 @@ def usable_memory(environ: Mapping[str, str]) -> int:
     return slurm.job_memory(environ) or MEMORY_LIMIT
 
 
-def make_offer(inventory: Inventory, threads: int) -> Offer:
+def make_offer(inventory: Inventory, threads: int, grace: float = 0) -> Offer:
     return Offer(
         worker="",
         host=socket.gethostname(),
@@ -49,8 +63,9 @@ def make_offer(inventory: Inventory, threads: int) -> Offer:
         distances=inventory.distances,
         cpus=usable_cpus(os.environ),
         memory=usable_memory(os.environ),
-        allocation=f"{slurm.job_id(os.environ)} {sorted(os.sched_getaffinity(0))}",
+        allocation=f"{slurm.job_id(os.environ)} {os.environ.get('SLURMD_NODENAME')} {sorted(os.sched_getaffinity(0))}",
         slots=threads,
+        grace_ms=int(grace * 1000),
         note=inventory.note,
     )
 
@@ -90,9 +105,14 @@ class Agent(WorkerPlugin):
             silence,
             self._owner,
         )
-        self._leases = leases = WorkerLeases(dask, supervisor, self.inventory, settings, self._tell)
+        # A worker in the user's own process is not ours to close when its job ends.
+        self._departure = departure = Departure(dask, settings, self.environ if self._owns_process else {})
+        self._leases = leases = WorkerLeases(
+            dask, supervisor, self.inventory, settings, self._tell, departure.has_cut_short
+        )
+        self._undo = ExitStack()
         self._ranks = Ranks(dask, leases)
-        dask.listen(self._receive, self._ranks.answer, supervisor.longest_grace)
+        dask.listen(self._receive, self._ranks.answer, lambda: supervisor.longest_grace() + departure.extra_time())
         dask.take_over(self._run, lambda: not leases.exclusive, supervisor.pool.outdate_all)
         if self._owns_process:
             dask.take_over_process()
@@ -102,12 +122,14 @@ class Agent(WorkerPlugin):
                 gc.freeze()
         guard.agents[self] = self._owns_process
         await supervisor.start()
-        seconds_left = None
-        if self._remote and (end := await asyncio.to_thread(slurm.job_end_time, self.environ)):
-            seconds_left = end - time.time() - lifetime.closing_time(settings)
-            self._start(lifetime.leave_after(dask, seconds_left))
+        if ending := await departure.first_look():
+            departure.catch_signals(self._undo)
+            self._start(departure.follow_job())
+        if ending or self._remote:
+            dask.before_closing(partial(departure.wind_down, leases))
         # With no pause between them, so that nothing is granted on a GPU that outsiders already use.
-        dask.send(messages.Join(make_offer(self.inventory, dask.threads), seconds_left), identity=handshake.identity())
+        offer = make_offer(self.inventory, dask.threads, settings.grace)
+        dask.send(messages.Join(offer, ending), identity=handshake.identity())
         self._joined = True
         for uuid, condition in supervisor.monitor.conditions.items():
             self._report_condition(uuid, condition)
@@ -115,7 +137,7 @@ class Agent(WorkerPlugin):
             dask.send(message)
         self._start(self._report_readings())
         if self._remote:
-            self._start(self._contact.keep(dask, settings.contact_timeout, supervisor.stop_all))
+            self._start(self._contact.keep(dask, settings.contact_timeout))
 
     async def teardown(self, worker: Any) -> None:
         if self in guard.agents:
@@ -128,6 +150,7 @@ class Agent(WorkerPlugin):
                 await self.supervisor.close()
             finally:
                 self._dask.let_go()
+                self._undo.close()
 
     def leave(self) -> asyncio.Task[None]:
         """The worker stays, and is as it was before. Its next task may follow at once, and must see the GPUs."""
@@ -145,6 +168,8 @@ class Agent(WorkerPlugin):
             case Granted():
                 self._leases.grant(message)
             case Revoke(lease, reason):
+                if reason is StopReason.JOB_ENDING:
+                    self._ranks.excuse(lease)
                 self._leases.revoke(lease, reason)
             case Wanted():
                 self.supervisor.sharing.want(message)
@@ -160,6 +185,8 @@ class Agent(WorkerPlugin):
                 self._start(self.supervisor.monitor.pardon(uuid))
             case Pong():
                 self._contact.missed = 0
+            case Depart():
+                self._departure.go()
             case Dismiss():
                 self.leave()
 
@@ -188,14 +215,16 @@ class Agent(WorkerPlugin):
             self._dask.send(messages.ConditionChanged(uuid, condition))
 
     async def _run(self, key: Hashable, make_call: Callable[[], Call], input_bytes: int) -> Finished:
+        with self._leases.counted():
+            return await self._run_task(key, make_call, input_bytes)
+
+    async def _run_task(self, key: Hashable, make_call: Callable[[], Call], input_bytes: int) -> Finished:
         if key in self._ranks.to_lead:
             return await self._ranks.lead(key, transfer.pack(make_call, input_bytes))
         if held := self._leases.granted.pop(key, None):
             outcome = await self._leases.run(held, transfer.pack(make_call, input_bytes))
             if outcome.out_of_memory and held.grant.may_grow:
                 raise Reschedule
-            if outcome.failed and slurm.job_id(self.environ):
-                await asyncio.sleep(_SIGNAL_SPREAD)  # If its job was cancelled, we go too, and it runs elsewhere.
             if outcome.error:
                 raise TaskFailed(outcome.error)
             if outcome.reply and outcome.usage:

@@ -1,9 +1,12 @@
 """The leases that one worker holds, and the running of one try under each."""
 
 import asyncio
+import os
 import pickle
+import socket
 import time
-from collections.abc import Awaitable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,8 +41,15 @@ class Held:
 
 class WorkerLeases:
     def __init__(
-        self, dask: DaskWorker, supervisor: Supervisor, inventory: Inventory, settings: Settings, tell: Tell
+        self,
+        dask: DaskWorker,
+        supervisor: Supervisor,
+        inventory: Inventory,
+        settings: Settings,
+        tell: Tell,
+        was_cut_short: Callable[[Outcome], Awaitable[bool]],
     ) -> None:
+        self._was_cut_short = was_cut_short
         self._dask, self._supervisor, self._tell, self._warn_after = dask, supervisor, tell, settings.warn_after
         self._gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
         self._cache = InputCache(Path(dask.folder, "gpulease-files"), self.ask_for_files, settings.input_cache)
@@ -47,6 +57,26 @@ class WorkerLeases:
         self.granted: dict[Hashable, Held] = {}  # Not yet taken, by key
         self.latest = 0
         self.exclusive: set[int] = set()
+        self.unfinished = 0  # Tasks and ranks whose outcome has not been handed over
+        self._files: set[CommandFiles] = set()
+        self._is_closing = False
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        self.unfinished += 1
+        try:
+            yield
+        finally:
+            self.unfinished -= 1
+
+    def stop_all(self) -> None:
+        self._is_closing = True
+        for lease in list(self.leases):
+            self.revoke(lease, StopReason.WORKER_CLOSING)
+
+    def leave_logs(self) -> None:
+        for files in self._files:
+            files.leave_log()
 
     def grant(self, grant: Granted) -> None:
         gpus = tuple(self._gpus[uuid] for uuid in grant.gpus)
@@ -59,6 +89,8 @@ class WorkerLeases:
             self.granted[grant.key] = held
         if grant.request.exclusive:
             self.exclusive.add(lease.id)
+        if self._is_closing:
+            self.revoke(lease.id, StopReason.WORKER_CLOSING)
 
     def revoke(self, lease: int, reason: StopReason) -> None:
         if not (held := self.leases.get(lease)):
@@ -90,6 +122,7 @@ class WorkerLeases:
                 if packed.command and packed.command.shipment:
                     delivery = delivery_name(self._dask.address, held.attempt.lease.id)
                     files = CommandFiles(self._cache, packed.command, group.rank if group else None, delivery)
+                    self._files.add(files)
                     packed = transfer.pack_command(files.command)
                     held.fetching = asyncio.create_task(files.fetch_inputs())
                     await asyncio.wait([held.fetching])
@@ -108,14 +141,18 @@ class WorkerLeases:
             return outcome
         finally:
             if files:
+                self._files.remove(files)
                 await files.clean_up()
 
     async def _attempt(self, attempt: Attempt, packed: transfer.Packed) -> Outcome:
         if packed.command:
             attempt.is_command, attempt.name = True, "The command"
+            if (folder := packed.command.caller_cwd) and not packed.command.cwd and not os.path.isdir(folder):
+                self._tell(attempt.lease.id, f"runs in another folder: {socket.gethostname()} has no {folder}.")
         if attempt.request.exclusive:
             await self._wait_for_ordinary_tasks(attempt)
-        return await self._supervisor.run(attempt, packed.function, packed.arguments)
+        outcome = await self._supervisor.run(attempt, packed.function, packed.arguments)
+        return Outcome(outcome.usage, stop=StopReason.JOB_ENDING) if await self._was_cut_short(outcome) else outcome
 
     async def _wait_for_ordinary_tasks(self, attempt: Attempt) -> None:
         tell_at: float | None = time.monotonic() + self._warn_after

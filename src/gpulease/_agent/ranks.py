@@ -29,6 +29,7 @@ class Ranks:
     def __init__(self, dask: DaskWorker, leases: WorkerLeases) -> None:
         self._dask, self._leases = dask, leases
         self.to_lead: dict[Hashable, list[Member]] = {}
+        self._excused: set[int] = set()  # Leases that were stopped for the end of some rank's job
         self._leading: dict[Hashable, asyncio.Task[list[object]]] = {}
 
     async def lead(self, key: Hashable, packing: Awaitable[transfer.Packed]) -> Finished:
@@ -45,7 +46,7 @@ class Ranks:
         finally:
             leading.cancel()
             del self._leading[key]
-        if leading.cancelled():
+        if leading.cancelled() or (leading.exception() and members[0].lease in self._excused):
             raise Reschedule
         return Finished(leading.result(), started, self._dask.scheduler_time(time.time()))
 
@@ -65,6 +66,10 @@ class Ranks:
                 for delivery in deliveries:
                     await self._leases.ask_for_files(FileRequest(signed, "discard", (delivery,)))
 
+    def excuse(self, lease: int) -> None:
+        """If its group fails now, that is no fault of its own."""
+        self._excused.add(lease)
+
     def disband(self, key: Hashable) -> None:
         self.to_lead.pop(key, None)
         if key in self._leading:
@@ -75,7 +80,8 @@ class Ranks:
 
     async def answer(self, request: ToRank) -> Any:
         """For a leader on another worker."""
-        answer = await self._do(request)
+        with self._leases.counted():
+            answer = await self._do(request)
         if isinstance(answer, Outcome):
             return answer._replace(buffers=[bytearray(buffer) for buffer in answer.buffers])
         return answer

@@ -29,6 +29,7 @@ _POLL = 0.05  # For what people have changed
 _HISTORY_INTERVAL = 1
 _PARTING_PATIENCE = 5
 _ARRIVAL_PATIENCE = 5
+_GONE = "The cluster has gone away: its scheduler was stopped, killed or cut off. Its workers stop what they ran."
 
 
 class Item(NamedTuple):
@@ -121,10 +122,10 @@ class Engine:
             with suppress(OSError):  # A timeout too: the scheduler may be frozen.
                 await asyncio.wait_for(self._record_history(stopping=True), _PARTING_PATIENCE)
             raise
-        except (OSError, RuntimeError, ClusterError):
-            self.lost_cluster = client.status != "running"
-            if lost := getattr(client, "lost_contact", None):
-                raise lost from None
+        except (OSError, RuntimeError, ClusterError) as error:
+            self.lost_cluster = client.status != "running" or (isinstance(error, OSError) and error.errno is None)
+            if self.lost_cluster:
+                raise getattr(client, "lost_contact", None) or ClusterError(_GONE) from None
             raise
         finally:
             for watcher in watchers:
@@ -155,7 +156,7 @@ class Engine:
         done = [future for future in done if future in self._items]
         await self._record(done, await self._starts_of([self._items[future] for future in done]))
         if not self._items and self._client.status != "running":
-            raise ClusterError("The cluster has gone away.")
+            raise ClusterError(_GONE)
         if self._next_history and time.monotonic() >= self._next_history:
             await self._record_history()
 
@@ -263,11 +264,11 @@ class Engine:
             error = await future.exception() if future.status == "error" else None
             if isinstance(error, ClusterError):
                 lost = error  # No fault of this job's
-            elif error or future.status == "finished":
+            elif error or future.status in ("finished", "lost"):  # Its result may have left with its worker.
                 item = self._items[future]
                 results[future] = Result(item, error, starts.get(item.id))
             else:
-                lost = ClusterError("The cluster has gone away.")
+                lost = ClusterError(_GONE)
         for future in results:
             self._drop(future)
         self._source.record(list(self._running.values()), list(results.values()))

@@ -67,9 +67,9 @@ class Job(Step):
     def identity(self) -> tuple[str, int, str]:
         return self.text, self.repeat, self.digest
 
-    def to_run(self) -> ShellCommand:
+    def to_run(self, earlier_tries: int = 0) -> ShellCommand:
         folder, env, script = self.shell
-        batch = BatchJob(self.text if self.text != self.command else None, script, self.set_up)
+        batch = BatchJob(self.text if self.text != self.command else None, script, self.set_up, None, earlier_tries)
         return ShellCommand(self.command, env, folder, batch=batch)
 
 

@@ -12,6 +12,17 @@ _APPENDS = re.compile(r">>|\btee +(-a|--append)")
 _AGAIN = "To run a line again, change it, for example with a comment at its end, and resume."
 
 
+def unfinished_tries(records: Sequence[Record]) -> dict[tuple[str, int, str], list[str]]:
+    """For each command, the run of each try that has begun in a Slurm job since the command last ended."""
+    tries: dict[tuple[str, int, str], list[str]] = {}
+    for record in records:
+        if record.get("event") == "began":
+            tries.setdefault(tuple(record["job"]), []).append(record["run"])
+        elif tries and "repeat" in record:
+            tries.pop(command_of(record), None)
+    return tries
+
+
 class Earlier:
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = records

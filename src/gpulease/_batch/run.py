@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,16 +18,18 @@ from gpulease._batch.feed import Feed
 from gpulease._batch.folder import RunFolder
 from gpulease._batch.journal import Record
 from gpulease._batch.plan import Job, Plan, place
-from gpulease._batch.resume import to_do
+from gpulease._batch.resume import to_do, unfinished_tries
 from gpulease._child.shell import ShellCommand, last_lines, read_tail
 from gpulease._files.server import file_server
 from gpulease._jobs.database import StorageError
 from gpulease._jobs.jobs import Change, Ending, NewJob, Running, State
+from gpulease._model.job_end import too_many_ends
 from gpulease._model.tries import Try
 from gpulease._report.advice import advise
 
 _SHOWN_LINES = 5
 _LISTING_INTERVAL = 0.05
+_ENDED = sys.maxsize  # In place of a count of tries
 
 
 class Failure(NamedTuple):
@@ -70,8 +73,10 @@ class Tally:
 
 
 class Run:
-    def __init__(self, plan: Plan, feed: Feed, folder: RunFolder, *, remote: bool) -> None:
+    def __init__(self, plan: Plan, feed: Feed, folder: RunFolder, *, remote: bool, in_slurm_job: bool = False) -> None:
         """`remote`: the workers may not see this disk, so logs must travel."""
+        self._in_slurm_job, self._earlier_tries = in_slurm_job, unfinished_tries(folder.journal.records)
+        self._begun: dict[int, int] = {}  # How many tries, by job
         self._plan, self._feed, self._folder, self._remote = plan, feed, folder, remote
         self.tally = Tally(len(plan.jobs), len(feed.done_earlier), feed.not_run)
         self.engine, self.jobs, self.is_paused = Engine(folder.path), folder.jobs, False
@@ -104,6 +109,22 @@ class Run:
             self._list([])
             self._folder.journal.sync()
 
+    @property
+    def has_begun_any(self) -> bool:
+        return bool(self._begun)
+
+    def fail_overdue(self, most_ends: int) -> bool:
+        """The run's own Slurm job has ended. Returns whether a command has outlasted too many."""
+        results = []
+        for id in [id for id, tries in self._begun.items() if tries != _ENDED]:
+            job = self._plan.jobs[id - 1]
+            if (count := len(set(self._earlier_tries.get(job.identity, ()))) + 1) >= most_ends:
+                results.append(Result(self._item(job), too_many_ends("The command", count)))
+        if results:
+            self._note_results(results)
+            self._list([])
+        return bool(results)
+
     # For the engine
 
     @property
@@ -128,6 +149,8 @@ class Run:
         return None
 
     def record(self, running: Sequence[Running], results: Sequence[Result]) -> None:
+        if self._in_slurm_job:
+            self._note_beginnings(running)
         if results:
             self._note_results(results)
         has_news = self._endings or self._feed.passed_over or running != self._running
@@ -138,6 +161,13 @@ class Run:
         self._measured += (each for each in tries if each.peak_gpu_memory is not None)
         self._folder.journal.append(history_records(gpus, tries))
         await asyncio.to_thread(self._folder.journal.sync)
+
+    def _note_beginnings(self, running: Sequence[Running]) -> None:
+        """At once, because Slurm may kill this process before it hears of the job's end."""
+        new = [each for each in running if each.tries > self._begun.get(each.id, 0)]
+        self._begun |= {each.id: each.tries for each in new}
+        if identities := [self._plan.jobs[each.id - 1].identity for each in new]:
+            self._folder.journal.append({"event": "began", "job": each, "run": self.engine.id} for each in identities)
 
     def _listed(self, job: Job) -> NewJob:
         name, priority = f"line {place(job.line, job.label)}", job.options.priority
@@ -155,21 +185,24 @@ class Run:
         self._next_listing = time.monotonic() + _LISTING_INTERVAL
 
     def _item(self, job: Job) -> Item:
-        return Item(job.number + 1, f"line-{job.line}-{self.engine.id}{job.suffix}", self._command(job))
+        key, tries = f"line-{job.line}-{self.engine.id}{job.suffix}", len(self._earlier_tries.get(job.identity, ()))
+        return Item(job.number + 1, key, self._command(job, tries), earlier_tries=tries)
 
-    def _command(self, job: Job) -> ShellCommand:
-        command, log, shipment = job.to_run(), self._folder.log_path(job), job.options.shipment
+    def _command(self, job: Job, earlier_tries: int) -> ShellCommand:
+        command, log, shipment = job.to_run(earlier_tries), self._folder.log_path(job), job.options.shipment
+        lock_file = self._folder.lock_file  # On a shared disk, a resumed run then waits for what is left of this one.
         if self._remote:
-            return replace(command, caller_cwd=os.getcwd(), shipment=file_server.sign(shipment._replace(log=log)))
+            with_log = file_server.sign(shipment._replace(log=log))
+            return replace(command, caller_cwd=os.getcwd(), lock_file=lock_file, shipment=with_log)
         signed = file_server.sign(shipment) if job.options.moves_files else None
         cwd = command.cwd or os.getcwd()
-        return replace(command, cwd=cwd, log=log, lock_file=self._folder.lock_file, shipment=signed)
+        return replace(command, cwd=cwd, log=log, lock_file=lock_file, shipment=signed)
 
     def _note_results(self, results: Sequence[Result]) -> None:
         records: dict[Job, Record] = {}
         failures = []
         for item, error, _ in results:
-            job = self._plan.jobs[item.id - 1]
+            job, self._begun[item.id] = self._plan.jobs[item.id - 1], _ENDED
             if self._plan.is_script and job.is_progress and not job.label:
                 self._show(read_tail(self._folder.log_path(job)))
             record: Record = {"line": job.line, "command": job.text, "repeat": job.repeat, "time": time.time()}

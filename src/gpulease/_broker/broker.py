@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import pickle
 import time
 from collections.abc import Hashable, Iterable, Mapping
@@ -16,6 +17,7 @@ from tornado.ioloop import PeriodicCallback
 from gpulease._broker import dashboard
 from gpulease._broker.clock import now_ms
 from gpulease._broker.dispatcher import Dispatcher
+from gpulease._broker.endings import Endings
 from gpulease._broker.feeder import Feeder
 from gpulease._broker.history import History, try_of
 from gpulease._broker.membership import Membership
@@ -27,14 +29,16 @@ from gpulease._broker.relay import Relay
 from gpulease._broker.rivalry import Rivalry
 from gpulease._broker.safeguard import Safeguard, fails_closed
 from gpulease._broker.steering import Steering
+from gpulease._broker.store import GpuStore
 from gpulease._dask.scheduler import DaskScheduler
+from gpulease._devices import slurm
 from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.ledger import Ledger
 from gpulease._ledger.refusals import never
 from gpulease._ledger.scaling import PlannedWorker, workers_needed
 from gpulease._ledger.tasks import TaskRecord
 from gpulease._model import messages
-from gpulease._model.errors import UnsatisfiableRequestError
+from gpulease._model.errors import InputError, UnsatisfiableRequestError
 from gpulease._model.leased import ModelKind
 from gpulease._model.messages import (
     ConditionChanged,
@@ -48,6 +52,7 @@ from gpulease._model.messages import (
     Remark,
     Rivals,
     Unloaded,
+    WillLeave,
 )
 from gpulease._model.settings import Settings
 from gpulease._model.units import plural
@@ -62,23 +67,34 @@ class Broker(SchedulerPlugin):
     name = messages.PLUGIN_NAME
     idempotent = True
 
-    def __init__(self, settings: Settings, *, workers_may_join: bool, planned: PlannedWorker | None = None) -> None:
-        self._settings, self._workers_may_join, self._planned = settings, workers_may_join, planned
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        workers_may_join: bool,
+        planned: PlannedWorker | None = None,
+        store: GpuStore | None = None,
+    ) -> None:
+        """A scheduler with a `store` may be started again, so its workers wait for that."""
+        self._settings, self._workers_may_join, self.planned = settings, workers_may_join, planned
+        self._store = store
 
     async def start(self, scheduler: Any) -> None:
         self.dask = dask = DaskScheduler(scheduler)
         settings = self._settings
         self.ledger = Ledger(
-            most_passes=settings.max_passes, workers_may_join=self._workers_may_join, planned=self._planned
+            most_passes=settings.max_passes, workers_may_join=self._workers_may_join, planned=self.planned
         )
+        self.ledger.keep_out_of_service(self._store.gpus if self._store else {})
         self.table, self.history = LeaseTable(self.ledger, settings.grace), History(settings.history)
-        self.membership, self._relay = Membership(dask, settings), Relay(dask)
+        self.membership, self._relay = Membership(dask, settings, may_return=bool(self._store)), Relay(dask)
         self.safeguard = Safeguard(self.membership.announce, self._fail_all_waiting)
         self._dispatcher = Dispatcher(dask, self.table)
         self._feeder = Feeder(dask.graph, self.table)
         self._rivalry = Rivalry(dask, self.table, self._dispatcher, settings)
+        self.endings = Endings(dask, self.table, self._dispatcher, settings)
         self._steering = Steering(dask, self.table, self._decide_soon)
-        self._queries = Queries(dask, self.table, self.history, self._rivalry.waiters, self._decide_soon)
+        self._queries = Queries(dask, self.table, self.history, self._rivalry.waiters, self._service_changed)
         self._notices = Notices(dask, self.table, int(settings.warn_after * 1000), self.membership.refusals)
         self._serial, self._loop, self._will_decide = count(), asyncio.get_running_loop(), False
         self._next_look: asyncio.TimerHandle | None = None
@@ -179,10 +195,11 @@ class Broker(SchedulerPlugin):
 
     @fails_closed
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
-        node = self.ledger.nodes.get(worker)
+        is_lost = worker in self.ledger.nodes and not self.endings.is_leaving(worker)
+        self.endings.forget(worker)
         self.table.lose_worker(worker, now_ms())
         self._rivalry.note_rivals(worker, None)
-        if node and not node.ends_before(1):  # The end of a job's time is nobody's failure.
+        if is_lost:
             self._dispatcher.fail_groups_on(worker)
         self._decide_soon()
 
@@ -228,6 +245,9 @@ class Broker(SchedulerPlugin):
                 self._decide_soon()
             case Join():
                 self._join(worker, news)
+            case WillLeave():
+                self.endings.note(worker, news)
+                self._decide_soon()
             case ConditionChanged():
                 self._condition_changed(worker, news)
             case Readings(gpus, unopened):
@@ -256,10 +276,12 @@ class Broker(SchedulerPlugin):
     def _join(self, worker: str, join: Join) -> None:
         if found := self.dask.welcome_worker(worker):
             offer, (aliases, resources) = join.offer, found
-            ends_at = None if join.seconds_left is None else now_ms() + int(join.seconds_left * 1000)
             names = frozenset({*aliases, offer.host})
-            offer = replace(offer, worker=worker, aliases=names, resources=in_parts(resources), ends_at=ends_at)
-            self.ledger.add_worker(offer)
+            offer = replace(offer, worker=worker, aliases=names, resources=in_parts(resources))
+            is_last = bool(join.ending and join.ending.job == slurm.job_id(os.environ))
+            self.ledger.add_worker(replace(offer, is_last=is_last))
+            if join.ending:
+                self.endings.note(worker, join.ending)
             self.ledger.set_paused(worker, not self.dask.is_running(worker))
             self._queries.seen |= {gpu.uuid: gpu.as_data() for gpu in offer.gpus}
             logger.info("The worker %s on %s has joined, with %s.", worker, offer.host, plural(len(offer.gpus), "GPU"))
@@ -273,6 +295,14 @@ class Broker(SchedulerPlugin):
         if condition.stuck and not device.condition.stuck:
             self.membership.announce(f"{where} is out of service: {condition.stuck}.")
         self.ledger.set_condition(worker, news.uuid, condition)
+        self._service_changed()
+
+    def _service_changed(self) -> None:
+        if self._store and (gpus := self.ledger.out_of_service()) != self._store.gpus:
+            try:
+                self._store.save(gpus)
+            except InputError as error:
+                self.membership.announce(f"{error} A restart would forget drains and quarantines.")
         self._decide_soon()
 
     def _ended(self, report: LeaseEnded) -> None:
@@ -319,9 +349,11 @@ class Broker(SchedulerPlugin):
             self._notices.waiting(task)
         self._feeder.tick()
         self._rivalry.tick()
+        self.endings.tick()
         self.membership.tick(_TICK_MS / 1000)
         self._decide_soon()  # Time passes: a job's end draws near.
-        self._notices.tell_the_blocked(now_ms())
+        if not self.endings.own_job_ended:
+            self._notices.tell_the_blocked(now_ms())
 
     def _can_run_one_day(self, key: Hashable) -> bool:
         waiting = self.ledger.waiting.tickets.get(key)
@@ -342,16 +374,30 @@ class Broker(SchedulerPlugin):
     def hide_pages_from_other_users(self) -> None:
         self._strangers.is_on = True
 
+    def limit_workers(self, most: float) -> None:
+        """Of the planned kind."""
+        assert self.planned
+        self.planned = self.planned._replace(most=most)
+        if hasattr(self, "ledger"):  # Else it has not started yet.
+            self.ledger.planned = self.planned
+
+    def has_worker(self, name: str) -> bool:
+        return any(each == name and worker in self.ledger.nodes for worker, each in self.dask.worker_names().items())
+
+    def longest_grace(self) -> float:
+        requests = (each for lease in self.table.leases.values() for each, _ in lease.task.demand.requests())
+        return max([self._settings.grace, *(request.grace(0) for request in requests)])
+
     def is_busy(self, worker: str) -> bool:
         """Dask does not know of the ranks that a worker runs for another's group."""
         return worker in self.ledger.nodes and bool(self.ledger.nodes[worker].bookings)
 
     def workers_needed(self, exempt: str) -> float:
         """Of the planned kind, which the worker named `exempt` is not."""
-        assert self._planned
+        assert self.planned
         nodes = self.ledger.nodes.values()
         others = [node for node in nodes if exempt in node.offer.aliases]
-        return workers_needed(self._planned, self.ledger.waiting.queues.values(), nodes, others, self._feeder.unfed)
+        return workers_needed(self.planned, self.ledger.waiting.queues.values(), nodes, others, self._feeder.unfed)
 
     def fail_stranded(self, error: Exception | None, *, groups: bool) -> bool:
         """Fail the tasks that no present worker can run, as unsatisfiable if there is no `error`."""

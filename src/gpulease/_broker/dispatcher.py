@@ -9,7 +9,7 @@ from gpulease._ledger.decisions import Eviction, Grant, GroupGrant, Recall, Refu
 from gpulease._ledger.growth import grown
 from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.tasks import TaskRecord
-from gpulease._model.errors import GroupFailedError, UnsatisfiableRequestError
+from gpulease._model.errors import GroupFailedError, TaskTimeoutError, UnsatisfiableRequestError
 from gpulease._model.lease import StopReason
 from gpulease._model.messages import Disband, Granted, Lead, PickledError, Revoke, Unload
 from gpulease._model.request import WHOLE, Request
@@ -41,8 +41,8 @@ class Dispatcher:
             task = self._doomed.pop()
             if task.error and self._table.tasks.get(task.key) is task:
                 self._dask.fail(task.key, task.error)
-                if isinstance(task.error, GroupFailedError | PickledError):
-                    task.error = None  # `future.retry()` may try again.
+                if isinstance(task.error, GroupFailedError | TaskTimeoutError | PickledError):
+                    task.error, task.job_ends = None, 0  # `future.retry()` may try again.
         again = False
         for decision in self._ledger.decide(now_ms()):
             match decision:
@@ -67,11 +67,11 @@ class Dispatcher:
             self._table.stop(lease, reason := StopReason.GROUP_ENDED if group else StopReason.CANCELLED)
             self._dask.send(lease.grant.worker, Revoke(lease.grant.lease, reason))
 
-    def preempt(self, task: TaskRecord) -> None:
+    def preempt(self, task: TaskRecord, reason: StopReason = StopReason.PREEMPTED) -> None:
         """Dask hears that it must run again once its processes have ended."""
         for lease in [self._table.leases[number] for number in task.leases]:
-            self._table.stop(lease, StopReason.PREEMPTED)
-            self._dask.send(lease.grant.worker, Revoke(lease.grant.lease, StopReason.PREEMPTED))
+            self._table.stop(lease, reason)
+            self._dask.send(lease.grant.worker, Revoke(lease.grant.lease, reason))
 
     def fail_groups_on(self, worker: str) -> None:
         """A group that loses a worker has failed, which costs it a retry like any other failure."""

@@ -16,14 +16,15 @@ _MARGIN = 2  # Seconds
 
 
 class Membership:
-    def __init__(self, dask: DaskScheduler, settings: Settings) -> None:
-        self._dask = dask
+    def __init__(self, dask: DaskScheduler, settings: Settings, *, may_return: bool) -> None:
+        self._dask, self._may_return = dask, may_return
         # By then a worker that hears nothing from us has begun to stop its tasks, or their keepers have.
         self._patience = settings.contact_timeout * (1 + 1 / PINGS_PER_TIMEOUT) + _MARGIN
         self._silence: dict[str, float] = {}  # Seconds, by worker
         self._removals: set[asyncio.Future[None]] = set()
         self.refusals: deque[str] = deque(maxlen=5)
-        dask.answer({Question.HANDSHAKE: self._handshake, Question.WITHDRAW: self.refuse})
+        self.withdrawn: dict[str, str] = {}  # Why, by name, for the workers that a cluster is waiting for
+        dask.answer({Question.HANDSHAKE: self._handshake, Question.WITHDRAW: self._withdraw})
 
     def admits(self, identity: Mapping[str, str]) -> bool:
         if problem := handshake.incompatibility("worker", identity, handshake.identity()):
@@ -55,11 +56,18 @@ class Membership:
                 self._removals.add(removal)
                 removal.add_done_callback(self._removals.discard)
 
+    def _withdraw(self, message: str, name: str = "") -> None:
+        if name:
+            self.withdrawn[name] = message
+        else:
+            self.refuse(message)
+
     def _handshake(self, role: str, identity: Mapping[str, str]) -> dict[str, object]:
         if role == "worker":
             self.admits(identity)
         names = [str(name) for name in self._dask.worker_names().values()]
-        return {"identity": handshake.identity(), "refusals": list(self.refusals), "names": names}
+        refusals = list(self.refusals)
+        return {"identity": handshake.identity(), "refusals": refusals, "names": names, "may_return": self._may_return}
 
     def answer_ping(self, worker: str) -> None:
         self._silence[worker] = 0

@@ -24,6 +24,7 @@ from gpulease._model.messages import Ended, Launch, Loading, Order, Started, Sto
 
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 BEATS = 10  # How often the worker says ALIVE within `Launch.silence`
+_SIGNAL_FRESH = 5  # Seconds
 _STACK_WAIT, _RETIRE_WAIT, _ORPHAN_POLL, _LONGEST_POLL = 0.2, 0.05, 0.1, 3600
 
 
@@ -88,6 +89,8 @@ class _Watch:
         self._kill_at: float | None = None
         self._stop_signal: StopSignal | None = None
         self.grace_ran_out = False
+        self._signalled_at = -math.inf
+        signal.signal(signal.SIGTERM, self._note_signal)
         # Counted, not timed: a job that is suspended as a whole has not lost its worker.
         self._beats_missed, self._beat_due = 0, time.monotonic() + launch.silence / BEATS
 
@@ -106,6 +109,9 @@ class _Watch:
                 else:
                     self._begin_to_end(order)
         return self._code
+
+    def _note_signal(self, *_: object) -> None:
+        self._signalled_at = time.monotonic()
 
     def _listen(self) -> None:
         self._link.listen(lambda news: _tell(self._control, news))
@@ -160,6 +166,8 @@ class _Watch:
             self._all_are_gone()
         number = limits.signal if limits else signal.SIGTERM
         self._stop_signal = StopSignal(number, self._runner, spare_runner=is_command or order == Order.RETIRE)
+        if number == signal.SIGTERM and time.monotonic() < self._signalled_at + _SIGNAL_FRESH:
+            self._stop_signal.count_all_as_told()  # Slurm has signalled every process. Another would cut a save short.
         tree.send(tree.descendants(), signal.SIGCONT)
         self._stop_signal.send()
         self._kill_at = time.monotonic() + (limits.grace if limits else self._launch.grace)

@@ -15,7 +15,7 @@ from functools import cache
 from typing import NamedTuple
 
 from gpulease._child import failures
-from gpulease._child.current import lease_if_any
+from gpulease._child.current import RESTARTS_VARIABLE, lease_if_any
 from gpulease._child.labels import Labeller, rank_label
 from gpulease._child.leftovers import left_processes
 from gpulease._child.site import gpulease_caps
@@ -66,6 +66,7 @@ class BatchJob(NamedTuple):
     script: str | None = None  # Its $0
     set_up: str = ""
     submitter: Submitter | None = None
+    earlier_tries: int = 0  # On other clusters
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,8 @@ class ShellCommand:
             if self.batch.set_up:  # It may hold secrets, and every user can read a process's arguments.
                 env["GPULEASE_SET_UP"] = self.batch.set_up
                 arguments[-1] = f'eval "$GPULEASE_SET_UP"; unset GPULEASE_SET_UP; {arguments[-1]}'
+            if self.batch.earlier_tries:
+                env[RESTARTS_VARIABLE] = str(int(os.environ.get(RESTARTS_VARIABLE, 0)) + self.batch.earlier_tries)
             arguments += filter(None, [self.batch.script])
             env.setdefault("PYTHONUNBUFFERED", inherited.get("PYTHONUNBUFFERED", "1"))  # So that its log keeps up
         cwd = self.cwd or (self.caller_cwd if self.caller_cwd and os.path.isdir(self.caller_cwd) else None)

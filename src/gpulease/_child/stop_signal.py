@@ -24,6 +24,7 @@ _RUN_ID = "TORCHELASTIC_RUN_ID"
 class StopSignal:
     def __init__(self, number: int, runner: int, *, spare_runner: bool) -> None:
         self._number, self._runner, self._spare_runner = number, runner, spare_runner
+        self._is_over = False  # Nobody else gets it.
         self._told: set[psutil.Process] = set()
         self._handlers: set[psutil.Process] = set()  # Those told that handle it
         self._paused: set[psutil.Process] = set()
@@ -36,7 +37,7 @@ class StopSignal:
             with suppress(psutil.Error):
                 if process.status() != psutil.STATUS_ZOMBIE:
                     self._children[process.ppid()].append(process)
-        chosen = list(self._main_processes(os.getpid()))
+        chosen = [] if self._is_over else list(self._main_processes(os.getpid()))
         self._told.update(chosen)
         self._handlers.update(process for process in chosen if _handles(process, self._number))
         for process in chosen:
@@ -48,6 +49,11 @@ class StopSignal:
         for shell in [shell for shell in self._paused if not self.is_being_handled(shell.pid)]:
             self._paused.remove(shell)
             tree.send([shell], self._number, signal.SIGCONT)
+
+    def count_all_as_told(self) -> None:
+        own = (process for process in tree.descendants() if process.pid != self._runner or not self._spare_runner)
+        self._handlers.update(process for process in own if _handles(process, self._number))
+        self._is_over = True
 
     def is_being_handled(self, ancestor: int) -> bool:
         """Whether, at the last `send`, a descendant that handles the signal was still running."""

@@ -21,7 +21,6 @@ def note_lease_variables(variables: Mapping[str, str]) -> None:
 class Submitter(NamedTuple):
     environ: Mapping[str, str]
     umask: int
-    earlier_tries: int
     is_here: bool  # On another host, the variables are added to the worker's.
 
     def environment(self) -> dict[str, str]:
@@ -32,5 +31,4 @@ class Submitter(NamedTuple):
             ours.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
         if ours.get("PYTHONPATH") == "":
             ours["PYTHONPATH"] = gpulease_caps.python_path(users)
-        restarts = int(os.environ.get(RESTARTS_VARIABLE, 0)) + self.earlier_tries
-        return users | ours | {LEASE_VARIABLE: os.environ[LEASE_VARIABLE], RESTARTS_VARIABLE: str(restarts)}
+        return users | ours | {name: os.environ[name] for name in (LEASE_VARIABLE, RESTARTS_VARIABLE)}

@@ -109,10 +109,13 @@ def run(
     gpulease run --param lr=0.1,0.01 --param seed=1..3 -- python train.py --lr {lr} --seed {seed}
 
     A line such as "#gpulease --gpus-per-task 2 --timeout 1h" sets options for the lines that follow.
-    Exits with 0 if all succeeded, 1 if some failed, 2 on bad input (no job ran), 130 if interrupted.
+    Exits with 0 if all succeeded, 1 if some failed, 2 on bad input (no job ran), 130 if interrupted, and 75 if
+    its own Slurm job ran out of time or was pre-empted.
     """
+    from gpulease._batch.folder import DEFAULT_PARENT
     from gpulease._batch.kept import RunFlags
     from gpulease._cli.run import Source, detach_source, run_source
+    from gpulease._cli.srun_tasks import once_for_all_tasks
 
     source = Source([file, *(arguments or ())], params or (), tables or ())
     if source.is_sweep and "--" in sys.argv and len(source.words) > len(sys.argv) - sys.argv.index("--") - 1:
@@ -122,9 +125,11 @@ def run(
     )
     if detach and (resume or run_dir):
         raise InputError("With --detach the queue keeps the logs and results. Leave out --resume and --run-dir.")
-    if detach and not dry_run:
-        raise typer.Exit(detach_source(source, given, as_json=as_json))
-    raise typer.Exit(run_source(source, given, run_dir, resume=resume, dry_run=dry_run, as_json=as_json))
+    with once_for_all_tasks(run_dir or DEFAULT_PARENT) as is_ours:
+        if is_ours and detach and not dry_run:
+            raise typer.Exit(detach_source(source, given, as_json=as_json))
+        if is_ours:
+            raise typer.Exit(run_source(source, given, run_dir, resume=resume, dry_run=dry_run, as_json=as_json))
 
 
 @app.command("exec", context_settings=_ENDS_IN_A_COMMAND)
@@ -193,34 +198,40 @@ def worker(
     interface: Interface = None,
     name: Annotated[str | None, value("--name", "NAME", "A name for Dask's workers=.")] = None,
     wait: Annotated[
-        str | None, value("--wait", "TIME", "Give up on the scheduler after this (default: never).")
+        str | None, value("--wait", "TIME", "Give up on the scheduler after this (default: never; 10m if it is lost).")
     ] = None,
+    stay: Annotated[
+        bool, typer.Option("--stay", help="Once a scheduler has gone, wait for the next for ever.")
+    ] = False,
     local_directory: Annotated[str | None, value("--local-directory", "DIR", "For scratch files.")] = None,
     resources: Annotated[str, value("--resources", "NAME=N,...", "Dask's other resources.")] = "",
 ) -> None:
-    """Offer this machine's GPUs to a cluster, until Ctrl-C or the scheduler's end."""
+    """Offer this machine's GPUs to a cluster, until Ctrl-C. It rejoins a scheduler that is restarted."""
     from gpulease._cli.serve import parse_resources, serve_worker
     from gpulease._model.units import parse_duration
 
     pool = {"gpus": gpus, "devices": devices, "simulate": simulate}
     patience = None if wait is None else parse_duration(wait, "--wait", allow_zero=True) / 1000
-    options = {"threads": threads, "host": host, "interface": interface, "local_directory": local_directory}
-    serve_worker(cluster_file, pool, require or (), patience, name, resources=parse_resources(resources), **options)
+    options: dict[str, Any] = {
+        "threads": threads,
+        "host": host,
+        "interface": interface,
+        "local_directory": local_directory,
+    }
+    options["resources"] = parse_resources(resources)
+    serve_worker(cluster_file, pool, require or (), patience, name, stay=stay, **options)
 
 
 @app.command()
-def doctor(
-    gpus: Gpus = None,
-    devices: Devices = None,
-    simulate: Simulate = None,
-    cluster_file: RunningCluster = None,
-    as_json: Json = False,
-) -> None:
-    """Say why each installed framework does or does not see the GPUs. Exits with 1 if something is wrong."""
+@with_flags(pool=True)
+def doctor(as_json: Json = False, **flags: object) -> None:
+    """Say why each installed framework does or does not see the GPUs. Exits with 1 if something is wrong.
+
+    With --slurm it submits a real job, as `run` would with the same flags, and checks there.
+    """
     from gpulease._cli.doctor import run_doctor
 
-    pool = {"gpus": gpus, "devices": devices, "simulate": simulate}
-    raise typer.Exit(run_doctor(pool, cluster_file, as_json=as_json))
+    raise typer.Exit(run_doctor(pool_flags(flags), as_json=as_json))
 
 
 @app.command()

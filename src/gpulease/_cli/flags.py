@@ -47,6 +47,10 @@ _POOL = {
     "job_cpus": Annotated[int | None, value("--job-cpus", "N", "Slurm: cores of a job (default 4 a GPU).")],
     "job_memory": Annotated[str | None, value("--job-memory", "SIZE", "Slurm: RAM of a job (default 16GB a GPU).")],
     "module": Annotated[list[str] | None, value("--module", "NAME", "Slurm: load this module in each job.")],
+    "sbatch": Annotated[
+        list[str] | None,
+        value("--sbatch", "OPTION", "Slurm: any other option, as --sbatch=--qos=long; may be repeated."),
+    ],
     "require": Require,
     "interface": Interface,
 }

@@ -18,11 +18,13 @@ SLURM_OPTIONS = {  # SLURMCluster's name for each flag
     "module": "modules",
     "require": "require",
     "interface": "interface",
+    "sbatch": "job_extra_directives",
 }
 
 
 def check_pool_flags(flags: Mapping[str, Any]) -> None:
-    if "slurm" not in flags and flags.keys() & {"jobs", *SLURM_OPTIONS}:
+    in_a_job = {"interface"} if "SLURM_JOB_ID" in os.environ and "cluster-file" not in flags else set()
+    if "slurm" not in flags and flags.keys() & {"jobs", *SLURM_OPTIONS} - in_a_job:
         raise InputError("Some of these flags describe Slurm jobs. Add --slurm, or remove them.")
     parse_count(flags.get("jobs", 1), "--jobs", least=1)
     others = [name for name in ("cluster-file", "slurm") if name in flags]

@@ -19,7 +19,7 @@ from gpulease._batch.folder import JOURNAL, RunFolder, earlier_folders, new_fold
 from gpulease._batch.journal import read_journal
 from gpulease._batch.kept import RunFlags, read_flags, write_flags
 from gpulease._batch.options import CommandOptions
-from gpulease._batch.plan import Plan
+from gpulease._batch.plan import LineError, Plan
 from gpulease._batch.resume import Earlier
 from gpulease._batch.run import Run, Tally
 from gpulease._batch.source import read_plan
@@ -27,17 +27,20 @@ from gpulease._batch.text import read_text
 from gpulease._cli.dry_run import show_plan
 from gpulease._cli.output import notify, outliving_the_reader, pass_on, print_json, show_warnings
 from gpulease._cli.pool_flags import check_pool_flags, for_queue
-from gpulease._cli.pools import Pool, choose_pool
+from gpulease._cli.pools import Pool, choose_pool, warn_of_missing_folder
 from gpulease._cli.progress import RunProgress, print_summary
 from gpulease._cli.queue.control import open_for_work
 from gpulease._cli.queue.submit import submit_plan
 from gpulease._cli.signals import until_interrupted
+from gpulease._devices.slurm_queries import job_status
 from gpulease._model.errors import ClusterError, GPULeaseError, InputError
-from gpulease._model.units import plural
+from gpulease._model.job_end import EndCause, JobEndedError
+from gpulease._model.settings import load_settings
+from gpulease._model.units import format_duration, plural
 
-SUCCEEDED, FAILED, INTERRUPTED = 0, 1, 130
+SUCCEEDED, FAILED, JOB_ENDED, INTERRUPTED = 0, 1, 75, 130
 _REDRAW_INTERVAL = 0.25
-_INPUT_PATIENCE = 1
+_INPUT_PATIENCE, _SLURM_PATIENCE = 1, 2
 
 
 class Source(NamedTuple):
@@ -76,11 +79,10 @@ def run_source(
         plan = _plan(source, flags)
         unless_all_succeed.callback(plan.remove_markers)
         pins = {name for options in plan.options() for name in options.request.pin}
-        with choose_pool(flags.pool, pins) as pool:
-            try:
-                plan.refuse_impossible(pool.ledger)
-            except InputError as error:
-                raise InputError(f"{error}\n{pool.advice}".strip()) from None
+        with choose_pool(flags.pool, pins, in_steps=True, needs_folder=_needs_folder(plan)) as pool:
+            _refuse_impossible(plan, pool)
+            if pool.job:
+                _refuse_endless_grace(plan, pool.job)
             path, started = run_dir or earlier or new_folder(source.name), time.monotonic()
             with closing(RunFolder(path, resume=resume, notify=notify)) as folder:
                 if resume and not folder.journal.records:
@@ -110,6 +112,29 @@ def detach_source(source: Source, flags: RunFlags, *, as_json: bool) -> int:
     elif ids:
         print(*ids, sep="\n")
     return SUCCEEDED
+
+
+def _needs_folder(plan: Plan) -> bool:
+    return not all(options.moves_files for options in plan.options())
+
+
+def _refuse_impossible(plan: Plan, pool: Pool) -> None:
+    try:
+        plan.refuse_impossible(pool.ledger)
+    except InputError as error:
+        raise LineError(f"{error}\n{pool.advice}".strip()) from None
+
+
+def _refuse_endless_grace(plan: Plan, job: str) -> None:
+    """Such a command would wait for the end of the job."""
+    with suppress(ClusterError):
+        status, settings = job_status(job, _SLURM_PATIENCE), load_settings()
+        grace = max((each.request.grace(settings.grace) for each in plan.options()), default=0)
+        if status.is_alive and status.end and 0 < (left := status.end - time.time()) < grace:
+            raise InputError(
+                f"Slurm job {job} has {format_duration(left)} left, and commands stop {format_duration(grace)} before "
+                "its end, for their grace. Raise its --time, or lower --grace."
+            )
 
 
 def _folder_to_resume(source: Source, given: RunFlags) -> Path | None:
@@ -178,11 +203,17 @@ def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
     if earlier.successes and not plan.tests_files and all(job.is_progress for job in feed.done_earlier):
         why = "If that is a surprise, look for a value or an exported variable that has changed, such as a date."
         notify(f"Note: none of these jobs is known to be done, so all will run. {why}", "yellow")
-    run, status = Run(plan, feed, folder, remote=pool.remote), SUCCEEDED
+    run, status = Run(plan, feed, folder, remote=pool.remote, in_slurm_job=bool(pool.job)), SUCCEEDED
     if run.tally.left:
         notify(f"Running {plural(run.tally.left, 'command')} on {pool.description}. Logs: {folder.path}/logs")
         try:
-            status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, pool))) else SUCCEEDED
+            status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, plan, pool))) else SUCCEEDED
+            if status and pool.job:
+                _raise_if_ending(pool.job)
+        except LineError:
+            raise
+        except JobEndedError as error:
+            status = _status_at_job_end(run, error)
         except GPULeaseError as error:
             if isinstance(error, ClusterError) and not (
                 run.engine.lost_cluster or folder.has_new_logs()
@@ -196,13 +227,38 @@ def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
     return run.tally, status
 
 
-async def _execute(run: Run, pool: Pool) -> None:
+def _status_at_job_end(run: Run, error: JobEndedError) -> int:
+    """Scripts ask for another job on JOB_ENDED, so that must not come without end."""
+    notify(str(error), "yellow")
+    if error.cause is EndCause.CANCELLED:
+        return INTERRUPTED
+    if error.cause is EndCause.TIME_LIMIT and not run.has_begun_any:
+        notify("Error: no command could start in this job. Raise its --time.", "bold red")
+        return FAILED
+    return FAILED if run.fail_overdue(load_settings().max_job_ends) else JOB_ENDED
+
+
+def _raise_if_ending(job: str) -> None:
+    """Slurm's own signal may be what has interrupted the run."""
+    try:
+        status = job_status(job, _SLURM_PATIENCE)
+    except ClusterError:
+        return
+    if status.is_ending:
+        raise JobEndedError.of(job, status.cause)
+
+
+async def _execute(run: Run, plan: Plan, pool: Pool) -> None:
     async def keep_drawing() -> None:
         while True:
             progress.redraw()
             await asyncio.sleep(_REDRAW_INTERVAL)
 
     async with pool.open() as client:
+        if pool.remote:
+            _refuse_impossible(plan, pool)
+            if _needs_folder(plan):
+                await warn_of_missing_folder(client)
         run.begin()
         with RunProgress(run.tally) as progress:
             drawing = asyncio.create_task(keep_drawing())

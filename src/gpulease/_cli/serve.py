@@ -13,14 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from distributed import Security
+from distributed.comm import get_address_host_port
 
 from gpulease._broker.broker import Broker
+from gpulease._broker.store import GpuStore
 from gpulease._cli.output import notify, show_logs
 from gpulease._cli.signals import until_interrupted
-from gpulease._client.cluster_file import ClusterFile, check_replaceable
+from gpulease._client.cluster_file import ClusterFile, left_behind
 from gpulease._client.connect import ask_once, shake_hands
 from gpulease._dask.clusters import SchedulerWithoutGpuMetrics
 from gpulease._dask.logs import shorten_lost_connections
+from gpulease._deploy.launcher import Exit
 from gpulease._deploy.local import scheduler_options
 from gpulease._deploy.worker import WorkerProcess, WorkerRecipe, make_folder
 from gpulease._devices.discovery import check_pool_options, discover
@@ -31,7 +34,14 @@ from gpulease._model.messages import Question
 from gpulease._model.settings import Settings, load_settings
 from gpulease._model.units import plural
 
-_POLL = 0.2
+_POLL, _SLOWEST_POLL = 0.2, 2
+_TIME_TO_RESTART = 10  # Seconds, after a scheduler has ended tidily
+_TIMEOUTS_TO_RETURN = 5  # Times the contact timeout, after it was lost
+_WHAT_HAPPENED = {
+    Exit.SCHEDULER_CLOSED: "has ended",
+    Exit.CONNECTION_BROKEN: "is lost: it was killed, or the connection broke",
+    Exit.LOST_CONTACT: "has not answered for gpulease.contact-timeout, so the worker has lost contact",
+}
 
 
 def _find_gpus(settings: Settings, pool: Mapping[str, Any], required: Sequence[str]) -> Inventory:
@@ -50,13 +60,15 @@ def serve_scheduler(
 ) -> None:
     async def serve() -> None:
         async with AsyncExitStack() as stack:
-            folder, security = make_folder(), Security.temporary()
+            folder, security = make_folder(), earlier.security() if earlier else Security.temporary()
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             if worker and inventory:
                 recipe = WorkerRecipe(inventory, settings, worker["threads"], remote=False, **listen)
                 stack.callback(recipe.close)
-            options = scheduler_options(Broker(settings, workers_may_join=True), security, folder, dashboard)
-            options.update(listen, port=port)
+            options = scheduler_options(
+                Broker(settings, workers_may_join=True, store=store), security, folder, dashboard
+            )
+            options.update(listen, port=port or _port_again(earlier))
             try:
                 scheduler = await stack.enter_async_context(SchedulerWithoutGpuMetrics(**options))
             except (RuntimeError, OSError, ValueError) as error:
@@ -72,11 +84,25 @@ def serve_scheduler(
             await scheduler.finished()
 
     settings = load_settings()
-    check_replaceable(path)
-    inventory = _find_gpus(settings, worker["pool"], parse_required(worker["require"])) if worker else None
+    earlier, store = left_behind(path), GpuStore(path)
+    if store.gpus:
+        notify(f"{plural(len(store.gpus), 'GPU')} drained or quarantined earlier will stay so, as {store.path} says.")
+    # Simulated GPUs too must keep their UUIDs, to stay drained.
+    pool = {**worker["pool"], "simulated_pool": str(path.absolute())} if worker else {}
+    inventory = _find_gpus(settings, pool, parse_required(worker["require"])) if worker else None
     show_logs(logging.INFO)
     shorten_lost_connections()
     asyncio.run(until_interrupted(serve()))
+
+
+def _port_again(earlier: ClusterFile | None) -> int:
+    """With the same port and credentials, the workers' copies of the file stay good. 0 is any."""
+    with suppress(OSError), socket.socket() as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if earlier:
+            trial.bind(("", port := get_address_host_port(earlier.address)[1]))
+            return port
+    return 0
 
 
 def parse_resources(text: str) -> dict[str, float]:
@@ -87,19 +113,42 @@ def parse_resources(text: str) -> dict[str, float]:
 
 
 def serve_worker(
-    path: Path, pool: Mapping[str, Any], require: Sequence[str], wait: float | None, name: str | None, **options: Any
+    path: Path,
+    pool: Mapping[str, Any],
+    require: Sequence[str],
+    wait: float | None,
+    name: str | None,
+    *,
+    stay: bool,
+    **options: Any,
 ) -> None:
     async def serve() -> None:
         found = await _find_scheduler(path, wait)
-        await shake_hands(found, "worker", name)
+        greeting = await shake_hands(found, "worker")
+        if name in greeting.names:
+            raise ClusterError(f"The cluster already has a worker named {name!r}. Choose another --name.")
         with closing(WorkerRecipe(inventory, settings, remote=True, **options)) as recipe:
-            async with WorkerProcess(found.address, name, recipe, found.security()) as worker:
-                notify(f"Joined the scheduler at {found.address}.")
-                while not worker.has_exited:
-                    await asyncio.sleep(_POLL)
-        if worker.lost_contact:
-            raise ClusterError(f"The worker lost contact with its scheduler at {found.address}, and killed its tasks.")
+            while ending := await work_for(found, recipe):
+                is_tidy = ending is Exit.SCHEDULER_CLOSED
+                news = f"The scheduler at {found.address} {_WHAT_HAPPENED[ending]}. This worker has stopped its tasks."
+                patience = _TIMEOUTS_TO_RETURN * settings.contact_timeout if wait is None else wait
+                patience = min(patience, _TIME_TO_RESTART) if is_tidy else patience
+                try:
+                    if not greeting.may_return:
+                        raise ClusterError(news)
+                    notify(f"{news} It waits {'' if stay else f'{patience:g} s '}for a scheduler on {path}.")
+                    found = await _find_scheduler(path, None if stay else patience, name)
+                except ClusterError:
+                    if is_tidy:
+                        break
+                    raise
+                greeting = await shake_hands(found, "worker")
         notify("The worker has closed.")
+
+    async def work_for(found: ClusterFile, recipe: WorkerRecipe) -> Exit | None:
+        async with WorkerProcess(found.address, name, recipe, found.security()) as worker:
+            notify(f"Joined the scheduler at {found.address}.")
+            return await worker.until_exited()  # type: ignore[no-any-return]
 
     settings, required = load_settings(), parse_required(require)
     check_pool_options(**pool)
@@ -113,20 +162,29 @@ def serve_worker(
     asyncio.run(until_interrupted(serve()))
 
 
-async def _find_scheduler(path: Path, patience: float | None) -> ClusterFile:
-    """The file is read anew each time: it may be an earlier scheduler's."""
+async def _find_scheduler(path: Path, patience: float | None, name: str | None = None) -> ClusterFile:
+    """The file is read anew each time: it may be an earlier scheduler's. It must have no worker of that `name`."""
     started, told, pause = time.monotonic(), "", _POLL
     while True:
         problem = f"{path} does not exist yet"
-        if path.exists() and path.stat().st_size:
-            found = ClusterFile.read(path)
-            if not (problem := await asyncio.to_thread(found.problem)):
-                return found
+        with suppress(OSError):  # A scheduler that is ending removes its file, and hangs up.
+            if path.exists() and path.stat().st_size:
+                found = ClusterFile.read(path)
+                problem = await asyncio.to_thread(found.problem)
+                if name and not problem:
+                    problem = await _name_problem(found, name)
+                if not problem:
+                    return found
         if patience is not None and time.monotonic() - started >= patience:
             raise ClusterError(f"Gave up after {patience:g} s: {problem}.")
         if problem != told:
             notify(f"Waiting for the scheduler: {(told := problem)}.")
-        await asyncio.sleep(pause := min(pause * 1.1, 3))
+        await asyncio.sleep(pause := min(pause * 1.1, _SLOWEST_POLL))
+
+
+async def _name_problem(found: ClusterFile, name: str) -> str:
+    answer = await ask_once(found, Question.HANDSHAKE, role="", identity={})
+    return f"it has not yet given up on the worker {name!r}" if name in answer["names"] else ""
 
 
 async def _withdraw(path: Path, error: GPULeaseError) -> None:

@@ -9,6 +9,7 @@ import ssl
 import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from distributed import Security
@@ -18,6 +19,7 @@ from gpulease._model.errors import InputError
 
 FORMAT, VERSION = "gpulease-cluster", 1
 _MOST_BYTES = 1 << 20
+_LEAST_VALIDITY = timedelta(days=90)
 
 
 @dataclass(frozen=True)
@@ -92,13 +94,18 @@ class ClusterFile:
             return f"no scheduler answers at {self.address} ({error.strerror or error})"
 
 
-def check_replaceable(path: Path) -> None:
-    if path.exists() and (path.is_dir() or path.stat().st_size):
-        try:
-            earlier = ClusterFile.read(path)
-        except InputError:
-            raise InputError(f"{path} exists and is not a cluster file. Choose another name.") from None
-        if not earlier.problem():
-            raise InputError(
-                f"The scheduler of {path} still runs, at {earlier.address}. Stop it, or choose another name."
-            )
+def left_behind(path: Path) -> ClusterFile | None:
+    """That of a scheduler that was killed, if the next can use its credentials. Raises if the file must stay."""
+    if not path.exists() or not (path.is_dir() or path.stat().st_size):
+        return None
+    try:
+        earlier = ClusterFile.read(path)
+    except InputError:
+        raise InputError(f"{path} exists and is not a cluster file. Choose another name.") from None
+    if not earlier.problem():
+        raise InputError(f"The scheduler of {path} still runs, at {earlier.address}. Stop it, or choose another name.")
+    from cryptography import x509  # Late: workers and clients do not need it.
+
+    is_secret = path.stat().st_uid == os.geteuid() and not path.stat().st_mode & 0o077
+    expires = x509.load_pem_x509_certificate(earlier.certificate.encode()).not_valid_after_utc
+    return earlier if is_secret and expires > datetime.now(UTC) + _LEAST_VALIDITY else None

@@ -2,8 +2,9 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed import Client, rpc
 
@@ -16,20 +17,24 @@ from gpulease._model.messages import Question
 from gpulease._model.settings import load_settings
 
 
+class Greeting(NamedTuple):
+    refusals: Sequence[str]  # Of workers, lately
+    names: Sequence[str]  # Of its workers
+    may_return: bool  # It is one that people start again on the same file.
+
+
 async def ask_once(found: ClusterFile, question: Question, /, **arguments: Any) -> Any:
     """With no client."""
     async with rpc(found.address, connection_args=found.security().get_connection_args("client")) as scheduler:
         return await getattr(scheduler, question.value)(**arguments)
 
 
-async def shake_hands(found: ClusterFile, role: str, name: str | None = None) -> list[str]:
-    """Raises if we cannot work with the scheduler. Returns the refusals of workers that it has lately made."""
+async def shake_hands(found: ClusterFile, role: str) -> Greeting:
+    """Raises if we cannot work with the scheduler."""
     answer = await ask_once(found, Question.HANDSHAKE, role=role, identity=handshake.identity())
     if problem := handshake.incompatibility(role, handshake.identity(), answer["identity"]):
         raise ClusterError(problem)
-    if name in answer["names"]:
-        raise ClusterError(f"The cluster already has a worker named {name!r}. Choose another --name.")
-    return list(answer["refusals"])
+    return Greeting(*(answer[name] for name in Greeting._fields))
 
 
 def connect(cluster_file: str | os.PathLike[str], **client_options: Any) -> Client:
@@ -39,7 +44,7 @@ def connect(cluster_file: str | os.PathLike[str], **client_options: Any) -> Clie
         raise ClusterError(f"Cannot use {cluster_file}: {problem}. Start the scheduler, or get its present file.")
 
     async def greet() -> None:
-        for refusal in await shake_hands(found, "client"):
+        for refusal in (await shake_hands(found, "client")).refusals:
             warnings.warn(refusal, GPULeaseWarning, stacklevel=1)
 
     timeout = load_settings().contact_timeout

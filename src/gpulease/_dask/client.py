@@ -141,5 +141,8 @@ class WatchfulClient(Client):
     async def _ensure_connected(self, timeout: float | None = None) -> None:
         try:
             await super()._ensure_connected(timeout)
+            if self._watching:  # Dask has connected again, perhaps to a scheduler that was restarted.
+                patch_until_closed(self)
+                await self._after_start(self)
         except ValueError as error:  # Tornado's, when a closing scheduler hangs up before TLS has begun
             raise ConnectionResetError(str(error)) from None

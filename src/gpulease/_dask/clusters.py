@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import distributed.utils
-from distributed import Scheduler, SpecCluster
+from distributed import Scheduler, SpecCluster, Status
 from distributed.deploy.cluster import Cluster
 from distributed.diagnostics import nvml
 from tornado.ioloop import PeriodicCallback
@@ -46,6 +46,15 @@ class ProcessCluster(SpecCluster):
         for name in [name for name, worker in self.workers.items() if worker.has_exited]:
             await self.workers.pop(name).close()  # So that `scale` starts another
         await super()._correct_state_internal()
+        try:
+            if self.workers and self.status == Status.running:
+                self.workers_have_started()
+        except BaseException:
+            await self._close()
+            raise
+
+    def workers_have_started(self) -> None:
+        """It may be called again."""
 
     async def _start(self) -> None:
         self.periodic_callbacks.setdefault("gpulease", PeriodicCallback(self._watch, _WATCH_MS))

@@ -71,6 +71,10 @@ class ScheduledTask:
     def use_retry(self) -> None:
         self._ts.retries -= 1
 
+    def clear_suspicion(self) -> None:
+        """Dask fails a task once a few of its workers have died."""
+        self._ts.suspicious = 0
+
     def drop_gpu_resources(self) -> None:
         others = {name: amount for name, amount in self.resources.items() if not is_gpu_resource(name)}
         self._ts.resource_restrictions = others or None

@@ -1,5 +1,6 @@
 """Dask's worker, as the agent uses it."""
 
+import asyncio
 import pickle
 import types
 from collections.abc import Awaitable, Callable, Mapping
@@ -71,6 +72,27 @@ class DaskWorker:
         self._patches.update(streams, {PLUGIN_NAME: lambda message: receive(pickle.loads(message))})
         self._patches.update(self._worker.handlers, {"gpulease_rank": answer_leader, "gpulease_longest_grace": grace})
 
+    def before_closing(self, action: Callable[[str], Awaitable[None]]) -> None:
+        """`action` gets the reason, while tasks can still report. Of several calls to close, the first counts."""
+        worker, close = self._worker, self._worker.close
+        closing: asyncio.Task[Any] | None = None
+
+        async def act_and_close(*args: Any, reason: str = "worker-close", **options: Any) -> Any:
+            try:
+                await action(reason)
+            finally:
+                answer = await close(*args, reason=reason, **options)
+            return answer
+
+        async def close_once(*args: Any, **options: Any) -> Any:
+            nonlocal closing
+            closing = closing or asyncio.create_task(act_and_close(*args, **options))
+            return await asyncio.shield(closing)
+
+        self._patches.replace(worker, "close", close_once)
+        self._patches.update(worker.stream_handlers, {"close": close_once})
+        self._patches.update(worker.handlers, {"terminate": close_once})
+
     def let_go(self) -> None:
         self._patches.close()
 
@@ -91,6 +113,9 @@ class DaskWorker:
     def has_tasks(self) -> bool:
         return bool(self._worker.state.tasks)
 
+    def is_connected(self) -> bool:
+        return not self._worker.batched_stream.closed()
+
     def is_closing(self) -> bool:
         return self._worker.status in (Status.closing, Status.closed)
 
@@ -110,5 +135,6 @@ class DaskWorker:
         if PLUGIN_NAME in self._worker.plugins and not self.is_closing():
             await self._worker.plugin_remove(PLUGIN_NAME)
 
-    async def close(self, reason: str) -> None:
-        await self._worker.close(reason=reason, timeout=2)
+    async def close(self, reason: str, *, nanny: bool = True) -> None:
+        """A nanny that stays starts the worker again."""
+        await self._worker.close(reason=reason, timeout=2, nanny=nanny)

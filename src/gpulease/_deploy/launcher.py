@@ -12,18 +12,32 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from gpulease._child.current import LEASE_VARIABLE
 from gpulease._model.errors import ClusterError
 
-LOST_CONTACT_STATUS = 3
 _MARGIN = 5  # Seconds
+
+
+class Exit(IntEnum):
+    """The statuses by which the process says what has become of the scheduler."""
+
+    LOST_CONTACT = 3
+    CONNECTION_BROKEN = 4
+    SCHEDULER_CLOSED = 5
 
 
 def closing_patience(grace: float) -> float:
     """How long a worker may take to close. A nanny kills it at 80% of this."""
     return 1.25 * grace + 3
+
+
+def python_command(module: str) -> list[str]:
+    """It calls the module's `main`, and imports from where this process does."""
+    code = f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; from {module} import main; main()"
+    return [sys.executable, "-P", "-c", code]  # -P keeps a user's random.py, say, from breaking multiprocessing.
 
 
 class Plan(NamedTuple):
@@ -41,13 +55,9 @@ class Launcher:
     def __init__(self, worker_env: Mapping[str, str], folder: str) -> None:
         """It removes `folder` if this process dies."""
         self._socket, theirs = socket.socketpair()
-        code = (
-            f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; "
-            "from gpulease._deploy.worker_main import main; main()"
-        )
-        with theirs:  # -P keeps a user's random.py, say, from breaking multiprocessing's helpers.
+        with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", code, str(theirs.fileno()), str(os.getpid()), folder],
+                [*python_command("gpulease._deploy.worker_main"), str(theirs.fileno()), str(os.getpid()), folder],
                 env={name: value for name, value in os.environ.items() if name != LEASE_VARIABLE} | dict(worker_env),
                 stdin=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(),),

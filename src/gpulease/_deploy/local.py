@@ -1,16 +1,20 @@
 """`LocalCluster`: a scheduler in this process, and one worker with this machine's GPUs."""
 
 import logging
-from collections.abc import Sequence
+import os
+import warnings
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from distributed import Security
 
 from gpulease._broker.broker import Broker
+from gpulease._child.current import lease_if_any
 from gpulease._dask.clusters import ProcessCluster, SchedulerWithoutGpuMetrics
 from gpulease._deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe
+from gpulease._devices import slurm
 from gpulease._devices.discovery import discover
-from gpulease._model.errors import ClusterError
+from gpulease._model.errors import ClusterError, GPULeaseWarning
 from gpulease._model.settings import load_settings
 
 
@@ -25,6 +29,18 @@ def scheduler_options(broker: Broker, security: Security, folder: str, dashboard
         "local_directory": folder,
         "plugins": [broker],
     }
+
+
+def fail_if_abandoned(broker: Broker, workers: Collection[Any]) -> None:
+    if workers and all(worker.has_exited for worker in workers):
+        error = broker.endings.own_job_ended or ClusterError("The cluster's worker was killed or closed.")
+        broker.fail_stranded(error, groups=True)
+
+
+def _warn_of_other_nodes() -> None:
+    if (count := slurm.job_node_count(os.environ)) > 1 and not (slurm.step_tasks(os.environ) or lease_if_any()):
+        message = f"This uses one of the {count} nodes of its Slurm job. gpulease.AllocationCluster() uses them all."
+        warnings.warn(message, GPULeaseWarning, stacklevel=3)
 
 
 class LocalCluster(ProcessCluster):
@@ -51,6 +67,8 @@ class LocalCluster(ProcessCluster):
     ) -> None:
         settings = load_settings()
         self._inventory = discover(settings, gpus, devices, simulate)
+        if gpus is None and devices is None and simulate is None:
+            _warn_of_other_nodes()
         self._recipe = WorkerRecipe(
             self._inventory,
             settings,
@@ -65,7 +83,7 @@ class LocalCluster(ProcessCluster):
             scheduler = scheduler_options(self._broker, security, self._recipe.folder, dashboard_address)
             worker = {"cls": WorkerProcess, "options": {"recipe": self._recipe, "security": security}}
             super().__init__(
-                self._fail_if_abandoned,
+                lambda: fail_if_abandoned(self._broker, self.workers.values()),
                 self._recipe.close,
                 scheduler={"cls": SchedulerWithoutGpuMetrics, "options": scheduler | {"host": LOOPBACK}},
                 workers={0: worker},
@@ -77,11 +95,6 @@ class LocalCluster(ProcessCluster):
         except BaseException:
             self._recipe.close()
             raise
-
-    def _fail_if_abandoned(self) -> None:
-        """A nanny restarts its worker, but nothing restarts a nanny."""
-        if self.workers and all(worker.has_exited for worker in self.workers.values()):
-            self._broker.fail_stranded(ClusterError("The cluster's worker was killed or closed."), groups=True)
 
     def __repr__(self) -> str:
         gpus = ", ".join(gpu.describe() for gpu in self._inventory.gpus)

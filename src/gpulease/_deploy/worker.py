@@ -5,6 +5,8 @@ import logging
 import os
 import shutil
 import tempfile
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import dask.config
@@ -12,15 +14,20 @@ from distributed import Security
 from distributed.deploy.spec import ProcessInterface
 
 from gpulease._agent.agent import Agent, usable_cpus, usable_memory
-from gpulease._deploy.launcher import LOST_CONTACT_STATUS, Launcher, Plan, closing_patience
+from gpulease._child.shell import describe_exit
+from gpulease._deploy.launcher import Exit, Launcher, Plan, closing_patience
 from gpulease._devices.inventory import Inventory
 from gpulease._devices.locks import HostLocks
 from gpulease._devices.masks import mask_for
-from gpulease._model.errors import InputError
+from gpulease._model.errors import ClusterError, InputError
 from gpulease._model.settings import Settings
 from gpulease._model.units import parse_count
 
+logger = logging.getLogger("gpulease")
+
 LOOPBACK = "127.0.0.1"
+_POLL = 0.1
+_LEAST_TIME_TO_JOIN = 120  # Seconds
 
 
 class WorkerRecipe:
@@ -45,14 +52,13 @@ class WorkerRecipe:
             "dashboard_address": f"{LOOPBACK}:0",
             "dashboard": False,
             "silence_logs": logging.WARNING,
+            "death_timeout": max(settings.contact_timeout, _LEAST_TIME_TO_JOIN) if remote else None,
         } | nanny_options
 
     def prepare(self, scheduler: str, security: Security, name: object) -> tuple[Launcher, Plan]:
-        # A client puts itself in the configuration as the default scheduler.
-        config = {key: value for key, value in dask.config.config.items() if key not in ("scheduler", "shuffle")}
         options = self._nanny_options | {"security": security, "name": name}
         launcher = self._spare.pop() if self._spare else Launcher(self._env, self.folder)
-        return launcher, Plan(scheduler, options, config, self._patience)
+        return launcher, Plan(scheduler, options, worker_config(), self._patience)
 
     def close(self) -> None:
         while self._spare:
@@ -61,19 +67,23 @@ class WorkerRecipe:
 
 
 class WorkerProcess(ProcessInterface):
-    """What `SpecCluster` starts and closes."""
+    """What `SpecCluster` starts and closes. A nanny restarts its worker, and this restarts a nanny that is killed."""
 
     def __init__(self, scheduler: str, name: object, recipe: WorkerRecipe, security: Security) -> None:
         super().__init__()
-        self._launcher, self._plan = recipe.prepare(scheduler, security, name)
+        self._prepare = partial(recipe.prepare, scheduler, security, name)
+        self._launcher, self._plan = self._prepare()
+        self._watching: asyncio.Task[None] | None = None
 
     @property
     def has_exited(self) -> bool:
-        return self._launcher.process.poll() is not None
+        return bool(self._watching and self._watching.done())
 
-    @property
-    def lost_contact(self) -> bool:
-        return self._launcher.process.returncode == LOST_CONTACT_STATUS
+    async def until_exited(self) -> Exit | None:
+        """Raises ClusterError if it was killed, and could not start again."""
+        assert self._watching
+        await asyncio.shield(self._watching)
+        return next((each for each in Exit if each == self._launcher.process.returncode), None)
 
     async def start(self) -> None:
         try:
@@ -81,11 +91,30 @@ class WorkerProcess(ProcessInterface):
         except BaseException:
             await self.close()
             raise
+        self._watching = asyncio.create_task(self._restart_if_killed())
         await super().start()
 
+    async def _restart_if_killed(self) -> None:
+        while (status := self._launcher.process.poll()) is None or status < 0:
+            if status:
+                logger.warning("The worker's launcher %s. Starting the worker again.", describe_exit(status))
+                self._launcher.abandon()
+                self._launcher, self._plan = self._prepare()
+                await asyncio.to_thread(self._launcher.start, self._plan)
+            await asyncio.sleep(_POLL)
+
     async def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+            with suppress(asyncio.CancelledError, ClusterError):
+                await self._watching
         await self._launcher.close(self._plan.patience)
         await super().close()
+
+
+def worker_config() -> dict[str, Any]:
+    """A client puts itself in the configuration as the default scheduler."""
+    return {key: value for key, value in dask.config.config.items() if key not in ("scheduler", "shuffle")}
 
 
 def make_folder(parent: str | None = None) -> str:

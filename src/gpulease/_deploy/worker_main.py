@@ -14,7 +14,7 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing import forkserver
 
-from gpulease._deploy.launcher import LOST_CONTACT_STATUS, Plan, closing_patience
+from gpulease._deploy.launcher import Exit, Plan, closing_patience
 
 _PRELOAD = "gpulease._deploy.preload"
 _PARENT_POLL = 1
@@ -32,8 +32,8 @@ def main() -> None:
     forkserver.ensure_running()
     import_module(_PRELOAD)
     try:
-        if (plan := _prepare(channel)) and asyncio.run(_serve(plan, channel, parent)):
-            sys.exit(LOST_CONTACT_STATUS)
+        if plan := _prepare(channel):
+            sys.exit(asyncio.run(_serve(plan, channel, parent)))
     finally:
         if os.getppid() != parent:
             shutil.rmtree(folder, ignore_errors=True)
@@ -59,11 +59,10 @@ def _prepare(channel: socket.socket) -> Plan | None:
     return plan
 
 
-async def _serve(plan: Plan, channel: socket.socket, parent: int) -> bool:
-    """Returns whether the worker closed because it was cut off."""
+async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None:
     from distributed import Nanny
 
-    from gpulease._agent.lifetime import LOST_CONTACT
+    from gpulease._agent.lifetime import CONNECTION_BROKEN, LOST_CONTACT, SCHEDULER_CLOSED
 
     reasons: list[str] = []
 
@@ -116,7 +115,12 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> bool:
                 os.kill(nanny.pid, signal.SIGKILL)
     await killing
     await nanny.close()
-    return LOST_CONTACT in reasons
+    exits = {
+        LOST_CONTACT: Exit.LOST_CONTACT,
+        CONNECTION_BROKEN: Exit.CONNECTION_BROKEN,
+        SCHEDULER_CLOSED: Exit.SCHEDULER_CLOSED,
+    }
+    return exits.get(reasons[0])
 
 
 def _stop_helpers() -> None:

@@ -3,14 +3,16 @@
 import os
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from gpulease._devices import amd, nvidia, simulated
 from gpulease._devices.inventory import Inventory, LeftOut, Probe
 from gpulease._devices.nvidia_probe import NvidiaProbe
-from gpulease._devices.slurm import is_job_without_gpus, job_id
-from gpulease._model.errors import DriverError, InputError, UnsatisfiableRequestError
+from gpulease._devices.slurm import is_job_without_mask, job_id
+from gpulease._devices.slurm_queries import hands_out_gpus, job_nodes, own_node
+from gpulease._model.errors import ClusterError, DriverError, InputError, UnsatisfiableRequestError
 from gpulease._model.gpu import GPU
 from gpulease._model.options import parse_gpu_list
 from gpulease._model.settings import Settings
@@ -37,9 +39,8 @@ def discover(
             if count != 0:
                 raise
             found = Inventory(note="gpus=0 leaves out every GPU.", driver_ignored=True)
-        if is_job_without_gpus(environ):
-            reason = f"Slurm job {job_id(environ)}, which was granted no GPU,"
-            found = _narrowed(found, [], reason)
+        if found.gpus and names is None and is_job_without_mask(environ):
+            found = _granted_to_job(found, environ)
     if names is not None:
         chosen = [_named(found, name) for name in names]
         if len(set(chosen)) < len(chosen):
@@ -95,6 +96,22 @@ def _find_real(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
         " ".join(filter(None, notes)),
         integrated=second.integrated,
     )
+
+
+def _granted_to_job(found: Inventory, environ: Mapping[str, str]) -> Inventory:
+    """The job has no GPU, or Slurm does not know of them, or this shell has joined the job by ssh."""
+    job, indices = job_id(environ), set[int]()
+    with suppress(ClusterError):
+        if node := own_node(environ, job_nodes(job)):
+            if not node.gpus and not hands_out_gpus(node.name):
+                return replace(found, note=f"{found.note} Slurm does not hand out this node's GPUs.".strip())
+            indices = set() if "SLURMD_NODENAME" in environ else set(node.gpus)  # A step may have asked for none.
+    if not indices:
+        none = _narrowed(found, [], f"Slurm job {job}, which was granted no GPU,")
+        return replace(none, note=f"{none.note} If some are yours all the same, name them in devices.")
+    if len(found.gpus) + sum(entry.masked for entry in found.left_out) <= len(indices):
+        return found  # A cgroup hides the others, and these count from 0.
+    return _narrowed(found, [gpu for gpu in found.gpus if gpu.index in indices], f"Slurm job {job}")
 
 
 def _named(found: Inventory, name: int | str) -> GPU:

@@ -1,10 +1,8 @@
-"""What Slurm has granted this process."""
+"""What Slurm has granted this process, as far as its variables say."""
 
+import os
 import re
-import subprocess
-import time
 from collections.abc import Mapping
-from contextlib import suppress
 
 from gpulease._model.errors import InputError
 
@@ -13,6 +11,7 @@ RANK_VARIABLES = (
     r"SLURM_(NTASKS(_PER_\w+)?|NPROCS|PROCID|LOCALID|NODEID|GTIDS|TASKS_PER_NODE|STEP_NUM_TASKS|STEP_TASKS_PER_NODE)"
 )
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+_SPECIAL_STEPS = 0xFFFFFFF0
 _GPU_GRANTS = (
     "SLURM_JOB_GPUS",
     "SLURM_STEP_GPUS",
@@ -30,13 +29,32 @@ def job_gpus(environ: Mapping[str, str]) -> str:
     return environ.get("SLURM_JOB_GPUS") or environ.get("SLURM_STEP_GPUS", "")
 
 
-def is_job_without_gpus(environ: Mapping[str, str]) -> bool:
-    """Slurm then sets no mask, so without cgroups the job sees every GPU of its node."""
+def is_job_without_mask(environ: Mapping[str, str]) -> bool:
+    """Without cgroups it sees every GPU of its node, whichever are its own."""
     return bool(job_id(environ)) and all(environ.get(name, "") == "" for name in _GPU_GRANTS)
 
 
 def job_cpus(environ: Mapping[str, str]) -> int:
-    return _number(environ, "SLURM_CPUS_PER_TASK") or _number(environ, "SLURM_CPUS_ON_NODE")
+    own, all_tasks = _number(environ, "SLURM_CPUS_PER_TASK"), _number(environ, "SLURM_CPUS_ON_NODE")
+    return (own or all_tasks) if step_tasks(environ) > 1 else (all_tasks or own)
+
+
+def job_node_count(environ: Mapping[str, str]) -> int:
+    return _number(environ, "SLURM_JOB_NUM_NODES")
+
+
+def step_tasks(environ: Mapping[str, str]) -> int:
+    """How many tasks srun has started with this one. 0 in a batch script, and in the shell of salloc."""
+    return _number(environ, "SLURM_STEP_NUM_TASKS") if _number(environ, "SLURM_STEP_ID") < _SPECIAL_STEPS else 0
+
+
+def is_started_by_slurm() -> bool:
+    """With no script in between, so that Slurm's signals and its grace are this process's own."""
+    return os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+
+
+def task_number(environ: Mapping[str, str]) -> int:
+    return _number(environ, "SLURM_PROCID")
 
 
 def job_memory(environ: Mapping[str, str]) -> int:
@@ -44,14 +62,7 @@ def job_memory(environ: Mapping[str, str]) -> int:
 
 
 def job_end_time(environ: Mapping[str, str]) -> float | None:
-    """In Unix seconds. None outside a job, and for a job with no limit."""
-    if not job_id(environ):
-        return None
-    # Asked first: before Slurm 23.02 there is no variable, and a job may inherit its submitter's.
-    with suppress(OSError, subprocess.SubprocessError, InputError):
-        command = ["squeue", "--noheader", "--jobs", job_id(environ), "--format", "%L"]
-        left = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.strip()
-        return time.time() + parse_time(left)
+    """In Unix seconds, as it was at the job's start. Slurm sets it from 23.02 on."""
     return _number(environ, "SLURM_JOB_END_TIME") or None
 
 

@@ -9,7 +9,7 @@ from distributed import Client, wait
 from gpulease._child.shell import ShellCommand
 from gpulease._dask import handshake
 from gpulease._devices.inventory import Inventory
-from gpulease._devices.slurm import is_job_without_gpus, job_gpus, job_id
+from gpulease._devices.slurm import is_job_without_mask, job_gpus, job_id
 from gpulease._doctor.frameworks import FRAMEWORKS, PROBE_ENV, PROBE_SECONDS, Finding, judge, probe_command
 from gpulease._model import messages
 from gpulease._model.errors import CommandFailedError
@@ -40,12 +40,18 @@ def check_host(inventory: Inventory, environ: Mapping[str, str]) -> list[Finding
     job = job_id(environ)
     if not job:
         slurm = Finding("Slurm", None, "not in a job")
-    elif is_job_without_gpus(environ):
+    elif is_job_without_mask(environ) and any(not gpu.simulated for gpu in inventory.gpus):
+        slurm = Finding("Slurm", True, f"job {job} has {plural(offered, 'GPU')} here")
+    elif is_job_without_mask(environ):
         slurm = Finding("Slurm", False, f"job {job} was granted no GPU", "Ask for some, with --gres=gpu:1.")
     else:
         slurm = Finding("Slurm", True, f"job {job} holds GPUs {job_gpus(environ)}")
+    return [driver, mask, slurm, check_versions()]
+
+
+def check_versions() -> Finding:
     versions = "gpulease {gpulease}, distributed {distributed}, Python {python} in {executable}"
-    return [driver, mask, slurm, Finding("Versions", True, versions.format(**handshake.identity()))]
+    return Finding("Versions", True, versions.format(**handshake.identity()))
 
 
 def _look_at_worker(dask_worker: Any) -> tuple[dict[str, str], int, list[Finding], list[str]] | None:
@@ -56,7 +62,7 @@ def _look_at_worker(dask_worker: Any) -> tuple[dict[str, str], int, list[Finding
     return handshake.identity(), len(agent.inventory.gpus), check_host(agent.inventory, agent.environ), installed
 
 
-def check_workers(client: Client) -> dict[str, list[Finding]]:
+def check_workers(client: Client, timeout: float = PROBE_SECONDS) -> dict[str, list[Finding]]:
     """By worker. Each framework is tried in a leased process, just as a task would meet it."""
     reports: dict[str, list[Finding]] = {}
     probes = []
@@ -66,7 +72,7 @@ def check_workers(client: Client) -> dict[str, list[Finding]]:
             continue
         identity, gpus, findings, installed = seen
         reports[f"{identity['host']} ({address})"] = findings
-        options = {"gpus": min(gpus, 1), "timeout": PROBE_SECONDS}
+        options = {"gpus": min(gpus, 1), "timeout": min(timeout, PROBE_SECONDS)}
         for name in installed:
             probe = Task(
                 ShellCommand(tuple(probe_command(identity["executable"], name)), PROBE_ENV), options, is_command=True

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpulease._child.shell import ShellCommand
+from gpulease._child.shell import NEXT_TRY, ShellCommand
 from gpulease._files.server import SignedShipment, walk
 from gpulease._files.shipment import CHUNK, MOST_FILES, Entry, root_of
 from gpulease._model.errors import GPULeaseError, TransferError
@@ -120,7 +120,7 @@ class CommandFiles:
 
     async def finish_log(self) -> None:
         self._finished.set()
-        if self._following_log:
+        if self._following_log and not self._following_log.cancelled():
             await self._following_log
 
     async def deliver_outputs(self) -> None:
@@ -137,10 +137,19 @@ class CommandFiles:
                 await asyncio.wait_for(self._ask("discard", self._id), 5)
             raise
 
-    async def clean_up(self) -> None:
+    def leave_log(self) -> None:
+        """What could not be sent is not lost, if this host shares the caller's disk."""
         if self._following_log:
             self._following_log.cancel()
-        self._log.unlink(missing_ok=True)
+        with suppress(OSError), open(self._log, "rb") as own:
+            self._log.unlink()
+            if self._shipment.log and own.seek(0, os.SEEK_END) > own.seek(self._log_sent or 0):
+                with open(self._shipment.log, "ab") as callers:
+                    callers.write(NEXT_TRY * bool(callers.tell() and not self._log_sent and self._rank is None))
+                    shutil.copyfileobj(own, callers)
+
+    async def clean_up(self) -> None:
+        self.leave_log()
         if self._scratch.exists():
             await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
 

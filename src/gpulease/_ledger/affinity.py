@@ -18,7 +18,7 @@ _SETTLE_MS = 100
 def suits(copy: Copy, queue: DemandQueue) -> bool:
     """Whether the queue's tasks can use this copy of their model, now or once its call has ended."""
     devices, request = matching_devices(queue, copy.node), queue.demand.request
-    if devices is None or copy.node.paused or copy.node.ends_before(request.timeout_ms):
+    if devices is None or copy.node.paused or copy.node.ends_before(request):
         return False
     return all(device in devices and not outside_obstacle(request, device) for device in copy.devices)
 

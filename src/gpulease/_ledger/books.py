@@ -1,6 +1,7 @@
 """Who holds which GPU and who waits, kept up to date by events. It notes what changed, and starts nothing."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from itertools import count, product
 
 from gpulease._ledger import refusals
@@ -24,7 +25,7 @@ from gpulease._ledger.records import (
     WorkerGpu,
 )
 from gpulease._ledger.waiting import Waiting
-from gpulease._model.gpu import Condition, Offer
+from gpulease._model.gpu import Condition, Offer, OutOfService
 from gpulease._model.lease import Kept
 from gpulease._model.request import WHOLE
 
@@ -37,6 +38,7 @@ class Books:
         self.bookings: dict[int, Booking] = {}  # By lease
         self.copies = Copies()
         self._gpu_states: dict[str, GpuState] = {}
+        self._unclaimed: dict[str, OutOfService] = {}  # From an earlier scheduler, for GPUs that are not back yet
         self._hosts: dict[str, list[Node]] = {}
         self._roomy: dict[Node, None] = {}  # Workers with a GPU that is not fully booked
         self._changed: dict[Node, None] = {}
@@ -50,6 +52,15 @@ class Books:
     def has_room(self) -> bool:
         """Whether any GPU is not fully booked."""
         return bool(self._roomy)
+
+    def out_of_service(self) -> dict[str, OutOfService]:
+        """By UUID."""
+        states = ((uuid, OutOfService(state.drained, state.fault)) for uuid, state in self._gpu_states.items())
+        return self._unclaimed | {uuid: state for uuid, state in states if any(state)}
+
+    def keep_out_of_service(self, gpus: Mapping[str, OutOfService]) -> None:
+        """Before any worker joins."""
+        self._unclaimed = dict(gpus)
 
     def validate(self) -> None:
         """Raises AssertionError if the books do not add up."""
@@ -71,6 +82,9 @@ class Books:
             WorkerGpu(gpu, self._gpu_states.setdefault(gpu.uuid, GpuState(gpu.memory or NOMINAL_MEMORY)))
             for gpu in offer.gpus
         )
+        for device in devices:
+            if earlier := self._unclaimed.pop(device.gpu.uuid, None):
+                device.state.drained, device.state.fault = earlier
         node = self.nodes[offer.worker] = Node(offer, devices, counters, neighbours, self._clock)
         neighbours.append(node)
         self._touch(node)
@@ -105,6 +119,12 @@ class Books:
             node.paused = paused
             self._unreserve_groups_on(node)
             self._touch(node)
+
+    def set_end(self, worker: str, ends_at: int | None) -> None:
+        node = self.nodes[worker]
+        node.offer = replace(node.offer, ends_at=ends_at)
+        self._unreserve_groups_on(node)
+        self._touch(node)
 
     def set_condition(self, worker: str, uuid: str, condition: Condition) -> None:
         node = self.nodes[worker]

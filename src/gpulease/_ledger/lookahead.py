@@ -61,7 +61,7 @@ class Lookahead:
             work <= (_SHORT_MS if len(booking.leases) == 1 else _ROUND_TRIP_MS)
             and len(booking.leases) < _LONGEST_BOOKING
             and now - booking.since <= _SHORT_MS
-            and not (booking.node.paused or booking.node.ends_before(request.timeout_ms) or request.exclusive)
+            and not (booking.node.paused or booking.node.ends_before(request) or request.exclusive)
             and (not ticket.near or booking.node.offer.host in ticket.near)
             and not any(d.state.fault or d.condition.outside_work or outside_obstacle(request, d) for d in devices)
             and _has_its_model(booking, ticket)

@@ -169,7 +169,7 @@ def node_obstacle(queue: DemandQueue, node: Node, holds: Holds) -> tuple[Cause, 
     exclusive = queue.demand.request.exclusive
     if node.paused:
         return Cause.PAUSED, ""
-    if node.ends_before(queue.demand.request.timeout_ms):
+    if node.ends_before(queue.demand.request):
         return Cause.ENDING, ""
     if node.exclusive or (exclusive and node.bookings):
         return Cause.EXCLUSIVE, ""
@@ -299,7 +299,7 @@ def reserve(queue: DemandQueue, node: Node, holds: Holds, *, in_turn: bool = Tru
     `in_turn`, a wide task counts on other runs' GPUs too, or our own narrow tasks would use up each of its turns.
     """
     devices = matching_devices(queue, node)
-    if devices is None or node.paused or node.ends_before(queue.demand.request.timeout_ms):
+    if devices is None or node.paused or node.ends_before(queue.demand.request):
         return None
     request = queue.demand.request
     count = request.gpu_count

@@ -99,8 +99,15 @@ class Node:
     exclusive: bool = False
     paused: bool = False
 
-    def ends_before(self, timeout_ms: int) -> bool:
-        return bool(timeout_ms and self.offer.ends_at and self.clock.now + timeout_ms > self.offer.ends_at)
+    def stops_at(self, request: Request) -> int:
+        """When such a task must get its stop signal, to have all its grace."""
+        offer = self.offer
+        return NEVER if offer.ends_at is None else offer.ends_at - max(0, (request.grace_ms or 0) - offer.grace_ms)
+
+    def ends_before(self, request: Request) -> bool:
+        if self.offer.ends_at is None:
+            return False
+        return self.clock.now + (0 if self.offer.is_last else request.timeout_ms) >= self.stops_at(request)
 
 
 @dataclass(eq=False, slots=True)

@@ -1,5 +1,6 @@
 """Workers that do not exist yet: what one could run, and how many are needed."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -16,15 +17,28 @@ class PlannedWorker(NamedTuple):
     cpus: int
     memory: int
     lifetime_ms: int = 0
+    grace_ms: int = 0  # What tasks have after that
+    most: float = math.inf  # How many there may be at once
 
     def could_run(self, demand: Demand) -> bool:
-        return all(
+        return self._least_needed(demand) <= self.most and all(
             request.gpu_count <= self.gpus
             and request.cpus <= self.cpus
             and request.memory <= self.memory
-            and (not self.lifetime_ms or request.timeout_ms <= self.lifetime_ms)
+            and (not self.lifetime_ms or request.timeout_ms + self._extra_grace(request) <= self.lifetime_ms)
             for request, _ in demand.requests()
         )
+
+    def _extra_grace(self, request: Request) -> int:
+        return max(0, (request.grace_ms or 0) - self.grace_ms)
+
+    def _least_needed(self, demand: Demand) -> float:
+        """For all ranks of a group at once, however large the GPUs turn out to be."""
+        if not demand.roles:
+            return 0
+        requests = [each for each in demand.requests() if each[0].gpu_count or each[0].cpus]
+        by_role = (count / self.at_once(request, request.gpu_memory * WHOLE) for request, count in requests)
+        return max([*by_role, sum(request.gpus * count for request, count in requests) / max(self.gpus, 1)])
 
     def at_once(self, request: Request, gpu_memory: int) -> int:
         """How many such tasks one worker runs side by side, if its GPUs have this size."""
@@ -37,7 +51,8 @@ class PlannedWorker(NamedTuple):
     def describe(self) -> str:
         time = f", and {format_duration(self.lifetime_ms / 1000)} for tasks" if self.lifetime_ms else ""
         parts = plural(self.gpus, "GPU"), plural(self.cpus, "CPU"), f"{format_size(self.memory)} of RAM"
-        return f"  each job: has {', '.join(parts)}{time}"
+        most = "" if self.most == math.inf else f"\n  at most {plural(int(self.most), 'job')} at once"
+        return f"  each job: has {', '.join(parts)}{time}{most}"
 
 
 def workers_needed(
@@ -71,8 +86,6 @@ def workers_needed(
                 tasks = min(tasks, model.spec.replicas or tasks)
             needed += per_task * tasks
             # Workers that are too near their end for these tasks are no help to them.
-            if queue.tickets and request.timeout_ms:
-                needed += sum(
-                    node.ends_before(request.timeout_ms) for node in others if matching_devices(queue, node) is not None
-                )
+            if queue.tickets:
+                needed += sum(node.ends_before(request) for node in others if matching_devices(queue, node) is not None)
     return round(needed, 6)

@@ -33,6 +33,7 @@ class TaskRecord:
     fresh: bool = False  # It has run out of memory in a warm process
     leases: tuple[int, ...] = ()  # Of its present try. A group has one for each rank.
     restarts: int = 0  # How many of its tries have begun
+    job_ends: int = 0  # How many Slurm jobs it has outlasted
     usage: Usage | None = None
     ran: tuple[float, list[str]] | None = None  # When and where its last try began
     story: tuple[tuple[int, str], ...] = ()  # The latest events, with their times

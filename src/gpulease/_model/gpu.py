@@ -111,6 +111,13 @@ class Condition(NamedTuple):
         return not self.other_run or bool(holder and not holder.is_frozen)
 
 
+class OutOfService(NamedTuple):
+    """What lasts until `undrain`."""
+
+    drained: bool
+    fault: str
+
+
 @dataclass(frozen=True)
 class Offer:
     """What one worker can run."""
@@ -125,5 +132,7 @@ class Offer:
     slots: int = 1  # How many tasks that ask for neither a GPU nor `cpus` run at once
     resources: Mapping[str, int] = field(default_factory=dict)  # Dask's other resources, in parts of WHOLE
     aliases: frozenset[str] = frozenset()  # The names by which Dask's `workers=` can mean this worker
-    ends_at: int | None = None  # When it stops, on the ledger's clock
+    ends_at: int | None = None  # When it stops its tasks, on the ledger's clock
+    grace_ms: int = 0  # What they have from then on
+    is_last: bool = False  # The scheduler ends with it, so no task need wait for a worker with more time.
     note: str = ""  # Why there are no GPUs, or no more

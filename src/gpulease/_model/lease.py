@@ -55,6 +55,7 @@ class StopReason(StrEnum):
     GPU_FAULT = "its GPU failed"
     OLD_CODE = "its process had imported code that was edited since"
     WORKER_CLOSING = "its worker is closing"
+    JOB_ENDING = "its Slurm job was ending"
     WORKER_LOST = "its worker was lost"
     TIMEOUT = "it ran past its timeout"
     LOAD_TIMEOUT = "its model took longer than load_timeout to load"

@@ -5,13 +5,14 @@ from enum import Enum, StrEnum, auto
 from typing import Any, Literal, NamedTuple
 
 from gpulease._model.gpu import Condition, Offer, Waiter
+from gpulease._model.job_end import EndCause
 from gpulease._model.lease import Kept, StopReason, Usage
 from gpulease._model.leased import ModelSpec
 from gpulease._model.request import Request
 from gpulease._model.roles import Member
 from gpulease._model.turns import Want
 
-PROTOCOL = "6"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "7"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 PINGS_PER_TIMEOUT = 10
@@ -21,9 +22,17 @@ UNOPENED_AFTER = 60  # Seconds after which a task that has not opened its GPU is
 # Agent to broker, on Dask's own stream and in order with its messages
 
 
+class WillLeave(NamedTuple):
+    """When the worker will stop its tasks and leave. It is sent again if that changes."""
+
+    job: str  # Its Slurm job, if it is in one
+    seconds_left: float | None
+    cause: EndCause | None  # None if it is not Slurm's doing, or not known yet
+
+
 class Join(NamedTuple):
     offer: Offer
-    seconds_left: float | None  # Of its Slurm job
+    ending: WillLeave | None
 
 
 class ConditionChanged(NamedTuple):
@@ -104,7 +113,18 @@ class Leave(NamedTuple):
 
 
 ToBroker = (
-    Join | ConditionChanged | LeaseEnded | Loaded | Unloaded | Readings | Remark | Rivals | GiveWay | Ping | Leave
+    Join
+    | WillLeave
+    | ConditionChanged
+    | LeaseEnded
+    | Loaded
+    | Unloaded
+    | Readings
+    | Remark
+    | Rivals
+    | GiveWay
+    | Ping
+    | Leave
 )
 
 
@@ -172,11 +192,15 @@ class Pong(NamedTuple):
     """The answer to a Ping."""
 
 
+class Depart(NamedTuple):
+    """No task that waits fits into the rest of its job, so it need not stay."""
+
+
 class Dismiss(NamedTuple):
     """The broker was removed, so the agent must go too."""
 
 
-ToAgent = Granted | Wanted | Reprioritise | Revoke | Unload | Lead | Disband | Pardon | Pong | Dismiss
+ToAgent = Granted | Wanted | Reprioritise | Revoke | Unload | Lead | Disband | Pardon | Pong | Depart | Dismiss
 
 
 # A group's leader to the agents of its ranks, each as a call that is answered

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 from gpulease._model.errors import InputError
@@ -41,6 +42,8 @@ class Settings:
     poll_interval: float = _setting(0.25, _seconds)
     warn_after: float = _setting(2, _seconds_or_zero)
     contact_timeout: float = _setting(120, _seconds)
+    slurm_poll: float = _setting(30, _seconds)
+    max_job_ends: int = _setting(10, partial(parse_count, least=1))
     input_cache: int = _setting(20 * 10**9, _size)
     history: int = _setting(100_000, parse_count)
     max_passes: int = _setting(8, parse_count)

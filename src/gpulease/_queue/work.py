@@ -174,7 +174,7 @@ class Work:
     ) -> ShellCommand:
         environ = for_other_hosts(context["environ"]) if self._remote else context["environ"]
         environ = environ | {home.MARK: str(self._folder), "GPULEASE_JOB_ID": str(id)}
-        submitter = Submitter(environ, context["umask"], tries, is_here=not self._remote)
+        submitter = Submitter(environ, context["umask"], is_here=not self._remote)
         shipment = options.shipment._replace(log=log if self._remote else None)
         return ShellCommand(
             details["command"],
@@ -184,7 +184,7 @@ class Work:
             log=None if self._remote else log,
             lock_file=str(self._folder / locks.FILE),
             shipment=file_server.sign(shipment) if self._remote or options.moves_files else None,
-            batch=BatchJob(details.get("text"), details.get("script"), details.get("set_up", ""), submitter),
+            batch=BatchJob(details.get("text"), details.get("script"), details.get("set_up", ""), submitter, tries),
         )
 
 

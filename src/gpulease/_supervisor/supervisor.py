@@ -31,6 +31,7 @@ _LARGEST_PARCEL = 1 << 26
 _LOCK_POLL = 0.01
 _TEMPLATE_POLL = 0.2
 _PATIENCE_TICKS = 10
+_MOOT_ONCE_FINISHED = (StopReason.TIMEOUT, StopReason.PREEMPTED, StopReason.JOB_ENDING)
 _ORDERS = {  # For any other reason, STOP
     StopReason.TIMEOUT: Order.STOP_WITH_STACK,
     StopReason.RAM: Order.KILL,  # Grace would let these two harm their neighbours.
@@ -292,7 +293,7 @@ class Supervisor:
         """`oom_kills` is the kernel's count from before the attempt."""
         usage, stop = self._account_for(attempt, runner, reply), attempt.stop
         if reply and not reply.stopped:
-            stop = None if stop in (StopReason.TIMEOUT, StopReason.PREEMPTED) else stop  # It had finished by then.
+            stop = None if stop in _MOOT_ONCE_FINISHED else stop
         elif runner.own_stop and not stop:
             stop = StopReason.TIMEOUT if runner.own_stop.timed_out == attempt.lease.id else StopReason.WORKER_LOST
             if runner.stopped_loading and runner.own_stop.timed_out is not None:

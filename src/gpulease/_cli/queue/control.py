@@ -107,6 +107,8 @@ def launch(queue: Queue) -> None:
         masks = [f"{name}={os.environ[name]}" for name in MASK_VARIABLES if name in os.environ]
         limits = " ".join([_as_flags(pool)] * bool(pool) + masks * (not home.is_remote(pool)))
         tell(f"Started your queue{f', with {limits}' if limits else ''}. It runs until `gpulease queue stop`.")
+        if not home.is_remote(pool) and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
+            tell("It uses only this node of the Slurm job. `gpulease run` uses them all.")
     tell_obstacles(queue)
 
 

@@ -1,1 +1,1 @@
-"""Workers in Slurm jobs, on dask-jobqueue."""
+"""Workers in Slurm jobs: those that are submitted for them, and the one that this process runs in."""

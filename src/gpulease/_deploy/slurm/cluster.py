@@ -21,20 +21,21 @@ from gpulease._client.cluster_file import ClusterFile
 from gpulease._dask.adaptive import LOCAL_WORKER, GPUAdaptive
 from gpulease._dask.jobqueue import BaseCluster
 from gpulease._deploy.local import scheduler_options as default_scheduler_options
+from gpulease._deploy.slurm.directives import JobOptions, read_directives
 from gpulease._deploy.slurm.job import SlurmJob
 from gpulease._deploy.slurm.watch import JobWatch
 from gpulease._deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe, make_folder
 from gpulease._devices.discovery import discover
 from gpulease._devices.slurm import parse_time
+from gpulease._devices.slurm_queries import hands_out_gpus
 from gpulease._doctor.frameworks import check_required, parse_required
 from gpulease._ledger.scaling import PlannedWorker
-from gpulease._model.errors import GPULeaseWarning, InputError
+from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import Settings, load_settings
-from gpulease._model.units import parse_count, parse_size
+from gpulease._model.units import parse_count, parse_size, plural
 
 _CORES_PER_GPU, _GB_PER_GPU = 4, 16
 _START_UP_MS = 15_000  # Of a job's time, what passes before its worker takes tasks
-_GPU_DIRECTIVE = re.compile(r"\s*(--gpus(?!-?bind)|-G|--gres[= ].*\bgpu\b)")
 
 
 def _option(options: Mapping[str, Any], name: str) -> Any:
@@ -42,21 +43,34 @@ def _option(options: Mapping[str, Any], name: str) -> Any:
     return configured if options.get(name) is None else options[name]
 
 
-def plan_job(gpus: int, options: Mapping[str, Any], settings: Settings) -> PlannedWorker:
-    """What each job will offer, from `SLURMCluster`'s arguments."""
+def plan_job(options: Mapping[str, Any], settings: Settings) -> tuple[PlannedWorker, JobOptions]:
+    """What each job will offer, and how it asks for that, from `SLURMCluster`'s arguments."""
+    job = read_directives(_option(options, "job_extra_directives") or (), options.get("gpus"), options.get("gpu_type"))
+    gpus = job.gpus
     cores = parse_count(_option(options, "cores") or _CORES_PER_GPU * max(gpus, 1), "cores", least=1)
     memory = parse_size(_option(options, "memory") or f"{_GB_PER_GPU * max(gpus, 1)}GB", "memory")
-    walltime = math.ceil(parse_time(_option(options, "walltime") or 0) / 60) * 60_000  # Slurm rounds up to minutes.
-    return PlannedWorker(
-        gpus, cores, memory, walltime and max(1, walltime - _START_UP_MS - int(closing_time(settings) * 1000))
-    )
+    minutes = math.ceil(parse_time(job.time or _option(options, "walltime") or 0) / 60)  # Slurm rounds up.
+    lifetime = minutes and minutes * 60_000 - _START_UP_MS - int(closing_time(settings) * 1000)
+    if minutes and lifetime <= 0:
+        raise InputError(
+            f"A job of {plural(minutes, 'minute')} has no time for tasks, as they stop gpulease.grace "
+            f"({settings.grace:g} s) before its end. Raise --time (walltime), or lower that setting."
+        )
+    return PlannedWorker(gpus, cores, memory, lifetime, int(settings.grace * 1000)), job
+
+
+def _site_has_gres() -> bool:
+    try:
+        return hands_out_gpus()
+    except ClusterError:
+        return True  # sbatch will say what is wrong.
 
 
 class SLURMCluster(BaseCluster):
     """dask-jobqueue's class and arguments, with one gpulease worker in each job.
 
-    `gpus` is how many each job asks for and must get, of `gpu_type` if given. `modules` are loaded in the
-    job. With `require="tensorflow"`, a worker joins only if that framework can use its GPUs.
+    `gpus` is how many each job asks for and must get (default 1), of `gpu_type` if given. `modules` are loaded
+    in the job. With `require="tensorflow"`, a worker joins only if that framework can use its GPUs.
     `local_worker=True` adds the GPUs that this process may use.
     """
 
@@ -67,14 +81,15 @@ class SLURMCluster(BaseCluster):
         self,
         n_workers: int = 0,
         *,
-        gpus: int = 1,
+        gpus: int | None = None,
         gpu_type: str | None = None,
         modules: str | Sequence[str] | None = None,
         require: str | Sequence[str] = (),
         local_worker: bool = False,
         **options: Any,
     ) -> None:
-        settings, gpus, required = load_settings(), parse_count(gpus, "gpus"), parse_required(require)
+        settings, required = load_settings(), parse_required(require)
+        planned, job = plan_job(options | {"gpus": gpus, "gpu_type": gpu_type}, settings)
         self._local: WorkerProcess | None = None
         self._local_recipe: WorkerRecipe | None = None
         self._watching: asyncio.Task[None] | None = None
@@ -87,7 +102,8 @@ class SLURMCluster(BaseCluster):
                 self._local_recipe = WorkerRecipe(
                     inventory, settings, None, remote=False, interface=options["interface"]
                 )
-            planned = plan_job(gpus, options, settings)
+            if job.replaced:
+                options["job_directives_skip"] = [*(_option(options, "job_directives_skip") or ()), *job.replaced]
             options |= {"cores": planned.cpus, "memory": planned.memory}
             self.broker, self.watch = Broker(settings, workers_may_join=True, planned=planned), JobWatch(self)
             self._folders.append(make_folder())
@@ -98,7 +114,7 @@ class SLURMCluster(BaseCluster):
                 "--cluster-file",
                 str(self._file),
                 "--gpus",
-                str(gpus),
+                str(planned.gpus),
                 *(f"--require={name}" for name in required),
             ]
             flags += ["--wait", str(parse_timedelta(options["death_timeout"] or 60))]
@@ -107,7 +123,7 @@ class SLURMCluster(BaseCluster):
             super().__init__(
                 n_workers,
                 scheduler_options=scheduler,
-                gres=":".join(filter(None, ["gpu", gpu_type, str(gpus)])) if gpus else "",
+                directives=job.directives(site_has_gres=_site_has_gres()),
                 modules=modules.split() if isinstance(modules, str) else list(modules or ()),
                 worker_flags=flags,
                 **options,
@@ -120,8 +136,6 @@ class SLURMCluster(BaseCluster):
         """With dask-jobqueue's configuration and our defaults filled in. Also makes the shared folder."""
         names = "interface python death_timeout local_directory log_directory shared_temp_directory"
         options = options | {name: _option(options, name) for name in [*names.split(), "job_extra_directives"]}
-        if any(map(_GPU_DIRECTIVE.match, options["job_extra_directives"] or ())):
-            raise InputError("Ask for GPUs with gpus= and gpu_type=, not in job_extra_directives.")
         for name in ("queue", "account", "job_name", "log_directory"):
             if re.search(r"\s", str(options.get(name) or "")):
                 raise InputError(f"{name}={options[name]!r} cannot go in a job script. Leave out the white space.")
@@ -154,7 +168,9 @@ class SLURMCluster(BaseCluster):
     def adapt(self, *args: Any, **options: Any) -> Any:
         self.watch.failure = None
         options.setdefault("Adaptive", GPUAdaptive)
-        return super().adapt(*args, **options)
+        adaptive = super().adapt(*args, **options)
+        self.broker.limit_workers(math.inf if self._local_recipe else adaptive.maximum)
+        return adaptive
 
     def scale(self, *args: Any, **options: Any) -> Any:
         self.watch.failure = None

@@ -1,9 +1,7 @@
 """One Slurm job: its script, its submission, and what Slurm says of it."""
 
 import asyncio
-import os
 import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,9 +12,8 @@ from distributed import Status
 
 from gpulease._child.shell import last_lines, read_tail
 from gpulease._dask.jobqueue import BaseJob
+from gpulease._devices.slurm_queries import call_slurm
 from gpulease._model.errors import ClusterError
-
-_SLURM_PATIENCE = 60
 
 _FIND_MODULES = """\
 for init in /etc/profile.d/modules.sh /etc/profile.d/*lmod.sh /etc/profile; do
@@ -36,7 +33,7 @@ class SlurmJob(BaseJob):
         scheduler: str,
         name: str,
         *,
-        gres: str,
+        directives: Sequence[str],
         modules: Sequence[str],
         worker_flags: Sequence[str],
         python: str | None,
@@ -52,7 +49,7 @@ class SlurmJob(BaseJob):
         # With exec, Slurm's signals reach the worker. jobqueue's own arguments are shell text already.
         extra = " ".join(options.get("worker_extra_args") or ())
         command = f'exec "$python" -m gpulease worker {flags} {extra}'.rstrip()
-        self.rewrite([f"--gres={gres}"] if gres else [], lines, command)
+        self.rewrite(list(directives), lines, command)
 
     def check(self) -> None:
         """Raises if Slurm would refuse the job."""
@@ -75,22 +72,3 @@ class SlurmJob(BaseJob):
     def log_tail(self) -> str:
         path = Path(self.log_directory, f"{self.job_name}-{self.job_id}.err")
         return f"The end of its log, {path}:\n{last_lines(read_tail(str(path)), 15) or '(empty)'}"
-
-
-def call_slurm(command: list[str], script: str = "") -> str:
-    try:
-        done = subprocess.run(command, input=script, capture_output=True, text=True, timeout=_SLURM_PATIENCE)
-    except FileNotFoundError:
-        raise ClusterError(f"There is no {command[0]} here. Run this where you submit Slurm jobs.") from None
-    except subprocess.TimeoutExpired:
-        raise ClusterError(f"{command[0]} has not answered for {_SLURM_PATIENCE} s. Is Slurm running?") from None
-    if done.returncode:
-        raise ClusterError(f"Slurm refused the job:\n{done.stderr.strip()}")
-    return done.stdout
-
-
-def job_states() -> dict[str, tuple[str, str]]:
-    """State and reason of this user's jobs, by id. Slurm forgets a job some minutes after its end."""
-    output = call_slurm(["squeue", "--noheader", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%r"])
-    rows = (line.split("|", 2) for line in output.splitlines() if line.count("|") >= 2)
-    return {job: (state, reason) for job, state, reason in rows}

@@ -6,7 +6,8 @@ from typing import Any
 
 from distributed import SchedulerPlugin
 
-from gpulease._deploy.slurm.job import SlurmJob, job_states
+from gpulease._deploy.slurm.job import SlurmJob
+from gpulease._devices.slurm_queries import job_states
 from gpulease._model.errors import ClusterError
 
 _TICK = 0.25
@@ -87,8 +88,8 @@ class JobWatch(SchedulerPlugin):
             state, reason = states.get(job.job_id or "", ("", ""))
             if job.problem:
                 self._give_up(name, job.problem)
-            elif (not state or state in _ENDED) and name in self._joined:
-                self._cluster.replace_job(name)  # Its time ran out, or its node failed.
+            elif state == "PREEMPTED" or ((not state or state in _ENDED) and name in self._joined):
+                self._cluster.replace_job(name)  # Or its time ran out, or its node failed.
             elif not state or state in _ENDED:
                 self._give_up(
                     name, f"Slurm job {job.job_id} ended ({state or 'gone'}) before its worker joined. {job.log_tail()}"

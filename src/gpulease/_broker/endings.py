@@ -1,0 +1,94 @@
+"""Workers that leave as planned, most of all at the end of a Slurm job. Their tasks stop in time, at no cost."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from gpulease._broker.clock import now_ms
+from gpulease._broker.dispatcher import Dispatcher
+from gpulease._dask.scheduler import DaskScheduler
+from gpulease._ledger.leases import LeaseRecord, LeaseTable, State
+from gpulease._ledger.records import Node
+from gpulease._ledger.tasks import TaskRecord
+from gpulease._model.job_end import JobEndedError, too_many_ends
+from gpulease._model.lease import StopReason
+from gpulease._model.messages import Depart, WillLeave
+from gpulease._model.settings import Settings
+from gpulease._model.text import plain
+from gpulease._model.units import plural
+
+
+@dataclass
+class _Worker:
+    ending: WillLeave
+    joined: int
+    has_stopped_tasks: bool = False
+    untold: list[TaskRecord] = field(default_factory=list)  # Stopped, and their clients have not heard why
+
+
+class Endings:
+    def __init__(self, dask: DaskScheduler, table: LeaseTable, dispatcher: Dispatcher, settings: Settings) -> None:
+        self._dask, self._table, self._ledger, self._dispatcher = dask, table, table.ledger, dispatcher
+        self._most_ends = settings.max_job_ends
+        self._workers: dict[str, _Worker] = {}
+        self.own_job_ended: JobEndedError | None = None  # Once a worker has left the scheduler's own job at its end
+
+    def note(self, worker: str, ending: WillLeave) -> None:
+        self._workers.setdefault(worker, _Worker(ending, now_ms())).ending = ending
+        self._ledger.set_end(
+            worker, None if ending.seconds_left is None else now_ms() + int(ending.seconds_left * 1000)
+        )
+        self.tick()
+
+    def is_leaving(self, worker: str) -> bool:
+        ends_at = self._ledger.nodes[worker].offer.ends_at
+        return ends_at is not None and ends_at <= now_ms()
+
+    def forget(self, worker: str) -> None:
+        if not (record := self._workers.pop(worker, None)):
+            return
+        job, _, cause = record.ending
+        if cause and self.is_leaving(worker) and self._ledger.nodes[worker].offer.is_last:
+            self.own_job_ended = JobEndedError.of(job, cause)
+
+    def tick(self) -> None:
+        for worker, record in self._workers.items():
+            node = self._ledger.nodes[worker]
+            for lease in [self._table.leases[number] for booking in node.bookings for number in booking.leases]:
+                stops_at = min(node.stops_at(request) for request, _ in lease.task.demand.requests())
+                if not lease.reason and now_ms() >= stops_at:
+                    self._stop(lease, record)
+            if record.untold and record.ending.cause:
+                self._tell(record, is_last=node.offer.is_last)
+            if record.has_stopped_tasks and self._is_of_no_more_use(node):
+                record.has_stopped_tasks = False
+                self._dask.send(worker, Depart())
+
+    def _stop(self, lease: LeaseRecord, record: _Worker) -> None:
+        task, now, job = lease.task, now_ms(), record.ending.job
+        self._dask.task(task.key).clear_suspicion()  # Slurm may kill the worker before the grace is over.
+        if job and lease.state is State.RUNNING:
+            record.untold.append(task)
+            record.has_stopped_tasks = True
+            # A try that began late in its job says nothing about the task.
+            task.job_ends += 2 * (now - self._ledger.bookings[lease.grant.lease].since) >= now - record.joined
+            if task.job_ends >= self._most_ends:
+                task.error = too_many_ends(f"The task {task.name}", task.job_ends)
+        self._dispatcher.preempt(task, StopReason.JOB_ENDING)
+
+    def _tell(self, record: _Worker, *, is_last: bool) -> None:
+        job, _, cause = record.ending
+        assert cause
+        by_owner: dict[str, dict[Hashable, TaskRecord]] = {}
+        for task in record.untold:
+            by_owner.setdefault(task.owner, {})[task.key] = task
+        record.untold.clear()
+        for owner, tasks in by_owner.items():
+            first, *others = tasks.values()
+            who = first.name + (f", with {plural(len(others), 'other')}," if others else "")
+            later = "" if is_last or first.error else " It will run again in another job, and no retry is used."
+            self._dask.warn(owner, plain(f"{cause.of(job)}. The task {who} gets its stop signal and grace.{later}"))
+
+    def _is_of_no_more_use(self, node: Node) -> bool:
+        queues = [queue for queue in self._ledger.waiting.queues.values() if queue.tickets]
+        are_too_long = (any(node.ends_before(request) for request, _ in each.demand.requests()) for each in queues)
+        return bool(queues) and not node.bookings and all(are_too_long)
