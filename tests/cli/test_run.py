@@ -213,13 +213,12 @@ def test_files_of_one_name_resume_their_own_runs_in_an_awkward_folder(cli, tmp_p
 
 
 @pytest.mark.dask
-def test_a_run_ends_if_the_nanny_of_its_worker_is_killed(cli, tmp_path):
-    process = cli.start("run", cli.file("touch started; sleep 600"), *SIMULATED)
+def test_a_run_goes_on_if_the_nanny_of_its_worker_is_killed(cli, tmp_path):
+    process = cli.start("run", cli.file("[ $GPULEASE_RESTARTS = 1 ] || (touch started; sleep 600)"), *SIMULATED)
     wait_for((tmp_path / "started").exists)
     (nanny,) = psutil.Process(process.pid).children()
     nanny.kill()
-    stderr = process.communicate()[1]
-    assert (process.returncode, "worker was killed" in stderr, "--resume" in stderr) == (1, True, True), stderr
+    assert process.wait() == 0, process.communicate()
 
 
 def test_sigterm_leaves_nothing_and_the_journal_has_the_interrupted_tries(cli, tmp_path, scratch):

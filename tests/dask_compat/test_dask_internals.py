@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import dask
 import distributed
-import psutil
 import pytest
 import work
 from conftest import until_warned
@@ -170,8 +169,6 @@ def test_a_worker_that_restarts_is_not_closed_as_lost(start):
         (before,) = client.run(os.getpid).values()
         os.kill(before, signal.SIGKILL)
         assert client.submit(task(abs), -1).result() == 1
-    os.kill(psutil.Process(*client.run(os.getpid).values()).parent().ppid(), signal.SIGKILL)  # Its launcher
-    assert client.submit(task(abs), -3).result() == 3
     (worker,) = client.cluster.workers.values()
     client.retire_workers(list(client.nthreads()), close_workers=True)
     wait_for(lambda: worker.has_exited)

@@ -16,8 +16,9 @@ from gpulease._dask.scheduler import DaskScheduler
 from gpulease._ledger.leases import State
 from gpulease._ledger.tasks import LONGEST_STORY
 from gpulease._model.gpu import GPU, Offer
+from gpulease._model.job_end import EndCause
 from gpulease._model.lease import StopReason, Usage
-from gpulease._model.messages import Granted, Join, LeaseEnded, Pong, Question, Rerun, Revoke
+from gpulease._model.messages import Depart, Granted, Join, LeaseEnded, Pong, Question, Rerun, Revoke, WillLeave
 from gpulease._model.settings import Settings
 
 GB = 10**9
@@ -37,7 +38,7 @@ class Stage:
         dask.send.side_effect = lambda _, message: self.sent.append(message)
         dask.answer.side_effect, dask.welcome_worker.return_value = self.answers.update, (set(), {})
         patch.setattr(module, "DaskScheduler", lambda _: dask)
-        for name in ("broker", "dispatcher"):
+        for name in ("broker", "dispatcher", "endings"):
             patch.setattr(f"gpulease._broker.{name}.now_ms", lambda: self.now)
         self.broker = module.Broker(Settings(), workers_may_join=False)
         loop.run_until_complete(self.broker.start(None))
@@ -65,7 +66,7 @@ class Stage:
     def submit(self, key, client="me", **options):
         function = task(abs, **options)
         self.tasks[key] = SimpleNamespace(
-            **dict.fromkeys(("workers", "inputs", "missing_inputs", "hold"), frozenset),
+            **dict.fromkeys(("workers", "inputs", "missing_inputs", "hold", "clear_suspicion"), frozenset),
             key=key,
             prefix=key,
             state="released",
@@ -175,3 +176,36 @@ def test_books_that_do_not_add_up_are_noticed(stage, damage):
     damage(ledger, *ledger.bookings.values())
     with pytest.raises(AssertionError):
         ledger.validate()
+
+
+def test_a_task_stops_when_only_its_grace_is_left_and_a_useless_worker_leaves(stage):
+    stage.submit("long", grace=100)
+    stage.say(WillLeave("7", 150, EndCause.TIME_LIMIT))
+    for stage.now, reason in ((49_000, None), (50_000, StopReason.JOB_ENDING)):
+        stage.do(stage.broker._tick)
+        assert stage.lease("long").reason is reason
+    assert stage.dask.warn.call_args.args[1].startswith("Slurm job 7 is at its time limit. The task long")
+    stage.end("long", "stopped")
+    stage.do(stage.move, "long", "no-worker")
+    stage.do(stage.broker._tick)
+    assert (stage.granted(), stage.sent[-1]) == (["long"], Depart())
+
+
+def test_only_tries_that_had_most_of_their_job_count_towards_the_bound(stage):
+    def cut_off(worker):
+        stage.say(WillLeave("7", 0, None), worker)
+        stage.say(LeaseEnded(stage.lease("k").grant.lease, "stopped", Usage(1, 0, 0)), worker)
+        stage.do(stage.move, "k", "no-worker")
+
+    stage.submit("k")
+    for worker in "bcdefghijklm":
+        stage.join(worker)
+        stage.say(WillLeave("7", 1000, EndCause.TIME_LIMIT), worker)
+    for _ in range(13):
+        stage.now += 1000 + stage.now // 10
+        cut_off(stage.lease("k").grant.worker)
+    assert not stage.failed and stage.table.tasks["k"].job_ends == 2
+    for worker in "nopqrstu":
+        stage.join(worker)
+        cut_off(worker)
+    assert "end of 10 Slurm jobs" in str(stage.failed["k"])

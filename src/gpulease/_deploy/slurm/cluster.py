@@ -45,7 +45,9 @@ def _option(options: Mapping[str, Any], name: str) -> Any:
 
 def plan_job(options: Mapping[str, Any], settings: Settings) -> tuple[PlannedWorker, JobOptions]:
     """What each job will offer, and how it asks for that, from `SLURMCluster`'s arguments."""
-    job = read_directives(_option(options, "job_extra_directives") or (), options.get("gpus"), options.get("gpu_type"))
+    job = read_directives(
+        _option(options, "job_extra_directives") or (), options.get("gpus", 1), options.get("gpu_type")
+    )
     gpus = job.gpus
     cores = parse_count(_option(options, "cores") or _CORES_PER_GPU * max(gpus, 1), "cores", least=1)
     memory = parse_size(_option(options, "memory") or f"{_GB_PER_GPU * max(gpus, 1)}GB", "memory")
@@ -69,7 +71,7 @@ def _site_has_gres() -> bool:
 class SLURMCluster(BaseCluster):
     """dask-jobqueue's class and arguments, with one gpulease worker in each job.
 
-    `gpus` is how many each job asks for and must get (default 1), of `gpu_type` if given. `modules` are loaded
+    `gpus` is how many each job asks for and must get, of `gpu_type` if given. `modules` are loaded
     in the job. With `require="tensorflow"`, a worker joins only if that framework can use its GPUs.
     `local_worker=True` adds the GPUs that this process may use.
     """
@@ -81,7 +83,7 @@ class SLURMCluster(BaseCluster):
         self,
         n_workers: int = 0,
         *,
-        gpus: int | None = None,
+        gpus: int = 1,
         gpu_type: str | None = None,
         modules: str | Sequence[str] | None = None,
         require: str | Sequence[str] = (),

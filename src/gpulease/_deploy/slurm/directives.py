@@ -48,7 +48,7 @@ def as_directive(typed: str) -> str:
 
 
 def read_directives(directives: Sequence[str], gpus: object, gpu_type: str | None) -> JobOptions:
-    """`gpus` is None if it was not given."""
+    """A count among the directives replaces the default of one GPU."""
     words = []
     for directive in directives:
         try:
@@ -64,15 +64,14 @@ def read_directives(directives: Sequence[str], gpus: object, gpu_type: str | Non
             f"{_WHERE}: each job is one worker on one node. For more, raise --jobs (scale in Python), or start "
             "gpulease inside an allocation of several nodes."
         )
-    count = None if gpus is None else parse_count(gpus, "gpus")
+    count = parse_count(gpus, "gpus")
     if own.gpus:
         asked = own.gpus.rpartition(":")[2]
-        if gpu_type or not asked.isdecimal() or count not in (None, int(asked)):
+        if gpu_type or not asked.isdecimal() or count not in (1, int(asked)):
             raise InputError(
                 f"{_WHERE} asks for the GPUs {own.gpus!r}. Give one count, and leave out gpus and gpu_type."
             )
         count = int(asked)
-    count = 1 if count is None else count
     gres = [each for text in own.gres for each in text.split(",")]
     own_gpus = [each for each in gres if each.partition(":")[0] == "gpu"]
     if own_gpus and sum(map(_count_of, own_gpus)) != count:

@@ -1,0 +1,83 @@
+"""A user's own options for sbatch, and the files of a scheduler that may restart."""
+
+import shlex
+
+import pytest
+from distributed import Security
+
+from gpulease import InputError
+from gpulease._broker.store import GpuStore
+from gpulease._client.cluster_file import ClusterFile, left_behind
+from gpulease._deploy.slurm.cluster import plan_job
+from gpulease._deploy.slurm.directives import as_directive, read_directives
+from gpulease._model.gpu import OutOfService
+from gpulease._model.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("own", "gpus", "count", "ours", "without_gres"),
+    [
+        (["--qos=long", "-C a100"], 1, 1, ["--gres=gpu:1"], ["--exclusive"]),
+        (["--gres=lscratch:50", "--gres nvme:1"], 2, 2, ["--gres=gpu:2,lscratch:50,nvme:1"], None),
+        (["--gres=gpu:a100:2,lscratch:5"], 2, 2, ["--gres=gpu:a100:2,lscratch:5"], None),
+        (["--gpus-per-node=a100:4"], 1, 4, [], []),
+        (["-G2", "--gpu-bind=closest", "-N 1"], 2, 2, [], []),
+        (["--gres=none"], 4, 4, ["--gres=none"], None),
+        ([], 0, 0, [], []),
+    ],
+)
+def test_our_request_goes_together_with_the_users(own, gpus, count, ours, without_gres):
+    job = read_directives(own, gpus, None)
+    assert (job.gpus, job.directives(site_has_gres=True)) == (count, ours)
+    assert without_gres is None or job.directives(site_has_gres=False) == without_gres
+
+
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        ("--gpus-per-node=4", "Give one count"),
+        ("--gres=gpu:4", "with gpus="),
+        ("--nodes=2", "one worker on one node"),
+        ("--array=1-5", "one worker on one node"),
+        ("--comment='a", "cannot be read"),
+        ("--time", "expected one argument"),
+        ("qos=long", "not an option"),
+        ("--qos=a\nrm x", "not an option"),
+    ],
+)
+def test_refusals(own, message):
+    with pytest.raises(InputError, match=message):
+        read_directives([own if "'" in own else as_directive(own)], 2, None)
+
+
+def test_a_value_stays_one_word_and_options_stay_apart():
+    assert shlex.split(as_directive('--comment=a "b" \\ #c')) == ['--comment=a "b" \\ #c']
+    assert shlex.split(as_directive("--qos=long --mem=2G")) == ["--qos=long", "--mem=2G"]
+
+
+def test_the_users_own_time_limit_counts_and_must_leave_time_for_tasks():
+    options = {"walltime": "10", "job_extra_directives": ["-t 2:00:00"]}
+    assert plan_job(options, Settings())[0].lifetime_ms == (7200 - 25) * 1000
+    with pytest.raises(InputError, match="Raise --time"):
+        plan_job({"walltime": "1"}, Settings(grace=60))
+
+
+def test_what_is_out_of_service_is_stored_whole_or_refused(tmp_path):
+    store, gpus = GpuStore(tmp_path / "c.json"), {"GPU-1": OutOfService(True, "Xid 79")}
+    store.save(gpus)
+    assert GpuStore(tmp_path / "c.json").gpus == gpus
+    whole = store.path.read_text()
+    for text, message in ((whole[:30], "damaged"), (whole.replace('"version": 1', '"version": 2'), "Upgrade")):
+        store.path.write_text(text)
+        with pytest.raises(InputError, match=message):
+            GpuStore(tmp_path / "c.json")
+    store.save({})
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_credentials_that_others_could_read_are_not_used_again(tmp_path):
+    earlier, path = ClusterFile.of("tls://127.0.0.1:1", Security.temporary()), tmp_path / "c.json"
+    earlier.write(path)
+    assert left_behind(path) == earlier
+    path.chmod(0o640)
+    assert left_behind(path) is None
