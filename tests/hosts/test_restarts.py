@@ -46,7 +46,7 @@ def test_workers_rejoin_with_their_drains_and_quarantines_and_a_run_resumes(netw
     logs = sorted((home / "project/out/logs").iterdir())
     assert [log.read_text() for log in logs] == ["step 1, restarts 0\n", "step 0, restarts 0\nsaved 1\n"]
     wait_for(lambda: health() == ["drained", "quarantined", "ok", "ok"])
-    assert all("is lost" in worker.log.read_text() for worker in workers)
+    assert all("is lost" in (log := each.log.read_text()) and "Traceback" not in log for each in workers)
 
     assert cli("undrain", "far:0,1", *file, on=head).returncode == 0
     assert not list(tmp_path.glob("cluster.json.*"))
@@ -74,4 +74,5 @@ def test_a_queue_carries_on_when_its_scheduler_and_then_a_launcher_are_killed(dr
     gate.expect("try-2")
     gate.open()
     assert queue("wait").returncode == 0 and driver.double_bookings() == []
+    assert queue("logs", 1).stdout.count("next try") <= 2
     assert "launcher was killed by SIGKILL" in worker.log.read_text() and "Traceback" not in worker.log.read_text()

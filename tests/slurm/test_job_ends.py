@@ -1,13 +1,14 @@
 """Time limits, pre-emption and scancel are planned stops."""
 
 import os
+import signal
 import subprocess
 import sys
 
 import dask
 import pytest
 from conftest import SUPPORT
-from slurm_site import IN_SANDBOX, Batch, end_soon, start_again
+from slurm_site import IN_SANDBOX, Batch, end_soon, jobs, start_again
 from work import wait_for
 
 import gpulease
@@ -21,7 +22,7 @@ SLURM = ("--slurm", "--interface", "lo", "--job-cpus", 1, "--job-memory", "1GB",
 def train(gate):
     """A command that needs so many stops. `gate.pid("NAME-STEP")` gives the Slurm job of each try."""
     program = f"{sys.executable} {SUPPORT}/programs/checkpointing.py {gate.folder}"
-    return lambda name, steps, signal="": f"{program} {name} {steps} {signal}"
+    return lambda name, steps, stop="": f"{program} {name} {steps} {stop}"
 
 
 def test_a_command_outlasts_five_jobs_however_they_end(slurm, cli, gate, train, tmp_path):
@@ -39,6 +40,19 @@ def test_a_command_outlasts_five_jobs_however_they_end(slurm, cli, gate, train, 
     causes = ["is at its time limit"] * 2 + ["is pre-empted", "was cancelled", "is at its time limit"]
     for step, cause in enumerate(causes):
         assert f"Slurm job {gate.pid(f'a-{step}')} {cause}. The task " in stderr
+
+
+def test_a_group_over_two_jobs_outlasts_one_and_ctrl_c_gives_it_its_grace(slurm, cli, gate, train, tmp_path):
+    run = cli.start("run", cli.file(train("r$RANK", 9)), *SLURM, "--jobs", 2, "--ranks", 2, "--grace", "30s")
+    gate.expect("r0-0")
+    end_soon(gate.pid("r1-0"))
+    gate.expect("r0-1", "r1-1")
+    (gate.folder / "slow").touch()
+    run.send_signal(signal.SIGINT)
+    gate.expect("saving-r0", "saving-r1")
+    assert len(jobs()) == 2
+    (gate.folder / "slow").unlink()
+    assert run.wait() == 130 and (tmp_path / "out/logs/line-0001.log").read_text().count("saved 2\n") == 2
 
 
 def test_a_long_grace_starts_early_and_work_without_end_is_bounded(slurm, gate, train):
@@ -88,15 +102,16 @@ def test_the_manuals_script_requeues_itself_at_the_time_limit(slurm, cli, gate, 
     monkeypatch.setenv("DASK_GPULEASE__MAX_JOB_ENDS", "2")
     script = (SUPPORT.parents[1] / "docs/clusters.md").read_text().split("```")[1].removeprefix("sh\n")
     assert script.startswith("#!/bin/bash\n#SBATCH")
-    (tmp_path / "sweep.sh").write_text(f"{train('a', 1)}\n{train('endless', 9)}\necho once | tee -a once\n")
+    lines = train("a", 1), "echo once | tee -a once", "#gpulease --ranks 3", train("endless$RANK", 9)
+    (tmp_path / "sweep.sh").write_text("\n".join(lines))
     batch = Batch(script, "--partition=pair")
-    gate.expect("a-0", "endless-0")
+    gate.expect("a-0", *(f"endless{rank}-0" for rank in range(3)))
     end_soon(batch.id)
     start_again()
     assert f"Slurm job {batch.id} is at its time limit, so the work that is left" in batch.output
-    gate.expect("endless-1")
+    gate.expect(*(f"endless{rank}-1" for rank in range(3)))
     (journal,) = tmp_path.glob("**/journal")
-    wait_for(lambda: journal.read_text().count('"succeeded"') == 2)
+    wait_for(lambda: journal.read_text().count('"event":"succeeded"') == 2)
     end_soon(batch.id)
     assert "was stopped by the end of 2 Slurm jobs, and has not finished. Raise --time" in batch.wait()
     assert (journal.parent / "logs/line-0001.2.log").read_text() == "step 1, restarts 1\n"

@@ -27,10 +27,10 @@ def end_soon(job, seconds=5):
 
 
 def start_again():
-    """The one job that is being requeued. Slurm would let it wait for two minutes."""
+    """The one job that is being requeued. Slurm would let it wait for two minutes, and keep a limit that was moved."""
     (job,) = wait_for(lambda: jobs("PENDING"))
     wait_for(lambda: job not in jobs("COMPLETING"))
-    subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=True)
+    subprocess.run(["scontrol", "update", f"JobId={job}", "TimeLimit=10", "StartTime=now"], check=True)
 
 
 class Batch:

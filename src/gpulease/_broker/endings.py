@@ -49,6 +49,7 @@ class Endings:
         job, _, cause = record.ending
         if cause and self.is_leaving(worker) and self._ledger.nodes[worker].offer.is_last:
             self.own_job_ended = JobEndedError.of(job, cause)
+            self._ledger.workers_may_join = True  # What the remaining workers cannot run is no bad request.
 
     def tick(self) -> None:
         for worker, record in self._workers.items():
@@ -68,7 +69,8 @@ class Endings:
         self._dask.task(task.key).clear_suspicion()  # Slurm may kill the worker before the grace is over.
         if job and lease.state is State.RUNNING:
             record.untold.append(task)
-            record.has_stopped_tasks = True
+            for worker in self._workers.keys() & {self._table.leases[each].grant.worker for each in task.leases}:
+                self._workers[worker].has_stopped_tasks = True
             # A try that began late in its job says nothing about the task.
             task.job_ends += 2 * (now - self._ledger.bookings[lease.grant.lease].since) >= now - record.joined
             if task.job_ends >= self._most_ends:

@@ -99,6 +99,8 @@ class BaseCluster(SLURMCluster):
 
     async def _close(self) -> None:
         try:
+            if self._adaptive:
+                self._adaptive.stop()
             await self._closing()
             await super()._close()
         finally:

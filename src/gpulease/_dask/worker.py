@@ -57,7 +57,8 @@ class DaskWorker:
                 return DaskTask(None, fail_to_unpickle, repr(error))
 
         self._patches.replace(distributed.protocol.core, "pickle", types.SimpleNamespace(dumps=real.dumps, loads=loads))
-        logs.shorten_lost_connections(self._patches)
+        logs.shorten_lost_connections(undo := Patches())
+        self._patches.callback(lambda: None if self.is_closing() else undo.close())  # A last heartbeat may yet fail.
 
     def listen(
         self, receive: Callable[[ToAgent], None], answer: Callable[[ToRank], Awaitable[Any]], grace: Callable[[], float]

@@ -145,7 +145,7 @@ class CommandFiles:
             self._log.unlink()
             if self._shipment.log and own.seek(0, os.SEEK_END) > own.seek(self._log_sent or 0):
                 with open(self._shipment.log, "ab") as callers:
-                    callers.write(NEXT_TRY * bool(callers.tell() and not self._log_sent and self._rank is None))
+                    callers.write(NEXT_TRY * bool(callers.tell() and self._log_sent is None and self._rank is None))
                     shutil.copyfileobj(own, callers)
 
     async def clean_up(self) -> None:
@@ -171,7 +171,7 @@ class CommandFiles:
                 await asyncio.wait_for(self._finished.wait(), _LOG_INTERVAL)
             last = self._finished.is_set()
             while self._log.exists() and ((data := _read(self._log, self._log_sent or 0)) or self._log_sent is None):
-                await self._ask("log", not self._log_sent and self._rank is None, data)
+                await self._ask("log", self._log_sent is None and self._rank is None, data)
                 self._log_sent = (self._log_sent or 0) + len(data)
 
     async def _ask(self, action: Any, *arguments: Any) -> Any:

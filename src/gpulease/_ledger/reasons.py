@@ -22,7 +22,7 @@ _PLAIN = {
     Cause.OTHER_WORKER: "not among the task's workers=",
     Cause.DRAINED: "drained, until `gpulease undrain`",
     Cause.PAUSED: "the worker is paused or closing",
-    Cause.ENDING: "its job ends too soon for the task's timeout and grace",
+    Cause.ENDING: "its job ends too soon for this task",
     Cause.RESERVED: "reserved for a task that has waited longer",
     Cause.EXCLUSIVE: "other tasks run here, and one of the two must run alone",
 }

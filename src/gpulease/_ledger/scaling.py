@@ -49,7 +49,8 @@ class PlannedWorker(NamedTuple):
         return max(1, min(limits))
 
     def describe(self) -> str:
-        time = f", and {format_duration(self.lifetime_ms / 1000)} for tasks" if self.lifetime_ms else ""
+        seconds = (self.lifetime_ms + self.grace_ms) / 1000
+        time = f", and {format_duration(seconds)} for a task's timeout and grace" if self.lifetime_ms else ""
         parts = plural(self.gpus, "GPU"), plural(self.cpus, "CPU"), f"{format_size(self.memory)} of RAM"
         most = "" if self.most == math.inf else f"\n  at most {plural(int(self.most), 'job')} at once"
         return f"  each job: has {', '.join(parts)}{time}{most}"

@@ -20,6 +20,9 @@ if step < steps:
     (gate / "draft").with_suffix(f".{os.getpid()}").write_text(os.environ.get("SLURM_JOB_ID", "0"))
     (gate / "draft").with_suffix(f".{os.getpid()}").replace(gate / f"at-{name}-{step}")
     signal.sigwait(stop)
+    while (gate / "slow").exists():
+        (gate / f"at-saving-{name}").touch()
+        time.sleep(0.05)
     time.sleep(float(os.environ.get("SAVING", 0.5)))
     saved.write_text(str(step + 1))
     print(f"saved {step + 1}" + ", signalled twice" * bool(signal.sigpending()), flush=True)
