@@ -37,16 +37,18 @@ def test_workers_rejoin_with_their_drains_and_quarantines_and_a_run_resumes(netw
     arguments = "run", "jobs", *file, "--run-dir", "out", "--grace", "20s"
     run = cli.start(*arguments, on=head, cwd=home / "project")
     gate.expect("a-0")
+    far.cut_off()  # As when the scheduler's host crashes, this worker hears of no end.
     scheduler.kill()
     stderr = run.communicate()[1]
     assert (run.returncode, "has gone away: its scheduler" in stderr, "--resume" in stderr) == (1, True, True), stderr
     assert f"there is no folder {home}/project on far" in stderr
     scheduler = start_scheduler()
+    far.reconnect()
     assert cli(*arguments, "--resume", on=head, cwd=home / "project").returncode == 0
     logs = sorted((home / "project/out/logs").iterdir())
     assert [log.read_text() for log in logs] == ["step 1, restarts 0\n", "step 0, restarts 0\nsaved 1\n"]
     wait_for(lambda: health() == ["drained", "quarantined", "ok", "ok"])
-    assert all("is lost" in (log := each.log.read_text()) and "Traceback" not in log for each in workers)
+    assert all("has stopped its tasks" in (log := each.log.read_text()) and "Traceback" not in log for each in workers)
 
     assert cli("undrain", "far:0,1", *file, on=head).returncode == 0
     assert not list(tmp_path.glob("cluster.json.*"))

@@ -26,6 +26,9 @@ class Host:
     def cut_off(self):
         self.sh("ip link set eth0 down")
 
+    def reconnect(self):
+        self.sh("ip link set eth0 up")
+
 
 class Network:
     """Its addresses exist only inside these namespaces."""

@@ -13,9 +13,10 @@ from gpulease._model.settings import Settings
 
 logger = logging.getLogger("gpulease")
 
-# Reasons for closing. The last two are Dask's.
+# Reasons for closing. The last three are Dask's.
 JOB_ENDS, LOST_CONTACT = "gpulease-job-ends", "gpulease-lost-contact"
 SCHEDULER_CLOSED, CONNECTION_BROKEN = "scheduler-close", "worker-handle-scheduler-connection-broken"
+FORGOTTEN = "worker-heartbeat-missing"
 HANDOVER = 5  # Seconds for moving results to other workers
 
 

@@ -381,20 +381,8 @@ class Broker(SchedulerPlugin):
         if hasattr(self, "ledger"):  # Else it has not started yet.
             self.ledger.planned = self.planned
 
-    async def stop_all(self) -> None:
-        """For good. It returns once the tasks have had their grace."""
-        give_up = time.monotonic() + self.longest_grace() + self._settings.kill_timeout
-        for worker in self.ledger.nodes:
-            self.endings.note(worker, WillLeave("", 0, None))
-        while self.table.leases and time.monotonic() < give_up:
-            await asyncio.sleep(_LOOK_AGAIN)
-
     def has_worker(self, name: str) -> bool:
         return any(each == name and worker in self.ledger.nodes for worker, each in self.dask.worker_names().items())
-
-    def longest_grace(self) -> float:
-        requests = (each for lease in self.table.leases.values() for each, _ in lease.task.demand.requests())
-        return max([self._settings.grace, *(request.grace(0) for request in requests)])
 
     def is_busy(self, worker: str) -> bool:
         """Dask does not know of the ranks that a worker runs for another's group."""

@@ -1,5 +1,7 @@
 """Workers that leave as planned, most of all at the end of a Slurm job. Their tasks stop in time, at no cost."""
 
+import asyncio
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -16,6 +18,8 @@ from gpulease._model.settings import Settings
 from gpulease._model.text import plain
 from gpulease._model.units import plural
 
+_POLL = 0.05
+
 
 @dataclass
 class _Worker:
@@ -28,7 +32,7 @@ class _Worker:
 class Endings:
     def __init__(self, dask: DaskScheduler, table: LeaseTable, dispatcher: Dispatcher, settings: Settings) -> None:
         self._dask, self._table, self._ledger, self._dispatcher = dask, table, table.ledger, dispatcher
-        self._most_ends = settings.max_job_ends
+        self._settings = settings
         self._workers: dict[str, _Worker] = {}
         self.own_job_ended: JobEndedError | None = None  # Once a worker has left the scheduler's own job at its end
 
@@ -64,6 +68,18 @@ class Endings:
                 record.has_stopped_tasks = False
                 self._dask.send(worker, Depart())
 
+    async def stop_all(self) -> None:
+        """For good. It returns once the tasks have had their grace."""
+        give_up = time.monotonic() + self.longest_grace() + self._settings.kill_timeout
+        for worker in self._ledger.nodes:
+            self.note(worker, WillLeave("", 0, None))
+        while self._table.leases and time.monotonic() < give_up:
+            await asyncio.sleep(_POLL)
+
+    def longest_grace(self) -> float:
+        requests = (each for lease in self._table.leases.values() for each, _ in lease.task.demand.requests())
+        return max([self._settings.grace, *(request.grace(0) for request in requests)])
+
     def _stop(self, lease: LeaseRecord, record: _Worker) -> None:
         task, now, job = lease.task, now_ms(), record.ending.job
         self._dask.task(task.key).clear_suspicion()  # Slurm may kill the worker before the grace is over.
@@ -73,7 +89,7 @@ class Endings:
                 self._workers[worker].has_stopped_tasks = True
             # A try that began late in its job says nothing about the task.
             task.job_ends += 2 * (now - self._ledger.bookings[lease.grant.lease].since) >= now - record.joined
-            if task.job_ends >= self._most_ends:
+            if task.job_ends >= self._settings.max_job_ends:
                 task.error = too_many_ends(f"The task {task.name}", task.job_ends)
         self._dispatcher.preempt(task, StopReason.JOB_ENDING)
 

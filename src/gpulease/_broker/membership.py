@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import uuid
 from collections import deque
 from collections.abc import Mapping
 
@@ -17,7 +18,7 @@ _MARGIN = 2  # Seconds
 
 class Membership:
     def __init__(self, dask: DaskScheduler, settings: Settings, *, may_return: bool) -> None:
-        self._dask, self._may_return = dask, may_return
+        self._dask, self._about = dask, {"may_return": may_return, "id": uuid.uuid4().hex}
         # By then a worker that hears nothing from us has begun to stop its tasks, or their keepers have.
         self._patience = settings.contact_timeout * (1 + 1 / PINGS_PER_TIMEOUT) + _MARGIN
         self._silence: dict[str, float] = {}  # Seconds, by worker
@@ -67,7 +68,7 @@ class Membership:
             self.admits(identity)
         names = [str(name) for name in self._dask.worker_names().values()]
         refusals = list(self.refusals)
-        return {"identity": handshake.identity(), "refusals": refusals, "names": names, "may_return": self._may_return}
+        return {"identity": handshake.identity(), "refusals": refusals, "names": names, **self._about}
 
     def answer_ping(self, worker: str) -> None:
         self._silence[worker] = 0

@@ -25,6 +25,14 @@ from gpulease._batch.run import Run, Tally
 from gpulease._batch.source import read_plan
 from gpulease._batch.text import read_text
 from gpulease._cli.dry_run import show_plan
+from gpulease._cli.endings import (
+    FAILED,
+    INTERRUPTED,
+    SUCCEEDED,
+    raise_if_ending,
+    refuse_endless_grace,
+    status_at_job_end,
+)
 from gpulease._cli.output import notify, outliving_the_reader, pass_on, print_json, show_warnings
 from gpulease._cli.pool_flags import check_pool_flags, for_queue
 from gpulease._cli.pools import Pool, choose_pool, warn_of_missing_folder
@@ -32,15 +40,12 @@ from gpulease._cli.progress import RunProgress, print_summary
 from gpulease._cli.queue.control import open_for_work
 from gpulease._cli.queue.submit import submit_plan
 from gpulease._cli.signals import until_interrupted
-from gpulease._devices.slurm_queries import job_status
 from gpulease._model.errors import ClusterError, GPULeaseError, InputError
-from gpulease._model.job_end import EndCause, JobEndedError
-from gpulease._model.settings import load_settings
-from gpulease._model.units import format_duration, plural
+from gpulease._model.job_end import JobEndedError
+from gpulease._model.units import plural
 
-SUCCEEDED, FAILED, JOB_ENDED, INTERRUPTED = 0, 1, 75, 130
 _REDRAW_INTERVAL = 0.25
-_INPUT_PATIENCE, _SLURM_PATIENCE = 1, 2
+_INPUT_PATIENCE = 1
 
 
 class Source(NamedTuple):
@@ -82,7 +87,7 @@ def run_source(
         with choose_pool(flags.pool, pins, in_steps=True, needs_folder=_needs_folder(plan)) as pool:
             _refuse_impossible(plan, pool)
             if pool.job:
-                _refuse_endless_grace(plan, pool.job)
+                refuse_endless_grace(plan, pool.job)
             path, started = run_dir or earlier or new_folder(source.name), time.monotonic()
             with closing(RunFolder(path, resume=resume, notify=notify)) as folder:
                 if resume and not folder.journal.records:
@@ -123,18 +128,6 @@ def _refuse_impossible(plan: Plan, pool: Pool) -> None:
         plan.refuse_impossible(pool.ledger)
     except InputError as error:
         raise LineError(f"{error}\n{pool.advice}".strip()) from None
-
-
-def _refuse_endless_grace(plan: Plan, job: str) -> None:
-    """Such a command would wait for the end of the job."""
-    with suppress(ClusterError):
-        status, settings = job_status(job, _SLURM_PATIENCE), load_settings()
-        grace = max((each.request.grace(settings.grace) for each in plan.options()), default=0)
-        if status.is_alive and status.end and 0 < (left := status.end - time.time()) < grace:
-            raise InputError(
-                f"Slurm job {job} has {format_duration(left)} left, and commands stop {format_duration(grace)} before "
-                "its end, for their grace. Raise its --time, or lower --grace."
-            )
 
 
 def _folder_to_resume(source: Source, given: RunFlags) -> Path | None:
@@ -209,11 +202,11 @@ def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
         try:
             status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, plan, pool))) else SUCCEEDED
             if status and pool.job:
-                _raise_if_ending(pool.job)
+                raise_if_ending(pool.job)
         except LineError:
             raise
         except JobEndedError as error:
-            status = _status_at_job_end(run, error)
+            status = status_at_job_end(run, error)
         except GPULeaseError as error:
             if isinstance(error, ClusterError) and not (
                 run.engine.lost_cluster or folder.has_new_logs()
@@ -225,27 +218,6 @@ def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
         notify(f"Error: {objection}", "bold red")
     run.tally.advice += earlier.warnings(plan, feed)
     return run.tally, status
-
-
-def _status_at_job_end(run: Run, error: JobEndedError) -> int:
-    """Scripts ask for another job on JOB_ENDED, so that must not come without end."""
-    notify(str(error), "yellow")
-    if error.cause is EndCause.CANCELLED:
-        return INTERRUPTED
-    if error.cause is EndCause.TIME_LIMIT and not run.has_begun_any:
-        notify("Error: no command could start in this job. Raise its --time.", "bold red")
-        return FAILED
-    return FAILED if run.fail_overdue(load_settings().max_job_ends) else JOB_ENDED
-
-
-def _raise_if_ending(job: str) -> None:
-    """Slurm's own signal may be what has interrupted the run."""
-    try:
-        status = job_status(job, _SLURM_PATIENCE)
-    except ClusterError:
-        return
-    if status.is_ending:
-        raise JobEndedError.of(job, status.cause)
 
 
 async def _execute(run: Run, plan: Plan, pool: Pool) -> None:

@@ -39,6 +39,7 @@ _TIME_TO_RESTART = 10  # Seconds, after a scheduler has ended tidily
 _TIMEOUTS_TO_RETURN = 5  # Times the contact timeout, after it was lost
 _WHAT_HAPPENED = {
     Exit.SCHEDULER_CLOSED: "has ended",
+    Exit.FORGOTTEN: "no longer knows this worker",
     Exit.CONNECTION_BROKEN: "is lost: it was killed, or the connection broke",
     Exit.LOST_CONTACT: "has not answered for gpulease.contact-timeout, so the worker has lost contact",
 }
@@ -129,7 +130,7 @@ def serve_worker(
             raise ClusterError(f"The cluster already has a worker named {name!r}. Choose another --name.")
         with closing(WorkerRecipe(inventory, settings, remote=True, **options)) as recipe:
             while ending := await work_for(found, recipe):
-                is_tidy = ending is Exit.SCHEDULER_CLOSED
+                is_tidy = ending in (Exit.SCHEDULER_CLOSED, Exit.FORGOTTEN)
                 news = f"The scheduler at {found.address} {_WHAT_HAPPENED[ending]}. This worker has stopped its tasks."
                 patience = _TIMEOUTS_TO_RETURN * settings.contact_timeout if wait is None else wait
                 patience = min(patience, _TIME_TO_RESTART) if is_tidy else patience
@@ -142,7 +143,9 @@ def serve_worker(
                     if is_tidy:
                         break
                     raise
-                greeting = await shake_hands(found, "worker")
+                before, greeting = greeting, await shake_hands(found, "worker")
+                if ending is Exit.FORGOTTEN and greeting.id == before.id:
+                    break
         notify("The worker has closed.")
 
     async def work_for(found: ClusterFile, recipe: WorkerRecipe) -> Exit | None:

@@ -21,6 +21,7 @@ class Greeting(NamedTuple):
     refusals: Sequence[str]  # Of workers, lately
     names: Sequence[str]  # Of its workers
     may_return: bool  # It is one that people start again on the same file.
+    id: str
 
 
 async def ask_once(found: ClusterFile, question: Question, /, **arguments: Any) -> Any:

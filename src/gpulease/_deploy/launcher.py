@@ -27,6 +27,7 @@ class Exit(IntEnum):
     LOST_CONTACT = 3
     CONNECTION_BROKEN = 4
     SCHEDULER_CLOSED = 5
+    FORGOTTEN = 6  # It has removed the worker, or its host has rebooted and another answers in its place.
 
 
 def closing_patience(grace: float) -> float:

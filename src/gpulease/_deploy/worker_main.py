@@ -62,7 +62,7 @@ def _prepare(channel: socket.socket) -> Plan | None:
 async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None:
     from distributed import Nanny
 
-    from gpulease._agent.lifetime import CONNECTION_BROKEN, LOST_CONTACT, SCHEDULER_CLOSED
+    from gpulease._agent.lifetime import CONNECTION_BROKEN, FORGOTTEN, LOST_CONTACT, SCHEDULER_CLOSED
 
     reasons: list[str] = []
 
@@ -118,6 +118,7 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None
     exits = {
         LOST_CONTACT: Exit.LOST_CONTACT,
         CONNECTION_BROKEN: Exit.CONNECTION_BROKEN,
+        FORGOTTEN: Exit.FORGOTTEN,
         SCHEDULER_CLOSED: Exit.SCHEDULER_CLOSED,
     }
     return exits.get(reasons[0])

@@ -193,7 +193,7 @@ class SLURMCluster(BaseCluster):
     async def _closing(self) -> None:
         if self._watching:
             self._watching.cancel()
-            await self.broker.stop_all()  # After scancel, they would have only Slurm's KillWait.
+            await self.broker.endings.stop_all()  # After scancel, they would have only Slurm's KillWait.
         if self._local:
             await self._local.close()
 

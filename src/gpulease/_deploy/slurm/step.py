@@ -89,7 +89,7 @@ class Step(ProcessInterface):
             await asyncio.sleep(_POLL)
 
     async def close(self) -> None:
-        await self._end(self._broker.longest_grace() + _END_PATIENCE)
+        await self._end(self._broker.endings.longest_grace() + _END_PATIENCE)
         await super().close()
 
     async def _end(self, patience: float) -> None:
