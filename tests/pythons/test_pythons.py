@@ -1,6 +1,8 @@
 """The installed wheel on other builds of Python: `make test-pythons`."""
 
+import asyncio
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +10,12 @@ from pathlib import Path
 import pytest
 import work
 from conftest import ROOT
+from distributed import Security
+from distributed.comm import CommClosedError, connect, listen
 
 import gpulease
 from gpulease import command, run_group, task
+from gpulease._dask.hooks import prepare_dask
 
 
 def test_this_is_the_installed_wheel_on_a_conda_python():
@@ -25,6 +30,26 @@ def test_the_readmes_example(script):
 def test_a_file_of_commands(cli, tmp_path):
     done = cli("run", cli.file("echo $CUDA_VISIBLE_DEVICES", "exit 3"), "--simulate", 1, "--run-dir", "out")
     assert "1 succeeded, 1 failed" in done.stdout and (tmp_path / "out/logs/line-0001.log").read_text() == "0\n"
+
+
+def test_a_broken_connection_breaks_no_other():
+    async def main():
+        security, accepted = Security.temporary(), asyncio.Queue()
+        async with listen("tls://127.0.0.1", accepted.put, **security.get_listen_args("scheduler")) as listener:
+            options = security.get_connection_args("client")
+            pairs = [(await connect(listener.contact_address, **options), await accepted.get()) for _ in range(2)]
+            (broken, _), (healthy, its_peer) = pairs
+            socket.socket.shutdown(broken.stream.socket, socket.SHUT_WR)
+            with pytest.raises(CommClosedError):
+                await broken.write("lost")
+                await broken.read()
+            assert (await asyncio.gather(healthy.read(), its_peer.write("heard")))[0] == "heard"
+            for pair in pairs:
+                for each in pair:
+                    each.abort()
+
+    prepare_dask()
+    asyncio.run(main())
 
 
 def test_a_command_a_group_and_a_timeout(shared, gate):

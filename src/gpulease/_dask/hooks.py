@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 
 import dask.config
 
+from gpulease._dask.tls import forget_errors_of_closed_streams
 from gpulease._model.errors import ClusterError
 from gpulease._model.settings import SETTINGS
 
@@ -39,6 +40,7 @@ HOOKS = {
 def prepare_dask() -> None:
     require(HOOKS, "dask", "distributed")
     dask.config.update_defaults({"gpulease": {name: each.default for name, each in SETTINGS.items()}})
+    forget_errors_of_closed_streams()
 
 
 def require(hooks: Mapping[str, str], *packages: str) -> None:
