@@ -246,6 +246,8 @@ class Broker(SchedulerPlugin):
             case Join():
                 self._join(worker, news)
             case WillLeave():
+                if not news.job:  # No next job will bring it back, and a group would wait for that.
+                    self._dispatcher.fail_groups_on(worker)
                 self.endings.note(worker, news)
                 self._decide_soon()
             case ConditionChanged():
