@@ -60,6 +60,32 @@ def small_tasks(name):
     }
 
 
+def mapped(name):
+    """No-op calls, on a cluster that has run some already. Each map finds its size of batch anew."""
+
+    def each_of(values):
+        return [nothing(value) for value in values]
+
+    def in_batches(values):
+        batches = [list(values[start : start + 256]) for start in range(0, len(values), 256)]
+        return [value for batch in system.gather(system.map(batched, batches)) for value in batch]
+
+    def rate(run, count):
+        assert run(range(3000)) == list(range(3000))
+        return count / timed(lambda: run(range(count)))
+
+    with started(name) as system:
+        if name == "gpulease":
+            import gpulease
+
+            ways = {"gpulease.map": lambda values: gpulease.map(nothing, values)}
+        else:
+            single, batched = system.wrap(nothing), system.wrap(each_of)
+            ways = {"Single calls": lambda values: system.gather(system.map(single, values))}
+            ways["Batches of 256, made by hand"] = in_batches
+        return {f"{way}, {n:,} calls, per s": rate(run, n) for way, run in ways.items() for n in (3000, 30_000)}
+
+
 def chains(name):
     """Each task needs the result of the one before it, so none can be sent ahead."""
     with started(name) as system:
@@ -265,6 +291,7 @@ PEERS = ("dask", "ray", "ray-warm", "parsl")
 # With the peers that can do each, and whether it is short enough to repeat
 WORKS = {
     small_tasks: (PEERS, True),
+    mapped: (("ray-warm",), True),
     chains: (("dask",), True),
     loaded_models: ((), True),
     two_models_on_one_gpu: ((), False),

@@ -6,4 +6,5 @@ __version__ = "0.1.0"
 
 # The names are in __init__.pyi. Each is imported on first use: task processes and `--help` must not pay for Dask.
 __getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
-__all__ = [name for name in _names if name != "SLURMCluster"]  # That one needs an extra.
+# Two need extras, and one would hide the built-in.
+__all__ = [name for name in _names if name not in ("SLURMCluster", "optuna", "map")]

@@ -1,6 +1,9 @@
+from . import optuna as optuna
 from ._child.current import current_lease as current_lease
 from ._client.attach import attach as attach
 from ._client.connect import connect as connect
+from ._client.logs import logs as logs
+from ._client.queries import cancel_all as cancel_all
 from ._client.queries import report as report
 from ._client.queries import status as status
 from ._client.queries import usage as usage
@@ -9,6 +12,7 @@ from ._deploy.slurm.allocation import AllocationCluster as AllocationCluster
 from ._deploy.slurm.cluster import SLURMCluster as SLURMCluster
 from ._model.errors import ClusterError as ClusterError
 from ._model.errors import CommandFailedError as CommandFailedError
+from ._model.errors import DeadlockError as DeadlockError
 from ._model.errors import DriverError as DriverError
 from ._model.errors import GPULeaseError as GPULeaseError
 from ._model.errors import GPULeaseWarning as GPULeaseWarning
@@ -20,6 +24,7 @@ from ._model.errors import TaskCrashedError as TaskCrashedError
 from ._model.errors import TaskTimeoutError as TaskTimeoutError
 from ._model.errors import TransferError as TransferError
 from ._model.errors import UnsatisfiableRequestError as UnsatisfiableRequestError
+from ._sweeps.map import map as map
 from ._tasks.command import command as command
 from ._tasks.group import init_jax as init_jax
 from ._tasks.group import run_group as run_group

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import urllib.request
 from contextlib import contextmanager
@@ -115,7 +116,8 @@ def test_from_python_with_64_gpus(start, gate, tmp_path):
         client = start(simulate="32xA100:80GB,32xT4:16GB", dashboard_address="127.0.0.1:0")
     client.gather([client.submit(command(f"sleep 0.{n % 7 + 2}", gpus=[1, 2, 0.5][n % 3])) for n in range(90)])
     assert client.submit(task(lambda: {}[NASTY]), key=f"{NASTY}-1").exception()
-    futures = [client.submit(task(gate.hold, gpus=64), "a", key=NASTY), client.submit(task(abs), 1)]
+    talk = task(lambda: (print(f"{NASTY}\n\r1%\r\x1b[32m2%", end="", flush=True), gate.hold("a")), gpus=64)
+    futures = [client.submit(talk, key=NASTY), client.submit(task(abs), 1)]
     gate.expect("a")
     status = wait_for(lambda: (now := gpulease.status(client))["waiting"] and now)
     assert [(group["count"], group["reason"]) for group in status["queue"]] == [(1, "its turn")]
@@ -133,7 +135,9 @@ def test_from_python_with_64_gpus(start, gate, tmp_path):
     ):
         with opened(url, tmp_path / f"{name}-64.png") as page:
             expect(page.locator("#summary")).to_contain_text("79 succeeded, 1 failed")  # The history is bounded.
-            expect(page.locator("b")).to_have_text(f"{SHOWN}-1")
+            expect(page.locator("b").last).to_have_text(f"{SHOWN}-1")
+            if name == "dashboard":
+                expect(page.locator("pre").first).to_contain_text(re.compile("<img.*\n2%$", re.DOTALL))
             assert painted_lanes(page) == 64
     gate.open()
     client.gather(futures)

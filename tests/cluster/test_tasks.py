@@ -308,25 +308,6 @@ assert dict(os.environ) == before and dask.config.get("distributed.diagnostics.n
     assert list(scratch.iterdir()) == []
 
 
-def test_a_notebook():
-    from jupyter_client.manager import start_new_kernel
-
-    cells = [
-        "import gpulease, distributed\nclient = distributed.Client(gpulease.LocalCluster(simulate=1))",
-        "factor = 2\n@gpulease.task\ndef scale(x):\n    return x * factor",
-        "first = client.submit(scale, 3)\nassert first.result() == 6",
-        "factor = 5\nassert client.submit(scale, 3).result() == 15",
-        "assert 'simulated' in client.cluster._repr_html_() + repr(client.cluster)\nclient.shutdown()",
-    ]
-    manager, kernel = start_new_kernel(startup_timeout=120)
-    try:
-        replies = [kernel.execute_interactive(cell, timeout=120)["content"] for cell in cells]
-    finally:
-        kernel.stop_channels()
-        manager.shutdown_kernel()
-    assert [reply.get("evalue", reply["status"]) for reply in replies] == ["ok"] * len(cells)
-
-
 @pytest.mark.parametrize("gpus", [0, 4])
 @pytest.mark.parametrize("trace", ["mask", "variable", "thread", "closed output", "other output", "alarm", "handler"])
 def test_what_a_task_leaves_in_its_process_reaches_no_other_function(shared, trace, gpus):

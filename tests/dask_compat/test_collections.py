@@ -196,14 +196,14 @@ def test_a_gpu_function_never_just_runs(mixed):
         mixed.submit(lambda functions: functions[0](0), hidden).result()
 
 
-def test_an_ordinary_task_can_submit_gpu_tasks_but_not_the_reverse(mixed):
+def test_an_ordinary_task_can_submit_gpu_tasks_and_a_leased_one_has_no_worker(mixed):
     def submit_one():
         with distributed.worker_client() as inner:
             return inner.submit(gpu, len(work.visible())).result()
 
     assert mixed.submit(submit_one).result() == 10
-    with pytest.raises(gpulease.GPULeaseError, match="cannot use get_worker"):
-        mixed.submit(task(submit_one)).result()
+    with pytest.raises(gpulease.GPULeaseError, match="has no get_worker"):
+        mixed.submit(task(distributed.get_worker)).result()
     with pytest.raises(gpulease.GPULeaseError, match="An actor cannot have a lease"):
         mixed.submit(dict, actor=True, resources={"GPU": 1}).result()
 

@@ -94,5 +94,5 @@ def test_actors_and_persisted_collections_are_refused_for_what_they_are(shared):
     with pytest.raises(gpulease.GPULeaseError, match="An actor cannot be an argument of a leased task"):
         shared.submit(task(id), actor).result()
     array = shared.persist(da.ones(4, chunks=2))
-    with pytest.raises(gpulease.GPULeaseError, match=r"cannot use .* persisted collections"):
+    with pytest.raises(gpulease.GPULeaseError, match="computes collections in its own process"):
         shared.submit(task(lambda: array.sum().compute())).result()

@@ -128,3 +128,8 @@ def test_this_jobqueue_is_an_end_of_the_supported_range():
         assert tested == bounds[">="]
     else:
         assert (tested.major, tested.minor + 1) == (bounds["<"].major, bounds["<"].minor)
+
+
+def test_ctrl_c_still_interrupts_after_importing_the_slurm_cluster(script):
+    source = "import signal, gpulease\nbefore = signal.getsignal(2)\ngpulease.SLURMCluster\n"
+    assert script(f"{source}print(signal.getsignal(2) is before)") == "True\n"

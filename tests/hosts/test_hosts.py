@@ -154,6 +154,10 @@ def test_simulations_on_hosts_that_share_nothing_one_of_which_is_cut_off(network
 
     assert "speed 8: 3996000 on" in example("simulations.py")
     assert "task pinned: " in example("several_hosts.py")
+    follow = (
+        "import gpulease as g, sys; c = g.connect(sys.argv[1]); print(*g.logs(c.submit(g.command('hostname')), True))"
+    )
+    assert subprocess.check_output([*head.prefix, sys.executable, "-c", follow, file[1]]) in (b"good\n", b"doomed\n")
 
     simulate = f"hostname; {work.COMMAND} 1 {gate.folder} $(hostname)-$$; wc -l < mesh.txt"
     lines = [f"#gpulease --inputs mesh.txt --outputs out/{n}\n{simulate} > out/{n}" for n in range(8)]

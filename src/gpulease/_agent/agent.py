@@ -20,6 +20,7 @@ from gpulease._agent.leases import WorkerLeases
 from gpulease._agent.ranks import Ranks
 from gpulease._dask import handshake
 from gpulease._dask.execution import Call, Finished, TaskFailed
+from gpulease._dask.notebooks import in_notebook
 from gpulease._dask.worker import DaskWorker
 from gpulease._devices import slurm
 from gpulease._devices.inventory import Inventory
@@ -41,7 +42,7 @@ from gpulease._model.messages import (
 )
 from gpulease._model.settings import Settings
 from gpulease._model.text import plain
-from gpulease._supervisor.supervisor import Supervisor
+from gpulease._supervisor.supervisor import Supervisor, Surroundings
 from gpulease._tasks import guard
 
 _ENOUGH_FILES = 1 << 16
@@ -85,6 +86,7 @@ class Agent(WorkerPlugin):
         """`environ` is what tasks get: the user's own, without the worker's mask and thread limits."""
         self.inventory, self._settings, self.environ = inventory, settings, environ
         self._remote, self._owns_process, self._owner = remote, owns_process, os.getpid()
+        self._in_notebook = in_notebook()  # Here, because the worker may get a process of its own
         self.hidden: dict[str, str | None] = {}  # The variables that were set to hide the GPUs, as they were before
 
     async def setup(self, worker: Any) -> None:
@@ -104,6 +106,7 @@ class Agent(WorkerPlugin):
             self._send,
             silence,
             self._owner,
+            Surroundings(self._in_notebook, dask.way_in(), dask.log_event),
         )
         # A worker in the user's own process is not ours to close when its job ends.
         self._departure = departure = Departure(dask, settings, self.environ if self._owns_process else {})
@@ -114,6 +117,7 @@ class Agent(WorkerPlugin):
         self._ranks = Ranks(dask, leases)
         dask.listen(self._receive, self._ranks.answer, lambda: supervisor.longest_grace() + departure.extra_time())
         dask.take_over(self._run, lambda: not leases.exclusive, supervisor.pool.outdate_all)
+        dask.add_to_call_stacks(leases.stacks)
         if self._owns_process:
             dask.take_over_process()
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each running task takes three descriptors.

@@ -1,8 +1,10 @@
 """The leases that one worker holds, and the running of one try under each."""
 
 import asyncio
+import linecache
 import os
 import pickle
+import re
 import socket
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterator
@@ -29,6 +31,9 @@ from gpulease._supervisor.supervisor import Supervisor
 
 _EXCLUSIVE_POLL = 0.02
 _DETAIL_LENGTH = 2000
+_LONGEST_LABEL = 40
+_TOKEN = re.compile(r"-([0-9a-f]{6})[0-9a-f-]{26,30}(?![0-9a-f])")  # A digest or a UUID
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 @dataclass
@@ -82,7 +87,7 @@ class WorkerLeases:
         gpus = tuple(self._gpus[uuid] for uuid in grant.gpus)
         lease = Lease(grant.lease, gpus, grant.fraction / WHOLE, grant.gpu_memory or None, restarts=grant.restarts)
         name = "The rank" if grant.key is None else f"The task {key_split(grant.key)}"
-        self.leases[lease.id] = held = Held(grant, Attempt(grant, lease, name))
+        self.leases[lease.id] = held = Held(grant, Attempt(grant, lease, name, label=_label(grant.key)))
         self.latest = lease.id
         self._supervisor.sharing.add(held.attempt)
         if grant.key is not None:
@@ -104,6 +109,13 @@ class WorkerLeases:
         else:
             self.granted.pop(held.grant.key, None)
             self._end(held, Outcome(stop=reason))
+
+    async def stacks(self) -> dict[Hashable, list[str]]:
+        """Of the functions that run, as `client.call_stack` gives them."""
+        attempts = (held.attempt for held in self.leases.values() if held.grant.key is not None)
+        runners = {each.grant.key: each.runner for each in attempts if each.runner and not each.is_command}
+        dumps = await asyncio.gather(*(runner.stack() for runner in runners.values()))
+        return {key: frames for key, dump in zip(runners, dumps, strict=True) if (frames := _frames(dump))}
 
     async def ask_for_files(self, request: FileRequest) -> Any:
         route = {"server_id": request.shipment[0], "request": pickle.dumps(request)}
@@ -151,6 +163,7 @@ class WorkerLeases:
                 self._tell(attempt.lease.id, f"runs in another folder: {socket.gethostname()} has no {folder}.")
         if attempt.request.exclusive:
             await self._wait_for_ordinary_tasks(attempt)
+        attempt.forwarded = self._dask.forwarded_logging()
         outcome = await self._supervisor.run(attempt, packed.function, packed.arguments)
         return Outcome(outcome.usage, stop=StopReason.JOB_ENDING) if await self._was_cut_short(outcome) else outcome
 
@@ -193,3 +206,18 @@ class WorkerLeases:
         if lease in self.exclusive:
             self.exclusive.remove(lease)
             self._dask.resume_threads()
+
+
+def _label(key: Hashable) -> str:
+    """The start of its key, which `gpulease explain` takes."""
+    text = _TOKEN.sub(r"-\1", key if isinstance(key, str) else str(key))
+    return plain(text).replace("\n", " ")[:_LONGEST_LABEL]
+
+
+def _frames(dump: str) -> list[str]:
+    """The outermost first, without gpulease's own."""
+    found = [(path, int(line), name) for path, line, name in _FRAME.findall(dump) if "gpulease/_child/" not in path]
+    return [
+        f'  File "{path}", line {line}, in {name}\n\t{linecache.getline(path, line).lstrip()}'
+        for path, line, name in reversed(found[:-1] if found and found[-1][0] == "<string>" else found)
+    ]

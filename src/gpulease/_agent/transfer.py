@@ -77,9 +77,8 @@ async def unpack(outcome: Outcome) -> object:
         value.usage = outcome.usage
     if reply.failure and needed_a_worker(value):
         raise GPULeaseError(
-            "A leased task runs outside its Dask worker, so it cannot use get_worker(), get_client(), "
-            "worker_client(), futures, persisted collections, or Dask's Lock, Semaphore, Event, Queue and "
-            "Variable. Do that in an ordinary task, which submits the GPU work."
+            "A leased task runs outside its Dask worker, so it has no get_worker(), and it computes collections in "
+            "its own process. It has get_client(), and inside `with worker_client():` it computes on the cluster."
         ) from cast(Exception, value)
     if reply.failure:
         raise TaskFailed(value)

@@ -14,14 +14,16 @@ from typing import Any
 from distributed import SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
-from gpulease._broker import dashboard
+from gpulease._broker import dashboard, forgotten
 from gpulease._broker.clock import now_ms
 from gpulease._broker.dispatcher import Dispatcher
 from gpulease._broker.endings import Endings
 from gpulease._broker.feeder import Feeder
 from gpulease._broker.history import History, try_of
 from gpulease._broker.membership import Membership
+from gpulease._broker.nesting import Nesting
 from gpulease._broker.notices import Notices
+from gpulease._broker.outputs import Outputs
 from gpulease._broker.owner import Strangers
 from gpulease._broker.queries import Queries
 from gpulease._broker.reader import TaskReader, hosts_near, in_parts
@@ -43,15 +45,20 @@ from gpulease._model.leased import ModelKind
 from gpulease._model.messages import (
     ConditionChanged,
     GiveWay,
+    Interrupted,
     Join,
     LeaseEnded,
     Leave,
     Loaded,
     Ping,
+    Printed,
+    Reached,
     Readings,
     Remark,
     Rivals,
+    Submitter,
     Unloaded,
+    Waiting,
     WillLeave,
 )
 from gpulease._model.settings import Settings
@@ -96,12 +103,17 @@ class Broker(SchedulerPlugin):
         self._steering = Steering(dask, self.table, self._decide_soon)
         self._queries = Queries(dask, self.table, self.history, self._rivalry.waiters, self._service_changed)
         self._notices = Notices(dask, self.table, int(settings.warn_after * 1000), self.membership.refusals)
+        self._outputs, self._nesting = (
+            Outputs(dask, self.table),
+            Nesting(dask, self.table, self._dispatcher, self._notices),
+        )
+        forgotten.tables_here.add(self.table)
         self._serial, self._loop, self._will_decide = count(), asyncio.get_running_loop(), False
         self._next_look: asyncio.TimerHandle | None = None
-        dask.hook_in(self._receive, self._can_run_one_day, self._leave)
+        dask.hook_in(self._receive, self._hear_client, self._can_run_one_day, self._leave)
         dask.on_release(self._released)
         self._strangers = Strangers()
-        dashboard.serve(dask, self._queries, self._strangers)
+        dashboard.serve(dask, self._queries, self._outputs, self._strangers)
         self._timer = PeriodicCallback(self._tick, _TICK_MS)
         self._timer.start()
         self._loop.call_soon(self._adopt_earlier_tasks)  # By then Dask tells us of transitions.
@@ -114,6 +126,7 @@ class Broker(SchedulerPlugin):
         if self._next_look:
             self._next_look.cancel()
         dashboard.served.discard(self._queries)
+        forgotten.tables_here.discard(self.table)
         self.dask.close()
 
     def _leave(self) -> None:
@@ -153,6 +166,8 @@ class Broker(SchedulerPlugin):
         scheduled = self.dask.task(task.key)
         priority = scheduled.priority
         task.submission, task.order = age, (priority[0], age, priority[-1], next(self._serial))
+        self._nesting.adopt(task)
+        self._outputs.forget(task.key)
         self.table.add(task)
         scheduled.hold()
 
@@ -208,6 +223,7 @@ class Broker(SchedulerPlugin):
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         self._relay.remove_client(client)
+        self._nesting.remove_client(client)
         self.table.paused.discard(client)
 
     @fails_closed
@@ -226,7 +242,17 @@ class Broker(SchedulerPlugin):
             model.upcoming = 0
         self._dispatcher.groups.clear()
 
-    # What agents tell us
+    # What clients and agents tell us
+
+    @fails_closed
+    def _hear_client(self, client: str, message: bytes) -> None:
+        match news := pickle.loads(message):
+            case Submitter(lease):
+                self._nesting.note_submitter(client, lease)
+            case Waiting():
+                self._nesting.note_waiting(news)
+            case Interrupted():
+                self._notices.interruptions.note(client, self._dispatcher.submissions)
 
     @fails_closed
     def _receive(self, worker: str, message: bytes, identity: Mapping[str, str] | None = None) -> None:
@@ -237,6 +263,10 @@ class Broker(SchedulerPlugin):
         match news := pickle.loads(message):
             case LeaseEnded():
                 self._ended(news)
+            case Printed():
+                self._outputs.add(news)
+            case Reached(lease, count) if lease in self.table.leases:
+                self.table.leases[lease].task.reached = count
             case Loaded(copy, seconds):
                 self.ledger.copies.note_loaded(copy, now_ms(), round(seconds * 1000))
                 self._decide_soon()
@@ -352,6 +382,7 @@ class Broker(SchedulerPlugin):
         self._feeder.tick()
         self._rivalry.tick()
         self.endings.tick()
+        self._nesting.tick()
         self.membership.tick(_TICK_MS / 1000)
         self._decide_soon()  # Time passes: a job's end draws near.
         if not self.endings.own_job_ended:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tornado.web import RequestHandler
 
+from gpulease._broker.outputs import Outputs
 from gpulease._broker.owner import Refusal, Strangers
 from gpulease._broker.queries import Queries
 from gpulease._dask.scheduler import DaskScheduler
@@ -29,7 +30,7 @@ _GAUGES = {
 served: weakref.WeakSet[Queries] = weakref.WeakSet()  # Of the brokers in this process
 
 
-def serve(dask: DaskScheduler, queries: Queries, strangers: Strangers) -> None:
+def serve(dask: DaskScheduler, queries: Queries, outputs: Outputs, strangers: Strangers) -> None:
     class Page(RequestHandler):
         def get(self) -> None:
             self.write(page.render(None))
@@ -38,9 +39,8 @@ def serve(dask: DaskScheduler, queries: Queries, strangers: Strangers) -> None:
         def get(self) -> None:
             now = time.time()
             tries = queries.history.since(now - _WINDOW, _MOST_TRIES) + queries.running_tries()
-            data = page.page_data(
-                "GPUs", queries.gpus(), tries, queries.models(), now=now, window=_WINDOW, queue=queries.queue()
-            )
+            live = {"now": now, "window": _WINDOW, "queue": queries.queue(), "running": outputs.of_running_tasks()}
+            data = page.page_data("GPUs", queries.gpus(), tries, queries.models(), **live)
             self.set_header("Content-Type", "application/json")
             self.write(page.to_json(data))
 

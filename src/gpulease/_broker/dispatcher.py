@@ -9,7 +9,7 @@ from gpulease._ledger.decisions import Eviction, Grant, GroupGrant, Recall, Refu
 from gpulease._ledger.growth import grown
 from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.tasks import TaskRecord
-from gpulease._model.errors import GroupFailedError, TaskTimeoutError, UnsatisfiableRequestError
+from gpulease._model.errors import DeadlockError, GroupFailedError, TaskTimeoutError, UnsatisfiableRequestError
 from gpulease._model.lease import StopReason
 from gpulease._model.messages import Disband, Granted, Lead, PickledError, Revoke, Unload
 from gpulease._model.request import WHOLE, Request
@@ -41,7 +41,7 @@ class Dispatcher:
             task = self._doomed.pop()
             if task.error and self._table.tasks.get(task.key) is task:
                 self._dask.fail(task.key, task.error)
-                if isinstance(task.error, GroupFailedError | TaskTimeoutError | PickledError):
+                if isinstance(task.error, DeadlockError | GroupFailedError | TaskTimeoutError | PickledError):
                     task.error, task.job_ends = None, 0  # `future.retry()` may try again.
         again = False
         for decision in self._ledger.decide(now_ms()):

@@ -6,6 +6,9 @@ from itertools import islice
 
 from cachetools import FIFOCache
 
+from gpulease._broker.clock import now_ms
+from gpulease._broker.forgotten import Interruptions, held_by_earlier_clusters, held_by_own_processes
+from gpulease._dask.notebooks import in_notebook
 from gpulease._dask.scheduler import DaskScheduler
 from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.records import Demand
@@ -28,11 +31,13 @@ class _Audience:
 class Notices:
     def __init__(self, dask: DaskScheduler, table: LeaseTable, after_ms: int, refusals: Iterable[str]) -> None:
         self._dask, self._tasks, self._ledger = dask, table.tasks, table.ledger
-        self._after_ms, self._refusals = after_ms, refusals
+        self._table, self._after_ms, self._refusals = table, after_ms, refusals
+        self.interruptions = Interruptions(dask, table, after_ms)
         self._told: FIFOCache[tuple[str, str, str], None] = FIFOCache(_MOST_REMEMBERED)
         self._audiences: dict[Demand, _Audience] = {}
 
     def waiting(self, task: TaskRecord) -> None:
+        self.interruptions.waiting(task, now_ms())
         audience = self._audiences.get(task.demand) or self._audiences.setdefault(task.demand, _Audience())
         if task.owner not in audience.told:
             audience.untold.add(task.owner)
@@ -47,6 +52,7 @@ class Notices:
             self._dask.warn(task.owner, plain(f"The task {task.name} {text}"))
 
     def tell_the_blocked(self, now: int) -> None:
+        self.interruptions.tick(now)
         waiting = self._ledger.waiting
         demands = {queue.demand for queue in waiting.queues.values() if queue.tickets}
         self._audiences = {demand: each for demand, each in self._audiences.items() if demand in demands}
@@ -61,11 +67,16 @@ class Notices:
             elif now - audience.blocked_since >= self._after_ms:
                 first, others = queue.tickets[0].key, len(queue.tickets) - 1
                 who = self._tasks[first].name + (f", with {plural(others, 'other')} like it," if others else "")
-                reasons = "\n".join(
-                    [self._ledger.explain(first, now).describe(), *([] if queue.possible else self._refusals)]
-                )
+                lines = [self._ledger.explain(first, now).describe(), *([] if queue.possible else self._refusals)]
+                reasons = "\n".join(filter(None, [*lines, self._own_holders() if queue.possible else ""]))
                 message = plain(f"The task {who} is waiting. It asks for {demand.describe()}, but:\n{reasons}")
                 for client in audience.untold:
                     self._dask.warn(client, message)
                 audience.told |= audience.untold
                 audience.untold.clear()
+
+    def _own_holders(self) -> str:
+        gpus = {device.gpu.uuid for node in self._ledger.nodes.values() for device in node.devices}
+        return held_by_earlier_clusters(gpus, self._table) or (
+            held_by_own_processes(self._table) if in_notebook() else ""
+        )

@@ -1,4 +1,4 @@
-"""What a client may do with its tasks beyond what Dask offers: hold them back, reorder them, and see which run."""
+"""What a client may do with its tasks beyond what Dask offers: hold them back, reorder or end them, see which run."""
 
 import asyncio
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -19,6 +19,7 @@ class Steering:
         self._news = asyncio.Event()
         dask.answer({Question.PAUSE: self._pause, Question.PRIORITY: self._set_priority})
         dask.answer({Question.RUNNING: self._running, Question.RAN: self._ran})
+        dask.answer({Question.REACHED: self._reached, Question.CANCEL_ALL: self._cancel_all})
 
     def note_decision(self) -> None:
         self._news.set()
@@ -56,6 +57,17 @@ class Steering:
 
     def _ran(self, keys: Sequence[Hashable]) -> list[tuple[float, list[str]] | None]:
         return [task.ran if (task := self._table.tasks.get(key)) else None for key in keys]
+
+    def _reached(self, keys: Sequence[Hashable]) -> dict[str, Any]:
+        """How far these batches have got, where that is known, and how many tasks run in all."""
+        tasks = map(self._table.tasks.get, keys)
+        return {"counts": [task and task.reached for task in tasks], "running": len(self._table.occupants())}
+
+    def _cancel_all(self, client: str) -> int:
+        own = [key for key, task in self._table.tasks.items() if task.owner == client]
+        unfinished = [key for key in own if self._dask.task(key).state in ("waiting", "no-worker", "processing")]
+        self._dask.cancel(unfinished, client)
+        return len(unfinished)
 
     def _leases_of(self, client: str) -> dict[int, tuple[Hashable, float, list[str], int]]:
         bookings = self._table.ledger.bookings

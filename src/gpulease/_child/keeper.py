@@ -9,18 +9,15 @@ import pickle
 import select
 import signal
 import socket
-import threading
 import time
-from collections import deque
 from contextlib import suppress
 
 from gpulease._child import tree
-from gpulease._child.labels import Labeller
 from gpulease._child.link import Link
-from gpulease._child.runner import STACK_SIGNAL, run
-from gpulease._child.shell import TAIL_BYTES
+from gpulease._child.output import Output
+from gpulease._child.runner import MAIN_STACK_SIGNAL, STACK_SIGNAL, run
 from gpulease._child.stop_signal import StopSignal
-from gpulease._model.messages import Ended, Launch, Loading, Order, Started, Stopping
+from gpulease._model.messages import Ended, Launch, Loading, Order, Reached, Stack, Started, Stopping
 
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 BEATS = 10  # How often the worker says ALIVE within `Launch.silence`
@@ -47,28 +44,30 @@ def readable(fds: list[int], seconds: float = math.inf) -> list[int]:
 def keep(launch: Launch, control_fd: int, channel_fd: int, mailbox_fd: int, *, lock_fd: int) -> None:
     tree.adopt_orphans()
     child_ended = wake_on_child_exit()
-    pipes, link = {target: os.pipe() for target in (1, 2)}, Link()
+    link = Link()
+    signal.signal(MAIN_STACK_SIGNAL, signal.SIG_IGN)  # Until the runner is ready for it
     runner = os.fork()
     if not runner:
         signal.set_wakeup_fd(-1)
         for number in (*IGNORED_SIGNALS, signal.SIGQUIT, signal.SIGCHLD):
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-        for target, (_, writable) in pipes.items():
-            os.dup2(writable, target)
+        for target, sink in link.output_sinks.items():
+            os.dup2(sink, target)
         _close_all_but(channel_fd, mailbox_fd, *link.runners_descriptors())
         run(launch, channel_fd, mailbox_fd, link)
-    for fd in (channel_fd, mailbox_fd, *(writable for _, writable in pipes.values())):
+    for fd in (channel_fd, mailbox_fd, *link.output_sinks.values()):
         os.close(fd)
-    output = _Output({source: target for target, (source, _) in pipes.items()}, launch.label)
     control = socket.socket(fileno=control_fd)
     _tell(control, Started(os.getpid(), runner))
+    output = Output(link, launch, control)
     watch = _Watch(runner, control, child_ended, link, launch)
     code = watch.until_all_are_gone()
     os.close(lock_fd)  # Held so far, so that even a dead worker's GPUs stay claimed while in use.
-    _tell(control, Ended(code, output.finish(), link.stack(), link.tail(), watch.grace_ran_out))
+    output.finish()
+    _tell(control, Ended(code, link.stack(), watch.grace_ran_out))
 
 
-def _tell(control: socket.socket, message: Started | Loading | Stopping | Ended) -> None:
+def _tell(control: socket.socket, message: Started | Loading | Reached | Stack | Stopping | Ended) -> None:
     with suppress(OSError):
         control.send(pickle.dumps(message))
 
@@ -106,8 +105,12 @@ class _Watch:
                     self._listen()
                 elif (order := self._read_order()) == Order.ALIVE:
                     self._beats_missed = 0
+                elif order == Order.SHOW_STACK:
+                    self._show_stack()
                 else:
                     self._begin_to_end(order)
+        self._listen()
+        self._close_batch()
         return self._code
 
     def _note_signal(self, *_: object) -> None:
@@ -116,10 +119,15 @@ class _Watch:
     def _listen(self) -> None:
         self._link.listen(lambda news: _tell(self._control, news))
 
+    def _close_batch(self) -> None:
+        self._link.close_batch(lambda news: _tell(self._control, news))
+
     def _watch_deadlines(self) -> float:
         """Returns the time until the next."""
         now = time.monotonic()
         self._listen()  # After the clock, so that a call that ended in time is known to have.
+        if self._link.batch and now >= self._link.batch.closes:
+            self._close_batch()
         limits = self._link.limits
         deadline = self._link.began + limits.timeout if limits and limits.timeout else math.inf
         if now >= self._beat_due:
@@ -131,7 +139,7 @@ class _Watch:
             _tell(self._control, Stopping(None))
             self._begin_to_end(Order.STOP)
         else:
-            return min(deadline, self._beat_due) - now
+            return min(deadline, self._beat_due, self._link.batch.closes if self._link.batch else math.inf) - now
         return 0
 
     def _go_on_ending(self, kill_at: float) -> float:
@@ -160,7 +168,7 @@ class _Watch:
         limits = self._link.limits
         is_command = bool(limits and limits.is_command)
         if order == Order.STOP_WITH_STACK and self._code is None and not is_command:
-            self._record_stack()
+            self._record_stack(STACK_SIGNAL)
         # An idle runner leaves by itself, tidily, when its channel closes. That spares a search of all processes.
         if order == Order.RETIRE and readable([self._child_ended], _RETIRE_WAIT):
             self._all_are_gone()
@@ -176,46 +184,15 @@ class _Watch:
         self._code = tree.reap().get(self._runner, self._code)
         return not tree.has_children()
 
-    def _record_stack(self) -> None:
-        os.kill(self._runner, STACK_SIGNAL)
+    def _show_stack(self) -> None:
+        if self._kill_at is None and self._code is None:
+            self._record_stack(MAIN_STACK_SIGNAL)
+            _tell(self._control, Stack(self._link.stack()))
+            self._link.forget_stack()
+
+    def _record_stack(self, number: int) -> None:
+        os.kill(self._runner, number)
         give_up, wait = time.monotonic() + _STACK_WAIT, _STACK_WAIT
         while time.monotonic() < give_up and readable([self._link.stack_source], wait):
             self._link.stack()
             wait = 0.02
-
-
-class _Output:
-    """Passes the runner's output on to the worker's own, and keeps the end of it.
-
-    It has a thread to itself, because a terminal that blocks must not delay a kill.
-    """
-
-    def __init__(self, targets: dict[int, int], label: bytes) -> None:
-        self._targets = targets
-        self._labellers = {fd: Labeller(label) for fd in targets}
-        self._pieces: deque[tuple[float, bytes]] = deque(maxlen=200)
-        self._thread = threading.Thread(target=self._copy, daemon=True)
-        self._thread.start()
-
-    def finish(self) -> list[tuple[float, bytes]]:
-        self._thread.join(1)
-        pieces = list(self._pieces.copy())
-        while sum(len(data) for _, data in pieces[1:]) > TAIL_BYTES:
-            del pieces[0]
-        return pieces
-
-    def _copy(self) -> None:
-        poller = select.poll()
-        for fd in self._targets:
-            poller.register(fd, select.POLLIN)
-        while self._targets:
-            for fd, _ in poller.poll():
-                if data := os.read(fd, 1 << 16):
-                    self._pieces.append((time.monotonic(), data[-TAIL_BYTES:]))
-                unwritten = self._labellers[fd].feed(data)
-                with suppress(OSError):
-                    while unwritten:
-                        unwritten = unwritten[os.write(self._targets[fd], unwritten) :]
-                if not data:
-                    poller.unregister(fd)
-                    del self._targets[fd]

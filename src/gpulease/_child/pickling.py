@@ -76,6 +76,23 @@ def load(buffers: Sequence[Buffer]) -> Any:
     return pickle.loads(buffers[0], buffers=buffers[1:])
 
 
+def load_arguments(buffers: Sequence[Buffer]) -> Any:
+    try:
+        return load(buffers)
+    except Exception as error:
+        fail_to_unpickle(repr(error))
+
+
+def dump_result(result: object) -> tuple[list[Buffer], bool]:
+    try:
+        return dump(result, to_host=True)
+    except Exception as error:
+        raise TransferError(
+            f"The task ran, but its result ({type(result).__qualname__}) could not be pickled: {error!r}. "
+            "Return plain data, or save the object to a file and return the path."
+        ) from error
+
+
 def fail_to_unpickle(problem: str) -> NoReturn:
     if "deserialize object on" in problem and "CUDA device" in problem:
         raise TransferError(

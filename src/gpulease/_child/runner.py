@@ -3,6 +3,7 @@
 import atexit
 import faulthandler
 import os
+import pickle
 import resource
 import signal
 import socket
@@ -16,7 +17,21 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from gpulease._child import failures, models, multiprocess, no_script, pickling, preload, shell, sources, tree, wire
+from gpulease._child import (
+    failures,
+    forwarding,
+    models,
+    multiprocess,
+    no_script,
+    optuna_copies,
+    pickling,
+    preload,
+    shell,
+    sources,
+    tree,
+    wire,
+)
+from gpulease._child.caller import Caller
 from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._child.leftovers import Leftovers
 from gpulease._child.link import Link
@@ -26,13 +41,14 @@ from gpulease._model.errors import CommandFailedError, TransferError
 from gpulease._model.messages import Call, Launch, Limits, Reply
 
 STACK_SIGNAL = signal.SIGRTMAX - 3
+MAIN_STACK_SIGNAL = signal.SIGRTMAX - 4  # For a task that goes on. Reading other threads as they run can crash.
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoReturn:
     code = 1
     try:
-        _prepare(launch.env, launch.path, link)
+        _prepare(launch, link)
         for fd in (channel_fd, mailbox_fd):
             os.set_inheritable(fd, False)
         _serve(socket.socket(fileno=channel_fd), socket.socket(fileno=mailbox_fd), link, launch)
@@ -51,20 +67,23 @@ def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoRetur
         os._exit(code & 0xFF)
 
 
-def _prepare(env: dict[str, str], path: list[str], link: Link) -> None:
+def _prepare(launch: Launch, link: Link) -> None:
     os.setsid()
     tree.die_with_parent(signal.SIGKILL)
     tree.adopt_orphans()
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("500")  # When RAM runs out, the kernel should pick a task before the worker.
-    note_lease_variables(env)
-    os.environ.update(env)
-    sys.path[:] = path
+    note_lease_variables(launch.env)
+    os.environ.update(launch.env)
+    sys.path[:] = launch.path
     sys.argv[:] = [no_script.__file__]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     faulthandler.enable(link.stack_sink)
     faulthandler.register(STACK_SIGNAL, link.stack_sink)
-    shell.supervision.is_stopping, shell.supervision.on_output = link.is_stopping, link.keep_tail
+    faulthandler.register(MAIN_STACK_SIGNAL, link.stack_sink, all_threads=False)
+    shell.supervision.is_stopping, shell.supervision.on_output = link.is_stopping, link.record_output
+    if launch.on_dask_import:
+        gpulease_caps.when_imported("distributed", lambda _: pickle.loads(launch.on_dask_import)(link))
     multiprocess.pickle_script_by_value()
     gpulease_caps.install()
     preload.reseed()
@@ -87,33 +106,42 @@ def _serve(channel: socket.socket, mailbox: socket.socket, link: Link, launch: L
                 os.write(peak_reset, b"5")
             with suppress(OSError):
                 os.chdir(launch.folder)  # By name, because it may have been deleted and made again
+            forwarding.forward(call.forwarded, link.log_event)
+            link.lease = call.lease_id
+            link.label_output(call.label)
             if call.limits:
                 link.set_limits(call.limits)
-            reply, buffers = _answer(call, arguments, leftovers)
+            reply, buffers = _answer(call, arguments, leftovers, link)
             if os.getpid() != pid:
                 os._exit(0)  # The task forked, and this copy returned too.
             if call.limits:
                 link.set_limits(None)
-            stopped = link.is_stopping()
+            stopped, printed = link.is_stopping(), link.flush_output()
+            for action in link.after_call:
+                action()
             imports_torch, settings = settings is not None and preload.would_help(settings), None
-            following = None if reply.failure or reply.spoiled or stopped else wire.take_call(mailbox)
-            reply = reply._replace(stopped=stopped, continues=bool(following), imports_torch=imports_torch)
+            may_go_on = not (reply.failure or reply.spoiled or stopped or (printed and link.is_stopping()))
+            following = wire.take_call(mailbox) if may_go_on else None
+            reply = reply._replace(
+                stopped=stopped, printed=printed, continues=bool(following), imports_torch=imports_torch
+            )
             wire.send(channel, reply, buffers)
             if stopped:
                 return
             del buffers
 
 
-def _answer(call: Call, arguments: list[wire.Buffer], leftovers: Leftovers) -> tuple[Reply, list[wire.Buffer]]:
+def _answer(
+    call: Call, arguments: list[wire.Buffer], leftovers: Leftovers, link: Link
+) -> tuple[Reply, list[wire.Buffer]]:
     os.environ[LEASE_VARIABLE], os.environ[RESTARTS_VARIABLE] = call.lease, str(call.restarts)
     started, cpu_before = time.monotonic(), _cpu_time()
     if call.is_command:
-        shell.supervision.on_output(b"")
         previous = signal.signal(signal.SIGTERM, _outlive_the_command)
     failure = evidence = ""
     load_failed, models.loads.seconds = False, 0
     try:
-        buffers, plain = _pack_result(_call(call.function, arguments))
+        buffers, plain = pickling.dump_result(_call(call.function, arguments, link))
     except (SystemExit, KeyboardInterrupt):
         raise
     except BaseException as error:
@@ -134,8 +162,10 @@ def _answer(call: Call, arguments: list[wire.Buffer], leftovers: Leftovers) -> t
     if call.is_command:
         signal.signal(signal.SIGTERM, previous)
         peak = shell.supervision.peak_memory
-    edited = tuple(sources.edited)
+    edited = (f"ran with {path} as it is now, which differs from what was submitted." for path in sources.edited)
+    remarks = (*edited, *optuna_copies.remarks)
     sources.edited.clear()
+    optuna_copies.remarks.clear()
     reply = Reply(
         failure=failure,
         plain=plain,
@@ -149,7 +179,7 @@ def _answer(call: Call, arguments: list[wire.Buffer], leftovers: Leftovers) -> t
         load_failed=load_failed,
         cpu_time=_cpu_time() - cpu_before,
         peak_memory=peak,
-        edited=edited,
+        remarks=remarks,
     )
     return reply, buffers
 
@@ -158,14 +188,24 @@ def _outlive_the_command(*_: object) -> None:
     """Slurm signals every process of a job, and the command's last output must still be read."""
 
 
-def _call(packed: bytes, arguments: list[wire.Buffer]) -> object:
+def _call(packed: bytes, arguments: list[wire.Buffer], link: Link) -> object:
     try:
         function = models.load_function(packed)
-        args, kwargs = pickling.load(arguments)
     except Exception as error:
         pickling.fail_to_unpickle(repr(error))
+    args, kwargs = pickling.load_arguments(arguments)
     arguments.clear()
-    result = function(*args, **kwargs)
+    if len(args) == 1 and issubclass(type(args[0]), Caller):
+        return args[0].call(partial(_call_to_the_end, function), link)
+    return _call_to_the_end(function, *args, **kwargs)
+
+
+def _call_to_the_end(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
+    if "optuna" in sys.modules:
+        with optuna_copies.watching([*args, *kwargs.values()]):
+            result = function(*args, **kwargs)
+    else:
+        result = function(*args, **kwargs)
     if isinstance(result, types.CoroutineType):
         import asyncio  # Late: most runners never need it.
 
@@ -175,16 +215,6 @@ def _call(packed: bytes, arguments: list[wire.Buffer]) -> object:
 
 def call_each(calls: Iterable[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]]) -> list[Any]:
     return [function(*args, **kwargs) for function, args, kwargs in calls]
-
-
-def _pack_result(result: object) -> tuple[list[wire.Buffer], bool]:
-    try:
-        return pickling.dump(result, to_host=True)
-    except Exception as error:
-        raise TransferError(
-            f"The task ran, but its result ({type(result).__qualname__}) could not be pickled: {error!r}. "
-            "Return plain data, or save the object to a file and return the path."
-        ) from error
 
 
 def _drop_our_frames(error: BaseException) -> None:

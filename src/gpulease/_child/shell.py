@@ -16,15 +16,15 @@ from typing import NamedTuple
 
 from gpulease._child import failures
 from gpulease._child.current import RESTARTS_VARIABLE, lease_if_any
-from gpulease._child.labels import Labeller, rank_label
 from gpulease._child.leftovers import left_processes
+from gpulease._child.lines import WholeLines, rank_label
 from gpulease._child.site import gpulease_caps
 from gpulease._child.submitter import Submitter
 from gpulease._model.errors import CommandFailedError, GPULeaseError
 from gpulease._model.lease import Usage
 from gpulease._model.variables import SET_BY_LEASE
 
-KEPT_OUTPUT = 16 << 20  # Of each stream, from its end
+KEPT_BYTES = 16 << 20  # Of each stream, from its end
 TAIL_BYTES = 4000
 NEXT_TRY = b"\n--- gpulease: next try ---\n"
 COMMANDS_BYTE = 1  # Of a lock file
@@ -48,7 +48,7 @@ class Supervision:
     """How a runner takes part in the commands that it runs."""
 
     is_stopping: Callable[[], bool] = bool  # The command has been told to end, and may be writing a checkpoint
-    on_output: Callable[[bytes], object] = field(default=len)  # Gets the latest output
+    on_output: Callable[[int, bytes], None] = field(default=lambda stream, data: None)
     peak_memory: int = 0
 
 
@@ -174,10 +174,10 @@ def _open_log(path: str) -> Iterator[Callable[[bytes], None]]:
         return kind(f"Cannot write the log {path}: {error.strerror}. The command was stopped.")
 
     group = lease.group if (lease := lease_if_any()) else None
-    labeller = Labeller(rank_label(group.rank) if group else b"")
+    lines = WholeLines(rank_label(group.rank)) if group else None
 
     def write(data: bytes) -> None:
-        data = labeller.feed(data)
+        data = lines.feed(data) if lines else data
         try:
             while data:
                 data = data[os.write(fd, data) :]
@@ -200,11 +200,11 @@ def _open_log(path: str) -> Iterator[Callable[[bytes], None]]:
 def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | None, linger: float) -> tuple[str, str]:
     """Read until the pipes close, or the shell has exited and only what it left running holds them."""
     kept = {pipe.fileno(): bytearray() for pipe in (process.stdout, process.stderr) if pipe}
-    limit = TAIL_BYTES if log else KEPT_OUTPUT
+    limit = TAIL_BYTES if log else KEPT_BYTES
     poller = select.poll()
     for fd in kept:
         poller.register(fd, select.POLLIN)
-    open_pipes, latest, exited_at = len(kept), b"", None
+    open_pipes, exited_at = len(kept), None
     while open_pipes:
         for fd, _ in poller.poll(_POLL_MS):
             if not (data := os.read(fd, 1 << 16)):
@@ -215,8 +215,7 @@ def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | No
                 log(data)
             kept[fd] += data
             del kept[fd][: -limit - 1]
-            latest = (latest + data[-TAIL_BYTES:])[-TAIL_BYTES:]
-            supervision.on_output(latest)
+            supervision.on_output(1 + list(kept).index(fd), data)
         if exited_at is None:
             if open_pipes and os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 exited_at = time.monotonic()

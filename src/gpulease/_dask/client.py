@@ -9,6 +9,7 @@ from distributed import Client
 
 from gpulease._dask import tensors
 from gpulease._dask.annotated import keep_annotations
+from gpulease._dask.notebooks import handle_interrupts
 from gpulease._dask.patches import Patches, SharedPatches
 from gpulease._dask.streams import PromptStreams
 from gpulease._model.errors import ClusterError
@@ -32,6 +33,12 @@ def client_patches(patches: Patches) -> None:
     patches.replace(Client, "_scatter", scatter_tensors_whole)
     patches.on_import("joblib._dask", lambda module: _count_gpus_as_jobs(patches, module.DaskDistributedBackend))
     keep_annotations(patches)
+    handle_interrupts(patches, open_clients)
+
+
+def open_clients() -> list[Client]:
+    """Those of this process whose clusters give leases."""
+    return [each for each in list(Client._instances) if each.status == "running" and _has_gpulease(each)]
 
 
 def _has_gpulease(client: Client) -> bool:

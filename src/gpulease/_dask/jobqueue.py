@@ -1,6 +1,7 @@
 """dask-jobqueue's classes for Slurm, with the changes that ours need."""
 
 import asyncio
+import signal
 from typing import Any
 
 from distributed import Security, Status
@@ -9,10 +10,13 @@ from gpulease._dask.clusters import SchedulerWithoutGpuMetrics, track_without_cl
 from gpulease._dask.hooks import require
 from gpulease._model.errors import InputError
 
+_on_interrupt = signal.getsignal(signal.SIGINT)
 try:
     from dask_jobqueue.slurm import SLURMCluster, SLURMJob
 except ImportError:
     raise InputError("Slurm needs dask-jobqueue. Install gpulease with its extra: gpulease[slurm].") from None
+if signal.getsignal(signal.SIGINT) is not _on_interrupt:  # That import makes Ctrl-C exit with status 0.
+    signal.signal(signal.SIGINT, _on_interrupt)
 
 HOOKS = {
     "dask_jobqueue.slurm:SLURMCluster": "_adaptive _dummy_job _get_worker_security _i _wait_for_workers",

@@ -1,6 +1,6 @@
 """One task on Dask's scheduler, as the broker sees it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from time import time
 from typing import Any
 
@@ -65,7 +65,7 @@ class ScheduledTask:
         """The size of each, and the workers that have it."""
         return ((each.get_nbytes(), [ws.address for ws in each.who_has or ()]) for each in self._ts.dependencies)
 
-    def missing_inputs(self) -> list[object]:
+    def missing_inputs(self) -> list[Hashable]:
         return [each.key for each in self._ts.waiting_on or ()]
 
     def use_retry(self) -> None:

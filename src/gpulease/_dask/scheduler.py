@@ -28,9 +28,13 @@ class DaskScheduler:
         self.validates: bool = scheduler.validate
 
     def hook_in(
-        self, receive: Callable[..., None], waits_its_turn: Callable[[Hashable], bool], removed: Callable[[], None]
+        self,
+        from_agent: Callable[..., None],
+        from_client: Callable[[str, bytes], None],
+        waits_its_turn: Callable[[Hashable], bool],
+        removed: Callable[[], None],
     ) -> None:
-        """`receive` gets each agent's address and message. `removed` is called if the plugin is."""
+        """The first two get each message with its sender. `removed` is called if the plugin is."""
         scheduler, patches = self._scheduler, self._patches
         check, cancel = scheduler._check_unrunnable_task_timeouts, scheduler.stimulus_cancel
         remove_plugin = scheduler.remove_plugin
@@ -47,6 +51,9 @@ class DaskScheduler:
             left = iter(keys)
             while piece := list(itertools.islice(left, _CANCELLED_AT_ONCE)):
                 cancel(piece, *args, **kwargs)
+
+        def receive(message: bytes, client: str = "", **others: Any) -> None:
+            return from_client(client, message) if client else from_agent(message=message, **others)
 
         def remove_and_tell(name: str | None = None) -> None:
             remove_plugin(name)
@@ -111,6 +118,13 @@ class DaskScheduler:
         ]
         tasks.sort(key=lambda ts: ts.priority)
         return [(ts.key, next((each.client_key for each in ts.who_wants or ()), "")) for ts in tasks]
+
+    def runs_ordinary_tasks(self) -> bool:
+        return any(not is_leased(ts) for ws in self._scheduler.workers.values() for ts in ws.processing)
+
+    def cancel(self, keys: Iterable[Hashable], client: str) -> None:
+        """Whoever else wants them."""
+        self._scheduler.stimulus_cancel(keys, client, force=True, reason="gpulease.cancel_all", msg="")
 
     def stranded_ordinary_tasks(self) -> list[Hashable]:
         """Those that wait because there is no worker at all."""

@@ -6,10 +6,12 @@ each healthy connection that has nothing to read (CPython's gh-148594). A schedu
 
 import ssl
 from contextlib import suppress
+from functools import cache
 
 from tornado.iostream import SSLIOStream
 
 
+@cache
 def forget_errors_of_closed_streams() -> None:
     close, context = SSLIOStream.close_fd, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 

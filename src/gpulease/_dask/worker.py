@@ -1,10 +1,12 @@
 """Dask's worker, as the agent uses it."""
 
 import asyncio
+import logging
 import pickle
 import types
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import distributed.protocol.core
@@ -12,16 +14,17 @@ import distributed.protocol.pickle
 from dask._task_spec import Task as DaskTask
 from distributed import Status
 from distributed.comm import CommClosedError
+from distributed.diagnostics.plugin import ForwardLoggingPlugin
 from distributed.protocol import to_serialize
 from distributed.worker_state_machine import UnpauseEvent
 
 from gpulease._child.pickling import fail_to_unpickle
-from gpulease._dask import logs, tensors
+from gpulease._dask import in_lease, logs, tensors
 from gpulease._dask.execution import Run, take_over_leased_tasks
 from gpulease._dask.patches import Patches
 from gpulease._dask.scheduled import is_leased, stimulus
 from gpulease._dask.streams import PromptStreams
-from gpulease._model.messages import PLUGIN_NAME, Question, ToAgent, ToBroker, ToRank
+from gpulease._model.messages import PLUGIN_NAME, Forwarded, Question, ToAgent, ToBroker, ToRank
 
 
 class DaskWorker:
@@ -72,6 +75,30 @@ class DaskWorker:
         streams[PLUGIN_NAME] = lambda **_: None  # This stays: a message with no handler would close the worker.
         self._patches.update(streams, {PLUGIN_NAME: lambda message: receive(pickle.loads(message))})
         self._patches.update(self._worker.handlers, {"gpulease_rank": answer_leader, "gpulease_longest_grace": grace})
+
+    def way_in(self) -> bytes:
+        """A pickled function that gives a runner Dask's client features."""
+        return pickle.dumps(partial(in_lease.install, self.scheduler_address, self._worker.security))
+
+    def log_event(self, event: bytes) -> None:
+        with suppress(CommClosedError):
+            self._worker.log_event(*pickle.loads(event))
+
+    def forwarded_logging(self) -> tuple[Forwarded, ...]:
+        plugins = (each for each in self._worker.plugins.values() if isinstance(each, ForwardLoggingPlugin))
+        return tuple(
+            Forwarded(each.logger_name, each.level, each.topic, logging.getLogger(each.logger_name).level)
+            for each in plugins
+        )
+
+    def add_to_call_stacks(self, leased: Callable[[], Awaitable[dict[Any, list[str]]]]) -> None:
+        ordinary = self._worker.handlers["call_stack"]
+
+        async def of_all(keys: Collection[Any] | None = None) -> dict[Any, list[str]]:
+            stacks = ordinary(keys=keys) | await leased()
+            return {key: stack for key, stack in stacks.items() if keys is None or key in keys}
+
+        self._patches.update(self._worker.handlers, {"call_stack": of_all})
 
     def before_closing(self, action: Callable[[str], Awaitable[None]]) -> None:
         """`action` gets the reason, while tasks can still report. Of several calls to close, the first counts."""

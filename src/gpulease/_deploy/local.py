@@ -9,6 +9,7 @@ from typing import Any
 from distributed import Security
 
 from gpulease._broker.broker import Broker
+from gpulease._broker.forgotten import held_by_earlier_clusters
 from gpulease._child.current import lease_if_any
 from gpulease._dask.clusters import ProcessCluster, SchedulerWithoutGpuMetrics
 from gpulease._deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe
@@ -69,6 +70,8 @@ class LocalCluster(ProcessCluster):
         self._inventory = discover(settings, gpus, devices, simulate)
         if gpus is None and devices is None and simulate is None:
             _warn_of_other_nodes()
+        if held := held_by_earlier_clusters({gpu.uuid for gpu in self._inventory.gpus}):
+            warnings.warn(held, GPULeaseWarning, stacklevel=2)
         self._recipe = WorkerRecipe(
             self._inventory,
             settings,

@@ -34,6 +34,8 @@ class TaskRecord:
     leases: tuple[int, ...] = ()  # Of its present try. A group has one for each rank.
     restarts: int = 0  # How many of its tries have begun
     job_ends: int = 0  # How many Slurm jobs it has outlasted
+    printed: int = 0  # Bytes
+    reached: int | None = None  # If it is a batch of calls, as its keeper has said
     usage: Usage | None = None
     ran: tuple[float, list[str]] | None = None  # When and where its last try began
     story: tuple[tuple[int, str], ...] = ()  # The latest events, with their times

@@ -36,6 +36,10 @@ class UnsatisfiableRequestError(GPULeaseError):
     """More was asked for than there can ever be."""
 
 
+class DeadlockError(GPULeaseError):
+    """The task waited for one that needs a GPU, while all were held by tasks that waited too. It was stopped."""
+
+
 class NoLeaseError(GPULeaseError):
     """GPU code was reached without a lease that covers it."""
 

@@ -57,6 +57,7 @@ class StopReason(StrEnum):
     WORKER_CLOSING = "its worker is closing"
     JOB_ENDING = "its Slurm job was ending"
     WORKER_LOST = "its worker was lost"
+    DEADLOCK = "it waited for a task that needed what it held"
     TIMEOUT = "it ran past its timeout"
     LOAD_TIMEOUT = "its model took longer than load_timeout to load"
     RAM = "it used more RAM than it asked for"

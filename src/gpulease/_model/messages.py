@@ -12,11 +12,12 @@ from gpulease._model.request import Request
 from gpulease._model.roles import Member
 from gpulease._model.turns import Want
 
-PROTOCOL = "7"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "8"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 PINGS_PER_TIMEOUT = 10
 UNOPENED_AFTER = 60  # Seconds after which a task that has not opened its GPU is reported
+KEPT_OUTPUT = 1 << 20  # Bytes of each task, from their end
 
 
 # Agent to broker, on Dask's own stream and in order with its messages
@@ -94,6 +95,23 @@ class Remark(NamedTuple):
     text: str
 
 
+class Printed(NamedTuple):
+    """A task's output, from its keeper."""
+
+    lease: int
+    label: bytes  # For each line, in a rank
+    follows_gap: bool
+    lines: bytes
+    unfinished: bytes  # In place of what was unfinished before
+
+
+class Reached(NamedTuple):
+    """A batch has closed, or was cut short. Only so many of its calls can have begun. From its keeper."""
+
+    lease: int
+    calls: int
+
+
 class Rivals(NamedTuple):
     waiters: tuple[Waiter, ...] | None  # None if no other run may use this worker's GPUs, and nobody looks
 
@@ -121,6 +139,8 @@ ToBroker = (
     | Unloaded
     | Readings
     | Remark
+    | Printed
+    | Reached
     | Rivals
     | GiveWay
     | Ping
@@ -203,6 +223,30 @@ class Dismiss(NamedTuple):
 ToAgent = Granted | Wanted | Reprioritise | Revoke | Unload | Lead | Disband | Pardon | Pong | Depart | Dismiss
 
 
+# Client to broker, on Dask's own stream
+
+
+class Submitter(NamedTuple):
+    """What this client submits from now on comes from that lease's task."""
+
+    lease: int
+
+
+class Waiting(NamedTuple):
+    """What a leased task's main thread waits for, with no timeout."""
+
+    lease: int
+    serial: int  # Of that wait, or 0 for none
+    keys: tuple[Hashable, ...] | None  # None at a Queue, Variable, Event or Lock
+
+
+class Interrupted(NamedTuple):
+    """The user has interrupted a notebook's cell."""
+
+
+FromClient = Submitter | Waiting | Interrupted
+
+
 # A group's leader to the agents of its ranks, each as a call that is answered
 
 
@@ -246,6 +290,9 @@ class Question(StrEnum):
     USAGE = "gpulease_usage"
     RUNNING = "gpulease_running"
     RAN = "gpulease_ran"
+    LOGS = "gpulease_logs"
+    REACHED = "gpulease_reached"
+    CANCEL_ALL = "gpulease_cancel_all"
     PAUSE = "gpulease_pause"
     PRIORITY = "gpulease_priority"
     FILES = "gpulease_files"
@@ -264,7 +311,9 @@ class Launch(NamedTuple):
     folder: str
     grace: float  # Unless a call has its own
     silence: float  # Of the worker, after which the scheduler may run the task elsewhere
-    label: bytes  # For each line of its output
+    label: bytes  # For each line of a rank's output
+    in_notebook: bool = False  # The worker's output shows in one.
+    on_dask_import: bytes = b""  # A pickled function, which takes the runner's link
 
 
 class Order(bytes, Enum):
@@ -273,6 +322,7 @@ class Order(bytes, Enum):
     RETIRE = b"retire"
     KILL = b"kill"
     ALIVE = b"alive"
+    SHOW_STACK = b"show"
 
 
 class Started(NamedTuple):
@@ -293,11 +343,21 @@ class Loading(NamedTuple):
     seconds: float | None = None  # If the constructor returned
 
 
+class Stack(NamedTuple):
+    text: str  # As faulthandler writes it
+
+
+class EventPiece(NamedTuple):
+    """Of a pickled topic and message for Dask's log of events."""
+
+    sender: int  # A thread
+    data: bytes
+    left: int  # Of the whole, with this piece
+
+
 class Ended(NamedTuple):
     code: int
-    output: list[tuple[float, bytes]]  # Its last pieces, with their times
     stack: str
-    command_output: str
     grace_ran_out: bool  # On a process that was handling the stop signal
 
 
@@ -314,6 +374,15 @@ class Limits(NamedTuple):
     is_command: bool = False
 
 
+class Forwarded(NamedTuple):
+    """One `client.forward_logging`."""
+
+    logger: str | None
+    level: int
+    topic: str
+    loggers_level: int  # On the worker
+
+
 class Call(NamedTuple):
     """The head of a message to a runner. Its buffers are the pickled `(args, kwargs)`."""
 
@@ -323,6 +392,9 @@ class Call(NamedTuple):
     is_command: bool
     limits: Limits | None  # None for a function with no timeout, which is stopped in the usual way
     submissions: tuple[int, int]  # As in `Granted`
+    lease_id: int
+    label: bytes  # For each line of its output, where people read that
+    forwarded: tuple[Forwarded, ...]
 
 
 class Reply(NamedTuple):
@@ -340,6 +412,7 @@ class Reply(NamedTuple):
     peak_memory: int = 0
     stopped: bool = False  # It had been told to stop, so it is unfinished whatever it gave
     outdated: bool = False  # It did not run, because the process has imported code that was edited since
-    edited: tuple[str, ...] = ()  # The function's files that are no longer as they were submitted
+    remarks: tuple[str, ...] = ()  # For the task's client, in words that can follow its name
+    printed: bool = False  # Its keeper has sent output or events, which come first.
     continues: bool = False  # It has taken the next call from its mailbox
     imports_torch: bool = False  # This first task of a process could have used a template with PyTorch

@@ -13,7 +13,7 @@ from gpulease._child.shell import describe_exit, last_lines
 from gpulease._child.wire import Buffer
 from gpulease._model.errors import GPULeaseError, MemoryLimitError, TaskCrashedError, TaskTimeoutError
 from gpulease._model.lease import Lease, StopReason, Usage
-from gpulease._model.messages import Call, Granted, Reply
+from gpulease._model.messages import Call, Forwarded, Granted, Reply
 from gpulease._model.roles import Member
 from gpulease._model.units import format_duration, format_size
 from gpulease._supervisor.process import Runner
@@ -45,6 +45,8 @@ class Attempt:
     lease: Lease
     name: str
     is_command: bool = False
+    label: str = ""  # For its output
+    forwarded: tuple[Forwarded, ...] = ()
     members: Sequence[Member] = ()  # Of its group
     # ...which alone changes these.
     state: State = State.WAITING
@@ -122,8 +124,7 @@ def error_for(
     """The error for an attempt that was killed, or that crashed."""
     request, measured, ended = attempt.request, attempt.measured, runner.ended
     stack = "" if attempt.is_command else _section("It was here:", _stack(ended.stack if ended else ""))
-    output = (ended.command_output if ended else "") if attempt.is_command else runner.output_since(attempt.started)
-    details = stack + _section("Its last output:", last_lines(output))
+    details = stack + _section("Its last output:", last_lines(runner.last_output(attempt.lease.id)))
     if not runner.gone.done():
         details += "\nIts process cannot be killed, so its GPUs are out of service until that is gone."
     match stop:

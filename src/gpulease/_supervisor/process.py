@@ -9,11 +9,26 @@ from pathlib import Path
 from typing import IO
 
 from gpulease._child import wire
-from gpulease._model.messages import Call, Ended, Launch, Loading, Order, Reply, Started, Stopping
+from gpulease._child.shell import TAIL_BYTES
+from gpulease._model.messages import (
+    Call,
+    Ended,
+    EventPiece,
+    Launch,
+    Loading,
+    Order,
+    Printed,
+    Reached,
+    Reply,
+    Stack,
+    Started,
+    Stopping,
+)
 from gpulease._supervisor.templates import Template
 
 _DRIVER_LIBRARIES = (b"/libcuda.so", b"/libamdhip64.so", b"/libhsa-runtime64.so")
 _SOCKET_BUFFER = 4 << 20
+_STACK_PATIENCE = 2
 
 
 class Runner:
@@ -33,6 +48,11 @@ class Runner:
         self.is_loading = False  # In a resident's constructor
         self.load_time = 0.0  # In all of them so far
         self.on_loaded: Callable[[float], None] = lambda _: None
+        self.on_news: Callable[[Printed | Reached], None] = lambda _: None
+        self.on_event: Callable[[bytes], object] = len
+        self._events: dict[int, bytes] = {}  # As far as they have come, by sender
+        self._output = Printed(0, b"", False, b"", b"")  # The end of it
+        self._stack: asyncio.Future[str] | None = None
         self.tasks_run = 0
         self.cpu_time = 0.0  # Of those tasks
         self._loop = asyncio.get_running_loop()
@@ -66,6 +86,8 @@ class Runner:
                     if space := space[count:]:
                         await asyncio.sleep(0)  # A large result must not stall the worker.
         except StopIteration as done:
+            while done.value[0].printed and self._hear_from_keeper():
+                pass
             return done.value  # type: ignore[no-any-return]
         except OSError:
             return None
@@ -117,15 +139,26 @@ class Runner:
             self._opened_gpu = any(library in mapped for library in _DRIVER_LIBRARIES)
         return self._opened_gpu
 
-    def output_since(self, moment: float) -> str:
-        pieces = self.ended.output if self.ended else []
-        return b"".join(data for at, data in pieces if at >= moment).decode(errors="replace")
+    def last_output(self, lease: int) -> str:
+        output = self._output
+        return (output.lines + output.unfinished).decode(errors="replace") if output.lease == lease else ""
 
-    def _hear_from_keeper(self) -> None:
+    async def stack(self) -> str:
+        """Of its main thread, as faulthandler writes it. Empty if it gives none."""
+        if not self._stack or self._stack.done():
+            self._stack = self._loop.create_future()
+        self.tell_keeper(Order.SHOW_STACK)
+        done, _ = await asyncio.wait([self._stack], timeout=_STACK_PATIENCE)
+        return done.pop().result() if done else ""
+
+    def _hear_from_keeper(self) -> bool:
+        """Returns whether there may be more."""
         try:
             data = self._control.recv(1 << 17)
-        except (BlockingIOError, ConnectionResetError):
-            return  # A reset only says that our last order went unread; more may follow.
+        except ConnectionResetError:
+            return True  # A reset only says that our last order went unread.
+        except OSError:  # There is nothing, or it has been closed.
+            return False
         if not data:
             self._finish()
         elif isinstance(message := pickle.loads(data), Started):
@@ -137,8 +170,26 @@ class Runner:
             if message.seconds is not None:
                 self.load_time += message.seconds
                 self.on_loaded(message.seconds)
-        else:
+        elif isinstance(message, Ended):
             self.ended = message
+        else:
+            self._pass_on(message)
+        return bool(data)
+
+    def _pass_on(self, message: Printed | Reached | EventPiece | Stack) -> None:
+        match message:
+            case Printed(lease, lines=lines):
+                earlier = self._output.lines if self._output.lease == lease else b""
+                self._output = message._replace(lines=(earlier + lines)[-TAIL_BYTES:])
+                self.on_news(message)
+            case Reached():
+                self.on_news(message)
+            case EventPiece(sender, data, left):
+                self._events[sender] = self._events.get(sender, b"") + data
+                if len(data) == left:
+                    self.on_event(self._events.pop(sender))
+            case Stack(text) if self._stack and not self._stack.done():
+                self._stack.set_result(text)
 
     def _finish(self) -> None:
         self.ending = True

@@ -7,16 +7,29 @@ import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from gpulease._child import keeper, wire
-from gpulease._child.labels import rank_label
+from gpulease._child.lines import rank_label
 from gpulease._devices.inventory import Inventory
 from gpulease._devices.locks import HostLocks
 from gpulease._devices.masks import mask_for
 from gpulease._devices.turns import Turns
 from gpulease._model.gpu import Condition
 from gpulease._model.lease import StopReason, Usage, lease_to_json
-from gpulease._model.messages import Call, GiveWay, Launch, Limits, Loaded, Order, Reply, Rivals, Unloaded
+from gpulease._model.messages import (
+    Call,
+    GiveWay,
+    Launch,
+    Limits,
+    Loaded,
+    Order,
+    Printed,
+    Reached,
+    Reply,
+    Rivals,
+    Unloaded,
+)
 from gpulease._model.settings import Settings
 from gpulease._supervisor.attempt import Attempt, Outcome, State, checkpoint_trouble, error_for
 from gpulease._supervisor.environment import inherited, runner_environment, variables_at_import
@@ -39,6 +52,14 @@ _ORDERS = {  # For any other reason, STOP
 }
 
 
+class Surroundings(NamedTuple):
+    """What runners need of the worker to be part of its cluster."""
+
+    in_notebook: bool = False
+    on_dask_import: bytes = b""  # As in `Launch`
+    log_event: Callable[[bytes], object] = len
+
+
 class Supervisor:
     def __init__(
         self,
@@ -48,13 +69,14 @@ class Supervisor:
         cluster: str,
         report: Callable[[str, Condition], None],
         tell: Tell,
-        send: Callable[[Loaded | Unloaded | Rivals | GiveWay], None],
+        send: Callable[[Loaded | Unloaded | Rivals | GiveWay | Printed | Reached], None],
         silence: float,
         owner: int = 0,
+        surroundings: Surroundings = Surroundings(),  # noqa: B008
     ) -> None:
         """If this worker is frozen for `silence` seconds, its tasks are stopped. Other runs are told of `owner`."""
         self._inventory, self._settings, self._tell, self._silence = inventory, settings, tell, silence
-        self._environ = inherited(environ)
+        self._environ, self._surroundings = inherited(environ), surroundings
         self._folder = os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
         self._locks = HostLocks(settings.lock_file, cluster)
         self._bookings: dict[int, deque[Attempt]] = {}
@@ -147,7 +169,15 @@ class Supervisor:
             grace = request.grace(self._settings.grace)
             limits = Limits(lease.id, request.timeout_ms / 1000, grace, number, attempt.is_command)
         return Call(
-            function, lease_to_json(lease), lease.restarts, attempt.is_command, limits, attempt.grant.submissions
+            function,
+            lease_to_json(lease),
+            lease.restarts,
+            attempt.is_command,
+            limits,
+            attempt.grant.submissions,
+            lease.id,
+            rank_label(lease.group.rank) if lease.group else f"[{attempt.label}] ".encode(),
+            attempt.forwarded,
         )
 
     def _post_follower(self, booking: deque[Attempt]) -> None:
@@ -197,7 +227,9 @@ class Supervisor:
         context_memory = self._settings.context_memory
         env = runner_environment(attempt, self._inventory, self._environ, context_memory, by_uuid=any_lost)
         label = rank_label(lease.group.rank) if lease.group else b""
-        launch = Launch(env, list(sys.path), self._folder, self._settings.grace, self._silence, label)
+        in_notebook, on_dask_import, _ = self._surroundings
+        grace = self._settings.grace
+        launch = Launch(env, list(sys.path), self._folder, grace, self._silence, label, in_notebook, on_dask_import)
         use = Use(
             attempt.grant.copy, attempt.grant.model, request.memory, request.keep_warm(self._settings.idle_timeout)
         )
@@ -251,6 +283,7 @@ class Supervisor:
         attempt.state, attempt.runner, attempt.started = State.RUNNING, runner, time.monotonic()
         runner.grace = max(self._settings.grace, attempt.request.grace(0))
         runner.on_loaded = lambda seconds: self._send(Loaded(attempt.grant.copy, seconds))
+        runner.on_news, runner.on_event = self._send, self._surroundings.log_event
         attempt.was_first, loaded_before = attempt.grant.model.id not in runner.models, runner.load_time
         runner.models.add(attempt.grant.model.id)
         self.monitor.last_used |= dict.fromkeys(attempt.gpus, attempt.started)
@@ -337,8 +370,8 @@ class Supervisor:
         # ROCm's PyTorch may read its mask on import, and ranks have variables of their own.
         if reply.imports_torch and not attempt.members and all(gpu.vendor != "amd" for gpu in self._inventory.gpus):
             self.pool.templates.note_torch(attempt.function_id)
-        for path in reply.edited:
-            self._tell(attempt.lease.id, f"ran with {path} as it is now, which differs from what was submitted.")
+        for remark in reply.remarks:
+            self._tell(attempt.lease.id, remark)
         return Usage(reply.wall_time, cpu_time, max(seen.peak_memory, reply.peak_memory), seen.peak_gpu_memory)
 
     def _let_go(self, attempt: Attempt, runner: Runner, reply: Reply | None) -> None:

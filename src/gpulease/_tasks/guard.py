@@ -3,13 +3,15 @@
 import os
 import sys
 import threading
+import warnings
 
 from gpulease._child.current import lease_if_any
-from gpulease._model.errors import NoLeaseError
+from gpulease._model.errors import GPULeaseWarning, NoLeaseError
 from gpulease._model.request import Request
 from gpulease._model.units import plural
 
 agents: dict[object, bool] = {}  # Those in this process, and whether it is a worker and nothing else
+_warned_of: set[tuple[str, int]] = set()
 
 
 def check_lease(name: str, request: Request) -> None:
@@ -33,6 +35,19 @@ def check_lease(name: str, request: Request) -> None:
             else "This cluster gives no leases: use gpulease.LocalCluster, or call gpulease.attach(client)."
         )
         raise NoLeaseError(f"{name} asks for {request.describe()}, but reached a worker without a lease. {remedy}")
+
+
+def warn_of_direct_call(name: str, request: Request, code: object) -> None:
+    """With a cluster at hand, it is more likely a slip than a try-out."""
+    clients = sys.modules.get("gpulease._dask.client")
+    if request.gpu_count and (name, id(code)) not in _warned_of and clients and clients.open_clients():
+        _warned_of.add((name, id(code)))
+        warnings.warn(
+            f"{name} was called directly, so it runs in this process with no lease, and may use a GPU that a task "
+            "holds. For a lease, use client.submit or gpulease.map; for Optuna, gpulease.optuna.optimize.",
+            GPULeaseWarning,
+            stacklevel=3,
+        )
 
 
 def _in_dask_task() -> bool:

@@ -19,7 +19,7 @@ from gpulease._model.options import parse_request
 from gpulease._model.request import Request
 from gpulease._model.text import plain
 from gpulease._model.units import parse_count, parse_duration
-from gpulease._tasks.guard import check_lease
+from gpulease._tasks.guard import check_lease, warn_of_direct_call
 from gpulease._tasks.packing import digest, edited_modules, pack, warn_if_large
 from gpulease._tasks.stores import Wrapper
 from gpulease._tasks.trial import run_trial
@@ -144,6 +144,8 @@ class Resident(Leased, Wrapper):
         if self._request.gpu_count and not lease_if_any() and (caller := trial_caller()):
             return run_trial(caller, self.__name__, functools.partial(self, *args, **kwargs))
         check_lease(self.__name__, self._request)
+        if isinstance(self._recipe, _Recipe) and not lease_if_any():
+            warn_of_direct_call(self._recipe.name, self._request, self._recipe.made_by._class)
         return getattr(self._recipe.instance(), self._method)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Resident:
@@ -195,6 +197,15 @@ class Resident(Leased, Wrapper):
     def _model(self) -> ModelSpec:
         recipe = self._recipe.packed()
         return ModelSpec(recipe.id, recipe.name, ModelKind.RESIDENT, recipe.replicas)
+
+    def _with_options(self, options: Mapping[str, Any]) -> Resident:
+        if not options:
+            return self
+        if not isinstance(self._recipe, _Recipe):
+            raise InputError(f"{self._recipe.name} was made in another process. Give its options to its class there.")
+        args, kwargs = self._recipe._arguments
+        changed = self._recipe.made_by.options(**options)(*args, **kwargs)
+        return Resident(changed._recipe, changed._request, self._method)
 
     def _unwrap(self) -> None:
         """It stands for no function."""

@@ -20,7 +20,7 @@ from gpulease._model.leased import Leased, ModelSpec
 from gpulease._model.options import parse_request
 from gpulease._model.roles import Role
 from gpulease._tasks.direct_calls import noting_what_it_keeps
-from gpulease._tasks.guard import check_lease
+from gpulease._tasks.guard import check_lease, warn_of_direct_call
 from gpulease._tasks.packing import digest, edited_modules, pack_function
 from gpulease._tasks.stores import Wrapper
 from gpulease._tasks.trial import run_trial
@@ -47,7 +47,7 @@ class Task(Leased, Wrapper, Generic[P, R]):
         self._function: Callable[P, R] | None = function
         self._packed = b""  # Only in a copy that was unpickled
         functools.update_wrapper(self, function, updated=())
-        self.__name__ = "command" if is_command else _name_of(function)
+        self.__name__ = "command" if is_command else name_of(function)
 
     def options(self, **options: Any) -> Self:
         """A copy with these options changed. `None` unsets one."""
@@ -62,6 +62,7 @@ class Task(Leased, Wrapper, Generic[P, R]):
         check_lease(self.__name__, self._request)
         if self._packed or lease_if_any():
             return self._load()(*args, **kwargs)
+        warn_of_direct_call(self.__name__, self._request, getattr(self._function, "__code__", self._function))
         return self._call_in_client(*args, **kwargs)
 
     def _call_in_client(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -133,9 +134,9 @@ def _disguise(packed: bytes) -> bytes:
     return packed[::-1]
 
 
-def _name_of(function: object) -> str:
+def name_of(function: object) -> str:
     if isinstance(function, functools.partial):
-        return _name_of(function.func)
+        return name_of(function.func)
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
 
 

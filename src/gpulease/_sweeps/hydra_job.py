@@ -1,0 +1,30 @@
+"""One job of a Hydra multirun, under its lease."""
+
+import os
+import pickle
+import sys
+from contextlib import suppress
+from typing import Any
+
+
+def run(folder: str, path: list[str], packed: bytes, config: bytes) -> Any:
+    """It is opened only here, where the script's own modules can be found as they were at its start."""
+    from hydra.core.singleton import Singleton
+    from hydra.core.utils import JobStatus, run_job, setup_globals
+
+    with suppress(OSError):  # The launcher has warned of that.
+        os.chdir(folder)
+    sys.path[:0] = [entry for entry in path if entry not in sys.path]
+    state, context, function = pickle.loads(packed)
+    Singleton.set_state(state)
+    setup_globals()
+    ended = run_job(
+        hydra_context=context,
+        task_function=function,
+        config=pickle.loads(config),
+        job_dir_key="hydra.sweep.dir",
+        job_subdir_key="hydra.sweep.subdir",
+    )
+    if ended.status is JobStatus.FAILED:
+        raise ended._return_value  # Or retries and grow_on_oom would take it for a success.
+    return ended

@@ -1,0 +1,72 @@
+"""What `map`, Optuna and Hydra have in common: which cluster, and which task."""
+
+import functools
+import pickle
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from distributed import Client, get_client
+
+from gpulease._dask.client import ask
+from gpulease._dask.finder import Finder
+from gpulease._deploy.local import LocalCluster
+from gpulease._model.errors import GPULeaseWarning, InputError
+from gpulease._model.messages import Question
+from gpulease._tasks.resident import Resident, ResidentClass
+from gpulease._tasks.task import Task, task
+
+_DASK_OPTIONS = ("retries", "priority", "workers")
+
+
+@contextmanager
+def client_for(caller: str, client: Client | None, simulate: int | str | None) -> Iterator[Client]:
+    """That one, else the current one, else that of a local cluster that lasts as long."""
+    if client is None:
+        with suppress(ValueError):
+            client = get_client()
+    if client is None:
+        with own_cluster(simulate=simulate) as client:
+            yield client
+        return
+    if not isinstance(client, Client):
+        raise InputError(f"client= takes a distributed.Client, not {client!r}. For a cluster, pass Client(cluster).")
+    if client.asynchronous:
+        raise InputError(f"{caller} waits for its results, so it needs a client with asynchronous=False.")
+    if client.status != "running":
+        raise InputError(f"The client for {caller} is {client.status}. Make a new one.")
+    gpus = client.sync(ask, client, Question.STATUS)["gpus"]
+    if simulate is not None and not (gpus and all(gpu["simulated"] for gpu in gpus)):
+        message = f"simulate={simulate!r} has no effect: {caller} uses the cluster of the client that is open."
+        warnings.warn(message, GPULeaseWarning, stacklevel=4)
+    yield client
+
+
+@contextmanager
+def own_cluster(**pool: Any) -> Iterator[Client]:
+    with LocalCluster(dashboard_address=None, **pool) as cluster, Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+def take_dask_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name in _DASK_OPTIONS if (value := options.pop(name, None)) is not None}
+
+
+def as_task(caller: str, function: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
+    """With these options on top of its own. It is pickled now, so all its calls run the same code."""
+    if isinstance(function, ResidentClass):
+        raise InputError(
+            f"{caller} takes a model, not its class. Write {function._class.__name__}(...) with its arguments."
+        )
+    if not callable(function):
+        raise InputError(f"{caller} takes a function, not {function!r}.")
+    if isinstance(function, functools.partial) and isinstance(function.func, Task | Resident):
+        return functools.partial(as_task(caller, function.func, options), *function.args, **function.keywords)
+    if isinstance(function, Resident):
+        leased: object = function._with_options(options)
+    elif isinstance(function, Task) or options or not Finder().find(function):
+        leased = task(function, **options)
+    else:  # It calls tasks, and gets the lease that they ask for.
+        return function  # type: ignore[no-any-return]
+    return pickle.loads(pickle.dumps(leased))  # type: ignore[no-any-return]

@@ -1,0 +1,32 @@
+"""`hydra/launcher=gpulease`. Every Hydra program imports this at its start, so Dask is imported only on use."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from gpulease._model.options import OPTIONS
+
+
+class GPULeaseLauncher(Launcher):
+    def __init__(self, **options: Any) -> None:
+        self._options = options
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        from gpulease._sweeps.multirun import Multirun
+
+        self._multirun = Multirun(hydra_context, task_function, config, self._options)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        return self._multirun.launch(job_overrides, initial_job_idx)
+
+
+_UNSET = ("simulate", "devices", "cluster_file", "gpus_per_task", "retries", "priority", *OPTIONS)
+_DEFAULTS = {"_target_": f"{__name__}.GPULeaseLauncher", "_convert_": "all", "fresh": True, "env": {}}
+ConfigStore.instance().store(
+    group="hydra/launcher", name="gpulease", node=dict.fromkeys(_UNSET) | _DEFAULTS, provider="gpulease"
+)
