@@ -10,13 +10,13 @@ from gpulease._model.options import OPTIONS
 from gpulease._model.settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {page.name: code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)}
+EXAMPLES = [(page.name, code) for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
 
 
 def test_examples_run(script):
     """In one process, each with globals of its own."""
     source = "\n".join(
-        f"exec(compile({code!r}, {page!r}, 'exec'), {{'__name__': '__main__'}})" for page, code in EXAMPLES.items()
+        f"exec(compile({code!r}, {page!r}, 'exec'), {{'__name__': '__main__'}})" for page, code in EXAMPLES
     )
     assert len(EXAMPLES) >= 5 and script(f"{source}\nprint('done')").endswith("done\n")
 
@@ -25,7 +25,7 @@ def test_links():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+            assert not anchor or f"#-{anchor}\n" in (page.parent / target).read_text().lower().replace(" ", "-")
 
 
 def test_the_reference_has_every_option_setting_and_error():

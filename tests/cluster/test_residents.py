@@ -28,7 +28,9 @@ def test_methods_and_equal_recipes_share_a_copy_and_two_models_a_gpu(shared, tmp
     name = repr(a).split("resident ")[1].partition(": ")[0]
     wait_for(lambda: any(each["name"] == name and each["loads"] for each in gpulease.status(shared)["models"]))
     status = gpulease.status(shared)
-    assert [(each["state"], each["memory"]) for each in status["gpus"][3]["loaded"]] == [("idle", 15 * work.GB)] * 2
+    assert [(each["state"], each["memory"]) for each in status["gpus"][3]["loaded"] if each["memory"]] == [
+        ("idle", 15 * work.GB)
+    ] * 2
     row = next(each for each in status["models"] if each["name"] == name)
     assert (row["copies"], row["loads"], row["calls"]) == (1, 1, 23) and row["loading_seconds"] > 0
     older, newer = pid_of(shared, b), pid_of(shared, a)

@@ -89,6 +89,22 @@ def test_call_stack_even_of_code_that_holds_the_gil(shared, gate):
     assert len(waiting.result()) == 1
 
 
+def test_call_stack_does_no_harm_to_code_that_is_all_calls(shared, gate):
+    def recurse():
+        def fibonacci(n):
+            return sum(map(fibonacci, (n - each for each in (1, 2)))) if n > 1 else 1
+
+        gate.arrive("busy")
+        while not (gate.folder / "open").exists():
+            fibonacci(15)
+
+    future = shared.submit(task(recurse))
+    gate.expect("busy")
+    assert all("in recurse" in str(shared.call_stack(future)) for _ in range(100))
+    gate.open()
+    assert future.result() is None
+
+
 WAYS_TO_WAIT = {
     "result": lambda client, child: client.submit(child, -1).result(),
     "gather": lambda client, child: client.gather([client.submit(abs, client.submit(child, -1))]),

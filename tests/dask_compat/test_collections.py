@@ -209,12 +209,11 @@ def test_an_ordinary_task_can_submit_gpu_tasks_and_a_leased_one_has_no_worker(mi
 
 
 @pytest.mark.parametrize(
-    ("kind", "method"),
-    [("Lock", "acquire"), ("Semaphore", "acquire"), ("Event", "set"), ("Variable", "get"), ("Queue", "qsize")],
+    ("kind", "method"), [("Lock", "acquire"), ("Semaphore", "acquire"), ("Event", "set"), ("Queue", "qsize")]
 )
-def test_what_needs_a_client_is_refused_clearly(mixed, kind, method):
-    with pytest.raises(gpulease.GPULeaseError, match=kind):
-        mixed.submit(task(operator.methodcaller(method)), getattr(distributed, kind)()).result()
+def test_what_needs_a_client_answers_as_in_an_ordinary_task(mixed, kind, method):
+    call, make = operator.methodcaller(method), getattr(distributed, kind)
+    assert mixed.submit(task(call), make()).result() == mixed.submit(call, make()).result()
 
 
 def test_futures(mixed):

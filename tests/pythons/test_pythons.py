@@ -24,7 +24,7 @@ def test_this_is_the_installed_wheel_on_a_conda_python():
 
 def test_the_readmes_example(script):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
-    assert re.fullmatch(r"\[\(0\.1, \d\), \(0\.01, \d\)\]\n\(0\.3, \d\)\n", script(example))
+    assert re.fullmatch(r"\[\(0\.1, \d\), \(0\.01, \d\)\]\n", script(example)) and example.count("\n") <= 5
 
 
 def test_a_file_of_commands(cli, tmp_path):

@@ -15,14 +15,14 @@ from contextlib import suppress
 from gpulease._child import tree
 from gpulease._child.link import Link
 from gpulease._child.output import Output
-from gpulease._child.runner import MAIN_STACK_SIGNAL, STACK_SIGNAL, run
+from gpulease._child.runner import run
 from gpulease._child.stop_signal import StopSignal
 from gpulease._model.messages import Ended, Launch, Loading, Order, Reached, Stack, Started, Stopping
 
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 BEATS = 10  # How often the worker says ALIVE within `Launch.silence`
 _SIGNAL_FRESH = 5  # Seconds
-_STACK_WAIT, _RETIRE_WAIT, _ORPHAN_POLL, _LONGEST_POLL = 0.2, 0.05, 0.1, 3600
+_RETIRE_WAIT, _ORPHAN_POLL, _LONGEST_POLL = 0.05, 0.1, 3600
 
 
 def wake_on_child_exit() -> int:
@@ -45,7 +45,6 @@ def keep(launch: Launch, control_fd: int, channel_fd: int, mailbox_fd: int, *, l
     tree.adopt_orphans()
     child_ended = wake_on_child_exit()
     link = Link()
-    signal.signal(MAIN_STACK_SIGNAL, signal.SIG_IGN)  # Until the runner is ready for it
     runner = os.fork()
     if not runner:
         signal.set_wakeup_fd(-1)
@@ -64,7 +63,7 @@ def keep(launch: Launch, control_fd: int, channel_fd: int, mailbox_fd: int, *, l
     code = watch.until_all_are_gone()
     os.close(lock_fd)  # Held so far, so that even a dead worker's GPUs stay claimed while in use.
     output.finish()
-    _tell(control, Ended(code, link.stack(), watch.grace_ran_out))
+    _tell(control, Ended(code, link.stacks.text(), watch.grace_ran_out))
 
 
 def _tell(control: socket.socket, message: Started | Loading | Reached | Stack | Stopping | Ended) -> None:
@@ -168,7 +167,7 @@ class _Watch:
         limits = self._link.limits
         is_command = bool(limits and limits.is_command)
         if order == Order.STOP_WITH_STACK and self._code is None and not is_command:
-            self._record_stack(STACK_SIGNAL)
+            self._link.stacks.record_before_stop(self._runner)
         # An idle runner leaves by itself, tidily, when its channel closes. That spares a search of all processes.
         if order == Order.RETIRE and readable([self._child_ended], _RETIRE_WAIT):
             self._all_are_gone()
@@ -186,13 +185,4 @@ class _Watch:
 
     def _show_stack(self) -> None:
         if self._kill_at is None and self._code is None:
-            self._record_stack(MAIN_STACK_SIGNAL)
-            _tell(self._control, Stack(self._link.stack()))
-            self._link.forget_stack()
-
-    def _record_stack(self, number: int) -> None:
-        os.kill(self._runner, number)
-        give_up, wait = time.monotonic() + _STACK_WAIT, _STACK_WAIT
-        while time.monotonic() < give_up and readable([self._link.stack_source], wait):
-            self._link.stack()
-            wait = 0.02
+            _tell(self._control, Stack(self._link.stacks.of_main_thread(self._runner)))

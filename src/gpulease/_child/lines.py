@@ -45,17 +45,26 @@ class SettledLines:
         if not data or len(text) - text.rfind(b"\n") > _LONGEST_LINE:
             text += b"\n" if _last_state(text.rpartition(b"\n")[2]).strip() else b""
         whole, newline, rest = text.rpartition(b"\n")
-        self._rest = b"".join(_REDRAW.split(rest)[-5:]) if data else b""
-        self.unfinished, self.is_bar = _last_state(self._rest), bool(_REDRAW.search(self._rest))
-        if not _REDRAW.search(whole):
+        self._rest = b"".join(_split(rest)[-5:]) if data else b""
+        self.unfinished, self.is_bar = _last_state(self._rest), len(_split(self._rest)) > 1
+        if not _may_redraw(whole):
             return whole + newline
         # After a bar has moved up, a newline only leads down to it again.
         return b"".join(_last_state(line) + b"\n" for line in whole.split(b"\n") if not _has_moved_up(line))
 
 
+def _may_redraw(text: bytes) -> bool:
+    return b"\r" in text or b"\x1b" in text  # A hundred times as quick as the pattern
+
+
+def _split(line: bytes) -> list[bytes]:
+    """Its states, with the moves between them."""
+    return _REDRAW.split(line) if _may_redraw(line) else [line]
+
+
 def _last_state(line: bytes) -> bytes:
-    return next((state for state in reversed(_REDRAW.split(line)[::2]) if state), b"")
+    return next((state for state in reversed(_split(line)[::2]) if state), b"")
 
 
 def _has_moved_up(line: bytes) -> bool:
-    return line.endswith(b"A") and not _REDRAW.split(line)[-1]
+    return line.endswith(b"A") and not _split(line)[-1]

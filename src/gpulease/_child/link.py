@@ -9,13 +9,13 @@ import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpulease._child import wire
+from gpulease._child.stacks import Stacks
 from gpulease._model.messages import EventPiece, Limits, Loading, Reached
 
-_MOST_STACK_BYTES = 30_000
 _LARGEST_PIECE = 1 << 15
 _PRESENT_CALL = struct.Struct("q120p")  # Its lease and its label
 _BEGAN, _ITEM, _HAS_OUTPUT = range(3)
@@ -35,7 +35,7 @@ class Link:
     def __init__(self) -> None:
         self.keepers_end, self._runners_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.keepers_notes, self._runners_notes = socket.socketpair(type=socket.SOCK_SEQPACKET)  # For `Output`
-        self.stack_source, self.stack_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.stacks = Stacks()
         pipes = {target: os.pipe() for target in (1, 2)}
         self.output_sources = {target: source for target, (source, _) in pipes.items()}
         self.output_sinks = {target: sink for target, (_, sink) in pipes.items()}
@@ -46,7 +46,7 @@ class Link:
         # What changes with each call lies in memory that both share, so that it wakes nobody.
         self._present = mmap.mmap(-1, _PRESENT_CALL.size)
         self._numbers = memoryview(mmap.mmap(-1, mmap.PAGESIZE)).cast("d")
-        self._stack, self._began = b"", 0.0
+        self._began = 0.0
         self.limits: Limits | None = None  # Of the call that runs, as far as the keeper has heard
         self.batch: BatchBegan | None = None  # Until the keeper has reported how far it got
         self.lease = 0
@@ -70,7 +70,7 @@ class Link:
     def runners_descriptors(self) -> tuple[int, ...]:
         self.keepers_end.close()
         self.keepers_notes.close()
-        return self._runners_end.fileno(), self._runners_notes.fileno(), self.stack_sink, *self.output_sources.values()
+        return self._runners_end.fileno(), self._runners_notes.fileno(), self.stacks.sink, *self.output_sources.values()
 
     def set_limits(self, limits: Limits | None, began: float | None = None) -> None:
         self.limits, self._began = limits, began or time.monotonic()
@@ -160,13 +160,3 @@ class Link:
 
     def present_call(self) -> tuple[int, bytes]:
         return _PRESENT_CALL.unpack_from(self._present)
-
-    def stack(self) -> str:
-        """All that faulthandler has written since `forget_stack`."""
-        with suppress(BlockingIOError):
-            self._stack += os.read(self.stack_source, 1 << 16)
-        half = _MOST_STACK_BYTES // 2
-        return (self._stack[:half] + self._stack[half:][-half:]).decode(errors="replace")
-
-    def forget_stack(self) -> None:
-        self._stack = b""

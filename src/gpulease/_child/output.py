@@ -12,7 +12,7 @@ import socket
 import stat
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from contextlib import suppress
 
 from gpulease._child.lines import SettledLines, WholeLines, labelled
@@ -33,6 +33,8 @@ class Output:
         self._rank_label, self._lease, self._label = launch.label, 0, b""
         self._streams: defaultdict[int, SettledLines] = defaultdict(SettledLines)  # By descriptor
         self._unreported, self._dropped = bytearray(), False
+        self._of_command: deque[CommandOutput] = deque()
+        self._of_command_bytes = 0
         self._report_at = math.inf
         self._poller = select.poll()
         for fd in (*self._screens, link.keepers_notes.fileno()):
@@ -58,12 +60,13 @@ class Output:
                 else:
                     self._take(pickle.loads(note))
             if time.monotonic() >= self._report_at:
+                self._record_commands()
                 self._report(patience=0)
 
     def _take(self, note: CommandOutput | EventPiece | None) -> None:
         if isinstance(note, CommandOutput):
             self._follow_the_runner()
-            self._record(-note.stream, note.data)
+            self._put_by(note)
         elif note:
             self._send(note, patience=None)
         else:
@@ -89,6 +92,21 @@ class Output:
             self._end_lines()
         self._lease, self._label = lease, label
 
+    def _put_by(self, output: CommandOutput) -> None:
+        """Until the next report, so that what a command writes in bulk is mostly dropped unread."""
+        self._of_command.append(output)
+        self._of_command_bytes += len(output.data)
+        while self._of_command_bytes > 2 * KEPT_OUTPUT:
+            self._of_command_bytes -= len(self._of_command.popleft().data)
+            self._unreported, self._dropped = bytearray(), True
+        self._report_at = min(self._report_at, time.monotonic() + _REPORT_EVERY)
+
+    def _record_commands(self) -> None:
+        while self._of_command:
+            stream, data = self._of_command.popleft()
+            self._record(-stream, data)
+        self._of_command_bytes = 0
+
     def _record(self, stream: int, data: bytes) -> bytes:
         self._unreported += (lines := self._streams[stream].feed(data))
         if len(self._unreported) > KEPT_OUTPUT:
@@ -104,6 +122,7 @@ class Output:
         self._end_lines()
 
     def _end_lines(self) -> None:
+        self._record_commands()
         ends = {stream: self._record(stream, b"") for stream in self._streams}
         if ends:
             self._report(patience=None)

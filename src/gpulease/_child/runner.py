@@ -1,7 +1,6 @@
 """The runner: it keeps one mask for life, and calls the functions that its worker sends."""
 
 import atexit
-import faulthandler
 import os
 import pickle
 import resource
@@ -40,8 +39,6 @@ from gpulease._child.submitter import note_lease_variables
 from gpulease._model.errors import CommandFailedError, TransferError
 from gpulease._model.messages import Call, Launch, Limits, Reply
 
-STACK_SIGNAL = signal.SIGRTMAX - 3
-MAIN_STACK_SIGNAL = signal.SIGRTMAX - 4  # For a task that goes on. Reading other threads as they run can crash.
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -78,9 +75,7 @@ def _prepare(launch: Launch, link: Link) -> None:
     sys.path[:] = launch.path
     sys.argv[:] = [no_script.__file__]
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    faulthandler.enable(link.stack_sink)
-    faulthandler.register(STACK_SIGNAL, link.stack_sink)
-    faulthandler.register(MAIN_STACK_SIGNAL, link.stack_sink, all_threads=False)
+    link.stacks.serve()
     shell.supervision.is_stopping, shell.supervision.on_output = link.is_stopping, link.record_output
     if launch.on_dask_import:
         gpulease_caps.when_imported("distributed", lambda _: pickle.loads(launch.on_dask_import)(link))

@@ -1,0 +1,69 @@
+"""A runner's Python stack, for its keeper.
+
+Reading it from a signal handler can crash a thread that is between two frames. So Python is asked first, and that way
+is taken only if Python gives no answer, which means that the thread is in native code, where its frames stand still.
+"""
+
+import faulthandler
+import mmap
+import os
+import select
+import signal
+import time
+from contextlib import suppress
+
+_ASK, _FORCE_MAIN, _FORCE_ALL = (signal.SIGRTMAX - offset for offset in (3, 4, 5))
+_MOST_BYTES = 30_000
+_WRITING_TIME, _WRITING_PAUSE = 0.2, 0.02
+
+
+class Stacks:
+    """The keeper makes it before it forks."""
+
+    def __init__(self) -> None:
+        self._source, self.sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._is_wanted, self._text = mmap.mmap(-1, 1), b""
+        for number in (_ASK, _FORCE_MAIN, _FORCE_ALL):
+            signal.signal(number, signal.SIG_IGN)  # Until the runner is ready
+
+    def serve(self) -> None:
+        """In the runner. It also leaves its stack if it crashes."""
+        faulthandler.enable(self.sink)
+        faulthandler.register(_FORCE_MAIN, self.sink, all_threads=False)
+        faulthandler.register(_FORCE_ALL, self.sink)
+        signal.signal(_ASK, self._answer)
+        signal.siginterrupt(_ASK, False)
+
+    def record_before_stop(self, runner: int) -> None:
+        self._record(runner, 0.05, _FORCE_ALL)
+
+    def of_main_thread(self, runner: int) -> str:
+        """For a task that goes on, whose other threads may be running."""
+        self._record(runner, 0.5, _FORCE_MAIN)
+        text, self._text = self.text(), b""
+        return text.rpartition("(most recent call first):")[2]  # That thread comes last.
+
+    def text(self) -> str:
+        """All that faulthandler has written."""
+        with suppress(BlockingIOError):
+            self._text += os.read(self._source, 1 << 16)
+        half = _MOST_BYTES // 2
+        return (self._text[:half] + self._text[half:][-half:]).decode(errors="replace")
+
+    def _answer(self, *_: object) -> None:
+        if self._is_wanted[0]:  # Else it comes too late.
+            faulthandler.dump_traceback(self.sink)
+
+    def _record(self, runner: int, patience: float, force: int) -> None:
+        poller = select.poll()
+        poller.register(self._source, select.POLLIN)
+        self._is_wanted[0] = True
+        os.kill(runner, _ASK)
+        has_answered = poller.poll(1000 * patience)
+        self._is_wanted[0] = False
+        if not has_answered:
+            os.kill(runner, force)
+        give_up, wait = time.monotonic() + _WRITING_TIME, _WRITING_TIME
+        while time.monotonic() < give_up and poller.poll(1000 * wait):
+            self.text()
+            wait = _WRITING_PAUSE
