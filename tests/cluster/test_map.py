@@ -27,6 +27,7 @@ def assert_nothing_is_left(client):
     wait_for(lambda: not (status := gpulease.status(client))["running"] and not status["waiting"])
 
 
+@pytest.mark.dask
 def test_functions_tasks_residents_and_commands(shared, tmp_path):
     def run(function, *iterables, **options):
         return gpulease.map(function, *iterables, client=shared, **options)

@@ -45,6 +45,7 @@ def test_optuna_keeps_parameters_and_prunes_with_any_storage(shared, tmp_path, s
     assert all(len(trial.user_attrs["gpus"]) == 1 for trial in study.trials) and not shared.driver.double_bookings()
 
 
+@pytest.mark.dask
 def test_a_trial_is_asked_for_only_when_a_gpu_is_ready(shared):
     def objective(trial):
         return len(trial.study.get_trials(states=[TrialState.RUNNING]))
@@ -89,6 +90,17 @@ def test_a_sampler_may_stop_the_study_and_a_retry_keeps_its_trial(shared):
     study = optuna.create_study(sampler=optuna.samplers.GridSampler({"x": [0, 1, 2]}))
     optimize(study, objective, None, client=shared, gpus=4, retries=1)
     assert set(states(study)) == {"COMPLETE"} and {trial.value for trial in study.trials} == {0, 1, 2}
+
+
+def test_an_objective_may_stop_the_study_while_others_start(shared):
+    def objective(trial):
+        if trial.number == 5:
+            trial.study.stop()
+            time.sleep(0.5)
+        return 0
+
+    optimize(study := optuna.create_study(), objective, 1000, client=shared)
+    assert set(states(study)) == {"COMPLETE"} and len(study.trials) < 1000
 
 
 def test_a_trial_that_is_passed_by_hand_is_not_lost_in_silence(shared):
@@ -156,6 +168,7 @@ def multirun(tmp_path, driver):
     assert driver.double_bookings() == []
 
 
+@pytest.mark.dask
 def test_each_hydra_job_has_its_lease_folder_log_and_config(multirun):
     options = ("hydra.launcher.gpus_per_task=2", "+hydra.launcher.env.SEED=7", "hydra.sweeper.max_batch_size=3")
     done = multirun("lr=range(5)", *options)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import distributed
 import pytest
 import work
 from conftest import ROOT, until_warned
@@ -59,6 +60,14 @@ def test_a_resident_brings_no_more_jobs_than_its_replicas_and_outlives_one(slurm
     subprocess.run(["scancel", job], check=True)
     wait_for(lambda: not gpulease.status(client)["workers"])
     assert client.submit(model, 50).result() == 60 and work.loads(tmp_path) == ["m", "m"]
+
+
+def test_a_task_that_waits_for_a_gpu_is_deadlocked_only_if_no_job_can_come(slurm):
+    parent, client = task(lambda child: distributed.get_client().submit(child, -1).result()), slurm(1, gpus=1)
+    with pytest.raises(gpulease.DeadlockError):
+        client.submit(parent, task(abs), pure=False).result()
+    client.cluster.adapt(minimum=1, maximum=2, interval="0.2s", wait_count=1000)
+    assert client.submit(parent, task(abs), pure=False).result() == 1
 
 
 def test_a_job_that_was_granted_no_gpu_offers_none(slurm):

@@ -5,7 +5,7 @@ import logging
 import os
 import pickle
 import time
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import count
@@ -85,6 +85,7 @@ class Broker(SchedulerPlugin):
         """A scheduler with a `store` may be started again, so its workers wait for that."""
         self._settings, self._workers_may_join, self.planned = settings, workers_may_join, planned
         self._store = store
+        self.expects_workers: Callable[[], bool] = bool  # Whether its cluster has asked for more, or would
 
     async def start(self, scheduler: Any) -> None:
         self.dask = dask = DaskScheduler(scheduler)
@@ -382,7 +383,7 @@ class Broker(SchedulerPlugin):
         self._feeder.tick()
         self._rivalry.tick()
         self.endings.tick()
-        self._nesting.tick()
+        self._nesting.tick(self.expects_workers)
         self.membership.tick(_TICK_MS / 1000)
         self._decide_soon()  # Time passes: a job's end draws near.
         if not self.endings.own_job_ended:

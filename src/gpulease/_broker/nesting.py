@@ -1,6 +1,6 @@
 """Leased tasks that submit others, and the deadlock when all that hold the GPUs wait for tasks that need one."""
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from gpulease._broker.clock import now_ms
@@ -61,10 +61,10 @@ class Nesting:
             task.owner, task.order = parent.task.owner, (own_priority or priority, age, place, serial)
             parent.children.append(task.key)
 
-    def tick(self) -> None:
+    def tick(self, expects_workers: Callable[[], bool]) -> None:
         leases = self._table.leases
         self._parents = {n: each for n, each in self._parents.items() if n in leases and not leases[n].reason}
-        if not self._parents or (self._ledger.planned and len(self._ledger.nodes) < self._ledger.planned.most):
+        if not self._parents or expects_workers():
             return
         for parent in self._parents.values():
             parent.children = [key for key in parent.children if key in self._table.tasks and self._is_to_run(key)]

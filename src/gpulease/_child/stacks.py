@@ -14,7 +14,7 @@ from contextlib import suppress
 
 _ASK, _FORCE_MAIN, _FORCE_ALL = (signal.SIGRTMAX - offset for offset in (3, 4, 5))
 _MOST_BYTES = 30_000
-_WRITING_TIME, _WRITING_PAUSE = 0.2, 0.02
+_ENDINGS = ('File "<string>", line 1 in <module>\n', "  ...\n")  # Of the main thread, which comes last
 
 
 class Stacks:
@@ -35,13 +35,13 @@ class Stacks:
         signal.siginterrupt(_ASK, False)
 
     def record_before_stop(self, runner: int) -> None:
-        self._record(runner, 0.05, _FORCE_ALL)
+        self._record(runner, 0.1, _FORCE_ALL)
 
     def of_main_thread(self, runner: int) -> str:
         """For a task that goes on, whose other threads may be running."""
         self._record(runner, 0.5, _FORCE_MAIN)
         text, self._text = self.text(), b""
-        return text.rpartition("(most recent call first):")[2]  # That thread comes last.
+        return text.rpartition("(most recent call first):")[2]
 
     def text(self) -> str:
         """All that faulthandler has written."""
@@ -63,7 +63,6 @@ class Stacks:
         self._is_wanted[0] = False
         if not has_answered:
             os.kill(runner, force)
-        give_up, wait = time.monotonic() + _WRITING_TIME, _WRITING_TIME
-        while time.monotonic() < give_up and poller.poll(1000 * wait):
-            self.text()
-            wait = _WRITING_PAUSE
+        give_up = time.monotonic() + 2 * patience  # It is written piece by piece.
+        while poller.poll(1000 * max(0, give_up - time.monotonic())) and not self.text().endswith(_ENDINGS):
+            pass

@@ -3,8 +3,9 @@
 import os
 import pickle
 import sys
-from contextlib import suppress
 from typing import Any
+
+from gpulease._model.errors import InputError
 
 
 def run(folder: str, path: list[str], packed: bytes, config: bytes) -> Any:
@@ -12,8 +13,9 @@ def run(folder: str, path: list[str], packed: bytes, config: bytes) -> Any:
     from hydra.core.singleton import Singleton
     from hydra.core.utils import JobStatus, run_job, setup_globals
 
-    with suppress(OSError):  # The launcher has warned of that.
-        os.chdir(folder)
+    if not os.path.isdir(folder):
+        raise InputError(f"{os.uname().nodename} has no {folder}. Start the multirun in a folder that all hosts share.")
+    os.chdir(folder)
     sys.path[:0] = [entry for entry in path if entry not in sys.path]
     state, context, function = pickle.loads(packed)
     Singleton.set_state(state)

@@ -1,5 +1,7 @@
 """`map`: the results of many calls, each under a lease."""
 
+from __future__ import annotations
+
 import builtins
 import io
 import itertools

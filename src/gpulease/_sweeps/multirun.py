@@ -1,5 +1,7 @@
 """Running the jobs of a Hydra multirun, for `hydra_plugins.gpulease_launcher`."""
 
+from __future__ import annotations
+
 import atexit
 import copy
 import logging

@@ -4,6 +4,8 @@ Each task that has its lease gets a thread, in which Optuna's own `optimize` run
 storages and callbacks all work as they do there.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math
@@ -150,6 +152,7 @@ class _Search:
         return task.future.result()
 
     def _next_ask(self, task: _Task) -> Ask | None:
+        self._is_stopped |= self._study._stop_flag  # The next trial's start clears it.
         self._turn.release()
         try:
             return task.inbox.get()

@@ -108,6 +108,7 @@ class SLURMCluster(BaseCluster):
                 options["job_directives_skip"] = [*(_option(options, "job_directives_skip") or ()), *job.replaced]
             options |= {"cores": planned.cpus, "memory": planned.memory}
             self.broker, self.watch = Broker(settings, workers_may_join=True, planned=planned), JobWatch(self)
+            self.broker.expects_workers = self._expects_workers
             self._folders.append(make_folder())
             scheduler = default_scheduler_options(self.broker, options["security"], self._folders[-1], f"{LOOPBACK}:0")
             given = options.pop("scheduler_options", None) or {}
@@ -186,6 +187,10 @@ class SLURMCluster(BaseCluster):
                 self._local = await WorkerProcess(
                     self.scheduler_address, LOCAL_WORKER, self._local_recipe, self.security
                 )
+
+    def _expects_workers(self) -> bool:
+        is_pending = len(self.broker.ledger.nodes) < len(self.worker_spec) + bool(self._local)
+        return is_pending or (self.is_adaptive and not self.is_at_maximum)
 
     def _why_never(self, n_workers: int) -> Exception | None:
         return self.watch.failure if len(self.worker_spec) + bool(self._local) < n_workers else None
