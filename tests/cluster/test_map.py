@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -177,3 +178,19 @@ def test_a_direct_call_beside_a_client_warns_once(shared, tmp_path, recwarn):
         assert train() == train.options(gpus=2)() == os.getpid() and Model()() and task(abs, gpus=0)(-1)
     said = [(str(each.message).split()[0], each.filename) for each in recwarn if "no lease" in str(each.message)]
     assert said == [("train", __file__), ("Model()", __file__)]
+
+
+def test_calls_see_the_scripts_arguments(shared, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--epochs", "50"])
+    assert gpulease.map(lambda _: sys.argv[1:], [0], client=shared) == [["--epochs", "50"]]
+
+
+@pytest.mark.dask
+def test_what_cancel_all_has_ended_can_be_submitted_again(shared, gate):
+    old = shared.map(task(gate.hold), range(5))
+    gate.expect_count(4)
+    assert gpulease.cancel_all(shared) == 5 and all(each.cancelled() for each in old)
+    new = shared.map(task(gate.hold), range(5))
+    del old
+    gate.open()
+    assert shared.gather(new) == [None] * 5

@@ -8,6 +8,7 @@ import pytest
 import work
 from dask._task_spec import Task as DaskTask
 
+import gpulease
 from gpulease import task
 from gpulease._dask.finder import Finder
 
@@ -56,6 +57,8 @@ def found_in(function, *arguments, finder=None):
         (lambda: train.__name__, ()),
         (lambda: f"{train.__doc__} {train.__qualname__}", ()),
         (lambda: submit(train), ()),
+        (lambda: gpulease.map(train, [0]), ()),
+        (lambda: (gpulease.current_lease(), list(map(train, [0]))), (train,)),
         (lambda: dask.compute(*[dask.delayed(train)(n) for n in range(8)]), ()),
         *closures(train),
     ],

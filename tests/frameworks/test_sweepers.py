@@ -1,7 +1,9 @@
 """Hydra, Optuna and scikit-learn."""
 
 import json
+import logging
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -92,15 +94,18 @@ def test_a_sampler_may_stop_the_study_and_a_retry_keeps_its_trial(shared):
     assert set(states(study)) == {"COMPLETE"} and {trial.value for trial in study.trials} == {0, 1, 2}
 
 
-def test_an_objective_may_stop_the_study_while_others_start(shared):
+def test_an_objective_may_stop_the_study_while_others_start(shared, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("distributed"), "propagate", True)
+
     def objective(trial):
         if trial.number == 5:
-            trial.study.stop()
+            study.stop()
             time.sleep(0.5)
         return 0
 
     optimize(study := optuna.create_study(), objective, 1000, client=shared)
-    assert set(states(study)) == {"COMPLETE"} and len(study.trials) < 1000
+    assert set(states(study)) == {"COMPLETE"} and len(study.trials) < 1000 and "Traceback" not in caplog.text
+    assert len(pickle.loads(pickle.dumps(study)).trials) == len(study.trials)
 
 
 def test_a_trial_that_is_passed_by_hand_is_not_lost_in_silence(shared):
@@ -172,7 +177,7 @@ def multirun(tmp_path, driver):
 def test_each_hydra_job_has_its_lease_folder_log_and_config(multirun):
     options = ("hydra.launcher.gpus_per_task=2", "+hydra.launcher.env.SEED=7", "hydra.sweeper.max_batch_size=3")
     done = multirun("lr=range(5)", *options)
-    assert done.returncode == 0 and not done.stderr, done.stderr
+    assert done.returncode == 0 and not done.stderr and "cheduler" not in done.stdout, done
     for number in range(5):
         job, folder = done.jobs[number], multirun.folder / f"out/{number}"
         assert job | {"gpus": len(job["gpus"])} == {

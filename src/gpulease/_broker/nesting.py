@@ -20,8 +20,8 @@ _SURE_AFTER_MS = 1000  # Twice the time between a task's reports
 _PATIENCE_MS = 10_000  # Where a task may be waiting for something else
 _MAY_PASS = (Cause.OTHER_RUN, Cause.OUTSIDE_USE, Cause.PAUSED, Cause.ENDING)
 _REMEDY = (
-    "Submit GPU work from a function that holds no GPU: a plain one, with no gpulease.task. "
-    "Or call it directly, and it runs under the caller's lease."
+    "Submit GPU work from a task that holds no GPU: give it gpus=0. "
+    "Or call that work directly, and it runs under the caller's lease."
 )
 
 

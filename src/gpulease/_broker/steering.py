@@ -63,11 +63,11 @@ class Steering:
         tasks = map(self._table.tasks.get, keys)
         return {"counts": [task and task.reached for task in tasks], "running": len(self._table.occupants())}
 
-    def _cancel_all(self, client: str) -> int:
+    def _cancel_all(self, client: str) -> list[Hashable]:
         own = [key for key, task in self._table.tasks.items() if task.owner == client]
         unfinished = [key for key in own if self._dask.task(key).state in ("waiting", "no-worker", "processing")]
         self._dask.cancel(unfinished, client)
-        return len(unfinished)
+        return unfinished
 
     def _leases_of(self, client: str) -> dict[int, tuple[Hashable, float, list[str], int]]:
         bookings = self._table.ledger.bookings

@@ -1,16 +1,31 @@
 """Calling a task's function otherwise than once with its arguments."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from gpulease._child.link import Link
 
 
 class Caller:
-    """As a task's only argument, it is given the function to call.
+    """The base of dataclasses that, as a task's only argument, are given the function to call.
 
     The scheduler thus sees the user's own task, with its request and its model.
     """
 
+    def __post_init__(self) -> None:
+        self.script_arguments = sys.argv[1:]
+
     def call(self, function: Callable[..., Any], link: Link) -> object:
         raise NotImplementedError
+
+
+@contextmanager
+def script_arguments(arguments: Sequence[str]) -> Iterator[None]:
+    """Or a function that parses them would take its defaults, in silence."""
+    sys.argv[1:] = arguments
+    try:
+        yield
+    finally:
+        del sys.argv[1:]

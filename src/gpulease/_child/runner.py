@@ -30,7 +30,7 @@ from gpulease._child import (
     tree,
     wire,
 )
-from gpulease._child.caller import Caller
+from gpulease._child.caller import Caller, script_arguments
 from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._child.leftovers import Leftovers
 from gpulease._child.link import Link
@@ -191,7 +191,8 @@ def _call(packed: bytes, arguments: list[wire.Buffer], link: Link) -> object:
     args, kwargs = pickling.load_arguments(arguments)
     arguments.clear()
     if len(args) == 1 and issubclass(type(args[0]), Caller):
-        return args[0].call(partial(_call_to_the_end, function), link)
+        with script_arguments(args[0].script_arguments):
+            return args[0].call(partial(_call_to_the_end, function), link)
     return _call_to_the_end(function, *args, **kwargs)
 
 

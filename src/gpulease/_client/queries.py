@@ -9,7 +9,7 @@ from typing import Any
 
 from distributed import Client, Future
 
-from gpulease._dask.client import ask, open_clients
+from gpulease._dask.client import ask, cancel_leased, open_clients
 from gpulease._model.errors import ClusterError
 from gpulease._model.lease import Usage
 from gpulease._model.messages import Question
@@ -72,4 +72,4 @@ def cancel_all(client: Client | None = None) -> Any:
     """Cancel this client's unfinished leased tasks, or those of every client in this process. Returns how many."""
     if client is None:
         return sum(cancel_all(each) for each in open_clients() if not each.asynchronous)
-    return client.sync(lambda: ask(client, Question.CANCEL_ALL, client=client.id))
+    return client.sync(cancel_leased, client)

@@ -27,7 +27,7 @@ class Uses(NamedTuple):
 def uses_in(code: types.CodeType) -> Uses:
     used, called = _own_uses(code)
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    gets_a_client = not _GETS_A_CLIENT.isdisjoint(code.co_names)
+    gets_a_client = not _GETS_A_CLIENT.isdisjoint(code.co_names) or _starts_a_sweep(code)
     for each in reversed(inner):  # A local function may call one that was defined before it.
         used |= uses_in(each).used
         if each.co_name in _INLINE or each.co_name in called:
@@ -36,6 +36,11 @@ def uses_in(code: types.CodeType) -> Uses:
     has_own_scheduler = any(type(constant) is tuple and "scheduler" in constant for constant in code.co_consts)
     runs_a_graph = bool(names & _RUNS_A_GRAPH and names & _BUILDS_A_GRAPH) and not has_own_scheduler
     return Uses(frozenset(used), frozenset(called), gets_a_client, runs_a_graph)
+
+
+def _starts_a_sweep(code: types.CodeType) -> bool:
+    names = (step.argval for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    return any(pair in (("gpulease", "map"), ("gpulease", "optuna")) for pair in itertools.pairwise(names))
 
 
 def _own_uses(code: types.CodeType) -> tuple[set[str], set[str]]:

@@ -81,6 +81,16 @@ async def ask(client: Client, question: Question, /, **arguments: Any) -> Any:
     return answer
 
 
+async def cancel_leased(client: Client) -> int:
+    keys = await ask(client, Question.CANCEL_ALL, client=client.id)
+    for state in [client.futures[key] for key in keys if key in client.futures]:
+        await state.wait()
+    # As `Client.cancel` does. Else the same calls, submitted again, would get these cancelled futures.
+    for key in [key for key, state in client.futures.copy().items() if state.status == "cancelled"]:
+        client.futures.pop(key, None)
+    return len(keys)
+
+
 class WatchfulClient(Client):
     """It leaves a frozen scheduler. That one's kernel keeps the connection alive, so Dask would wait for ever."""
 

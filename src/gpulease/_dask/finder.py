@@ -152,7 +152,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[object]:
         return
     uses = uses_in(function.__code__)
     if uses.gets_a_client:
-        return  # Under a lease it would have none.
+        return  # It would hold a GPU while it waits for the tasks that it names.
     if not hands_over:
         yield from (function.__defaults__, function.__kwdefaults__)
     yield from _named_by(function, uses.called if hands_over else uses.used, members=Leased)

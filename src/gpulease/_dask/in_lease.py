@@ -23,7 +23,7 @@ from gpulease._child.link import Link
 from gpulease._dask import waiting
 from gpulease._dask.tls import forget_errors_of_closed_streams
 from gpulease._model.errors import ClusterError
-from gpulease._model.messages import PLUGIN_NAME, FromClient, Submitter, Waiting
+from gpulease._model.messages import PLUGIN_NAME, TASKS_CLIENT, FromClient, Submitter, Waiting
 
 _LOOK_EVERY_MS = 500
 
@@ -35,7 +35,7 @@ class _LeaseClient(Client):
         self._link, self._pid = link, os.getpid()
         self._told_of: int | None = None
         self._latest_report: Waiting | None = None
-        super().__init__(address, name="gpulease-task", **options)
+        super().__init__(address, name=TASKS_CLIENT, **options)
         for topic in ("print", "warn"):  # They are for the user's own client.
             self.unsubscribe_topic(topic)
         self._periodic_callbacks["gpulease"] = timer = PeriodicCallback(self._report_waiting, _LOOK_EVERY_MS)

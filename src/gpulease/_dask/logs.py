@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import traceback
+from typing import Any
 
 from distributed.comm import CommClosedError
 
 from gpulease._dask.patches import Patches
+from gpulease._model.messages import TASKS_CLIENT
 
 
 def shorten_lost_connections(patches: Patches | None = None) -> None:
@@ -15,6 +17,19 @@ def shorten_lost_connections(patches: Patches | None = None) -> None:
         handler.addFilter(_without_traceback)
         if patches:
             patches.callback(handler.removeFilter, _without_traceback)
+
+
+def expect_killed_clients(patches: Patches, scheduler: Any) -> None:
+    """Dask takes a message to a client that has just gone for critical. That of a stopped task goes as planned."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        if not (str(record.msg).startswith("Closed comm") and isinstance(record.args, tuple)):
+            return True
+        return not any(TASKS_CLIENT in name and comm in record.args for name, comm in scheduler.client_comms.items())
+
+    logger = logging.getLogger("distributed.scheduler")
+    logger.addFilter(is_news)
+    patches.callback(logger.removeFilter, is_news)
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from time import monotonic, time
 from typing import Any
 
-from gpulease._dask import fusion
+from gpulease._dask import fusion, logs
 from gpulease._dask.client import client_patches
 from gpulease._dask.graph import Graph
 from gpulease._dask.patches import Patches
@@ -67,6 +67,7 @@ class DaskScheduler:
         patches.replace(scheduler, "stimulus_cancel", cancel_in_pieces)
         patches.replace(scheduler, "remove_plugin", remove_and_tell)
         patches.enter_context(client_patches.held_by(scheduler.id))  # Its clients may be in this process.
+        logs.expect_killed_clients(patches, scheduler)
         fusion.keep_gpu_steps_apart(patches, scheduler)
 
     def on_release(self, action: Callable[[Iterable[Hashable]], None]) -> None:

@@ -15,6 +15,7 @@ from gpulease._model.turns import Want
 PROTOCOL = "8"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
+TASKS_CLIENT = "gpulease-task"  # The name of a client inside a lease
 PINGS_PER_TIMEOUT = 10
 UNOPENED_AFTER = 60  # Seconds after which a task that has not opened its GPU is reported
 KEPT_OUTPUT = 1 << 20  # Bytes of each task, from their end

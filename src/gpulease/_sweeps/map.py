@@ -25,7 +25,7 @@ from gpulease._dask.waiting import waiting_for
 from gpulease._model.errors import GPULeaseError, InputError, TransferError
 from gpulease._model.leased import Leased
 from gpulease._model.messages import Question
-from gpulease._model.options import parse_request
+from gpulease._model.options import OPTIONS, parse_request
 from gpulease._sweeps.progress import ProgressBar
 from gpulease._sweeps.setup import as_task, client_for, take_dask_options
 from gpulease._tasks.command import command
@@ -54,7 +54,11 @@ def map(
     if not iterables:
         raise InputError("gpulease.map takes a function and its items, as in gpulease.map(train, [0.1, 0.01]).")
     for_dask = take_dask_options(options)
-    parse_request({name: value for name, value in options.items() if function is not command})
+    if function is not command and (unknown := sorted(options.keys() - OPTIONS.keys())):
+        try:
+            parse_request(options)
+        except InputError as error:
+            raise InputError(f"{error} To pass it on, map functools.partial(function, {unknown[0]}=...).") from None
     leased = function if function is command else as_task("gpulease.map", function, options)
     lengths = [len(each) for each in iterables if isinstance(each, Sized)]
     items = zip(*iterables, strict=False)

@@ -50,6 +50,8 @@ class Multirun:
         self._cluster_file, self._for_dask = given.pop("cluster_file", None), take_dask_options(given)
         if self._cluster_file and self._pool:
             raise InputError(f"hydra.launcher.{min(self._pool)} is for this machine, so leave out cluster_file or it.")
+        if isinstance(self._pool.get("gpus"), float):
+            raise InputError("hydra.launcher.gpus is how many GPUs to use in all. For each job, set gpus_per_task.")
         given["gpus"] = given.pop("gpus_per_task", None)
         parse_request(given, lambda name: f"hydra.launcher.{'gpus_per_task' if name == 'gpus' else name}")
         self._task = task(hydra_job.run, **given)
@@ -64,7 +66,7 @@ class Multirun:
         client = self._connect()
         packed = pack((Singleton.get_state(), self._context, self._function), "of Hydra")
         path = [os.path.abspath(entry) for entry in sys.path if not is_library("", os.path.join(entry, ""))]
-        common = os.getcwd(), path, packed
+        common = os.getcwd(), path, sys.argv[1:], packed
         jobs: dict[Future[Any], DictConfig] = {}
         try:
             for config in configs:
@@ -82,7 +84,7 @@ class Multirun:
         if config.hydra.launcher != self._config.hydra.launcher:
             raise InputError("hydra.launcher must be the same for all jobs. Start a multirun for each of its values.")
         with open_dict(config):
-            config.hydra.job.id = config.hydra.job.num = number
+            config.hydra.job.id, config.hydra.job.num = str(number), number
         return config
 
     def _connect(self) -> Client:
@@ -105,7 +107,8 @@ def _ended(future: Future[Any], config: DictConfig) -> JobReturn:
         with open_dict(own):
             del own["hydra"]
         # A sweeper raises only the first.
-        logger.error(plain(f"Job #{config.hydra.job.num} ({' '.join(overrides)}) failed: {error!r:.500}"))
+        cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), ''):.500}"
+        logger.error(plain(f"Job #{config.hydra.job.num} ({' '.join(overrides)}) failed: {cause}"))
         failed = JobReturn(overrides, own, config, task_name=config.hydra.job.name, status=JobStatus.FAILED)
         failed.return_value = error
         return failed

@@ -1,10 +1,11 @@
 """What `map`, Optuna and Hydra have in common: which cluster, and which task."""
 
 import functools
+import logging
 import pickle
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from distributed import Client, get_client
@@ -37,7 +38,7 @@ def client_for(caller: str, client: Client | None, simulate: int | str | None) -
     if client.status != "running":
         raise InputError(f"The client for {caller} is {client.status}. Make a new one.")
     gpus = client.sync(ask, client, Question.STATUS)["gpus"]
-    if simulate is not None and not (gpus and all(gpu["simulated"] for gpu in gpus)):
+    if simulate is not None and simulate != sum(gpu["simulated"] for gpu in gpus):
         message = f"simulate={simulate!r} has no effect: {caller} uses the cluster of the client that is open."
         warnings.warn(message, GPULeaseWarning, stacklevel=4)
     yield client
@@ -45,8 +46,15 @@ def client_for(caller: str, client: Client | None, simulate: int | str | None) -
 
 @contextmanager
 def own_cluster(**pool: Any) -> Iterator[Client]:
-    with LocalCluster(dashboard_address=None, **pool) as cluster, Client(cluster, set_as_default=False) as client:
-        yield client
+    with ExitStack() as stack:
+        # Where the program logs at INFO, as Hydra's do, so would Dask.
+        dasks = logging.getLogger("distributed")
+        stack.callback(dasks.setLevel, dasks.level)
+        dasks.setLevel(max(logging.WARNING, dasks.getEffectiveLevel()))
+        cluster = stack.enter_context(LocalCluster(dashboard_address=None, **pool))
+        if not (pool.get("simulate") or cluster._inventory.gpus):
+            warnings.warn("This machine has no GPU. To try things out, set simulate=4.", GPULeaseWarning, stacklevel=1)
+        yield stack.enter_context(Client(cluster, set_as_default=False))
 
 
 def take_dask_options(options: dict[str, Any]) -> dict[str, Any]:

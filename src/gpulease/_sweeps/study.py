@@ -15,7 +15,6 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,18 +25,22 @@ from distributed import Client, Future, KilledWorker, Queue
 from gpulease._model.errors import InputError, MemoryLimitError, TaskCrashedError, TaskTimeoutError, TransferError
 from gpulease._model.units import parse_count
 from gpulease._sweeps.setup import as_task, client_for, take_dask_options
-from gpulease._sweeps.trials import Ask, Kind, TrialCaller
+from gpulease._sweeps.trials import Ask, Kind, TrialCaller, present_study
 from gpulease._tasks.task import name_of
 
 _KILLED = (TaskTimeoutError, TaskCrashedError, MemoryLimitError, KilledWorker)
 _MOST_WAITING = 32  # Tasks that have no trial yet
-_POLL = 0.1
+_NOT_OFFERED = {
+    "n_jobs": "as many trials run at once as there are GPUs for",
+    "gc_after_trial": "trials run in other processes, and fresh=True gives each a new one",
+    "show_progress_bar": "Optuna's log has a line for each trial",
+}
 
 
 def optimize(
     study: optuna.Study,
     objective: Callable[..., Any],
-    n_trials: int | None,
+    n_trials: int | None = None,
     client: Client | None = None,
     simulate: int | str | None = None,
     *,
@@ -52,11 +55,15 @@ def optimize(
     """
     if not isinstance(study, optuna.Study):
         raise InputError(f"optimize takes a study first, not {study!r}.")
-    if own := options.keys() & {"n_jobs", "gc_after_trial", "show_progress_bar"}:
-        raise InputError(f"Leave out {min(own)}: as many trials run at once as there are GPUs, in other processes.")
+    if own := options.keys() & _NOT_OFFERED:
+        raise InputError(f"Leave out {min(own)}: {_NOT_OFFERED[min(own)]}.")
     count = math.inf if n_trials is None else parse_count(n_trials, "n_trials")
     for_dask = take_dask_options(options)
-    leased = as_task("optimize", objective, options)
+    vars(study)["__reduce_ex__"] = lambda _: (present_study, ())  # An objective that names it must get no copy.
+    try:
+        leased = as_task("optimize", objective, options)
+    finally:
+        del vars(study)["__reduce_ex__"]
     caught = (*_KILLED, *(catch if isinstance(catch, Iterable) else [catch]))
     one_trial = functools.partial(study.optimize, n_trials=1, catch=caught, callbacks=list(callbacks or ()))
     if count:
@@ -70,6 +77,7 @@ class _Task:
     future: Future[Any]
     inbox: queue.SimpleQueue[Ask | None] = field(default_factory=queue.SimpleQueue)  # None once it has ended
     thread: threading.Thread | None = None
+    is_told: bool = False
 
 
 class _Search:
@@ -77,12 +85,14 @@ class _Search:
         self._study, self._one_trial, self._client = study, one_trial, client
         self._requests = Queue(client=client)
         self._tasks: dict[str, _Task] = {}
+        self._news: queue.SimpleQueue[Ask | None] = queue.SimpleQueue()  # None: something has ended.
         self._turn = threading.Lock()  # A thread lets go of it only while it waits for its task.
         self._errors: list[BaseException] = []
         self._is_stopped = False
 
     def run(self, submit: Callable[..., Future[Any]], name: str, count: float) -> None:
         numbers = itertools.takewhile(lambda number: number < count, itertools.count())
+        (listener := threading.Thread(target=self._listen, daemon=True)).start()
         try:
             while not self._errors:
                 waiting = [key for key, task in self._tasks.items() if not task.thread]
@@ -91,15 +101,28 @@ class _Search:
                 for _ in itertools.islice(numbers, 0 if self._is_stopped else _MOST_WAITING - len(waiting)):
                     key = f"{name}-{uuid.uuid4().hex}"
                     self._tasks[key] = task = _Task(submit(TrialCaller(key, self._requests.name), key=key))
-                    task.future.add_done_callback(lambda _, inbox=task.inbox: inbox.put(None))
+                    task.future.add_done_callback(functools.partial(self._note_end, task))
                 if not self._tasks:
                     return
-                with suppress(TimeoutError):
-                    self._pass_on(pickle.loads(self._requests.get(timeout=_POLL)))
+                if ask := self._news.get():
+                    self._pass_on(ask)
                 self._clear_ended()
             raise self._errors[0]
         finally:
-            self._end_all()
+            self._end_all(listener)
+
+    def _listen(self) -> None:
+        """With no timeout, at which Dask's scheduler would log an error."""
+        try:
+            while data := self._requests.get():
+                self._news.put(pickle.loads(data))
+        except BaseException as error:
+            self._errors.append(error)
+            self._news.put(None)
+
+    def _note_end(self, task: _Task, _: object) -> None:
+        task.inbox.put(None)
+        self._news.put(None)
 
     def _pass_on(self, ask: Ask) -> None:
         if task := self._tasks.get(ask.key):
@@ -112,15 +135,17 @@ class _Search:
         for key, task in list(self._tasks.items()):
             if not task.thread and task.future.status in ("error", "cancelled"):
                 task.future.result()  # It failed before it had a trial, so all would.
-            elif task.thread and not task.thread.is_alive():
+            elif task.is_told:
                 del self._tasks[key]
                 if not task.future.done():  # The study had stopped just before its turn.
                     task.future.cancel()
 
-    def _end_all(self) -> None:
+    def _end_all(self, listener: threading.Thread) -> None:
         self._is_stopped = True
         if self._client.status == "running":
             self._client.cancel([task.future for task in self._tasks.values()])
+            self._requests.put(b"")
+            listener.join()
             self._requests.close()
         for task in self._tasks.values():
             task.inbox.put(None)
@@ -135,6 +160,8 @@ class _Search:
                     self._is_stopped |= self._study._stop_flag
             except BaseException as error:
                 self._errors.append(error)
+        task.is_told = True
+        self._news.put(None)
 
     def _serve(self, task: _Task, trial: optuna.Trial) -> Any:
         """A task that runs again, as after a pre-emption, goes on with the same trial."""

@@ -16,6 +16,8 @@ from gpulease._child.link import Link
 
 _NO_HURRY = 10**6  # Seconds. With no timeout at all, the scheduler would suspect a deadlock.
 
+_asks: list[Callable[..., Any]] = []  # That of the trial that runs
+
 
 class Ask(NamedTuple):
     """For the attribute at this path from the trial, or to call it. An empty path asks for the trial itself."""
@@ -51,6 +53,7 @@ class TrialCaller(Caller):
                 return _Remote(ask, path) if kind is Kind.REMOTE else value
 
             ask(())
+            _asks[:] = [ask]
         try:
             return function(trial_class(ask))
         finally:
@@ -71,6 +74,11 @@ class _Remote:
 
     def __reduce__(self) -> Any:
         raise TypeError("A trial cannot leave its task's process. Pass on the values that it suggests.")
+
+
+def present_study() -> _Remote:
+    """In place of the study, where an objective refers to it."""
+    return _Remote(lambda *question: _asks[0](*question), ("study",))
 
 
 @cache

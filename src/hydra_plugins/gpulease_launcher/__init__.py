@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hydra.core.config_store import ConfigStore
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from gpulease._model.options import OPTIONS
+from hydra_plugins.gpulease_launcher import _config  # noqa: F401
 
 
 class GPULeaseLauncher(Launcher):
@@ -23,10 +22,3 @@ class GPULeaseLauncher(Launcher):
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         return self._multirun.launch(job_overrides, initial_job_idx)
-
-
-_UNSET = ("simulate", "devices", "cluster_file", "gpus_per_task", "retries", "priority", *OPTIONS)
-_DEFAULTS = {"_target_": f"{__name__}.GPULeaseLauncher", "_convert_": "all", "fresh": True, "env": {}}
-ConfigStore.instance().store(
-    group="hydra/launcher", name="gpulease", node=dict.fromkeys(_UNSET) | _DEFAULTS, provider="gpulease"
-)
