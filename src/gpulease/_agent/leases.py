@@ -1,13 +1,12 @@
 """The leases that one worker holds, and the running of one try under each."""
 
 import asyncio
-import linecache
 import os
 import pickle
 import re
 import socket
 import time
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 from dask.utils import key_split
 
 from gpulease._agent import transfer
+from gpulease._child.stacks import as_call_stack
 from gpulease._dask.worker import DaskWorker
 from gpulease._devices.inventory import Inventory
 from gpulease._files.scratch import CommandFiles, InputCache, delivery_name
@@ -33,7 +33,6 @@ _EXCLUSIVE_POLL = 0.02
 _DETAIL_LENGTH = 2000
 _LONGEST_LABEL = 40
 _TOKEN = re.compile(r"-([0-9a-f]{6})[0-9a-f-]{26,30}(?![0-9a-f])")  # A digest or a UUID
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 @dataclass
@@ -110,12 +109,13 @@ class WorkerLeases:
             self.granted.pop(held.grant.key, None)
             self._end(held, Outcome(stop=reason))
 
-    async def stacks(self) -> dict[Hashable, list[str]]:
+    async def stacks(self, keys: Collection[Hashable] | None) -> dict[Hashable, list[str]]:
         """Of the functions that run, as `client.call_stack` gives them."""
-        attempts = (held.attempt for held in self.leases.values() if held.grant.key is not None)
+        tasks = (held.attempt for held in self.leases.values() if held.grant.key is not None)
+        attempts = (each for each in tasks if keys is None or each.grant.key in keys)
         runners = {each.grant.key: each.runner for each in attempts if each.runner and not each.is_command}
         dumps = await asyncio.gather(*(runner.stack() for runner in runners.values()))
-        return {key: frames for key, dump in zip(runners, dumps, strict=True) if (frames := _frames(dump))}
+        return {key: frames for key, dump in zip(runners, dumps, strict=True) if (frames := as_call_stack(dump))}
 
     async def ask_for_files(self, request: FileRequest) -> Any:
         route = {"server_id": request.shipment[0], "request": pickle.dumps(request)}
@@ -210,14 +210,5 @@ class WorkerLeases:
 
 def _label(key: Hashable) -> str:
     """The start of its key, which `gpulease explain` takes."""
-    text = _TOKEN.sub(r"-\1", key if isinstance(key, str) else str(key))
+    text = _TOKEN.sub(r"-\1", str(key))
     return plain(text).replace("\n", " ")[:_LONGEST_LABEL]
-
-
-def _frames(dump: str) -> list[str]:
-    """The outermost first, without gpulease's own."""
-    found = [(path, int(line), name) for path, line, name in _FRAME.findall(dump) if "gpulease/_child/" not in path]
-    return [
-        f'  File "{path}", line {line}, in {name}\n\t{linecache.getline(path, line).lstrip()}'
-        for path, line, name in reversed(found[:-1] if found and found[-1][0] == "<string>" else found)
-    ]

@@ -1,12 +1,9 @@
 """The scheduler plugin: it turns what Dask and the agents say into events for the table of leases."""
 
 import asyncio
-import logging
-import os
 import pickle
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import replace
 from functools import cache
 from itertools import count
 from typing import Any
@@ -26,21 +23,21 @@ from gpulease._broker.notices import Notices
 from gpulease._broker.outputs import Outputs
 from gpulease._broker.owner import Strangers
 from gpulease._broker.queries import Queries
-from gpulease._broker.reader import TaskReader, hosts_near, in_parts
+from gpulease._broker.reader import TaskReader, hosts_near
 from gpulease._broker.relay import Relay
 from gpulease._broker.rivalry import Rivalry
+from gpulease._broker.roster import Roster
 from gpulease._broker.safeguard import Safeguard, fails_closed
 from gpulease._broker.steering import Steering
 from gpulease._broker.store import GpuStore
 from gpulease._dask.scheduler import DaskScheduler
-from gpulease._devices import slurm
 from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.ledger import Ledger
 from gpulease._ledger.refusals import never
 from gpulease._ledger.scaling import PlannedWorker, workers_needed
 from gpulease._ledger.tasks import TaskRecord
 from gpulease._model import messages
-from gpulease._model.errors import InputError, UnsatisfiableRequestError
+from gpulease._model.errors import UnsatisfiableRequestError
 from gpulease._model.leased import ModelKind
 from gpulease._model.messages import (
     ConditionChanged,
@@ -62,9 +59,6 @@ from gpulease._model.messages import (
     WillLeave,
 )
 from gpulease._model.settings import Settings
-from gpulease._model.units import plural
-
-logger = logging.getLogger("gpulease")
 
 _TICK_MS = 500
 _LOOK_AGAIN = 0.05  # Seconds
@@ -93,7 +87,6 @@ class Broker(SchedulerPlugin):
         self.ledger = Ledger(
             most_passes=settings.max_passes, workers_may_join=self._workers_may_join, planned=self.planned
         )
-        self.ledger.keep_out_of_service(self._store.gpus if self._store else {})
         self.table, self.history = LeaseTable(self.ledger, settings.grace), History(settings.history)
         self.membership, self._relay = Membership(dask, settings, may_return=bool(self._store)), Relay(dask)
         self.safeguard = Safeguard(self.membership.announce, self._fail_all_waiting)
@@ -102,12 +95,11 @@ class Broker(SchedulerPlugin):
         self._rivalry = Rivalry(dask, self.table, self._dispatcher, settings)
         self.endings = Endings(dask, self.table, self._dispatcher, settings)
         self._steering = Steering(dask, self.table, self._decide_soon)
-        self._queries = Queries(dask, self.table, self.history, self._rivalry.waiters, self._service_changed)
+        self._roster = Roster(dask, self.ledger, self.endings, self._store, self.membership.announce, self._decide_soon)
+        self._queries = Queries(dask, self.table, self.history, self._rivalry.waiters, self._roster)
         self._notices = Notices(dask, self.table, int(settings.warn_after * 1000), self.membership.refusals)
-        self._outputs, self._nesting = (
-            Outputs(dask, self.table),
-            Nesting(dask, self.table, self._dispatcher, self._notices),
-        )
+        self._outputs = Outputs(dask, self.table)
+        self._nesting = Nesting(dask, self.table, self._dispatcher, self._notices)
         forgotten.tables_here.add(self.table)
         self._serial, self._loop, self._will_decide = count(), asyncio.get_running_loop(), False
         self._next_look: asyncio.TimerHandle | None = None
@@ -275,14 +267,14 @@ class Broker(SchedulerPlugin):
                 self.ledger.copies.note_unloaded(copy)
                 self._decide_soon()
             case Join():
-                self._join(worker, news)
+                self._roster.join(worker, news)
             case WillLeave():
                 if not news.job:  # No next job will bring it back, and a group would wait for that.
                     self._dispatcher.fail_groups_on(worker)
                 self.endings.note(worker, news)
                 self._decide_soon()
             case ConditionChanged():
-                self._condition_changed(worker, news)
+                self._roster.note_condition(worker, news)
             case Readings(gpus, unopened):
                 self._queries.readings |= gpus
                 for lease in self.table.leases.keys() & unopened:
@@ -305,38 +297,6 @@ class Broker(SchedulerPlugin):
                 self.remove_worker(None, worker)
                 for key in self.table.tasks.keys() & keys:
                     self.dask.reschedule(key)
-
-    def _join(self, worker: str, join: Join) -> None:
-        if found := self.dask.welcome_worker(worker):
-            offer, (aliases, resources) = join.offer, found
-            names = frozenset({*aliases, offer.host})
-            offer = replace(offer, worker=worker, aliases=names, resources=in_parts(resources))
-            is_last = bool(join.ending and join.ending.job == slurm.job_id(os.environ))
-            self.ledger.add_worker(replace(offer, is_last=is_last))
-            if join.ending:
-                self.endings.note(worker, join.ending)
-            self.ledger.set_paused(worker, not self.dask.is_running(worker))
-            self._queries.seen |= {gpu.uuid: gpu.as_data() for gpu in offer.gpus}
-            logger.info("The worker %s on %s has joined, with %s.", worker, offer.host, plural(len(offer.gpus), "GPU"))
-            self._decide_soon()
-
-    def _condition_changed(self, worker: str, news: ConditionChanged) -> None:
-        device = next(device for device in self.ledger.nodes[worker].devices if device.gpu.uuid == news.uuid)
-        where, condition = f"{device.gpu.describe()} on {device.gpu.host}", news.condition
-        if condition.fault and not device.state.fault:
-            self.membership.announce(f"{where} is quarantined: {condition.fault}. Its tasks will run elsewhere.")
-        if condition.stuck and not device.condition.stuck:
-            self.membership.announce(f"{where} is out of service: {condition.stuck}.")
-        self.ledger.set_condition(worker, news.uuid, condition)
-        self._service_changed()
-
-    def _service_changed(self) -> None:
-        if self._store and (gpus := self.ledger.out_of_service()) != self._store.gpus:
-            try:
-                self._store.save(gpus)
-            except InputError as error:
-                self.membership.announce(f"{error} A restart would forget drains and quarantines.")
-        self._decide_soon()
 
     def _ended(self, report: LeaseEnded) -> None:
         if (lease := self.table.end(report, now_ms())) and (used := report.usage):

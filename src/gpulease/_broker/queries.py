@@ -2,11 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from gpulease._broker.clock import now_ms, unix_time
 from gpulease._broker.history import History, try_of
+from gpulease._broker.roster import Roster
 from gpulease._dask.scheduler import DaskScheduler
 from gpulease._ledger.leases import LeaseRecord, LeaseTable
 from gpulease._ledger.models import Model
@@ -31,12 +32,11 @@ class Queries:
         table: LeaseTable,
         history: History,
         waiters: Mapping[str, Sequence[Waiter]],
-        changed: Callable[[], None],
+        roster: Roster,
     ) -> None:
         self._waiters = waiters
-        self._dask, self._table, self._ledger, self.history, self._changed = dask, table, table.ledger, history, changed
+        self._dask, self._table, self._ledger, self.history, self._roster = dask, table, table.ledger, history, roster
         self.readings: dict[str, tuple[int | None, int | None]] = {}  # Memory used and utilisation, by UUID
-        self.seen: dict[str, dict[str, Any]] = {}  # Every GPU that has been offered, for reports
         dask.answer({Question.STATUS: self.status, Question.EXPLAIN: self._explain, Question.DRAIN: self._drain})
         dask.answer({Question.HISTORY: self._history, Question.USAGE: self._usage})
 
@@ -200,7 +200,7 @@ class Queries:
                 self._ledger.set_drained(device.gpu.uuid, drained)
                 if device.state.fault and not drained:
                     self._pardon(device.gpu.uuid)
-            self._changed()
+            self._roster.service_changed()
         rows = {row["uuid"]: row for row in self.gpus()}
         return {"gpus": [[rows[device.gpu.uuid] for device in each] for each in meant]}
 
@@ -213,7 +213,7 @@ class Queries:
     def _history(self, after: int, client: str | None, running: bool = True) -> dict[str, Any]:
         history = self.history
         tries = history.after(after, client) + (self.running_tries(client) if running else [])
-        gpus, models = list(self.seen.values()), self.models()
+        gpus, models = list(self._roster.seen.values()), self.models()
         return {"serial": history.count, "tries": list(map(tuple, tries)), "gpus": gpus, "models": models}
 
     def _usage(self, key: Hashable) -> tuple[Any, ...]:

@@ -3,19 +3,20 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpulease._child.link import Link
 
 
+@dataclass
 class Caller:
-    """The base of dataclasses that, as a task's only argument, are given the function to call.
+    """As a task's only argument, it is given the function to call.
 
     The scheduler thus sees the user's own task, with its request and its model.
     """
 
-    def __post_init__(self) -> None:
-        self.script_arguments = sys.argv[1:]
+    script_arguments: list[str] = field(default_factory=lambda: sys.argv[1:], kw_only=True)
 
     def call(self, function: Callable[..., Any], link: Link) -> object:
         raise NotImplementedError

@@ -62,11 +62,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def dump(value: object, *, to_host: bool = False) -> tuple[list[Buffer], bool]:
+def dump(value: object, *, to_host: bool = False, kind: type[Pickler] = Pickler) -> tuple[list[Buffer], bool]:
     """The pickle followed by its arrays' own memory, and whether it holds only built-in types."""
     stream = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
-    pickler = Pickler(stream, protocol=5, buffer_callback=buffers.append)
+    pickler = kind(stream, protocol=5, buffer_callback=buffers.append)
     pickler.to_host = to_host
     pickler.dump(value)
     return [stream.getbuffer(), *(buffer.raw() for buffer in buffers)], pickler.plain

@@ -5,8 +5,10 @@ is taken only if Python gives no answer, which means that the thread is in nativ
 """
 
 import faulthandler
+import linecache
 import mmap
 import os
+import re
 import select
 import signal
 import time
@@ -14,6 +16,7 @@ from contextlib import suppress
 
 _ASK, _FORCE_MAIN, _FORCE_ALL = (signal.SIGRTMAX - offset for offset in (3, 4, 5))
 _MOST_BYTES = 30_000
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ENDINGS = ('File "<string>", line 1 in <module>\n', "  ...\n")  # Of the main thread, which comes last
 
 
@@ -66,3 +69,22 @@ class Stacks:
         give_up = time.monotonic() + 2 * patience  # It is written piece by piece.
         while poller.poll(1000 * max(0, give_up - time.monotonic())) and not self.text().endswith(_ENDINGS):
             pass
+
+
+def for_error(dump: str) -> str:
+    text = "\n".join(_users_lines(dump))
+    return text if len(text) <= 4000 else f"{text[:1000]}\n  ...\n{text[-3000:]}"  # The main thread comes last.
+
+
+def as_call_stack(dump: str) -> list[str]:
+    """As Dask has it: the outermost frame first, each with its line of source."""
+    frames = (found.groups() for found in map(_FRAME.match, reversed(_users_lines(dump))) if found)
+    return [
+        f'  File "{path}", line {line}, in {name}\n\t{linecache.getline(path, int(line)).lstrip()}'
+        for path, line, name in frames
+    ]
+
+
+def _users_lines(dump: str) -> list[str]:
+    lines = dump.partition("\nExtension modules:")[0].splitlines()
+    return [line for line in lines if line and "gpulease/_child/" not in line and '"<string>"' not in line]

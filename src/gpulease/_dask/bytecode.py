@@ -27,7 +27,9 @@ class Uses(NamedTuple):
 def uses_in(code: types.CodeType) -> Uses:
     used, called = _own_uses(code)
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    gets_a_client = not _GETS_A_CLIENT.isdisjoint(code.co_names) or _starts_a_sweep(code)
+    gets_a_client = not _GETS_A_CLIENT.isdisjoint(code.co_names) or (
+        "gpulease" in code.co_names and _starts_a_sweep(code)
+    )
     for each in reversed(inner):  # A local function may call one that was defined before it.
         used |= uses_in(each).used
         if each.co_name in _INLINE or each.co_name in called:

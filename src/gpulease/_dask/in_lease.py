@@ -6,7 +6,6 @@ Dask finds its client through the worker whose thread asks. A runner has none, s
 import functools
 import gc
 import os
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -21,9 +20,10 @@ from tornado.ioloop import PeriodicCallback
 
 from gpulease._child.link import Link
 from gpulease._dask import waiting
+from gpulease._dask.streams import tell_broker
 from gpulease._dask.tls import forget_errors_of_closed_streams
 from gpulease._model.errors import ClusterError
-from gpulease._model.messages import PLUGIN_NAME, TASKS_CLIENT, FromClient, Submitter, Waiting
+from gpulease._model.messages import TASKS_CLIENT, Submitter, Waiting
 
 _LOOK_EVERY_MS = 500
 
@@ -46,18 +46,15 @@ class _LeaseClient(Client):
     def _send_to_scheduler(self, msg: dict[str, Any]) -> None:
         if msg["op"] == "update-graph" and self._told_of != self._link.lease:
             self._told_of = self._link.lease
-            self._tell(Submitter(self._link.lease))
+            tell_broker(self, Submitter(self._link.lease))
         super()._send_to_scheduler(msg)
-
-    def _tell(self, message: FromClient) -> None:
-        super()._send_to_scheduler({"op": PLUGIN_NAME, "message": pickle.dumps(message)})
 
     def _report_waiting(self) -> None:
         wait = waiting.present()
         report = Waiting(self._link.lease, wait.serial, wait.keys()) if wait else Waiting(self._link.lease, 0, ())
         if report != self._latest_report and self.status == "running":
             self._latest_report = report
-            self._tell(report)
+            tell_broker(self, report)
 
     def _drop_futures(self) -> None:
         if self.futures:  # A traceback holds some in a cycle, and their tasks would go on.

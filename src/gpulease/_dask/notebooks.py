@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import pickle
 import sys
 import traceback
 from collections.abc import Callable
@@ -10,7 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from gpulease._dask.patches import Patches
-from gpulease._model.messages import PLUGIN_NAME, Interrupted
+from gpulease._dask.streams import tell_broker
+from gpulease._model.messages import Interrupted
 
 
 def _shell() -> Any:
@@ -33,7 +33,7 @@ def handle_interrupts(patches: Patches, clients: Callable[[], list[Any]]) -> Non
                         frame.clear()
                         frame.f_locals  # noqa: B018  # Before Python 3.13 this is a copy, which reading renews.
             for client in clients():
-                client._send_to_scheduler({"op": PLUGIN_NAME, "message": pickle.dumps(Interrupted())})
+                tell_broker(client, Interrupted())
                 client.loop.add_callback(client.loop.call_later, 0.1, gc.collect)  # After the wait's cancelling
 
     if shell := _shell():

@@ -3,12 +3,14 @@
 Dask holds each message back for 2 to 10 ms in case more follow. A GPU idles meanwhile.
 """
 
+import pickle
 from weakref import WeakSet
 
 from distributed import Client, Scheduler
 from distributed.batched import BatchedSend
 
 from gpulease._dask.patches import Patches
+from gpulease._model.messages import PLUGIN_NAME, FromClient
 
 _FEW_MESSAGES = 4
 
@@ -49,3 +51,8 @@ class PromptStreams:
     def _undo(self) -> None:
         for stream in self._streams:
             stream.__class__ = BatchedSend
+
+
+def tell_broker(client: Client, message: FromClient) -> None:
+    """In order with Dask's own messages."""
+    client._send_to_scheduler({"op": PLUGIN_NAME, "message": pickle.dumps(message)})

@@ -91,12 +91,11 @@ class DaskWorker:
             for each in plugins
         )
 
-    def add_to_call_stacks(self, leased: Callable[[], Awaitable[dict[Any, list[str]]]]) -> None:
+    def add_to_call_stacks(self, leased: Callable[[Collection[Any] | None], Awaitable[dict[Any, list[str]]]]) -> None:
         ordinary = self._worker.handlers["call_stack"]
 
         async def of_all(keys: Collection[Any] | None = None) -> dict[Any, list[str]]:
-            stacks = ordinary(keys=keys) | await leased()
-            return {key: stack for key, stack in stacks.items() if keys is None or key in keys}
+            return {**ordinary(keys=keys), **await leased(keys)}
 
         self._patches.update(self._worker.handlers, {"call_stack": of_all})
 

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from typing import IO, NamedTuple
 
 from gpulease._child.shell import describe_exit, last_lines
+from gpulease._child.stacks import for_error
 from gpulease._child.wire import Buffer
 from gpulease._model.errors import GPULeaseError, MemoryLimitError, TaskCrashedError, TaskTimeoutError
 from gpulease._model.lease import Lease, StopReason, Usage
@@ -123,7 +124,7 @@ def error_for(
 ) -> GPULeaseError:
     """The error for an attempt that was killed, or that crashed."""
     request, measured, ended = attempt.request, attempt.measured, runner.ended
-    stack = "" if attempt.is_command else _section("It was here:", _stack(ended.stack if ended else ""))
+    stack = "" if attempt.is_command else _section("It was here:", for_error(ended.stack if ended else ""))
     details = stack + _section("Its last output:", last_lines(runner.last_output(attempt.lease.id)))
     if not runner.gone.done():
         details += "\nIts process cannot be killed, so its GPUs are out of service until that is gone."
@@ -152,11 +153,3 @@ def error_for(
 
 def _section(title: str, body: str) -> str:
     return f"\n{title}\n{body}" if body else ""
-
-
-def _stack(trace: str) -> str:
-    """faulthandler's dump, without gpulease's own frames."""
-    lines = trace.partition("\nExtension modules:")[0].splitlines()
-    kept = (line for line in lines if line and "gpulease/_child/" not in line and '"<string>"' not in line)
-    text = "\n".join(kept)
-    return text if len(text) <= 4000 else f"{text[:1000]}\n  ...\n{text[-3000:]}"  # The main thread comes last.

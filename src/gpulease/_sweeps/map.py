@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import builtins
-import io
 import itertools
-import pickle
 import queue
 import time
 import uuid
@@ -253,23 +251,23 @@ class _Map:
             raise
 
 
-class _ArgumentPickler(pickling.Pickler):
-    needs_dask = False
+class _NeedsDask(Exception):
+    """It must put in a future's result, or the scheduler must read a task's request."""
 
+
+class _ArgumentPickler(pickling.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if issubclass(type(value), Future | Leased):  # Dask puts in its result, or the scheduler reads its request.
-            self.needs_dask = True
-            return int, ()
+        if issubclass(type(value), Future | Leased):
+            raise _NeedsDask
         return super().reducer_override(value)
 
 
 def _pack(arguments: tuple[Any, ...], index: int) -> Pickled | None:
-    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    pickler = _ArgumentPickler(stream, protocol=5, buffer_callback=buffers.append)
     try:
-        pickler.dump(arguments)
+        return pickled(pickling.dump(arguments, kind=_ArgumentPickler)[0])
+    except _NeedsDask:
+        return None
     except Exception as error:
         raise TransferError(
             f"Item {index} cannot be pickled: {error!r}. Make that object inside the function."
         ) from error
-    return None if pickler.needs_dask else pickled([stream.getbuffer(), *(buffer.raw() for buffer in buffers)])
