@@ -22,6 +22,7 @@ from gpulease._model.messages import FileRequest
 
 Ask = Callable[[FileRequest], Awaitable[Any]]
 
+_MOST_SEARCHED = 16 * CHUNK  # Other ranks write to the same log.
 _LOG_INTERVAL = 1
 
 
@@ -83,6 +84,7 @@ class CommandFiles:
         self._id, name = delivery, uuid.uuid4().hex
         self._scratch, self._log = cache.folder / f"scratch-{name}", cache.folder / f"log-{name}"
         self._log_sent: int | None = None
+        self._unconfirmed: tuple[int, bytes] | None = None  # How long the caller's log was, and what was then sent
         self._finished = asyncio.Event()
         self._following_log: asyncio.Task[None] | None = None
         self.command = replace(
@@ -143,10 +145,20 @@ class CommandFiles:
             self._following_log.cancel()
         with suppress(OSError), open(self._log, "rb") as own:
             self._log.unlink()
+            self._confirm_from_disk()
             if self._shipment.log and own.seek(0, os.SEEK_END) > own.seek(self._log_sent or 0):
                 with open(self._shipment.log, "ab") as callers:
                     callers.write(NEXT_TRY * bool(callers.tell() and self._log_sent is None and self._rank is None))
                     shutil.copyfileobj(own, callers)
+
+    def _confirm_from_disk(self) -> None:
+        """A caller that is closing may have written the last piece, and not lived to say so."""
+        if self._unconfirmed and self._shipment.log:
+            length, data = self._unconfirmed
+            with suppress(OSError), open(self._shipment.log, "rb") as callers:
+                callers.seek(length)
+                if data and data in callers.read(_MOST_SEARCHED):
+                    self._log_sent = (self._log_sent or 0) + len(data)
 
     async def clean_up(self) -> None:
         self.leave_log()
@@ -171,8 +183,9 @@ class CommandFiles:
                 await asyncio.wait_for(self._finished.wait(), _LOG_INTERVAL)
             last = self._finished.is_set()
             while self._log.exists() and ((data := _read(self._log, self._log_sent or 0)) or self._log_sent is None):
+                self._unconfirmed = _length(self._shipment.log), data
                 await self._ask("log", self._log_sent is None and self._rank is None, data)
-                self._log_sent = (self._log_sent or 0) + len(data)
+                self._log_sent, self._unconfirmed = (self._log_sent or 0) + len(data), None
 
     async def _ask(self, action: Any, *arguments: Any) -> Any:
         return await self._cache.ask(FileRequest(self._signed, action, arguments))
@@ -181,3 +194,9 @@ class CommandFiles:
 def _read(path: Path, offset: int) -> bytes:
     with open(path, "rb") as file:
         return os.pread(file.fileno(), CHUNK, offset)
+
+
+def _length(path: str | None) -> int:
+    with suppress(OSError):  # This host may not share the caller's disk.
+        return os.path.getsize(path or "")
+    return 0
