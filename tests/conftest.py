@@ -13,6 +13,7 @@ import tempfile
 import warnings
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 # In every process, Dask and the ledger check their own state after all that is done to it.
 os.environ["DASK_DISTRIBUTED__SCHEDULER__VALIDATE"] = "true"
@@ -246,6 +247,14 @@ class Cli:
                 main()
         texts = (each.buffer.getvalue().decode() for each in (stdout, stderr))
         return subprocess.CompletedProcess(arguments, ended.value.code, *texts)
+
+    def peak_memory(self, *arguments):
+        """Of a command that must succeed. It gets a small parent, because Linux counts the parent's peak in too."""
+        parent = "import resource as r, subprocess, sys; subprocess.check_call(sys.argv[1:]); "
+        parent += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+        done = self(*arguments, on=SimpleNamespace(prefix=[sys.executable, "-c", parent], env={}))
+        assert done.returncode == 0, done
+        return int(done.stdout.split()[-1]) * 1024
 
     def serve(self, *arguments, until, **options):
         """Start a scheduler or worker, and wait for it to say `until`. What it says is in `.log`."""

@@ -97,11 +97,9 @@ def test_a_terminal_gets_a_bar_with_the_time_left(cli, gate):
 
 def test_output_streams_to_disk(cli, tmp_path):
     size = 600 * 10**6
-    process = cli.start("run", cli.file(f"head -c {size} /dev/zero"), *SIMULATED, "--memory", "100MB")
-    _, status, usage = os.wait4(process.pid, 0)
+    peak = cli.peak_memory("run", cli.file(f"head -c {size} /dev/zero"), *SIMULATED, "--memory", "100MB")
     log = tmp_path / "out/logs/line-0001.log"
-    assert (status, log.stat().st_size) == (0, size)
-    assert usage.ru_maxrss * 1024 < size
+    assert 0 < peak < size == log.stat().st_size
     log.unlink()
 
 

@@ -114,14 +114,12 @@ def test_large_files_move_in_bounded_memory(cli, tmp_path):
         cli.serve("scheduler", *HERE, until="On each machine"),
         cli.serve("worker", *HERE, "--simulate", 1, until="Joined"),
     ]
-    run = cli.start("run", cli.file("mv big copy"), *FILE, "--inputs", "big", "--outputs", "copy")
-    _, status, usage = os.wait4(run.pid, 0)
-    assert status == 0, run.communicate()
+    of_run = cli.peak_memory("run", cli.file("mv big copy"), *FILE, "--inputs", "big", "--outputs", "copy")
     subprocess.run(["cmp", "big", "copy"], cwd=tmp_path, check=True)
     (tmp_path / "copy").unlink()
     family = [psutil.Process(processes[0].pid), *psutil.Process(processes[1].pid).children(recursive=True)]
     peaks = [int(open(f"/proc/{each.pid}/status").read().split("VmHWM:")[1].split()[0]) for each in family]  # noqa: SIM115
-    assert max(usage.ru_maxrss, *peaks) * 1024 < size
+    assert max(of_run, max(peaks) * 1024) < size
 
 
 def test_simulations_on_hosts_that_share_nothing_one_of_which_is_cut_off(network, cli, gate, tmp_path):
