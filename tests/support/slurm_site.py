@@ -30,7 +30,8 @@ def start_again():
     """The one job that is being requeued. Slurm would let it wait for two minutes, and keep a limit that was moved."""
     (job,) = wait_for(lambda: jobs("PENDING"))
     wait_for(lambda: job not in jobs("COMPLETING"))
-    subprocess.run(["scontrol", "update", f"JobId={job}", "TimeLimit=10", "StartTime=now"], check=True)
+    # Not at once: a node refuses a job that starts in the second in which its last credential was revoked.
+    subprocess.run(["scontrol", "update", f"JobId={job}", "TimeLimit=10", "StartTime=now+2"], check=True)
 
 
 class Batch:
