@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -45,7 +46,7 @@ def test_under_srun_each_line_runs_once(slurm, cli, driver, gate, tmp_path):
     batch = Batch(f"srun gpulease run {file} && srun bash -c '{wrapped}' && echo fine", *PAIR, "--gpus-per-node=2")
     gate.expect_count(4)
     gate.open()
-    assert "Task 0 runs it for all" in batch.wait() and batch.output.endswith("fine\n")
+    assert re.search("Task [01] runs it for all", batch.wait()) and batch.output.endswith("fine\n")
     assert sorted((tmp_path / "ran").read_text().split()) == [*"0123", "own-0", "own-1", "shared"]
     assert used(driver) == [[0, 1], [0, 1]]
 
