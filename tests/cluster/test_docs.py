@@ -1,8 +1,14 @@
-"""The manual: its `python` examples run, its links lead somewhere, and the reference misses nothing."""
+"""The manual: its `python` and `sh` examples run, its links lead somewhere, and the reference misses nothing."""
 
 import dataclasses
+import os
 import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
 
+import pytest
 from conftest import ROOT
 
 import gpulease
@@ -11,6 +17,36 @@ from gpulease._model.settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [(page.name, code) for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
+SHELL_EXAMPLES = {page.name: re.findall(r"```sh\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+NOT_HERE = ("pip install", "#SBATCH", "--slurm")  # tests/cli/test_packaging.py and tests/slurm install and use Slurm.
+
+# For each page, how many GPUs each call of the reader's programs must see
+CALLS = {
+    "README.md": [1] * 4,
+    "clusters.md": [1] * 8,
+    "groups.md": [4] * 4,
+    "placement.md": [1, 1, 1, 2],
+    "python.md": [1, 1],
+    "queue.md": [1, 1, 1, 1, 2],
+    "scripts.md": [1] * 22 + [2],
+    "stopping.md": [1],
+    "watching.md": [1],
+}
+PROGRAM = """
+import os, sys
+
+def main(config=None):
+    with open({calls!r}, "a") as calls:
+        calls.write(os.environ["CUDA_VISIBLE_DEVICES"] + "\\n")
+    if "--out" in sys.argv:
+        os.makedirs(sys.argv[-1], exist_ok=True)
+        open(sys.argv[-1] + "/best.pt", "w").close()
+
+if "--multirun" in sys.argv:
+    import hydra
+    main = hydra.main(config_path=".", config_name="config", version_base="1.3")(main)
+main()
+"""
 
 
 def test_examples_run(script):
@@ -21,11 +57,51 @@ def test_examples_run(script):
     assert len(EXAMPLES) >= 5 and script(f"{source}\nprint('done')").endswith("done\n")
 
 
+@pytest.mark.parametrize("page", [page for page, blocks in SHELL_EXAMPLES.items() if blocks])
+def test_shell_examples_run(page, queue, driver, tmp_path):
+    """A page's blocks run in order. One that starts with "# Run with:" is the file which that command names."""
+    driver.add(4)
+    calls = tmp_path / "calls"
+    for name in ("train", "eval", "prepare", "score", "plot", "my_app"):
+        (tmp_path / f"{name}.py").write_text(PROGRAM.format(calls=str(calls)))
+    (tmp_path / "config.yaml").write_text("lr: 1")
+    lines = []
+    for block in SHELL_EXAMPLES[page]:
+        if any(word in block for word in NOT_HERE):
+            continue
+        if file := re.match(r"# Run with: (gpulease run (\S+).*)", block):
+            (tmp_path / file[2]).write_text(block)
+            lines.append(file[1])
+            continue
+        for line in block.splitlines():
+            if line.startswith(("gpulease scheduler", "gpulease worker")):
+                words = shlex.split(line, comments=True)[1:]
+                ready = "On each machine" if "scheduler" in words else "Joined"
+                queue.serve(*words, "--host", "127.0.0.1", until=ready)
+            else:
+                lines.append(line)
+    if any("gpulease submit" in line for line in lines):
+        lines.append("gpulease wait")
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-exc", "\n".join(lines)], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
+    assert sorted(len(mask.split(",")) for mask in calls.read_text().split()) == CALLS[page]
+
+
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)]
+
+
 def test_links():
+    broken = []
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
-            assert not anchor or f"#-{anchor}\n" in (page.parent / target).read_text().lower().replace(" ", "-")
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, name, anchor))
+    assert broken == []
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
 def test_the_reference_has_every_option_setting_and_error():
