@@ -21,14 +21,6 @@ def shapes(count):
     return random.Random(0).choices(demands, k=count)
 
 
-def all_distinct(count):
-    rng = random.Random(0)
-    return [
-        Demand(parse_request({"gpus": rng.randint(1, 3), "timeout": 1000 + n, "memory": 10**9 + n * 10**6}))
-        for n in rng.sample(range(count), count)
-    ]
-
-
 def microseconds(hosts, demands, grants):
     """For each lease granted while the cluster is full and the whole queue waits, its end included."""
     rng, ledger = random.Random(0), Ledger()
@@ -50,3 +42,7 @@ def microseconds(hosts, demands, grants):
         spent += time.perf_counter() - start
         granted += len(decisions)
     return spent / granted * 10**6
+
+
+def ledger(_):
+    return {"Ledger, 1,000 hosts, us a decision": microseconds(1000, shapes(1_000_000), 30_000)}

@@ -1,34 +1,24 @@
-"""Loaded models and back-pressure, under the stand-in driver. A load is a wait that takes most of a GPU's memory."""
+"""Calls of several models on four GPUs. A load waits 2 s and takes most of a GPU's memory; a call waits 50 ms."""
 
 import functools
 import os
-import random
-import sys
+import threading
 import time
-from collections import Counter
-from contextlib import contextmanager
-from pathlib import Path
+from collections import Counter, deque
 
-SUPPORT = str(Path(__file__).resolve().parents[1] / "tests/support")
-sys.path.append(SUPPORT)
+from simulation import CALL_MS, GPUS, LOAD_MS, lower_bound, model_works
+from systems import on_stand_in, started
 
-LOAD, CALL = 2, 0.05
+LOAD, CALL = LOAD_MS / 1000, CALL_MS / 1000
 
 
-@contextmanager
-def cluster(gpus, threads=2):
-    import standin
-    from distributed import Client
+def arriving(calls, start):
+    for name, at in calls:
+        time.sleep(max(0, start + at / 1000 - time.monotonic()))
+        yield name
 
-    import gpulease
 
-    folder = Path(f"driver-{time.time()}").resolve()
-    folder.mkdir()
-    driver = standin.Driver(folder / "gpus", standin.build(folder)).add(gpus)
-    os.environ.update(driver.env, PYTHONPATH=os.pathsep.join([SUPPORT, os.environ["PYTHONPATH"]]))
-    with gpulease.LocalCluster(threads=threads) as made, Client(made) as client:
-        client.submit(gpulease.task(abs, gpus=0), 0).result()  # Its worker has started up.
-        yield client
+# gpulease gets the calls as they come.
 
 
 def load(name):
@@ -39,124 +29,171 @@ def load(name):
     return name, os.getpid()
 
 
+def infer(copy):
+    time.sleep(CALL)
+    return copy, time.monotonic()
+
+
 class Model:
     def __init__(self, name):
         self.copy = load(name)
 
     def __call__(self):
-        time.sleep(CALL)
-        return self.copy, time.monotonic()
+        return infer(self.copy)
 
 
 cached = functools.cache(load)
 
 
 def plain(name):
-    copy = cached(name)
-    time.sleep(CALL)
-    return copy, time.monotonic()
+    return infer(cached(name))
 
 
-def run(form, calls, gpus):
-    """The seconds from the first submission to the last call's end, the loads, and the longest wait."""
+def with_gpulease(calls, *, as_residents):
     import gpulease
 
-    make = (
-        gpulease.resident(Model) if form == "residents" else lambda name: gpulease.task(functools.partial(plain, name))
-    )
-    tasks, futures = {name: make(name) for name, _ in calls}, []
-    with cluster(gpus) as client:
+    make = gpulease.resident(Model) if as_residents else lambda name: gpulease.task(functools.partial(plain, name))
+    tasks = {name: make(name) for name in dict(calls)}
+    with on_stand_in(GPUS) as client:
         start = time.monotonic()
-        for name, at in calls:
-            time.sleep(max(0, start + at / 1000 - time.monotonic()))
-            futures.append(client.submit(tasks[name], pure=False))
-        results = client.gather(futures)
-    assert [name for (name, _), _ in results] == [name for name, _ in calls]
-    waits = [end - start - at / 1000 for (_, end), (_, at) in zip(results, calls, strict=True)]
-    return max(end for _, end in results) - start, len({copy for copy, _ in results}), max(waits)
+        return start, client.gather([client.submit(tasks[name], pure=False) for name in arriving(calls, start)])
 
 
-def loaded_models(_):
-    from simulation import GPUS, lower_bound, three_works
-
-    figures = {}
-    for work, calls in three_works(random.randrange(1000)).items():
-        for form in ("residents", "functions"):
-            seconds, loads, wait = run(form, calls, GPUS)
-            figures[f"{work}, as {form}: times the lower bound"] = 1000 * seconds / lower_bound(calls)
-            figures[f"{work}, as {form}: loads"] = loads
-            if work == "stream":
-                figures[f"{work}, as {form}: times the stream's own length"] = 1000 * seconds / calls[-1][1]
-                figures[f"{work}, as {form}: longest wait, s"] = wait
-    return figures
+# A peer has a process for each GPU, already started, and its user chooses one for each call.
 
 
-def two_models_on_one_gpu(_):
-    """Each has more work than fits in one turn."""
-    figures, calls = {}, [(name, 0) for name in "AB" * 500]
-    for form in ("residents", "functions"):
-        seconds, loads, _ = run(form, calls, 1)
-        figures[f"Two models on one GPU, as {form}: times the lower bound"] = seconds / (len(calls) * CALL + 2 * LOAD)
-        figures[f"Two models on one GPU, as {form}: loads"] = loads
-    return figures
+class Swapper:
+    copy = None, 0
+
+    def call(self, name):
+        if self.copy[0] != name:
+            time.sleep(LOAD)
+            self.copy = name, time.monotonic()
+        return infer(self.copy)
 
 
-def read(_):
-    time.sleep(0.002)
-    return time.monotonic(), bytes(10**5)
+def call_on_worker(name):
+    from distributed import get_worker
+
+    return vars(get_worker()).setdefault("swapper", Swapper()).call(name)
 
 
-def infer(chunk):
-    start = time.monotonic()
-    time.sleep(CALL)
-    return chunk[0], start, time.monotonic()
+def process_for_each_gpu(peer, system):
+    """For each, a function that submits a call to it."""
+    if peer == "dask-per-gpu":
+        submit = functools.partial(system.client.submit, call_on_worker, pure=False)
+        return [functools.partial(submit, workers=worker) for worker in system.client.nthreads()]
+    import ray
+
+    return [ray.remote(num_gpus=1, num_cpus=0)(Swapper).remote().call.remote for _ in range(GPUS)]
 
 
-def feeding(_):
-    """A chunk is counted from its reading until its GPU step has ended."""
-    import dask
-
-    import gpulease
-
-    figures = {}
-    with cluster(4, threads=2) as client:
-        step = gpulease.task(infer)
-        client.gather(client.map(step, [(n, b"") for n in range(16)]))
-        for count in (300, 3000):
-            spans = dask.compute(*(dask.delayed(step)(dask.delayed(read)(n)) for n in range(count)))
-            changes, held, most = Counter(), 0, 0
-            for made, _, end in spans:
-                changes.update({made: 1, end: -1})
-            for moment in sorted(changes):
-                most = max(most, held := held + changes[moment])
-            length = max(end for *_, end in spans) - min(start for _, start, _ in spans)
-            figures[f"{count:,} chunks: most at once"] = most
-            figures[f"{count:,} chunks: GPUs busy, %"] = 100 * sum(end - start for _, start, end in spans) / 4 / length
-    return figures
+def in_pools(calls, start, gpus, gather):
+    """Each model keeps its GPUs. The spare ones go to the models with the most calls."""
+    counts = Counter(name for name, _ in calls)
+    pools = {name: deque([gpus.pop()]) for name in counts}
+    while gpus:
+        pools[max(counts, key=lambda name: counts[name] / len(pools[name]))].append(gpus.pop())
+    futures = []
+    for name in arriving(calls, start):
+        pools[name].rotate()
+        futures.append(pools[name][0](name))
+    return gather(futures)
 
 
-def distinct_requests(_):
-    import gpulease
+def cut(names, seconds):
+    """Into runs that each take a GPU no longer than that."""
+    runs, left = [], 0
+    for name in names:
+        left -= CALL + LOAD * bool(runs and runs[-1][-1] != name)
+        if left < 0:
+            runs.append([])
+            left = seconds - LOAD - CALL
+        runs[-1].append(name)
+    return runs
 
-    widths, seconds = random.Random(0).choices([1, 2, 3], k=2000), {}
-    kinds = {
-        "nothing": lambda n: {"timeout": 100, "gpu_memory": 10**9, "memory": 10**9},
-        "timeout": lambda n: {"timeout": 100 + n},
-        "gpu_memory": lambda n: {"gpu_memory": 10**9 + n * 10**6},
-        "memory": lambda n: {"memory": 10**9 + n * 10**6},
+
+def sorted_by_hand(calls, start, gpus, gather):
+    """All calls are known, and so are the times of a load and a call. Each GPU gets one run of the sorted list."""
+    names, seconds = sorted(name for name, _ in calls), len(calls) * CALL / GPUS
+    while len(runs := cut(names, seconds)) > GPUS:
+        seconds += CALL
+    turns = sorted((turn, gpu, name) for gpu, run in enumerate(runs) for turn, name in enumerate(run))
+    return gather([gpus[gpu](name) for _, gpu, name in turns])
+
+
+def sorted_as_they_come(calls, start, gpus, gather):
+    """A GPU keeps its model while calls of it wait. Then it takes one that no GPU has, or that is a load behind."""
+    waiting, loaded, results, news = Counter(), dict.fromkeys(gpus), [], threading.Condition()
+
+    def choose(gpu):
+        copies = Counter(loaded.values())
+        worthwhile = [name for name in +waiting if waiting[name] * CALL > LOAD * copies[name]]
+        if waiting[loaded[gpu]]:
+            return loaded[gpu]
+        return max(worthwhile, key=lambda name: waiting[name] / (copies[name] + 1), default=None)
+
+    def feed(gpu):
+        sent = deque()
+        while True:
+            with news:
+                news.wait_for(lambda: sent or choose(gpu))
+                name = choose(gpu)
+                if name and (name == loaded[gpu] or not sent):
+                    waiting[name] -= 1
+                    loaded[gpu] = name
+                    sent.append(gpu(name))
+                    if len(sent) < 2:  # The second hides the way there and back.
+                        continue
+            results.extend(gather([sent.popleft()]))
+
+    for gpu in gpus:
+        threading.Thread(target=feed, args=[gpu], daemon=True).start()
+    for name in arriving(calls, start):
+        with news:
+            waiting[name] += 1
+            news.notify_all()
+    while len(results) < len(calls):
+        time.sleep(0.1)
+    return results
+
+
+def with_peer(peer, calls, way):
+    with started(peer, threads=1) as system:
+        gpus = process_for_each_gpu(peer, system)
+        system.gather([gpu(None) for gpu in gpus])
+        start = time.monotonic()
+        return start, way(calls, start, gpus, system.gather)
+
+
+def measure(work, system):
+    calls = model_works(int(os.environ["BENCHMARK_ROUND"]))[work]
+    if system.startswith("gpulease"):
+        start, results = with_gpulease(calls, as_residents=system == "gpulease")
+    elif system == "ray-pools":
+        start, results = with_peer("ray", calls, in_pools)
+    else:
+        start, results = with_peer(system, calls, sorted_as_they_come if calls[-1][1] else sorted_by_hand)
+    assert Counter(name for (name, _), _ in results) == Counter(name for name, _ in calls)
+    seconds = max(end for _, end in results) - start
+    return {
+        f"{work}: useful GPU time, %": 100 * len(calls) * CALL / GPUS / seconds,
+        f"{work}: times the lower bound": 1000 * seconds / lower_bound(calls),
+        f"{work}: loads": len({copy for copy, _ in results}),
     }
-    with cluster(8) as client:
-        for kind in ("nothing", *kinds):  # The first round only starts the processes.
-            order = random.Random(0).sample(range(2000), 2000)
-            tasks = [
-                gpulease.task(abs, gpus=n, **kinds["nothing"](0) | kinds[kind](m))
-                for n, m in zip(widths, order, strict=True)
-            ]
-            start = time.monotonic()
-            client.gather([client.submit(task, 0, pure=False) for task in tasks])
-            seconds[kind] = time.monotonic() - start
-            time.sleep(1)  # For the results to be released
-    equal = seconds.pop("nothing")
-    return {"2,000 equal requests, s": equal} | {
-        f"Each with its own {kind}, times that": s / equal for kind, s in seconds.items()
-    }
+
+
+def three_models(system):
+    return measure("3 models", system)
+
+
+def six_models(system):
+    return measure("6 models", system)
+
+
+def stream(system):
+    return measure("stream", system)
+
+
+def changing_mix(system):
+    return measure("changing mix", system)

@@ -7,7 +7,9 @@ import sys
 import time
 from pathlib import Path
 
-from models import SUPPORT
+import standin
+import users
+import work
 
 GPULEASE = str(Path(sys.executable).with_name("gpulease"))
 
@@ -22,8 +24,6 @@ def seconds(*words, repeats=1):
 
 
 def queue_commands(_):
-    import standin
-
     folder = Path.cwd()
     os.environ.update(standin.Driver(folder / "gpus", standin.build(folder)).add(4).env, XDG_STATE_HOME=str(folder))
     figures = {"exec true, s": seconds("exec", "true", repeats=21)}
@@ -44,25 +44,21 @@ def queue_commands(_):
 
 def behind_a_colleague(_):
     """From the last line of one of their jobs to the first of mine. It needs root, to be two users."""
-    import standin
-    import users
-    from work import wait_for
-
     folder = Path.cwd()
     (libraries := folder / "built").mkdir()
     theirs, mine = users.Host(folder, standin.build(libraries), 2).users
-    holding = f"{sys.executable} {SUPPORT}/work.py 1 {folder}/gate {{n}}; date +%s.%N > {folder}/freed"
+    holding = f"{work.COMMAND} 1 {folder}/gate {{n}}; date +%s.%N > {folder}/freed"
     noting, started = f"date +%s.%N > {folder}/started", folder / "started"
     figures = {}
     try:
         theirs.run(GPULEASE, "submit", "--param", "n=1..1000", holding)
         mine.run(GPULEASE, "queue", "start")
         for number, name in enumerate(("submit", "exec"), 1):
-            wait_for((folder / f"gate/at-{number + 1}").exists)
+            work.wait_for((folder / f"gate/at-{number + 1}").exists)
             with subprocess.Popen([*mine.prefix, GPULEASE, name, noting], env=os.environ | mine.env):
                 time.sleep(3)
                 (folder / f"gate/open-{number}").touch()
-                start = float(wait_for(lambda: started.exists() and started.read_text()))
+                start = float(work.wait_for(lambda: started.exists() and started.read_text()))
             figures[f"Start of my {name} behind 1,000 jobs, s"] = start - float((folder / "freed").read_text())
             started.unlink()
     finally:

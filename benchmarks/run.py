@@ -1,4 +1,4 @@
-"""Run gpulease and its peers in turn, and print medians, spread and ratios: `make benchmark`."""
+"""Run gpulease and its peers in turn, and print medians and spread: `make benchmark`."""
 
 import argparse
 import json
@@ -7,23 +7,43 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 
-from works import WORKS
-
 HERE = Path(__file__).resolve().parent
+SWAPPING = ("gpulease-functions", "ray", "dask-per-gpu")
+# Each work's file, and what runs it besides gpulease
+WORKS = {
+    "three_models": ("models", (*SWAPPING, "ray-pools")),
+    "six_models": ("models", SWAPPING),
+    "stream": ("models", SWAPPING),
+    "changing_mix": ("models", (*SWAPPING, "ray-pools")),
+    "pipeline": ("pipeline", ("ray-data", "dask-per-gpu")),
+    "sweep": ("commands", ("parallel", "task-spooler")),
+    "trivial_commands": ("commands", ("parallel",)),
+    "mix": ("functions", ("dask", "ray-warm")),
+    "small_tasks": ("functions", ("dask", "ray-warm", "parsl")),
+    "mapped": ("functions", ("ray-warm",)),
+    "fresh_torch": ("functions", ("ray",)),
+    "long_queue": ("functions", ("dask",)),
+    "long_script": ("commands", ()),
+    "queue_commands": ("queueing", ()),
+    "behind_a_colleague": ("queueing", ()),
+    "ledger": ("ledger_alone", ()),
+}
 # Nothing can leave the machine from a new network namespace.
 AS_ROOT = ["--map-root-user"] if os.geteuid() else []
 ISOLATED = ["unshare", *AS_ROOT, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-def measure(work, system):
+def measure(work, system, round):
+    """In a process of its own. Works that draw their tasks at random take `round` as their seed."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
-    env = os.environ | {"PATH": path, "PYTHONPATH": str(HERE), "BENCHMARK_STARTED": str(time.time())}
+    modules = os.pathsep.join([str(HERE), str(HERE.parent / "tests/support")])
+    env = os.environ | {"PATH": path, "PYTHONPATH": modules, "BENCHMARK_ROUND": str(round)}
+    code = f"import json; from {WORKS[work][0]} import {work}; print('FIGURES', json.dumps({work}({system!r})))"
     with tempfile.TemporaryDirectory() as folder:
-        command = [*ISOLATED, sys.executable, HERE / "works.py", work, system]
+        command = [*ISOLATED, sys.executable, "-c", code]
         done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=900)
     if "FIGURES" not in done.stdout:
         print(f"{work} failed with {system}:\n{done.stderr[-1500:]}", file=sys.stderr)
@@ -33,30 +53,23 @@ def measure(work, system):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("works", nargs="*", metavar="WORK", help=", ".join(work.__name__ for work in WORKS))
+    parser.add_argument("works", nargs="*", metavar="WORK", help=", ".join(WORKS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--peers", help="only these, with commas")
     options = parser.parse_args()
-    for work, (peers, is_short) in WORKS.items():
-        if options.works and work.__name__ not in options.works:
-            continue
+    for work in options.works or WORKS:
+        peers = WORKS[work][1]
         chosen = [peer for peer in peers if options.peers is None or peer in options.peers.split(",")]
         figures = defaultdict(lambda: defaultdict(list))
-        for _ in range(options.repeats if is_short else 1):
+        for round in range(options.repeats):
             for system in ("gpulease", *chosen):
-                for name, value in measure(work.__name__, system).items():
+                for name, value in measure(work, system, round).items():
                     figures[name][system].append(value)
         for name, by_system in figures.items():
             print(name)
             for system, values in by_system.items():
-                median, ours = statistics.median(values), by_system.get("gpulease")
-                ratio = (
-                    f"gpulease is {statistics.median(ours) / median:.3g} times this"
-                    if ours and values is not ours
-                    else ""
-                )
                 spread = f"{min(values):.4g} to {max(values):.4g}, n={len(values)}"
-                print(f"  {system:9}{median:9.4g}  ({spread})  {ratio}".rstrip(), flush=True)
+                print(f"  {system:19}{statistics.median(values):9.4g}  ({spread})", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,32 @@
 import logging
 import os
 import tempfile
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
 
 GB = 10**9
 FOUR_GPUS = (16,) * 4
 
 
-class Dask:
-    """One worker with a thread for each GPU, and a resource counter."""
+def timed(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
+
+def memory_in_use():
+    """By this process and all that it has started. Pages that they share count once."""
+    total = 0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total
+
+
+class Dask:
     def __init__(self, client):
         self.client = client
 
@@ -70,6 +87,20 @@ class Parsl(Ray):
 
 
 @contextmanager
+def on_stand_in(gpus):
+    """A client of gpulease, under the tests' stand-in driver. Unlike simulated GPUs, its GPUs have memory to fill."""
+    import standin
+    from distributed import Client
+
+    import gpulease
+
+    os.environ.update(standin.Driver(Path.cwd() / "gpus", standin.build(Path.cwd())).add(gpus).env)
+    with gpulease.LocalCluster(threads=2) as cluster, Client(cluster) as client:
+        client.submit(gpulease.task(abs, gpus=0), 0).result()  # Its worker has started up.
+        yield client
+
+
+@contextmanager
 def started(name, sizes=FOUR_GPUS, threads=None):
     """`sizes` are those of the pretend GPUs, in GB."""
     if name == "gpulease":
@@ -80,11 +111,13 @@ def started(name, sizes=FOUR_GPUS, threads=None):
         spec = ",".join(f"1xCard{size}:{size}GB" for size in sizes)
         with gpulease.LocalCluster(simulate=spec, threads=threads) as cluster, Client(cluster) as client:
             yield GPULease(client)
-    elif name == "dask":
+    elif name.startswith("dask"):
         from distributed import Client, LocalCluster
 
-        options = {"threads_per_worker": threads or len(sizes), "resources": {"GPU": len(sizes)}}
-        cluster = LocalCluster(n_workers=1, dashboard_address="127.0.0.1:0", silence_logs=logging.ERROR, **options)
+        # A worker for each GPU, or one for all with a thread for each. Both count GPUs as a resource.
+        workers = len(sizes) if name == "dask-per-gpu" else 1
+        options = {"threads_per_worker": threads or len(sizes), "resources": {"GPU": len(sizes) // workers}}
+        cluster = LocalCluster(n_workers=workers, dashboard_address=None, silence_logs=logging.ERROR, **options)
         with cluster, Client(cluster) as client:
             yield Dask(client)
     elif name.startswith("ray"):

@@ -20,15 +20,18 @@ _WAY_MS, _POLL_MS = 3, 50  # From an agent to the ledger; between two decisions 
 _PATIENCE_MS = 250  # Of a call that was sent ahead
 
 
-def three_works(seed):
-    """By name, each call's model and when it is submitted. The stream takes 70% of the GPUs' time."""
+def model_works(seed):
+    """By name, each call's model and when it is submitted. The last two come at 70% of what the GPUs can do."""
     rng = random.Random(seed)
     halving = rng.choices("ABCDEF", [32, 16, 8, 4, 2, 1], k=CALLS)
-    arrivals = itertools.accumulate(rng.expovariate(0.7 * GPUS / CALL_MS) for _ in halving)
+    arrivals = list(map(round, itertools.accumulate(rng.expovariate(0.7 * GPUS / CALL_MS) for _ in halving)))
+    shuffled = rng.sample("ABC" * (CALLS // 3), CALLS)
+    changing = rng.choices("ABC", [4, 1, 1], k=CALLS // 2) + rng.choices("ABC", [1, 1, 4], k=CALLS // 2)
     return {
-        "3 models": [(name, 0) for name in rng.sample("ABC" * (CALLS // 3), CALLS)],
+        "3 models": [(name, 0) for name in shuffled],
         "6 models": [(name, 0) for name in halving],
-        "stream": [(name, round(at)) for name, at in zip(halving, arrivals, strict=True)],
+        "stream": list(zip(halving, arrivals, strict=True)),
+        "changing mix": list(zip(changing, arrivals, strict=True)),
     }
 
 

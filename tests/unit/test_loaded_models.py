@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from simulation import CALL_MS, LOAD_MS, Simulation, lower_bound, three_works
+from simulation import CALL_MS, LOAD_MS, Simulation, lower_bound, model_works
 
 from gpulease._model.gpu import Condition
 from gpulease._model.leased import ModelKind
@@ -25,17 +25,26 @@ def measured(names, gpus=4, kind=ModelKind.RESIDENT, **options):
 
 
 @both_kinds
-@pytest.mark.parametrize("work", ["3 models", "6 models", "stream"])
+@pytest.mark.parametrize("work", ["3 models", "6 models", "stream", "changing mix"])
 @pytest.mark.parametrize("seed", range(2))
-def test_three_works_come_close_to_their_lower_bounds(kind, work, seed):
-    made, calls = Simulation(kind=kind, validate=False), three_works(seed)[work]
+def test_four_works_come_close_to_their_lower_bounds(kind, work, seed):
+    made, calls = Simulation(kind=kind, validate=False), model_works(seed)[work]
     for number, (name, at) in enumerate(calls):
         made.submit(name, at or number)
     assert 1 <= made.run() / lower_bound(calls) <= 1.17
 
 
+@both_kinds
+def test_when_another_model_becomes_popular_one_gpu_changes_over_and_the_others_stay(kind):
+    made = Simulation(kind=kind, validate=False)
+    for name, at in model_works(0)["changing mix"]:
+        made.submit(name, at)
+    made.run()
+    assert made.loads == {"A": 2, "B": 1, "C": 2}
+
+
 def test_a_slow_first_call_is_a_load_though_the_code_shows_no_model():
-    made, calls = Simulation(kind=ModelKind.UNSEEN, validate=False), three_works(0)["3 models"]
+    made, calls = Simulation(kind=ModelKind.UNSEEN, validate=False), model_works(0)["3 models"]
     for name, _ in calls:
         made.submit(name)
     assert made.run() / lower_bound(calls) <= 1.25

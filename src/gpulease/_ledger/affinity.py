@@ -10,6 +10,8 @@ from gpulease._ledger.records import Booking, Copy, DemandQueue, Head, Node, Tic
 from gpulease._model.leased import ModelKind
 
 LOADS_PER_TURN = 10  # So that at most a tenth of a GPU's time goes to taking turns
+_LOADS_PER_MOVE = 3  # The backlog for which a model takes another's needed copy, which must then be loaded again
+_LEAST_USE = 0.1  # Of its time, for a copy to count as needed
 _GUESSED_CALL_MS = 50
 _SLACK_MS = 250
 _SETTLE_MS = 100
@@ -84,17 +86,22 @@ def _lets_pass(older: Ticket, queue: DemandQueue, ticket: Ticket, copy: Copy, no
     return (ticket.since if is_served else now) - older.since < turn
 
 
-def must_linger(ticket: Ticket, placement: Placement, now: int) -> bool:
-    """Whether this load would throw out a model in a short gap between calls that keep coming."""
-    if not _matters(ticket):
+def must_linger(queue: DemandQueue, placement: Placement, now: int) -> bool:
+    """Whether this load would throw out a copy between calls that keep coming."""
+    ticket = queue.tickets[0]
+    model = ticket.model
+    if not (model and model.matters):
         return False
+    is_keeping_up = len(queue.tickets) * _call_ms(model) < _LOADS_PER_MOVE * model.load_ms * len(model.copies)
     for device, size in zip(placement.devices, placement.sizes, strict=True):
         for copy in in_the_way(device, placement.node, size):
-            model = copy.model
-            if model and model is not ticket.model and model.is_load_sure and ticket.order[0] >= copy.priority:
-                gap, turn = model.load_ms // LOADS_PER_TURN, model.load_ms * LOADS_PER_TURN
-                is_fed = model.upcoming or model.latest_call_came > copy.since + model.load_ms
-                if is_fed and now - copy.last_used < gap and now - max(ticket.since, copy.since) < turn:
+            other = copy.model
+            if other and other is not model and other.is_load_sure and ticket.order[0] >= copy.priority:
+                gap, turn = other.load_ms // LOADS_PER_TURN, other.load_ms * LOADS_PER_TURN
+                is_fed = other.upcoming or other.latest_call_came > copy.since + other.load_ms
+                is_in_gap = is_fed and now - copy.last_used < gap and now - max(ticket.since, copy.since) < turn
+                is_needed = other.calls_per_ms(now) * _call_ms(other) > len(other.copies) - 1 + _LEAST_USE
+                if is_in_gap or (is_needed and is_keeping_up and now - ticket.since < turn):
                     return True
     return False
 

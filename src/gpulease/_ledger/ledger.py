@@ -178,7 +178,7 @@ class Ledger(Books):
                     decision := self._start(rival, in_its_place, [placement.node], may_yield=False)
                 ):
                     return decision
-            if affinity.must_settle(ticket, behind, now) or affinity.must_linger(ticket, placement, now):
+            if affinity.must_settle(ticket, behind, now) or affinity.must_linger(queue, placement, now):
                 self._lingering.add(queue)
                 return None
         if ticket.model and ticket.model.matters and not ticket.model.has_queues:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _MOST_REMEMBERED = 1000
 _LOADS_COMPARED = 3
 _WORTH_AVOIDING_MS = 200
+_LEAST_MEMORY_MS = 1000
 # A function's load is only inferred, from a first call that may have been long for other reasons.
 _LONGEST_INFERRED_MS = {ModelKind.UNSEEN: 10_000, ModelKind.LOADER: 300_000}
 
@@ -47,6 +49,7 @@ class Model:
     calls: int = 0
     total_ms: int = 0  # Loading and at work
     _all_loads_ms: int = 0
+    _pace: float = 0  # Calls a millisecond, when the latest came
 
     @property
     def is_resident(self) -> bool:
@@ -79,6 +82,18 @@ class Model:
         if self.is_resident:
             return self._all_loads_ms
         return 0 if self.call_ms is None else max(0, self._all_loads_ms - self.loads * self.call_ms)
+
+    def calls_per_ms(self, now: int) -> float:
+        """How fast they have been coming of late."""
+        return self._pace * math.exp((self.latest_call_came - now) / self._memory_ms)
+
+    @property
+    def _memory_ms(self) -> int:
+        return max(self.load_ms // 2, _LEAST_MEMORY_MS)
+
+    def note_arrival(self, now: int) -> None:
+        if now >= self.latest_call_came:  # Else it only moves to another queue.
+            self._pace, self.latest_call_came = self.calls_per_ms(now) + 1 / self._memory_ms, now
 
     def note_load(self, ms: int) -> None:
         self.latest_loads = (*self.latest_loads[1 - _LOADS_COMPARED :], ms)

@@ -61,7 +61,7 @@ class Waiting:
     def add(self, ticket: Ticket, demand: Demand) -> DemandQueue:
         model = ticket.model if ticket.model and ticket.model.has_queues else None
         if ticket.model:
-            ticket.model.latest_call_came = max(ticket.model.latest_call_came, ticket.since)
+            ticket.model.note_arrival(ticket.since)
             if not model:
                 ticket.model.keys.add(ticket.key)
         queue = self.queues.get((demand, model))
