@@ -2,6 +2,7 @@
 PYTHON ?= python3
 OLDEST_DASK := $(shell sed -n 's/.*"distributed>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 OLDEST_JOBQUEUE := $(shell sed -n 's/.*"dask-jobqueue>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+TASKS ?= 10000
 NEWEST_PYTHON := 3.14
 PIP := .venv/bin/python -m pip install --quiet
 PYTEST := .venv/bin/python -m pytest -q
@@ -57,7 +58,7 @@ lint: .venv/has-lint
 	.venv/bin/lint-imports
 
 chaos: .venv/has-demo compiled
-	.venv/bin/python tests/support/chaos.py --tasks 10000
+	PYTHONPATH=tests/support .venv/bin/python -m chaos --tasks $(TASKS)
 
 benchmark: .venv/has-peers compiled
 	.venv/bin/python benchmarks/run.py

@@ -1,10 +1,10 @@
-import chaos
 import pytest
+from chaos.run import run
 
 
 @pytest.mark.slow
-def test_a_short_chaos(driver, scratch, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(scratch))
-    endings, harms = chaos.run(500, 1, driver, str(scratch))
-    assert set(endings) == {"result", "cancelled", "ZeroDivisionError", "TaskTimeoutError", "TaskCrashedError"}
-    assert harms["GPUs failed"] == 3 and harms["workers killed"]
+def test_a_short_chaos(driver, tmp_path):
+    (folder := tmp_path / "chaos").mkdir()
+    found = run(900, 1, driver, folder, pause=1)
+    assert len(found.kinds) == 10 and len(found.harms) == 6
+    assert found.endings.keys() >= {"result", "CancelledError", "KeyError", "TaskTimeoutError", "TaskCrashedError"}

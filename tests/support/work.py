@@ -133,25 +133,6 @@ def segfault():
     ctypes.string_at(0)
 
 
-def act(fate):
-    """One task of the chaos test."""
-    if "daemon" in fate:  # It takes the GPUs in this process's place, so that any overlap is a fault of ours.
-        daemon = subprocess.Popen(
-            f"trap '' TERM; setsid {COMMAND} 1 $STANDIN_GPUS/never &", shell=True, stdout=subprocess.PIPE
-        )
-        daemon.stdout.readline()
-    else:
-        open_gpus()
-    if fate in ("hang", "cancel"):
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        time.sleep(600)
-    if "segfault" in fate:
-        segfault()
-    if fate == "exit":
-        os._exit(1)
-    return 1 / (fate != "raise")
-
-
 @gpulease.task
 def count_calls():
     calls.append(None)
