@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 import dask
 import pytest
 from conftest import FILE, HERE, TESTS
-from work import frozen, is_alive
+from work import frozen, is_alive, wait_for
 
 import gpulease
 from gpulease import task
@@ -31,6 +31,24 @@ def test_a_frozen_workers_task_is_dead_before_it_runs_elsewhere(cli, gate, tmp_p
         (address,) = (address for address, keys in client.processing().items() if keys)
         with frozen(client.run(os.getpid, workers=[address])[address]):
             assert future.result(60) is False
+
+
+def test_a_worker_that_was_cut_off_joins_again_though_dask_takes_it_for_removed(cli, tmp_path):
+    env = TESTS | {"DASK_GPULEASE__CONTACT_TIMEOUT": "3s"}
+    cli.serve("scheduler", *HERE, env=env, until="On each machine")
+    cli.serve("worker", *HERE, "--simulate", 1, env=env, until="Joined")
+
+    def let_the_heartbeat_win(dask_worker):
+        """On thawing, it finds out by that or by its broken connection, whichever comes first."""
+        close = dask_worker.close
+        dask_worker.close = lambda **_: close(reason="worker-heartbeat-missing")
+
+    with gpulease.connect(tmp_path / "cluster.json", set_as_default=False) as client:
+        client.submit(task(abs), -1).result(60)
+        client.run(let_the_heartbeat_win)
+        with frozen(*client.run(os.getpid).values()):
+            wait_for(lambda: not client.nthreads())
+        assert client.submit(task(abs), -2).result(60) == 2
 
 
 @pytest.mark.dask

@@ -11,13 +11,13 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
 from gpulease._agent.leases import WorkerLeases
-from gpulease._agent.lifetime import HANDOVER, JOB_ENDS, LOST_CONTACT, closing_time
+from gpulease._agent.lifetime import CONNECTION_BROKEN, FORGOTTEN, HANDOVER, JOB_ENDS, LOST_CONTACT, closing_time
 from gpulease._dask.worker import DaskWorker
 from gpulease._devices import slurm
 from gpulease._devices.slurm_queries import JobStatus, job_status
 from gpulease._model.errors import ClusterError
 from gpulease._model.job_end import EndCause
-from gpulease._model.messages import WillLeave
+from gpulease._model.messages import Question, WillLeave
 from gpulease._model.settings import Settings
 from gpulease._supervisor.attempt import Outcome
 
@@ -127,7 +127,7 @@ class Departure:
         """What closing may take beyond the tasks' grace."""
         return _PARTING_PATIENCE + HANDOVER * bool(self.job)
 
-    async def wind_down(self, leases: WorkerLeases, reason: str) -> None:
+    async def wind_down(self, leases: WorkerLeases, reason: str) -> str:
         self._announce(self._cause if reason == JOB_ENDS else None)
         leases.stop_all()
         if self._was_alive and reason != JOB_ENDS and (cause := await self._cause_of_signal()):
@@ -140,6 +140,14 @@ class Departure:
                 break
         handing_over.cancel()
         leases.leave_logs()
+        return CONNECTION_BROKEN if reason == FORGOTTEN and await self._was_cut_off() else reason
+
+    async def _was_cut_off(self) -> bool:
+        """As after a freeze. Such a worker is to join again, unlike one that somebody has removed."""
+        with suppress(OSError):
+            asking = self._dask.ask_broker(Question.WAS_CUT_OFF, worker=self._dask.address)
+            return bool(await asyncio.wait_for(asking, _PARTING_PATIENCE))
+        return False
 
     async def _hand_over(self, leases: WorkerLeases) -> None:
         while leases.unfinished:

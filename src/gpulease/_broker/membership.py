@@ -14,6 +14,7 @@ from gpulease._model.settings import Settings
 logger = logging.getLogger("gpulease")
 
 _MARGIN = 2  # Seconds
+_MOST_CUT_OFF = 10_000
 
 
 class Membership:
@@ -23,9 +24,11 @@ class Membership:
         self._patience = settings.contact_timeout * (1 + 1 / PINGS_PER_TIMEOUT) + _MARGIN
         self._silence: dict[str, float] = {}  # Seconds, by worker
         self._removals: set[asyncio.Future[None]] = set()
+        self._cut_off: deque[str] = deque(maxlen=_MOST_CUT_OFF)
         self.refusals: deque[str] = deque(maxlen=5)
         self.withdrawn: dict[str, str] = {}  # Why, by name, for the workers that a cluster is waiting for
         dask.answer({Question.HANDSHAKE: self._handshake, Question.WITHDRAW: self._withdraw})
+        dask.answer({Question.WAS_CUT_OFF: lambda worker: worker in self._cut_off})
 
     def admits(self, identity: Mapping[str, str]) -> bool:
         if problem := handshake.incompatibility("worker", identity, handshake.identity()):
@@ -52,6 +55,7 @@ class Membership:
                 del self._silence[worker]
             elif self._silence[worker] > self._patience:
                 del self._silence[worker]
+                self._cut_off.append(worker)
                 self.announce(f"The worker {worker} has been cut off. Its tasks will run elsewhere.")
                 removal = asyncio.ensure_future(self._dask.drop_worker(worker))
                 self._removals.add(removal)

@@ -99,14 +99,14 @@ class DaskWorker:
 
         self._patches.update(self._worker.handlers, {"call_stack": of_all})
 
-    def before_closing(self, action: Callable[[str], Awaitable[None]]) -> None:
-        """`action` gets the reason, while tasks can still report. Of several calls to close, the first counts."""
+    def before_closing(self, action: Callable[[str], Awaitable[str]]) -> None:
+        """While tasks can still report, `action` gets the reason and may correct it. Only the first close counts."""
         worker, close = self._worker, self._worker.close
         closing: asyncio.Task[Any] | None = None
 
         async def act_and_close(*args: Any, reason: str = "worker-close", **options: Any) -> Any:
             try:
-                await action(reason)
+                reason = await action(reason)
             finally:
                 answer = await close(*args, reason=reason, **options)
             return answer

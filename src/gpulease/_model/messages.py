@@ -12,7 +12,7 @@ from gpulease._model.request import Request
 from gpulease._model.roles import Member
 from gpulease._model.turns import Want
 
-PROTOCOL = "8"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "9"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 TASKS_CLIENT = "gpulease-task"  # The name of a client inside a lease
@@ -284,6 +284,7 @@ class FileAnswer(NamedTuple):
 class Question(StrEnum):
     HANDSHAKE = "gpulease_handshake"
     WITHDRAW = "gpulease_withdraw"
+    WAS_CUT_OFF = "gpulease_was_cut_off"
     STATUS = "gpulease_status"
     EXPLAIN = "gpulease_explain"
     DRAIN = "gpulease_drain"
