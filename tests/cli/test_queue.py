@@ -104,6 +104,14 @@ def test_short_jobs_show_where_they_ran_and_ranges_may_have_gaps(queue, driver):
     assert queue.here("cancel", "1-100").stdout == "Cancelled 2 jobs.\n"
 
 
+def test_status_shows_its_warnings_until_it_is_cleared(queue, driver):
+    driver.add(1)
+    queue("submit", "sleep 1")
+    wait_for(lambda: "The task sleep 1 never opened" in queue.here("status", "--json").stdout)
+    queue.here("queue", "clear")
+    assert "The task sleep 1" not in queue.here("status", "--json").stdout
+
+
 def test_a_detached_script_keeps_its_order(queue, cli, tmp_path):
     script = cli.file(
         "export KIND=$1",

@@ -52,7 +52,7 @@ class Target:
                 counts = self.queue.jobs.counts()
                 status |= {name: counts[State(name)] for name in ("succeeded", "failed")}
                 status["waiting"] = max(0, counts[State.WAITING] + counts[State.RUNNING] - status["running"])
-            status["advice"] += [*control.obstacles(self.queue), *(self.queue.database.note(home.WARNINGS) or ())]
+            status["advice"] += [*control.obstacles(self.queue), *self.queue.database.note(home.WARNINGS, ())]
         return status
 
     def ask(self, question: Question, **arguments: Any) -> Any:

@@ -105,7 +105,8 @@ class Database:
                 self._connection.rollback()
 
     def note(self, name: str, default: Any = None) -> Any:
-        stored = self.value("SELECT value FROM notes WHERE name = ?", name)
+        """One that was set to None counts as missing."""
+        stored = self.value("SELECT value FROM notes WHERE name = ? AND value != 'null'", name)
         return default if stored is None else json.loads(stored)
 
     def set_note(self, name: str, value: object) -> None:

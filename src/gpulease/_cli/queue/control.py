@@ -187,7 +187,7 @@ def _stop(queue: Queue) -> None:
     tell_at = time.monotonic() + _PATIENCE
     while queue.is_running:
         if tell_at and time.monotonic() > tell_at:
-            pid = (queue.database.note(home.ENGINE) or {}).get("pid")
+            pid = queue.database.note(home.ENGINE, {}).get("pid")
             tell(f"Waiting for the queue (pid {pid}) to end. Each running job is killed at the end of its --grace.")
             tell_at = 0
         time.sleep(POLL)

@@ -78,7 +78,7 @@ def _check(queue: home.Queue, pool: Mapping[str, Any], flags: Mapping[str, Any])
     priority_in(flags)
     parse_request({"env": value_of("env", flags["env"])} if "env" in flags else {}, spell)
     key = json.dumps({name: value for name, value in flags.items() if name not in ("env", "priority")}, sort_keys=True)
-    if queue.is_running and key in (queue.database.note(home.ACCEPTED) or ()):
+    if queue.is_running and key in queue.database.note(home.ACCEPTED, ()):
         return ""
     from gpulease._batch.options import CommandOptions
 
@@ -101,7 +101,7 @@ def _store(
         ids = queue.jobs.add(new(), after)
         control.want(queue, pool)
         if accepted:
-            database.set_note(home.ACCEPTED, [*(database.note(home.ACCEPTED) or ()), accepted][-_MOST_ACCEPTED:])
+            database.set_note(home.ACCEPTED, [*database.note(home.ACCEPTED, ()), accepted][-_MOST_ACCEPTED:])
     control.launch(queue)
     if after and ids and (first := queue.jobs.get(ids[0]))["state"] == State.SKIPPED:
         tell(f"Note: it is skipped, because {first['reason']}. It runs if a `gpulease retry` of that one succeeds.")
