@@ -111,6 +111,11 @@ def test_what_may_not_mean_what_it_seems_to_is_said_once(set_up, lines, note):
     assert said.startswith(f"f, {note}")
 
 
+def test_an_empty_mask_counts_on_each_of_many_alike_lines():
+    jobs = read("".join(f"env CUDA_VISIBLE_DEVICES= train --seed {seed}\n" for seed in range(3))).jobs
+    assert [job.options.request.gpu_count for job in jobs] == [0, 0, 0]
+
+
 def test_a_line_in_the_background_is_a_job_like_any_other():
     assert [job.command for job in read("train 1 &\nnohup train 2 > log 2>&1 &").jobs] == [
         "train 1",

@@ -70,11 +70,8 @@ class ListReader:
         contents = self._plain_forms.get(form) if may_be_set_up else Contents()
         if not contents:
             contents = self._examine(job, source)
-            if (
-                job.command == text
-                and not (contents.expansions or contents.assignments)
-                and len(self._plain_forms) < _MOST_FORMS
-            ):
+            is_plain = not (contents.expansions or contents.assignments or b"_VISIBLE_DEVICES=" in source)
+            if is_plain and job.command == text and len(self._plain_forms) < _MOST_FORMS:
                 self._plain_forms[form] = contents
         if self._changed_shell and not contents.changes:
             said = "in a file that holds only commands, each line has a shell of its own, which ends with it."
