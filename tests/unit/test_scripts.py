@@ -63,6 +63,7 @@ SHAPES = {
     "an exported function": "f() { train $1; }\nexport -f f\nbash -c 'f 1'\nseq 2 | xargs -I{} bash -c 'f {}'",
     "a counter in the job": "i=0\nfor s in a b; do\nCUDA_VISIBLE_DEVICES=$((i++ % 4)) train $s &\ndone\nwait\nscore $i",
     "a counter that lasts": "i=0\nfor s in a b; do\ntrain $((i++)) > log$((i++))\ndone\nscore $i",
+    "a counter of the job's own": "b=2\ntrain $((i++)) && score\nscore $b",
     "rounds": "n=0\nfor s in 1 2 3; do\ntrain $s &\n((++n % 2 == 0)) && wait\ndone\nwait",
     "process ids": "pids=()\nfor s in 1 2; do\ntrain $s &\npids+=($!)\ndone\nfor p in ${pids[@]}; do wait $p; done",
     "throttle": "for s in 1 2 3; do\nwhile [ $(jobs -r | wc -l) -ge 2 ]; do sleep 0.01; done\ntrain $s &\ndone\nwait",

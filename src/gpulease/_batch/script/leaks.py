@@ -10,6 +10,7 @@ from gpulease._batch import programs
 from gpulease._batch.grammar import NAME, Command, Contents, Operand, command_of, contents_of, has_side_effect
 from gpulease._batch.script.files import ONE_JOB
 from gpulease._batch.script.sites import MENTION, Book, Function
+from gpulease._batch.text import as_str
 from gpulease._model.errors import InputError
 
 CANNOT_PARSE = "gpulease cannot parse this. Move it to a file of its own, and run that."
@@ -75,9 +76,9 @@ def check_function(name: str, function: Function, book: Book) -> bool:
 def _check_changes(contents: Contents, text: str, book: Book, *, is_function: bool) -> None:
     names = {each.name for each in contents.assignments if each.lasts}
     if len(contents.commands) > 1 and not any(each.is_contained for each in contents.commands):
-        names.update(
-            n for each in contents.expansions if has_side_effect(each.text or b"") for n in NAME.findall(str(each.text))
-        )
+        for each in contents.expansions:
+            if has_side_effect(each.text or b""):
+                names.update(NAME.findall(as_str(each.text)))
     local: set[str] = set()
     for command in contents.changes:
         named = {name[0] for word in command.arguments if (name := NAME.match(word))}
