@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from itertools import count
 from pathlib import Path
 
 from gpulease._batch.journal import Journal, command_of, is_journal_of
@@ -81,8 +80,12 @@ class RunFolder:
 
     def log_name(self, job: Job) -> str:
         again = "~" if job.suffix else "."  # After a value, a dot would pass for part of it.
-        names = (f"line-{job.line:04}{job.suffix}{f'{again}{n}' * (n > 1)}.log" for n in count(1))
-        return f"logs/{next(name for name in names if name not in self._old_logs)}"
+        stem = f"line-{job.line:04}{job.suffix}"
+        name, number = f"{stem}.log", 1
+        while name in self._old_logs:
+            number += 1
+            name = f"{stem}{again}{number}.log"
+        return f"logs/{name}"
 
     def earlier_log_name(self, job: Job) -> str:
         return self._earlier_logs.get(job.identity, "")

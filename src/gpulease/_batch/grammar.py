@@ -44,9 +44,8 @@ def parse(source: bytes) -> Node:
         return root
     source = BEFORE_HEREDOC_BODY.sub(rb"\1 ", source).replace(b"10#$", b"10+$").replace(b"\n\\\n", b"\n \n")
     source = re.sub(rb"""(<<-?[ \t]*['"]?\w+['"]? +)2>&1(?= *\|)""", rb"\1    ", source)
-    return _parser.parse(
-        re.sub(rb"`#[^`\n]*`", lambda comment: b"`%s`" % b":".ljust(len(comment[0]) - 2), source)
-    ).root_node
+    source = re.sub(rb"`#[^`\n]*`", lambda comment: b"`%s`" % b":".ljust(len(comment[0]) - 2), source)
+    return _parser.parse(source).root_node
 
 
 def nodes_of(root: Node) -> dict[str, list[Node]]:
@@ -158,13 +157,10 @@ class Contents:
         for redirect in self.redirects:
             operator = next(each.type for each in redirect.children if not each.is_named)
             target = redirect.child_by_field_name("destination")
-            is_file = target and target.type != "process_substitution" and not literal(target).startswith("/dev/")
-            if (
-                target
-                and is_file
-                and ">" in operator
-                and not (operator == ">&" and re.fullmatch(r"\d+|-", literal(target)))
-            ):
+            if ">" not in operator or not target or target.type == "process_substitution":
+                continue
+            is_descriptor = operator == ">&" and re.fullmatch(r"\d+|-", literal(target))
+            if not is_descriptor and not literal(target).startswith("/dev/"):
                 yield target, ">>" in operator
 
     def uses_earlier(self, expansion: Node) -> bool:

@@ -40,9 +40,8 @@ class RunFlags(NamedTuple):
         flags += ((spell(name), value) for name, value in self.task.items() if value != given.task.get(name))
         for flag, value in flags:
             for each in value if isinstance(value, list) else [value]:
-                words += (
-                    [flag] if each is True else [flag, f"{each.split('=')[0]}=..." if flag == "--env" else str(each)]
-                )
+                shown = f"{each.split('=')[0]}=..." if flag == "--env" else str(each)
+                words += [flag] if each is True else [flag, shown]
         return shlex.join(words + (["--", *self.arguments] if self.arguments != given.arguments else []))
 
 

@@ -35,11 +35,11 @@ class ListReader:
         self._changed_shell = 0  # The latest line that did
         self._doubts = 0
         self._progress: list[Job] = []
-        self._program = ""
+        self._first_program = ""
         self._plain_forms: dict[bytes, Contents] = {}  # A long list has few, and parsing each line is slow.
 
     def read(self, source: bytes) -> Plan:
-        plan, unused, exit_line = self._plan, False, 0
+        plan, unused, has_exited = self._plan, False, False
         for line, text in _logical_lines(source):
             try:
                 if text.startswith(b"#"):
@@ -48,10 +48,10 @@ class ListReader:
                             note_unused(self._options, plan)
                         self._options, unused = options, True
                     continue
-                if exit_line:
+                if has_exited:
                     raise IsScript
-                exit_line, unused = line if re.fullmatch(rb"exit [1-9]\d*", text) else 0, False
-                self._add(line, text, may_be_set_up=not exit_line)
+                has_exited, unused = bool(re.fullmatch(rb"exit [1-9]\d*", text)), False
+                self._add(line, text, may_be_set_up=not has_exited)
             except InputError as error:
                 raise plan.error(line, error) from None
         if len(self._progress) < len(plan.jobs):
@@ -80,10 +80,11 @@ class ListReader:
         self._plan.add(job)
         if _is_progress(contents, text) and not options.moves_files and "ranks" not in options.flags:
             self._progress.append(job)
-        elif (program := programs.program_of(text)) != (first := self._program or program):
-            note_side_by_side(self._plan, line, first, program)
         else:
-            self._program = program
+            program = programs.program_of(text)
+            self._first_program = self._first_program or program
+            if program != self._first_program:
+                note_side_by_side(self._plan, line, self._first_program, program)
 
     def _examine(self, job: Job, source: bytes) -> Contents:
         root = parse(source + b"\n")
@@ -93,7 +94,10 @@ class ListReader:
             if self._doubts <= _MOST_SYNTAX_CHECKS and syntax_error(source):
                 raise IsScript
         found = list(statements(root))
-        if not root.has_error and found and self._is_set_up(found, contents):
+        is_parsed = found and not root.has_error
+        if is_parsed and (
+            _is_set_up(found, contents) or _starts_several_jobs(found, contents) or self._uses_other_lines(contents)
+        ):
             raise IsScript
         self._assigned.update(each.name for each in contents.assignments if each.lasts)
         for comment in contents.comments:
@@ -107,31 +111,41 @@ class ListReader:
         job.command += ending_of_line(root, contents)
         return contents
 
-    def _is_set_up(self, found: list[tuple[Node, Node | None]], contents: Contents) -> bool:
-        commands = [each for each in contents.commands if not each.is_substituted]
-        names = {each.name for each in commands}
-        others = [each for each in commands if each.is_contained or not (each.changes_shell or each.name in _SET_UP)]
-        sets_something = len(others) < len(commands) or any(each.lasts for each in contents.assignments)
-        first, own = found[0][0], {each.name for each in contents.assignments}
-        guards = first.type == "list" and first.children[1].type == "||" and contents_of(first.children[:1]).changes
-        uses = [(each, each.text or b"") for each in contents.expansions]
-        in_loops = any(
-            each.start_byte < mark.start_byte < each.end_byte
-            for each in contents.loops
-            for mark in contents.backgrounds
-        )
-        return bool(
-            (sets_something and all(each.name in programs.TESTS for each in others))
-            or (guards and all(programs.is_query(each.name, each.arguments) for each in others))
-            or (in_loops and first.type != "subshell")
-            or (len(found) > 1 and any(mark for _, mark in found) and names.isdisjoint(("wait", "kill")))
-            or (contents.functions and len(found) == 1)
-            or (not contents.functions and "set" not in names and any(_ARGUMENT.match(text) for _, text in uses))
-            or any(_STATUS.match(text) and contents.uses_earlier(node) for node, text in uses)
-            or any(
-                name in self._assigned and name not in own for _, text in uses for name in NAME.findall(as_str(text))
-            )
-        )
+    def _uses_other_lines(self, contents: Contents) -> bool:
+        """Their variables or their status, or the file's arguments."""
+        own = {each.name for each in contents.assignments}
+        sets_arguments = any(each.name == "set" and not each.is_substituted for each in contents.commands)
+        for node in contents.expansions:
+            text = node.text or b""
+            if _ARGUMENT.match(text) and not (contents.functions or sets_arguments):
+                return True
+            if _STATUS.match(text) and contents.uses_earlier(node):
+                return True
+            if any(name in self._assigned and name not in own for name in NAME.findall(as_str(text))):
+                return True
+        return False
+
+
+def _is_set_up(found: list[tuple[Node, Node | None]], contents: Contents) -> bool:
+    first, commands = found[0][0], [each for each in contents.commands if not each.is_substituted]
+    others = [each for each in commands if each.is_contained or not (each.changes_shell or each.name in _SET_UP)]
+    sets_something = len(others) < len(commands) or any(each.lasts for each in contents.assignments)
+    if sets_something and all(each.name in programs.TESTS for each in others):
+        return True
+    guards = first.type == "list" and first.children[1].type == "||" and contents_of(first.children[:1]).changes
+    if guards and all(programs.is_query(each.name, each.arguments) for each in others):  # As in `cd x || echo no`
+        return True
+    return bool(contents.functions) and len(found) == 1
+
+
+def _starts_several_jobs(found: list[tuple[Node, Node | None]], contents: Contents) -> bool:
+    """With `&`: in a loop, or side by side with nothing that waits for them."""
+    if found[0][0].type != "subshell":
+        for loop in contents.loops:
+            if any(loop.start_byte < mark.start_byte < loop.end_byte for mark in contents.backgrounds):
+                return True
+    waits = any(each.name in ("wait", "kill") and not each.is_substituted for each in contents.commands)
+    return len(found) > 1 and any(mark for _, mark in found) and not waits
 
 
 def note_side_by_side(plan: Plan, line: int, first: str, second: str) -> None:
@@ -157,11 +171,15 @@ def _logical_lines(source: bytes) -> Iterator[tuple[int, bytes]]:
                 continue
             first, physical = number, physical.lstrip()
         pending.append(physical)
-        if not _goes_on(physical) and not (physical.lstrip()[:1] in (b"", b"#") and _awaits_command(pending)):
+        if not _goes_on(physical) and not (is_blank_or_comment(physical) and _awaits_command(pending)):
             yield first, _trimmed(b"".join(pending))
             pending = []
     if last := _trimmed(b"".join(pending)):
         yield first, last
+
+
+def is_blank_or_comment(line: bytes) -> bool:
+    return line.lstrip()[:1] in (b"", b"#")
 
 
 def _goes_on(physical: bytes) -> bool:
@@ -174,7 +192,7 @@ def _goes_on(physical: bytes) -> bool:
 
 def _awaits_command(pending: list[bytes]) -> bool:
     """Blank lines and comments may follow `&&` and `|`."""
-    codes = (each for each in reversed(pending[-100:]) if each.lstrip()[:1] not in (b"", b"#"))
+    codes = (each for each in reversed(pending[-100:]) if not is_blank_or_comment(each))
     return _goes_on(last := next(codes, b"")) and not last.endswith(b"\\\n")
 
 

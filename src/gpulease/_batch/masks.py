@@ -36,7 +36,9 @@ def settings(contents: Contents) -> list[Node]:
     for command in contents.commands:
         if _has_mask(command.node) and (feeds_a_shell or passes_on(command)):
             words += (word for word in command.node.named_children if word.type != "variable_assignment")
-    return list(filter(_has_mask, dict.fromkeys(words + contents.inputs * feeds_a_shell)))
+    if feeds_a_shell:
+        words += contents.inputs
+    return list(filter(_has_mask, dict.fromkeys(words)))
 
 
 def passes_on(command: Command) -> bool:

@@ -88,4 +88,5 @@ def to_do(plan: Plan, feed: Feed) -> list[tuple[int, str, str]]:
 
 
 def _those(places: Sequence[tuple[int, str]]) -> str:
-    return f"Line {place(*places[0])}" + f" and {len(places) - 1:,} more" * (len(places) > 1)
+    more = f" and {len(places) - 1:,} more" if len(places) > 1 else ""
+    return f"Line {place(*places[0])}{more}"

@@ -8,6 +8,8 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from tree_sitter import Node
+
 from gpulease._batch import masks, programs
 from gpulease._batch.flags import spell
 from gpulease._batch.grammar import command_of, contents_of, ending_of_line, ending_of_text, literal, parse
@@ -74,7 +76,7 @@ def _check_flags(options: CommandOptions, names: Sequence[str]) -> None:
     for flag, value in options.flags.items():
         for name in names:
             if f"{{{name}}}" in str(value):
-                remedy = f" To set a variable, start the command with NAME={{{name}}}." * (flag == "env")
+                remedy = f" To set a variable, start the command with NAME={{{name}}}." if flag == "env" else ""
                 raise InputError(f"{{{name}}} is filled in only in the command, not in {spell(flag)}.{remedy}")
 
 
@@ -173,22 +175,25 @@ class _Command:
         """How to write a value at each place of a shell line."""
         places = [found for found in self._placeholder.finditer(line) if found[2]]
         root = parse(os.fsencode(self._placeholder.sub(lambda found: "x" * len(os.fsencode(found[0])), line)))
-        quotes = {}
+        quotes: dict[int, Quote] = {}
         for found in places:
             start = len(os.fsencode(line[: found.start()]))
             node = root.descendant_for_byte_range(start, start + 1)
-            kind, outer = node.type if node and not root.has_error else "", node
-            while outer := outer and outer.parent:
-                is_read_again = outer.type == "command" and masks.runs_text(command_of(outer).name)
-                if (
-                    is_read_again
-                    or outer.type in ("expansion", "arithmetic_expansion")
-                    or outer.children[0].type == "`"
-                ):
-                    kind = ""
-            is_escaped = line[: found.start()].endswith("\\")
-            quotes[found.start()] = _only_harmless if is_escaped else _ESCAPES.get(kind, _only_harmless)
+            if not node or root.has_error or _is_read_again(node) or line[: found.start()].endswith("\\"):
+                quotes[found.start()] = _only_harmless
+            else:
+                quotes[found.start()] = _ESCAPES.get(node.type, _only_harmless)
         return quotes
+
+
+def _is_read_again(node: Node) -> bool:
+    """There one level of quotes is not enough."""
+    while outer := node.parent:
+        runs_text = outer.type == "command" and masks.runs_text(command_of(outer).name)
+        if runs_text or outer.type in ("expansion", "arithmetic_expansion") or outer.children[0].type == "`":
+            return True
+        node = outer
+    return False
 
 
 def _only_harmless(value: str) -> str:

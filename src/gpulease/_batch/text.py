@@ -33,14 +33,13 @@ def with_plain_line_ends(text: bytes, name: str) -> bytes:
         stray = re.search(rb"\r", text)
     else:  # Old Macs end lines so, but no command starts with a dash.
         stray = re.search(rb"(?<!\\)\r[ \t]*-", text)
-    text = text.replace(b"\n\xef\xbb\xbf", b"\n").replace(b"\r", b"\n") if not stray else text
     if stray:
         line = len(text[: stray.start() + 1].splitlines())
         raise InputError(
             f"{name}, line {line}: There is a carriage return (CR) inside this line, as when it was made from a "
             "spreadsheet's CSV. Remove it, for one with tr -d '\\r'."
         )
-    return text
+    return text.replace(b"\n\xef\xbb\xbf", b"\n").replace(b"\r", b"\n")
 
 
 def as_str(text: bytes | None) -> str:

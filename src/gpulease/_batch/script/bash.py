@@ -122,8 +122,9 @@ class Bash:
 
     def _pass_on(self, data: bytes) -> None:
         text = self._decode(data)
-        for path, name in self._names.items() if str(self._folder) in text else ():
-            text = text.replace(path, name)
+        if str(self._folder) in text:
+            for path, name in self._names.items():
+                text = text.replace(path, name)
         self._show(text)
 
     def _kill(self) -> None:

@@ -36,7 +36,7 @@ def changed_by(program: str, arguments: Sequence[str], folder: str) -> list[tupl
         *sources, target = operands
         into = target.endswith("/") or len(sources) > 1 or os.path.isdir(absolute(target, folder))
         made = [os.path.join(target, os.path.basename(each.rstrip("/"))) for each in sources] if into else [target]
-        files = made + sources * (program == "mv")
+        files = made + sources if program == "mv" else made
     elif programs.edits_in_place(program, arguments):
         files = [word for word in operands[1:-1] if os.path.isfile(absolute(word, folder))] + operands[-1:]
     elif program in ("tee", "touch"):

@@ -23,7 +23,7 @@ from gpulease._batch.grammar import (
     splice,
     syntax_error,
 )
-from gpulease._batch.lists import SPACE_AFTER_BACKSLASH
+from gpulease._batch.lists import SPACE_AFTER_BACKSLASH, is_blank_or_comment
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Plan
 from gpulease._batch.script.leaks import CANNOT_PARSE
@@ -54,8 +54,8 @@ class Draft:
         self.root = parse(self.source)
         self._leave_out_timing()
         if is_main or self.root.has_error:
-            self._check_syntax(self.root)
-        self._learn(self.root)
+            self._check_syntax()
+        self._learn()
 
     def finished(self) -> bytes:
         return os.fsencode(self._prologue) + splice(self.source, range(len(self.source)), self.edits)
@@ -73,15 +73,15 @@ class Draft:
                 self.source = self.source[: found.start()] + b"    " + self.source[found.end() :]
                 self.root = parse(self.source)
 
-    def _check_syntax(self, root: Node) -> None:
+    def _check_syntax(self) -> None:
         for found in re.finditer(rb"(?<!\\)\\[ \t]+\n", self.source):
-            node = root.descendant_for_byte_range(found.start(), found.start() + 1)
+            node = self.root.descendant_for_byte_range(found.start(), found.start() + 1)
             if node and not re.search("comment|string|heredoc", node.type):
                 raise self._error(self.source.count(b"\n", 0, found.end()), SPACE_AFTER_BACKSLASH)
         if complaint := syntax_error(self.source):
             raise self._error(complaint[0], f"This is not a complete command. Bash says: {complaint[1]}")
-        if root.has_error:
-            node = root
+        if self.root.has_error:
+            node = self.root
             while broken := next((child for child in node.children if child.has_error), None):
                 node = broken
             raise self._error(line_of(node), CANNOT_PARSE)
@@ -89,9 +89,9 @@ class Draft:
     def _error(self, line: int, message: str) -> InputError:
         return self.plan.error(line, message) if self.is_main else InputError(f"In {self.name}, line {line}: {message}")
 
-    def _learn(self, root: Node) -> None:
+    def _learn(self) -> None:
         """What depends on the whole text."""
-        book, text, found = self.book, as_str(self.source), nodes_of(root)
+        book, text, found = self.book, as_str(self.source), nodes_of(self.root)
         book.words.update(NAME.findall(text))
         book.mentions.update(MENTION.findall(text))
         book.uses_process_ids |= "$!" in text
@@ -123,9 +123,10 @@ class Draft:
         except InputError as error:
             raise self._error(line_of(comment), str(error)) from None
         if options:
-            between = self.source[self.directives[-1][0] : start] if self.directives else b"x"
-            if all(each.lstrip()[:1] in (b"", b"#") for each in between.splitlines()):
-                note_unused(self.directives[-1][1], self.plan)
+            if self.directives:
+                position, earlier = self.directives[-1]
+                if all(map(is_blank_or_comment, self.source[position:start].splitlines())):
+                    note_unused(earlier, self.plan)
             self.directives.append((start, options))
             self.book.from_options.update(dict(options.request.env).keys() - dict(self._options.request.env).keys())
 

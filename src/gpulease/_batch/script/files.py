@@ -55,9 +55,9 @@ class Check(Step):
             status = os.stat(self.path)
         except OSError:
             return None
-        return (
-            (status.st_size, status.st_mtime_ns) if self.look in (Look.READS, Look.MAY_READ) else bool(status.st_size)
-        )
+        if self.look in (Look.READS, Look.MAY_READ):
+            return status.st_size, status.st_mtime_ns
+        return bool(status.st_size)
 
     def objection(self) -> str:
         if self.state() == self.seen:
@@ -150,17 +150,18 @@ class Files:
             if is_missing and self._order.follows_jobs:
                 raise InputError(f"The folder {word} does not exist before the jobs above have run. {ONE_JOB}")
             return
-        if look in (Look.EXISTS, Look.IS_FOLDER):
+        if is_test := look in (Look.EXISTS, Look.IS_FOLDER):
             self._note_test(line, word, path, is_missing=is_missing)
         writer = next((write.line for _, write in self._writes_to(path)), 0) or self._filling(word, folder, look)
-        if writer or (is_missing and look is not Look.IS_FOLDER and (writer := self._naming(word, look))):
+        if not writer and is_missing and look is not Look.IS_FOLDER:
+            writer = self._naming(word, look)
+        if writer:
             raise InputError(f"This needs {word} before any job has run, but line {writer} may write it. {ONE_JOB}")
         scope = self._order.scopes[-1]
         if is_missing and scope.has_sure_work and look in (Look.EXISTS, Look.READS, Look.LISTS):
             raise InputError(f"This needs {word} before any job has run, but the jobs above may write it. {ONE_JOB}")
         if self._order.follows_jobs:
             self._checks.append(Check(where=self._plan.where(line), word=word, path=path, look=look))
-            is_test = look in (Look.EXISTS, Look.IS_FOLDER)
             self._order.add_check(self._checks[-1], after_all=scope.has_sure_work or not is_test)
 
     def set_up_ended(self) -> None:

@@ -40,7 +40,9 @@ def ask_for_needs(
     _, *arguments = bash.event()
     is_open = any("$" in name or masks.runs_text(name) for name, _ in text.commands)
     code = " ".join([text.code, *(values if is_open else ())])
-    names = [name for name, _ in text.commands] + re.findall(r"[\w.:-]+", code) * is_open
+    names = [name for name, _ in text.commands]
+    if is_open:  # Any word may turn out to be a function.
+        names += re.findall(r"[\w.:-]+", code)
     used = leaks.functions_named(names, functions)
     variables: dict[str, str] = {}
     unread = " ".join([code, *(each.text for each in used.values())])

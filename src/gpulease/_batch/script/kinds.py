@@ -50,21 +50,16 @@ def kind_of(book: Book, operand: Operand, *, is_last: bool) -> Kind:
         if command.changes_shell or command.name in ("mkdir", "wait"):
             return Kind.SET_UP
         if command.name == "eval" or command.name in programs.NEUTRAL:
-            return (
-                Kind.JOB
-                if is_redirected or (command.name == "false" and is_last and not operand.joint)
-                else Kind.SET_UP
-            )
-        if is_last:
-            return Kind.JOB
-    return (
-        Kind.QUERY if not is_last and only_queries(book, contents_of_operands([operand]), strictly=True) else Kind.JOB
-    )
+            is_lone_false = command.name == "false" and is_last and not operand.joint
+            return Kind.JOB if is_redirected or is_lone_false else Kind.SET_UP
+    is_query = not is_last and only_queries(book, contents_of_operands([operand]), strictly=True)
+    return Kind.QUERY if is_query else Kind.JOB
 
 
 def only_queries(book: Book, contents: Contents, *, strictly: bool = False) -> bool:
     """Whether it could run as set-up, with the functions that it calls."""
-    parts = [contents, *(each.contents for each in leaks.functions_called(contents, book.functions).values())]
+    called = leaks.functions_named((each.name for each in contents.commands), book.functions)
+    parts = [contents, *(each.contents for each in called.values())]
     return not any(any(part.targets()) for part in parts) and all(
         each.name in book.functions
         or programs.is_query(each.name, each.arguments)

@@ -17,10 +17,6 @@ CANNOT_PARSE = "gpulease cannot parse this. Move it to a file of its own, and ru
 _FOR_ONE_FUNCTION = frozenset({"local", "declare", "typeset", "shift", "getopts"})
 
 
-def functions_called(contents: Contents, functions: Mapping[str, Function]) -> dict[str, Function]:
-    return functions_named((each.name for each in contents.commands), functions)
-
-
 def functions_named(names: Iterable[str], functions: Mapping[str, Function]) -> dict[str, Function]:
     """With those that they may call."""
     found: dict[str, Function] = {}

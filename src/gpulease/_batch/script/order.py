@@ -53,6 +53,11 @@ class Order:
         """Whether jobs come before this point, other passes of its loops aside."""
         return any(scope.has_changed_files for scope in self.scopes if scope.kind is not Kind.LOOP)
 
+    @property
+    def _depth(self) -> int:
+        """Of the scope that orders the next job."""
+        return len(self.scopes) - 1 if self.implied else 0
+
     def open(self, kind: Kind) -> None:
         self.scopes.append(Scope(kind, jobs=range(len(self._plan.jobs), 0)))
 
@@ -66,7 +71,7 @@ class Order:
         parent.has_sure_work |= scope.has_sure_work
         if scope.after is None or not self.implied:
             return
-        scope.end = self._join((scope.kind is Kind.LOOP and scope.beside) or scope.everything())
+        scope.end = self._join(scope.beside if scope.kind is Kind.LOOP and scope.beside else scope.everything())
         if scope.kind is Kind.LOOP:
             parent.after, parent.beside, parent.background = (scope.end,), [], []
         else:
@@ -75,11 +80,11 @@ class Order:
     def add(self, job: Job, role: Role, *, background: bool, is_guard: bool, following: Job | None) -> None:
         """`is_guard`: its failure would end the script. `following`: the job before it on its line or in its call."""
         self.scopes[-1].has_changed_files |= role not in (Role.PROGRESS, Role.PAUSE)
-        scope = self.scopes[-1 if self.implied else 0]
+        scope = self.scopes[self._depth]
         job.is_progress = role in (Role.PROGRESS, Role.PAUSE)
         if role is Role.WORK and scope.kind is not Kind.TOP and not background:
             job.lead, scope.work = sum(each.work for each in self.scopes), scope.work + 1
-        job.after = self._after(len(self.scopes) - 1 if self.implied else 0)
+        job.after = self._after(self._depth)
         if not self.implied and not is_guard:
             scope.background.append(job)
         elif background:
@@ -99,10 +104,7 @@ class Order:
         self._plan.add(job)
 
     def add_check(self, check: Step, *, after_all: bool) -> None:
-        if self.implied:
-            scope, before = self.scopes[-1], self._after(len(self.scopes) - 1)
-        else:
-            scope, before = self.scopes[0], self._after(0)
+        scope, before = self.scopes[self._depth], self._after(self._depth)
         check.after, scope.after = self._settle(scope) if after_all else before, (check,)
         self._plan.steps.append(check)
 
@@ -128,12 +130,14 @@ class Order:
             ours, theirs = parting
             if not (ours.kind is theirs.kind is Kind.PASS and ours.start and theirs.end):
                 return False
-            ours.start.after += (theirs.end,) * (theirs.end not in ours.start.after)
+            if theirs.end not in ours.start.after:
+                ours.start.after += (theirs.end,)
             if not theirs.takes_turns:  # They share a file, which a part of a pass could not count on.
                 self._plan.wholes.append(theirs.jobs)
             ours.takes_turns = theirs.takes_turns = True
             return True
-        job.after += (earlier,) * (earlier is not job)
+        if earlier is not job:
+            job.after += (earlier,)
         return False
 
     def _parting(self, scopes: tuple[Scope, ...]) -> tuple[Scope, Scope] | None:

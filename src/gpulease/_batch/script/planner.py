@@ -103,8 +103,9 @@ class Planner:
             job = Job(line=self._line, text=text, command=text, options=self._options.light)
             self._order.add(job, Role.PROGRESS, background=False, is_guard=False, following=None)
         elif status or not self._ending:
-            for job in reversed(list(takewhile(lambda job: job.is_progress, reversed(plan.jobs[-20:])))):
-                with suppress(CommandFailedError):  # They may say why.
+            last_words = list(takewhile(lambda job: job.is_progress, reversed(plan.jobs[-20:])))  # They may say why.
+            for job in reversed(last_words):
+                with suppress(CommandFailedError):
                     said = job.to_run()()
                     self._show(said.stdout + said.stderr)
             raise plan.error(self._line, f"The script {describe_exit(status)} in its set-up, so no job was started.")
@@ -249,7 +250,7 @@ class Planner:
 
     def _on_clock(self, number: str) -> None:
         self._site(number)
-        if self._order.follows_jobs or any(scope.has_changed_files for scope in self._order.scopes):
+        if any(scope.has_changed_files for scope in self._order.scopes):
             text = "this reads the clock before any job has run, so it gives nearly the same time everywhere."
             self._plan.note(self._line, text)
 

@@ -15,6 +15,7 @@ from gpulease._batch.script.sites import Book, JobText, Site
 from gpulease._batch.text import as_str
 
 DEEPER = "__gl_level=$((__gl_level + 1)); "  # Starts a subshell whose output nobody captures
+_ANSWER_IS_NEEDED = f"This is a job, but its function's answer is needed now. {ONE_JOB}"
 
 
 def record_job(
@@ -29,7 +30,7 @@ def record_job(
     site.job = job = JobText(draft.source, span, contents, book, swaps, is_background=is_background)
     job.is_guard, job.is_conditional = is_guard or may_exit, context.is_conditional
     # setsid would leave its program behind if bash made way for it.
-    job.ending = status_behind_tee(operands[-1], contents) or "\nexit" * ("setsid" in text)
+    job.ending = status_behind_tee(operands[-1], contents) or ("\nexit" if "setsid" in text else "")
     remark = draft.remarks.get(operands[-1].stages[-1][-1].end_point[0])
     if remark and not draft.source[span.stop : remark.start_byte].strip():
         job.remark = as_str(draft.source[span.stop : remark.end_byte]).rstrip()
@@ -41,9 +42,7 @@ def record_job(
         if only_queries(draft.book, contents) or (book.may_have_functions and not any(contents.targets())):
             directly = f"{setup.checks(contents, site.line, book)}builtin eval {_on_one_line(text)}"
         else:
-            directly = setup.refusal(
-                f"This is a job, but its function's answer is needed now. {ONE_JOB}", site.line, book
-            )
+            directly = setup.refusal(_ANSWER_IS_NEEDED, site.line, book)
         code = f"case $((BASH_SUBSHELL > __gl_level)) in 1) {directly};; *) {code};; esac"
     draft.replace(span.start, span.stop, code)
 

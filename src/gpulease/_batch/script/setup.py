@@ -16,6 +16,7 @@ _FILE_TESTS = dict.fromkeys(("-e", "-f", "-s", "-r", "-L", "-h", "-x", "-nt", "-
     "-d": Look.IS_FOLDER
 }
 _ONLY_READ = frozenset({"cat", "wc", "ls", "stat", "md5sum", "sha1sum", "sha256sum", "paste", "tac"})
+_RUNS_A_PROGRAM = re.compile(rb"[<>]\(|(\$\((?!\()|`)(?!dirname|basename|pwd|realpath)")
 _TIME_OF_DAY = re.compile(r"%[sHMSTNrRX]")
 
 
@@ -25,9 +26,7 @@ def checks(contents: Contents, line: int, book: Book, listed: Sequence[Node] = (
     for look, word in _looks(contents, listed):
         text = word.text or b""
         # Evaluating it once more must do no harm, and cost little.
-        if not has_side_effect(text) and not re.search(
-            rb"[<>]\(|(\$\((?!\()|`)(?!dirname|basename|pwd|realpath)", text
-        ):
+        if not has_side_effect(text) and not _RUNS_A_PROGRAM.search(text):
             site = book.add(Site(line, look=look))
             code.append(f'__gl_look {site} {shlex.quote(as_str(text))} "$@" && :; ')
     reads_clock = any(
@@ -75,11 +74,9 @@ def is_name(text: str) -> bool:
 
 
 def _looks(contents: Contents, listed: Sequence[Node]) -> Iterator[tuple[Look, Node]]:
-    arrays = (each.node.child_by_field_name("value") for each in contents.assignments)
-    for word in [
-        *listed,
-        *(word for array in arrays if array and array.type == "array" for word in array.named_children),
-    ]:
+    values = (each.node.child_by_field_name("value") for each in contents.assignments)
+    in_arrays = (word for value in values if value and value.type == "array" for word in value.named_children)
+    for word in [*listed, *in_arrays]:
         unquoted = re.sub(rb"""\$\{[^}]*\}|\$\(.*\)|"[^"]*"|'[^']*'|\$.""", b"", word.text or b"")
         if word.type != "comment" and re.search(rb"[*?]", unquoted):
             yield Look.LISTS, word
@@ -98,12 +95,12 @@ def _looks(contents: Contents, listed: Sequence[Node]) -> Iterator[tuple[Look, N
         elif command.name in programs.READERS:
             for word in operands:
                 is_pattern = word.type != "raw_string" and b"*" in (word.text or b"")
-                if command.name in _ONLY_READ and not is_pattern:
-                    yield Look.READS, word
-                elif word.type != "raw_string" and (
-                    command.name in _ONLY_READ or not is_pattern or word.type != "string"
-                ):
-                    yield Look.LISTS if is_pattern else Look.MAY_READ, word
+                if command.name in _ONLY_READ:
+                    yield Look.LISTS if is_pattern else Look.READS, word
+                elif is_pattern and word.type != "string":  # In quotes, it is for grep or the like.
+                    yield Look.LISTS, word
+                elif not is_pattern and word.type != "raw_string":
+                    yield Look.MAY_READ, word
 
 
 def _tested(test: Node) -> Iterator[tuple[Look, Node]]:
@@ -111,11 +108,8 @@ def _tested(test: Node) -> Iterator[tuple[Look, Node]]:
     while stack:
         node = stack.pop()
         stack += node.named_children
-        if (
-            node.type == "test_operator"
-            and (look := _FILE_TESTS.get(literal(node)))
-            and (word := node.next_named_sibling)
-        ):
+        look = _FILE_TESTS.get(literal(node)) if node.type == "test_operator" else None
+        if look and (word := node.next_named_sibling):
             while word.type == "binary_expression":
                 word = word.named_children[0]
             yield look, word

@@ -80,40 +80,40 @@ class States:
     def _build(self, folder: str, dump_name: str, shell_options: str, ifs: str, *watched: str) -> State:
         dump, first = self._dumps[dump_name], self._first
         assert first
-        env, mask = dict(dump.env) if watched else dump.env, None
-        for entry in watched:
-            name, _, rest = entry.partition("=")
-            attributes, _, value = rest.partition("=")
-            if "x" in attributes or (rest and name in MASK_VARIABLES):
-                env[name] = value
-            else:
-                env.pop(name, None)
-        changed = {
-            name: value for name, value in env.items() if first.env.get(name) != value or name in self._book.exported
-        }
-        mask = next((changed[name] for name in MASK_VARIABLES if name in changed and self._is_asked(name, env)), None)
+        env = _environment(dump.env, watched)
+        exported = self._book.exported
+        changed = {name: value for name, value in env.items() if first.env.get(name) != value or name in exported}
+        # The mask that the run inherited is its pool, and asks for nothing.
+        mask = next((changed[name] for name in MASK_VARIABLES if name in changed), None)
         changed = _passed(changed)
-        code = (
-            [f"unset {shlex.quote(name)}" for name in sorted(_passed(first.env).keys() - env.keys())]
-            if len(env.keys() & first.env) < len(first.env)
-            else []
-        )
-        code += [f"IFS={shlex.quote(ifs)}"] * (ifs != _DEFAULT_IFS)
+        removed = _passed({name: first.env[name] for name in first.env.keys() - env.keys()})
+        code = [f"unset {shlex.quote(name)}" for name in sorted(removed)]
+        if ifs != _DEFAULT_IFS:
+            code.append(f"IFS={shlex.quote(ifs)}")
         relative = os.path.relpath(folder, self._start) if os.path.realpath(folder) != self._start else ""
         key = repr((relative, sorted(changed.items()), code)) if relative or changed or code else ""
-        code += [f"umask {dump.umask}"] * (dump.umask != first.umask) + dump.limits.splitlines()
+        if dump.umask != first.umask:
+            code.append(f"umask {dump.umask}")
+        code += dump.limits.splitlines()
         code += [f"shopt -s {name}" for name in sorted(dump.shopts - first.shopts)]
-        options = sorted(_OPTIONS.intersection(shell_options.split(":")))
-        code += ["set " + " ".join(f"-o {name}" for name in options)] * bool(options)
+        if options := sorted(_OPTIONS.intersection(shell_options.split(":"))):
+            code.append("set " + " ".join(f"-o {name}" for name in options))
         shell = Shell(folder if relative else None, changed | {"PWD": folder} if relative else changed, self._script)
-        exported = [name[10:-2] for name in env if name.startswith("BASH_FUNC_") and first.env.get(name) != env[name]]
-        return State(shell, "".join(f"{line}\n" for line in code), key, mask, "errexit" in options, exported)
+        functions = [name[10:-2] for name in env if name.startswith("BASH_FUNC_") and first.env.get(name) != env[name]]
+        return State(shell, "".join(f"{line}\n" for line in code), key, mask, "errexit" in options, functions)
 
-    def _is_asked(self, name: str, env: Mapping[str, str]) -> bool:
-        """The mask that the run inherited is its pool, and asks for nothing."""
-        return bool(self._first) and (
-            self._first is None or self._first.env.get(name) != env[name] or name in self._book.exported
-        )
+
+def _environment(dumped: Mapping[str, str], watched: Sequence[str]) -> dict[str, str]:
+    """Each of `watched` is NAME=ATTRIBUTES=VALUE, or only the name if it is unset."""
+    env = dict(dumped)
+    for entry in watched:
+        name, _, rest = entry.partition("=")
+        attributes, _, value = rest.partition("=")
+        if "x" in attributes or (rest and name in MASK_VARIABLES):
+            env[name] = value
+        else:
+            env.pop(name, None)
+    return env
 
 
 def _passed(env: Mapping[str, str]) -> dict[str, str]:

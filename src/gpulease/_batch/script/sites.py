@@ -193,7 +193,6 @@ def _values(source: bytes, contents: Contents, book: Book, mask_words: list[Node
         )
         is_quoted = parent in ("string", "heredoc_body", "variable_assignment")
         is_secret = bool(_SECRET.search(text))
-        values.append(
-            Value(start, node.end_byte, expression, is_hoisted, is_quoted, not (in_mask or is_secret), is_secret)
-        )
+        is_shown = not (in_mask or is_secret)
+        values.append(Value(start, node.end_byte, expression, is_hoisted, is_quoted, is_shown, is_secret))
     return values
