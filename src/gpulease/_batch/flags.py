@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gpulease._model.options import ABOUT_GPUS, OPTIONS
+from gpulease._model.units import MOST_COUNT, parse_count
 
 
 class Flag(NamedTuple):
@@ -20,6 +21,7 @@ FLAGS = {name: Flag(option.metavar, option.help, option.repeats) for name, optio
     "inputs": Flag("PATHS", "Send these files and folders, and run in a scratch folder.", repeats=True),
     "outputs": Flag("PATHS", "Bring these files and folders back.", repeats=True),
 }
+NEED_A_CLUSTER = ("ranks", "inputs", "outputs", "exclusive", "grow_on_oom")  # So `exec` has none of them.
 NO_RESOURCES = ("env", "priority", "retries", "timeout", "grace", "stop_signal")  # They do not decide where it fits.
 
 
@@ -36,6 +38,16 @@ def value_of(name: str, typed: Any) -> Any:
     if FLAGS[name].metavar == "PATHS":
         return [path for text in typed for path in text.split(",")]
     return typed.split(",") if FLAGS[name].metavar == "NAMES" else typed
+
+
+def priority_in(flags: Mapping[str, Any], name: str = "--priority") -> int:
+    return parse_count(value_of("priority", flags.get("priority", 0)), name, least=-MOST_COUNT)
+
+
+def read_values(flags: Mapping[str, Any]) -> tuple[int, int, dict[str, Any]]:
+    """The retries, the priority, and the other options as Python would be given them."""
+    values = {name: value_of(name, typed) for name, typed in flags.items() if name != "priority"}
+    return parse_count(values.pop("retries", 0), "--retries"), priority_in(flags), values
 
 
 def override(flags: Mapping[str, Any], directive: Mapping[str, Any]) -> dict[str, object]:

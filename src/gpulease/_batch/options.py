@@ -9,12 +9,12 @@ from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import Any
 
-from gpulease._batch.flags import NO_RESOURCES, override, spell, value_of
+from gpulease._batch.flags import NO_RESOURCES, override, read_values, spell
 from gpulease._child.shell import ShellCommand
 from gpulease._files.shipment import plan_shipment
 from gpulease._ledger.records import Demand
 from gpulease._model.options import parse_request
-from gpulease._model.units import MOST_COUNT, parse_count
+from gpulease._model.units import parse_count
 from gpulease._tasks.group import group_task
 from gpulease._tasks.task import Task
 
@@ -23,9 +23,7 @@ class CommandOptions:
     def __init__(self, flags: Mapping[str, object], line: int = 0, folder: str = "") -> None:
         """`flags` holds text as typed, by the name of the Python option. `line` is the one that set them."""
         self.flags, self.line = flags, line
-        values = {name: value_of(name, typed) for name, typed in flags.items()}
-        self.retries = parse_count(values.pop("retries", 0), "--retries")
-        self.priority = parse_count(values.pop("priority", 0), "--priority", least=-MOST_COUNT)
+        self.retries, self.priority, values = read_values(flags)
         self.shipment = plan_shipment(values.pop("inputs", ()), values.pop("outputs", ()), folder or os.getcwd())
         ranks = values.pop("ranks", None)
         self.request = parse_request(values, spell)  # First here, so that errors name the flags.

@@ -8,6 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 from gpulease import __version__
+from gpulease._batch.flags import NEED_A_CLUSTER
 from gpulease._cli.flags import (
     Devices,
     Gpus,
@@ -133,7 +134,7 @@ def run(
 
 
 @app.command("exec", context_settings=_ENDS_IN_A_COMMAND)
-@with_flags(one_task=True, hidden=("ranks", "inputs", "outputs", "exclusive", "grow_on_oom"))
+@with_flags(one_task=True, hidden=NEED_A_CLUSTER)
 def execute(words: commands.Words, devices: Devices = None, simulate: Simulate = None, **flags: object) -> None:
     """Wait for GPUs, then run one command in this terminal. Exits with its status."""
     from gpulease._cli.terminal.command import execute

@@ -7,17 +7,12 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gpulease._batch.flags import NO_RESOURCES, value_of
+from gpulease._batch.flags import NO_RESOURCES, priority_in
 from gpulease._jobs.jobs import CHECK, Jobs, NewJob
-from gpulease._model.units import MOST_COUNT, parse_count
 from gpulease._queue.environment import for_jobs
 
 if TYPE_CHECKING:
     from gpulease._batch.plan import Plan
-
-
-def priority_in(flags: Mapping[str, Any], name: str = "--priority") -> int:
-    return parse_count(value_of("priority", flags.get("priority", 0)), name, least=-MOST_COUNT)
 
 
 def job_of(jobs: Jobs, flags: Mapping[str, Any], command: str, name: str) -> NewJob:

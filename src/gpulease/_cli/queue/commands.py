@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from gpulease._batch.flags import priority_in
 from gpulease._cli.flags import Json, Params, Tables, pool_flags, task_flags, value, with_flags
 from gpulease._cli.queue.ids import parse_id, parse_ranges
 from gpulease._model.errors import InputError
@@ -73,7 +74,6 @@ def priority(
 ) -> None:
     """Move a job up or down."""
     from gpulease._cli.queue.manage import set_priority
-    from gpulease._queue.submission import priority_in
 
     set_priority(run_dir, parse_id(id), priority_in({"priority": priority}, "The priority"))
 

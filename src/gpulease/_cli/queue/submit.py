@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpulease._batch.flags import spell, value_of
+from gpulease._batch.flags import priority_in, spell
 from gpulease._batch.words import check_words, line_of
 from gpulease._cli.plain import tell
 from gpulease._cli.queue import control
@@ -17,7 +17,7 @@ from gpulease._jobs.jobs import NewJob, State
 from gpulease._model.errors import InputError
 from gpulease._model.options import parse_request
 from gpulease._queue import home
-from gpulease._queue.submission import job_of, jobs_of, priority_in
+from gpulease._queue.submission import job_of, jobs_of
 
 if TYPE_CHECKING:
     from gpulease._batch.plan import Plan
@@ -76,7 +76,7 @@ def submit_plan(
 def _check(queue: home.Queue, pool: Mapping[str, Any], flags: Mapping[str, Any]) -> str:
     """The whole check takes three times as long as the rest, so its result is kept. Returns what to keep."""
     priority_in(flags)
-    parse_request({"env": value_of("env", flags["env"])} if "env" in flags else {}, spell)
+    parse_request({"env": flags["env"]} if "env" in flags else {}, spell)
     key = json.dumps({name: value for name, value in flags.items() if name not in ("env", "priority")}, sort_keys=True)
     if queue.is_running and key in queue.database.note(home.ACCEPTED, ()):
         return ""

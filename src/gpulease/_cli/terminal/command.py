@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from gpulease._batch.flags import spell, value_of
+from gpulease._batch.flags import NEED_A_CLUSTER, read_values, spell
 from gpulease._batch.words import check_words, line_of, sets_mask
 from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE, lease_if_any
 from gpulease._cli.host import ledger_for
@@ -25,9 +25,7 @@ from gpulease._model.lease import Lease, StopReason, lease_to_json
 from gpulease._model.options import parse_request
 from gpulease._model.request import WHOLE, Request
 from gpulease._model.settings import Settings
-from gpulease._model.units import MOST_COUNT, parse_count
 
-NEED_A_CLUSTER = ("ranks", "inputs", "outputs", "exclusive", "grow_on_oom")
 _TIMED_OUT, _BY_SIGNAL = 124, 128  # As `timeout` and the shell have it
 
 
@@ -38,9 +36,7 @@ def execute(words: Sequence[str], flags: Mapping[str, Any], pool: Mapping[str, A
         raise InputError(f"{spell(name)} does not work for a command in the terminal. Use gpulease submit.")
     if sets_mask(words):
         raise InputError("The lease chooses the GPUs. Leave *_VISIBLE_DEVICES= out, and use --gpus N or --pin.")
-    values = {name: value_of(name, typed) for name, typed in flags.items()}
-    retries = parse_count(values.pop("retries", 0), "--retries")
-    priority = parse_count(values.pop("priority", 0), "--priority", least=-MOST_COUNT)
+    retries, priority, values = read_values(flags)
     request, settings = parse_request(values, spell), read_settings()
     inventory = None if _is_nested(request) else _find_gpus(settings, request, pool)
     arguments, restarts = _arguments(words), 0
