@@ -121,9 +121,8 @@ def run(
     source = Source([file, *(arguments or ())], params or (), tables or ())
     if source.is_sweep and "--" in sys.argv and len(source.words) > len(sys.argv) - sys.argv.index("--") - 1:
         raise InputError(f"{file!r} stands before the --. Separate a parameter's values with commas: lr=0.1,0.01.")
-    given = RunFlags(
-        task_flags(flags), pool_flags(flags), list(source.words if source.is_sweep else arguments or ()), unordered
-    )
+    words = source.words if source.is_sweep else source.words[1:]
+    given = RunFlags(task_flags(flags), pool_flags(flags), list(words), unordered)
     if detach and (resume or run_dir):
         raise InputError("With --detach the queue keeps the logs and results. Leave out --resume and --run-dir.")
     with once_for_all_tasks(run_dir or DEFAULT_PARENT) as is_ours:

@@ -1,7 +1,8 @@
 """`gpulease devices`."""
 
-from gpulease._cli.output import notify, print_json, say, show, table
+from gpulease._cli.output import notify, out, print_json, say, table
 from gpulease._devices.inventory import Inventory
+from gpulease._model.gpu import GPU
 from gpulease._model.units import format_size
 
 
@@ -14,15 +15,11 @@ def show_devices(inventory: Inventory, *, as_json: bool) -> None:
     if as_json:
         print_json([gpu.as_data() for gpu in inventory.gpus])
     elif inventory.gpus:
-        rows = (
-            (
-                gpu.index,
-                gpu.model + " (simulated)" * gpu.simulated + " (exclusive-process)" * gpu.exclusive_process,
-                format_size(gpu.memory) if gpu.memory else "unknown",
-                gpu.uuid,
-            )
-            for gpu in inventory.gpus
-        )
-        show(table(("GPU", "Model", "Memory", "UUID"), rows))
+        out.print(table(("GPU", "Model", "Memory", "UUID"), map(_row, inventory.gpus)), soft_wrap=False)
     for remark in remarks:
         (notify if as_json else say)(remark)
+
+
+def _row(gpu: GPU) -> tuple[object, ...]:
+    mode = " (simulated)" if gpu.simulated else " (exclusive-process)" if gpu.exclusive_process else ""
+    return gpu.index, gpu.model + mode, format_size(gpu.memory) if gpu.memory else "unknown", gpu.uuid

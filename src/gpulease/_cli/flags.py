@@ -63,7 +63,7 @@ def with_flags(
     added: dict[str, Any] = {f"pool_{name}": annotation for name, annotation in _POOL.items()} if pool else {}
     for name, flag in FLAGS.items() if task or one_task else ():
         kind = list[str] if flag.repeats else str if flag.metavar else bool
-        names = ["--gpus"] * (one_task and name == "gpus") + [spell(name)]
+        names = ["--gpus", spell(name)] if one_task and name == "gpus" else [spell(name)]
         option = typer.Option(*names, metavar=flag.metavar or None, help=flag.help, show_default=False)
         option.hidden = not flag.help or name in hidden
         added[f"task_{name}"] = Annotated[kind | None, option]

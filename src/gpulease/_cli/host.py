@@ -60,10 +60,8 @@ def host_status(settings: Settings) -> dict[str, Any]:
     with closing(HostLocks(settings.lock_file, "")) as locks, closing(Board(locks.scope, only_looks=True)) as board:
         hear_all(board)
         uuids = {gpu.uuid for gpu in inventory.gpus}
-        entries, lookout = (
-            [each for each in board.entries() if uuids.intersection(each.gpus)],
-            Lookout(inventory, settings, locks),
-        )
+        entries = [each for each in board.entries() if uuids.intersection(each.gpus)]
+        lookout = Lookout(inventory, settings, locks)
         lookout.look()
         holders, now, gpus = holders_in(entries), time.time(), []
         for gpu in inventory.gpus:
@@ -71,7 +69,7 @@ def host_status(settings: Settings) -> dict[str, Any]:
             holder = holders.get(gpu.uuid)
             is_held = bool(holder or condition.other_run)
             row: dict[str, object] = {
-                "leased": gpu.memory and gpu.memory * is_held,
+                "leased": gpu.memory and (gpu.memory if is_held else 0),
                 "leased_fraction": float(is_held),
                 "used": reading.used,
                 "utilisation": reading.utilisation,

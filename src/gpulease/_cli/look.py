@@ -1,9 +1,9 @@
 """`gpulease status`, `explain`, `drain` and `undrain`."""
 
 import asyncio
-import itertools
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -99,24 +99,25 @@ def show_status(target: Target, *, watch: bool, as_json: bool) -> None:
 
     live = Live(console=out, auto_refresh=False) if watch and out.is_interactive and not as_json else None
     try:
-        for round_number in itertools.count() if watch else [0]:
-            time.sleep(_WATCH_INTERVAL * bool(round_number))
-            try:
-                status = target.status()
-            except ClusterError:
-                if not round_number:
-                    raise
-                return  # What we were watching has ended.
+        for status in _statuses(target) if watch else [target.status()]:
             if as_json:
                 print_json(status, one_line=watch)
             elif live:
                 live.start()
                 live.update(screen(status), refresh=True)
             else:
-                out.print(screen(status), *[""] * watch, soft_wrap=False)
+                out.print(screen(status), *([""] if watch else []), soft_wrap=False)
     finally:
         if live:
             live.stop()
+
+
+def _statuses(target: Target) -> Iterator[dict[str, Any]]:
+    yield target.status()
+    with suppress(ClusterError):  # What we were watching has ended.
+        while True:
+            time.sleep(_WATCH_INTERVAL)
+            yield target.status()
 
 
 def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
@@ -154,21 +155,24 @@ def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
 def _explain_job(target: Target, queue: home.Queue, id: int) -> dict[str, Any]:
     job = queue.jobs.get(id)
     if State(job["state"]).has_ended:
-        reasons = [verdict_on(job), f"Log: {job['log']}" * os.path.exists(job["log"])]
+        reasons = [verdict_on(job), f"Log: {job['log']}" if os.path.exists(job["log"]) else ""]
     elif awaited := queue.jobs.awaited_by(id):
-        reasons = [f"It comes after job {', '.join(map(str, awaited[:3]))}{' and more' * (len(awaited) > 3)}."]
+        reasons = [f"It comes after job {', '.join(map(str, awaited[:3]))}{' and more' if awaited[3:] else ''}."]
     elif job["state"] == State.RUNNING or not (reasons := control.obstacles(queue)):
         answer: dict[str, Any] = target.ask(Question.EXPLAIN, name=f"job-{id}-")
         if answer["count"] == 1:
             return answer
         reasons = ["It waits for its turn, behind other jobs of your queue."]
-    answer = {"count": 1, "key": str(id), "name": job["command"], "verdict": " ".join(reasons).strip()}
-    return answer | {"asks_for": None, "hosts": {}, "story": []}
+    return _answer(id, job["command"], " ".join(reasons).strip())
+
+
+def _answer(key: int, name: str, verdict: str) -> dict[str, Any]:
+    """In the scheduler's form, for a job that it does not have."""
+    return {"count": 1, "key": str(key), "name": name, "verdict": verdict, "asks_for": None, "hosts": {}, "story": []}
 
 
 def _explain_line(target: Target, line: int) -> dict[str, Any]:
-    has_journal = target.run_dir and (target.run_dir / JOURNAL).exists()
-    records = read_journal(target.run_dir / JOURNAL)[0] if target.run_dir and has_journal else []
+    records = read_journal(target.run_dir / JOURNAL)[0] if target.run_dir and target.run_dir.is_dir() else []
     started = next((record for record in reversed(records) if record.get("event") == "started"), {})
     line = next((first for first, last in started.get("continued", ()) if first <= line <= last), line)
     recorded = target.run_dir and _recorded(target.run_dir, records, line)
@@ -195,8 +199,7 @@ def _recorded(run_dir: Path, records: list[Record], line: int) -> dict[str, Any]
     if record.get("pass"):
         counts = f"{len(latest) - len(failed):,} of its passes succeeded, and {len(failed):,} failed."
         verdict = f"{counts} For {record['pass']}: {verdict}"
-    answer = {"count": 1, "key": str(line), "name": record["command"], "verdict": verdict}
-    return answer | {"asks_for": None, "hosts": {}, "story": []}
+    return _answer(line, record["command"], verdict)
 
 
 def set_drained(target: Target, gpu: str, host: str | None, *, drained: bool) -> None:

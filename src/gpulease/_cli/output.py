@@ -96,7 +96,3 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     for row in rows:
         made.add_row(*(Text(plain(str(cell))) for cell in row))
     return made
-
-
-def show(renderable: Table) -> None:
-    out.print(renderable, soft_wrap=False)

@@ -89,10 +89,8 @@ async def warn_of_missing_folder(client: Client) -> None:
             answers = await client.run(host_without, os.getcwd(), on_error="ignore")
         if hosts := ", ".join(sorted(set(filter(None, answers.values())))):
             remedy = "Start from a folder that all share, or move files with --inputs and --outputs."
-            notify(
-                f"Warning: there is no folder {os.getcwd()} on {hosts}, so commands run in another there. {remedy}",
-                "yellow",
-            )
+            problem = f"there is no folder {os.getcwd()} on {hosts}, so commands run in another there."
+            notify(f"Warning: {problem} {remedy}", "yellow")
             warnings.filterwarnings("ignore", "(?s).* runs in another folder: ")
 
 

@@ -91,5 +91,5 @@ def print_summary(tally: Tally, seconds: float, folder: str) -> None:
 
 def _lines_that_failed(failures: list[Failure], how: str = "") -> str:
     noun, most = ("more job", 20) if failures[0].label else ("more line", 200)
-    numbers = ", ".join(failure.place for failure in failures[:most]) + ", ..." * (len(failures) > most)
+    numbers = ", ".join(failure.place for failure in failures[:most]) + (", ..." if len(failures) > most else "")
     return textwrap.fill(f"{plural(len(failures), noun)} failed{how}: {numbers}", 78)

@@ -66,9 +66,8 @@ def serve_scheduler(
             if worker and inventory:
                 recipe = WorkerRecipe(inventory, settings, worker["threads"], remote=False, **listen)
                 stack.callback(recipe.close)
-            options = scheduler_options(
-                Broker(settings, workers_may_join=True, store=store), security, folder, dashboard
-            )
+            broker = Broker(settings, workers_may_join=True, store=store)
+            options = scheduler_options(broker, security, folder, dashboard)
             options.update(listen, port=port or _port_again(earlier))
             try:
                 scheduler = await stack.enter_async_context(SchedulerWithoutGpuMetrics(**options))
@@ -98,9 +97,9 @@ def serve_scheduler(
 
 def _port_again(earlier: ClusterFile | None) -> int:
     """With the same port and credentials, the workers' copies of the file stay good. 0 is any."""
-    with suppress(OSError), socket.socket() as trial:
-        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if earlier:
+    if earlier:
+        with suppress(OSError), socket.socket() as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             trial.bind(("", port := get_address_host_port(earlier.address)[1]))
             return port
     return 0
@@ -181,8 +180,9 @@ async def _find_scheduler(path: Path, patience: float | None, name: str | None =
         if patience is not None and time.monotonic() - started >= patience:
             raise ClusterError(f"Gave up after {patience:g} s: {problem}.")
         if problem != told:
-            notify(f"Waiting for the scheduler: {(told := problem)}.")
-        await asyncio.sleep(pause := min(pause * 1.1, _SLOWEST_POLL))
+            notify(f"Waiting for the scheduler: {problem}.")
+        told, pause = problem, min(pause * 1.1, _SLOWEST_POLL)
+        await asyncio.sleep(pause)
 
 
 async def _name_problem(found: ClusterFile, name: str) -> str:
@@ -193,7 +193,5 @@ async def _name_problem(found: ClusterFile, name: str) -> str:
 async def _withdraw(path: Path, error: GPULeaseError) -> None:
     """Let the clients hear why this worker does not come."""
     found = await _find_scheduler(path, 0)
-    message = (
-        str(error) if isinstance(error, ClusterError) else f"A worker on {socket.gethostname()} does not join: {error}"
-    )
-    await ask_once(found, Question.WITHDRAW, message=message)
+    who = "" if isinstance(error, ClusterError) else f"A worker on {socket.gethostname()} does not join: "
+    await ask_once(found, Question.WITHDRAW, message=f"{who}{error}")

@@ -28,7 +28,9 @@ def queue_folder() -> Path:
     """Hosts that share a home each have their own."""
     if given := os.environ.get(_QUEUE_DIR):
         parent = parse_folder(given, "gpulease.queue-dir")
-    elif not (parent := (_may_be_set_elsewhere() and read_settings().queue_dir) or ""):
+    elif _may_be_set_elsewhere() and (configured := read_settings().queue_dir):
+        parent = configured
+    else:
         state = os.environ.get("XDG_STATE_HOME", "")
         parent = os.path.join(state if os.path.isabs(state) else "~/.local/state", "gpulease")
     return Path(os.path.expanduser(parent), f"{os.uname().nodename}-{os.geteuid()}")

@@ -40,9 +40,10 @@ def _remedy(program: str) -> str:
     if " " in program:
         return "A line for the shell must be the only word. Put gpulease's flags before it."
     if os.path.isfile(program):
-        runner = "python" if program.endswith(".py") else "bash"
-        as_jobs = f" `gpulease run --detach {program}` makes a job of each command in it." * (runner == "bash")
-        return f"For that file, write `{runner} {program}`.{as_jobs}"
+        if program.endswith(".py"):
+            return f"For that file, write `python {program}`."
+        as_jobs = f"`gpulease run --detach {program}` makes a job of each command in it."
+        return f"For that file, write `bash {program}`. {as_jobs}"
     if program[0].isdigit():
         return "If it belongs to a flag, join the values with commas, as in --after 3,4."
     return "Check its spelling, and that its environment is active."

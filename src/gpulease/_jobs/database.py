@@ -68,8 +68,9 @@ class Database:
         self.rows(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
         if self._format() == (0, 0):
             with self.transaction():
-                for statement in _SCHEMA.split(";\n") if self._format() == (0, 0) else ():
-                    self.rows(statement)
+                if self._format() == (0, 0):  # Another process may have been quicker.
+                    for statement in _SCHEMA.split(";\n"):
+                        self.rows(statement)
         application, version = self._format()
         if application != APPLICATION:
             raise InputError(f"{self._path} is not gpulease's. Move it away.")

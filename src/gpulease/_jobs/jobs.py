@@ -93,13 +93,15 @@ class Jobs:
         """Returns the ids of those that are commands. All follow the jobs `after`."""
         database, now, ids = self.database, time.time(), []
         with database.transaction():
-            self.states(after)
+            self.states(after)  # It refuses an unknown id.
             latest, lowest = database.note("latest ids", (0, 0))
             if latest + len(new) > MOST_UNFINISHED and self.count_unfinished() + len(new) > MOST_UNFINISHED:
                 raise InputError(f"A queue may have {MOST_UNFINISHED:,} unfinished jobs. Wait for some to end.")
             for job in new:
-                latest, lowest = (latest, lowest - 1) if job.command is None else (latest + 1, lowest)
-                ids.append(lowest if job.command is None else latest)
+                if job.command is None:
+                    ids.append(lowest := lowest - 1)
+                else:
+                    ids.append(latest := latest + 1)
             database.set_note("latest ids", (latest, lowest))
             rows = (_row(id, job, now, is_ready=not after) for id, job in zip(ids, new, strict=True))
             database.many(
@@ -181,13 +183,12 @@ class Jobs:
     def listed(self, condition: str, *values: object) -> list[dict[str, Any]]:
         return [json.loads(text) for text in self.as_json(condition, *values)]
 
-    def as_json(self, condition: str = "true", *values: object) -> list[str]:
+    def as_json(self, condition: str, *values: object) -> list[str]:
         """SQLite writes it several times as fast as Python would."""
         plain = ("id", "state", "name", "command", "priority", "reason", "tries", "submitted", "started", "ended")
         fields = "".join(f"'{name}', {name}, " for name in plain)
-        query = (
-            f"SELECT json_object({fields} 'gpus', json(gpus), 'log', ? || log) FROM jobs WHERE id > 0 AND {condition}"
-        )
+        fields += "'gpus', json(gpus), 'log', ? || log"
+        query = f"SELECT json_object({fields}) FROM jobs WHERE id > 0 AND {condition}"
         return [text for (text,) in self.database.rows(query, _storable(f"{self.database.folder}/"), *values)]
 
     def counts(self) -> dict[State, int]:

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import count, groupby
 from typing import Any
@@ -52,10 +53,8 @@ class Work:
         """Of the jobs that ran when the last engine ended."""
         graces = [default]
         for (context,) in self._database.rows("SELECT DISTINCT context FROM jobs WHERE tries AND ended IS NULL"):
-            try:
+            with suppress(GPULeaseError):  # Its job will fail with that.
                 graces.append(self._context(context)[1].request.grace(default))
-            except GPULeaseError:
-                continue  # Its job will fail with that.
         return max(graces)
 
     @property
@@ -132,17 +131,20 @@ class Work:
             trial.unlink(missing_ok=True)
         return True
 
-    def _next_pieces(self) -> list[Piece]:
+    def _take_ready(self) -> list[int]:
         database, kind, ready = self._database, "", list[int]()
         busy = self._taken | {each.id for each in self._running}  # A cancelled job's processes may still be there.
         while kind := database.value("SELECT min(kind) FROM jobs WHERE is_ready AND kind > ?", kind):
             query = "SELECT id FROM jobs WHERE is_ready AND kind = ? ORDER BY priority DESC, id LIMIT ?"
             ready += (id for (id,) in database.rows(query, kind, _WINDOW) if id not in busy)
         self._taken.update(ready)
-        rows = database.rows(
+        return ready
+
+    def _next_pieces(self) -> list[Piece]:
+        rows = self._database.rows(
             "SELECT id, round, tries, kind, context, priority, log, details FROM jobs "
             "WHERE id IN (SELECT value FROM json_each(?)) ORDER BY priority DESC, id",
-            json.dumps(ready),
+            json.dumps(self._take_ready()),
         )
         found = []
         for id, round, tries, kind, context, priority, log, text in rows:

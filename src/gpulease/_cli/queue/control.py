@@ -34,9 +34,13 @@ def find_queue() -> Queue | None:
         return None
     queue = Queue(folder)
     _replace_other_version(queue)
+    revive(queue)
+    return queue
+
+
+def revive(queue: Queue) -> None:
     if queue.revive():
         tell("The queue had been cut off, and is starting again.")
-    return queue
 
 
 def need_queue() -> Queue:
@@ -54,9 +58,11 @@ def open_for_work(pool: Mapping[str, Any]) -> Queue:
         raise InputError(f"Your queue runs already, with {_as_flags(stored)}. To change that: gpulease queue stop")
     if not queue.is_running and home.is_under_lease():
         raise InputError("A queue that a task starts would end with that task. Run `gpulease queue start` outside it.")
+    if home.is_remote(pool or stored) or home.is_under_lease():
+        return queue
     environ = environ_of(queue)
-    for name in () if home.is_remote(pool or stored) or home.is_under_lease() else (*MASK_VARIABLES, "SLURM_JOB_ID"):
-        if os.environ.get(name, environ.get(name)) != environ.get(name):
+    for name in (*MASK_VARIABLES, "SLURM_JOB_ID"):
+        if name in os.environ and os.environ[name] != environ.get(name):
             there = f"with {name}={environ[name]}" if name in environ else "without it"
             raise InputError(
                 f"This shell has {name}={os.environ[name]}, and the queue was started {there}. Unset it, and choose "
@@ -104,9 +110,11 @@ def want(queue: Queue, pool: Mapping[str, Any]) -> None:
 def launch(queue: Queue) -> None:
     if queue.start():
         pool = queue.database.note(home.POOL)
-        masks = [f"{name}={os.environ[name]}" for name in MASK_VARIABLES if name in os.environ]
-        limits = " ".join([_as_flags(pool)] * bool(pool) + masks * (not home.is_remote(pool)))
-        tell(f"Started your queue{f', with {limits}' if limits else ''}. It runs until `gpulease queue stop`.")
+        limits = [_as_flags(pool)] if pool else []
+        if not home.is_remote(pool):
+            limits += (f"{name}={os.environ[name]}" for name in MASK_VARIABLES if name in os.environ)
+        with_limits = f", with {' '.join(limits)}" if limits else ""
+        tell(f"Started your queue{with_limits}. It runs until `gpulease queue stop`.")
         if not home.is_remote(pool) and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
             tell("It uses only this node of the Slurm job. `gpulease run` uses them all.")
     tell_obstacles(queue)
@@ -152,7 +160,7 @@ def start(pool: Mapping[str, Any]) -> None:
         if not was_running:
             _stop(queue)
         raise
-    print(f"Your queue {'already ' * was_running}runs, on {description}.")
+    print(f"Your queue {'already ' if was_running else ''}runs, on {description}.")
     tell_obstacles(queue)
 
 
@@ -206,10 +214,10 @@ def set_paused(*, paused: bool) -> None:
         queue.jobs.tell_engine()
     if queue.is_running and queue.database.note(home.DESCRIPTION):
         wait_until_heard(queue.jobs)
-    print(
-        "Your queue is paused. Running jobs go on, and no other starts." if paused else "Your queue is not paused now."
-    )
-    if not paused:
+    if paused:
+        print("Your queue is paused. Running jobs go on, and no other starts.")
+    else:
+        print("Your queue is not paused now.")
         tell_obstacles(queue)
 
 
@@ -249,6 +257,8 @@ def _start_again(queue: Queue) -> str:
 
 
 def _as_flags(pool: Mapping[str, Any]) -> str:
-    values = ((name, each) for name, value in pool.items() for each in (value if isinstance(value, list) else [value]))
-    words = [word for name, value in values for word in ([f"--{name}"] if value is True else [f"--{name}", str(value)])]
+    words = []
+    for name, value in pool.items():
+        for each in value if isinstance(value, list) else [value]:
+            words += [f"--{name}"] if each is True else [f"--{name}", str(each)]
     return shlex.join(words) or "all GPUs of this host"

@@ -37,8 +37,7 @@ class Target:
     def keep_up(self) -> bool:
         """Returns whether any process is there to run the jobs."""
         if self.queue:
-            if self.queue.revive():
-                tell("The queue had been cut off, and is starting again.")
+            control.revive(self.queue)
             return self.queue.is_running
         if locks.is_locked(self.jobs.database.folder):
             return True
@@ -69,9 +68,8 @@ def _jobs_of_run(folder: Path) -> Jobs:
 
 def show_jobs(run_dir: Path | None, *, everything: bool, as_json: bool) -> None:
     if not run_dir and not home.has_queue(queue_folder()):
-        print(
-            "[]" if as_json else "You have no jobs on this host. `gpulease submit` adds one. For a run, give --run-dir."
-        )
+        advice = "`gpulease submit` adds one. For a run, give --run-dir."
+        print("[]" if as_json else f"You have no jobs on this host. {advice}")
         return
     target = Target(run_dir)
     jobs = target.jobs
@@ -80,17 +78,15 @@ def show_jobs(run_dir: Path | None, *, everything: bool, as_json: bool) -> None:
         print("[\n" + ",\n".join(texts) + "\n]" if texts else "[]")
     else:
         counts = {state: count for state, count in jobs.counts().items() if count}
-        rows = jobs.listed("true ORDER BY id") if everything else _most_telling(jobs)
+        total = sum(counts.values())
+        rows = jobs.listed("true ORDER BY id") if everything or total <= 5 * _MOST_SHOWN else _most_telling(jobs)
         _print_table(rows)
-        hidden = sum(counts.values()) - len(rows)
         summary = ", ".join(f"{count:,} {state}" for state, count in counts.items()) or "No jobs"
-        print(f"{summary}." + f" --all shows the other {hidden:,} too." * (hidden > 0))
+        print(f"{summary}. --all shows the other {total - len(rows):,} too." if total > len(rows) else f"{summary}.")
     target.tell_obstacles()
 
 
 def _most_telling(jobs: Jobs) -> list[dict[str, Any]]:
-    if sum(jobs.counts().values()) <= 5 * _MOST_SHOWN:
-        return jobs.listed("true ORDER BY id")
     parts = (
         ("state = 'running'", "id", -1),
         ("state = 'waiting'", "priority DESC, id", _MOST_SHOWN),
@@ -98,7 +94,8 @@ def _most_telling(jobs: Jobs) -> list[dict[str, Any]]:
         ("state IN ('succeeded', 'cancelled', 'skipped')", "ended DESC", _MOST_SHOWN),
     )
     chosen = " UNION ".join(
-        f"SELECT * FROM (SELECT id FROM jobs WHERE id > 0 AND {a} ORDER BY {b} LIMIT {c})" for a, b, c in parts
+        f"SELECT * FROM (SELECT id FROM jobs WHERE id > 0 AND {states} ORDER BY {order} LIMIT {most})"
+        for states, order, most in parts
     )
     return jobs.listed(f"id IN ({chosen}) ORDER BY id")
 
@@ -168,7 +165,8 @@ def cancel(run_dir: Path | None, ranges: Sequence[range]) -> None:
     late = {id: state for id, state in before.items() if state.has_ended and state is not State.SKIPPED}
     if late:
         id, state = next(iter(late.items()))
-        tell(f"Job {id} had ended already ({state})" + f", and so had {len(late) - 1:,} more" * (len(late) > 1) + ".")
+        more = f", and so had {len(late) - 1:,} more" if len(late) > 1 else ""
+        tell(f"Job {id} had ended already ({state}){more}.")
     print(f"Cancelled {plural(len(before) - len(late), 'job')}.")
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from gpulease import __version__
 from gpulease._batch.engine import Engine
-from gpulease._batch.folder import CLUSTER_FILE
 from gpulease._cli.pools import Pool, choose_pool
 from gpulease._cli.signals import until_interrupted
 from gpulease._jobs.database import StorageError
@@ -42,7 +41,7 @@ def _serve(queue: home.Queue, settings: Settings) -> bool:
     database, engine = queue.database, Engine(queue.folder)
     flags, earlier = database.note(home.POOL), database.note(home.ENGINE)
     work = Work(queue, engine.id, remote=home.is_remote(flags))
-    (queue.folder / CLUSTER_FILE).unlink(missing_ok=True)
+    (queue.folder / home.CLUSTER_FILE).unlink(missing_ok=True)
     if earlier:
         grace = work.longest_grace(settings.grace)
         leftovers.outlast(queue.folder, grace, remote=earlier["is_remote"])
@@ -70,10 +69,9 @@ async def _execute(queue: home.Queue, pool: Pool, engine: Engine, work: Work, se
         finally:
             # Another cluster's workers would go on with them, while the next engine starts them again.
             if pool.remote and client.status == "running":
+                patience = work.longest_grace(settings.grace) + settings.kill_timeout
                 with suppress(OSError):
-                    await asyncio.wait_for(
-                        engine.stop_all(), work.longest_grace(settings.grace) + settings.kill_timeout
-                    )
+                    await asyncio.wait_for(engine.stop_all(), patience)
 
 
 def _keep_warnings(queue: home.Queue) -> None:

@@ -84,9 +84,8 @@ class Claim:
         for device in self._node.devices:
             condition = self._lookout.condition(device.gpu.uuid)
             if standing := self.turns.standings.get(device.gpu.uuid):
-                condition = condition._replace(
-                    standing=standing, other_run=condition.other_run or bool(standing.holder)
-                )
+                is_held = condition.other_run or bool(standing.holder)
+                condition = condition._replace(standing=standing, other_run=is_held)
             self._ledger.set_condition(WORKER, device.gpu.uuid, condition)
 
     def _take(self, grant: Grant) -> bool:

@@ -74,7 +74,8 @@ def _find_gpus(settings: Settings, request: Request, pool: Mapping[str, Any]) ->
 
 
 def _arguments(words: Sequence[str]) -> Sequence[str]:
-    if (line := line_of(words)).partition(" ")[0] == words[0] and "=" not in words[0] and words[1:]:
+    line = line_of(words)
+    if len(words) > 1 and line.partition(" ")[0] == words[0] and "=" not in words[0]:  # It needs no shell.
         return words
     from gpulease._child.shell import find_shell
 
