@@ -29,7 +29,8 @@ def logs(future: Future[Any], follow: bool = False) -> Any:
 
     async def so_far() -> str:
         news = await _read(future, 0, wait=False)
-        return _GAP * news["follows_gap"] + (news["lines"] + news["unfinished"]).decode(errors="replace")  # type: ignore[no-any-return]
+        text: str = (news["lines"] + news["unfinished"]).decode(errors="replace")
+        return _GAP + text if news["follows_gap"] else text
 
     return _follow(future) if follow else future.client.sync(so_far)
 
@@ -39,7 +40,8 @@ def _follow(future: Future[Any]) -> Iterator[str]:
     while not has_ended:
         news = future.client.sync(_read, future, offset, wait=True)
         offset, has_ended = news["offset"], news["state"] != "unfinished"
-        text = (_GAP if news["follows_gap"] else rest) + decoder.decode(news["lines"] + news["unfinished"] * has_ended)
+        data = news["lines"] + news["unfinished"] if has_ended else news["lines"]
+        text = (_GAP if news["follows_gap"] else rest) + decoder.decode(data)
         *lines, rest = text.split("\n")
         yield from lines
     if rest:

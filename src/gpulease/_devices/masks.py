@@ -27,9 +27,5 @@ def mask_for(inventory: Inventory, gpus: Sequence[GPU] = (), *, by_uuid: bool = 
     if gpus:
         mask["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     if "amd" in inventory.vendors:
-        mask |= {
-            "ROCR_VISIBLE_DEVICES": "-1",
-            "HIP_VISIBLE_DEVICES": "-1",
-            "CUDA_VISIBLE_DEVICES": entries or "-1",
-        }
+        mask |= {"ROCR_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "CUDA_VISIBLE_DEVICES": entries or "-1"}
     return mask

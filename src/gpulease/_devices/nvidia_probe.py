@@ -105,9 +105,8 @@ def _read(handle: Any) -> Reading:
         return Reading()
     before = _memory_used(handle)
     # A card that gives no figure for its memory has only this list to show that it is in use.
-    processes = _sizes(
-        (_extra if before is not None else _offered)(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    )
+    ask = _offered if before is None else _extra
+    processes = _sizes(ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle))
     drawing = _sizes(_extra(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle))
     rates = _extra(pynvml.nvmlDeviceGetUtilizationRates, handle)
     only_drawing = [size or 0 for pid, size in (drawing or {}).items() if pid not in (processes or ())]

@@ -34,9 +34,8 @@ def check_host(inventory: Inventory, environ: Mapping[str, str]) -> list[Finding
     if total and not offered and any(entry.masked for entry in inventory.left_out):
         mask = Finding("Mask", False, f"{masks} hides every GPU", "Unset it, or name a GPU that exists.")
     else:
-        mask = Finding(
-            "Mask", True, f"{masks or 'none'}; {plural(offered, 'GPU')} offered. {inventory.note}".strip(". ")
-        )
+        text = f"{masks or 'none'}; {plural(offered, 'GPU')} offered. {inventory.note}"
+        mask = Finding("Mask", True, text.strip(". "))
     job = job_id(environ)
     if not job:
         slurm = Finding("Slurm", None, "not in a job")
@@ -74,9 +73,8 @@ def check_workers(client: Client, timeout: float = PROBE_SECONDS) -> dict[str, l
         reports[f"{identity['host']} ({address})"] = findings
         options = {"gpus": min(gpus, 1), "timeout": min(timeout, PROBE_SECONDS)}
         for name in installed:
-            probe = Task(
-                ShellCommand(tuple(probe_command(identity["executable"], name)), PROBE_ENV), options, is_command=True
-            )
+            command = ShellCommand(tuple(probe_command(identity["executable"], name)), PROBE_ENV)
+            probe = Task(command, options, is_command=True)
             probes.append((client.submit(probe, workers=[address], priority=2**40), name, identity, gpus, findings))
     for future, name, identity, gpus, findings in probes:
         try:

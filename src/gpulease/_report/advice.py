@@ -15,13 +15,18 @@ _WORTH_KEEPING = 5  # Seconds
 UNOPENED_REMEDY = "The framework may have fallen back to the CPU: `gpulease doctor` says why."
 
 
-def advise(tries: Iterable[Try]) -> list[str]:
+def by_label(tries: Iterable[Try]) -> list[tuple[str, list[Try]]]:
+    """The commonest first."""
     labels: dict[str, list[Try]] = {}
     for each in tries:
-        if each.result == "succeeded" and each.gpus and each.peak_gpu_memory is not None:
-            labels.setdefault(each.label, []).append(each)
+        labels.setdefault(each.label, []).append(each)
+    return sorted(labels.items(), key=lambda item: -len(item[1]))
+
+
+def advise(tries: Iterable[Try]) -> list[str]:
+    usable = (each for each in tries if each.result == "succeeded" and each.gpus and each.peak_gpu_memory is not None)
     advice = []
-    for label, measured in sorted(labels.items(), key=lambda item: -len(item[1])):
+    for label, measured in by_label(usable):
         if unopened := [each for each in measured if not each.peak_gpu_memory]:
             their = "its" if len(unopened) == 1 else "their"
             who = f"{plural(len(unopened), 'task')} never opened {their} GPU, such as: {unopened[0].name}."

@@ -9,7 +9,7 @@ from typing import Any
 from gpulease._model.errors import InputError
 from gpulease._model.text import plain
 from gpulease._model.tries import Try
-from gpulease._report.advice import advise, advise_on_loads
+from gpulease._report.advice import advise, advise_on_loads, by_label
 
 _MOST_FAILURES = 200
 _MOST_LABELS = 50
@@ -49,7 +49,7 @@ def page_data(
             result: sum(each.result == result for each in tries) for result in ("succeeded", "failed", "stopped")
         },
         "failures": equal_once((each.name, each.detail) for each in tries if each.result == "failed"),
-        "sorts": _by_label(tries),
+        "sorts": _label_rows(tries),
         "models": list(models),
         "advice": advise_on_loads(models) + advise(tries),
         **extra,
@@ -64,13 +64,9 @@ def equal_once(failures: Iterable[tuple[str, str]]) -> list[list[Any]]:
     return list(rows.values())[:_MOST_FAILURES]
 
 
-def _by_label(tries: Sequence[Try]) -> list[dict[str, Any]]:
-    labels: dict[str, list[Try]] = {}
-    for each in tries:
-        if each.result != "running":
-            labels.setdefault(each.label, []).append(each)
+def _label_rows(tries: Sequence[Try]) -> list[dict[str, Any]]:
     rows = []
-    for label, alike in sorted(labels.items(), key=lambda item: -len(item[1]))[:_MOST_LABELS]:
+    for label, alike in by_label(each for each in tries if each.result != "running")[:_MOST_LABELS]:
         waits = sorted(max(0, each.start - each.queued) for each in alike)
         peaks = [each.peak_gpu_memory for each in alike if each.peak_gpu_memory is not None]
         rows.append(

@@ -13,12 +13,11 @@ _MOST_HOLDERS = 3
 
 
 def headline(status: Mapping[str, Any]) -> str:
+    gpus = plural(len(status["gpus"]), "GPU")
     if not status["scheduler"]:
-        return (
-            f"You have no run going on here, and no queue running. This host has {plural(len(status['gpus']), 'GPU')}."
-        )
+        return f"You have no run going on here, and no queue running. This host has {gpus}."
     counts = (f"{status[name]:,} {name}" for name in ("running", "waiting", "succeeded", "failed"))
-    return f"{plural(len(status['gpus']), 'GPU')} on {plural(status['workers'], 'worker')}: {', '.join(counts)}"
+    return f"{gpus} on {plural(status['workers'], 'worker')}: {', '.join(counts)}"
 
 
 def tables(status: Mapping[str, Any]) -> list[Table]:
@@ -26,7 +25,7 @@ def tables(status: Mapping[str, Any]) -> list[Table]:
     gpus = [
         [
             f"{gpu['host']}:{gpu['index']}" if several_hosts else str(gpu["index"]),
-            gpu["model"].removeprefix("NVIDIA ") + " (simulated)" * gpu["simulated"],
+            gpu["model"].removeprefix("NVIDIA ") + (" (simulated)" if gpu["simulated"] else ""),
             f"{_gigabytes(gpu['leased'])}/{_gigabytes(gpu['memory'])}"
             if gpu["memory"]
             else f"{gpu['leased_fraction']:.0%}",
@@ -64,13 +63,12 @@ def tables(status: Mapping[str, Any]) -> list[Table]:
 def to_html(status: Mapping[str, Any]) -> str:
     def row(tag: str, cells: Sequence[str]) -> str:
         style = "text-align: left; white-space: pre-line"
-        # The class keeps Jupyter from reading dollar signs as mathematics.
-        return (
-            "<tr>" + "".join(f'<{tag} style="{style}">{html.escape(plain(cell))}</{tag}>' for cell in cells) + "</tr>"
-        )
+        inner = "".join(f'<{tag} style="{style}">{html.escape(plain(cell))}</{tag}>' for cell in cells)
+        return f"<tr>{inner}</tr>"
 
     made = (row("th", headings) + "".join(row("td", cells) for cells in rows) for headings, rows in tables(status))
     body = "".join(f"<table>{rows}</table>" for rows in made)
+    # The class keeps Jupyter from reading dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore"><p>{headline(status)}</p>{body}</div>'
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import itertools
 import queue
 import time
@@ -135,8 +134,11 @@ class _Map:
             while len(calls) < self._batch_size and size < _MOST_BYTES and not (calls and time.monotonic() > until):
                 if not (call := self._next_call(first + len(calls) if calls else None)):
                     break
-                first, size = first if calls else call[0], size + sum(builtins.map(len, call[1]))
-                calls.append(call[1])
+                index, packed = call
+                if not calls:
+                    first = index
+                calls.append(packed)
+                size += sum(len(buffer) for buffer in packed)
             if calls:
                 self._submit(_Sent(first, calls, size), self._function, Batch(self.name, first, calls))
 
@@ -224,9 +226,8 @@ class _Map:
             by_time = _BATCH_SECONDS * len(results) / batch.seconds
             by_size = _MOST_BYTES * len(results) / sum(len(buffer) for result in results for buffer in result)
             # It grows in steps, because a few quick calls prove little.
-            self._batch_size = max(
-                1, int(min(by_time, by_size, _MOST_CALLS, 8 * max(len(results), self._batch_size // 8)))
-            )
+            by_growth = 8 * max(len(results), self._batch_size // 8)
+            self._batch_size = max(1, int(min(by_time, by_size, by_growth, _MOST_CALLS)))
         return len(results)
 
     def _send_again(self, future: Future[Any], sent: _Sent, restarts: int) -> None:

@@ -20,7 +20,8 @@ class ProgressBar:
     def __init__(self, name: str, total: int | None, *, shown: bool) -> None:
         self._name, self._total, self.done = plain(name), total, 0
         self._began, self._redraw_at = time.monotonic(), 0.0
-        self._in_notebook, self._display = shown and in_notebook(), None
+        self._in_notebook = shown and in_notebook()
+        self._display: Any = None
         console = Console(stderr=True, force_jupyter=False)
         self._in_terminal = shown and console.is_interactive and sys.stderr.isatty()
         columns = BarColumn(bar_width=25), TextColumn("{task.description}", markup=False)
@@ -55,9 +56,8 @@ class ProgressBar:
         extent = f' value="{self.done}" max="{self._total}"' if self._total else ""
         markup = f'<div class="tex2jax_ignore mathjax_ignore"><progress{extent}></progress> {html.escape(text)}</div>'
         bundle, display = {"text/html": markup, "text/plain": text}, import_module("IPython.display").display
-        handle: Any = self._display
-        if handle:
-            handle.update(bundle, raw=True)
+        if self._display:
+            self._display.update(bundle, raw=True)
         else:
             self._display = display(bundle, raw=True, display_id=True)
 

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import warnings
+from contextlib import suppress
 
 from gpulease._child.current import lease_if_any
 from gpulease._model.errors import GPULeaseWarning, NoLeaseError
@@ -54,9 +55,7 @@ def _in_dask_task() -> bool:
     if any(agents.values()) and threading.current_thread() is not threading.main_thread():
         return True  # Perhaps a thread that an ordinary task started
     if distributed := sys.modules.get("distributed"):
-        try:
+        with suppress(ValueError):
             distributed.get_worker()
-        except ValueError:
-            return False
-        return True
+            return True
     return False

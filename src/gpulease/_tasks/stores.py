@@ -156,10 +156,8 @@ class _Search:
             arguments = _constants(making, caller) if caller and making is not None else None
             self.is_shared &= arguments is not None
             shown = ", ".join(reprlib.repr(each) for each in arguments or () if type(each) in _CONSTANTS)
-            self.found[loader.__module__, plain(f"{loader.__name__}({shown})"), repr(arguments)] = (
-                loader,
-                repr(arguments),
-            )
+            label = plain(f"{loader.__name__}({shown})")
+            self.found[loader.__module__, label, repr(arguments)] = loader, repr(arguments)
 
 
 def _constants(making: tuple[tuple[str, Any], ...], caller: types.FunctionType) -> list[object] | None:

@@ -63,9 +63,6 @@ class Task(Leased, Wrapper, Generic[P, R]):
         if self._packed or lease_if_any():
             return self._load()(*args, **kwargs)
         warn_of_direct_call(self.__name__, self._request, getattr(self._function, "__code__", self._function))
-        return self._call_in_client(*args, **kwargs)
-
-    def _call_in_client(self, *args: P.args, **kwargs: P.kwargs) -> R:
         with noting_what_it_keeps(self._function):
             return self._load()(*args, **kwargs)
 

@@ -113,13 +113,8 @@ class SLURMCluster(BaseCluster):
             scheduler = default_scheduler_options(self.broker, options["security"], self._folders[-1], f"{LOOPBACK}:0")
             given = options.pop("scheduler_options", None) or {}
             scheduler |= given | {"plugins": [self.broker, self.watch, *given.get("plugins", ())]}
-            flags = [
-                "--cluster-file",
-                str(self._file),
-                "--gpus",
-                str(planned.gpus),
-                *(f"--require={name}" for name in required),
-            ]
+            flags = ["--cluster-file", str(self._file), "--gpus", str(planned.gpus)]
+            flags += [f"--require={name}" for name in required]
             flags += ["--wait", str(parse_timedelta(options["death_timeout"] or 60))]
             flags += ["--interface", options["interface"]] if options["interface"] else []
             flags += ["--local-directory", options["local_directory"]] if options["local_directory"] else []

@@ -31,9 +31,11 @@ class JobOptions(NamedTuple):
 
     def directives(self, *, site_has_gres: bool) -> list[str]:
         """They come last, and of two --gres the last wins."""
-        gres = [self.gpu_gres] * bool(self.gpu_gres and site_has_gres) + self.other_gres
-        whole_node = self.gpu_gres and not site_has_gres  # Or two jobs would take the same GPUs.
-        return [f"--gres={','.join(gres)}"] * bool(gres) + ["--exclusive"] * bool(whole_node)
+        gres = [self.gpu_gres, *self.other_gres] if self.gpu_gres and site_has_gres else self.other_gres
+        directives = [f"--gres={','.join(gres)}"] if gres else []
+        if self.gpu_gres and not site_has_gres:
+            directives.append("--exclusive")  # Or two jobs would take the same GPUs.
+        return directives
 
 
 def as_directive(typed: str) -> str:
@@ -80,13 +82,9 @@ def read_directives(directives: Sequence[str], gpus: object, gpu_type: str | Non
             "Ask for GPUs with gpus= and gpu_type= (--gpus and --gpu-type)."
         )
     is_ours_needed = count and not (own.gpus or own_gpus or "none" in gres)
-    return JobOptions(
-        count,
-        ":".join(filter(None, ["gpu", gpu_type, str(count)])) if is_ours_needed else "",
-        gres,
-        own.time,
-        ["--mem="] * bool(own.memory) + ["--cpus-per-task="] * bool(own.cpus_per_gpu),
-    )
+    ours = ":".join(filter(None, ["gpu", gpu_type, str(count)])) if is_ours_needed else ""
+    replaced = [name for name, given in (("--mem=", own.memory), ("--cpus-per-task=", own.cpus_per_gpu)) if given]
+    return JobOptions(count, ours, gres, own.time, replaced)
 
 
 def _count_of(gres: str) -> int:

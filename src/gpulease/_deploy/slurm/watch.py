@@ -86,14 +86,14 @@ class JobWatch(SchedulerPlugin):
         for name in jobs.keys() & self._absent().keys():
             job = jobs[name]
             state, reason = states.get(job.job_id or "", ("", ""))
+            has_ended = not state or state in _ENDED
             if job.problem:
                 self._give_up(name, job.problem)
-            elif state == "PREEMPTED" or ((not state or state in _ENDED) and name in self._joined):
+            elif state == "PREEMPTED" or (has_ended and name in self._joined):
                 self._cluster.replace_job(name)  # Or its time ran out, or its node failed.
-            elif not state or state in _ENDED:
-                self._give_up(
-                    name, f"Slurm job {job.job_id} ended ({state or 'gone'}) before its worker joined. {job.log_tail()}"
-                )
+            elif has_ended:
+                message = f"Slurm job {job.job_id} ended ({state or 'gone'}) before its worker joined."
+                self._give_up(name, f"{message} {job.log_tail()}")
             elif state == "PENDING" and (reason.startswith(_HOPELESS) or "PerJob" in reason):
                 advice = "Ask for less time, or fewer cores or GPUs, or choose another partition."
                 self._give_up(name, f"Slurm job {job.job_id} can never start: {reason}. {advice}")
