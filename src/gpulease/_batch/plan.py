@@ -124,10 +124,10 @@ class Plan:
             found.setdefault(job.options, job)
         return found
 
-    def refuse_impossible(self, ledger: Ledger) -> None:
+    def refuse_impossible(self, ledger: Ledger, advice: str = "") -> None:
         for options, job in self.options().items():
             if refusal := ledger.refusal(options.demand):
-                raise self.error(options.line or job.line, refusal)
+                raise self.error(options.line or job.line, f"{refusal}\n{advice}".strip())
 
     def note(self, line: int, text: str, topic: str = "") -> None:
         """Each topic is told once."""

@@ -36,7 +36,7 @@ class Board:
     def __init__(self, scope: str, *, only_looks: bool = False) -> None:
         """Those with the same `scope` see each other."""
         self._poller, self._peers = select.epoll(), dict[int, _Peer]()
-        self._shown, self._next_beat = b"", 0.0
+        self._next_beat = 0.0
         addresses = [f"\0gpulease/turns-{VERSION}/{scope}/{slot}" for slot in range(MOST_RUNS)]
         self._listener = None if only_looks else _listen(addresses)
         if self._listener:

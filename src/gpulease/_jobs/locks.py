@@ -10,10 +10,10 @@ OWNER_BYTE = 0  # Held by the run or queue that has the folder
 _FLOCK = struct.Struct("hhqqi4x")
 
 
-def try_lock(fd: int, byte: int, kind: int = fcntl.F_WRLCK) -> bool:
+def try_lock(fd: int, byte: int) -> bool:
     """It lasts while any process has this descriptor."""
     try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, byte, 1, 0))
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
     except (BlockingIOError, PermissionError):
         return False
     return True

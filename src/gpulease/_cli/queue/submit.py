@@ -66,10 +66,7 @@ def submit_plan(
 ) -> list[int]:
     pool = pool or queue.database.note(home.POOL, {})
     ledger, advice = control.ledger_of(queue, pool, has_pins=any(each.request.pin for each in plan.options()))
-    try:
-        plan.refuse_impossible(ledger)
-    except InputError as error:
-        raise InputError(f"{error}\n{advice}".strip()) from None
+    plan.refuse_impossible(ledger, advice)
     return _store(queue, pool, lambda: jobs_of(queue.jobs, plan, name, is_file=is_file), after)
 
 

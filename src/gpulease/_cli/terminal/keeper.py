@@ -22,7 +22,6 @@ import psutil
 from gpulease._child import tree
 from gpulease._child.stop_signal import StopSignal
 from gpulease._cli.terminal.claim import Claim
-from gpulease._model.errors import GPULeaseError
 from gpulease._model.lease import StopReason
 from gpulease._model.request import Request
 from gpulease._supervisor.sampling import take_sample
@@ -101,9 +100,13 @@ class _Keeper:
     def keep(self, words: Sequence[str], env: Mapping[str, str], heeded: set[signal.Signals]) -> None:
         tree.adopt_orphans()
         try:
-            ending = self._watch(self._start(words, env), heeded)
-        except _CannotStart as error:
-            ending = error.args[0]
+            command = self._start(words, env)
+        except OSError as error:
+            code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
+            ending = Ending(code, remark=f"could not start ({error.strerror}: {words[0]}).")
+        else:
+            _leave_the_terminal()
+            ending = self._watch(command, heeded)
         if self._claim:
             self._claim.give_back()
             self._claim.turns.board.close()
@@ -113,18 +116,9 @@ class _Keeper:
         if self._claim:
             os.set_inheritable(self._claim.locks.fd, True)
         path = words[0] if "/" in words[0] else shutil.which(words[0], path=env.get("PATH"))
-        try:
-            if not path:
-                raise FileNotFoundError(0, "No such command")
-            command = os.posix_spawn(path, list(words), env, setsigmask=(), setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
-        except OSError as error:
-            code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
-            raise _CannotStart(Ending(code, remark=f"could not start ({error.strerror}: {words[0]}).")) from None
-        os.setsid()
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        for fd in (0, 1, 2):  # Or the reader of a pipe would wait for us
-            os.dup2(nowhere, fd)
-        return command
+        if not path:
+            raise FileNotFoundError(0, "No such command")
+        return os.posix_spawn(path, list(words), env, setsigmask=(), setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
 
     def _watch(self, command: int, heeded: set[signal.Signals]) -> Ending:
         code, report_at = None, math.inf
@@ -181,5 +175,8 @@ class _Keeper:
                 os.kill(self._front, signal.SIGCHLD)
 
 
-class _CannotStart(GPULeaseError):
-    pass
+def _leave_the_terminal() -> None:
+    os.setsid()
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):  # Or the reader of a pipe would wait for us
+        os.dup2(nowhere, fd)
