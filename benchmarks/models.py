@@ -159,7 +159,7 @@ def sorted_as_they_come(calls, start, gpus, gather):
 
 
 def with_peer(peer, calls, way):
-    with started(peer, threads=1) as system:
+    with started(peer, threads=1 if peer == "dask-per-gpu" else None) as system:
         gpus = process_for_each_gpu(peer, system)
         system.gather([gpu(None) for gpu in gpus])
         start = time.monotonic()

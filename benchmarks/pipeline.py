@@ -49,6 +49,7 @@ def with_dask(folder):
 
 
 def with_ray_data(folder):
+    """Smaller or larger blocks were slower, and so was telling Ray of only the two cores that there are."""
     import ray.data
 
     class Infer:
@@ -59,9 +60,9 @@ def with_ray_data(folder):
         write(row["result"], folder)
         return {"done": True}
 
-    with started("ray"):
+    with started("ray", threads=4):
         ray.data.DataContext.get_current().enable_progress_bars = False
-        chunks = ray.data.range(CHUNKS, override_num_blocks=CHUNKS // 5).map(lambda row: {"chunk": read(row["id"])})
+        chunks = ray.data.range(CHUNKS, override_num_blocks=CHUNKS // 25).map(lambda row: {"chunk": read(row["id"])})
         results = chunks.map(Infer, compute=ray.data.ActorPoolStrategy(size=GPUS), num_gpus=1, num_cpus=0)
         results.map(write_row).materialize()
 

@@ -95,7 +95,7 @@ def on_stand_in(gpus):
     import gpulease
 
     os.environ.update(standin.Driver(Path.cwd() / "gpus", standin.build(Path.cwd())).add(gpus).env)
-    with gpulease.LocalCluster(threads=2) as cluster, Client(cluster) as client:
+    with gpulease.LocalCluster(threads=2, dashboard_address=None) as cluster, Client(cluster) as client:
         client.submit(gpulease.task(abs, gpus=0), 0).result()  # Its worker has started up.
         yield client
 
@@ -109,7 +109,7 @@ def started(name, sizes=FOUR_GPUS, threads=None):
         import gpulease
 
         spec = ",".join(f"1xCard{size}:{size}GB" for size in sizes)
-        with gpulease.LocalCluster(simulate=spec, threads=threads) as cluster, Client(cluster) as client:
+        with gpulease.LocalCluster(simulate=spec, dashboard_address=None) as cluster, Client(cluster) as client:
             yield GPULease(client)
     elif name.startswith("dask"):
         from distributed import Client, LocalCluster
@@ -125,7 +125,8 @@ def started(name, sizes=FOUR_GPUS, threads=None):
         import ray
 
         with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-            ray.init(num_gpus=len(sizes), include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder)
+            local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1", "_temp_dir": folder}
+            ray.init(num_gpus=len(sizes), num_cpus=threads, **local)
             try:
                 yield Ray(max_calls=0) if name == "ray-warm" else Ray()
             finally:
