@@ -18,7 +18,7 @@ Buffer = bytes | bytearray | memoryview | mmap.mmap
 _LENGTH = struct.Struct("!Q")
 _DESCRIPTOR = struct.Struct("i")
 _AT_ONCE = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
-LARGE = 1 << 16
+LARGE, _HUGE = 1 << 16, 1 << 24
 
 
 def encode(head: object, buffers: Sequence[Buffer]) -> list[Buffer]:
@@ -45,7 +45,9 @@ def decode() -> Generator[memoryview, None, tuple[Any, list[Buffer]]]:
     return head, buffers
 
 
-def _allocate(size: int) -> mmap.mmap:
+def _allocate(size: int) -> bytearray | mmap.mmap:
+    if size < _HUGE:  # The allocator reuses such memory, where each new page would cost a fault.
+        return bytearray(size)
     # Unlike a bytearray, this is not zeroed first, and arrays can use it in place.
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(OSError):  # A kernel without huge pages
