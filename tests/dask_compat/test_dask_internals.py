@@ -127,7 +127,7 @@ def test_all_four_streams_are_prompt(shared):
     assert [*names.values(), *(type(each).__name__ for each in ends)] == ["_PromptSend"] * 4
 
 
-def test_a_prompt_stream_pauses_only_after_a_large_batch():
+def test_a_prompt_stream_pauses_only_while_many_messages_come():
     async def deadlines():
         written, stream = asyncio.Queue(), BatchedSend(interval="1h")
 
@@ -138,7 +138,7 @@ def test_a_prompt_stream_pauses_only_after_a_large_batch():
         streams.PromptStreams(Patches()).add(stream)
         stream.start(SimpleNamespace(write=write, closed=lambda: False))
         paused = []
-        for size in (1, 1, 50):
+        for size in (1, 8, 50):
             stream.send(*range(size))
             assert len(await written.get()) == size
             paused.append(stream.next_deadline is not None)

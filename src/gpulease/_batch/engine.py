@@ -26,6 +26,7 @@ from gpulease._model.tries import Try
 
 _TIME_TO_START = 0.03  # For one piece, before the next keeps the event loop busy
 _POLL = 0.05  # For what people have changed
+_PLENTY = 200  # Of jobs that Dask has
 _HISTORY_INTERVAL = 1
 _PARTING_PATIENCE = 5
 _ARRIVAL_PATIENCE = 5
@@ -155,6 +156,8 @@ class Engine:
         done, self._done = self._done, []
         done = [future for future in done if future in self._items]
         await self._record(done, await self._starts_of([self._items[future] for future in done]))
+        if done and len(self._items) > _PLENTY:  # No GPU waits for us, and results cost less when taken together.
+            await asyncio.sleep(_POLL)
         if not self._items and self._client.status != "running":
             raise ClusterError(_GONE)
         if self._next_history and time.monotonic() >= self._next_history:

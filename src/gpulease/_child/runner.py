@@ -163,7 +163,7 @@ def _answer(
     optuna_copies.remarks.clear()
     reply = Reply(
         failure=failure,
-        plain=plain,
+        plain=plain or (call.is_command and not failure),
         out_of_memory=bool(evidence) and failures.is_out_of_memory(evidence),
         spoiled=load_failed
         or leftovers.bar_all()

@@ -3,7 +3,9 @@
 Dask holds each message back for 2 to 10 ms in case more follow. A GPU idles meanwhile.
 """
 
+import math
 import pickle
+import time
 from weakref import WeakSet
 
 from distributed import Client, Scheduler
@@ -12,11 +14,12 @@ from distributed.batched import BatchedSend
 from gpulease._dask.patches import Patches
 from gpulease._model.messages import PLUGIN_NAME, FromClient
 
-_FEW_MESSAGES = 4
+_FEW_MESSAGES = 40  # Within about _WINDOW
+_WINDOW = 0.04  # Seconds
 
 
 class _PromptSend(BatchedSend):
-    _counted = 0
+    _counted, _counted_at, _recent = 0, 0.0, 0.0
     _paused_until: float | None = None
 
     @property
@@ -25,9 +28,11 @@ class _PromptSend(BatchedSend):
 
     @next_deadline.setter
     def next_deadline(self, deadline: float | None) -> None:
-        """Dask sets it as it sends each batch. Only after a large one does the pause save work."""
-        size, self._counted = self.message_count - self._counted, self.message_count
-        self._paused_until = deadline if size > _FEW_MESSAGES else None
+        """Dask sets it as it sends each batch. The pause saves work only while many messages come."""
+        now = time.monotonic()
+        self._recent = self._recent * math.exp((self._counted_at - now) / _WINDOW) + self.message_count - self._counted
+        self._counted, self._counted_at = self.message_count, now
+        self._paused_until = deadline if self._recent > _FEW_MESSAGES else None
 
 
 class PromptStreams:
