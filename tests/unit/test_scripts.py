@@ -9,6 +9,7 @@ from script_maker import ARGUMENTS, FILES, ScriptMaker
 from scripts import Bench, plan_of
 
 from gpulease._batch.options import CommandOptions
+from gpulease._batch.programs import is_query
 from gpulease._batch.script import planner
 from gpulease._batch.source import read_plan
 from gpulease._model.errors import InputError
@@ -310,3 +311,9 @@ def test_all_that_decides_a_result_tells_jobs_apart(text):
 
 def test_a_line_that_has_become_part_of_a_script_is_still_known():
     assert identities("train 1 # why\ntrain 2") == identities("train 1 # why\nwait\ntrain 2")
+
+
+def test_git_is_a_query_by_its_subcommand_and_not_by_any_word():
+    queries = ["rev-parse HEAD", "-C repo --no-pager log -1", "branch", "branch --show-current", "submodule status"]
+    changes = ["", "branch -D old", "branch new", "commit -m status", "checkout -b log", "add diff", "stash"]
+    assert [line for line in queries + changes if is_query("git", line.split())] == queries

@@ -86,10 +86,19 @@ def is_query(name: str, arguments: Sequence[str]) -> bool:
     if name == "xargs":  # With no program, it echoes.
         return all(word.startswith("-") or word.isdigit() for word in arguments)
     if name == "git":
-        return any(word in ("rev-parse", "describe", "log", "status", "diff", "show", "branch") for word in arguments)
+        return _is_git_query(list(arguments))
     if name in ENVIRONMENT_TOOLS:
         return not any(word in ("run", "install", "create", "update", "remove", "exec") for word in arguments[:2])
     return name in QUERIES or name in NEUTRAL
+
+
+def _is_git_query(words: list[str]) -> bool:
+    while words and (words[0].startswith("-") or words[0] in ("stash", "remote", "submodule", "lfs")):
+        del words[: 2 if words[0] in ("-C", "-c", "--git-dir", "--work-tree") else 1]
+    if words[:1] == ["branch"]:  # With a name first, it makes one.
+        changes = any(re.match(r"-[dDmMcCfu]|--(delete|move|copy|force|(un)?set-up)", word) for word in words)
+        return not changes and all(word.startswith("-") for word in words[1:2])
+    return bool(words) and words[0] in ("rev-parse", "describe", "log", "status", "diff", "show")
 
 
 def edits_in_place(name: str, arguments: Sequence[str]) -> bool:
