@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from gpulease._batch.journal import Journal, command_of, is_journal_of
+from gpulease._batch.journal import Journal, identity_of, is_journal_of
 from gpulease._batch.plan import Job
 from gpulease._child.shell import COMMANDS_BYTE
 from gpulease._jobs import database, locks
@@ -92,7 +92,7 @@ class RunFolder:
 
     @cached_property
     def _earlier_logs(self) -> dict[tuple[str, int, str], str]:
-        return {command_of(record): record.get("log", "") for record in self.journal.records if "repeat" in record}
+        return {identity_of(record): record.get("log", "") for record in self.journal.records if "repeat" in record}
 
     def log_path(self, job: Job) -> str:
         return f"{self._absolute}/{self.log_name(job)}"

@@ -53,7 +53,7 @@ def read_journal(path: Path) -> tuple[list[Record], int]:
     return records, len(data) - len(torn)
 
 
-def command_of(record: Record) -> tuple[str, int, str]:
+def identity_of(record: Record) -> tuple[str, int, str]:
     """What identifies the command that a record of success or failure is about."""
     return record["command"], record["repeat"], record.get("env", "")
 

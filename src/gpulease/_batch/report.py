@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpulease._batch.folder import JOURNAL
-from gpulease._batch.journal import Record, command_of, read_journal
+from gpulease._batch.journal import Record, identity_of, read_journal
 from gpulease._batch.plan import place
 from gpulease._child.shell import last_lines, read_tail
 from gpulease._jobs.jobs import Jobs, State
@@ -23,7 +23,7 @@ def report_data(folder: Path) -> dict[str, Any]:
     if not records:
         raise InputError(f"{folder} holds no run. Give the folder that `gpulease run` named.")
     titles = [f"gpulease run {record['file']}" for record in records if record.get("event") == "started"]
-    endings = {command_of(each): each for each in records if each.get("event") in ("succeeded", "failed")}
+    endings = {identity_of(each): each for each in records if each.get("event") in ("succeeded", "failed")}
     failed = [
         (f"Line {place(each['line'], each.get('pass', ''))}", each | {"log": str(folder / each["log"])})
         for each in endings.values()

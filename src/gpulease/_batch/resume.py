@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from gpulease._batch.feed import Feed
-from gpulease._batch.journal import Record, command_of
+from gpulease._batch.journal import Record, identity_of
 from gpulease._batch.plan import Job, Plan, place
 from gpulease._batch.programs import program_of
 
@@ -19,14 +19,14 @@ def unfinished_tries(records: Sequence[Record]) -> dict[tuple[str, int, str], li
         if record.get("event") == "began":
             tries.setdefault(tuple(record["job"]), []).append(record["run"])
         elif tries and "repeat" in record:
-            tries.pop(command_of(record), None)
+            tries.pop(identity_of(record), None)
     return tries
 
 
 class Earlier:
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = records
-        ended = [(command_of(each), n, each["event"]) for n, each in enumerate(records, 1) if "repeat" in each]
+        ended = [(identity_of(each), n, each["event"]) for n, each in enumerate(records, 1) if "repeat" in each]
         self.successes = {command: number for command, number, event in ended if event == "succeeded"}
         self._ends = {command: number for command, number, _ in ended}
 

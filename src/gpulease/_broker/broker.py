@@ -38,6 +38,7 @@ from gpulease._ledger.scaling import PlannedWorker, workers_needed
 from gpulease._ledger.tasks import TaskRecord
 from gpulease._model import messages
 from gpulease._model.errors import UnsatisfiableRequestError
+from gpulease._model.lease import StopReason
 from gpulease._model.leased import ModelKind
 from gpulease._model.messages import (
     ConditionChanged,
@@ -288,7 +289,7 @@ class Broker(SchedulerPlugin):
                 self._rivalry.note_rivals(worker, waiters)
                 self._decide_soon()
             case GiveWay(lease) if lease in self.table.leases and not self.table.leases[lease].reason:
-                self._dispatcher.preempt(self.table.leases[lease].task)
+                self._dispatcher.stop(self.table.leases[lease].task, StopReason.PREEMPTED)
             case Ping():
                 self.membership.answer_ping(worker)
             case Leave():

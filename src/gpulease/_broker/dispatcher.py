@@ -63,12 +63,10 @@ class Dispatcher:
         """Dask has let go of the task, but its GPUs stay booked until the agents have ended it."""
         if group := self.groups.get(task.key):
             self._dask.send(group.workers[0], Disband(task.key))
-        for lease in [self._table.leases[number] for number in task.leases]:
-            self._table.stop(lease, reason := StopReason.GROUP_ENDED if group else StopReason.CANCELLED)
-            self._dask.send(lease.grant.worker, Revoke(lease.grant.lease, reason))
+        self.stop(task, StopReason.GROUP_ENDED if group else StopReason.CANCELLED)
 
-    def preempt(self, task: TaskRecord, reason: StopReason = StopReason.PREEMPTED) -> None:
-        """Dask hears that it must run again once its processes have ended."""
+    def stop(self, task: TaskRecord, reason: StopReason) -> None:
+        """If Dask still has the task, it hears that it must run again once its processes have ended."""
         for lease in [self._table.leases[number] for number in task.leases]:
             self._table.stop(lease, reason)
             self._dask.send(lease.grant.worker, Revoke(lease.grant.lease, reason))

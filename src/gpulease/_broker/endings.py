@@ -88,10 +88,11 @@ class Endings:
             for worker in self._workers.keys() & {self._table.leases[each].grant.worker for each in task.leases}:
                 self._workers[worker].has_stopped_tasks = True
             # A try that began late in its job says nothing about the task.
-            task.job_ends += 2 * (now - self._ledger.bookings[lease.grant.lease].since) >= now - record.joined
+            if now - self._ledger.bookings[lease.grant.lease].since >= (now - record.joined) / 2:
+                task.job_ends += 1
             if task.job_ends >= self._settings.max_job_ends:
                 task.error = too_many_ends(f"The task {task.name}", task.job_ends)
-        self._dispatcher.preempt(task, StopReason.JOB_ENDING)
+        self._dispatcher.stop(task, StopReason.JOB_ENDING)
 
     def _tell(self, record: _Worker, *, is_last: bool) -> None:
         job, _, cause = record.ending

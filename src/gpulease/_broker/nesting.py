@@ -79,7 +79,7 @@ class Nesting:
             self._warn_of_doubtful_waits()
         elif now_ms() >= self._suspect[1] + _SURE_AFTER_MS:
             victim.error = DeadlockError(plain(f"The task {victim.name} was stopped: {self._why(stuck[victim][0])}"))
-            self._dispatcher.preempt(victim, StopReason.DEADLOCK)
+            self._dispatcher.stop(victim, StopReason.DEADLOCK)
 
     def _parent(self, lease: int) -> _Parent | None:
         record = self._table.leases.get(lease)

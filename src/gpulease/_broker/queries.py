@@ -206,9 +206,8 @@ class Queries:
 
     def _pardon(self, uuid: str) -> None:
         self._ledger.clear_fault(uuid)
-        for worker, node in self._ledger.nodes.items():
-            if any(device.gpu.uuid == uuid for device in node.devices):
-                self._dask.send(worker, Pardon(uuid))
+        for node in self._ledger.nodes_with(uuid):
+            self._dask.send(node.offer.worker, Pardon(uuid))
 
     def _history(self, after: int, client: str | None, running: bool = True) -> dict[str, Any]:
         history = self.history
@@ -250,4 +249,5 @@ def _loaded_on(device: WorkerGpu) -> list[dict[str, Any]]:
 
 def _health(device: WorkerGpu) -> str:
     state = device.state
-    return device.condition.health(state.fault, ("draining" if state.bookings else "drained") * state.drained)
+    drained = "draining" if state.bookings else "drained"
+    return device.condition.health(state.fault, drained if state.drained else "")

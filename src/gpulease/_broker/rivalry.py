@@ -7,6 +7,7 @@ from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.preemption import to_preempt
 from gpulease._ledger.wants import wants_on
 from gpulease._model.gpu import Waiter
+from gpulease._model.lease import StopReason
 from gpulease._model.messages import Wanted
 from gpulease._model.settings import Settings
 
@@ -36,4 +37,4 @@ class Rivalry:
     def tick(self) -> None:
         self._told.clear()  # Wants lapse unless they are said again.
         for task in to_preempt(self._table, now_ms(), self._least_run):
-            self._dispatcher.preempt(task)
+            self._dispatcher.stop(task, StopReason.PREEMPTED)

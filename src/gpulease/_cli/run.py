@@ -85,7 +85,7 @@ def run_source(
         unless_all_succeed.callback(plan.remove_markers)
         pins = {name for options in plan.options() for name in options.request.pin}
         with choose_pool(flags.pool, pins, in_steps=True, needs_folder=_needs_folder(plan)) as pool:
-            _refuse_impossible(plan, pool)
+            plan.refuse_impossible(pool.ledger, pool.advice)
             if pool.job:
                 refuse_endless_grace(plan, pool.job)
             path, started = run_dir or earlier or new_folder(source.name), time.monotonic()
@@ -121,13 +121,6 @@ def detach_source(source: Source, flags: RunFlags, *, as_json: bool) -> int:
 
 def _needs_folder(plan: Plan) -> bool:
     return not all(options.moves_files for options in plan.options())
-
-
-def _refuse_impossible(plan: Plan, pool: Pool) -> None:
-    try:
-        plan.refuse_impossible(pool.ledger)
-    except InputError as error:
-        raise LineError(f"{error}\n{pool.advice}".strip()) from None
 
 
 def _folder_to_resume(source: Source, given: RunFlags) -> Path | None:
@@ -208,9 +201,8 @@ def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
         except JobEndedError as error:
             status = status_at_job_end(run, error)
         except GPULeaseError as error:
-            if isinstance(error, ClusterError) and not (
-                run.engine.lost_cluster or folder.has_new_logs()
-            ):  # Nothing ran.
+            has_run_any = run.engine.lost_cluster or folder.has_new_logs()
+            if isinstance(error, ClusterError) and not has_run_any:
                 raise
             notify(f"Error: {error}", "bold red")
             status = FAILED
@@ -228,7 +220,7 @@ async def _execute(run: Run, plan: Plan, pool: Pool) -> None:
 
     async with pool.open() as client:
         if pool.remote:
-            _refuse_impossible(plan, pool)
+            plan.refuse_impossible(pool.ledger, pool.advice)
             if _needs_folder(plan):
                 await warn_of_missing_folder(client)
         run.begin()

@@ -53,6 +53,9 @@ class Books:
         """Whether any GPU is not fully booked."""
         return bool(self._roomy)
 
+    def nodes_with(self, uuid: str) -> list[Node]:
+        return [node for node in self.nodes.values() if any(device.gpu.uuid == uuid for device in node.devices)]
+
     def out_of_service(self) -> dict[str, OutOfService]:
         """By UUID."""
         states = ((uuid, OutOfService(state.drained, state.fault)) for uuid, state in self._gpu_states.items())
@@ -141,7 +144,7 @@ class Books:
     def set_drained(self, uuid: str, drained: bool) -> None:
         state = self._gpu_states[uuid]
         state.drained = drained
-        for node in [node for node in self.nodes.values() if any(device.state is state for device in node.devices)]:
+        for node in self.nodes_with(uuid):
             self._unreserve_groups_on(node)
             self._touch(node)
         self._decisions += (
@@ -149,9 +152,8 @@ class Books:
         )
 
     def clear_fault(self, uuid: str) -> None:
-        state = self._gpu_states[uuid]
-        state.fault = ""
-        nodes = [node for node in self.nodes.values() if any(device.state is state for device in node.devices)]
+        self._gpu_states[uuid].fault = ""
+        nodes = self.nodes_with(uuid)
         self._rematch(nodes)
         for node in nodes:
             self._touch(node)

@@ -73,7 +73,7 @@ def _fill(node: Node, ranks: list[DemandQueue], left: list[int]) -> dict[int, Bo
         for rank in wanted:
             if not (placement := place(role, _TICKET, node, holds)):
                 break
-            bookings[rank] = Booking(0, role, node, placement.devices, placement.sizes, since=0)
+            bookings[rank] = placement.planned_for(role)
             bookings[rank].book()
     return bookings
 
@@ -102,10 +102,10 @@ class _Copies:
         copy.exclusive = now and (node.exclusive or node in holds.whole_nodes)
         if ever:
             copy.paused, copy.offer = False, replace(node.offer, ends_at=None)
-        copy.counters = {
-            name: self._counters.setdefault(each, Counter(each.total, now * (each.used + holds.amounts.get(each, 0))))
-            for name, each in node.counters.items()
-        }
+        copy.counters = {}
+        for name, counter in node.counters.items():
+            used = counter.used + holds.amounts.get(counter, 0) if now else 0
+            copy.counters[name] = self._counters.setdefault(counter, Counter(counter.total, used))
         # Where all count as free, those that will be free soonest come first.
         by_wait = sorted(
             node.devices,

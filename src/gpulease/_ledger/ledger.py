@@ -15,7 +15,7 @@ from gpulease._ledger.groups import When, plan_group
 from gpulease._ledger.models import Model
 from gpulease._ledger.placement import NO_HOLDS, Holds, Placement, place, queue_of
 from gpulease._ledger.reasons import Explanation, explain
-from gpulease._ledger.records import Booking, Demand, DemandQueue, Head, Node
+from gpulease._ledger.records import Demand, DemandQueue, Head, Node
 from gpulease._ledger.reservations import Passing
 from gpulease._ledger.scaling import PlannedWorker
 
@@ -103,8 +103,8 @@ class Ledger(Books):
             ticket = queue.tickets[0]
             others = Holds({device.state for device in copy.node.devices if device not in copy.devices})
             if copy.model is model and (at := place(queue, ticket, copy.node, others)):
-                booking = Booking(0, queue, at.node, at.devices, at.sizes, now)
-                if affinity.may_pass(ticket, booking, copy, self._wanting(self.waiting.ahead_of(ticket)), now):
+                ahead = self._wanting(self.waiting.ahead_of(ticket))
+                if affinity.may_pass(ticket, at.planned_for(queue), copy, ahead, now):
                     self._decisions.append(self._grant(self._open(queue, at, ticket, now), ticket, now))
 
     def _start_what_fits(self, now: int) -> None:
@@ -202,8 +202,7 @@ class Ledger(Books):
             places = plan_group(queue, nodes, When.NOW, lambda node: passing.holds_on(node, nodes))
         if not places:
             return None
-        roles = (role for role, size in queue.roles for _ in range(size))
-        bookings = [self._open(role, place, ticket, now, queue) for role, place in zip(roles, places, strict=True)]
+        bookings = [self._open(role, at, ticket, now, queue) for role, at in zip(queue.ranks(), places, strict=True)]
         passing.count(bookings)
         self._dequeue(queue, ticket, None)
         return GroupGrant(ticket.key, tuple(self._grant(booking, ticket, now) for booking in bookings))

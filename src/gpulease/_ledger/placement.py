@@ -23,6 +23,10 @@ class Placement(NamedTuple):
     sizes: tuple[int, ...]
     is_warm: bool = False  # An idle copy of a model that matters is there.
 
+    def planned_for(self, queue: DemandQueue) -> Booking:
+        """One that is only tried out, and has no lease."""
+        return Booking(0, queue, self.node, self.devices, self.sizes, since=0)
+
 
 class Reservation(NamedTuple):
     """What a waiting task keeps for itself on one worker."""

@@ -74,11 +74,11 @@ class _Trial:
         passing = Passing(self._blocked, ticket, queue.demand.request, self._ledger.most_passes, self._now)
         if queue.roles:
             places = plan_group(queue, nodes, When.NOW, lambda node: passing.holds_on(node, nodes)) or []
-            roles = [role for role, size in queue.roles for _ in range(size)]
+            roles = queue.ranks()
         else:
             options = (place(queue, ticket, node, passing.holds_on(node, nodes)) for node in nodes)
             places, roles = list(islice(filter(None, options), 1)), [queue]
-        return [Booking(0, role, at.node, at.devices, at.sizes, 0) for role, at in zip(roles, places, strict=False)]
+        return [at.planned_for(role) for role, at in zip(roles, places, strict=False)]
 
 
 @contextmanager

@@ -129,6 +129,10 @@ class DemandQueue:
     roles: list[tuple[DemandQueue, int]] = field(default_factory=list)  # Of a group, each with its size
     reserved: list[Booking] = field(default_factory=list)  # What a group's first task waits for; never booked
 
+    def ranks(self) -> list[DemandQueue]:
+        """Of a group, the role of each rank."""
+        return [role for role, size in self.roles for _ in range(size)]
+
 
 Head = tuple[Ticket, DemandQueue]  # A queue, after its first task
 

@@ -108,10 +108,7 @@ def _group_reservations(queue: DemandQueue, node: Node, everywhere: Iterable[Nod
     """A group reserves a fixed place for each rank. It still starts elsewhere if that is free sooner."""
     if not queue.reserved_on:
         places = plan_group(queue, everywhere, When.ONCE_OURS_END) or plan_group(queue, everywhere, When.IN_TURN) or []
-        roles = (role for role, size in queue.roles for _ in range(size))
-        queue.reserved = [
-            Booking(0, role, at.node, at.devices, at.sizes, 0) for role, at in zip(roles, places, strict=False)
-        ]
+        queue.reserved = [at.planned_for(role) for role, at in zip(queue.ranks(), places, strict=False)]
         queue.reserved_on = dict.fromkeys(place.node for place in places)
     parts = [
         reservation_of(rank.queue, rank.node, [device.state for device in rank.devices]) for rank in queue.reserved

@@ -57,7 +57,7 @@ class Other(NamedTuple):
     is_preemptible: bool = False
 
     def describe(self) -> str:
-        yields = ", preemptible once it has had its least running time" * self.is_preemptible
+        yields = ", preemptible once it has had its least running time" if self.is_preemptible else ""
         return f"{self.user}, pid {self.pid}" + (", frozen" if self.is_frozen else yields)
 
     def as_data(self, now: float) -> dict[str, object]:
