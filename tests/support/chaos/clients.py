@@ -75,6 +75,7 @@ class User:
             assert error and isinstance(raised, error) and is_its_own, f"{kind} {token} raised {raised!r}"
         else:
             assert not error and is_right(result), f"{kind} {token} gave {result!r}"
+        future.release()  # Dask keeps a raised error, whose traceback would keep the future.
         self.endings[error.__name__ if error else "result"] += 1
         return True
 
