@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import work
+from dask.utils import key_split
 
 import gpulease
 from chaos.clients import GPUS
@@ -33,6 +34,13 @@ client.nthreads()
 print(flush=True)
 sys.stdin.read()
 """
+
+
+def forget_dasks_records(dask_scheduler):
+    """It keeps a record of each submission for good, and the latest 100,000 keys. Those would hide a leak of ours."""
+    key_split.cache_clear()
+    for span in dask_scheduler.extensions["spans"].spans.values():
+        span._metadata = None
 
 
 class Cluster:
@@ -72,6 +80,7 @@ class Cluster:
 
     def memory(self):
         """In MB. The first worker is never killed, so that it has time to leak."""
+        self.client.run_on_scheduler(forget_dasks_records)
         pids = {
             "scheduler": self.programs[0].pid,
             "worker": self.on_workers(os.getpid)["first"],
