@@ -1,5 +1,6 @@
 """A script makes the calls that it makes under bash, or is refused."""
 
+import random
 import shutil
 import sys
 
@@ -36,6 +37,30 @@ def test_a_variable_reaches_a_job_whatever_its_name(tmp_path, name):
     text = f'{name}=5\nf() {{ train ${name}; }}\nf > log\nscore "$(echo ${name})" <<E\n${name}\nE\n'
     bench = Bench(tmp_path, text)
     assert bench.under_gpulease() == bench.under_bash()
+
+
+PIECES = ["$a", "$lr", "$1", "${b}", "${c:-x}", "$((b+1))", '"$a"', "$#", "'s'", "\\ y", *"/-.:_=,+@x1"]
+PATHS = ["$a/$lr/$b", "$a/lr$lr-s$b", "$a.$b.$lr.pt", "${a}/$b/$lr", "$1.$1", "$a\\ x", "o_`basename x/y`/z"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_word_without_quotes_is_read_as_bash_reads_it(tmp_path, seed):
+    rng = random.Random(seed)
+    words = [*PATHS, *("".join(rng.choices(PIECES, k=rng.randint(3, 7))) for _ in range(20))]
+    lines = (f'd={word}\ntrain {number} "$d" w{word}' for number, word in enumerate(words))
+    bench = Bench(tmp_path, "\n".join(["a=runs; lr=0.1; b=2; d=default", *lines]), arguments=ARGUMENTS)
+    assert bench.under_gpulease() == bench.under_bash()
+
+
+def test_every_variable_of_a_path_is_filled_in():
+    plan = plan_of("a=runs\nfor b in 1 2; do train $a/$b/x > $a/$b/x.log; done")
+    assert [job.text for job in plan.jobs] == [f"train runs/{b}/x > runs/{b}/x.log" for b in (1, 2)]
+
+
+@pytest.mark.parametrize("before", ["", "a=1\n", "train first\n"])
+def test_an_assignment_that_cannot_be_read_is_refused(before):
+    with pytest.raises(InputError, match="double quotes"):
+        plan_of(before + "d=$HOME`basename x/y`/z\ntrain $d")
 
 
 def test_the_comparison_notices_a_wrong_order(tmp_path, monkeypatch):

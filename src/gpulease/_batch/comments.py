@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 from gpulease._batch.directive import parse_directive
 from gpulease._batch.flags import override
-from gpulease._batch.grammar import contents_of, parse
+from gpulease._batch.grammar import contents_of
 from gpulease._batch.options import CommandOptions
+from gpulease._batch.parser import parse
 from gpulease._batch.plan import Plan
 from gpulease._batch.text import as_str
 from gpulease._model.errors import InputError

@@ -1,4 +1,4 @@
-"""Parsing shell text, and listing what a piece of it holds."""
+"""Listing what a piece of parsed shell text holds."""
 
 import os
 import re
@@ -6,13 +6,12 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import NamedTuple
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser, Query, QueryCursor
+from tree_sitter import Node
 
 from gpulease._batch import programs
+from gpulease._batch.parser import captures, parse
 from gpulease._batch.text import as_str
 from gpulease._child.shell import find_shell
 
@@ -21,12 +20,9 @@ EXPANSIONS = frozenset({"simple_expansion", "expansion", "arithmetic_expansion"}
 SUBSTITUTIONS = frozenset({"command_substitution", "process_substitution"})
 REDIRECTS = frozenset({"file_redirect", "heredoc_redirect", "herestring_redirect"})
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
-BEFORE_HEREDOC_BODY = re.compile(rb"(<<-?[ \t]*['\"\\]?\w+[^\n]*?(?<![&>]))&(?=[ \t]*\n)")
 
 _NOT_WORDS = REDIRECTS | {"variable_assignment", "comment"}
 _OPERATOR = re.compile(rb"\+\+|--|(?<![=!<>])=(?!=)")
-_BASH = Language(tree_sitter_bash.language())
-_parser = Parser(_BASH)
 _WANTED = """
     (comment) @comment
     (function_definition) @function
@@ -37,25 +33,9 @@ _WANTED = """
 """
 
 
-def parse(source: bytes) -> Node:
-    """Read the text of its nodes from `source`: a few bytes that the grammar stumbles over were replaced."""
-    root = _parser.parse(source).root_node
-    if not root.has_error and b"\n\\\n" not in source:
-        return root
-    source = BEFORE_HEREDOC_BODY.sub(rb"\1 ", source).replace(b"10#$", b"10+$").replace(b"\n\\\n", b"\n \n")
-    source = re.sub(rb"""(<<-?[ \t]*['"]?\w+['"]? +)2>&1(?= *\|)""", rb"\1    ", source)
-    source = re.sub(rb"`#[^`\n]*`", lambda comment: b"`%s`" % b":".ljust(len(comment[0]) - 2), source)
-    return _parser.parse(source).root_node
-
-
 def nodes_of(root: Node) -> dict[str, list[Node]]:
-    """By the names in `_WANTED`. For a long script this is far quicker than a walk."""
-    return QueryCursor(_query()).captures(root)
-
-
-@cache
-def _query() -> Query:
-    return Query(_BASH, _WANTED)
+    """By the names in `_WANTED`."""
+    return captures(_WANTED, root)
 
 
 def syntax_error(source: bytes) -> tuple[int, str] | None:

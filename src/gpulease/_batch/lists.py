@@ -8,8 +8,9 @@ from tree_sitter import Node
 
 from gpulease._batch import masks, programs
 from gpulease._batch.comments import check_remark, note_unused, read_comment
-from gpulease._batch.grammar import NAME, Contents, contents_of, ending_of_line, parse, statements, syntax_error
+from gpulease._batch.grammar import NAME, Contents, contents_of, ending_of_line, statements, syntax_error
 from gpulease._batch.options import CommandOptions
+from gpulease._batch.parser import parse
 from gpulease._batch.plan import Job, Plan
 from gpulease._batch.text import as_str
 from gpulease._model.errors import InputError
@@ -99,7 +100,7 @@ class ListReader:
             _is_set_up(found, contents) or _starts_several_jobs(found, contents) or self._uses_other_lines(contents)
         ):
             raise IsScript
-        self._assigned.update(each.name for each in contents.assignments if each.lasts)
+        self._assigned.update(each.name for each in contents.assignments if each.lasts or not is_parsed)
         for comment in contents.comments:
             check_remark(comment.text or b"", job.line, self._plan)
         if len(found) == 1 and found[0][1]:

@@ -12,9 +12,10 @@ from tree_sitter import Node
 
 from gpulease._batch import masks, programs
 from gpulease._batch.flags import spell
-from gpulease._batch.grammar import command_of, contents_of, ending_of_line, ending_of_text, literal, parse
+from gpulease._batch.grammar import command_of, contents_of, ending_of_line, ending_of_text, literal
 from gpulease._batch.hints import note_misfits
 from gpulease._batch.options import CommandOptions
+from gpulease._batch.parser import parse
 from gpulease._batch.plan import LONGEST_LABEL, MOST_JOBS, Job, Plan
 from gpulease._batch.table import Table, read_table
 from gpulease._batch.words import count_assignments, line_of

@@ -11,20 +11,10 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from gpulease._batch.comments import check_remark, note_unused, read_comment
-from gpulease._batch.grammar import (
-    BEFORE_HEREDOC_BODY,
-    NAME,
-    Operand,
-    command_of,
-    line_of,
-    literal,
-    nodes_of,
-    parse,
-    splice,
-    syntax_error,
-)
+from gpulease._batch.grammar import NAME, Operand, command_of, line_of, literal, nodes_of, splice, syntax_error
 from gpulease._batch.lists import SPACE_AFTER_BACKSLASH, is_blank_or_comment
 from gpulease._batch.options import CommandOptions
+from gpulease._batch.parser import BEFORE_HEREDOC_BODY, parse
 from gpulease._batch.plan import Plan
 from gpulease._batch.script.leaks import CANNOT_PARSE
 from gpulease._batch.script.sites import MENTION, Book, Function, Site

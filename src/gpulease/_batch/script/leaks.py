@@ -13,7 +13,9 @@ from gpulease._batch.script.sites import MENTION, Book, Function
 from gpulease._batch.text import as_str
 from gpulease._model.errors import InputError
 
-CANNOT_PARSE = "gpulease cannot parse this. Move it to a file of its own, and run that."
+CANNOT_PARSE = (
+    "gpulease cannot parse this. Put its values in double quotes, or move it to a file of its own and run that."
+)
 _FOR_ONE_FUNCTION = frozenset({"local", "declare", "typeset", "shift", "getopts"})
 
 

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpulease._batch.grammar import parse
+from gpulease._batch.parser import parse
 from gpulease._batch.plan import Shell
 from gpulease._batch.script.bash import Bash
 from gpulease._batch.script.sites import Book, Function
