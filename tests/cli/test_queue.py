@@ -142,7 +142,7 @@ def test_a_detached_script_keeps_its_order(queue, cli, tmp_path):
         True,
         False,
     )
-    assert "\x1b" not in queue("jobs").stdout and len(queue.jobs()[int(id)]["gpus"]) <= 2
+    assert "\x1b" not in queue("jobs").stdout and len(queue.jobs()[int(id)]["gpus"]) == 2
 
 
 def test_the_same_commands_on_a_foreground_run(cli, driver, gate, tmp_path):

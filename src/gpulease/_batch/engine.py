@@ -237,8 +237,7 @@ class Engine:
         running: dict[int, Running] = {}
         for _, key, started, places, restarts in leases:
             if item := self._by_key.get(key) or self._dropped.get(key):
-                gpus = [*(running[item.id].gpus if item.id in running else ()), *places]  # A group has several leases.
-                running[item.id] = Running(item.id, item.round, started, gpus, item.earlier_tries + restarts + 1)
+                running[item.id] = Running(item.id, item.round, started, places, item.earlier_tries + restarts + 1)
         return running
 
     async def _leases(self, known: list[int], *, at_once: bool = False) -> list[Any]:

@@ -303,7 +303,7 @@ class Broker(SchedulerPlugin):
         if (lease := self.table.end(report, now_ms())) and (used := report.usage):
             inferred = lease.task.model if report.was_first and not report.load_time else None
             made = try_of(lease, report.ended - used.wall_time, report.ended, report.result, used)
-            lease.task.ran = made.start, lease.places()
+            lease.task.began = made.start
             self.history.add(lease.owner, made._replace(load=report.load_time), report.detail, inferred)
             if report.load_error and lease.task.spec.kind is ModelKind.RESIDENT:
                 self._dispatcher.fail_calls_of(lease.task, report.load_error)

@@ -55,8 +55,10 @@ class Steering:
                     await self._news.wait()
         return {"leases": [(number, *each) for number, each in self._leases_of(client).items()]}
 
-    def _ran(self, keys: Sequence[Hashable]) -> list[tuple[float, list[str]] | None]:
-        return [task.ran if (task := self._table.tasks.get(key)) else None for key in keys]
+    def _ran(self, keys: Sequence[Hashable]) -> list[tuple[float, Sequence[str]] | None]:
+        """When and where the last try of each began."""
+        tasks = map(self._table.tasks.get, keys)
+        return [(task.began, task.places) if task and task.began else None for task in tasks]
 
     def _reached(self, keys: Sequence[Hashable]) -> dict[str, Any]:
         """How far these batches have got, where that is known, and how many tasks run in all."""
@@ -69,7 +71,7 @@ class Steering:
         self._dask.cancel(unfinished, client)
         return unfinished
 
-    def _leases_of(self, client: str) -> dict[int, tuple[Hashable, float, list[str], int]]:
+    def _leases_of(self, client: str) -> dict[int, tuple[Hashable, float, Sequence[str], int]]:
         bookings = self._table.ledger.bookings
         leases = ((lease.grant.lease, lease) for lease in self._table.occupants() if lease.owner == client)
-        return {n: (each.task.key, unix_time(bookings[n].since), each.places(), each.restarts) for n, each in leases}
+        return {n: (each.task.key, unix_time(bookings[n].since), each.task.places, each.restarts) for n, each in leases}

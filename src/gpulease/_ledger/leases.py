@@ -98,6 +98,7 @@ class LeaseTable:
         if task.model and task.model.matters and not self.ledger.bookings[grant.lease].copy.is_loaded:
             where += ", where its model has to be loaded"
         task.note(now, f"leased {where}" if lease.state is State.RUNNING else f"next in line on {where}")
+        task.places = (*(task.places if task.leases else ()), *lease.places())
         task.leases += (grant.lease,)
         return lease
 

@@ -37,7 +37,8 @@ class TaskRecord:
     printed: int = 0  # Bytes
     reached: int | None = None  # If it is a batch of calls, as its keeper has said
     usage: Usage | None = None
-    ran: tuple[float, list[str]] | None = None  # When and where its last try began
+    began: float | None = None  # Its last try that has ended, in Unix seconds
+    places: tuple[str, ...] = ()  # The GPUs of its latest try, with those of all ranks
     story: tuple[tuple[int, str], ...] = ()  # The latest events, with their times
 
     def note(self, now: int, event: str) -> None:
