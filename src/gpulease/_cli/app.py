@@ -124,7 +124,10 @@ def run(
     words = source.words if source.is_sweep else source.words[1:]
     given = RunFlags(task_flags(flags), pool_flags(flags), list(words), unordered)
     if detach and (resume or run_dir):
-        raise InputError("With --detach the queue keeps the logs and results. Leave out --resume and --run-dir.")
+        raise InputError(
+            "With --detach the queue keeps the logs and results. Leave out --resume and --run-dir; "
+            "`gpulease retry --failed` runs its failed jobs again."
+        )
     with once_for_all_tasks(run_dir or DEFAULT_PARENT) as is_ours:
         if is_ours and detach and not dry_run:
             raise typer.Exit(detach_source(source, given, as_json=as_json))
