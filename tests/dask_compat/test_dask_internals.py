@@ -119,6 +119,23 @@ def test_exclusive_waits_for_ordinary_tasks_and_keeps_all_others_out(shared, gat
     shared.gather([before, alone, *later])
 
 
+def test_a_client_connects_though_something_is_announced_in_that_instant(shared, monkeypatch):
+    scheduler, send = shared.cluster.scheduler, BatchedSend.send
+
+    def send_and_announce(stream, *messages):
+        send(stream, *messages)
+        if messages[0]["op"] == "stream-start":
+            scheduler.plugins["gpulease"].membership.announce("A GPU has failed.")
+
+    monkeypatch.setattr(BatchedSend, "send", send_and_announce)
+    with (
+        pytest.warns(gpulease.GPULeaseWarning) as heard,
+        distributed.Client(shared.cluster, set_as_default=False) as client,
+    ):
+        assert client.submit(task(abs), -1).result() == 1
+        until_warned(heard)
+
+
 def test_all_four_streams_are_prompt(shared):
     shared.submit(task(abs), 0).result()
     scheduler = shared.cluster.scheduler

@@ -197,7 +197,8 @@ class DaskScheduler:
         self._scheduler.worker_plugins.pop(name, None)
 
     def clients(self) -> list[str]:
-        return list(self._scheduler.client_comms)
+        """Not those that are still connecting: Dask's client fails if anything comes with its greeting."""
+        return [client for client, stream in self._scheduler.client_comms.items() if stream.batch_count]
 
     def warn(self, client: str, message: str) -> None:
         """What `distributed.warn` does, but for one client."""
