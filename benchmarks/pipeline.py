@@ -49,7 +49,7 @@ def with_dask(folder):
 
 
 def with_ray_data(folder):
-    """Smaller or larger blocks were slower, and so was telling Ray of only the two cores that there are."""
+    """With the two cores that there are, and blocks of 5 or 50 chunks, it was slower."""
     import ray.data
 
     class Infer:
