@@ -1,6 +1,7 @@
 """Calls of several models on four GPUs. A load waits 2 s and takes most of a GPU's memory; a call waits 50 ms."""
 
 import functools
+import itertools
 import os
 import threading
 import time
@@ -81,8 +82,12 @@ def call_on_worker(name):
 def process_for_each_gpu(peer, system):
     """For each, a function that submits a call to it."""
     if peer == "dask-per-gpu":
-        submit = functools.partial(system.client.submit, call_on_worker, pure=False)
-        return [functools.partial(submit, workers=worker) for worker in system.client.nthreads()]
+        turns = itertools.count()
+
+        def submit(name, worker):  # With no priority, a worker takes the latest first.
+            return system.client.submit(call_on_worker, name, workers=worker, priority=-next(turns), pure=False)
+
+        return [functools.partial(submit, worker=worker) for worker in system.client.nthreads()]
     import ray
 
     return [ray.remote(num_gpus=1, num_cpus=0)(Swapper).remote().call.remote for _ in range(GPUS)]
