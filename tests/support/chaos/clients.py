@@ -60,8 +60,11 @@ class User:
                 kind([next(self.tokens) for _ in range(min(left, self.rng.randint(1, kinds[kind][1])))])
             else:
                 time.sleep(0.02)
-            self.chores = [chore for chore in self.chores if not chore()]
-            self.unfinished = [each for each in self.unfinished if not self.has_ended(each)]
+            self.catch_up()
+
+    def catch_up(self):
+        self.chores = [chore for chore in self.chores if not chore()]
+        self.unfinished = [each for each in self.unfinished if not self.has_ended(each)]
 
     def has_ended(self, expected):
         kind, token, future, error, is_right, give_up = expected
@@ -141,8 +144,7 @@ class User:
     def mapped(self, tokens):
         while self.chores:  # Those that it has yet to cancel could hold every GPU.
             time.sleep(0.02)
-            self.chores = [chore for chore in self.chores if not chore()]
-            self.unfinished = [each for each in self.unfinished if not self.has_ended(each)]
+            self.catch_up()
         results = gpulease.map(partial(tasks.act, "work"), tokens, client=self.client, progress=False)
         assert all(itertools.starmap(gave, zip(tokens, results, strict=True))), f"map of {tokens} gave {results}"
         self.kinds["mapped"] += len(tokens)

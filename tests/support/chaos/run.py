@@ -37,6 +37,7 @@ def run(tasks, seed, driver, folder, pause, show=len):
     with warnings.catch_warnings(), cluster.running(), ExitStack() as stack:
         warnings.simplefilter("ignore", gpulease.GPULeaseWarning)
         threads, descriptors = stack.enter_context(ThreadPoolExecutor(CLIENTS)), cluster.descriptors()
+        memory[0] = cluster.memory()
         users, working = [], []
         for number in range(CLIENTS):
             client = stack.enter_context(gpulease.connect(cluster.file, set_as_default=False))
