@@ -21,7 +21,6 @@ from conftest import ROOT, SUPPORT, running
 import gpulease
 from gpulease import command, task
 from gpulease._devices.discovery import discover, open_probes
-from gpulease._devices.inventory import Inventory
 from gpulease._model.settings import Settings
 
 pytestmark = pytest.mark.real_gpu
@@ -105,7 +104,7 @@ def test_the_driver_lists_a_process_with_its_memory(gpus, handle, gate, report):
     before = used(handle)
     with holder(gpus[0], gate, work.__file__, "1", gate.folder) as process:
         listed = {each.pid: each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
-        grown, (probe,) = used(handle) - before, open_probes(Inventory((gpus[0],)), Settings())
+        grown, (probe,) = used(handle) - before, open_probes(gpus[:1], Settings())
         reading = probe.read()[gpus[0].uuid]
     report(f"Process {process.pid} allocated 1 GB. Use grew by {grown:,} bytes. NVML lists {listed}; we read {reading}")
     assert work.GB < grown <= work.GB + Settings.context_memory and not (reading.error or reading.fault)

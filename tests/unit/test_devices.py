@@ -133,7 +133,7 @@ def test_mig_instances_are_devices_and_their_card_is_not(driver):
     assert [(gpu.index, gpu.memory // GB) for gpu in inventory.gpus] == [(0, 5), (2, 5), (3, 5), (4, 20), (1, 40)]
     assert [cuda_sees(mask_for(inventory, [gpu])) for gpu in inventory.gpus] == [[2], [3], [4], [5], [1]]
     assert indices(found(driver.uuids[5])) == indices(found(f"MIG-{driver.uuids[0]}/5/0")) == [4]
-    (probe,) = open_probes(inventory, Settings())
+    (probe,) = open_probes(inventory.gpus, Settings())
     probe.read()  # It listens from now on.
     driver.xid(3, 95)
     assert [uuid for uuid, reading in probe.read().items() if reading.fault] == [driver.uuids[3]]

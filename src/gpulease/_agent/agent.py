@@ -56,7 +56,7 @@ def usable_memory(environ: Mapping[str, str]) -> int:
     return slurm.job_memory(environ) or MEMORY_LIMIT
 
 
-def make_offer(inventory: Inventory, threads: int, grace: float = 0) -> Offer:
+def make_offer(inventory: Inventory, threads: int, settings: Settings) -> Offer:
     return Offer(
         worker="",
         host=socket.gethostname(),
@@ -66,7 +66,8 @@ def make_offer(inventory: Inventory, threads: int, grace: float = 0) -> Offer:
         memory=usable_memory(os.environ),
         allocation=f"{slurm.job_id(os.environ)} {os.environ.get('SLURMD_NODENAME')} {sorted(os.sched_getaffinity(0))}",
         slots=threads,
-        grace_ms=int(grace * 1000),
+        grace_ms=int(settings.grace * 1000),
+        context_memory=settings.context_memory,
         note=inventory.note,
     )
 
@@ -132,7 +133,7 @@ class Agent(WorkerPlugin):
         if ending or self._remote:
             dask.before_closing(partial(departure.wind_down, leases))
         # With no pause between them, so that nothing is granted on a GPU that outsiders already use.
-        offer = make_offer(self.inventory, dask.threads, settings.grace)
+        offer = make_offer(self.inventory, dask.threads, settings)
         dask.send(messages.Join(offer, ending), identity=handshake.identity())
         self._joined = True
         for uuid, condition in supervisor.monitor.conditions.items():
@@ -198,6 +199,8 @@ class Agent(WorkerPlugin):
         self._chores.append(asyncio.create_task(chore))
 
     def _tell(self, lease: int | None, text: str) -> None:
+        if lease is not None:
+            self._leases.note(lease, plain(text))
         self._send(messages.Remark(lease, plain(text)))
 
     def _send(self, message: messages.ToBroker) -> None:

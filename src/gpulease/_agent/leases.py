@@ -15,9 +15,11 @@ from typing import Any
 from dask.utils import key_split
 
 from gpulease._agent import transfer
+from gpulease._child.shell import add_to_log
 from gpulease._child.stacks import as_call_stack
 from gpulease._dask.worker import DaskWorker
 from gpulease._devices.inventory import Inventory
+from gpulease._devices.masks import as_leased
 from gpulease._files.scratch import CommandFiles, InputCache, delivery_name
 from gpulease._model.errors import TransferError
 from gpulease._model.lease import Lease, StopReason
@@ -25,6 +27,7 @@ from gpulease._model.messages import FileRequest, Granted, LeaseEnded, Question,
 from gpulease._model.request import WHOLE
 from gpulease._model.settings import Settings
 from gpulease._model.text import plain
+from gpulease._model.tries import NEVER_OPENED
 from gpulease._supervisor.attempt import Attempt, Outcome
 from gpulease._supervisor.monitor import Tell
 from gpulease._supervisor.supervisor import Supervisor
@@ -41,6 +44,9 @@ class Held:
     attempt: Attempt
     taken: bool = False  # We have been asked to run it
     fetching: asyncio.Task[None] | None = None  # Its input files
+    log: str | None = None  # A command's
+    remarks: tuple[str, ...] = ()
+    logged: int = 0  # How many of those
 
 
 class WorkerLeases:
@@ -55,7 +61,7 @@ class WorkerLeases:
     ) -> None:
         self._was_cut_short = was_cut_short
         self._dask, self._supervisor, self._tell, self._warn_after = dask, supervisor, tell, settings.warn_after
-        self._gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
+        self._inventory, self._gpus = inventory, {gpu.uuid: gpu for gpu in inventory.gpus}
         self._cache = InputCache(Path(dask.folder, "gpulease-files"), self.ask_for_files, settings.input_cache)
         self.leases: dict[int, Held] = {}
         self.granted: dict[Hashable, Held] = {}  # Not yet taken, by key
@@ -83,7 +89,7 @@ class WorkerLeases:
             files.leave_log()
 
     def grant(self, grant: Granted) -> None:
-        gpus = tuple(self._gpus[uuid] for uuid in grant.gpus)
+        gpus = as_leased(self._inventory, [self._gpus[uuid] for uuid in grant.gpus])
         lease = Lease(grant.lease, gpus, grant.fraction / WHOLE, grant.gpu_memory or None, restarts=grant.restarts)
         name = "The rank" if grant.key is None else f"The task {key_split(grant.key)}"
         self.leases[lease.id] = held = Held(grant, Attempt(grant, lease, name, label=_label(grant.key)))
@@ -95,6 +101,11 @@ class WorkerLeases:
             self.exclusive.add(lease.id)
         if self._is_closing:
             self.revoke(lease.id, StopReason.WORKER_CLOSING)
+
+    def note(self, lease: int, remark: str) -> None:
+        if held := self.leases.get(lease):
+            held.remarks += (remark,)
+            _log_remarks(held)
 
     def revoke(self, lease: int, reason: StopReason) -> None:
         if not (held := self.leases.get(lease)):
@@ -140,6 +151,7 @@ class WorkerLeases:
                     await asyncio.wait([held.fetching])
                     if not held.fetching.cancelled():
                         held.fetching.result()
+                held.log = packed.command.log if packed.command else None
                 outcome = await self._attempt(held.attempt, packed)
                 ago = time.monotonic() - held.attempt.ended
                 outcome = outcome._replace(ended=self._dask.scheduler_time(time.time() - ago))
@@ -182,6 +194,7 @@ class WorkerLeases:
     def _end(self, held: Held, outcome: Outcome) -> None:
         lease = held.attempt.lease.id
         del self.leases[lease]
+        _log_remarks(held, *_last_words(outcome))
         self._supervisor.sharing.remove(held.attempt)  # The scheduler must hear whose turn it is, before the end.
         result = "failed" if outcome.failed else "succeeded" if outcome.reply else "stopped"
         rerun = Rerun.FRESH if outcome.needs_fresh else None
@@ -201,11 +214,28 @@ class WorkerLeases:
                 was_first=held.attempt.was_first,
                 load_time=outcome.load_time,
                 load_error=transfer.pickled_error(outcome) if outcome.load_failed and not rerun else None,
+                remarks=held.remarks,
             )
         )
         if lease in self.exclusive:
             self.exclusive.remove(lease)
             self._dask.resume_threads()
+
+
+def _last_words(outcome: Outcome) -> list[str]:
+    if outcome.error:
+        return [outcome.error.reason]
+    if outcome.stop:
+        return [f"was stopped: {outcome.stop}."]
+    return [NEVER_OPENED] if outcome.usage and outcome.usage.peak_gpu_memory == 0 and not outcome.failed else []
+
+
+def _log_remarks(held: Held, *more: str) -> None:
+    """Not before the command has started, or its log would seem to be an earlier try's."""
+    if held.log and held.attempt.started:
+        for remark in (*held.remarks[held.logged :], *more):
+            add_to_log(held.log, f"gpulease: the command {remark}")
+        held.logged = len(held.remarks)
 
 
 def _label(key: Hashable) -> str:

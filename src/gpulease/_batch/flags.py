@@ -32,12 +32,17 @@ def spell(name: str) -> str:
 def value_of(name: str, typed: Any) -> Any:
     """As Python would be given it."""
     if FLAGS[name].metavar == "N":
-        for convert in (int, float):
-            with suppress(ValueError):
+        for convert in (int, float, _ratio):
+            with suppress(ValueError, ZeroDivisionError):
                 return convert(typed)
     if FLAGS[name].metavar == "PATHS":
         return [path for text in typed for path in text.split(",")]
     return typed.split(",") if FLAGS[name].metavar == "NAMES" else typed
+
+
+def _ratio(text: str) -> float:
+    above, below = map(int, text.split("/"))
+    return above / below
 
 
 def priority_in(flags: Mapping[str, Any], name: str = "--priority") -> int:

@@ -158,7 +158,7 @@ class Run:
             self._list(running)
 
     async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None:
-        self._measured += (each for each in tries if each.peak_gpu_memory is not None)
+        self._measured += (each for each in tries if each.peak_gpu_memory is not None or each.remarks)
         self._folder.journal.append(history_records(gpus, tries))
         await asyncio.to_thread(self._folder.journal.sync)
 
@@ -207,7 +207,9 @@ class Run:
                 self._show(read_tail(self._folder.log_path(job)))
             record: Record = {"line": job.line, "command": job.text, "repeat": job.repeat, "time": time.time()}
             record |= {"event": "succeeded", "log": self._folder.log_name(job)}
-            record |= {name: value for name, value in (("env", job.digest), ("pass", job.label)) if value}
+            record |= {"key": item.key} | {
+                name: value for name, value in (("env", job.digest), ("pass", job.label)) if value
+            }
             if error:
                 failures.append(self._failure(job, error))
                 record |= {"event": "failed", "reason": failures[-1].reason}

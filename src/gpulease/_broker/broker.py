@@ -21,7 +21,6 @@ from gpulease._broker.membership import Membership
 from gpulease._broker.nesting import Nesting
 from gpulease._broker.notices import Notices
 from gpulease._broker.outputs import Outputs
-from gpulease._broker.owner import Strangers
 from gpulease._broker.queries import Queries
 from gpulease._broker.reader import TaskReader, hosts_near
 from gpulease._broker.relay import Relay
@@ -106,8 +105,7 @@ class Broker(SchedulerPlugin):
         self._next_look: asyncio.TimerHandle | None = None
         dask.hook_in(self._receive, self._hear_client, self._can_run_one_day, self._leave)
         dask.on_release(self._released)
-        self._strangers = Strangers()
-        dashboard.serve(dask, self._queries, self._outputs, self._strangers)
+        dashboard.serve(dask, self._queries, self._outputs)
         self._timer = PeriodicCallback(self._tick, _TICK_MS)
         self._timer.start()
         self._loop.call_soon(self._adopt_earlier_tasks)  # By then Dask tells us of transitions.
@@ -304,7 +302,8 @@ class Broker(SchedulerPlugin):
             inferred = lease.task.model if report.was_first and not report.load_time else None
             made = try_of(lease, report.ended - used.wall_time, report.ended, report.result, used)
             lease.task.began = made.start
-            self.history.add(lease.owner, made._replace(load=report.load_time), report.detail, inferred)
+            made = made._replace(load=report.load_time, remarks=report.remarks)
+            self.history.add(lease.owner, made, report.detail, inferred)
             if report.load_error and lease.task.spec.kind is ModelKind.RESIDENT:
                 self._dispatcher.fail_calls_of(lease.task, report.load_error)
             if used.peak_gpu_memory == 0 and report.result == "succeeded":
@@ -365,9 +364,6 @@ class Broker(SchedulerPlugin):
         self._feeder.let_all_run()
 
     # For the clusters that start workers
-
-    def hide_pages_from_other_users(self) -> None:
-        self._strangers.is_on = True
 
     def limit_workers(self, most: float) -> None:
         """Of the planned kind."""

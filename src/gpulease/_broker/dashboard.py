@@ -30,7 +30,7 @@ _GAUGES = {
 served: weakref.WeakSet[Queries] = weakref.WeakSet()  # Of the brokers in this process
 
 
-def serve(dask: DaskScheduler, queries: Queries, outputs: Outputs, strangers: Strangers) -> None:
+def serve(dask: DaskScheduler, queries: Queries, outputs: Outputs) -> None:
     class Page(RequestHandler):
         def get(self) -> None:
             self.write(page.render(None))
@@ -45,7 +45,7 @@ def serve(dask: DaskScheduler, queries: Queries, outputs: Outputs, strangers: St
             self.write(page.to_json(data))
 
     pages = [(r".*/gpus", Page), (r".*/gpus\.json", Data)]  # Any prefix, for a proxy
-    dask.add_pages([(strangers, Refusal), *pages], in_menu="gpus")
+    dask.add_pages([(Strangers(), Refusal), *pages], in_menu="gpus")
     served.add(queries)
     _register_metrics()
 

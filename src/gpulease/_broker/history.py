@@ -27,6 +27,7 @@ def try_of(lease: LeaseRecord, start: float, end: float, result: str, usage: Usa
         end=end,
         result=result,
         label=task.label,
+        key=str(task.key),
         fraction=grant.fraction / WHOLE,
         leased_memory=grant.gpu_memory or min(sizes, default=None),
         peak_gpu_memory=usage and usage.peak_gpu_memory,

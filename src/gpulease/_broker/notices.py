@@ -14,8 +14,8 @@ from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.records import Demand
 from gpulease._ledger.tasks import TaskRecord
 from gpulease._model.text import plain
+from gpulease._model.tries import UNOPENED_REMEDY
 from gpulease._model.units import plural
-from gpulease._report.advice import UNOPENED_REMEDY
 
 _MOST_REMEMBERED = 10_000
 _MOST_LOOKED_AT = 100
@@ -47,6 +47,7 @@ class Notices:
 
     def remark(self, task: TaskRecord, text: str, *, topic: str = "") -> None:
         """Once for all of a client's tasks with that label."""
+        task.note(now_ms(), f"it {text}")
         if (told := (task.owner, task.label, topic or text)) not in self._told:
             self._told[told] = None
             self._dask.warn(task.owner, plain(f"The task {task.name} {text}"))

@@ -12,12 +12,10 @@ _OPEN = ("/metrics", "/health")  # They name no command.
 
 
 class Strangers(Matcher):
-    """Matches their requests, once it is switched on."""
-
-    is_on = False
+    """Matches their requests."""
 
     def match(self, request: HTTPServerRequest) -> dict[str, Any] | None:
-        return {} if self.is_on and request.path not in _OPEN and _user_of(request) != os.geteuid() else None
+        return {} if request.path not in _OPEN and _user_of(request) != os.geteuid() else None
 
 
 class Refusal(RequestHandler):

@@ -9,8 +9,8 @@ from typing import Any
 
 from gpulease._child import pickling
 from gpulease._child.caller import Caller
-from gpulease._child.current import RESTARTS_VARIABLE
 from gpulease._child.link import Link
+from gpulease._model.variables import RESTARTS_VARIABLE
 
 OPEN_FOR = 0.25  # Seconds. Calls that it has not begun by then go elsewhere, so that none waits behind a long one.
 

@@ -9,9 +9,8 @@ from contextlib import suppress
 import psutil
 
 from gpulease._child import models, tree
-from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._model.options import STOP_SIGNALS
-from gpulease._model.variables import SET_BY_LEASE
+from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE, SET_BY_LEASE
 
 # Long-lived helpers of libraries. They never open a GPU, so they may stay with a warm process.
 _PYTHON_HELPERS = (  # Where each module keeps its helper's process id

@@ -31,13 +31,13 @@ from gpulease._child import (
     wire,
 )
 from gpulease._child.caller import Caller, script_arguments
-from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._child.leftovers import Leftovers
 from gpulease._child.link import Link
-from gpulease._child.site import gpulease_caps
+from gpulease._child.site import gpulease_caps, gpulease_hook
 from gpulease._child.submitter import note_lease_variables
 from gpulease._model.errors import CommandFailedError, TransferError
 from gpulease._model.messages import Call, Launch, Limits, Reply
+from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -80,6 +80,7 @@ def _prepare(launch: Launch, link: Link) -> None:
     if launch.on_dask_import:
         gpulease_caps.when_imported("distributed", lambda _: pickle.loads(launch.on_dask_import)(link))
     multiprocess.pickle_script_by_value()
+    gpulease_hook.install()
     gpulease_caps.install()
     preload.reseed()
 

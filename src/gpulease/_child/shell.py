@@ -15,14 +15,14 @@ from functools import cache
 from typing import NamedTuple
 
 from gpulease._child import failures
-from gpulease._child.current import RESTARTS_VARIABLE, lease_if_any
+from gpulease._child.current import lease_if_any
 from gpulease._child.leftovers import left_processes
 from gpulease._child.lines import WholeLines, rank_label
-from gpulease._child.site import gpulease_caps
+from gpulease._child.site import gpulease_hook
 from gpulease._child.submitter import Submitter
 from gpulease._model.errors import CommandFailedError, GPULeaseError
 from gpulease._model.lease import Usage
-from gpulease._model.variables import SET_BY_LEASE
+from gpulease._model.variables import RESTARTS_VARIABLE, SET_BY_LEASE
 
 KEPT_BYTES = 16 << 20  # Of each stream, from its end
 TAIL_BYTES = 4000
@@ -122,8 +122,8 @@ class ShellCommand:
         arguments = [find_shell(), "-c", self.command] if isinstance(self.command, str) else list(self.command)
         leased = lease_if_any() is not None
         env = {name: value for name, value in self.env.items() if not (leased and name in SET_BY_LEASE)}
-        if "PYTHONPATH" in env and gpulease_caps.python_path({}) in os.environ.get("PYTHONPATH", ""):
-            env["PYTHONPATH"] = gpulease_caps.python_path(env)  # Or its share would have no cap.
+        if leased and "PYTHONPATH" in env:
+            env["PYTHONPATH"] = gpulease_hook.python_path(env["PYTHONPATH"])
         submitter = self.batch.submitter if self.batch else None
         inherited = submitter.environment() if submitter else os.environ
         if self.batch:
@@ -226,6 +226,14 @@ def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | No
         for data in kept.values()
     ]
     return texts[0], "".join(texts[1:])
+
+
+def add_to_log(path: str, line: str) -> None:
+    """On a line of its own. A log that is full or gone is reported by its command."""
+    with suppress(OSError), open(os.open(path, os.O_RDWR | os.O_APPEND), "r+b") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - 1))
+        start = "" if log.read(1) in (b"", b"\n") else "\n"
+        log.write(f"{start}{line}\n".encode(errors="replace"))
 
 
 def read_tail(path: str) -> str:

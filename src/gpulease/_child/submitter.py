@@ -4,9 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
-from gpulease._child.site import gpulease_caps
-from gpulease._model.variables import CAP_VARIABLES
+from gpulease._child.site import gpulease_hook
+from gpulease._model.variables import CAP_VARIABLES, LEASE_VARIABLE, RESTARTS_VARIABLE
 
 _set_by_lease: dict[str, str] = {}
 
@@ -14,8 +13,8 @@ _set_by_lease: dict[str, str] = {}
 def note_lease_variables(variables: Mapping[str, str]) -> None:
     """In a runner, before it sets them."""
     _set_by_lease.update(variables)
-    if variables.get("PYTHONPATH") == gpulease_caps.python_path(os.environ):
-        _set_by_lease["PYTHONPATH"] = ""  # Only the caps were added, and they will go before the submitter's.
+    if variables.get("PYTHONPATH") == gpulease_hook.python_path(os.environ.get("PYTHONPATH")):
+        _set_by_lease["PYTHONPATH"] = ""  # Only the hook was added, and it will go before the submitter's.
 
 
 class Submitter(NamedTuple):
@@ -30,5 +29,5 @@ class Submitter(NamedTuple):
         if "XLA_CLIENT_MEM_FRACTION" in users:  # JAX refuses to start if both spellings are set.
             ours.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
         if ours.get("PYTHONPATH") == "":
-            ours["PYTHONPATH"] = gpulease_caps.python_path(users)
+            ours["PYTHONPATH"] = gpulease_hook.python_path(users.get("PYTHONPATH"))
         return users | ours | {name: os.environ[name] for name in (LEASE_VARIABLE, RESTARTS_VARIABLE)}

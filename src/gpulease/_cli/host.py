@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from gpulease._devices.board import Board
@@ -19,10 +20,11 @@ from gpulease._model.settings import Settings
 WORKER = "here"
 
 
-def ledger_for(inventory: Inventory) -> Ledger:
+def ledger_for(inventory: Inventory, settings: Settings) -> Ledger:
     cpus, memory = len(os.sched_getaffinity(0)), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     ledger, host = Ledger(), socket.gethostname()
-    ledger.add_worker(Offer(WORKER, host, inventory.gpus, inventory.distances, cpus, memory, note=inventory.note))
+    offer = Offer(WORKER, host, inventory.gpus, inventory.distances, cpus, memory, note=inventory.note)
+    ledger.add_worker(replace(offer, context_memory=settings.context_memory))
     return ledger
 
 
@@ -30,8 +32,8 @@ class Lookout:
     """For a process that has nothing on the GPUs itself."""
 
     def __init__(self, inventory: Inventory, settings: Settings, locks: HostLocks) -> None:
-        self._locks, self._probes = locks, open_probes(inventory, settings)
-        self._outsiders = {gpu.uuid: Outsiders(settings.outside_tolerance, gpu) for gpu in inventory.gpus}
+        self._locks, self._probes = locks, open_probes(inventory.gpus, settings)
+        self._outsiders = {gpu.uuid: Outsiders(settings.outside_tolerance, gpu, locks.within) for gpu in inventory.gpus}
         self.readings: dict[str, Reading] = {}
 
     def look(self) -> None:

@@ -1,6 +1,7 @@
 """`gpulease status`, `explain`, `drain` and `undrain`."""
 
 import asyncio
+import json
 import os
 import time
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ from gpulease._model.messages import Question
 from gpulease._model.options import parse_gpu_list
 from gpulease._model.settings import load_settings
 from gpulease._model.text import as_sentence
+from gpulease._model.tries import Try
 from gpulease._model.units import plural
 from gpulease._queue import home
 from gpulease._report.tables import headline, tables
@@ -155,7 +157,9 @@ def show_explanation(target: Target, key: str, *, as_json: bool) -> None:
 def _explain_job(target: Target, queue: home.Queue, id: int) -> dict[str, Any]:
     job = queue.jobs.get(id)
     if State(job["state"]).has_ended:
-        reasons = [verdict_on(job), f"Log: {job['log']}" if os.path.exists(job["log"]) else ""]
+        rows = queue.database.rows("SELECT record FROM history WHERE instr(record, ?)", f'"key": "job-{id}-')
+        noticed = _noticed([json.loads(text) for (text,) in rows])
+        reasons = [verdict_on(job), *noticed, f"Log: {job['log']}" if os.path.exists(job["log"]) else ""]
     elif awaited := queue.jobs.awaited_by(id):
         reasons = [f"It comes after job {', '.join(map(str, awaited[:3]))}{' and more' if awaited[3:] else ''}."]
     elif job["state"] == State.RUNNING or not (reasons := control.obstacles(queue)):
@@ -195,11 +199,17 @@ def _recorded(run_dir: Path, records: list[Record], line: int) -> dict[str, Any]
         return None
     failed = [each for each in latest if each["event"] == "failed"]
     record = failed[0] if failed else latest[-1]
-    verdict = f"{as_sentence(record.get('reason', 'succeeded')).rstrip('.')}. Log: {run_dir / record['log']}"
+    tries = [each for each in records if each.get("event") == "tried" and each.get("key", "") == record.get("key")]
+    ending = f"{as_sentence(record.get('reason', 'succeeded')).rstrip('.')}."
+    verdict = " ".join([ending, *_noticed(tries), f"Log: {run_dir / record['log']}"])
     if record.get("pass"):
         counts = f"{len(latest) - len(failed):,} of its passes succeeded, and {len(failed):,} failed."
         verdict = f"{counts} For {record['pass']}: {verdict}"
     return _answer(line, record["command"], verdict)
+
+
+def _noticed(tries: list[Record]) -> list[str]:
+    return list(dict.fromkeys(f"It {remark}" for each in tries for remark in Try.from_record(each).noticed))
 
 
 def set_drained(target: Target, gpu: str, host: str | None, *, drained: bool) -> None:

@@ -19,7 +19,6 @@ import dask.config
 from distributed import Client
 
 from gpulease._agent.agent import make_offer
-from gpulease._broker.broker import Broker
 from gpulease._cli.output import notify
 from gpulease._cli.pool_flags import LOCAL_OPTIONS
 from gpulease._cli.slurm_pools import OwnJob, job_options, own_job
@@ -99,9 +98,8 @@ def _names(gpus: Iterable[GPU]) -> list[int | str]:
 
 
 @asynccontextmanager
-async def _client_of(cluster: Any, broker: Broker) -> AsyncIterator[Client]:
+async def _client_of(cluster: Any) -> AsyncIterator[Client]:
     async with cluster, Client(cluster, asynchronous=True) as client:
-        broker.hide_pages_from_other_users()
         yield client
 
 
@@ -115,17 +113,18 @@ def _local_pool(options: Mapping[str, Any], as_step_on: JobNode | None) -> Pool:
                 pool = {"gpus": len(inventory.gpus), "devices": _names(inventory.gpus) or None}
                 step = StepCluster([as_step_on], own_pool=dict(options) | pool, **_QUIET)
                 try:
-                    client = await stack.enter_async_context(_client_of(step, step.broker))
+                    client = await stack.enter_async_context(_client_of(step))
                 except ClusterError as error:
                     notify(f"Note: after scancel, tasks get their grace only if this is started by exec. {error}")
             if not client:
                 with warnings.catch_warnings(action="ignore", category=GPULeaseWarning):  # That of other nodes
                     cluster = LocalCluster(**options, **_QUIET)
-                client = await stack.enter_async_context(_client_of(cluster, cluster._broker))
+                client = await stack.enter_async_context(_client_of(cluster))
             yield client
 
-    inventory, ledger = discover(load_settings(), **options), Ledger()
-    ledger.add_worker(make_offer(inventory, threads=1))
+    settings, ledger = load_settings(), Ledger()
+    inventory = discover(settings, **options)
+    ledger.add_worker(make_offer(inventory, 1, settings))
     advice = "" if inventory.gpus else "Add --simulate 4 to try it without GPUs, or --gpus-per-task 0."
     if not (inventory.gpus or slurm.job_id(os.environ)) and is_login_node():
         advice += " This is a login node: --slurm runs it in Slurm jobs."
@@ -138,7 +137,7 @@ def _allocation_pool(nodes: Sequence[JobNode], interface: str | None, *, needs_f
     async def start() -> AsyncIterator[Client]:
         dask.config.set(_NO_PROFILE)
         cluster = StepCluster(nodes, interface=interface, needs_folder=needs_folder or under_srun, **_QUIET)
-        async with _client_of(cluster, cluster.broker) as client:
+        async with _client_of(cluster) as client:
             if under_srun and cluster.problems:
                 raise ClusterError("Another task of srun may run every line too. Start gpulease without srun.")
             for node in cluster.broker.ledger.nodes.values():
@@ -156,7 +155,7 @@ def _slurm_pool(options: Mapping[str, Any], jobs: int) -> Pool:
     @asynccontextmanager
     async def start() -> AsyncIterator[Client]:
         cluster = SLURMCluster(asynchronous=True, **options)
-        async with _client_of(cluster, cluster.broker) as client:
+        async with _client_of(cluster) as client:
             cluster.adapt(maximum_jobs=jobs)
             yield client
 

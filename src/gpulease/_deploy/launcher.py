@@ -15,8 +15,8 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from gpulease._child.current import LEASE_VARIABLE
 from gpulease._model.errors import ClusterError
+from gpulease._model.variables import LEASE_VARIABLE
 
 _MARGIN = 5  # Seconds
 

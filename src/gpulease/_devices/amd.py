@@ -125,6 +125,7 @@ def find(environ: Mapping[str, str], host: str, root: Path, first_index: int) ->
         vendors=frozenset(["amd"]),
         note=f"AMD GPU {left_out[0].index} is left out: {left_out[0].reason}." if left_out else "",
         integrated=integrated,
+        on_host=tuple(gpus[card] for card in allowed),
     )
 
 

@@ -14,7 +14,7 @@ def choose(
 ) -> list[GPU]:
     """The pinned ones, then free ones. They count as chosen until `locks` is closed."""
     busy = {gpu.uuid for gpu in inventory.gpus if locks.claimed_by_another(gpu.uuid)}
-    for probe in open_probes(inventory, settings):
+    for probe in open_probes(inventory.gpus, settings):
         busy.update(uuid for uuid, reading in probe.read().items() if reading.processes or reading.fault)
     pinned = [gpu for gpu in inventory.gpus if any(map(gpu.is_named, pins))][:count]
     others = [gpu for gpu in inventory.gpus if gpu not in pinned]

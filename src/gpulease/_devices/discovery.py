@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from gpulease._devices.slurm import is_job_without_mask, job_id
 from gpulease._devices.slurm_queries import hands_out_gpus, job_nodes, own_node
 from gpulease._model.errors import ClusterError, DriverError, InputError, UnsatisfiableRequestError
 from gpulease._model.gpu import GPU
+from gpulease._model.lease import lease_in
 from gpulease._model.options import parse_gpu_list
 from gpulease._model.settings import Settings
 from gpulease._model.units import parse_count, plural
@@ -30,8 +31,11 @@ def discover(
 ) -> Inventory:
     count, names = check_pool_options(gpus, devices, simulate)
     host = socket.gethostname()
+    lease = lease_in(environ)
     if simulate is not None:
-        found = simulated.simulate(simulate, host, simulated_pool)
+        found = _beside_real(simulated.simulate(simulate, host, simulated_pool), host, Path(settings.system_root))
+    elif lease and lease.gpus and lease.gpus[0].simulated:
+        found = _beside_real(simulated.offering(lease.gpus), host, Path(settings.system_root))
     else:
         try:
             found = _find_real(environ, host, Path(settings.system_root))
@@ -73,13 +77,23 @@ def check_pool_options(
     )
 
 
-def open_probes(inventory: Inventory, settings: Settings) -> list[Probe]:
+def open_probes(gpus: Sequence[GPU], settings: Settings) -> list[Probe]:
     probes: list[Probe] = []
-    if gpus := [gpu for gpu in inventory.gpus if gpu.vendor == "nvidia"]:
-        probes.append(NvidiaProbe(gpus))
-    if gpus := [gpu for gpu in inventory.gpus if gpu.vendor == "amd"]:
-        probes.append(amd.AmdProbe(gpus, Path(settings.system_root)))
+    if own := [gpu for gpu in gpus if gpu.vendor == "nvidia"]:
+        probes.append(NvidiaProbe(own))
+    if own := [gpu for gpu in gpus if gpu.vendor == "amd"]:
+        probes.append(amd.AmdProbe(own, Path(settings.system_root)))
     return probes
+
+
+def _beside_real(found: Inventory, host: str, root: Path) -> Inventory:
+    """In a mask, a simulated GPU's number would name a real one. Its UUID names none."""
+    with suppress(DriverError):
+        real = _find_real({}, host, root)
+        if not real.vendors:
+            return found
+        found = replace(found, vendors=real.vendors, on_host=real.on_host)
+    return replace(found, mask_entries={gpu.uuid: gpu.uuid for gpu in found.gpus})
 
 
 def _find_real(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
@@ -95,6 +109,7 @@ def _find_real(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
         first.vendors | second.vendors,
         " ".join(filter(None, notes)),
         integrated=second.integrated,
+        on_host=first.on_host + second.on_host,
     )
 
 

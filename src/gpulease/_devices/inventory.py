@@ -25,6 +25,7 @@ class Inventory:
     note: str = ""  # Why there are no GPUs, or no more
     driver_ignored: bool = False  # It is broken, but no GPU was wanted
     integrated: frozenset[str] = frozenset()  # The UUIDs of those that are part of a CPU
+    on_host: tuple[GPU, ...] = ()  # Every real GPU that a process could open, those left out too
 
 
 class Reading(NamedTuple):

@@ -11,12 +11,15 @@ import fcntl
 import hashlib
 import os
 import struct
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 from gpulease._model.errors import InputError
+from gpulease._model.lease import lease_in
 from gpulease._model.settings import Settings
+from gpulease._model.variables import MAILBOX_VARIABLE
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
 _SPARE_FILE = "/tmp/gpulease.lock"
@@ -45,7 +48,8 @@ def _open(path: str) -> int:
 class HostLocks:
     """Per GPU: a claim, held while a task has it; and a mark, held while idle processes may have it open."""
 
-    def __init__(self, path: str, cluster: str) -> None:
+    def __init__(self, path: str, cluster: str, environ: Mapping[str, str] = os.environ) -> None:
+        """Under a lease, whose holder has the host's locks, these are among the runs under that lease."""
         try:
             self.fd = _open(path)
         except OSError as error:
@@ -56,6 +60,10 @@ class HostLocks:
         self._cluster, status = cluster, os.fstat(self.fd)
         self.scope = f"{status.st_dev}-{status.st_ino}"  # The same for all who share these locks
         self._claims: set[str] = set()
+        self.within = lease_in(environ)
+        self._leased = tuple(gpu.uuid for gpu in self.within.gpus) if self.within else ()
+        if self.within and self._leased:  # Only the mailbox tells leases of different clusters apart.
+            self.scope += f"-{_offset(f'{self.within.id} {environ.get(MAILBOX_VARIABLE)}'):x}"
 
     def is_ours(self, uuid: str) -> bool:
         return uuid in self._claims
@@ -97,13 +105,16 @@ class HostLocks:
     def close(self) -> None:
         os.close(self.fd)
 
+    def _offset(self, name: str) -> int:
+        return _offset(f"{name} {self.scope}" if name.startswith(self._leased) else name)
+
     def _set(self, name: str, kind: int) -> bool:
         try:
-            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, _offset(name), 1, 0))
+            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, os.SEEK_SET, self._offset(name), 1, 0))
         except (BlockingIOError, PermissionError):
             return False
         return True
 
     def _held_by_another(self, name: str) -> bool:
-        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _offset(name), 1, 0)
+        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, self._offset(name), 1, 0)
         return bool(_FLOCK.unpack(fcntl.fcntl(self.fd, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK)

@@ -5,6 +5,13 @@ from collections.abc import Sequence
 from gpulease._devices.amd import PARTITION_MARK
 from gpulease._devices.inventory import Inventory
 from gpulease._model.gpu import GPU
+from gpulease._model.lease import in_mask_order
+
+
+def as_leased(inventory: Inventory, gpus: Sequence[GPU]) -> tuple[GPU, ...]:
+    """In the order for their mask."""
+    numbers = {gpu: int(entry) for gpu in gpus if (entry := inventory.mask_entries[gpu.uuid]).isdigit()}
+    return tuple(in_mask_order(gpus, numbers.get))
 
 
 def mask_for(inventory: Inventory, gpus: Sequence[GPU] = (), *, by_uuid: bool = False) -> dict[str, str]:

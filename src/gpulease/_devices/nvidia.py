@@ -122,7 +122,8 @@ def _find(mask: str | None, environ: Mapping[str, str], host: str) -> Inventory:
         note = f"CUDA_VISIBLE_DEVICES={mask!r} hides {'the others' if gpus else 'every GPU'}."
     vendors = frozenset(["nvidia"] if cards else [])
     distances = _distances([card for card in usable if card.uuid in entries])
-    return Inventory(gpus, tuple(sorted(left_out)), entries, distances, vendors, note)
+    on_host = tuple(gpu for card in cards for gpu in card.offered)
+    return Inventory(gpus, tuple(sorted(left_out)), entries, distances, vendors, note, on_host=on_host)
 
 
 def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], dict[str, str]]:

@@ -2,6 +2,7 @@
 
 from gpulease._devices.inventory import Reading
 from gpulease._model.gpu import GPU
+from gpulease._model.lease import Lease
 
 _STEP = 50 * 10**6  # Figures are rounded up to this, so that small changes cause no messages
 _WORKING_PERCENT = 50
@@ -11,7 +12,9 @@ _LARGEST_DESKTOP = 2 * 10**9  # Where the driver lists compute processes, but no
 class Outsiders:
     """One GPU's outside use. `strays` are the processes of our own tasks that were leased other GPUs."""
 
-    def __init__(self, tolerance: int, gpu: GPU) -> None:
+    def __init__(self, tolerance: int, gpu: GPU, within: Lease | None) -> None:
+        """`within`: the lease that we run under ourselves."""
+        self._within = within if within and any(gpu.uuid == each.uuid for each in within.gpus) else None
         self.memory = 0
         self.working = False
         self._tolerance, self._gpu = tolerance, gpu
@@ -49,6 +52,10 @@ class Outsiders:
             self._set(0, reading.used, False)
 
     def _set(self, listed: int, unlisted: int, working: bool) -> None:
+        if self._within:  # What works there is our own caller, or has another share.
+            share = self._within.gpu_memory
+            self.memory = (self._gpu.memory or share) - share if share else -(-(listed + unlisted) // _STEP) * _STEP
+            return
         self.working = working or listed + max(0, unlisted - self._desktop) > self._tolerance
         # Falling only by two steps keeps the size of a fraction steady beside a desktop.
         rounded = -(-(listed + unlisted) // _STEP) * _STEP

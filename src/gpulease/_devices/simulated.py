@@ -2,6 +2,7 @@
 
 import re
 import uuid
+from collections.abc import Sequence
 
 from gpulease._devices.inventory import Inventory
 from gpulease._model.errors import InputError
@@ -29,4 +30,8 @@ def simulate(spec: object, host: str, pool: str = "") -> Inventory:
             GPU(index, f"SIM-{pool}-{index:04}", group[2] or _DEFAULT_MODEL, memory, host, "simulated")
             for index in range(len(gpus), len(gpus) + count)
         )
+    return offering(gpus)
+
+
+def offering(gpus: Sequence[GPU]) -> Inventory:
     return Inventory(tuple(gpus), mask_entries={gpu.uuid: str(gpu.index) for gpu in gpus})

@@ -82,7 +82,11 @@ class Books:
         counters["slots"] = Counter(offer.slots)
         counters |= {f"resource {name}": Counter(total) for name, total in offer.resources.items()}
         devices = tuple(
-            WorkerGpu(gpu, self._gpu_states.setdefault(gpu.uuid, GpuState(gpu.memory or NOMINAL_MEMORY)))
+            WorkerGpu(
+                gpu,
+                self._gpu_states.setdefault(gpu.uuid, GpuState(gpu.memory or NOMINAL_MEMORY)),
+                context=offer.context_memory if gpu.memory and not gpu.simulated else 0,
+            )
             for gpu in offer.gpus
         )
         for device in devices:

@@ -11,6 +11,7 @@ from itertools import groupby
 from gpulease._ledger.placement import NO_HOLDS, Holds, Placement, place, queue_of
 from gpulease._ledger.records import Booking, Counter, DemandQueue, GpuState, Node, Ticket, WorkerGpu
 from gpulease._model.gpu import Condition, Standing
+from gpulease._model.lease import in_mask_order
 
 _TICKET = Ticket((), None)
 
@@ -70,11 +71,13 @@ def _fill(node: Node, ranks: list[DemandQueue], left: list[int]) -> dict[int, Bo
     for role, alike in groupby(left, ranks.__getitem__):
         wanted = list(alike)
         holds = _all_but_the_best(role, len(wanted), node)
-        for rank in wanted:
-            if not (placement := place(role, _TICKET, node, holds)):
-                break
-            bookings[rank] = placement.planned_for(role)
-            bookings[rank].book()
+        booked: list[Booking] = []
+        while len(booked) < len(wanted) and (placement := place(role, _TICKET, node, holds)):
+            booked.append(placement.planned_for(role))
+            booked[-1].book()
+        if role.demand.request.gpus == 1:  # They share a mask, and a rank may narrow it to its LOCAL_RANK.
+            booked = in_mask_order(booked, lambda booking: booking.devices[0].gpu.index)
+        bookings.update(zip(wanted, booked, strict=False))
     return bookings
 
 
@@ -126,7 +129,7 @@ class _Copies:
                 condition = condition._replace(other_run=False, standing=Standing())
             if state in holds.gpu_states:
                 condition = condition._replace(other_run=True)
-            devices.append(WorkerGpu(device.gpu, self._gpu_states.setdefault(state, blank), condition))
+            devices.append(WorkerGpu(device.gpu, self._gpu_states.setdefault(state, blank), condition, device.context))
             if now and state.user is node:
                 devices[-1].state.user = copy
             self.devices[devices[-1]] = device

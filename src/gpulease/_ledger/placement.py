@@ -124,7 +124,9 @@ def size_on(request: Request, device: WorkerGpu) -> int:
         return capacity
     # A desktop's tolerated share comes off the top, so that two halves still fit beside it.
     base = capacity if condition.outside_work else capacity - device.outside
-    return max(request.gpu_memory, base * request.fraction // WHOLE, 1)
+    asked = max(request.gpu_memory, base * request.fraction // WHOLE, 1)
+    # A tiny share keeps half of itself for its own allocations, and its context still has to fit.
+    return max(asked, min(base, asked // 2 + device.context))
 
 
 def outside_obstacle(request: Request, device: WorkerGpu) -> Cause | None:
@@ -251,19 +253,20 @@ def _loss(request: Request, device: WorkerGpu, node: Node) -> _Loss:
 
 
 def _best_share(free: Sequence[WorkerGpu], losses: Mapping[WorkerGpu, _Loss]) -> _Choice:
-    """Where no model must leave: the fullest GPU that is no longer whole; failing that, the smallest."""
+    """Where no model must leave: the fullest GPU that is no longer whole; failing that, an empty one, the smallest."""
 
     def rate(device: WorkerGpu) -> _Choice:
         state, condition, loss = device.state, device.condition, losses[device]
         whole = not state.bookings and not condition.outside_work
         room = state.capacity - (0 if whole else state.booked + device.outside)
-        return (loss.of_models, whole, device.gpu.exclusive_process, room), loss.of_processes, (device,)
+        beside_others = whole and device.outside > 0
+        return (loss.of_models, whole, device.gpu.exclusive_process, beside_others, room), loss.of_processes, (device,)
 
     return min(map(rate, free), key=lambda choice: choice[:2])
 
 
 def _best_whole(free: Sequence[WorkerGpu], count: int, node: Node, losses: Mapping[WorkerGpu, _Loss]) -> _Choice:
-    """One make, then the closest connected, then where no model must leave, then the smallest."""
+    """One make, then the closest connected, then where no model must leave, then empty, then the smallest."""
     distances = node.offer.distances
 
     def spread(devices: Sequence[WorkerGpu]) -> tuple[int, int, int]:
@@ -284,12 +287,14 @@ def _best_whole(free: Sequence[WorkerGpu], count: int, node: Node, losses: Mappi
     def rate(devices: tuple[WorkerGpu, ...]) -> _Choice:
         size = sum(device.state.capacity for device in devices)
         of_models, of_processes = map(sum, zip(*(losses[device] for device in devices), strict=True))
-        return (*spread(devices), of_models, size), of_processes, devices
+        return (*spread(devices), of_models, sum(device.outside > 0 for device in devices), size), of_processes, devices
 
     if len(free) == count:
         return rate(tuple(free))
     if count == 1 or (not distances and len({device.gpu.model for device in free}) == 1):
-        best = sorted(free, key=lambda each: (losses[each].of_models, each.state.capacity, losses[each].of_processes))
+        best = sorted(
+            free, key=lambda s: (losses[s].of_models, s.outside > 0, s.state.capacity, losses[s].of_processes)
+        )
         return rate(tuple(sorted(best[:count], key=free.index)))
     few = math.comb(len(free), count) <= _MOST_COMBINATIONS
     options = combinations(free, count) if few else map(grown_from, free)

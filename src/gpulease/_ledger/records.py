@@ -67,6 +67,7 @@ class WorkerGpu:
     gpu: GPU
     state: GpuState
     condition: Condition = field(default_factory=Condition)
+    context: int = 0  # What a process takes of it before it allocates anything
     outside: int = 0  # What outsiders hold of the GPU's `capacity`
 
 

@@ -134,5 +134,6 @@ class Offer:
     aliases: frozenset[str] = frozenset()  # The names by which Dask's `workers=` can mean this worker
     ends_at: int | None = None  # When it stops its tasks, on the ledger's clock
     grace_ms: int = 0  # What they have from then on
+    context_memory: int = 0  # What a process takes of a real GPU before it allocates anything
     is_last: bool = False  # The scheduler ends with it, so no task need wait for a worker with more time.
     note: str = ""  # Why there are no GPUs, or no more

@@ -1,15 +1,19 @@
 """What a running task holds, and what it used."""
 
 import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from enum import Enum, StrEnum, auto
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 from gpulease._model.gpu import GPU
 from gpulease._model.matching import is_host, mismatch
 from gpulease._model.request import WHOLE, Request
 from gpulease._model.roles import Group
+from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +48,13 @@ class Lease:
         )
 
 
+def in_mask_order(items: Sequence[T], number: Callable[[T], int | None]) -> list[T]:
+    """Each number below their count at its own position, so that it means the same GPU in the host and in the lease."""
+    placed = {number(each): each for each in reversed(items) if number(each) in range(len(items))}
+    others = (each for each in items if placed.get(number(each)) is not each)
+    return [placed[position] if position in placed else next(others) for position in range(len(items))]
+
+
 class StopReason(StrEnum):
     """Why a lease was cut short."""
 
@@ -62,11 +73,17 @@ class StopReason(StrEnum):
     LOAD_TIMEOUT = "its model took longer than load_timeout to load"
     RAM = "it used more RAM than it asked for"
     GPU_MEMORY = "it outgrew its share"
+    OFF_LEASE = "it opened a GPU that is not in its lease"
 
     @property
     def fails_task(self) -> bool:
         """After any other, the task runs again at no cost, if it is still wanted."""
-        return self in (StopReason.TIMEOUT, StopReason.LOAD_TIMEOUT, StopReason.RAM, StopReason.GPU_MEMORY)
+        return self.harms_others or self in (StopReason.TIMEOUT, StopReason.LOAD_TIMEOUT)
+
+    @property
+    def harms_others(self) -> bool:
+        """Then the task gets no grace."""
+        return self in (StopReason.RAM, StopReason.GPU_MEMORY, StopReason.OFF_LEASE)
 
 
 class Kept(Enum):
@@ -95,7 +112,14 @@ def lease_to_json(lease: Lease) -> str:
     return json.dumps({"id": lease.id, "gpus": gpus, **share, "group": group})
 
 
-def lease_from_json(text: str, restarts: int = 0) -> Lease:
+def lease_in(environ: Mapping[str, str]) -> Lease | None:
+    """The lease that a process with this environment runs under."""
+    text = environ.get(LEASE_VARIABLE)
+    return _from_json(text, int(environ.get(RESTARTS_VARIABLE, 0))) if text else None
+
+
+@lru_cache(maxsize=1)
+def _from_json(text: str, restarts: int) -> Lease:
     fields = json.loads(text)
     if group := fields["group"]:
         fields["group"] = Group(**{**group, "peers": tuple(group["peers"])})

@@ -12,7 +12,7 @@ from gpulease._model.request import Request
 from gpulease._model.roles import Member
 from gpulease._model.turns import Want
 
-PROTOCOL = "9"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "10"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 TASKS_CLIENT = "gpulease-task"  # The name of a client inside a lease
@@ -71,6 +71,7 @@ class LeaseEnded(NamedTuple):
     was_first: bool = False  # It was the first call of its model in its process.
     load_time: float = 0  # The part of its time that a resident's constructor took
     load_error: PickledError | None = None
+    remarks: tuple[str, ...] = ()
 
 
 class Loaded(NamedTuple):

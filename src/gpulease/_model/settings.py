@@ -28,6 +28,12 @@ def _path(value: object, name: str) -> str:
     return value
 
 
+def _switch(value: object, name: str) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise InputError(f"{name}={value!r} must be true or false.")
+    return str(value).lower() == "true"
+
+
 def _setting(default: Any, parse: Callable[[object, str], Any]) -> Any:
     return field(default=default, metadata={"parse": parse})
 
@@ -50,6 +56,7 @@ class Settings:
     least_run: float = _setting(30, _seconds_or_zero)
     outside_tolerance: int = _setting(10**9, _size)
     context_memory: int = _setting(10**9, _size)
+    keep_on_lease: bool = _setting(True, _switch)
     lock_file: str = _setting("/dev/full", _path)
     queue_dir: str | None = _setting(None, parse_folder)
     system_root: str = _setting("/", _path)

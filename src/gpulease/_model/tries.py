@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 _STORED_AS = {"label": "sort"}
+UNOPENED_REMEDY = "The framework may have fallen back to the CPU: `gpulease doctor` says why."
+NEVER_OPENED = f"never opened its GPU. {UNOPENED_REMEDY}"
 
 
 class Try(NamedTuple):
@@ -25,6 +27,12 @@ class Try(NamedTuple):
     asked_ram: int = 0
     peak_ram: int = 0
     load: float = 0  # The seconds of it that went to loading a model
+    remarks: Sequence[str] = ()  # What its worker noticed, in words that can follow its name
+    key: str = ""  # Its task's
+
+    @property
+    def noticed(self) -> list[str]:
+        return [*self.remarks, *[NEVER_OPENED] * (self.result == "succeeded" and self.peak_gpu_memory == 0)]
 
     def to_record(self) -> dict[str, Any]:
         return {_STORED_AS.get(name, name): value for name, value in self._asdict().items()}

@@ -1,5 +1,9 @@
 """The environment variables that a lease sets."""
 
+# In the environment, so that it reaches commands and the processes that a task starts.
+LEASE_VARIABLE = "GPULEASE_LEASE"
+RESTARTS_VARIABLE = "GPULEASE_RESTARTS"
+MAILBOX_VARIABLE = "GPULEASE_MAILBOX"
 MASK_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 SET_BY_LEASE = (*MASK_VARIABLES, "CUDA_DEVICE_ORDER")
 CAP_VARIABLES = (  # A share sets these, unless the user has.

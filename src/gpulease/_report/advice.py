@@ -1,18 +1,17 @@
 """Advice from what was measured. Where the driver gave no figures, there is none on memory."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from gpulease._model.settings import Settings
-from gpulease._model.tries import Try
+from gpulease._model.tries import UNOPENED_REMEDY, Try
 from gpulease._model.units import format_duration, format_size, plural
 
 _GB = 10**9
 _MOST_ADVICE = 10
 _WORTH_SAVING = 60  # Seconds
 _WORTH_KEEPING = 5  # Seconds
-UNOPENED_REMEDY = "The framework may have fallen back to the CPU: `gpulease doctor` says why."
 
 
 def by_label(tries: Iterable[Try]) -> list[tuple[str, list[Try]]]:
@@ -23,9 +22,9 @@ def by_label(tries: Iterable[Try]) -> list[tuple[str, list[Try]]]:
     return sorted(labels.items(), key=lambda item: -len(item[1]))
 
 
-def advise(tries: Iterable[Try]) -> list[str]:
+def advise(tries: Collection[Try]) -> list[str]:
     usable = (each for each in tries if each.result == "succeeded" and each.gpus and each.peak_gpu_memory is not None)
-    advice = []
+    advice = _remarks(tries)
     for label, measured in by_label(usable):
         if unopened := [each for each in measured if not each.peak_gpu_memory]:
             their = "its" if len(unopened) == 1 else "their"
@@ -49,6 +48,20 @@ def advise_on_loads(models: Iterable[Mapping[str, Any]]) -> list[str]:
                 "costs a load."
             )
     return advice[:_MOST_ADVICE]
+
+
+def _remarks(tries: Iterable[Try]) -> list[str]:
+    names: dict[str, dict[str, str]] = {}
+    for each in tries:
+        for remark in each.remarks:
+            names.setdefault(remark, {})[each.key] = each.name
+    advice = []
+    for remark, tasks in names.items():
+        first, *others = tasks.values()
+        advice.append(
+            f"The task {first}" + (f", like {plural(len(others), 'other')}," if others else "") + f" {remark}"
+        )
+    return advice
 
 
 def _sharing(tries: list[Try], label: str) -> str:

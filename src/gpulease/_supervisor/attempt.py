@@ -14,7 +14,7 @@ from gpulease._child.stacks import for_error
 from gpulease._child.wire import Buffer
 from gpulease._model.errors import GPULeaseError, MemoryLimitError, TaskCrashedError, TaskTimeoutError
 from gpulease._model.lease import Lease, StopReason, Usage
-from gpulease._model.messages import Call, Forwarded, Granted, Reply
+from gpulease._model.messages import Call, Forwarded, Granted, Order, Reply
 from gpulease._model.roles import Member
 from gpulease._model.units import format_duration, format_size
 from gpulease._supervisor.process import Runner
@@ -33,6 +33,7 @@ class Measured:
     """What the monitor has seen of an attempt. Nobody else writes here."""
 
     stray_gpus: frozenset[str] = frozenset()  # Those that it has used, though they are not its own
+    off_lease: str = ""  # The same, in words
     peak_memory: int = 0
     peak_gpu_memory: int | None = None
     unopened_looks: int = 0  # How often the driver certainly showed none of its processes; -1 after any doubt
@@ -109,6 +110,10 @@ class Outcome(NamedTuple):
         return bool(self.account)
 
 
+def order_for(stop: StopReason) -> Order:
+    return Order.KILL if stop.harms_others else Order.STOP_WITH_STACK if stop is StopReason.TIMEOUT else Order.STOP
+
+
 def checkpoint_trouble(attempt: Attempt, runner: Runner, reply: Reply | None) -> str:
     """Why an attempt that was told to stop may have left no checkpoint."""
     if runner.ended and runner.ended.grace_ran_out:
@@ -143,6 +148,8 @@ def error_for(
             used, share = format_size(measured.peak_gpu_memory or 0), format_size(attempt.lease.gpu_memory or 0)
             reason = f"was killed: it used {used} of GPU memory, and its share is {share}."
             return MemoryLimitError.about(attempt.name, f"{reason} Ask for more, or set grow_on_oom.", details)
+        case StopReason.OFF_LEASE:
+            return TaskCrashedError.about(attempt.name, f"was killed: it {measured.off_lease}", details)
     code = ended.code if ended else None
     how = "lost the process that watched over it" if code is None else describe_exit(code)
     killed_for_ram = ram_ran_out and code == -signal.SIGKILL

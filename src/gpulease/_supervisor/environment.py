@@ -3,14 +3,16 @@
 import re
 from collections.abc import Mapping
 
-from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._child.site import gpulease_caps
 from gpulease._devices import slurm
 from gpulease._devices.inventory import Inventory
 from gpulease._devices.masks import mask_for
 from gpulease._model.errors import InputError
 from gpulease._model.lease import Lease
+from gpulease._model.settings import Settings
+from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._supervisor.attempt import Attempt
+from gpulease._supervisor.hook import with_hook
 from gpulease._supervisor.rank import rank_environment
 
 THREAD_VARIABLES = (
@@ -41,7 +43,7 @@ def inherited(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def runner_environment(
-    attempt: Attempt, inventory: Inventory, users: Mapping[str, str], context_memory: int, *, by_uuid: bool
+    attempt: Attempt, inventory: Inventory, users: Mapping[str, str], settings: Settings, mailbox: str, *, by_uuid: bool
 ) -> dict[str, str]:
     """What the attempt's runner adds to `users`, the environment that all tasks inherit."""
     lease, own = attempt.lease, dict(attempt.request.env)
@@ -52,10 +54,10 @@ def runner_environment(
             f"env: {early[0]} is read when Python starts, which is too early for a function. Set it before you start "
             "the cluster, or run a gpulease.command."
         )
-    env |= mask_for(inventory, lease.gpus, by_uuid=by_uuid) | memory_caps(lease, context_memory, users)
+    env |= mask_for(inventory, lease.gpus, by_uuid=by_uuid) | memory_caps(lease, settings.context_memory, users)
     if lease.group:
         env |= rank_environment(attempt.members, lease.group.rank, lease.restarts, inventory, users)
-    return env
+    return with_hook(env, users, settings, mailbox)
 
 
 def variables_at_import(attempt: Attempt) -> dict[str, str] | None:
@@ -67,16 +69,6 @@ def thread_limits(cpus: int) -> dict[str, str]:
     return dict.fromkeys(THREAD_VARIABLES, str(cpus)) if cpus else {}
 
 
-def _cap(share: int, context_memory: int) -> int:
-    """A framework's cap covers its own allocations only, and the CUDA context comes on top."""
-    return max(share - context_memory, share // 2)
-
-
-def most_gpu_memory(share: int, context_memory: int) -> int:
-    """Past this a task is killed. It is more than the share only for a tiny one, whose cap must still bite first."""
-    return _cap(share, context_memory) + context_memory
-
-
 def memory_caps(lease: Lease, context_memory: int, users: Mapping[str, str]) -> dict[str, str]:
     """The caps for a share. A variable that the user's own environment sets is left as it is."""
     if lease.fraction >= 1:
@@ -84,11 +76,11 @@ def memory_caps(lease: Lease, context_memory: int, users: Mapping[str, str]) -> 
     ours = {}
     fraction, cupy_limit = lease.fraction, f"{lease.fraction * 100:g}%"
     if lease.gpu_memory and (total := lease.gpus[0].memory):
-        size = _cap(lease.gpu_memory, context_memory)
+        # A framework's cap covers its own allocations only, and the CUDA context comes on top.
+        size = max(1, lease.gpu_memory - (0 if lease.gpus[0].simulated else context_memory))
         fraction, cupy_limit = size / total, str(size)
         ours[gpulease_caps.BYTES_VARIABLE] = str(size)
     ours[gpulease_caps.FRACTION_VARIABLE] = f"{fraction:.6f}"
-    ours["PYTHONPATH"] = gpulease_caps.python_path(users)
     defaults = {
         "CUPY_GPU_MEMORY_LIMIT": cupy_limit,
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",

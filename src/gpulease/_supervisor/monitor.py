@@ -15,9 +15,9 @@ from gpulease._model.lease import StopReason
 from gpulease._model.messages import UNOPENED_AFTER
 from gpulease._model.settings import Settings
 from gpulease._supervisor.attempt import Attempt
-from gpulease._supervisor.environment import most_gpu_memory
+from gpulease._supervisor.hook import off_lease
 from gpulease._supervisor.pool import RunnerPool
-from gpulease._supervisor.sampling import Sample, Tree, count_oom_kills, take_sample
+from gpulease._supervisor.sampling import Sample, count_oom_kills, take_sample
 
 logger = logging.getLogger("gpulease")
 
@@ -46,9 +46,10 @@ class Monitor:
         self._running, self._stop, self._report, self._tell = running, stop, report, tell
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="gpulease-monitor")  # For the driver, and for RAM
         self._probes: list[Probe] | None = None
+        self._other_probes = open_probes([gpu for gpu in inventory.on_host if gpu not in inventory.gpus], settings)
         self._hanging: asyncio.Future[Sample] | None = None
         self._one_at_a_time = asyncio.Lock()
-        self._outsiders = {gpu.uuid: Outsiders(settings.outside_tolerance, gpu) for gpu in inventory.gpus}
+        self._outsiders = {gpu.uuid: Outsiders(settings.outside_tolerance, gpu, locks.within) for gpu in inventory.gpus}
         self._never_read = {gpu.uuid for gpu in inventory.gpus if not gpu.simulated}
         self.conditions = {gpu.uuid: Condition() for gpu in inventory.gpus}
         self.last_used = dict.fromkeys(self.conditions, 0.0)
@@ -82,10 +83,10 @@ class Monitor:
             absent = {uuid for uuid in self.conditions if not self._is_used_by_gpulease(uuid)}
             attempts = self._attempts_by_keeper()
             if sample := await self._sample(attempts):
-                self.readings = sample.readings
+                self.readings = {uuid: each for uuid, each in sample.readings.items() if uuid in self.conditions}
                 for pid, attempt in attempts.items():
                     if attempt.runner and pid in sample.trees:
-                        self._check_use(attempt, sample, sample.trees[pid])
+                        self._check_use(attempt, sample, pid)
                 for gpu in self._inventory.gpus:
                     trees = [
                         sample.trees.get(pid) for pid, each in attempts.items() if gpu.uuid in each.measured.stray_gpus
@@ -153,8 +154,8 @@ class Monitor:
         def measure() -> Sample:
             self.count_oom_kills()
             if self._probes is None:
-                self._probes = open_probes(self._inventory, self._settings)
-            return take_sample(self._probes, keepers)
+                self._probes = open_probes(self._inventory.gpus, self._settings)
+            return take_sample(self._probes + (self._other_probes if keepers else []), keepers)
 
         if self._hanging and not self._hanging.done():
             return None
@@ -222,12 +223,12 @@ class Monitor:
         else:
             outsiders.update_while_present(reading, sample.strangers, strays)
 
-    def _check_use(self, attempt: Attempt, sample: Sample, tree: Tree) -> None:
-        seen = attempt.measured
+    def _check_use(self, attempt: Attempt, sample: Sample, keeper: int) -> None:
+        seen, tree = attempt.measured, sample.trees[keeper]
         seen.cpu_time = tree.cpu_time
         if not attempt.request.memory:  # With a limit, it is measured more carefully.
             seen.peak_memory = max(seen.peak_memory, tree.memory)
-        self._check_for_other_gpus(attempt, sample, tree)
+        self._check_for_other_gpus(attempt, sample, keeper)
         share = attempt.lease.gpu_memory
         unopened = bool(attempt.gpus) and not seen.stray_gpus
         for uuid in attempt.gpus:
@@ -235,26 +236,25 @@ class Monitor:
             unopened &= (
                 processes is not None and sample.unknown.isdisjoint(processes) and tree.pids.isdisjoint(processes)
             )
-            if size := sum(size or 0 for pid, size in (processes or {}).items() if pid in tree.pids):
+            if size := sample.held_by(keeper, uuid):
                 seen.peak_gpu_memory = max(seen.peak_gpu_memory or 0, size)
-                if share and size > most_gpu_memory(share, self._settings.context_memory):
+                if share and size > share:
                     self._stop(attempt, StopReason.GPU_MEMORY)
         if not seen.peak_gpu_memory and seen.unopened_looks >= 0:
             seen.unopened_looks = seen.unopened_looks + 1 if unopened else -1
             seen.peak_gpu_memory = 0 if seen.unopened_looks >= _LOOKS_TO_BE_SURE else None
 
-    def _check_for_other_gpus(self, attempt: Attempt, sample: Sample, tree: Tree) -> None:
-        """A lease is only a variable, and the task's own code may have changed that."""
-        for gpu in self._inventory.gpus:
-            is_news = gpu.uuid not in attempt.allowed_gpus | attempt.measured.stray_gpus
-            if is_news and not tree.pids.isdisjoint(sample.readings.get(gpu.uuid, Reading()).processes or ()):
-                attempt.measured.stray_gpus |= {gpu.uuid}
-                leased = " and ".join(f"GPU {own.index}" for own in attempt.lease.gpus) or "no GPU"
-                self._tell(
-                    attempt.lease.id,
-                    f"leased {leased}, but uses GPU {gpu.index}, which counts as taken meanwhile. Its own code "
-                    "probably sets CUDA_VISIBLE_DEVICES: remove that, and use pin to choose a GPU.",
-                )
+    def _check_for_other_gpus(self, attempt: Attempt, sample: Sample, keeper: int) -> None:
+        """A lease is only a variable, and a program that is not Python may have changed that."""
+        seen = attempt.measured
+        for gpu in self._inventory.on_host:
+            if gpu.uuid not in attempt.allowed_gpus | seen.stray_gpus and sample.held_by(keeper, gpu.uuid) is not None:
+                seen.stray_gpus |= {gpu.uuid}
+                seen.off_lease = off_lease(attempt.lease, gpu)
+                if self._settings.keep_on_lease:
+                    self._stop(attempt, StopReason.OFF_LEASE)
+                else:
+                    self._tell(attempt.lease.id, seen.off_lease)
 
     def unopened(self) -> list[int]:
         """The leases of tasks that have run for long without opening their GPUs."""

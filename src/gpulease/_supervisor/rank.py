@@ -82,7 +82,6 @@ def rank_environment(
         return env | _view(own, own, inventory)
     if not visible:
         env[gpulease_caps.TENSORFLOW_VIEW_VARIABLE] = json.dumps(_view(own, own, inventory))
-        env["PYTHONPATH"] = gpulease_caps.python_path(users)
     return env | _view(own, of_host, inventory)
 
 

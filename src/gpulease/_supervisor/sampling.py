@@ -24,6 +24,12 @@ class Sample(NamedTuple):
     strangers: frozenset[int]  # Processes on the GPUs that are certainly not ours
     unknown: frozenset[int] = frozenset()  # Those that may be
 
+    def held_by(self, keeper: int, uuid: str) -> int | None:
+        """How much of this GPU the keeper's processes hold. None if they have not opened it."""
+        processes = self.readings.get(uuid, Reading()).processes or {}
+        sizes = [size or 0 for pid, size in processes.items() if pid in self.trees[keeper].pids]
+        return sum(sizes) if sizes else None
+
 
 def count_oom_kills(root: str) -> int:
     """How many processes the kernel has killed for lack of RAM, the host's or a cgroup's."""

@@ -31,8 +31,9 @@ from gpulease._model.messages import (
     Unloaded,
 )
 from gpulease._model.settings import Settings
-from gpulease._supervisor.attempt import Attempt, Outcome, State, checkpoint_trouble, error_for
+from gpulease._supervisor.attempt import Attempt, Outcome, State, checkpoint_trouble, error_for, order_for
 from gpulease._supervisor.environment import inherited, runner_environment, variables_at_import
+from gpulease._supervisor.hook import Mailbox
 from gpulease._supervisor.monitor import Monitor, Tell
 from gpulease._supervisor.pool import RunnerPool, Use
 from gpulease._supervisor.process import Runner
@@ -45,11 +46,6 @@ _LOCK_POLL = 0.01
 _TEMPLATE_POLL = 0.2
 _PATIENCE_TICKS = 10
 _MOOT_ONCE_FINISHED = (StopReason.TIMEOUT, StopReason.PREEMPTED, StopReason.JOB_ENDING)
-_ORDERS = {  # For any other reason, STOP
-    StopReason.TIMEOUT: Order.STOP_WITH_STACK,
-    StopReason.RAM: Order.KILL,  # Grace would let these two harm their neighbours.
-    StopReason.GPU_MEMORY: Order.KILL,
-}
 
 
 class Surroundings(NamedTuple):
@@ -78,7 +74,8 @@ class Supervisor:
         self._inventory, self._settings, self._tell, self._silence = inventory, settings, tell, silence
         self._environ, self._surroundings = inherited(environ), surroundings
         self._folder = os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
-        self._locks = HostLocks(settings.lock_file, cluster)
+        self._locks = HostLocks(settings.lock_file, cluster, environ)
+        self._mailbox = Mailbox()
         self._bookings: dict[int, deque[Attempt]] = {}
         self._wanted: Counter[str] = Counter()  # How many attempts each GPU has, waiting ones too
         self._running: set[Attempt] = set()
@@ -92,6 +89,7 @@ class Supervisor:
         )
 
     async def start(self) -> None:
+        asyncio.get_running_loop().add_reader(self._mailbox, self._read_mail)
         await self.sharing.start()
         await self.monitor.look()
         chores = self.monitor.watch(), self.monitor.watch_ram(), self._reassure_keepers(), self.sharing.keep_up()
@@ -106,6 +104,12 @@ class Supervisor:
         await self.pool.close()
         self.monitor.close()
         self._locks.close()
+        asyncio.get_running_loop().remove_reader(self._mailbox)
+        self._mailbox.close()
+
+    def _read_mail(self) -> None:
+        for lease, remark in self._mailbox.take():
+            self._tell(lease, remark)
 
     async def _reassure_keepers(self) -> None:
         while True:
@@ -213,7 +217,7 @@ class Supervisor:
 
     def _kill(self, attempt: Attempt, runner: Runner) -> None:
         assert attempt.stop
-        self.pool.retire(runner, _ORDERS.get(attempt.stop, Order.STOP))
+        self.pool.retire(runner, order_for(attempt.stop))
         patience = runner.grace + self._settings.kill_timeout
         timer = asyncio.get_running_loop().call_later(patience, runner.hang_up)
         runner.gone.add_done_callback(lambda _: timer.cancel())
@@ -224,8 +228,8 @@ class Supervisor:
             return None
         lease, request = attempt.lease, attempt.request
         any_lost = any(condition.fault for condition in self.monitor.conditions.values())
-        context_memory = self._settings.context_memory
-        env = runner_environment(attempt, self._inventory, self._environ, context_memory, by_uuid=any_lost)
+        mailbox = self._mailbox.address
+        env = runner_environment(attempt, self._inventory, self._environ, self._settings, mailbox, by_uuid=any_lost)
         label = rank_label(lease.group.rank) if lease.group else b""
         in_notebook, on_dask_import, _ = self._surroundings
         grace = self._settings.grace
@@ -310,6 +314,7 @@ class Supervisor:
             self._let_go(attempt, runner, reply)
         if runner.ending and not (reply and reply.continues):
             await self.pool.wait_until_gone([runner])
+        self._read_mail()
         if reply and reply.outdated:
             return Outcome(stop=StopReason.OLD_CODE)
         outcome = await self._judge(attempt, runner, reply, buffers, oom_kills)
@@ -333,7 +338,7 @@ class Supervisor:
                 stop = StopReason.LOAD_TIMEOUT
         elif reply:
             stop = stop or StopReason.WORKER_LOST
-        had_grace = stop and _ORDERS.get(stop) is not Order.KILL
+        had_grace = stop and not stop.harms_others
         trouble = checkpoint_trouble(attempt, runner, reply) if had_grace else ""
         # A retry or a cancelling would hide it. Ranks, though, fail as a matter of course once their peers have gone.
         if trouble and not (reply and attempt.lease.group):

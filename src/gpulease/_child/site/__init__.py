@@ -1,1 +1,1 @@
-"""Put on the PYTHONPATH of tasks with a share, so that any Python they start applies the cap."""
+"""On the PYTHONPATH of every task, so that any Python that it starts stays on its lease and within its share."""

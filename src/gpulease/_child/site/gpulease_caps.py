@@ -15,11 +15,6 @@ TENSORFLOW_VIEW_VARIABLE = "GPULEASE_TENSORFLOW_VIEW"
 _TORCH_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
-def python_path(environ: Any) -> str:
-    """The PYTHONPATH with which any Python calls `install` at start-up."""
-    return os.pathsep.join(filter(None, [os.path.dirname(__file__), environ.get("PYTHONPATH")]))
-
-
 def install() -> None:
     if TENSORFLOW_VIEW_VARIABLE in os.environ:
         when_imported("tensorflow", _narrow_view)

@@ -1,19 +1,23 @@
-"""Python runs this at start-up. It may be any Python 3, with or without gpulease installed."""
+"""Python runs this at start-up. It may be any Python, with or without gpulease installed."""
 
-import importlib.machinery
-import importlib.util
 import os
 import sys
 
 
-def _start() -> None:
-    importlib.import_module("gpulease_caps").install()
+def _start():
+    # type: () -> None
+    __import__("gpulease_start")
     # This file hides any sitecustomize that would have run, so run that too.
-    here = os.path.dirname(__file__)
-    hidden = importlib.machinery.PathFinder.find_spec(__name__, [entry for entry in sys.path if entry != here])
-    if hidden and hidden.loader:
-        sys.modules[__name__] = module = importlib.util.module_from_spec(hidden)
-        hidden.loader.exec_module(module)
+    here, path, this = os.path.dirname(__file__), sys.path[:], sys.modules.pop(__name__)
+    sys.path[:] = [entry for entry in path if entry != here]
+    try:
+        __import__(__name__)
+    except ImportError as error:
+        if getattr(error, "name", __name__) != __name__:
+            raise
+    finally:
+        sys.path.insert(min(path.index(here), len(sys.path)), here)
+        sys.modules.setdefault(__name__, this)
 
 
 _start()

@@ -87,12 +87,13 @@ def ledger_of(queue: Queue, pool: Mapping[str, Any], *, has_pins: bool = False) 
     from gpulease._devices.discovery import discover
 
     count = None if has_pins else pool.get("gpus")  # Which of them the queue has chosen is not known here.
-    inventory = discover(read_settings(), count, pool.get("devices"), pool.get("simulate"), environ=environ_of(queue))
+    settings = read_settings()
+    inventory = discover(settings, count, pool.get("devices"), pool.get("simulate"), environ=environ_of(queue))
     if pool:
         advice = f"The whole queue has {_as_flags(pool)}. For all GPUs: gpulease queue stop; gpulease queue start"
     else:
         advice = "" if inventory.gpus else "To try it without GPUs: gpulease queue start --simulate 4"
-    return ledger_for(inventory), advice
+    return ledger_for(inventory, settings), advice
 
 
 def want(queue: Queue, pool: Mapping[str, Any]) -> None:

@@ -32,7 +32,7 @@ class Claim:
         self.locks = HostLocks(settings.lock_file, run)
         real = [gpu.uuid for gpu in inventory.gpus if not gpu.simulated]
         self.turns = Turns(self.locks, run, real, os.getpid())
-        self._lookout, self._ledger = Lookout(inventory, settings, self.locks), ledger_for(inventory)
+        self._lookout, self._ledger = Lookout(inventory, settings, self.locks), ledger_for(inventory, settings)
         self._node = self._ledger.nodes[WORKER]
         self._holds: list[Hold] = []
         self._since, self._told, self._next_telling = time.time(), "", time.monotonic() + _QUIET_WAIT

@@ -8,23 +8,25 @@ from typing import Any
 
 from gpulease._batch.flags import NEED_A_CLUSTER, read_values, spell
 from gpulease._batch.words import check_words, line_of, sets_mask
-from gpulease._child.current import LEASE_VARIABLE, RESTARTS_VARIABLE, lease_if_any
+from gpulease._child.current import lease_if_any
 from gpulease._cli.host import ledger_for
 from gpulease._cli.plain import tell
 from gpulease._cli.settings import read_settings
 from gpulease._cli.terminal import keeper
 from gpulease._cli.terminal.claim import Claim
+from gpulease._cli.terminal.watch import Watch
 from gpulease._cli.typed import note_late_flags
 from gpulease._devices.discovery import discover
 from gpulease._devices.inventory import Inventory
-from gpulease._devices.masks import mask_for
-from gpulease._ledger.decisions import Grant
+from gpulease._devices.masks import as_leased, mask_for
 from gpulease._ledger.records import Demand
 from gpulease._model.errors import InputError
 from gpulease._model.lease import Lease, StopReason, lease_to_json
 from gpulease._model.options import parse_request
 from gpulease._model.request import WHOLE, Request
 from gpulease._model.settings import Settings
+from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE
+from gpulease._supervisor.hook import with_hook
 
 _TIMED_OUT, _BY_SIGNAL = 124, 128  # As `timeout` and the shell have it
 
@@ -45,7 +47,7 @@ def execute(words: Sequence[str], flags: Mapping[str, Any], pool: Mapping[str, A
         restarts += 1
         if ending.remark:
             tell(f"gpulease: the command {ending.remark}")
-        if ending.stop and ending.stop is not StopReason.CANCELLED:
+        elif ending.stop and ending.stop is not StopReason.CANCELLED:
             tell(f"gpulease: the command was stopped: {ending.stop}.")
         is_unwanted = ending.was_interrupted or ending.stop is StopReason.CANCELLED
         if ending.stop is StopReason.PREEMPTED and not is_unwanted:
@@ -67,7 +69,7 @@ def _is_nested(request: Request) -> bool:
 
 def _find_gpus(settings: Settings, request: Request, pool: Mapping[str, Any]) -> Inventory:
     inventory = discover(settings, None if request.gpu_count else 0, **pool)
-    if refusal := ledger_for(inventory).refusal(Demand(request)):
+    if refusal := ledger_for(inventory, settings).refusal(Demand(request)):
         advice = "" if inventory.gpus else "\nAdd --simulate 4 to try it without GPUs."
         raise InputError(refusal.replace("this cluster", "this host") + advice)
     return inventory
@@ -91,17 +93,20 @@ def _try(
 ) -> keeper.Ending:
     env, grace = os.environ | dict(request.env), request.grace(settings.grace)
     if not gpus:
-        return keeper.run(words, env, request, grace, None)
+        return keeper.run(words, env, request, grace, None, None)
     claim = Claim(gpus, settings, request, priority)
     with closing(claim.locks):
-        env |= _lease_variables(claim.wait(), request, gpus, settings, env) | {RESTARTS_VARIABLE: str(restarts)}
-        return keeper.run(words, env, request, grace, claim)
+        grant = claim.wait()
+        lease = Lease(os.getpid(), as_leased(gpus, grant.gpus), grant.fraction / WHOLE, grant.gpu_memory or None)
+        watch = Watch(gpus, lease, settings)
+        variables = _lease_variables(lease, request, gpus, settings, env) | {RESTARTS_VARIABLE: str(restarts)}
+        env |= with_hook(variables, env, settings, watch.mailbox.address)
+        return keeper.run(words, env, request, grace, claim, watch)
 
 
 def _lease_variables(
-    grant: Grant, request: Request, inventory: Inventory, settings: Settings, env: Mapping[str, str]
+    lease: Lease, request: Request, inventory: Inventory, settings: Settings, env: Mapping[str, str]
 ) -> dict[str, str]:
-    lease = Lease(os.getpid(), grant.gpus, grant.fraction / WHOLE, grant.gpu_memory or None)
     variables = mask_for(inventory, lease.gpus) | {LEASE_VARIABLE: lease_to_json(lease)}
     if request.cpus or request.is_share:
         from gpulease._supervisor.environment import memory_caps, thread_limits

@@ -7,6 +7,7 @@ that job, and holds the lease until the command's last process has gone. If eith
 ends the command. If both are, the command itself still has the locks.
 """
 
+import errno
 import math
 import os
 import pickle
@@ -15,6 +16,7 @@ import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import psutil
@@ -22,6 +24,7 @@ import psutil
 from gpulease._child import tree
 from gpulease._child.stop_signal import StopSignal
 from gpulease._cli.terminal.claim import Claim
+from gpulease._cli.terminal.watch import Watch
 from gpulease._model.lease import StopReason
 from gpulease._model.request import Request
 from gpulease._supervisor.sampling import take_sample
@@ -41,7 +44,14 @@ class Ending(NamedTuple):
     was_interrupted: bool = False
 
 
-def run(words: Sequence[str], env: Mapping[str, str], request: Request, grace: float, claim: Claim | None) -> Ending:
+def run(
+    words: Sequence[str],
+    env: Mapping[str, str],
+    request: Request,
+    grace: float,
+    claim: Claim | None,
+    watch: Watch | None,
+) -> Ending:
     heeded = {*_WAKING, *(each for each in _PASSED_ON + _STOPPING if signal.getsignal(each) != signal.SIG_IGN)}
     handlers = {each: signal.signal(each, lambda *_: None) for each in heeded}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
@@ -60,8 +70,13 @@ def run(words: Sequence[str], env: Mapping[str, str], request: Request, grace: f
     try:
         if claim:
             claim.turns.board.close()  # It is the keeper's now.
-        return _stand_by(keeper, source, heeded)
+        if watch:
+            watch.start(keeper)
+        ending = _stand_by(keeper, source, heeded)
+        return ending._replace(stop=watch.stop, remark=watch.remark) if watch and watch.stop else ending
     finally:
+        if watch:
+            watch.close()
         os.close(source)
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -118,7 +133,16 @@ class _Keeper:
         path = words[0] if "/" in words[0] else shutil.which(words[0], path=env.get("PATH"))
         if not path:
             raise FileNotFoundError(0, "No such command")
-        return os.posix_spawn(path, list(words), env, setsigmask=(), setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+        spawn = partial(os.posix_spawn, setsigmask=(), setsigdef=(signal.SIGPIPE, signal.SIGXFSZ))
+        try:
+            return spawn(path, list(words), env)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+        from gpulease._child.shell import find_shell
+
+        # The shell runs a script without a shebang itself, and refuses a binary of another machine.
+        return spawn(find_shell(), ["bash", "-c", '"$0" "$@"', path, *words[1:]], env)
 
     def _watch(self, command: int, heeded: set[signal.Signals]) -> Ending:
         code, report_at = None, math.inf

@@ -1,0 +1,115 @@
+"""Keeping a Python process on its lease, whatever mask it inherits or sets.
+
+It runs at the start of any Python, 2.7 too, so it imports next to nothing, and its types are comments.
+"""
+
+import os
+
+FOLDER_VARIABLE = "GPULEASE_HOOK"  # Where gpulease.pth finds this file
+MASKS_VARIABLE = "GPULEASE_MASKS"  # The lease's own values: "NAME=2,1 NAME=0,1"
+MAILBOX_VARIABLE = "GPULEASE_MAILBOX"  # "SOCKET PASSWORD"
+_FOR_CAPS = ("GPULEASE_MEMORY_FRACTION", "GPULEASE_TENSORFLOW_VIEW")
+_ORDER = "CUDA_DEVICE_ORDER"
+
+_putenv, _set_item = os.putenv, os.environ.__class__.__setitem__
+
+
+def python_path(current):
+    # type: (str | None) -> str
+    """`current`, with this folder in front."""
+    here = os.path.dirname(__file__)
+    return os.pathsep.join(
+        [here] + [entry for entry in (current.split(os.pathsep) if current else []) if entry != here]
+    )
+
+
+def install():
+    # type: () -> None
+    if not getattr(os.putenv, "keeps_on_lease", False):  # This file may be imported under two names.
+        _translating_putenv.keeps_on_lease = True  # type: ignore[attr-defined]
+        os.putenv = _translating_putenv  # type: ignore[assignment]
+        os.environ.__class__.__setitem__ = _translating_set_item  # type: ignore[method-assign]
+    for name, leased in _masks().items():
+        os.environ[name] = os.environ.get(name, leased)
+
+
+def has_caps():
+    # type: () -> bool
+    return any(name in os.environ for name in _FOR_CAPS)
+
+
+def translate(wanted, leased):
+    # type: (str, str) -> str
+    """An entry that is in the lease stays. Any other becomes the one at its place, or the next that is unused."""
+    entries = [entry.strip() for entry in wanted.strip().strip("\"'").split(",") if entry.strip()]
+    if not entries or entries[0].startswith("-") or entries[0].lower() in ("none", "cpu", "nodevfiles"):
+        return wanted
+    lease = leased.split(",")
+    if entries == ["all"]:
+        return leased
+    chosen = []  # type: list[str]
+    for entry in entries:
+        if entry in lease:
+            options = [entry]
+        else:
+            start = int(entry) % len(lease) if entry.isdigit() else 0
+            options = [each for each in lease[start:] + lease[:start] if each not in entries]
+        chosen += [each for each in options if each not in chosen][:1]
+    return ",".join(chosen)
+
+
+def _masks():
+    # type: () -> dict[str, str]
+    pairs = (each.partition("=") for each in os.environ.get(MASKS_VARIABLE, "").split())
+    return {name: value for name, _, value in pairs}
+
+
+def _kept(name, value):
+    # type: (str | bytes, str | bytes) -> str | bytes
+    if isinstance(name, bytes) and isinstance(value, bytes) and bytes is not str:  # type: ignore[comparison-overlap]
+        return os.fsencode(_kept(os.fsdecode(name), os.fsdecode(value)))
+    if not (isinstance(name, str) and isinstance(value, str) and "_DEVICE" in name):
+        return value
+    leased = _masks().get(name)
+    if leased is None or _names_own_gpus(value):
+        return value
+    if name == _ORDER:  # In any other order, the lease's numbers mean other cards.
+        return leased
+    kept = translate(value, leased)
+    if kept != value:
+        _tell(name, value, kept)
+    return kept
+
+
+def _names_own_gpus(mask):
+    # type: (str) -> bool
+    lease = os.environ.get("GPULEASE_LEASE", "")
+    return all(entry.startswith(("GPU-", "MIG-")) and '"' + entry in lease for entry in mask.split(","))
+
+
+def _tell(*translation):
+    # type: (str) -> None
+    """Not on stderr, which is part of the job's result."""
+    import json
+    import socket
+
+    address, _, password = os.environ.get(MAILBOX_VARIABLE, "").partition(" ")
+    sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    try:
+        lease = json.loads(os.environ["GPULEASE_LEASE"])["id"]
+        letter = json.dumps([password, lease] + [part[:200] for part in translation])
+        sender.sendto(letter.encode(), socket.MSG_DONTWAIT, "\0" + address)
+    except (KeyError, EnvironmentError):  # Nobody listens, as in a container with a network of its own.
+        pass
+    finally:
+        sender.close()
+
+
+def _translating_putenv(name, value):
+    # type: (str | bytes, str | bytes) -> None
+    _putenv(name, _kept(name, value))
+
+
+def _translating_set_item(environ, name, value):
+    # type: (os._Environ[str], str, str) -> None
+    _set_item(environ, name, _kept(name, value))  # type: ignore[arg-type]
