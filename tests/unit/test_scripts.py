@@ -10,9 +10,9 @@ from script_maker import ARGUMENTS, FILES, ScriptMaker
 from scripts import Bench, plan_of
 
 from gpulease._batch.options import CommandOptions
-from gpulease._batch.programs import is_query
 from gpulease._batch.script import planner
 from gpulease._batch.source import read_plan
+from gpulease._calls.programs import is_query
 from gpulease._model.errors import InputError
 
 

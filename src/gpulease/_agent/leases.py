@@ -225,7 +225,7 @@ class WorkerLeases:
 def _last_words(outcome: Outcome) -> list[str]:
     if outcome.error:
         return [outcome.error.reason]
-    if outcome.stop:
+    if outcome.stop and outcome.stop is not StopReason.CANCELLED:
         return [f"was stopped: {outcome.stop}."]
     return [NEVER_OPENED] if outcome.usage and outcome.usage.peak_gpu_memory == 0 and not outcome.failed else []
 

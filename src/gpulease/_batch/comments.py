@@ -14,7 +14,7 @@ from gpulease._model.errors import InputError
 
 _DIRECTIVE = re.compile(rb"#gpulease(?=\s|-|$)", re.IGNORECASE)
 _NEAR_DIRECTIVE = re.compile(rb"#(\s+gpulease|\s*gpulease:)\s*--(?!help|version)", re.IGNORECASE)
-_FOR_A_BATCH_SYSTEM = re.compile(rb"#(SBATCH|PBS|BSUB)\s")
+_FOR_A_BATCH_SYSTEM = re.compile(rb"#(PBS|BSUB)\s")
 
 
 def read_comment(comment: bytes, line: int, flags: Mapping[str, object], plan: Plan) -> CommandOptions | None:

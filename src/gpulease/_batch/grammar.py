@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from gpulease._batch import programs
 from gpulease._batch.parser import captures, parse
 from gpulease._batch.text import as_str
+from gpulease._calls import programs
 from gpulease._child.shell import find_shell
 
 LOOPS = frozenset({"for_statement", "c_style_for_statement", "while_statement"})

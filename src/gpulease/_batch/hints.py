@@ -2,20 +2,18 @@
 
 import re
 
-from gpulease._batch import masks
 from gpulease._batch.plan import Job, Plan
 from gpulease._model.units import plural
 
-_WORTH_A_LOOK = re.compile(r"nproc|num.(gpus|proc)|parallel|cuda:|--gpu|--device|localhost:|xargs|_VISIBLE_")
+_WORTH_A_LOOK = re.compile(r"nproc|num.(gpus|proc)|parallel|cuda:|--gpu|--device|xargs")
 _COUNT = re.compile(r"--(?:nproc.per.node|num.gpus|num.processes|tensor.parallel.size)[= ]+[\"']?(\d{1,9})\b")
-_INDEX = re.compile(r"(?:\bcuda:|--(?:gpu|gpu.ids?|device|device.ids?)[= ]+[\"']?)(?:\d+,)*(\d{1,9})(?![\w.])")
-_OWN_CHOICE = re.compile(r"--include[= ]+[\"']?localhost:[\d,]+")  # DeepSpeed sets a mask from it.
+_INDEX = re.compile(r"(?:\bcuda:|--(?:gpu|gpu.ids?|device|device.ids?|gpus(?=[= ]\d+[, ]\d))[= ]+[\"']?)(?:\d+[, ])*(\d{1,9})(?![\w.])")
 _SPREADS = re.compile(r"\bxargs\b[^|]* (-P|--max-procs)|(^|[|;&(]) *parallel ")
 
 
 def note_misfits(plan: Plan) -> None:
     for job in plan.jobs:
-        if job.options.request.gpu_count and (_WORTH_A_LOOK.search(job.text) or "_VISIBLE_" in job.set_up):
+        if job.options.request.gpu_count and _WORTH_A_LOOK.search(job.text):
             _look_at(job, job.options.request.gpu_count, plan)
 
 
@@ -25,10 +23,5 @@ def _look_at(job: Job, gpus: int, plan: Plan) -> None:
         plan.note(job.line, f"this has {found[0]}, but {has}. To ask for more, use --gpus-per-task.", "count")
     if (found := _INDEX.search(job.text)) and int(found[1]) >= gpus:
         plan.note(job.line, f"this has {found[0]}, but {has}, and its GPUs are numbered from 0.", "index")
-    if found := _OWN_CHOICE.search(job.text):
-        plan.note(job.line, f"{found[0]} may take GPUs that the job has not leased. Remove it.", "own choice")
-    if masks.offsets(job.command) or masks.offsets(job.set_up):
-        text = "this hands CUDA_VISIBLE_DEVICES to a program. If that sets it, it overrides the lease."
-        plan.note(job.line, text, "handed on")
     if _SPREADS.search(job.text):
         plan.note(job.line, "this is one job, so all that it starts shares its lease. Write it as a loop.", "spreads")

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 from tree_sitter import Node
 
-from gpulease._batch import masks, programs
+from gpulease._batch import masks
 from gpulease._batch.comments import check_remark, note_unused, read_comment
 from gpulease._batch.grammar import NAME, Contents, contents_of, ending_of_line, statements, syntax_error
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.parser import parse
 from gpulease._batch.plan import Job, Plan
 from gpulease._batch.text import as_str
+from gpulease._calls import programs
 from gpulease._model.errors import InputError
 from gpulease._model.text import check_length
 
@@ -55,6 +56,7 @@ class ListReader:
                 self._add(line, text, may_be_set_up=not has_exited)
             except InputError as error:
                 raise plan.error(line, error) from None
+        plan.all_at_once = "all lines, as this file is a list. To keep their order, start it with #!/bin/bash."
         if len(self._progress) < len(plan.jobs):
             for job in self._progress:
                 job.options, job.is_progress = job.options.light, True
@@ -74,6 +76,8 @@ class ListReader:
             is_plain = not (contents.expansions or contents.assignments or b"_VISIBLE_DEVICES=" in source)
             if is_plain and job.command == text and len(self._plain_forms) < _MOST_FORMS:
                 self._plain_forms[form] = contents
+        else:
+            job.options = options.for_command(text)
         if self._changed_shell and not contents.changes:
             said = "in a file that holds only commands, each line has a shell of its own, which ends with it."
             self._plan.note(self._changed_shell, f"{said} Put set-up on a line by itself.")
@@ -85,7 +89,8 @@ class ListReader:
             program = programs.program_of(text)
             self._first_program = self._first_program or program
             if program != self._first_program:
-                note_side_by_side(self._plan, line, self._first_program, program)
+                text = f"{program} runs side by side with {self._first_program}, not after it."
+                self._plan.note(line, text, "side by side")
 
     def _examine(self, job: Job, source: bytes) -> Contents:
         root = parse(source + b"\n")
@@ -147,11 +152,6 @@ def _starts_several_jobs(found: list[tuple[Node, Node | None]], contents: Conten
                 return True
     waits = any(each.name in ("wait", "kill") and not each.is_substituted for each in contents.commands)
     return len(found) > 1 and any(mark for _, mark in found) and not waits
-
-
-def note_side_by_side(plan: Plan, line: int, first: str, second: str) -> None:
-    text = f"{second} runs side by side with {first}, not after it. If one needs the other, put a line 'wait' between."
-    plan.note(line, text, "side by side")
 
 
 def note_shared_lease(plan: Plan, line: int) -> None:

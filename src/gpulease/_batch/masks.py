@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 from tree_sitter import Node
 
-from gpulease._batch import programs
 from gpulease._batch.grammar import Command, Contents, literal, splice
 from gpulease._batch.plan import Job, Plan
+from gpulease._calls import programs
 from gpulease._model.units import plural
 from gpulease._model.variables import MASK_VARIABLES
 
@@ -19,7 +19,6 @@ _SETTING = re.compile(
 )
 _RUN_TEXT = programs.SHELLS | {"eval"}
 _PASS_ON = _RUN_TEXT | {"env", "time", "parallel", "tmux"}
-_ELSEWHERE = ("ssh", "docker", "podman")  # There the lease's own mask does not arrive.
 
 
 def count_of(mask: str) -> int:
@@ -44,7 +43,7 @@ def settings(contents: Contents) -> list[Node]:
 def passes_on(command: Command) -> bool:
     """Whether its words may become a command, or its variables, on this machine."""
     names = (literal(word).rpartition("/")[2] for word in command.node.named_children)
-    return command.name in _PASS_ON or (command.name not in _ELSEWHERE and not _PASS_ON.isdisjoint(names))
+    return command.name in _PASS_ON or (command.name not in programs.ELSEWHERE and not _PASS_ON.isdisjoint(names))
 
 
 def _reads_commands(command: Command) -> bool:
@@ -105,13 +104,13 @@ def for_all(asked: list[str], commands: Iterable[tuple[str, Sequence[str]]]) -> 
 
 
 def lease(job: Job, source: bytes, contents: Contents, plan: Plan) -> None:
-    """For a job that has no values to fill in."""
-    if b"_VISIBLE_DEVICES=" not in source:
-        return
-    job.command, asked = set_aside_in(source, range(len(source)), contents)
+    """Give a job that has no values to fill in the GPUs that its masks and launchers ask for."""
+    asked: list[str] = []
+    if b"_VISIBLE_DEVICES=" in source:
+        job.command, asked = set_aside_in(source, range(len(source)), contents)
     if asked := for_all(asked, ((each.name, each.arguments) for each in contents.commands)):
-        job.options = job.options.with_gpus(most(asked))
         tell(plan, job.line, asked[-1])
+    job.options = job.options.for_command(job.text, mask_size=most(asked))
 
 
 def tell(plan: Plan, line: int, mask: str) -> None:

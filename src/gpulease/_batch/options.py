@@ -7,16 +7,21 @@ import json
 import os
 from collections.abc import Hashable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpulease._batch.flags import NO_RESOURCES, override, read_values, spell
+from gpulease._calls.launchers import as_option, gpus_needed, says_how_many
 from gpulease._child.shell import ShellCommand
 from gpulease._files.shipment import plan_shipment
 from gpulease._ledger.records import Demand
 from gpulease._model.options import parse_request
+from gpulease._model.request import ALL
 from gpulease._model.units import parse_count
 from gpulease._tasks.group import group_task
 from gpulease._tasks.task import Task
+
+if TYPE_CHECKING:
+    from gpulease._batch.plan import Shell
 
 
 class CommandOptions:
@@ -34,7 +39,7 @@ class CommandOptions:
         self.env_digest = hashlib.sha256(json.dumps(env).encode()).hexdigest()[:16] if env else ""
         ignored = (*NO_RESOURCES, "inputs", "outputs")
         self.resources: Hashable = repr(sorted(each for each in flags.items() if each[0] not in ignored))
-        self._by_count: dict[int, CommandOptions] = {}
+        self._by_gpus: dict[str, CommandOptions] = {}
 
     @property
     def demand(self) -> Demand:
@@ -50,10 +55,24 @@ class CommandOptions:
         kept = {name: value for name, value in self.flags.items() if name in (*NO_RESOURCES, "host")}
         return CommandOptions(kept | {"gpus": "0"})
 
+    def for_command(
+        self, text: str, shell: Shell | None = None, *, mask_size: int | None = None, default: int | None = None
+    ) -> CommandOptions:
+        """With the GPUs that its mask, its launchers or its inner scripts name. `default` is that of `#SBATCH`."""
+        folder, variables = (shell and shell.folder) or os.getcwd(), shell.env if shell else {}
+        variables = {**dict(self.request.env), **variables} if self.request.env else variables
+        needed = 0 if mask_size == 0 else gpus_needed(text, self.flags, folder, variables, mask_size or 0)
+        if default is not None and mask_size is None and needed in (0, ALL) and not says_how_many(self.flags):
+            return self.with_gpus(default)
+        return self._with(as_option(needed)) if needed > (mask_size or 1) else self.with_gpus(mask_size)
+
     def with_gpus(self, count: int | None) -> CommandOptions:
         """For a job whose own mask names that many. A share is one GPU too, and ranks have a count each."""
         if count is None or self.request.gpu_count in (0, count) or "ranks" in self.flags:
             return self
-        if count not in self._by_count:
-            self._by_count[count] = CommandOptions(override(self.flags, {"gpus": str(count)}))
-        return self._by_count[count]
+        return self._with(str(count))
+
+    def _with(self, gpus: str) -> CommandOptions:
+        if gpus not in self._by_gpus:
+            self._by_gpus[gpus] = CommandOptions(override(self.flags, {"gpus": gpus}))
+        return self._by_gpus[gpus]

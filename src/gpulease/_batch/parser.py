@@ -4,7 +4,7 @@ Those are replaced by text of the same length that it reads as bash reads the or
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import tree_sitter_bash
@@ -15,6 +15,17 @@ BEFORE_HEREDOC_BODY = re.compile(rb"(<<-?[ \t]*['\"\\]?\w+[^\n]*?(?<![&>]))&(?=[
 _BASH = Language(tree_sitter_bash.language())
 _parser = Parser(_BASH)
 _VARIABLE = re.compile(rb"""\$([A-Za-z_]\w*|[-\d@*#?!$])([^\s$`'"\\;&|<>()]?)""")
+_STUMBLING_BLOCKS: list[tuple[re.Pattern[bytes], Callable[[re.Match[bytes]], bytes]]] = [
+    # Only where an expansion ends matters: ${a[@]:$i:2}, ${m[$a,$b]}
+    (
+        re.compile(rb"\$\{([#!]?\w+[:\[](?:[^{}()`'\"\n]|\$\{\w+\}|\$\(\([^()]*\)\))*)\}"),
+        lambda found: b"${%s}" % (b"x" * len(found[1])),
+    ),
+    (re.compile(rb"(?<=\s)\\[()](?=\s)"), lambda _: b"  "),  # [ a -a \( b -o c \) ]
+    (re.compile(rb"(?<![$;&|\n])[!@+?*]\([^()\s]*\)"), lambda found: b"x" * len(found[0])),  # !(a|b)
+    (re.compile(rb"(?<=[\d\s])<>"), lambda _: b"< "),
+    (re.compile(rb"(?<!<)(<<-?[ \t]*['\"\\]?\w+[^\n;#]*); (?=[^\n;]*\w[^\n;]*\n)"), lambda found: found[1] + b"&&"),
+]
 
 
 def parse(source: bytes) -> Node:
@@ -25,7 +36,14 @@ def parse(source: bytes) -> Node:
         source = re.sub(rb"""(<<-?[ \t]*['"]?\w+['"]? +)2>&1(?= *\|)""", rb"\1    ", source)
         source = re.sub(rb"`#[^`\n]*`", lambda comment: b"`%s`" % b":".ljust(len(comment[0]) - 2), source)
         root = _parser.parse(source).root_node
-    return _with_whole_words(root, source) if re.search(rb"[$`\\]", source) else root
+    text = _simplified(source) if root.has_error else source
+    return _with_whole_words(root, text, source) if text != source or re.search(rb"[$`\\]", source) else root
+
+
+def _simplified(source: bytes) -> bytes:
+    for pattern, replacement in _STUMBLING_BLOCKS:
+        source = pattern.sub(replacement, source)
+    return source
 
 
 def captures(query: str, root: Node) -> dict[str, list[Node]]:
@@ -38,9 +56,9 @@ def _compiled(query: str) -> Query:
     return Query(_BASH, query)
 
 
-def _with_whole_words(root: Node, source: bytes) -> Node:
+def _with_whole_words(root: Node, simplified: bytes, source: bytes) -> Node:
     """With no error, the grammar cuts `d=$a/$b/$c` into the assignment `d=$a/$` and the command `b/$c`."""
-    text = bytearray(re.sub(rb"(?<=\S)\\.", lambda escape: b"::" if escape[0] == rb"\ " else escape[0], source))
+    text = bytearray(re.sub(rb"(?<=\S)\\.", lambda escape: b"::" if escape[0] == rb"\ " else escape[0], simplified))
     if text != source:
         root = _parser.parse(text).root_node
     mended: set[int] = set()

@@ -7,6 +7,7 @@ import re
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from gpulease._batch.options import CommandOptions
@@ -18,6 +19,7 @@ from gpulease._model.text import check_length
 MOST_JOBS = 1_000_000
 LONGEST_LABEL = 60  # Of one value
 _LONGEST_NAME = 150
+_MOST_NAMED = 3
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_.=+]+")
 
 
@@ -38,6 +40,7 @@ class Step:
     """A point in the order, which is reached once those before it have succeeded."""
 
     after: tuple[Step, ...] = ()
+    why: str = ""  # It waits, if that is for more than bash's order
 
     def objection(self) -> str:
         """Why the run must not go past this point, now that it is reached."""
@@ -57,6 +60,7 @@ class Job(Step):
     repeat: int = 0  # How many earlier jobs have the same text and digest
     shell: Shell = field(default=Shell())
     is_needed: bool = True  # If not, its failure holds up nothing.
+    is_tidying: bool = False  # Such as `rm`, which fails if there is nothing to do
     is_progress: bool = False  # It only prints.
     made_from: tuple[Job, ...] = ()  # They replace files that it names, so it runs again if one of them does.
     lead: int = 0  # How many jobs of its pass come before it
@@ -89,6 +93,9 @@ class Plan:
         self.steps: list[Step] = []  # Each comes after those that it waits for.
         self.jobs: list[Job] = []
         self.wholes: list[range] = []  # The numbers of jobs that are run again together or not at all
+        self.side_by_side: dict[str, None] = {}  # Which parts of a script, in words
+        self.all_at_once = ""  # Or else which jobs, and how to change that
+        self.job_name = ""  # From #SBATCH
         self.tests_files = False  # Whether set-up does, and so may skip what is done
         self.markers: set[str] = set()  # Folders that set-up has looked for, and then made
         self._suffixes: dict[Hashable, int] = {}
@@ -110,6 +117,23 @@ class Plan:
             return suffix
         earlier = _count(self._suffixes, (job.line, suffix))
         return f"{suffix}@{earlier + 1}" if earlier else suffix
+
+    def overview(self, *, ordered: bool) -> str:
+        """What goes side by side and what in order, and how to change that."""
+        if sum(not job.is_progress for job in self.jobs) < 2:
+            return ""
+        if self.all_at_once:
+            return f"Side by side: {self.all_at_once}"
+        if not ordered:
+            return "Side by side: all jobs, up to a wait. For bash's order, leave out --unordered."
+        if not self.side_by_side:
+            return "All jobs run in bash's order. If they are independent, add --unordered, or end their lines in &."
+        more = len(self.side_by_side) - _MOST_NAMED
+        named = [*islice(self.side_by_side, _MOST_NAMED), *[f"{more:,} more"] * (more > 0)]
+        return (
+            f"Side by side: {'; '.join(named)}. All else keeps bash's order.\n"
+            "For more order, add a line 'wait'; for less, --unordered. --dry-run says why each job waits."
+        )
 
     def remove_markers(self) -> None:
         """The empty ones, or the script would next time take their jobs for done."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from gpulease._batch.feed import Feed
 from gpulease._batch.journal import Record, identity_of
 from gpulease._batch.plan import Job, Plan, place
-from gpulease._batch.programs import program_of
+from gpulease._calls.programs import program_of
 
 _APPENDS = re.compile(r">>|\btee +(-a|--append)")
 _AGAIN = "To run a line again, change it, for example with a comment at its end, and resume."
@@ -32,8 +32,8 @@ class Earlier:
 
     def when_done(self, job: Job) -> int:
         """By its text and variables, not its number, so that lines may be added and moved."""
-        is_tidying = not job.is_needed and not job.is_progress  # If it found nothing then, now it would remove results.
-        return (self._ends if is_tidying else self.successes).get(job.identity, 0)
+        # If one that tidies found nothing then, now it would remove results.
+        return (self._ends if job.is_tidying else self.successes).get(job.identity, 0)
 
     def warnings(self, plan: Plan, feed: Feed) -> Iterator[str]:
         if not self._records or not plan.is_script:

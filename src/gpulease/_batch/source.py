@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from gpulease._batch.hints import note_misfits
 from gpulease._batch.lists import IsScript, ListReader
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Plan
+from gpulease._batch.sbatch import Sbatch
 from gpulease._batch.script.planner import plan_script
 from gpulease._batch.text import with_plain_line_ends
 from gpulease._model.errors import InputError
 
+_SCRIPT_ENDINGS = (".sh", ".bash", ".sbatch", ".slurm")
+_FOR_ANOTHER = re.compile(rb"#!.*\b(zsh|t?csh|fish|python[\d.]*)\b")
 _USES_ARGUMENTS = re.compile(rb"\$\{?[#!]?[1-9@*#]|\b(getopts|source)\b|^\s*\. |\bfor \w+\s*(;|\n|do\b)", re.MULTILINE)
 
 
@@ -27,11 +31,17 @@ def read_plan(
     source = with_plain_line_ends(text, name)
     if arguments and not _USES_ARGUMENTS.search(source):
         raise InputError(f"{name} takes no arguments, but {arguments[0]!r} follows its name. Give one file.")
-    try:
-        plan = ListReader(name, options).read(source)
-    except IsScript:
-        plan = None
-    plan = plan or plan_script(source, name, options, arguments, ordered=ordered, show=show)
+    if other := _FOR_ANOTHER.match(source):
+        raise InputError(
+            f"{name}, line 1: This is a script for {other[1].decode()}, and gpulease reads only those for bash and sh."
+        )
+    sbatch, plan = Sbatch(source, name), None
+    if sbatch.is_array:
+        return sbatch.plan_whole(options, arguments)
+    if not (sbatch or source.startswith(b"#!") or name.lower().endswith(_SCRIPT_ENDINGS)):
+        with suppress(IsScript):
+            plan = ListReader(name, options).read(source)
+    plan = plan or plan_script(source, name, options, arguments, sbatch, ordered=ordered, show=show)
     if not plan.jobs and not plan.is_script:
         raise InputError(f"{name} holds no commands. Write one shell command on each line.")
     note_misfits(plan)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tree_sitter import Node
 
-from gpulease._batch import masks, programs
+from gpulease._batch import masks
 from gpulease._batch.flags import spell
 from gpulease._batch.grammar import command_of, contents_of, ending_of_line, ending_of_text, literal
 from gpulease._batch.hints import note_misfits
@@ -19,6 +19,7 @@ from gpulease._batch.parser import parse
 from gpulease._batch.plan import LONGEST_LABEL, MOST_JOBS, Job, Plan
 from gpulease._batch.table import Table, read_table
 from gpulease._batch.words import count_assignments, line_of
+from gpulease._calls import programs
 from gpulease._model.errors import InputError
 
 _NAME = r"[^\W\d][\w.-]*"
@@ -53,6 +54,7 @@ def plan_sweep(words: Sequence[str], params: Sequence[str], files: Sequence[str]
         values = dict(zip(names, itertools.chain(*rows), strict=True))
         label = ", ".join(f"{name}={value}"[:LONGEST_LABEL] for name, value in values.items())
         _add(plan, line, label, command.filled(values), command.ending, options, command.sets_mask)
+    plan.all_at_once = "all combinations."
     note_misfits(plan)
     return plan
 
@@ -69,6 +71,8 @@ def _add(plan: Plan, line: int, label: str, text: str, ending: str, options: Com
     if sets_mask:
         source = os.fsencode(text)
         masks.lease(job, source, contents_of([parse(source)]), plan)
+    else:
+        job.options = options.for_command(text)
     job.command += ending
     plan.add(job)
 
@@ -161,6 +165,8 @@ class _Command:
             if names.count(name) > 1:
                 raise InputError(f"The sweep has two parameters named {name}. Give all its values in one place.")
         for name in used:
+            if name not in names and re.match(r"gpu|device|cuda", name, re.IGNORECASE):
+                raise InputError(f"Each job sees only the GPU that it leases, as number 0. Write 0 for {{{name}}}.")
             if name not in names:
                 raise InputError(
                     f"The command has {{{name}}}, but the parameters are: {', '.join(names)}. "

@@ -267,6 +267,7 @@ class Broker(SchedulerPlugin):
                 self._decide_soon()
             case Join():
                 self._roster.join(worker, news)
+                self.table.fit_to_workers(now_ms())
             case WillLeave():
                 if not news.job:  # No next job will bring it back, and a group would wait for that.
                     self._dispatcher.fail_groups_on(worker)

@@ -13,6 +13,7 @@ from gpulease._dask.scheduler import DaskScheduler
 from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.records import Demand
 from gpulease._ledger.tasks import TaskRecord
+from gpulease._model.request import ALL, fewer_than_wanted
 from gpulease._model.text import plain
 from gpulease._model.tries import UNOPENED_REMEDY
 from gpulease._model.units import plural
@@ -38,6 +39,8 @@ class Notices:
 
     def waiting(self, task: TaskRecord) -> None:
         self.interruptions.waiting(task, now_ms())
+        if task.demand.request.gpus < task.asked.request.gpus < ALL and self._ledger.nodes:
+            self.remark(task, fewer_than_wanted(task.asked.request, task.demand.request.gpus))
         audience = self._audiences.get(task.demand) or self._audiences.setdefault(task.demand, _Audience())
         if task.owner not in audience.told:
             audience.untold.add(task.owner)

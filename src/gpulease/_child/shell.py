@@ -19,6 +19,7 @@ from gpulease._child.current import lease_if_any
 from gpulease._child.leftovers import left_processes
 from gpulease._child.lines import WholeLines, rank_label
 from gpulease._child.site import gpulease_hook
+from gpulease._child.srun import path_with_srun
 from gpulease._child.submitter import Submitter
 from gpulease._model.errors import CommandFailedError, GPULeaseError
 from gpulease._model.lease import Usage
@@ -126,6 +127,8 @@ class ShellCommand:
             env["PYTHONPATH"] = gpulease_hook.python_path(env["PYTHONPATH"])
         submitter = self.batch.submitter if self.batch else None
         inherited = submitter.environment() if submitter else os.environ
+        if leased:
+            env |= path_with_srun(" ".join([*arguments, self.batch.set_up if self.batch else ""]), {**inherited, **env})
         if self.batch:
             if self.batch.set_up:  # It may hold secrets, and every user can read a process's arguments.
                 env["GPULEASE_SET_UP"] = self.batch.set_up

@@ -107,7 +107,7 @@ def run_source(
 def detach_source(source: Source, flags: RunFlags, *, as_json: bool) -> int:
     pool, plan = for_queue(flags.pool), _plan(source, flags)
     try:
-        name = "" if source.is_sweep else Path(source.name).name
+        name = "" if source.is_sweep else plan.job_name or Path(source.name).name
         ids = submit_plan(open_for_work(pool), plan, pool, name=name, is_file=not source.is_sweep)
     except BaseException:
         plan.remove_markers()
@@ -161,6 +161,8 @@ def _plan(source: Source, flags: RunFlags) -> Plan:
         plan = read_plan(text, source.name, options, flags.arguments, ordered=not flags.unordered, show=pass_on)
     for note in plan.notes:
         notify(f"Note: {note}", "yellow")
+    if overview := plan.overview(ordered=not flags.unordered):
+        notify(overview)
     return plan
 
 

@@ -74,9 +74,17 @@ class LeaseTable:
         if task.not_before > now or task.owner in self.paused:
             self.resting[task.key] = task
             return
-        if task.demand is task.asked and self._learned:
+        if task.asked.request.takes_fewer:
+            task.demand = self.ledger.fitted(task.asked)
+        elif task.demand is task.asked and self._learned:
             task.demand = self._learned.get((task.function_id, task.asked), task.asked)
         self.ledger.submit(Ticket(task.order, task.key, task.function_id, task.near, task.model, now), task.demand)
+
+    def fit_to_workers(self, now: int) -> None:
+        """Once one has joined, which may have more GPUs than the others."""
+        for key in list(self.ledger.waiting.tickets):
+            if self.tasks[key].asked.request.takes_fewer:
+                self.enqueue(self.tasks[key], now)
 
     def withdraw(self, task: TaskRecord) -> None:
         self.resting.pop(task.key, None)

@@ -13,7 +13,7 @@ from gpulease._ledger.books import Books
 from gpulease._ledger.decisions import Decision, GroupGrant, Refusal
 from gpulease._ledger.groups import When, plan_group
 from gpulease._ledger.models import Model
-from gpulease._ledger.placement import NO_HOLDS, Holds, Placement, place, queue_of
+from gpulease._ledger.placement import NO_HOLDS, Holds, Placement, matching_devices, place, queue_of
 from gpulease._ledger.reasons import Explanation, explain
 from gpulease._ledger.records import Demand, DemandQueue, Head, Node
 from gpulease._ledger.reservations import Passing
@@ -63,7 +63,16 @@ class Ledger(Books):
 
     def refusal(self, demand: Demand) -> str | None:
         """Why a task with this demand would be refused, if it would."""
-        return self._refusal(queue_of(demand))
+        return self._refusal(queue_of(self.fitted(demand)))
+
+    def fitted(self, demand: Demand) -> Demand:
+        """With no more GPUs than one worker has, if it takes fewer."""
+        if not demand.request.takes_fewer:
+            return demand
+        of_one = queue_of(demand._replace(request=demand.request._replace(gpus=1)))
+        counts = [len(matching_devices(of_one, node) or ()) for node in self.nodes.values()]
+        most = max(1, *counts, self.planned.gpus if self.planned else 0)
+        return demand._replace(request=demand.request._replace(gpus=min(demand.request.gpus, most)))
 
     def explain(self, key: Hashable, now: int) -> Explanation:
         """What stands in the way of a waiting task."""

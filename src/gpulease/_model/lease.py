@@ -37,7 +37,7 @@ class Lease:
             for gpu in self.gpus
             if not mismatch(request, gpu) and (not request.host or is_host(gpu.host, request.host))
         ]
-        if len(suitable) < request.gpu_count:
+        if len(suitable) < (1 if request.takes_fewer else request.gpu_count):
             return False
         if self.fraction >= 1 or not request.gpu_count:
             return True

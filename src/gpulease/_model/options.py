@@ -4,6 +4,7 @@ A new one needs a row here, a field in `Request`, and the code that acts on it.
 """
 
 import math
+import re
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -11,7 +12,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from gpulease._model.errors import InputError, UnsatisfiableRequestError
-from gpulease._model.request import WHOLE, Request
+from gpulease._model.request import ALL, WHOLE, Request
 from gpulease._model.units import MOST_COUNT, as_written, parse_count, parse_duration, parse_size, plural
 from gpulease._model.variables import SET_BY_LEASE
 
@@ -59,6 +60,8 @@ def _parse_pin(value: object, name: str) -> tuple[int | str, ...]:
 
 
 def _parse_gpus(value: object, name: str) -> tuple[int, int]:
+    if isinstance(value, str) and (most := re.fullmatch(r"all|up to ([1-9][0-9]{0,5})", value)):
+        return int(most[1] or ALL), 0
     if isinstance(value, Real) and not isinstance(value, bool) and not value < 0 and value <= MOST_COUNT:
         amount = float(value)
         if amount.is_integer():
@@ -144,7 +147,7 @@ def _common_models(first: tuple[str, ...], second: tuple[str, ...]) -> tuple[str
 _parse_cpus, _parse_grace = partial(parse_count, least=1), partial(parse_duration, allow_zero=True)
 
 OPTIONS = {
-    "gpus": Option(_parse_gpus, max, "N", "Whole GPUs (default 1), a fraction of one, or 0."),
+    "gpus": Option(_parse_gpus, max, "N", "Whole GPUs (default 1), a fraction of one, all, or 0."),
     "gpu_memory": Option(parse_size, max, "SIZE", "A share of one GPU; with whole GPUs, their least size."),
     "pin": Option(_parse_pin, _common_pins, "GPUS", "These GPUs, by index or UUID."),
     "host": Option(_parse_text, _if_equal, "NAME", "This host."),
@@ -178,7 +181,7 @@ def parse_request(options: Mapping[str, object], spell: Callable[[str], str] = s
     if pin and gpus > len(pin):
         asked = as_written(spell("gpus"), gpus)
         raise InputError(f"{asked}, but pin names only {plural(len(pin), 'GPU')}. Make them agree.")
-    return Request(gpus, fraction, **fields)
+    return Request(gpus, fraction, takes_fewer=isinstance(given.get("gpus"), str), **fields)
 
 
 def merge_requests(first: Request, second: Request) -> Request:
@@ -197,6 +200,9 @@ def merge_requests(first: Request, second: Request) -> Request:
     if not (first.timeout_ms and second.timeout_ms):
         merged["timeout_ms"] = 0  # One of them may take any time.
     merged["preemptible"] = first.preemptible and second.preemptible
+    merged["takes_fewer"] = all(each.takes_fewer or each.gpus <= 1 for each in (first, second)) and (
+        first.takes_fewer or second.takes_fewer
+    )
     return Request(**merged)
 
 

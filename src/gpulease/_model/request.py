@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gpulease._model.units import format_duration, format_size, plural
 
 WHOLE = 10_000  # Fractions are counted in parts of this, so that they add up exactly.
+ALL = 1_000_000  # More GPUs than any host has
 
 
 class Request(NamedTuple):
@@ -27,6 +28,7 @@ class Request(NamedTuple):
     env: tuple[tuple[str, str], ...] = ()
     keep_warm_ms: int | None = None  # None: the setting
     preemptible: bool = False
+    takes_fewer: bool = False  # If no worker has `gpus`, it takes all of the one that has most.
 
     @property
     def is_share(self) -> bool:
@@ -46,7 +48,8 @@ class Request(NamedTuple):
     def describe(self) -> str:
         size = format_size(self.gpu_memory)
         if self.gpus:
-            parts = [plural(self.gpus, "GPU") + (f" of at least {size}" if self.gpu_memory else "")]
+            count = "all GPUs of one host" if self.takes_fewer and self.gpus >= ALL else plural(self.gpus, "GPU")
+            parts = [count + (f" of at least {size}" if self.gpu_memory else "")]
         elif self.fraction:
             parts = [f"{self.fraction / WHOLE:g} of a GPU" + (f", at least {size}" if self.gpu_memory else "")]
         else:
@@ -62,3 +65,8 @@ class Request(NamedTuple):
             (self.timeout_ms, f"for up to {format_duration(self.timeout_ms / 1000)}"),
         )
         return ", ".join(parts + [text for asked, text in optional if asked])
+
+
+def fewer_than_wanted(request: Request, count: int) -> str:
+    """In words that can follow a task's name."""
+    return f"would use {request.gpus} GPUs, but gets {count}, which is all that one host has."

@@ -1,9 +1,11 @@
 """`command`: a shell command as a task."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpulease._calls.launchers import with_launchers
 from gpulease._child.shell import CommandResult, ShellCommand
 from gpulease._files.server import file_server
 from gpulease._files.shipment import plan_shipment
@@ -41,7 +43,8 @@ def command(
         caller_cwd=folder,
         shipment=file_server.sign(shipment) if shipment.inputs or shipment.outputs else None,
     )
-    return Task(job, options, is_command=True)
+    text = job.command if isinstance(job.command, str) else shlex.join(job.command)
+    return Task(job, with_launchers(options, text, folder, job.env), is_command=True)
 
 
 def check_command(cmd: object) -> str | tuple[str, ...]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpulease._batch import programs
+from gpulease._calls import programs
 
 _INPUTS = (".sh", ".py", ".yaml", ".yml", ".toml")
 # What a tool changes for all jobs counts as a file. By the tool: the words that make it do so, and that thing

@@ -95,7 +95,7 @@ class Draft:
         if re.search(r"\bset\s+-\w*a|allexport", text):
             book.exported |= assigned
         if book.may_have_functions:
-            book.exported.update(as_str(node.text) for node in found.get("prefix", ()))
+            book.prefixes.update(as_str(node.text) for node in found.get("prefix", ()))
         for command in map(command_of, found.get("declaration", ())):
             if command.name == "export" or any(re.fullmatch(r"-\w*x\w*", word) for word in command.arguments):
                 book.exported.update(name[0] for word in command.arguments if (name := NAME.match(word)))

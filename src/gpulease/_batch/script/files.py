@@ -1,4 +1,4 @@
-"""Files that tie set-up to jobs, or jobs to each other. Set-up runs first, so it must not need what jobs write."""
+"""Files that tie set-up, or a resumed job, to jobs. Set-up runs first, so it must not need what jobs write."""
 
 from __future__ import annotations
 
@@ -77,7 +77,6 @@ class Files:
         self._plan, self._order = plan, order
         self._written: dict[str, Write] = {}
         self._patterns: defaultdict[str, dict[str, Write]] = defaultdict(dict)  # By folder
-        self._replaced: dict[str, tuple[Job, tuple[Scope, ...]]] = {}
         self._added_to: dict[tuple[int, str], Job] = {}  # By line and path
         self._makers: dict[str, tuple[Job, tuple[Scope, ...]]] = {}  # By the file as it was written
         self._found_missing: set[str] = set()
@@ -86,7 +85,7 @@ class Files:
         self._unread: list[Job] = []  # Most scripts never ask what these name.
         self._checks: list[Check] = []
 
-    def job_added(self, job: Job, changes: Iterable[Change], role: Role, *, is_background: bool) -> None:
+    def job_added(self, job: Job, changes: Iterable[Change], role: Role) -> None:
         if role is not Role.PROGRESS:
             self._unread.append(job)
         for change in changes:
@@ -99,16 +98,8 @@ class Files:
                     self._makers[change.word.rstrip("/")] = job, tuple(self._order.scopes)
             if not change.replaces:
                 self._add_to(path, change.word, job, role)
-            elif not is_background:
-                self._replace(path, change.word, job)
         if self._makers:
             job.made_from = self._makers_of(job)
-
-    def _replace(self, path: str, word: str, job: Job) -> None:
-        earlier, self._replaced[path] = self._replaced.get(path), (job, tuple(self._order.scopes))
-        if earlier and self._order.keep_apart(job, *earlier):
-            text = f"the passes take turns, because each changes {word}. To run them side by side, give each its own."
-            self._plan.note(job.line, text, f"turns {job.line}")
 
     def _add_to(self, path: str, word: str, job: Job, role: Role) -> None:
         earlier, self._added_to[job.line, path] = self._added_to.get((job.line, path)), job

@@ -5,9 +5,10 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
-from gpulease._batch import masks, programs
+from gpulease._batch import masks
 from gpulease._batch.grammar import NAME
 from gpulease._batch.script import leaks
 from gpulease._batch.script.bash import Bash
@@ -15,6 +16,7 @@ from gpulease._batch.script.changes import Change, changed_by, copied_by
 from gpulease._batch.script.order import Role
 from gpulease._batch.script.shell import State
 from gpulease._batch.script.sites import MENTION, Book, Function, JobText
+from gpulease._calls import programs
 
 _OF_BASH_ITSELF = re.compile(
     r"BASH(|OPTS|PID)|BASH_(ALIASES|ARG[CV]0?|CMDS|COMMAND|EXECUTION_STRING|LINENO|SOURCE|SUBSHELL|VERSINFO|XTRACEFD)"
@@ -104,6 +106,16 @@ class Filled:
         if self.text.targets or any(any(each.contents.targets()) for each in self.needs.functions.values()):
             return Role.NOTE if all(name in programs.SPEAKERS for name, _ in others) else Role.CHORE
         return Role.PROGRESS
+
+    @property
+    def only_speaks(self) -> bool:
+        return self.role is Role.PROGRESS and all(name in programs.SPEAKERS for name, _ in self.commands)
+
+    @cached_property
+    def readable(self) -> str:
+        """Its text, after the variables and functions that it uses."""
+        needs = self.needs
+        return "\n".join([*needs.variables.values(), *(each.text for each in needs.functions.values()), self.shown])
 
     def changes(self, folder: str, *, follows_work: bool) -> Iterator[Change]:
         """With `follows_work`, also the files that the work before it must have written."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from enum import Enum, auto
 
-from gpulease._batch import programs
 from gpulease._batch.grammar import (
     LOOPS,
     Contents,
@@ -16,6 +15,7 @@ from gpulease._batch.grammar import (
 )
 from gpulease._batch.script import leaks
 from gpulease._batch.script.sites import Book
+from gpulease._calls import programs
 
 _COMPOUNDS = LOOPS | {"if_statement", "case_statement", "compound_statement"}
 CLAUSES = frozenset({"elif_clause", "else_clause", "case_item", "do_group"})

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 
 from tree_sitter import Node
 
-from gpulease._batch import programs
 from gpulease._batch.grammar import NAME, Command, Contents, Operand, command_of, contents_of, has_side_effect
 from gpulease._batch.script.files import ONE_JOB
 from gpulease._batch.script.sites import MENTION, Book, Function
 from gpulease._batch.text import as_str
+from gpulease._calls import programs
 from gpulease._model.errors import InputError
 
 CANNOT_PARSE = (

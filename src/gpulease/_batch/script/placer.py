@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpulease._batch import masks, programs
-from gpulease._batch.lists import note_side_by_side
+from gpulease._batch import masks
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Job, Plan, Step
 from gpulease._batch.script import leaks
@@ -11,6 +10,9 @@ from gpulease._batch.script.files import Files
 from gpulease._batch.script.jobs import Filled
 from gpulease._batch.script.order import Kind, Order, Role
 from gpulease._batch.script.sites import Book, Site
+from gpulease._batch.script.uses import Uses, program_called
+from gpulease._calls import programs
+from gpulease._calls.reader import calls_in
 from gpulease._model.errors import InputError
 
 _TIDYING = ("rm", "rmdir", "pkill", "killall")  # They fail if there is nothing to do.
@@ -26,16 +28,18 @@ class Frame:
     label: str = ""  # With those of the frames around it
     scopes: int = 0  # How many it has open in the order
     keeps_order: bool = False  # Its jobs follow each other, even where others run side by side.
-    latest: Job | None = None
+    has_job: bool = False
     passes: int = 0
     began: float | None = None  # If it might never end
 
 
 class Placer:
-    def __init__(self, plan: Plan, book: Book, order: Order, files: Files, frames: list[Frame]) -> None:
+    def __init__(
+        self, plan: Plan, book: Book, order: Order, files: Files, frames: list[Frame], default_gpus: int | None
+    ) -> None:
         self._plan, self._book, self._order, self._files, self._frames = plan, book, order, files, frames
-        self._latest: tuple[Job, Site] | None = None  # Of those outside loops that are no progress lines
-        self._work_beside: tuple[str, tuple[Step, ...]] | None = None
+        self._latest: tuple[int, Site] | None = None  # The last line of the latest job outside loops
+        self._default_gpus = default_gpus
 
     def add(self, site: Site, line: int, filled: Filled, folder: str) -> None:
         text, role, scope, frame = filled.text, filled.role, self._order.scopes[-1], self._frames[-1]
@@ -57,19 +61,22 @@ class Placer:
         )
         would_end_script = is_guard or filled.state.stops_at_errors
         if role is not Role.WORK and not would_end_script and job.text != "false":
-            job.is_needed = role is not Role.PROGRESS and any(name not in _TIDYING for name, _ in filled.commands)
-        is_in_line = scope.kind is Kind.TOP and self._order.implied and not text.is_background
-        following = self._following(job, site, role) if is_in_line else None
+            job.is_tidying = role is not Role.PROGRESS and all(name in _TIDYING for name, _ in filled.commands)
+            job.is_needed = role is not Role.PROGRESS and not job.is_tidying
+        changes = list(filled.changes(folder, follows_work=scope.kind is Kind.PASS and scope.work > 0))
+        uses, program = None, None
+        if self._order.implied and not text.is_background and not filled.only_speaks:
+            uses, calls = Uses(), calls_in(filled.readable, folder, job.shell.env)
+            uses.add_job(calls, changes, job.shell.env)
+            if scope.kind is Kind.TOP and not self._continues(job, site, role) and role is Role.WORK:
+                program = program_called(calls)
+        self._order.add(job, role, background=text.is_background, is_guard=is_guard, uses=uses, program=program)
         if role is Role.WORK:
             scope.has_sure_work |= not text.is_conditional
-            if would_end_script and (scope.kind is not Kind.TOP or not all(map(_is_progress, scope.beside))):
+            if would_end_script and (scope.kind is not Kind.TOP or sum(map(_is_work, scope.beside[-2:])) > 1):
                 said = "a job that fails stops what waits for it, but not the jobs beside it, unlike in bash."
                 self._plan.note(line, said)
-        self._order.add(job, role, background=text.is_background, is_guard=is_guard, following=following)
-        if role is Role.WORK and is_in_line and not following and not filled.needs.functions:
-            self._note_programs(job)
-        changes = filled.changes(folder, follows_work=scope.kind is Kind.PASS and scope.work > 0)
-        self._files.job_added(job, changes, role, is_background=text.is_background)
+        self._files.job_added(job, changes, role)
         if self._book.uses_process_ids and any(each.expression.strip("${}") == "!" for each in text.values):
             self._plan.note(line, "$! is not the process id of a job, which has none before it runs.")
 
@@ -92,31 +99,24 @@ class Placer:
             raise InputError("With --inputs or --outputs, a job runs in a scratch folder, so it cannot follow a cd.")
         if filled.role is not Role.WORK:
             return options if options.moves_files and filled.role is not Role.PROGRESS else options.light
-        if not (asked := filled.masks()):
-            return options
-        masks.tell(self._plan, line, asked[-1])
-        if "$CUDA_VISIBLE_DEVICES" in filled.shown.replace("${", "$"):
-            self._plan.note(line, "in a job, $CUDA_VISIBLE_DEVICES holds its lease's GPUs, not yours.", "own mask")
-        return options.with_gpus(masks.most(asked))
+        if asked := filled.masks():
+            masks.tell(self._plan, line, asked[-1])
+            if "$CUDA_VISIBLE_DEVICES" in filled.shown.replace("${", "$"):
+                self._plan.note(line, "in a job, $CUDA_VISIBLE_DEVICES holds its lease's GPUs, not yours.", "own mask")
+        size, shell = masks.most(asked), filled.state.shell
+        return options.for_command(filled.readable, shell, mask_size=size, default=self._default_gpus)
 
-    def _following(self, job: Job, site: Site, role: Role) -> Job | None:
-        """The job before it in its call, or on its line."""
+    def _continues(self, job: Job, site: Site, role: Role) -> bool:
+        """Whether a job comes before it in its call, or on its line."""
         call = next((each for each in self._frames if each.keeps_order), None)
-        following = call.latest if call else None
-        if not call and self._latest and self._latest[0].last_line == job.line and self._latest[1] is not site:
-            following = self._latest[0]
+        on_its_line = self._latest and self._latest[0] == job.line and self._latest[1] is not site
+        continues = call.has_job if call else bool(on_its_line)
         if role is not Role.PROGRESS:
-            self._latest = job, site
+            self._latest = job.last_line, site
             if call:
-                call.latest = job
-        return following
-
-    def _note_programs(self, job: Job) -> None:
-        program = programs.program_of(job.text)
-        if self._work_beside and self._work_beside[1] == job.after and self._work_beside[0] != program:
-            note_side_by_side(self._plan, job.line, self._work_beside[0], program)
-        self._work_beside = program, job.after
+                call.has_job = True
+        return continues
 
 
-def _is_progress(step: Step) -> bool:
-    return isinstance(step, Job) and step.is_progress
+def _is_work(step: Step) -> bool:
+    return isinstance(step, Job) and not step.is_progress

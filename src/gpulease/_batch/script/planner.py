@@ -13,6 +13,7 @@ from pathlib import PurePath
 
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import LONGEST_LABEL, Job, Plan, Shell
+from gpulease._batch.sbatch import Sbatch
 from gpulease._batch.script import leaks
 from gpulease._batch.script.bash import Bash, Ended
 from gpulease._batch.script.changes import absolute
@@ -42,6 +43,7 @@ def plan_script(
     name: str,
     options: CommandOptions,
     arguments: Sequence[str],
+    sbatch: Sbatch,
     *,
     ordered: bool,
     show: Callable[[str], object],
@@ -49,14 +51,14 @@ def plan_script(
     plan = Plan(name, is_script=True)
     if len(source) > MOST_SCRIPT_BYTES:
         raise InputError(f"{name} is larger than a script's limit of {MOST_SCRIPT_BYTES >> 20} MiB. Split it.")
-    if other := re.match(rb"#!.*\b(zsh|t?csh|fish|python[\d.]*)\b", source):
-        raise plan.error(1, f"This is a script for {other[1].decode()}, and gpulease reads only those for bash and sh.")
     try:
         with Bash(show) as bash:
-            Planner(plan, bash, options, ordered=ordered, show=show).run(source, arguments)
+            Planner(plan, bash, options, sbatch, ordered=ordered, show=show).run(source, arguments)
     except BaseException:
         plan.remove_markers()
         raise
+    if sbatch:
+        sbatch.apply_to(plan)
     return plan
 
 
@@ -66,7 +68,14 @@ def _joined(outer: str, inner: str) -> str:
 
 class Planner:
     def __init__(
-        self, plan: Plan, bash: Bash, options: CommandOptions, *, ordered: bool, show: Callable[[str], object]
+        self,
+        plan: Plan,
+        bash: Bash,
+        options: CommandOptions,
+        sbatch: Sbatch,
+        *,
+        ordered: bool,
+        show: Callable[[str], object],
     ):
         self._plan, self._bash, self._options, self._show = plan, bash, options, show
         self._book, self._order = Book(), Order(plan, implied=ordered)
@@ -74,14 +83,14 @@ class Planner:
         self._frames = [Frame(Site(0), 0, options)]
         self._line = 0  # Of the latest event
         self._ending = ""
-        self._placer = Placer(plan, self._book, self._order, self._files, self._frames)
+        self._placer = Placer(plan, self._book, self._order, self._files, self._frames, sbatch.gpus(options))
+        self._env = os.environ | sbatch.variables | dict(options.request.env)
 
     def run(self, source: bytes, arguments: Sequence[str]) -> None:
         code = rewrite(Draft(source, self._plan.name, self._book, self._plan, self._options, is_main=True))
         if flags := re.match(rb"#!.*sh +-l?([aefux]+)", source):
             code = b"set -%s; %s" % (flags[1], code)
-        env = os.environ | dict(self._options.request.env)
-        self._bash.start(code + b"\n__gl_tell end; exit 0\n", self._plan.name, arguments, env)
+        self._bash.start(code + b"\n__gl_tell end; exit 0\n", self._plan.name, arguments, self._env)
         try:
             while True:
                 kind, *fields = self._bash.event()
@@ -101,7 +110,7 @@ class Planner:
         if status and self._ending == "exit" and not all(job.is_progress for job in plan.jobs):
             text = f"exit {status}"
             job = Job(line=self._line, text=text, command=text, options=self._options.light)
-            self._order.add(job, Role.PROGRESS, background=False, is_guard=False, following=None)
+            self._order.add(job, Role.PROGRESS)
         elif status or not self._ending:
             last_words = list(takewhile(lambda job: job.is_progress, reversed(plan.jobs[-20:])))  # They may say why.
             for job in reversed(last_words):
@@ -159,7 +168,7 @@ class Planner:
         self._pop()
 
     def _open(self, frame: Frame, kind: Kind) -> None:
-        self._order.open(kind)
+        self._order.open(kind, frame.line)
         frame.scopes += 1
 
     def _unwind_to(self, site: Site) -> Frame:
@@ -202,11 +211,12 @@ class Planner:
         path, source = absolute(word, folder), b""
         homes = (os.getcwd(), absolute(f"{self._plan.name}/..", os.getcwd()))
         near = next((path.removeprefix(each) for each in homes if PurePath(path).is_relative_to(each)), None)
-        if not _INSTALLED.search(near or path) and (near or not _OF_THE_SYSTEM.search(path)):
+        is_users = not _INSTALLED.search(near or path) and (near or not _OF_THE_SYSTEM.search(path))
+        if is_users or ("/" in word and not os.path.exists(path)):  # A job above may make that environment.
             self._files.set_up_looks(self._line, Look.READS, word, folder)
-            if os.path.isfile(path) and os.access(path, os.R_OK):
-                with open(path, "rb") as file:
-                    source = with_plain_line_ends(read_text(file, word), word)
+        if is_users and os.path.isfile(path) and os.access(path, os.R_OK):
+            with open(path, "rb") as file:
+                source = with_plain_line_ends(read_text(file, word), word)
         if not source or (not near and _OF_A_TOOL.search(source)):
             self._bash.answer(f"__gl_code={shlex.quote(word)} __gl_state=")
         else:
@@ -245,7 +255,7 @@ class Planner:
                 label=self._frames[-1].label,
                 shell=Shell(folder),
             )
-            self._order.add(job, Role.CHORE, background=False, is_guard=False, following=None)
+            self._order.add(job, Role.CHORE)
         self._bash.answer(f"__gl_when={when}")
 
     def _on_clock(self, number: str) -> None:

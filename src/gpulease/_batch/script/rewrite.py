@@ -7,7 +7,6 @@ import shlex
 
 from tree_sitter import Node
 
-from gpulease._batch import programs
 from gpulease._batch.grammar import (
     LOOPS,
     NAME,
@@ -29,6 +28,7 @@ from gpulease._batch.script.recording import DEEPER, in_background, record_job
 from gpulease._batch.script.setup import mark, quick_mark, refusal
 from gpulease._batch.script.sites import Function
 from gpulease._batch.text import as_str
+from gpulease._calls import programs
 from gpulease._model.errors import InputError
 
 _FAILED_CD = "This cd fails, so its job would not run. In a script, a cd lasts: put it and its job in ( )."

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from tree_sitter import Node
 
-from gpulease._batch import programs
 from gpulease._batch.grammar import Command, Contents, has_side_effect, literal
 from gpulease._batch.script.files import ONE_JOB, Look
 from gpulease._batch.script.sites import Book, Site
 from gpulease._batch.text import as_str
+from gpulease._calls import programs
 
 _FILE_TESTS = dict.fromkeys(("-e", "-f", "-s", "-r", "-L", "-h", "-x", "-nt", "-ot"), Look.EXISTS) | {
     "-d": Look.IS_FOLDER

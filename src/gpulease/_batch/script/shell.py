@@ -61,7 +61,7 @@ class States:
 
     def recorder(self) -> str:
         """Code that makes each job's record hold the exported variables that the script names, if they are news."""
-        named = self._book.exported | (self._book.words & self._environment_names)
+        named = self._book.exported | self._book.prefixes | (self._book.words & self._environment_names)
         watched = {name for name in named if not _NOT_PASSED.fullmatch(name)}
         if watched == self._watched:
             return ""
@@ -81,10 +81,11 @@ class States:
         dump, first = self._dumps[dump_name], self._first
         assert first
         env = _environment(dump.env, watched)
-        exported = self._book.exported
+        exported = self._book.exported | self._book.prefixes
         changed = {name: value for name, value in env.items() if first.env.get(name) != value or name in exported}
         # The mask that the run inherited is its pool, and asks for nothing.
-        mask = next((changed[name] for name in MASK_VARIABLES if name in changed), None)
+        is_own = {name: env.get(name) != first.env.get(name) or name in self._book.exported for name in MASK_VARIABLES}
+        mask = next((env[name] for name in MASK_VARIABLES if name in env and is_own[name]), None)
         changed = _passed(changed)
         removed = _passed({name: first.env[name] for name in first.env.keys() - env.keys()})
         code = [f"unset {shlex.quote(name)}" for name in sorted(removed)]

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from gpulease._batch import masks, programs
+from gpulease._batch import masks
 from gpulease._batch.grammar import NAME, Contents, contents_of, has_side_effect, splice
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.script.files import Look
 from gpulease._batch.script.order import Role
 from gpulease._batch.text import as_str
+from gpulease._calls import programs
 
 Template = list[str | int]  # Text, and the numbers of the values that go between
 
@@ -64,6 +65,7 @@ class Book:
     mentions: Counter[str] = field(default_factory=Counter)
     assigned: set[str] = field(default_factory=set)
     exported: set[str] = field(default_factory=set)
+    prefixes: set[str] = field(default_factory=set)  # Set for one command, which may be a function
     from_options: set[str] = field(default_factory=set)  # The variables of #gpulease lines
     may_have_functions: bool = False
     uses_process_ids: bool = False

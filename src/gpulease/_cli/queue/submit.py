@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from gpulease._batch.flags import priority_in, spell
 from gpulease._batch.words import check_words, line_of
+from gpulease._calls.launchers import with_launchers
 from gpulease._cli.plain import tell
 from gpulease._cli.queue import control
 from gpulease._cli.queue.ids import parse_ids
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 
 _MOST_ACCEPTED = 50
 _LONGEST_NAME = 200
+_LONGEST_HEAD = 1 << 16
+_SBATCH_HEAD = re.compile(rb"(\xef\xbb\xbf)?(?!#!.*(python|zsh|csh|fish))(\s*+(?!#SBATCH\s)#.*+)*+\s*#SBATCH\s")
 _NEEDS_THE_GRAMMAR = re.compile(r"_VISIBLE_DEVICES=|\btee\b")
 
 
@@ -44,21 +49,42 @@ def submit(
     queue = control.open_for_work({})
     pool = queue.database.note(home.POOL, {})
     sets_path = any(each.startswith("PATH=") for each in flags.get("env", ()))
-    if not (home.is_remote(pool) or "inputs" in flags or sets_path):
+    script = None if params or tables else _sbatch_script(words)
+    if not (script or home.is_remote(pool) or "inputs" in flags or sets_path):
         refuse_unrunnable(words, is_sweep=bool(params or tables))
-    if params or tables or _NEEDS_THE_GRAMMAR.search(line := line_of(words)):
+    if script or params or tables or _NEEDS_THE_GRAMMAR.search(line := line_of(words)):
         from gpulease._batch import sweep
         from gpulease._batch.options import CommandOptions
+        from gpulease._batch.sbatch import read_sbatch
 
         options = CommandOptions(flags)
-        plan = sweep.plan_sweep(words, params, tables, options) if params or tables else sweep.plan_one(words, options)
+        if script:
+            plan = read_sbatch(script[0], options, script[1:])
+        else:
+            plan = (
+                sweep.plan_sweep(words, params, tables, options) if params or tables else sweep.plan_one(words, options)
+            )
         for note in plan.notes:
             tell(f"Note: {note}")
-        ids = submit_plan(queue, plan, pool, name=name, after=earlier, is_file=False)
+        ids = submit_plan(queue, plan, pool, name=name or plan.job_name, after=earlier, is_file=False)
     else:
+        variables = dict(each.partition("=")[::2] for each in flags.get("env", ()))
+        flags = with_launchers(flags, line, os.getcwd(), variables)
         accepted = _check(queue, pool, flags)
         ids = _store(queue, pool, lambda: [job_of(queue.jobs, flags, line, name)], earlier, accepted)
     print(*ids, sep="\n")
+
+
+def _sbatch_script(words: Sequence[str]) -> Sequence[str] | None:
+    """Its name and arguments, if that is what they run."""
+    words = words[0].split() if len(words) == 1 and re.fullmatch(r"[\w ./=-]+", words[0]) else words
+    words = words[1:] if words[0] in ("bash", "sh") else words
+    if not words or not os.path.isfile(words[0]):
+        return None
+    with suppress(OSError), open(words[0], "rb") as file:
+        if _SBATCH_HEAD.match(file.read(_LONGEST_HEAD)):
+            return words
+    return None
 
 
 def submit_plan(

@@ -15,7 +15,7 @@ from gpulease._ledger.placement import is_obtainable
 from gpulease._ledger.records import Demand, Ticket
 from gpulease._ledger.wants import wants_on
 from gpulease._model.errors import UnsatisfiableRequestError
-from gpulease._model.request import Request
+from gpulease._model.request import ALL, Request, fewer_than_wanted
 from gpulease._model.settings import Settings
 from gpulease._model.turns import Hold
 from gpulease._model.units import format_duration
@@ -27,12 +27,15 @@ _KEY, _HOLD = "exec", 1
 
 class Claim:
     def __init__(self, inventory: Inventory, settings: Settings, request: Request, priority: int) -> None:
-        self._settings, self._request, self._priority = settings, request, priority
+        self._settings, self._priority = settings, priority
         run = uuid.uuid4().hex
         self.locks = HostLocks(settings.lock_file, run)
         real = [gpu.uuid for gpu in inventory.gpus if not gpu.simulated]
         self.turns = Turns(self.locks, run, real, os.getpid())
         self._lookout, self._ledger = Lookout(inventory, settings, self.locks), ledger_for(inventory, settings)
+        self._request = self._ledger.fitted(Demand(request)).request
+        if self._request.gpus < request.gpus < ALL:
+            tell(f"gpulease: the command {fewer_than_wanted(request, self._request.gpus)}")
         self._node = self._ledger.nodes[WORKER]
         self._holds: list[Hold] = []
         self._since, self._told, self._next_telling = time.time(), "", time.monotonic() + _QUIET_WAIT

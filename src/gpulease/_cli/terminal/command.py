@@ -8,7 +8,9 @@ from typing import Any
 
 from gpulease._batch.flags import NEED_A_CLUSTER, read_values, spell
 from gpulease._batch.words import check_words, line_of, sets_mask
+from gpulease._calls.launchers import with_launchers
 from gpulease._child.current import lease_if_any
+from gpulease._child.srun import path_with_srun
 from gpulease._cli.host import ledger_for
 from gpulease._cli.plain import tell
 from gpulease._cli.settings import read_settings
@@ -40,6 +42,7 @@ def execute(words: Sequence[str], flags: Mapping[str, Any], pool: Mapping[str, A
         raise InputError("The lease chooses the GPUs. Leave *_VISIBLE_DEVICES= out, and use --gpus N or --pin.")
     retries, priority, values = read_values(flags)
     request, settings = parse_request(values, spell), read_settings()
+    request = parse_request(with_launchers(values, line_of(words), os.getcwd(), dict(request.env)), spell)
     inventory = None if _is_nested(request) else _find_gpus(settings, request, pool)
     arguments, restarts = _arguments(words), 0
     while True:
@@ -92,6 +95,7 @@ def _try(
     words: Sequence[str], request: Request, priority: int, restarts: int, gpus: Inventory | None, settings: Settings
 ) -> keeper.Ending:
     env, grace = os.environ | dict(request.env), request.grace(settings.grace)
+    env |= path_with_srun(" ".join(words), env)
     if not gpus:
         return keeper.run(words, env, request, grace, None, None)
     claim = Claim(gpus, settings, request, priority)

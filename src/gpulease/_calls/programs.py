@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import dropwhile, islice
 
 
 def _names(text: str) -> frozenset[str]:
@@ -41,8 +41,11 @@ PREFIXES = _names("nohup time exec command env")
 # A job has its own value of these, whatever the script saw.
 LEASE_VARIABLES = re.compile(r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPULEASE_\w+")
 
+ELSEWHERE = _names("ssh docker podman sbatch gpulease")  # What they run is not under this lease's mask.
+
+_SYSTEM_FOLDERS = _names("/bin /sbin /usr/bin /usr/sbin /usr/local/bin")
+_SCRIPT_ENDINGS = (".py", ".sh", ".R", ".jl")
 _ACTIVATING = _names("activate deactivate load unload shell use")
-_PROGRAM = re.compile(r"""(?<!\S)(?:-m +([\w.]+)|["']?([^\s="']+\.(?:py|sh|R|jl))["']?)(?![^\s;)])""")
 _LAUNCHERS = ("torch.distributed.", "accelerate.", "deepspeed")
 _INTERPRETER = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|bash|sh|Rscript|julia|uv")
 
@@ -54,12 +57,19 @@ def name_among(words: Iterable[str]) -> tuple[str, int]:
         if prefix and word.startswith("-"):
             return prefix if prefix == "command" else f"{prefix} {word}", place
         if prefix not in ("env", "time") or "=" not in word:
-            without_folder = word.rpartition("/")[2]
-            name = prefix = word if "$" in without_folder else without_folder
+            name = prefix = _name_of(word)
             place = number
             if name not in PREFIXES:
                 break
     return name, place
+
+
+def _name_of(word: str) -> str:
+    """With a folder, it is the user's own, whatever it is called: `./build/test` is `./test`."""
+    folder, slash, name = word.rpartition("/")
+    if not slash or "$" in name:
+        return word
+    return name if folder in _SYSTEM_FOLDERS or name in ENVIRONMENT_TOOLS or name in SHELLS else f"./{name}"
 
 
 def sets_environment(name: str, arguments: Iterable[str]) -> bool:
@@ -118,13 +128,28 @@ def is_work(name: str, arguments: Sequence[str]) -> bool:
     return not is_light and not is_chore(name, arguments)
 
 
+def is_interpreter(word: str) -> bool:
+    return bool(_INTERPRETER.fullmatch(word.rpartition("/")[2]))
+
+
+def entry_among(words: Sequence[str]) -> tuple[str, int]:
+    """The user's file, module or program that they run, and its place: `train.py` in `python -u train.py --lr 1`."""
+    for place, word in enumerate(words):
+        is_module = (
+            place > 0 and words[place - 1] == "-m" and any(map(is_interpreter, words[:place])) and "/" not in word
+        )
+        if (is_module and not word.startswith(_LAUNCHERS)) or (word.endswith(_SCRIPT_ENDINGS) and "=" not in word):
+            return word, place
+        if "/" in word and place == 0 and not is_interpreter(word) and _name_of(word) not in PREFIXES:
+            break
+    for place, word in enumerate(words):
+        is_plain = "=" not in word and not word.startswith(("-", "\\", *_LAUNCHERS)) and not word.isdigit()
+        if is_plain and _name_of(word) not in PREFIXES and not is_interpreter(word):
+            return word, place
+    return "", 0
+
+
 def program_of(text: str) -> str:
-    """Roughly, for telling the user that two jobs differ: `train.py` for `A=1 python -u train.py --lr 1`."""
-    text = text.rpartition("&&")[2][:1000]
-    for found in _PROGRAM.finditer(text):
-        if not (name := found[1] or found[2]).startswith(_LAUNCHERS):
-            return name
-    words = (word.strip("\"'()") for word in text.split(maxsplit=30))
-    plain = (word for word in words if "=" not in word and not word.startswith(("-", "\\")) and not word.isdigit())
-    skipped = (word for word in plain if word not in PREFIXES and not _INTERPRETER.fullmatch(word.rpartition("/")[2]))
-    return next(skipped, "")
+    """Roughly, for telling the user that two jobs differ."""
+    words = [word.strip("\"'();") for word in text.rpartition("&&")[2][:1000].split()]
+    return entry_among(list(dropwhile(lambda word: "=" in word, words)))[0]

@@ -1,0 +1,222 @@
+"""What jobs name on their command lines, and whether that keeps them from running side by side.
+
+A false alarm costs only speed, so where the words leave a doubt, the jobs keep bash's order.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from gpulease._batch.script.changes import Change, absolute, changed_by
+from gpulease._calls import programs
+from gpulease._calls.expansion import EITHER, UNKNOWN
+from gpulease._calls.launchers import default_port
+from gpulease._calls.reader import Call
+
+_STAGE = re.compile(r"(?<![a-z])(?:pre|re)?(train|test|eval|predict|infer|load|resume)")
+_WRITES = r"(o|out(put)?s?|save[ds]?|dump|dst|dest(ination)?|export|results?|logs?|work)"
+_MAY_BE_OUTPUT = re.compile(rf"(^|_){_WRITES}(dir|path|file)?(_|$)")
+_IS_OUTPUT = re.compile(rf"(^|_){_WRITES}(_\w+)?_?(dir|path|file|folder|root|name|prefix|to)$|(^|_){_WRITES}$")
+_PORT = re.compile(r"(^|_)port$")
+_ENDPOINT = re.compile(r"tcp://.*:(\d+)")
+_SWITCH = re.compile(r"true|false|yes|no|[01]", re.IGNORECASE)
+_NO_NAME = re.compile(rf"(?i:true|false|yes|no|none|null|auto)|[-+\d.,e]*|/dev/.*|.*[{UNKNOWN}{EITHER}\n].*", re.DOTALL)
+_EXTENSION = re.compile(r"\.[A-Za-z]\w{0,11}$")
+_SUBCOMMAND = re.compile(r"[A-Za-z][\w-]*")
+_KEY = re.compile(r"[-+]*[A-Za-z][\w./-]*(?==)")
+
+Use = tuple[str, str]  # A program, and its flag or the place of its argument
+
+
+class Clash(NamedTuple):
+    reason: str
+    shared: str = ""  # A file that both replace
+
+
+class Uses:
+    """Of one job, or of several. A key is an absolute path, or a bare name."""
+
+    def __init__(self) -> None:
+        self._named: defaultdict[str, set[Use]] = defaultdict(set)  # Also as a folder above, or a part of, a path
+        self._written: defaultdict[str, set[Use]] = defaultdict(set)
+        self._words: dict[str, str] = {}  # As typed, for the keys that were named whole
+        self._in_paths: set[str] = set()
+        self.replaced: set[str] = set()  # Files, as opposed to folders that jobs may share
+        self._ports: set[str] = set()
+        self._stages: dict[str, frozenset[str]] = {}  # By program
+
+    def update(self, other: Uses) -> None:
+        for ours, theirs in ((self._named, other._named), (self._written, other._written)):
+            for key, uses in theirs.items():
+                ours[key] |= uses
+        self._words |= other._words
+        self._in_paths |= other._in_paths
+        self.replaced |= other.replaced
+        self._ports |= other._ports
+        for program, stages in other._stages.items():
+            self._stages[program] = self._stages.get(program, frozenset()) | stages
+
+    def clash_with(self, earlier: Uses, *, may_share_folders: bool) -> Clash | None:
+        """It takes as long as `self` is large, whatever `earlier` holds."""
+        if shared := min(self.replaced & earlier.replaced, default=""):
+            return Clash(f"both change {self._words[shared]}", shared)
+        for key, uses in self._named.items():
+            theirs = earlier._named.get(key)
+            if theirs and (reason := self._link(key, uses, theirs, earlier, may_share_folders=may_share_folders)):
+                return Clash(reason)
+        if port := min(self._ports & earlier._ports, default=""):
+            return Clash(f"both use port {port}")
+        common = [program for program in self._stages if program in earlier._stages]
+        differences = [self._stages[program] ^ earlier._stages[program] for program in common]
+        if not common and self._stages and earlier._stages:
+            differences = [_stages_in(" ".join(self._stages)) ^ _stages_in(next(reversed(earlier._stages)))]
+        stage = min((each for difference in differences for each in difference), default="")
+        return Clash(f"they differ in a stage ({stage})") if stage else None
+
+    def _link(self, key: str, ours: set[Use], theirs: set[Use], earlier: Uses, *, may_share_folders: bool) -> str:
+        word = self._words.get(key) or earlier._words.get(key)
+        if not word:
+            return ""
+        if key in self._written or key in earlier._written:
+            if len(ours) > 1 or ours != theirs:
+                return f"one writes {word}, and the other names it"
+            return "" if may_share_folders else f"both write to {word}"
+        if key.startswith("/"):
+            is_a_file = key in self._in_paths or key in earlier._in_paths
+        else:  # As in `--name a`, and then `--init runs/a.pt`
+            is_a_file = key in earlier._words and key not in self._words
+        is_other_role = is_a_file and {flag for _, flag in ours}.isdisjoint(flag for _, flag in theirs)
+        return f"they name {word} under different flags" if is_other_role else ""
+
+    def add_job(self, calls: Iterable[Call], changes: Iterable[Change], exported: Mapping[str, str]) -> None:
+        for change in changes:
+            self._add((change.program, ">"), change.word, change.folder, writes=True, replaces=change.replaces)
+        for call in calls:
+            self._add_call(call, exported)
+
+    def _add_call(self, call: Call, exported: Mapping[str, str]) -> None:
+        name, arguments = call.name, call.arguments
+        for operator, word in call.redirections:
+            if operator == "<":
+                self._add(("", "<"), word, call.folder)
+            elif call.is_inner and operator in (">", ">>", ">|"):
+                self._add((">", ">"), word, call.folder, writes=True, replaces=operator != ">>")
+        if not programs.is_work(name, arguments):
+            changed = dict(changed_by(name, arguments, call.folder))
+            for word, replaces in changed.items() if call.is_inner else ():
+                self._add((name, ">"), word, call.folder, writes=True, replaces=replaces)
+            for word in arguments if programs.is_chore(name, arguments) and name != "mkdir" else ():
+                if not word.startswith("-") and word not in changed:
+                    self._add((name, "#"), word, call.folder)
+            return
+        (program, place), stages = programs.entry_among(call.words), set[str]()
+        pairs = [pair for pair in _pairs(call.words[:place]) if not pair[0].startswith("#")]  # A launcher's
+        pairs += [*_pairs(call.words[place:]), *((_flag(name), value) for name, value in call.prefixes.items())]
+        self._ports.update(filter(None, [default_port(call)]))
+        for flag, value in pairs:
+            stages.update(self._note_stages_and_port(flag, value))
+            is_path = "/" in value or bool(_EXTENSION.search(value))
+            writes = bool((_MAY_BE_OUTPUT if is_path else _IS_OUTPUT).search(flag))
+            for word in value.split(",") if is_path else [value]:
+                replaces = writes and bool(_EXTENSION.search(word))
+                self._add((program, flag), word, call.folder, writes=writes, replaces=replaces)
+        for name, value in exported.items():  # Often the folder under which each job has its own
+            stages.update(self._note_stages_and_port(_flag(name), value))
+        self._stages[program] = self._stages.get(program, frozenset()) | stages
+
+    def _note_stages_and_port(self, flag: str, value: str) -> Iterator[str]:
+        if _PORT.search(flag) or flag == "rdzv_endpoint" or _ENDPOINT.fullmatch(value):
+            port = value.rpartition(":")[2].lstrip("0")
+            self._ports.update([port] if port.isdigit() else [])
+        yield from _stages_of(flag, value)
+
+    def _add(self, use: Use, word: str, folder: str, *, writes: bool = False, replaces: bool = False) -> None:
+        whole, parts, is_path = _keys(word, folder)
+        for key in (*whole, *parts):
+            self._named[key].add(use)
+        self._words.update(dict.fromkeys(whole, word))
+        if is_path:
+            self._in_paths.update(whole, parts)
+        if writes and whole:
+            self._written[whole[0]].add(use)
+            self.replaced.update(whole[:1] if replaces else ())
+
+
+def program_called(calls: Sequence[Call]) -> tuple[str, ...] | None:
+    """What tells one program from another, if the job is a single call of one. Its first item is for people."""
+    own = [call for call in calls if not call.is_inner and call.words and call.name not in (*programs.SPEAKERS, "tee")]
+    if len(own) != 1:
+        return None
+    (call,) = own
+    entry, place = programs.entry_among(call.words)
+    if not entry or UNKNOWN in entry or "-c" in call.words[:place]:
+        return None
+    positional = (value for flag, value in _pairs(call.words[place:]) if flag.startswith("#"))
+    first = next((word for word in positional if not _NO_NAME.fullmatch(word)), "")
+    may_be_wrapper = "/" not in entry and "." not in entry  # As in `timeout 1h ./train`
+    subcommand = first if may_be_wrapper or _SUBCOMMAND.fullmatch(first) else ""
+    wrappers = (word for word in call.words[: min(place, 2)] if _SUBCOMMAND.fullmatch(word))
+    return f"{entry} {subcommand}".strip(), call.folder, *wrappers
+
+
+def _pairs(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each argument with its flag, or else its place. A flag with no value has an empty one."""
+    flag, is_bare, place = "", False, 0
+    for word in words[1:]:
+        is_flag = word.startswith("-") and not _NO_NAME.fullmatch(word)
+        key = _KEY.match(word)
+        if is_bare and is_flag:
+            yield flag, ""
+        if key and not (is_bare and not word.startswith("-")):
+            flag, is_bare = "", False
+            yield _flag(key[0]), word[key.end() + 1 :]
+        elif is_flag:
+            flag, is_bare = _flag(word), True
+        elif is_bare:
+            is_bare = False
+            yield flag, word
+        else:
+            place += 1
+            yield f"#{place}", word
+    if is_bare:
+        yield flag, ""
+
+
+@lru_cache(maxsize=1024)
+def _flag(word: str) -> str:
+    return re.sub(r"[-./]|(?<=[a-z])(?=[A-Z])", "_", word.lstrip("-+")).lower()
+
+
+def _stages_in(text: str) -> frozenset[str]:
+    return frozenset(_STAGE.findall(text.lower()))
+
+
+@lru_cache(maxsize=4096)
+def _stages_of(flag: str, value: str) -> tuple[str, ...]:
+    """`--train_epochs 3` and `--train_epochs 5` are the same stage; `--train 0` and `--train 1` are not."""
+    if flag == "stage" or (_STAGE.search(flag) and _SWITCH.fullmatch(value)):
+        return (f"{flag} {value}",)
+    in_value = (stage if flag.startswith("#") else f"{flag} {stage}" for stage in _stages_in(value))
+    return *in_value, *[flag] * bool(_STAGE.search(flag))
+
+
+@lru_cache(maxsize=4096)
+def _keys(word: str, folder: str) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
+    """Those that it names whole, those that are a part of it, and whether it looks like a path."""
+    if _NO_NAME.fullmatch(word) and word != ".":
+        return (), (), False
+    path = absolute(word, folder)
+    if "/" not in word and not _EXTENSION.search(word):
+        return (path, word), (), False
+    parts = [
+        name for part in word.split("/") for name in (part, _EXTENSION.sub("", part)) if not _NO_NAME.fullmatch(name)
+    ]
+    above = path
+    while (above := os.path.dirname(above)).strip("/"):
+        parts.append(above)
+    return (path,), tuple(parts), True

@@ -1,0 +1,1 @@
+"""Which programs a shell command calls, and what their words say. Nothing here runs anything."""
