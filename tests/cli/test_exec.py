@@ -35,7 +35,7 @@ def test_pipes_status_and_environment(cli, driver):
         input="in\n",
     )
     assert (done.returncode, done.stdout, done.stderr) == (7, "in\nb c 1\n", "")
-    assert cli("exec", "--gpus", 2, "--devices", "1,2", "echo $CUDA_VISIBLE_DEVICES | cat").stdout == "1,2\n"
+    assert cli("exec", "--gpus", 2, "--devices", "1,2", "echo $CUDA_VISIBLE_DEVICES | cat").stdout == "2,1\n"
     assert cli("exec", "--gpus", 0.25, "printenv", "XLA_PYTHON_CLIENT_PREALLOCATE").stdout == "false\n"
     assert cli("exec", "--", "printf", "%s|", "a b", "$HOME", "*", "").stdout == "a b|$HOME|*||"
     assert cli("exec", "kill -SEGV $$").returncode == 128 + signal.SIGSEGV

@@ -38,7 +38,7 @@ def test_a_batch(driver, cli, tmp_path):
     assert done.returncode == 1
     threads = os.environ.get("OMP_NUM_THREADS", "unset")
     assert (tmp_path / "out/logs/line-0001.log").read_text() == f"grüße from {tmp_path} {threads}\nto stderr\n"
-    assert (tmp_path / "out/logs/line-0003.log").read_text() == "1 3\na b, c=d\n"
+    assert (tmp_path / "out/logs/line-0003.log").read_text() == "3 1\na b, c=d\n"
     for part in (
         "Line 5 failed: seq 100;",
         "# [bold]\n  It exited with status 3\n  | 97\n",

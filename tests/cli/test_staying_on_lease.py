@@ -42,7 +42,7 @@ def test_jobs_that_all_choose_gpu_0_get_a_card_each_and_are_told(cli, driver, ga
     summary, _ = run.communicate()
     assert run.returncode == 0
     assert f"like 2 others, {TRANSLATED}" in " ".join(summary.split())
-    assert (cli.folder / f"r/logs/line-{line}.log").read_text() == f"gpulease: the command {TRANSLATED}\n"
+    assert (cli.folder / f"r/logs/line-{line:04}.log").read_text() == f"gpulease: the command {TRANSLATED}\n"
     assert TRANSLATED in cli.here("explain", line, "--run-dir", "r").stdout
 
 
@@ -144,3 +144,31 @@ def test_runs_under_two_shares_of_one_gpu_do_not_wait_for_each_other(cli, driver
 def test_under_a_simulated_lease_the_pool_is_that_lease(cli, driver):
     done = cli("exec", "--simulate", "4", "--gpus", "2", "--", GPULEASE, "devices", "--json")
     assert [gpu["simulated"] for gpu in json.loads(done.stdout)] == [True, True]
+
+
+def test_a_launcher_with_no_count_gets_all_of_the_host_however_it_is_started(queue, cli, driver, monkeypatch):
+    driver.add(3)
+    (cli.folder / "deepspeed").write_text('#!/bin/sh\necho "$CUDA_VISIBLE_DEVICES" >> seen\n')
+    (cli.folder / "deepspeed").chmod(0o755)
+    monkeypatch.setenv("PATH", str(cli.folder), prepend=":")
+    cli("exec", "--", "deepspeed", "t.py")
+    assert "would use 8 GPUs, but gets 3" in cli("exec", "--", "deepspeed", "--num_gpus=8", "t.py").stderr
+    assert (
+        "would use 8 GPUs, but gets 3" in cli("run", cli.file("deepspeed t.py", "deepspeed --num_gpus 8 t.py")).stderr
+    )
+    queue("submit", "--", "deepspeed", "t.py")
+    assert queue("wait").returncode == 0
+    assert (cli.folder / "seen").read_text().split() == ["0,1,2"] * 5
+
+
+def test_an_sbatch_array_in_the_queue(queue, cli, driver):
+    driver.add(4)
+    (cli.folder / "job.sbatch").write_text(
+        "#!/bin/bash\n#SBATCH --array=0-3\n#SBATCH --gres=gpu:2 -J grid\nLRS=(a b c d)\n"
+        "srun -u --gres gpu:2 sh -c 'echo $0 $CUDA_VISIBLE_DEVICES' ${LRS[$SLURM_ARRAY_TASK_ID]}\n"
+    )
+    assert queue("submit", "job.sbatch").stdout.split() == ["1", "2", "3", "4"]
+    assert queue("wait").returncode == 0
+    said = [queue("logs", id).stdout.split() for id in range(1, 5)]
+    assert [(lr, mask.count(",")) for lr, mask in said] == [(lr, 1) for lr in "abcd"]
+    assert queue.jobs()[4]["name"] == "grid task=3"

@@ -110,18 +110,21 @@ def test_a_card_that_answers_errors_is_quarantined_until_undrain(cards, error, r
     assert cards.submit(task(work.open_gpus, pin=BROKEN), pure=False).result() == [BROKEN]
 
 
-def test_a_task_that_takes_another_gpu_is_named_and_that_gpu_counts_as_taken(cards, gate):
+def test_off_its_lease_by_choice_a_task_is_named_and_that_gpu_counts_as_taken(driver, start_here, gate):
+    driver.add(2)
+    client = start_here({"keep-on-lease": False})
+
     def stray():
-        os.environ["CUDA_VISIBLE_DEVICES"] = str(BROKEN)
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         return work.hold(gate, "stray")
 
-    with pytest.warns(gpulease.GPULeaseWarning, match=f"leased GPU {SPARE}, but uses GPU {BROKEN}") as heard:
-        future = cards.submit(task(stray, pin=SPARE))
-        wait_for(lambda: any("but uses" in str(each.message) for each in heard), 30)
-    wait_for(lambda: row(cards, BROKEN)["health"] == "in outside use")
-    following = cards.submit(task(lambda: work.is_alive(gate.pid("stray")), pin=BROKEN))
+    with pytest.warns(gpulease.GPULeaseWarning, match="opened GPU 0, but leased GPU 1") as heard:
+        future = client.submit(task(stray, pin=1))
+        until_warned(heard)
+    wait_for(lambda: row(client, 0)["health"] == "in outside use")
+    following = client.submit(task(lambda: work.is_alive(gate.pid("stray")), pin=0))
     gate.open()
-    assert (future.result(), following.result()) == ([BROKEN], False)
+    assert (future.result(), following.result()) == ([0], False)
 
 
 def test_limits_on_ram_hold_and_the_client_is_told_while_the_driver_hangs(cards):
@@ -166,7 +169,7 @@ def test_leases_outside_use_and_a_lost_card(root, start):
         return {name: os.environ[name] for name in MASKS}
 
     assert hip_sees(client.submit(gpulease.task(masks, pin=2)).result()) == [2]
-    assert hip_sees(client.submit(gpulease.task(masks, gpus=2)).result()) == [2, 3]
+    assert hip_sees(client.submit(gpulease.task(masks, gpus=2)).result()) == [3, 2]
     assert client.submit(masks).result() == dict.fromkeys(MASKS, "-1")
     shutil.rmtree(root / "sys/class/kfd/kfd/topology/nodes/4")
     with pytest.raises(gpulease.UnsatisfiableRequestError, match="quarantined: the driver has lost it"):

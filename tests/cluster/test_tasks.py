@@ -314,7 +314,7 @@ def test_what_a_task_leaves_in_its_process_reaches_no_other_function(shared, tra
     def leave():
         match trace:
             case "mask":
-                os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+                os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
             case "variable":
                 os.environ["LEFT"] = "1"
             case "thread":

@@ -16,7 +16,7 @@ import pynvml
 import pytest
 import standin
 import work
-from conftest import ROOT, SUPPORT, running
+from conftest import ROOT, SUPPORT, running, until_warned
 
 import gpulease
 from gpulease import command, task
@@ -313,3 +313,37 @@ def test_a_compiled_model_and_a_data_loader_keep_their_process_warm(client, gpus
 
     first, second = (client.submit(task(train, pin=gpus[0].index), n).result() for n in range(2))
     assert first == second and first[1] == 32
+
+
+def test_a_program_that_sets_its_own_mask_stays_on_its_lease(client, gpus):
+    """One GPU is enough: the mask names a card that the host does not have."""
+    code = "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '99'; import torch; print(torch.ones(2).cuda().sum())"
+    with pytest.warns(gpulease.GPULeaseWarning, match="translated") as heard:
+        assert (
+            client.submit(command([sys.executable, "-c", code], pin=gpus[0].index))
+            .result()
+            .stdout.startswith("tensor(2.")
+        )
+        until_warned(heard)
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "torch.distributed.run --standalone --nproc_per_node=1",
+        "accelerate.commands.launch --num_processes 1 --gpu_ids 99",
+        "deepspeed.launcher.runner --num_gpus 1",
+    ],
+)
+def test_a_launcher_stays_on_its_lease(client, gpus, launcher, tmp_path):
+    if not importlib.util.find_spec(launcher.partition(".")[0]):
+        pytest.skip(f"no {launcher.partition('.')[0]}")
+    (tmp_path / "rank.py").write_text("import work; print('sees', work.visible())")
+    line = f"CUDA_VISIBLE_DEVICES=99 PYTHONPATH=$PYTHONPATH:{SUPPORT} {sys.executable} -m {launcher} rank.py"
+    result = client.submit(command(line, cwd=tmp_path, pin=gpus[-1].index)).result()
+    assert f"sees {[gpus[-1].uuid.removeprefix('GPU-')]}" in result.stdout
+
+
+def test_a_simulated_lease_sees_no_real_gpu(gpus, uninstalled):
+    with running(simulate=2) as client:
+        assert client.submit(task(work.visible)).result() == []

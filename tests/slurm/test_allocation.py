@@ -134,3 +134,12 @@ def test_doctor_on_a_login_node_and_in_a_job_of_its_own(slurm, cli, driver, no_f
     assert "lscratch:50" in job and "Comment=a 'b' \"c\" #$d" in job
     refused = cli.here("doctor", "--slurm", "--interface", "lo", "--sbatch=--constraint=nope")
     assert (refused.returncode, "FAIL Job: Slurm refused the job" in refused.stdout) == (1, True)
+
+
+def test_a_loop_of_srun_runs_side_by_side_each_on_its_lease(slurm, cli, driver, gate):
+    file = cli.file("for s in 1 2 3; do", f"srun {work.COMMAND} 1 {gate.folder} $s", "done")
+    batch = Batch(f"gpulease run {file} --run-dir out; echo status $?", "--gres=gpu:3")
+    gate.expect(1, 2, 3)
+    assert len({gpu for gpu, _ in driver.holders()}) == len(driver.holders()) == 3
+    gate.open()
+    assert "status 0" in batch.wait()

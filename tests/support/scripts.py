@@ -15,11 +15,14 @@ from gpulease._model.errors import CommandFailedError
 STUBS = ("python", "train", "score", "torchrun")
 # What it prints, and writes to --out, depends on its arguments and on what it reads, so a wrong order shows.
 STUB = r"""#!/bin/bash
+hidden() { printf "$(sed 's/x$//; s/../\\x&/g' <<<"$word")"; }
 read_in= previous= out= status=0
 for word; do
     case $previous in
     --in) read_in+=$(cat -- "$word" 2>&1) ;;
-    --out) out=$word ;;
+    --out | --alias) out=$word ;;
+    --get) read_in+=$(cat -- "$(hidden)" 2>&1) ;;
+    --put) out=$(hidden) ;;
     --status) status=$word ;;
     esac
     previous=$word
@@ -27,6 +30,7 @@ done
 [ -t 0 ] || read_in+=$(cat)
 made="${0##*/} ${*@Q} <$read_in>"
 own='^(_|SHLVL|OLDPWD|PYTHONUNBUFFERED|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPULEASE_[A-Z_]*|STUB_CALLS)='
+PYTHONPATH=$(sed -E "s#^${GPULEASE_HOOK:-^}:?##" <<<"$PYTHONPATH") && [ -n "$PYTHONPATH" ] || unset PYTHONPATH
 printf '%s\n' "$made" "$PWD" "$(umask)" "$(env | grep -Ev "$own" | sort)" >"$(mktemp -p "$STUB_CALLS")"
 [ -z "$out" ] || echo "$made" >"$out"
 echo "$made"
@@ -34,9 +38,18 @@ exit "$status"
 """
 
 
-def plan_of(text, *arguments, ordered=True, **flags):
+def plan_of(text, *arguments, ordered=True, name="run.sh", **flags):
     text = text if isinstance(text, bytes) else text.encode()
-    return read_plan(text, "run.sh", CommandOptions(flags), arguments, ordered=ordered)
+    return read_plan(text, name, CommandOptions(flags), arguments, ordered=ordered)
+
+
+def waves_of(plan, failing="", done=()):
+    """What runs side by side, if all jobs take equally long."""
+    feed = Feed(plan, lambda job: job.text in done)
+    while wave := [job for jobs in iter(feed.take, []) for job in jobs]:
+        yield sorted(wave, key=lambda job: job.number)
+        for job in wave:
+            feed.ended(job, succeeded=job.text != failing)
 
 
 def in_a_random_order(plan, rng):

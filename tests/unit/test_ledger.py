@@ -429,7 +429,7 @@ def test_a_group_takes_few_hosts_and_well_connected_gpus():
     ledger = Desk(offer("a", 16), offer("b", 16, 16, 16, 16, distances=links), offer("c", 16)).ledger
     ledger.submit(Ticket((0, 0), "group"), Demand(Request(), roles=(Role("worker", 2, parse_request({})),)))
     (group,) = ledger.decide(0)
-    assert [grant.gpus[0].uuid for grant in group.ranks] == ["GPU-b-01", "GPU-b-03"]
+    assert [grant.gpus[0].uuid for grant in group.ranks] == ["GPU-b-03", "GPU-b-01"]
 
 
 @pytest.mark.parametrize("amount", ["timeout", "gpu_memory", "memory"])
@@ -465,3 +465,23 @@ def test_requests_that_no_worker_can_meet_hide_no_others():
     assert desk.end("running") == ["older"]
     desk.ledger.add_worker(offer("b", 80, 80))
     assert desk.decide() == [0, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"gpus": 2}, {"gpus": 0.5}])
+def test_an_empty_card_comes_before_one_that_a_colleague_has_a_little_of(options):
+    desk = Desk(offer("a", 16, 16, 16))
+    desk.ledger.set_condition("a", "GPU-a-00", Condition(outside_memory=8 * GB // 10))
+    desk.submit("task", **options)
+    assert 0 not in desk.gpus("task")
+
+
+def test_a_tiny_share_books_room_for_its_context():
+    desk = Desk(offer("a", 6, context_memory=GB))
+    assert [key for key in range(6) if desk.submit(key, gpu_memory="1GB")] == [0, 1, 2, 3]
+    assert desk.running[0].gpu_memory == 1.5 * GB
+
+
+@pytest.mark.parametrize(("gpus", "count"), [("all", 3), ("up to 8", 3), ("up to 2", 2)])
+def test_a_launcher_takes_no_more_than_the_largest_worker_has(gpus, count):
+    desk = Desk(offer("a", 16), offer("b", 16, 16, 16))
+    assert desk.ledger.fitted(Demand(parse_request({"gpus": gpus}))).request.gpus == count

@@ -10,7 +10,7 @@ from gpulease._batch.options import CommandOptions
 from gpulease._batch.source import read_plan
 from gpulease._batch.text import read_text
 
-TEXT = """#!/bin/sh
+TEXT = """# A list
 # A comment that ends in a backslash \\
 echo 'héllo # 世界'
 
@@ -100,9 +100,8 @@ def test_variables_are_taken_as_they_are_written():
     ("lines", "note"),
     [
         ("#gpulease --grace 1m\n#gpulease --timeout 1h\ntrain", "line 2: these options apply to no command"),
-        ("#SBATCH --gres=gpu:2\n#SBATCH -t 1\ntrain", "line 2: #SBATCH lines are not read"),
+        ("#PBS -l ngpus=2\n#PBS -q gpu\ntrain", "line 2: #PBS lines are not read"),
         ("train #gpulease --pin 1\ntrain #gpulease --pin 2", "line 2: this #gpulease has no effect"),
-        ("python prepare.py\npython -u train.py\nscore", "line 3: train.py runs side by side with prepare.py"),
         ("CUDA_VISIBLE_DEVICES=0 train\n" * 3, "line 2: CUDA_VISIBLE_DEVICES=0 asks for 1 GPU"),
     ],
 )
@@ -148,3 +147,8 @@ def test_huge_lines_and_many_small_ones():
     assert peak < 300_000_000
     assert [job.last_line for job in read("train \\\n" + "  --flag \\\n" * 6000 + "  last").jobs] == [6002]
     assert [job.line for job in read("\n" * 10_000_000 + "train").jobs] == [10_000_001]
+
+
+def test_a_list_of_different_programs_says_that_they_overlap():
+    (said,) = read("python prepare.py\npython -u train.py\nscore").notes
+    assert said.startswith("f, line 2: train.py runs side by side with prepare.py")

@@ -1,7 +1,7 @@
 """Which jobs wait for which, and which are handed to the cluster."""
 
 import pytest
-from scripts import plan_of
+from scripts import plan_of, waves_of
 
 from gpulease._batch import feed as feed_module
 from gpulease._batch.feed import Feed
@@ -16,36 +16,118 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 def waves(text, *, failing="", done=(), ordered=True):
-    """What runs side by side, if all jobs take equally long."""
-    feed, found = Feed(plan_of(text, ordered=ordered), lambda job: job.text in done), []
-    while wave := [job for jobs in iter(feed.take, []) for job in jobs]:
-        found.append(" ".join(job.text.split()[0] for job in sorted(wave, key=lambda job: job.number)))
-        for job in wave:
-            feed.ended(job, succeeded=job.text != failing)
-    return " | ".join(found)
+    found = waves_of(plan_of(text, ordered=ordered), failing, done)
+    return " | ".join(" ".join(job.text.split()[0] for job in wave) for wave in found)
 
 
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("a\nrm x\nb", "a rm b"),
-        ("a\nb\nwait\nc\nd", "a b | c d"),
-        (f"x\n{LOOP}\ny\nz", "x | a1 a2 | b1 b2 | y z"),
+        ("a\nrm x\nb", "a | rm | b"),
+        ("a &\nb\nwait\nc\nd &\ne", "a b | c | d e"),
+        (f"x\n{LOOP}\ny\nz", "x | a1 a2 | b1 b2 | y | z"),
         (f"{LOOP}\n{LOOP}", "a1 a2 | b1 b2 | a1 a2 | b1 b2"),
         ("for m in a b; do\nx$m\nfor s in 1 2; do\n$m$s\ndone\ny$m\ndone", "xa xb | a1 a2 b1 b2 | ya yb"),
         ("for s in 1 2; do\na$s &\nb$s &\ndone\nc", "a1 b1 a2 b2 | c"),
         ("for s in 1 2; do\na$s &\nb$s &\nwait\ndone", "a1 b1 | a2 b2"),
-        ("A=1\na\nb\nmv x y\nc\nd", "a b | mv | c d"),
-        ("A=1\na || exit 1\nb\nc", "a | b c"),
-        ("A=1\na; b\nc", "a c | b"),
-        ("f() { a$1; b$1; }\nf 1\nf 2", "a1 a2 | b1 b2"),
-        ("A=1\necho one\na\necho two\nb\necho three", "echo a b | echo | echo"),
+        ("a 1\na 2\nmv x y\na 3\na 4", "a a | mv | a a"),
+        ("a 1 || exit 1\na 2\na 3", "a | a a"),
+        ("a 1\nsleep 5\na 2", "a | sleep | a"),
+        ("a 1\ncat result\na 2", "a | cat | a"),
+        ("a 1; a 2\nb", "a | a | b"),
+        ("f() { a$1; b$1; }\nf 1\nf 2", "a1 | b1 | a2 | b2"),
+        ("f() { a $1; }\nf 1\nf 2", "a a"),
+        ("echo one\na 1\necho two\na 2\necho three", "echo | a a | echo | echo"),
         ("for s in 1 2; do\na$s &\nsleep 30\ndone", "a1 a2"),
         ("for s in 1 2; do\ncp c$s c\na$s\ndone", "cp | a1 | cp | a2"),
     ],
 )
 def test_order(text, expected):
     assert waves(text) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "is_list"),
+    [("jobs.txt", "", True), ("stdin", "", True), ("jobs.txt", "#!/bin/sh", False), ("jobs", "#SBATCH -N 1", False)]
+    + [(f"run.{ending}", "", False) for ending in ("sh", "bash", "sbatch", "slurm")],
+)
+def test_which_files_are_lists(name, head, is_list):
+    plan = plan_of(f"{head}\npython t.py\ncp model best", name=name)
+    assert [(bool(job.after), job.options.request.gpus) for job in plan.jobs] == [
+        (False, 1),
+        (not is_list, int(is_list)),
+    ]
+    assert ("this file is a list" in plan.overview(ordered=True)) == is_list
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "in_a_row", "in_a_loop"),
+    [
+        ("--lr 1", "--lr 2", "", ""),
+        ("--data d/x --out runs/1 --train_epochs 3", "--data d/x --out runs/2 --train_epochs 5", "", ""),
+        ("--src en --tgt de --out o/en", "--src de --tgt en --out o/de", "", ""),
+        (
+            "--lr 1 --save_strategy epoch --eval_strategy epoch",
+            "--lr 2 --save_strategy epoch --eval_strategy epoch",
+            "",
+            "",
+        ),
+        ("--lr 1 --port 0", "--lr 2 --port 0", "", ""),
+        ("--lr 1", "--lr 1", "repeats", ""),
+        ("--lr 1 --output_dir out", "--lr 2 --output_dir=./out/", "both write to", ""),
+        ("--lr 1 -o m.pt", "--lr 2 -o m.pt", "both change m.pt", "both change m.pt"),
+        ("--out a.ckpt", "--init a.ckpt --out b.ckpt", "writes a.ckpt", "writes a.ckpt"),
+        ("--init a.ckpt --out b.ckpt", "--out a.ckpt", "writes a.ckpt", "writes a.ckpt"),
+        ("trainer.save_dir=one", "model.weights=one/best.pt", "one", "one"),
+        ("--new m/1", "--old m/1 --new m/2", "m/1 under different flags", "m/1 under different flags"),
+        ("--name one", "--name two --from c/one.pth", "one under different flags", "one under different flags"),
+        ("--lr 1 --master_port=1234", "--lr 2 --master_port 1234", "port 1234", "port 1234"),
+        ("--mode train", "--mode test", "stage", "stage"),
+        ("--is_training 1", "--is_training 0", "stage", "stage"),
+        ("--stage 1", "--stage 2", "stage", "stage"),
+        ("--lr 1", "--lr 1 --resume", "stage", "stage"),
+    ],
+)
+def test_words_that_show_a_link(first, second, in_a_row, in_a_loop):
+    row = plan_of(f"python m.py {first}\npython -u m.py {second}".replace(" -u", " -u" * (first != second)))
+    loop = plan_of(f"for words in '{first}' '{second}'; do\npython m.py $words\ndone")
+    for plan, why in ((row, in_a_row), (loop, in_a_loop)):
+        assert len(list(waves_of(plan))) == 1 + bool(why)
+        assert why in " ".join(step.why for step in plan.steps)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "python a.py 1\npython b.py 1",
+        "python -m a.x\npython -m a.y",
+        "python a.py fetch\npython a.py fit",
+        "python a.py --seed 1 fetch\npython a.py --seed 1 fit",
+        "timeout 100 ./fetch\ntimeout 100 ./fit",
+        "python -c 'a(1)'\npython -c 'b(1)'",
+        "a 1 && b 1\na 2 && b 2",
+        "a 1\ncd ..\na 2",
+        "export MODE=train\na\nexport MODE=test\na",
+        "deepspeed --num_gpus 2 t.py 1\ndeepspeed --num_gpus 2 t.py 2",
+        "for s in prepare train; do\npython $s.py\ndone",
+        "for s in 1 2; do\ntrain $s --out o\nscore $s --out o\ndone",
+        "for s in 1 2; do\na $s --port 80\nwait\nb $s --port 80\ndone",
+    ],
+)
+def test_what_is_no_sweep_keeps_its_order(text):
+    assert {len(wave) for wave in waves_of(plan_of(text))} == {1}
+
+
+def test_a_server_in_the_background_runs_beside_its_client():
+    assert waves("serve --port 8000 &\nask --port 8000") == "serve ask"
+
+
+def test_a_run_says_what_goes_side_by_side():
+    plan = plan_of(f"a 1\na 2\n{LOOP}")
+    assert plan.overview(ordered=True).startswith(
+        "Side by side: the calls of a from line 1; the passes of the loop at line 3. All else keeps bash's order."
+    )
+    assert plan_of("a\nb").overview(ordered=True).startswith("All jobs run in bash's order.")
 
 
 def test_a_flag_drops_all_but_the_order_that_was_asked_for():
@@ -55,7 +137,7 @@ def test_a_flag_drops_all_but_the_order_that_was_asked_for():
 @pytest.mark.parametrize(
     ("text", "failing", "expected"),
     [
-        ("a\nb\nwait\nc\nwait\nd", "a", "a b"),
+        ("a 1\na 2\nc\nwait\nd", "a 1", "a a"),
         (f"{LOOP}\ny", "a1", "a1 a2 | b2"),
         (f"rm old\n{LOOP}", "rm old", "rm | a1 a2 | b1 b2"),
         (f"set -e\nrm old\n{LOOP}", "rm old", "rm"),
@@ -129,12 +211,12 @@ def test_files_that_another_form_of_a_line_has_left_are_mentioned():
 
 def test_many_jobs_of_one_kind_do_not_hide_another():
     text = "#gpulease --pin 0\n" + "a\n" * 11_000 + "#gpulease --pin 1\nb"
-    taken = [job.text for jobs in iter(Feed(plan_of(text), lambda job: False).take, []) for job in jobs]
+    taken = [job.text for jobs in iter(Feed(plan_of(text, name="list"), lambda job: False).take, []) for job in jobs]
     assert "b" in taken and len(taken) <= feed_module.WINDOW
 
 
 def test_a_high_priority_at_the_end_of_a_long_file_comes_first():
-    feed = Feed(plan_of("a\n" * 11_000 + "#gpulease --priority 1\nb"), lambda job: False)
+    feed = Feed(plan_of("a\n" * 11_000 + "#gpulease --priority 1\nb", name="list"), lambda job: False)
     assert [job.text for job in feed.take()] == ["b"]
 
 

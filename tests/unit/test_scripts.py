@@ -6,8 +6,9 @@ import sys
 
 import pytest
 import scripts
+from flow_maker import WIDTH, FlowMaker
 from script_maker import ARGUMENTS, FILES, ScriptMaker
-from scripts import Bench, plan_of
+from scripts import Bench, plan_of, waves_of
 
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.script import planner
@@ -30,6 +31,18 @@ def test_a_random_script_does_as_under_bash(tmp_path, seed):
             bench.under_gpulease(seed)
     else:
         assert bench.under_gpulease(seed) == bench.under_bash()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_data_flows_as_under_bash_and_independent_sweeps_use_all_gpus(tmp_path, seed):
+    maker = FlowMaker(seed)
+    text = maker.script()
+    bench = Bench(tmp_path, text, maker.files)
+    calls, files = bench.under_bash()
+    assert "No such file" not in "".join(calls)
+    assert bench.under_gpulease(seed) == (calls, files), text
+    for word in maker.sweeps:
+        assert WIDTH in [sum(word in job.text for job in wave) for wave in waves_of(bench.plan)], text
 
 
 @pytest.mark.parametrize("name", ["EPOCHS", "RANK", "MASTER_PORT", "SLURM_X", "OMP_NUM_THREADS", "FUNCNUM", "SEED"])
@@ -61,6 +74,17 @@ def test_every_variable_of_a_path_is_filled_in():
 def test_an_assignment_that_cannot_be_read_is_refused(before):
     with pytest.raises(InputError, match="double quotes"):
         plan_of(before + "d=$HOME`basename x/y`/z\ntrain $d")
+
+
+@pytest.mark.parametrize("name", ["test", "eval", "sort", "time", "cp", "wait"])
+def test_a_word_with_a_folder_is_a_program_of_the_users(name):
+    plan = plan_of(f"for s in 1 2; do\n./build/{name} --size $s\ndone\n/bin/rm x")
+    assert [job.options.request.gpus for job in plan.jobs] == [1, 1, 0]
+
+
+def test_an_environment_that_a_job_makes_is_not_skipped_in_silence():
+    with pytest.raises(InputError, match=r"line 2: This needs \.venv/bin/activate"):
+        plan_of("python -m venv .venv\nsource .venv/bin/activate\ntrain")
 
 
 def test_the_comparison_notices_a_wrong_order(tmp_path, monkeypatch):
@@ -127,6 +151,15 @@ SHAPES = {
     "names like bash's own": "EPOCHS=5 BASH_X=1 HOSTNAME=h\ntrain <<E\n$EPOCHS $BASH_X $HOSTNAME\nE",
     "names like a rank's own": "read -r RANK <<< 8\n: ${WORLD_SIZE:=2}\ntrain $RANK $WORLD_SIZE",
     "a match": "[[ ab =~ a(.) ]]\ntrain <<E\n${BASH_REMATCH[1]}\nE",
+    "slices": 'a=(p q r s); x=word; i=1\ntrain "${a[@]:$i:2}" ${x:$i:1}\n(score "${a[@]:$i:2}" ${x:$i:1})',
+    "two keys": "declare -A m=([1,2]=x [1_2]=y); a=1; b=2\ntrain ${m[$a,$b]} ${m[${a}_$b]}\n(score ${m[$a,$b]})",
+    "grouped tests": "if [ a -a \\( b -o c \\) ]; then train; fi\n([ a -a \\( b -o c \\) ] && score)",
+    "extglob": "shopt -s extglob\ntrain !(src|configs)\n(score configs/!(a.yml|b))",
+    "reading and writing": "(exec 6<>file; echo word >&6; train --in file)",
+    "a line after a heredoc": "cat <<A >f; train --in f\ntext\nA\n(cat <<A >g; score --in g\nmore\nA\n)",
+    "exports": 'train\nexport P=1\nexport Q="$P x"\nscore\nexport R=2 &\nexport S=\ntrain\n: ${S:=3}\nscore',
+    "exports by eval": 'export V1=a\nscore\ni=1\neval "V$i=c"\ntrain\nexport W1=b\nscore\nunset "W$i"\ntrain',
+    "exports by a computed name": 'export V1=a\nscore\ni=1\nprintf -v "V$i" b\ntrain',
     "descriptors": "exec 3< seeds.txt\nread -r a b <&3\ntrain $a",
     "process substitution": "A=1\ntrain --in <(echo $A)\nwhile read s; do\nscore $s </dev/null\ndone < <(seq 2)",
 }
@@ -236,16 +269,15 @@ def test_a_fixed_mask_asks_for_that_many_gpus_and_never_reaches_the_program(tmp_
 @pytest.mark.parametrize(
     ("text", "note"),
     [
-        ("torchrun --nproc_per_node=4 a.py", "--nproc_per_node=4, but the job leases 1 GPU"),
+        ("#gpulease --pin 0\ntorchrun --nproc_per_node=4 a.py", "--nproc_per_node=4, but the job leases 1 GPU"),
+        ("train --gpus 0 1", "--gpus 0 1, but the job leases 1 GPU"),
         ("CUDA_VISIBLE_DEVICES=0,1 torchrun --nproc_per_node 2 a.py --device cuda:1", "asks for 2 GPUs"),
         ("for g in 0 1; do\ntrain --gpu_id $g\ndone", "--gpu_id 1, but the job leases 1 GPU"),
-        ("deepspeed --include localhost:2 a.py", "may take GPUs"),
-        ("docker run -e CUDA_VISIBLE_DEVICES=1 image", "it overrides the lease"),
+        ("docker run -e CUDA_VISIBLE_DEVICES=1 image", "the lease does not reach"),
         ("seq 4 | xargs -P 4 train", "shares its lease"),
         ("for s in 1 2; do\ntrain $s >> all\ndone", "add to all side by side"),
-        ("for s in 1 2; do\ngit checkout v$s\ntrain\ndone", "take turns, because each changes the working tree"),
-        ("for s in 1 2; do\nperl -pi -e s/a/$s/ c\ntrain\ndone", "take turns, because each changes c"),
-        ("A=1\nsrun -p gpu python a.py\nsrun -p gpu python -m b", "b runs side by side with a.py"),
+        ("for s in 1 2; do\ngit checkout v$s\ntrain\ndone", "because both change the working tree"),
+        ("for s in 1 2; do\nperl -pi -e s/a/$s/ c\ntrain\ndone", "because both change c"),
         ("for s in 1 2; do\n(cd $s && train > log)\ncp run.sh $s/\ndone", None),
         ("for s in 1 2; do\ntrain $s &\np+=($!)\ndone\nfor i in ${p[@]}; do\nwait $i\ndone", None),
     ],

@@ -176,3 +176,8 @@ def test_each_row_meets_each_value(table):
 def test_a_bad_table(table, data, message):
     with pytest.raises(InputError, match=message):
         table(data)
+
+
+def test_a_placeholder_for_the_gpu_is_told_that_its_number_is_0():
+    with pytest.raises(InputError, match="as number 0"):
+        plan_sweep(["train", "{lr}", "--gpu", "{gpu}"], ["lr=1,2"], [], CommandOptions({}))

@@ -4,12 +4,15 @@ import json
 import os
 import signal
 import sys
+import urllib.request
 from functools import partial
 
 import pytest
 import users
 import work
 from work import Gate, wait_for
+
+import gpulease
 
 
 @pytest.fixture
@@ -130,7 +133,17 @@ def test_nobody_reads_adds_or_cancels_anothers_jobs(host, cli):
     assert "403" in other.run(*fetch, status(owner)["dashboard"]).stderr  # The run's
     gate.open("run")
     assert run.wait() == 0
+    assert other.run("grep", "-rl", "SECRET", owner.home / "gpulease-runs").stdout == ""
+    assert other.gpulease("report", "gpulease-runs/jobs-1").returncode == 2
     page = status(owner)["dashboard"]
     assert "SECRET" in owner.run(*fetch, f"{page}.json").stdout
     for address in (f"{page}.json", page.replace("/gpus", "/info/main/workers.html")):
         assert "403" in other.run(*fetch, address).stderr
+
+
+def test_the_pages_of_a_cluster_from_python_are_for_its_owner_alone(host, start):
+    page = gpulease.status(start(simulate=1, dashboard_address="127.0.0.1:0"))["dashboard"]
+    fetch = (sys.executable, "-c", "import sys, urllib.request as u; u.urlopen(sys.argv[1])")
+    for address in (f"{page}.json", page.replace("/gpus", "/info/main/workers.html")):
+        assert urllib.request.urlopen(address).status == 200
+        assert "403" in host.users[0].run(*fetch, address).stderr

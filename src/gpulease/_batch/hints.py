@@ -5,9 +5,12 @@ import re
 from gpulease._batch.plan import Job, Plan
 from gpulease._model.units import plural
 
-_WORTH_A_LOOK = re.compile(r"nproc|num.(gpus|proc)|parallel|cuda:|--gpu|--device|xargs")
+_WORTH_A_LOOK = re.compile(r"nproc|num.(gpus|proc)|parallel|cuda:|--gpu|--device|xargs|_VISIBLE_")
 _COUNT = re.compile(r"--(?:nproc.per.node|num.gpus|num.processes|tensor.parallel.size)[= ]+[\"']?(\d{1,9})\b")
-_INDEX = re.compile(r"(?:\bcuda:|--(?:gpu|gpu.ids?|device|device.ids?|gpus(?=[= ]\d+[, ]\d))[= ]+[\"']?)(?:\d+[, ])*(\d{1,9})(?![\w.])")
+_INDEX = re.compile(
+    r"(?:\bcuda:|--(?:gpu|gpu.ids?|device|device.ids?|gpus(?=[= ]\d+[, ]\d))[= ]+[\"']?)(?:\d+[, ])*(\d{1,9})(?![\w.])"
+)
+_ELSEWHERE = re.compile(r"\b(docker|podman|ssh) .*_VISIBLE_DEVICES=[\"']?\d", re.DOTALL)
 _SPREADS = re.compile(r"\bxargs\b[^|]* (-P|--max-procs)|(^|[|;&(]) *parallel ")
 
 
@@ -23,5 +26,7 @@ def _look_at(job: Job, gpus: int, plan: Plan) -> None:
         plan.note(job.line, f"this has {found[0]}, but {has}. To ask for more, use --gpus-per-task.", "count")
     if (found := _INDEX.search(job.text)) and int(found[1]) >= gpus:
         plan.note(job.line, f"this has {found[0]}, but {has}, and its GPUs are numbered from 0.", "index")
+    if _ELSEWHERE.search(job.text):
+        plan.note(job.line, "this hands CUDA_VISIBLE_DEVICES on to where the lease does not reach.", "handed on")
     if _SPREADS.search(job.text):
         plan.note(job.line, "this is one job, so all that it starts shares its lease. Write it as a loop.", "spreads")

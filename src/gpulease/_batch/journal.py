@@ -75,6 +75,8 @@ class Journal:
         self.records, self._size = read_journal(path)
         try:
             self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)  # It holds commands, with their secrets.
+            with suppress(OSError):  # Some file systems have no modes.
+                os.fchmod(self._fd, 0o600)
             os.ftruncate(self._fd, self._size)  # What a crash left half written was never recorded.
         except OSError as error:
             raise InputError(f"Cannot write the journal {path}: {error.strerror}.") from None

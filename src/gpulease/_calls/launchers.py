@@ -11,8 +11,9 @@ from gpulease._calls.expansion import EITHER, UNKNOWN
 from gpulease._calls.reader import Call, calls_in
 from gpulease._model.request import ALL
 
+_MAY_LAUNCH = r"torchrun|torch\.distributed|accelerate|deepspeed|srun"
 _WORTH_READING = re.compile(
-    r"torchrun|torch\.distributed|accelerate|deepspeed|srun|_DEVICES"
+    rf"{_MAY_LAUNCH}|_DEVICES"
     r"|sh\b|source |(^|\s)\.[ /]|(^|[;&|(\n])\s*(\w+=\S* +)*[^\s=]*/"  # It may run a script.
 )
 _DEFAULT_PORT = "29500"
@@ -49,7 +50,7 @@ def as_option(count: int) -> str:
 def gpus_for(calls: Iterable[Call]) -> int:
     counts, side_by_side = [0], set[str]()
     for call in calls:
-        if not programs.is_work(call.name, call.arguments):
+        if not call.is_work:
             continue
         launcher, options = launcher_of(call)
         ranks = _LAUNCHERS[launcher](options, call) if launcher else 0
@@ -68,8 +69,8 @@ def gpus_for(calls: Iterable[Call]) -> int:
 def launcher_of(call: Call) -> tuple[str, Options]:
     """The last before its program, with its options. There may be wrappers, as in `srun uv run torchrun`."""
     launcher, start, end = "", 0, len(call.words)
-    first = programs.name_among(call.words)[1]
-    if call.name in programs.ELSEWHERE:
+    first = end - len(call.arguments) - 1
+    if call.name in programs.ELSEWHERE or not re.search(_MAY_LAUNCH, " ".join(call.words)):
         return "", {}
     for place, word in enumerate(call.words):
         is_module = place > 0 and call.words[place - 1] in ("-m", "--module")
@@ -99,9 +100,9 @@ def options_in(words: Sequence[str]) -> dict[str, str]:
 def default_port(call: Call) -> str:
     """The one that its launcher takes if it is given none. torchrun finds a free one."""
     launcher, options = launcher_of(call)
-    has_port = any("port" in name for name in options) or call.variables.get("MASTER_PORT")
     takes_one = launcher == "deepspeed" or (launcher == "accelerate" and _accelerate(options, call) > 1)
-    return _DEFAULT_PORT if takes_one and not has_port else ""
+    is_given = any("port" in name for name in options)
+    return _DEFAULT_PORT if takes_one and not is_given else ""
 
 
 def gpus_of_slurm(options: Options) -> int | None:

@@ -28,6 +28,9 @@ _FOR_A_SHELL = re.compile(rb"#!.*\b(ba|da|z|k)?sh\b")
 
 class Call(NamedTuple):
     words: list[str]  # Expanded. Some hold UNKNOWN or EITHER.
+    name: str  # As `programs` knows it
+    arguments: list[str]
+    is_work: bool
     prefixes: dict[str, str]  # The variables that are set for it alone
     variables: Mapping[str, str]
     redirections: list[tuple[str, str]]
@@ -35,14 +38,6 @@ class Call(NamedTuple):
     mask: str  # As the text sets it; empty if it does not
     is_background: bool
     is_inner: bool  # In a script that the text runs
-
-    @property
-    def name(self) -> str:
-        return programs.name_among(self.words)[0]
-
-    @property
-    def arguments(self) -> list[str]:
-        return self.words[programs.name_among(self.words)[1] + 1 :]
 
 
 def calls_in(text: str, folder: str, variables: Mapping[str, str], mask: str = "") -> list[Call]:
@@ -143,9 +138,12 @@ class _Reader:
     ) -> None:
         masks = (source.get(name) for source in (prefixes, self._variables) for name in MASK_VARIABLES)
         mask = next(filter(None, masks), "")
-        call = Call(words, prefixes, self._variables, redirections, self._folder, mask, is_background, self._is_inner)
+        name, place = programs.name_among(words)
+        arguments, is_work = words[place + 1 :], programs.is_work(name, words[place + 1 :])
+        surroundings = prefixes, self._variables, redirections, self._folder, mask
+        call = Call(words, name, arguments, is_work, *surroundings, is_background, self._is_inner)
         self.calls.append(call)
-        if self._depth < _DEEPEST and programs.is_work(call.name, call.arguments):
+        if self._depth < _DEEPEST and is_work:
             for tokens, arguments, is_file in self._texts_run_by(call):
                 variables = self._variables.new_child(prefixes).new_child()
                 inner = _Reader(variables, arguments, self._folder, self.calls, self._depth + 1)
@@ -158,7 +156,7 @@ class _Reader:
         if call.name == "eval":
             yield tokens_of(" ".join(call.arguments)), self._expander.arguments, False
             return
-        has_shell, start = False, programs.name_among(call.words)[1]
+        has_shell, start = False, len(call.words) - len(call.arguments) - 1
         for place, word in enumerate(call.words):
             if has_shell and re.fullmatch(r"-[a-z]*c", word):
                 text, *arguments = call.words[place + 1 :] or [""]

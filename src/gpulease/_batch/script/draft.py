@@ -22,6 +22,7 @@ from gpulease._batch.text import as_str
 from gpulease._model.errors import InputError
 
 _ALSO_ASSIGNED = re.compile(r"\b(?:read|mapfile|readarray|let|printf -v) ([^;<$\n]*)|(?:\$\{|\(\( *)(\w+) *:?=")
+_COMPUTES_NAMES = re.compile(r"\$\{!|\b(declare|local|typeset) -\w*n|(printf -v|\b(read|let|getopts)\b|\(\()[^\n<]*\$")
 _TIMED = re.compile(rb"\btime(?=[ \t]+(for|while|until|if|case|\{)\s)")
 
 
@@ -85,12 +86,15 @@ class Draft:
         book.words.update(NAME.findall(text))
         book.mentions.update(MENTION.findall(text))
         book.uses_process_ids |= "$!" in text
+        book.computes_names |= bool(_COMPUTES_NAMES.search(text))
         book.uses_status |= "$?" in text or "${?" in text
         for node in found.get("function", ()):
             book.functions[literal(node.named_children[0])] = Function.of(node, self.source)
         book.may_have_functions |= bool(book.functions or re.search(r"\b(source|eval|module|ml)\b|(^|\s)\.\s", text))
         assigned = {as_str(node.text) for node in found.get("assigned", ())}
-        assigned.update(name for words in _ALSO_ASSIGNED.findall(text) for name in NAME.findall(" ".join(words)))
+        also_assigned = [name for words in _ALSO_ASSIGNED.findall(text) for name in NAME.findall(" ".join(words))]
+        assigned.update(also_assigned)
+        book.words.update(also_assigned)  # `${A:=1}` is no mere mention.
         book.assigned |= assigned
         if re.search(r"\bset\s+-\w*a|allexport", text):
             book.exported |= assigned

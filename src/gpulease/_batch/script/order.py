@@ -208,9 +208,10 @@ class Order:
     def _add_uses(self, uses: Uses) -> None:
         """They count for the pass that this lies in."""
         scope = self.scopes[-1]
-        if any(each.kind is Kind.PASS for each in self.scopes):
-            scope.uses = scope.uses or Uses()
+        if scope.uses:
             scope.uses.update(uses)
+        elif any(each.kind is Kind.PASS for each in self.scopes):
+            scope.uses = uses  # Nobody else keeps it.
 
     def _overlaps(self, what: str) -> None:
         self._plan.side_by_side[what] = None

@@ -197,6 +197,10 @@ class Planner:
     def _on_state(self, *fields: str) -> None:
         self._states.read_dump(self._bash, *fields)
 
+    def _on_exported(self, name: str, value: str) -> None:
+        if self._order.scopes[-1].kind is Kind.TOP:
+            self._states.note_export(name, value)
+
     def _on_exports(self) -> None:
         self._bash.answer(self._states.recorder())
 

@@ -34,6 +34,7 @@ from gpulease._model.errors import InputError
 _FAILED_CD = "This cd fails, so its job would not run. In a script, a cd lasts: put it and its job in ( )."
 _OR_EXIT = "To stop when it fails, write 'job || exit 1'."
 _NO_TRAP = "this trap is left out. gpulease stops the jobs itself, and reports failures."
+_ONE_EXPORT = re.compile(r"""export ([A-Za-z_]\w*)=([\w${}/.:,+-]|"[^"]*"|'[^']*')*""", re.ASCII)
 _STATUS = re.compile(rb"\s*\$\{?(\?|PIPESTATUS)")
 
 
@@ -131,6 +132,7 @@ class _Rewriter:
         def rename(code: str) -> None:
             draft.edits.append((words[0].start_byte, words[0].end_byte, code))
 
+        is_outermost = draft.is_main and command.node.parent == draft.root
         leaks.check_set_up(command, contents, self._book)
         if name == "mkdir":
             rename(f"__gl_mkdir {site()}")
@@ -154,6 +156,13 @@ class _Rewriter:
             return mark("leave", number)
         elif leaks.hides_its_changes(command):
             draft.insert(start, "__gl_state=; ")
+        elif (
+            draft.is_main
+            and command.node.parent == draft.root
+            and (found := _ONE_EXPORT.fullmatch(as_str(command.node.text)))
+        ):
+            self._book.exported_once.add(found[1])
+            return mark("exported", found[1], f'"${found[1]}"')
         return ""
 
     def _check_status(self, contents: Contents) -> None:

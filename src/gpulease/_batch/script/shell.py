@@ -43,6 +43,7 @@ class States:
         self._first: Dump | None = None
         self._environment_names: set[str] = set(MASK_VARIABLES)
         self._watched: set[str] | None = None
+        self._constants: dict[str, str] = {}
         self._latest: tuple[Sequence[str], State] | None = None
         self._start = os.path.realpath(os.getcwd())
         self.functions: dict[str, Function] = {}  # As they are defined now
@@ -54,15 +55,24 @@ class States:
         dump = self._dumps[name] = Dump(frozenset(shopts.split(":")), limits, umask, env, list(iter(bash.field, "")))
         self._first = self._first or dump
         self._environment_names.update(env)
+        self._constants = {name: env[name] for name in self._constants if name in env}
         for text in set(dump.functions) - self._parsed:
             function = Function.of(parse(os.fsencode(text)).children[0], os.fsencode(text))
             self.functions[text.partition(" ")[0]] = function._replace(text=text, leased=text)
         self._parsed.update(dump.functions)
 
+    def note_export(self, name: str, value: str) -> None:
+        if self._is_constant(name):
+            self._constants[name], self._latest = value, None
+
+    def _is_constant(self, name: str) -> bool:
+        return self._book.is_constant(name) and bool(_passed({name: ""}))
+
     def recorder(self) -> str:
         """Code that makes each job's record hold the exported variables that the script names, if they are news."""
-        named = self._book.exported | self._book.prefixes | (self._book.words & self._environment_names)
-        watched = {name for name in named if not _NOT_PASSED.fullmatch(name)}
+        named = self._book.exported | self._book.prefixes | (self._book.words.keys() & self._environment_names)
+        watched = {name for name in named if not _NOT_PASSED.fullmatch(name) and not self._is_constant(name)}
+        self._constants = {name: value for name, value in self._constants.items() if name not in watched}
         if watched == self._watched:
             return ""
         self._watched = watched
@@ -86,7 +96,7 @@ class States:
         # The mask that the run inherited is its pool, and asks for nothing.
         is_own = {name: env.get(name) != first.env.get(name) or name in self._book.exported for name in MASK_VARIABLES}
         mask = next((env[name] for name in MASK_VARIABLES if name in env and is_own[name]), None)
-        changed = _passed(changed)
+        changed = _passed(changed) | self._constants
         removed = _passed({name: first.env[name] for name in first.env.keys() - env.keys()})
         code = [f"unset {shlex.quote(name)}" for name in sorted(removed)]
         if ifs != _DEFAULT_IFS:

@@ -61,19 +61,25 @@ class Book:
 
     sites: list[Site] = field(default_factory=list)
     functions: dict[str, Function] = field(default_factory=dict)
-    words: set[str] = field(default_factory=set)
+    words: Counter[str] = field(default_factory=Counter)
     mentions: Counter[str] = field(default_factory=Counter)
     assigned: set[str] = field(default_factory=set)
     exported: set[str] = field(default_factory=set)
+    exported_once: set[str] = field(default_factory=set)  # By a line of its own, which reports the value
     prefixes: set[str] = field(default_factory=set)  # Set for one command, which may be a function
     from_options: set[str] = field(default_factory=set)  # The variables of #gpulease lines
     may_have_functions: bool = False
     uses_process_ids: bool = False
+    computes_names: bool = False  # It may assign to a variable without naming it.
     uses_status: bool = False
 
     def add(self, site: Site) -> int:
         self.sites.append(site)
         return len(self.sites) - 1
+
+    def is_constant(self, name: str) -> bool:
+        """Then no job's record need hold it, which would make a script of many exports slow."""
+        return name in self.exported_once and self.words[name] == self.mentions[name] + 1 and not self.computes_names
 
     def is_left_to_the_job(self, name: str) -> bool:
         is_set_for_it = name in self.from_options or _SET_FOR_A_JOB.fullmatch(name)

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain, starmap
 from typing import NamedTuple
 
 from gpulease._batch.script.changes import Change, absolute, changed_by
@@ -106,7 +107,7 @@ class Uses:
                 self._add(("", "<"), word, call.folder)
             elif call.is_inner and operator in (">", ">>", ">|"):
                 self._add((">", ">"), word, call.folder, writes=True, replaces=operator != ">>")
-        if not programs.is_work(name, arguments):
+        if not call.is_work:
             changed = dict(changed_by(name, arguments, call.folder))
             for word, replaces in changed.items() if call.is_inner else ():
                 self._add((name, ">"), word, call.folder, writes=True, replaces=replaces)
@@ -114,26 +115,18 @@ class Uses:
                 if not word.startswith("-") and word not in changed:
                     self._add((name, "#"), word, call.folder)
             return
-        (program, place), stages = programs.entry_among(call.words), set[str]()
+        program, place = programs.entry_among(call.words)
+        self._stages.setdefault(program, frozenset())
         pairs = [pair for pair in _pairs(call.words[:place]) if not pair[0].startswith("#")]  # A launcher's
         pairs += [*_pairs(call.words[place:]), *((_flag(name), value) for name, value in call.prefixes.items())]
         self._ports.update(filter(None, [default_port(call)]))
         for flag, value in pairs:
-            stages.update(self._note_stages_and_port(flag, value))
-            is_path = "/" in value or bool(_EXTENSION.search(value))
-            writes = bool((_MAY_BE_OUTPUT if is_path else _IS_OUTPUT).search(flag))
-            for word in value.split(",") if is_path else [value]:
-                replaces = writes and bool(_EXTENSION.search(word))
+            for word, writes, replaces in _files(flag, value):
                 self._add((program, flag), word, call.folder, writes=writes, replaces=replaces)
-        for name, value in exported.items():  # Often the folder under which each job has its own
-            stages.update(self._note_stages_and_port(_flag(name), value))
-        self._stages[program] = self._stages.get(program, frozenset()) | stages
-
-    def _note_stages_and_port(self, flag: str, value: str) -> Iterator[str]:
-        if _PORT.search(flag) or flag == "rdzv_endpoint" or _ENDPOINT.fullmatch(value):
-            port = value.rpartition(":")[2].lstrip("0")
-            self._ports.update([port] if port.isdigit() else [])
-        yield from _stages_of(flag, value)
+        # An exported path does not count: it is often the folder under which each job has its own.
+        for stages, port in filter(None, starmap(_stages_and_port, chain(pairs, exported.items()))):
+            self._stages[program] |= stages
+            self._ports.update(port)
 
     def _add(self, use: Use, word: str, folder: str, *, writes: bool = False, replaces: bool = False) -> None:
         whole, parts, is_path = _keys(word, folder)
@@ -192,17 +185,29 @@ def _flag(word: str) -> str:
     return re.sub(r"[-./]|(?<=[a-z])(?=[A-Z])", "_", word.lstrip("-+")).lower()
 
 
+@lru_cache(maxsize=4096)
+def _files(flag: str, value: str) -> list[tuple[str, bool, bool]]:
+    """What it may name, whether as an output, and whether that is a single file."""
+    is_path = "/" in value or bool(_EXTENSION.search(value))
+    writes = bool((_MAY_BE_OUTPUT if is_path else _IS_OUTPUT).search(flag))
+    words = (word for word in (value.split(",") if is_path else [value]) if word == "." or not _NO_NAME.fullmatch(word))
+    return [(word, writes, writes and bool(_EXTENSION.search(word))) for word in words]
+
+
 def _stages_in(text: str) -> frozenset[str]:
     return frozenset(_STAGE.findall(text.lower()))
 
 
-@lru_cache(maxsize=4096)
-def _stages_of(flag: str, value: str) -> tuple[str, ...]:
+@lru_cache(maxsize=16384)
+def _stages_and_port(name: str, value: str) -> tuple[frozenset[str], list[str]] | None:
     """`--train_epochs 3` and `--train_epochs 5` are the same stage; `--train 0` and `--train 1` are not."""
-    if flag == "stage" or (_STAGE.search(flag) and _SWITCH.fullmatch(value)):
-        return (f"{flag} {value}",)
-    in_value = (stage if flag.startswith("#") else f"{flag} {stage}" for stage in _stages_in(value))
-    return *in_value, *[flag] * bool(_STAGE.search(flag))
+    flag = _flag(name)
+    stages = {stage if flag.startswith("#") else f"{flag} {stage}" for stage in _stages_in(value)}
+    if flag == "stage" or _STAGE.search(flag):
+        stages.add(f"{flag} {value}" if flag == "stage" or _SWITCH.fullmatch(value) else flag)
+    number = value.rpartition(":")[2].lstrip("0")
+    is_port = number.isdigit() and (_PORT.search(flag) or flag == "rdzv_endpoint" or _ENDPOINT.fullmatch(value))
+    return (frozenset(stages), [number] if is_port else []) if stages or is_port else None
 
 
 @lru_cache(maxsize=4096)
