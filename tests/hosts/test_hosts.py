@@ -140,7 +140,7 @@ def test_simulations_on_hosts_that_share_nothing_one_of_which_is_cut_off(network
         on=old,
         env=older_install(tmp_path, "import platform; platform.python_version = lambda: '3.9.2'"),
     )
-    mismatch = "The worker on old has Python 3.9.2 (gpulease 0.1.0, in "
+    mismatch = f"The worker on old has Python 3.9.2 (gpulease {gpulease.__version__}, in "
     assert refused.returncode != 0 and mismatch in refused.stderr and mismatch in scheduler.log.read_text()
     assert f"the scheduler on head has Python {sys.version.split()[0]}" in refused.stderr
 

@@ -45,7 +45,8 @@ def serve(dask: DaskScheduler, queries: Queries, outputs: Outputs) -> None:
             self.write(page.to_json(data))
 
     pages = [(r".*/gpus", Page), (r".*/gpus\.json", Data)]  # Any prefix, for a proxy
-    dask.add_pages([(Strangers(), Refusal), *pages], in_menu="gpus")
+    strangers = Strangers()
+    dask.add_pages([(strangers, Refusal), *pages], in_menu="gpus", on_removal=strangers.free_dasks_pages)
     served.add(queries)
     _register_metrics()
 

@@ -14,8 +14,16 @@ _OPEN = ("/metrics", "/health")  # They name no command.
 class Strangers(Matcher):
     """Matches their requests."""
 
+    def __init__(self) -> None:
+        self._guarded: tuple[str, ...] = ("",)  # The endings of the paths
+
+    def free_dasks_pages(self) -> None:
+        """Once gpulease has left the cluster. Its own pages stay."""
+        self._guarded = ("/gpus", "/gpus.json")
+
     def match(self, request: HTTPServerRequest) -> dict[str, Any] | None:
-        return {} if request.path not in _OPEN and _user_of(request) != os.geteuid() else None
+        is_private = request.path.endswith(self._guarded) and request.path not in _OPEN
+        return {} if is_private and _user_of(request) != os.geteuid() else None
 
 
 class Refusal(RequestHandler):

@@ -83,7 +83,8 @@ class DaskScheduler:
     def answer(self, handlers: Mapping[Question, Callable[..., Any]]) -> None:
         self._patches.update(self._scheduler.handlers, {name.value: each for name, each in handlers.items()})
 
-    def add_pages(self, routes: Sequence[tuple[object, type]], in_menu: str) -> None:
+    def add_pages(self, routes: Sequence[tuple[object, type]], in_menu: str, on_removal: Callable[[], None]) -> None:
+        self._patches.callback(on_removal)
         self._scheduler.http_application.add_handlers(".*", routes)
         dashboard = sys.modules.get("distributed.dashboard.scheduler")
         if dashboard and self._scheduler.http_application.applications:  # Only with Bokeh has Dask a menu.

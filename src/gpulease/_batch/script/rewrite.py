@@ -156,11 +156,7 @@ class _Rewriter:
             return mark("leave", number)
         elif leaks.hides_its_changes(command):
             draft.insert(start, "__gl_state=; ")
-        elif (
-            draft.is_main
-            and command.node.parent == draft.root
-            and (found := _ONE_EXPORT.fullmatch(as_str(command.node.text)))
-        ):
+        elif is_outermost and (found := _ONE_EXPORT.fullmatch(as_str(command.node.text))):
             self._book.exported_once.add(found[1])
             return mark("exported", found[1], f'"${found[1]}"')
         return ""
