@@ -15,7 +15,7 @@ import psutil
 import pytest
 import work
 from conftest import FILE, HERE
-from work import is_alive, wait_for
+from work import is_alive, own, wait_for
 
 
 def hold(gate, name):
@@ -45,7 +45,7 @@ def test_a_days_work(queue, driver, gate, tmp_path):
     ended = queue.here("wait")
     assert (ended.returncode, "Job 6 was skipped: job 1 did not succeed." in ended.stderr) == (1, True)
     assert not is_alive(gate.pid("first")) and (tmp_path / "order").read_text().split() == ["5", "4", "3"]
-    assert following.communicate()[0] == f"{elsewhere}|a\nb||0|2|0027\n" == queue("logs", 2).stdout
+    assert own(following.communicate()[0]) == f"{elsewhere}|a\nb||0|2|0027\n" == own(queue("logs", 2).stdout)
     assert list(queue.states().values()) == ["cancelled", *["succeeded"] * 4, "skipped", "failed"]
     assert queue.here("wait", "2-5").returncode == 0 and "failed (exit 1)" in queue("jobs").stdout
 
@@ -148,7 +148,10 @@ def test_a_detached_script_keeps_its_order(queue, cli, tmp_path):
 def test_the_same_commands_on_a_foreground_run(cli, driver, gate, tmp_path):
     driver.add(1)
     lines = [hold(gate, "first"), *(f"sh -c 'echo {n} | tee -a order'" for n in (2, 3, 4)), "wait", "sh -c true"]
-    run, of_run = cli.start("run", cli.file(*lines), "--run-dir", "out", "--retries", 2), ("--run-dir", "out")
+    run, of_run = (
+        cli.start("run", cli.file(*lines), "--run-dir", "out", "--retries", 2, "--unordered"),
+        ("--run-dir", "out"),
+    )
 
     def states():
         return [job["state"] for job in json.loads(cli.here("jobs", "--json", *of_run).stdout)]
@@ -161,10 +164,10 @@ def test_the_same_commands_on_a_foreground_run(cli, driver, gate, tmp_path):
     assert (run.wait(), waiting.wait(), "It was cancelled" in run.stdout.read()) == (1, 0, True)
     assert states() == ["cancelled", "succeeded", "cancelled", "succeeded", "skipped"]
     assert ((tmp_path / "order").read_text(), len(driver.records())) == ("4\n2\n", 2)
-    assert (cli.here("logs", 4, *of_run).stdout, cli.here("wait", *of_run).returncode) == ("4\n", 1)
+    assert (own(cli.here("logs", 4, *of_run).stdout), cli.here("wait", *of_run).returncode) == ("4\n", 1)
     gate.open()
     assert cli.here("run", "jobs.txt", "--resume", *of_run).returncode == 0
-    assert (cli.here("logs", 4, *of_run).stdout, cli.here("wait", *of_run).returncode) == ("4\n", 0)
+    assert (own(cli.here("logs", 4, *of_run).stdout), cli.here("wait", *of_run).returncode) == ("4\n", 0)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +274,7 @@ def test_a_full_disk_loses_nothing(queue, gate, tmp_path):
         assert "is full" in queue("jobs").stderr
         (disk / "filler").unlink()
         assert (queue("wait").returncode, len(queue.jobs()), (tmp_path / "quiet").read_text()) == (0, 3, "ran\n")
-        assert queue("logs", 2).stdout.endswith("\n10000\n")
+        assert own(queue("logs", 2).stdout).endswith("\n10000\n")
     finally:
         queue("queue", "stop")
         subprocess.run(["umount", "--lazy", disk], check=True)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 import work
 from conftest import ROOT
-from work import is_alive, wait_for
+from work import is_alive, own, wait_for
 
 from gpulease._batch.journal import read_journal
 
@@ -37,8 +37,8 @@ def test_a_batch(driver, cli, tmp_path):
     done = cli("run", file, "--run-dir", "out", "--env", "A=a", "--env", "B=no", env={"GREETING": "grüße"})
     assert done.returncode == 1
     threads = os.environ.get("OMP_NUM_THREADS", "unset")
-    assert (tmp_path / "out/logs/line-0001.log").read_text() == f"grüße from {tmp_path} {threads}\nto stderr\n"
-    assert (tmp_path / "out/logs/line-0003.log").read_text() == "3 1\na b, c=d\n"
+    assert own((tmp_path / "out/logs/line-0001.log").read_text()) == f"grüße from {tmp_path} {threads}\nto stderr\n"
+    assert own((tmp_path / "out/logs/line-0003.log").read_text()) == "3 1\na b, c=d\n"
     for part in (
         "Line 5 failed: seq 100;",
         "# [bold]\n  It exited with status 3\n  | 97\n",
@@ -126,7 +126,7 @@ def test_stopping_and_resuming_after_edits(cli, gate, tmp_path, scratch, number)
     assert "Add --resume" in cli.here("run", "jobs.txt", *options).stderr
     assert "4 succeeded, 1 done earlier" in cli.here("run", "jobs.txt", *options, "--resume").stdout
     assert (tmp_path / "ran").read_text().split() == ["a", "b", "c", "b", "a"]
-    assert [(tmp_path / f"out/logs/line-0003{n}.log").read_text() for n in ("", ".2")] == ["old\n", ""]
+    assert [own((tmp_path / f"out/logs/line-0003{n}.log").read_text()) for n in ("", ".2")] == ["old\n", ""]
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 import work
 from script_maker import ARGUMENTS, FILES, ScriptMaker
 from scripts import Bench
-from work import wait_for
+from work import own, wait_for
 
 SIMULATED = ("--simulate", "2", "--run-dir", "out")
 
@@ -46,7 +46,10 @@ def test_a_script_from_its_dry_run_to_a_new_seed(driver, cli, gate, tmp_path):
         *[("seed=1", [1]), ("seed=1", [2]), ("seed=2", [1]), ("seed=2", [4])],
         *[(None, [3, 5]), ("", [6])],
     ]
-    assert "3     5 (seed=1)  2      1 GPU     (in results) sh -c" in cli.here("run", file, 1, 2, "--dry-run").stdout
+    assert (
+        "5 (seed=1)  2      bash's order  1 GPU     (in results) sh -c"
+        in cli.here("run", file, 1, 2, "--dry-run").stdout
+    )
     assert os.listdir(tmp_path / "results") == [] and not (tmp_path / "gpulease-runs").exists()
 
     run = cli.start("run", file, 1, 2, "--run-dir", "out")
@@ -125,7 +128,7 @@ def test_a_script_that_sets_pythonpath_keeps_the_cap_of_its_share(driver, cli, t
     driver.add(1)
     file = cli.file("export PYTHONPATH=/mine", "sh -c 'echo $PYTHONPATH'")
     assert cli.here("run", file, "--gpu-memory", "2GB", "--run-dir", "out").returncode == 0
-    assert (tmp_path / "out/logs/line-0002.log").read_text().endswith("/site:/mine\n")
+    assert own((tmp_path / "out/logs/line-0002.log").read_text()).endswith("/site:/mine\n")
 
 
 @pytest.mark.parametrize("open_line", [os.pipe, pty.openpty])
@@ -177,7 +180,7 @@ def test_runs_that_ask_for_some_gpus_take_free_ones_and_those_that_they_pin(driv
     gate.expect_count(6)
     gate.open()
     assert [run.wait() for run in runs] == [0, 0, 0]
-    assert (tmp_path / "gpulease-runs/c-1/logs/line-0003.log").read_text() == "7\n"
+    assert own((tmp_path / "gpulease-runs/c-1/logs/line-0003.log").read_text()) == "7\n"
 
 
 def test_input_that_does_not_end_is_mentioned(cli):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from conftest import TESTS, until_warned
-from work import COMMAND, open_gpus
+from work import COMMAND, open_gpus, own
 
 import gpulease
 
@@ -169,6 +169,20 @@ def test_an_sbatch_array_in_the_queue(queue, cli, driver):
     )
     assert queue("submit", "job.sbatch").stdout.split() == ["1", "2", "3", "4"]
     assert queue("wait").returncode == 0
-    said = [queue("logs", id).stdout.split() for id in range(1, 5)]
+    said = [own(queue("logs", id).stdout).split() for id in range(1, 5)]
     assert [(lr, mask.count(",")) for lr, mask in said] == [(lr, 1) for lr in "abcd"]
     assert queue.jobs()[4]["name"] == "grid task=3"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(CUDA_VISIBLE_DEVICES=0 {0} & CUDA_VISIBLE_DEVICES=1 {0} & wait)",
+        "sweep() {{ for g in 0 1; do CUDA_VISIBLE_DEVICES=$g {0} & done; wait; }}\nsweep 2>&1 | tee all.log",
+        "on() {{ CUDA_VISIBLE_DEVICES=$1 {0}; }}\n(on 0 & on 1 & wait)",
+    ],
+)
+def test_programs_that_one_job_places_by_hand_get_a_card_each(cli, driver, text):
+    driver.add(4)
+    assert cli("run", cli.file(text.format(f"{COMMAND} 0")), "--devices", "2,3").returncode == 0
+    assert gpus_opened(driver) == [2, 3]

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 import work
-from work import is_alive
+from work import is_alive, own
 
 import gpulease
 from gpulease import command, run_group, task
@@ -152,7 +152,7 @@ def test_commands_as_ranks(shared, cli, tmp_path):
     assert [result.stdout for result in results] == ["0 of 2\n", "1 of 2\n"]
     file = cli.file("printf $RANK", "[ $RANK = 0 ] && sleep 600 || exit 7")
     done = cli.here("run", file, "--ranks", 2, "--simulate", 2, "--run-dir", "out")
-    assert sorted((tmp_path / "out/logs/line-0001.log").read_text().splitlines()) == ["[rank 0] 0", "[rank 1] 1"]
+    assert sorted(own((tmp_path / "out/logs/line-0001.log").read_text()).splitlines()) == ["[rank 0] 0", "[rank 1] 1"]
     assert "It exited with status 7, first in rank 1" in done.stdout
 
 

@@ -90,8 +90,8 @@ def test_models_sizes_and_links(driver, start_here):
     assert gpus(gpus=1, gpu_memory="20GB") != [0] != gpus(model="A100")
     assert gpus(gpus=2) == [2, 4]
     assert gpus(gpus=2, pin=[0, 1, 2, 3, 5]) == [3, 1]
-    assert gpus(gpus=2, pin=[1, 2, 5]) == [1, 5]
-    assert gpus(gpus=2, pin=[0, 1, 2]) == [1, 2]
+    assert gpus(gpus=2, pin=[1, 2, 5]) == [5, 1]
+    assert gpus(gpus=2, pin=[0, 1, 2]) == [2, 1]
     with pytest.raises(gpulease.UnsatisfiableRequestError, match=r"(?s)50 GB of one GPU.*T4, 16 GB\): too small"):
         gpus(gpu_memory="50GB")
 

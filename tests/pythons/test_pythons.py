@@ -12,6 +12,7 @@ import work
 from conftest import ROOT
 from distributed import Security
 from distributed.comm import CommClosedError, connect, listen
+from work import own
 
 import gpulease
 from gpulease import command, run_group, task
@@ -29,7 +30,7 @@ def test_the_readmes_example(script):
 
 def test_a_file_of_commands(cli, tmp_path):
     done = cli("run", cli.file("echo $CUDA_VISIBLE_DEVICES", "exit 3"), "--simulate", 1, "--run-dir", "out")
-    assert "1 succeeded, 1 failed" in done.stdout and (tmp_path / "out/logs/line-0001.log").read_text() == "0\n"
+    assert "1 succeeded, 1 failed" in done.stdout and own((tmp_path / "out/logs/line-0001.log").read_text()) == "0\n"
 
 
 def test_a_broken_connection_breaks_no_other():

@@ -11,7 +11,7 @@ import pytest
 import work
 from conftest import ROOT
 from slurm_site import IN_SANDBOX, Batch, jobs
-from work import wait_for
+from work import own, wait_for
 
 pytestmark = IN_SANDBOX
 PAIR = ("--partition=pair", "--nodes=2")
@@ -25,14 +25,16 @@ def test_run_uses_all_gpus_of_uneven_nodes_and_ranks_span_them(slurm, cli, drive
     line = f"{work.COMMAND} 1 {gate.folder} && printenv SLURM_JOB_NAME SLURM_CPUS_PER_TASK"
     file = cli.file(*[line] * 5, "wait", "#gpulease --ranks 5", f"{sys.executable} {ROOT}/examples/ddp.py && hostname")
     (tmp_path / "wide").write_text("true\n#gpulease --gpus-per-task 5\ntrue")
-    script = f"gpulease run {file} --run-dir out; echo status $?; gpulease run wide; echo status $?"
+    script = f"gpulease run {file} --unordered --run-dir out; echo status $?; gpulease run wide; echo status $?"
     batch = Batch(script, *PAIR, "--ntasks=5", "--gpus-per-task=1", "--cpus-per-task=2", "--job-name=mine")
     gate.expect_count(5)
     gate.open()
     output = batch.wait()
     assert f"on 5 GPUs of Slurm job {batch.id}, on 2 nodes" in output and "status 0" in output
     assert "wide, line 2: The task asks for 5 GPUs" in output and "status 2" in output
-    assert sum(map(len, used(driver))) == 5 and (tmp_path / "out/logs/line-0001.log").read_text().endswith("mine\n2\n")
+    assert sum(map(len, used(driver))) == 5 and own((tmp_path / "out/logs/line-0001.log").read_text()).endswith(
+        "mine\n2\n"
+    )
     ranks = (tmp_path / "out/logs/line-0008.log").read_text()
     assert ranks.count("same weights as one process: True") == 5 and "] gpu2\n" in ranks and "] localhost\n" in ranks
 
@@ -121,7 +123,7 @@ def test_a_site_with_no_gres(slurm, cli, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("NVIDIA A100") == 4 and "OverSubscribe=NO" in done.stdout
-    assert (tmp_path / "out/logs/line-0001.log").read_text() == "0 1\n"
+    assert own((tmp_path / "out/logs/line-0001.log").read_text()) == "0 1\n"
 
 
 def test_doctor_on_a_login_node_and_in_a_job_of_its_own(slurm, cli, driver, no_frameworks):

@@ -9,7 +9,7 @@ import dask
 import pytest
 from conftest import SUPPORT
 from slurm_site import IN_SANDBOX, Batch, end_soon, jobs, start_again
-from work import wait_for
+from work import own, wait_for
 
 import gpulease
 from gpulease import command
@@ -114,5 +114,5 @@ def test_the_manuals_script_requeues_itself_at_the_time_limit(slurm, cli, gate, 
     wait_for(lambda: journal.read_text().count('"event":"succeeded"') == 2)
     end_soon(batch.id)
     assert "was stopped by the end of 2 Slurm jobs, and has not finished. Raise --time" in batch.wait()
-    assert (journal.parent / "logs/line-0001.2.log").read_text() == "step 1, restarts 1\n"
+    assert own((journal.parent / "logs/line-0001.2.log").read_text()) == "step 1, restarts 1\n"
     assert (tmp_path / "once").read_text() == "once\n"

@@ -55,6 +55,11 @@ def wait_for(condition, seconds=90):
     return result
 
 
+def own(log):
+    """Without the remark that a job never opened its GPU, which depends on how long it took."""
+    return "".join(line for line in log.splitlines(keepends=True) if "never opened its GPU" not in line)
+
+
 class Gate:
     """Tasks report here, and wait until the test lets them go."""
 

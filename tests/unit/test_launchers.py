@@ -145,6 +145,15 @@ echo trouble >&2
     assert sum(not job.after for job in plan.jobs) == (2 if "%" in array else len(indices))
 
 
+@pytest.mark.parametrize("array", ["", "--array=1-2"])
+def test_an_sbatch_script_has_an_id_and_a_size_that_its_programs_do_not_see(array):
+    line = "sh -c 'echo $0 $1 $SLURM_JOB_ID >> seen-$0' $SLURM_JOB_ID $SLURM_GPUS_ON_NODE"
+    plan = plan_of(f"#SBATCH -G 2 {array}\nset -u\nD=$SLURM_JOB_ID\n{line}")
+    assert in_a_random_order(plan, random.Random(0)) == []
+    seen = [path.read_text().split() for path in Path().glob("seen-[1-9]*")]
+    assert [words[1:] for words in seen] == [["2"]] * len(plan.jobs)
+
+
 def test_other_sbatch_options_are_named_once():
     (note,) = plan_of("#SBATCH --time=1:00 -p gpu\n#SBATCH -N 1 --mem 4G\ntrain\n#SBATCH --nodes=2").notes
     assert note == "run.sh, line 1: these #SBATCH options are ignored: --time, -p, --mem."

@@ -86,6 +86,17 @@ def test_which_files_are_lists(name, head, is_list):
         ("--is_training 1", "--is_training 0", "stage", "stage"),
         ("--stage 1", "--stage 2", "stage", "stage"),
         ("--lr 1", "--lr 1 --resume", "stage", "stage"),
+        ("--mode prep", "--mode fit", "stage", ""),
+        ("--name a", "--name a --generate", "repeats", ""),
+        (
+            "--load_name t0 --name t1",
+            "--load_name t1 --name t2",
+            "t1 under different flags",
+            "t1 under different flags",
+        ),
+        ("--save_prefix c/r1", "--init c/r1_best.pt --save_prefix c/r2", "writes c/r1", "writes c/r1"),
+        ("--out runs/a", "--out runs/a_b", "", ""),
+        ("--seed 1", "--seed 2 --init runs/1/m.pt", "given a path as init", "given a path as init"),
     ],
 )
 def test_words_that_show_a_link(first, second, in_a_row, in_a_loop):
@@ -109,6 +120,9 @@ def test_words_that_show_a_link(first, second, in_a_row, in_a_loop):
         "a 1\ncd ..\na 2",
         "export MODE=train\na\nexport MODE=test\na",
         "deepspeed --num_gpus 2 t.py 1\ndeepspeed --num_gpus 2 t.py 2",
+        "for s in 1 2 3; do\nexport OUT=runs/$s INIT=runs/$((s - 1))\npython e.py\ndone",
+        "for s in 1 2 3; do\ncat > c$s.yml <<E\ninit: runs/$((s - 1))/m.pt\nout: runs/$s\nE\na c$s.yml\ndone",
+        "for s in 1 2; do\necho seed $s >> all\na $s >> all\ndone",
         "for s in prepare train; do\npython $s.py\ndone",
         "for s in 1 2; do\ntrain $s --out o\nscore $s --out o\ndone",
         "for s in 1 2; do\na $s --port 80\nwait\nb $s --port 80\ndone",
@@ -116,6 +130,11 @@ def test_words_that_show_a_link(first, second, in_a_row, in_a_loop):
 )
 def test_what_is_no_sweep_keeps_its_order(text):
     assert {len(wave) for wave in waves_of(plan_of(text))} == {1}
+
+
+def test_a_shared_folder_or_progress_log_holds_up_no_pass():
+    text = "export OUT=runs\nfor s in 1 2; do\necho go >> log\na$s --out $OUT/$s\necho done >> log\ndone"
+    assert waves(text) == "echo echo | a1 a2 | echo echo"
 
 
 def test_a_server_in_the_background_runs_beside_its_client():

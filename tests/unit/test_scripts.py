@@ -160,6 +160,7 @@ SHAPES = {
     "exports": 'train\nexport P=1\nexport Q="$P x"\nscore\nexport R=2 &\nexport S=\ntrain\n: ${S:=3}\nscore',
     "exports by eval": 'export V1=a\nscore\ni=1\neval "V$i=c"\ntrain\nexport W1=b\nscore\nunset "W$i"\ntrain',
     "exports by a computed name": 'export V1=a\nscore\ni=1\nprintf -v "V$i" b\ntrain',
+    "a mask in a path": "for g in 0 1; do\nexport CUDA_VISIBLE_DEVICES=$g\ntrain --out gpu$CUDA_VISIBLE_DEVICES\ndone",
     "descriptors": "exec 3< seeds.txt\nread -r a b <&3\ntrain $a",
     "process substitution": "A=1\ntrain --in <(echo $A)\nwhile read s; do\nscore $s </dev/null\ndone < <(seq 2)",
 }

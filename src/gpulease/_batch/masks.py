@@ -29,6 +29,8 @@ def count_of(mask: str) -> int:
 def settings(contents: Contents) -> list[Node]:
     """The words that may set a mask: assignments, and the text that is given to env or to another shell."""
     words = [each.node for each in contents.assignments if each.name in MASK_VARIABLES]
+    if places_by_hand(contents):
+        return []
     if not any(map(_has_mask, [*(each.node for each in contents.commands), *contents.inputs])):
         return list(filter(_has_mask, words))
     feeds_a_shell = any(_reads_commands(each) for each in contents.commands)
@@ -38,6 +40,13 @@ def settings(contents: Contents) -> list[Node]:
     if feeds_a_shell:
         words += contents.inputs
     return list(filter(_has_mask, dict.fromkeys(words)))
+
+
+def places_by_hand(contents: Contents) -> bool:
+    """Whether it may start programs side by side under different masks. Those stay, for the hook to translate."""
+    masks = [each for each in contents.assignments if each.name in MASK_VARIABLES]
+    is_repeated = len(contents.backgrounds) > 1 or bool(contents.backgrounds and contents.loops)
+    return is_repeated or (bool(contents.backgrounds) and len(masks) > 1)
 
 
 def passes_on(command: Command) -> bool:
@@ -118,7 +127,7 @@ def tell(plan: Plan, line: int, mask: str) -> None:
     if "$" in mask or "`" in mask:
         text = f"CUDA_VISIBLE_DEVICES={mask} is left out: the job sees the GPUs that it leases, as its options ask."
         plan.note(line, text, "unknown mask")
-    else:
+    elif count_of(mask):
         text = f"CUDA_VISIBLE_DEVICES={mask} asks for {plural(count_of(mask), 'GPU')}, and the lease decides which."
         plan.note(line, f"{text} To choose, use --pin.", "mask")
 

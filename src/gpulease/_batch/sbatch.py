@@ -28,7 +28,7 @@ def read_sbatch(name: str, options: CommandOptions, arguments: Sequence[str]) ->
 class Sbatch:
     def __init__(self, source: bytes, name: str) -> None:
         """As with sbatch, the lines end at the first command."""
-        self._source, self._name, self._id = source, name, int(time.time())
+        self._source, self._name, self._id = source, name, time.time_ns() // 10**6
         self._options: dict[str, str] = {}
         self._lines: dict[str, int] = {}
         head = _HEAD.match(source + b"\n")
@@ -92,10 +92,32 @@ class Sbatch:
         for job in plan.jobs:
             job.shell = job.shell._replace(env={**self.variables, **job.shell.env})
             index = job.shell.env.get("SLURM_ARRAY_TASK_ID") if self.is_array else None
+            own = self.shell_variables(index, job.options.request.gpu_count)
+            job.set_up = "".join(f"{name}={shlex.quote(value)}; " for name, value in own.items()) + job.set_up
+            if "SLURM_JOB_ID" in own and index is None:  # A resumed run has another, and so other folders.
+                job.digest = f"{job.digest}{self._id}"
             output, error = (self._copy_to(name, index, appends=appends) for name in ("output", "error"))
             redirections = f"> >({output})" * bool(output) + (f" 2> >({error} >&3)" if error else " 2>&1")
             if output or error:  # The log still gets both. The subshell keeps a `wait` from waiting for tee.
-                job.command = f"exec 3>&2 {redirections} 3>&-\n(\n{job.command}\n)"
+                job.command = f"exec 3>&2 {redirections} 3>&-; ( {job.command}\n)"
+
+    def shell_variables(self, index: str | None = None, gpus: int = 0) -> dict[str, str]:
+        """Those of Slurm that it uses. They are not exported, or libraries would look for a Slurm job."""
+        named = {name.replace("-", "_"): value for name, value in self._options.items()}
+        values = {
+            "SLURM_JOB_ID": self._id_of(index),
+            "SLURM_JOBID": self._id_of(index),
+            "SLURM_JOB_NAME": self.job_name or os.path.basename(self._name),
+            "SLURM_CPUS_PER_TASK": named.get("cpus_per_task") or named.get("c") or "1",
+            "SLURM_GPUS_ON_NODE": str(gpus or gpus_of_slurm(named) or 1),
+            "SLURM_NNODES": "1",
+            "SLURM_JOB_NUM_NODES": "1",
+        }
+        used = {name: value for name, value in values.items() if self and name.encode() in self._source}
+        return {name: value for name, value in used.items() if index is not None or name not in os.environ}
+
+    def _id_of(self, index: str | None) -> str:
+        return f"{self._id}{index or ''}"
 
     def _options_on(self, number: int, line: str) -> Iterator[tuple[str, str]]:
         try:
@@ -134,7 +156,7 @@ class Sbatch:
         """The command that writes a stream to the file that this option names."""
         if not (pattern := self._options.get(option)):
             return ""
-        own_id = str(self._id) if index is None else f"{self._id}_{index}"
+        own_id = self._id_of(index)
         values = {"A": str(self._id), "a": index or "0", "j": own_id, "J": own_id, "N": os.uname().nodename, "%": "%"}
         values["x"] = self.job_name or os.path.basename(self._name)
         with suppress(OSError, KeyError):

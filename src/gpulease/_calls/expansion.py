@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from gpulease._calls.tokens import BRACED, SUBSTITUTION, tokens_of
+from gpulease._calls.tokens import BRACED, SUBSTITUTION, heredocs_in, tokens_of
 
 UNKNOWN = "\x00"  # Stands for what only bash can tell
 EITHER = "\x01"  # Between the values that a variable may have
@@ -13,8 +13,15 @@ _EXPANSION = rf"{SUBSTITUTION}|{BRACED}|\$(?:[A-Za-z_]\w*|[\d@*#?!$])"
 _PART = re.compile(rf"""\\.|["']|{_EXPANSION}|[^\\"'$`]+|.""", re.DOTALL)
 _SPECIAL = re.compile(r"""[\\"'$`]|^~""")
 _REFERENCE = re.compile(r"\$\{?(#?)([A-Za-z_]\w*|\d+|[@*])(?:\[(.*?)\])?(?::?([-=?])(.*?))?\}?", re.DOTALL)
+_SETTING = re.compile(r"\b(\w+) *[:=] *([^\s,]+)")
 _RANGE = re.compile(r"\{(\d{1,3})\.\.(\d{1,3})\}")
 _OWN_FOLDER = re.compile(r"\$\((cd|dirname|realpath|readlink)\b.*\bdirname\b|\$\(dirname\b")
+
+
+def settings_in_heredocs(text: str, variables: Mapping[str, str]) -> list[tuple[str, str]]:
+    """As in a config file that it writes: `init: runs/1`."""
+    lines = (line for body in heredocs_in(text) for line in body.splitlines())
+    return [pair for line in lines for pair in _SETTING.findall(Expander(variables, [UNKNOWN]).value(line))]
 
 
 class Expander:

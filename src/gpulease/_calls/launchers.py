@@ -55,7 +55,7 @@ def gpus_for(calls: Iterable[Call]) -> int:
         launcher, options = launcher_of(call)
         ranks = _LAUNCHERS[launcher](options, call) if launcher else 0
         if UNKNOWN in call.mask:
-            counts.append(ALL if call.is_inner and call.is_background else ranks)
+            counts.append(ALL if call.is_background else ranks)
             continue
         masks = [set(filter(None, each.replace(" ", "").split(","))) - {"-1"} for each in call.mask.split(EITHER)]
         seen = max(map(len, masks))

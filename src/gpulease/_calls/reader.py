@@ -58,14 +58,14 @@ class _Reader:
 
     def read(self, tokens: Sequence[str], *, is_inner: bool) -> None:
         self._is_inner, words, folders = is_inner, list[str](), list[str]()
-        self._has_background = "&" in tokens  # What is in the background may be a whole loop or function.
+        has_background = "&" in tokens  # What is in the background may be a whole loop or function.
         for token in (*tokens, "\n"):
             if not is_operator(token):
                 words.append(token)
                 continue
             if token == "()":
                 self._in_function, words = self._in_function or self._braces + 1, []
-            self._statement(words, is_background=token == "&" or (is_inner and self._has_background))
+            self._statement(words, is_background=has_background)
             words = []
             if token == "(":
                 folders.append(self._folder)

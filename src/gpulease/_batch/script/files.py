@@ -108,7 +108,7 @@ class Files:
         if role is Role.CHORE and self._order.implied:  # Such as joining the parts of a result
             job.after += (earlier,)
         else:
-            self._plan.note(job.line, f"the passes add to {word} side by side, so in any order.", "adding")
+            self._plan.note(job.line, f"passes that overlap add to {word} side by side, so in any order.", "adding")
 
     def _makers_of(self, job: Job) -> tuple[Job, ...]:
         """Those that last replaced a file that it names, or a folder above one. Other passes do not count."""

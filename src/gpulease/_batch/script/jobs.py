@@ -75,6 +75,8 @@ class Filled:
         self.text, self._values, self.needs, self.state = text, values, needs, state
         self._exported, self._functions = exported, {**needs.functions, **exported}
         self._passes_values_on = text.passes_values_on or bool(needs.functions)
+        bodies = (each.contents for each in needs.functions.values())
+        self._places_by_hand = text.places_by_hand or any(map(masks.places_by_hand, bodies))
         self.shown = text.shown(values) + text.remark
         self.commands = [self._command(name, words) for name, words in text.commands]
         for function in needs.functions.values():
@@ -141,7 +143,7 @@ class Filled:
             for each in self.text.masks
         ]
         own = [mask for text in texts if "_VISIBLE_DEVICES=" in text for mask in masks.asked_for(text)]
-        own += (mask for each in self._functions.values() for mask in each.masks)
+        own += (mask for each in self._functions.values() for mask in each.masks if not self._places_by_hand)
         return masks.for_all(own, self.commands) or ([] if self.state.mask is None else [self.state.mask])
 
     def set_up(self) -> str:
@@ -153,7 +155,10 @@ class Filled:
             lines.append(f"set -- {shlex.join(needs.arguments)}\n")
         if is_work and self._passes_values_on:
             lines = list(map(masks.set_aside, lines))
-        lines += [f"{each.leased if is_work else each.text}\n" for each in self._functions.values()]
+        lines += [
+            f"{each.leased if is_work and not self._places_by_hand else each.text}\n"
+            for each in self._functions.values()
+        ]
         lines += [f"export -f {name}\n" for name in self._exported]
         return "".join(lines)
 

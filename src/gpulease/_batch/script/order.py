@@ -6,7 +6,7 @@ program. The last two overlap only until one of them clashes with an earlier one
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -65,7 +65,7 @@ class _Calls:
     uses: Uses
     line: int
     why: str  # They wait
-    texts: set[str]
+    settings: set[Hashable]  # Of each
 
 
 class Order:
@@ -171,10 +171,10 @@ class Order:
 
     def _place_call(self, job: Job, program: tuple[str, ...], uses: Uses, scope: Scope) -> None:
         calls = self._calls if self._calls and self._calls.program == program else None
-        if calls and (clash := uses.clash_with(calls.uses, may_share_folders=False)):
+        if calls and (clash := uses.clash_with(calls.uses, is_call=True)):
             job.why = clash.reason
-        elif calls and job.text + job.digest in calls.texts:
-            job.why = "it repeats an earlier call"
+        elif calls and (uses.settings, job.digest) in calls.settings:
+            job.why = "it repeats the values of an earlier call"
         if calls and not job.why:
             job.why = calls.why
             self._overlaps(f"the calls of {program[0]} from line {calls.line}")
@@ -182,7 +182,7 @@ class Order:
             job.after = scope.after = self._settle(scope)
             calls = self._calls = _Calls(program, Uses(), job.line, job.why, set())
         calls.uses.update(uses)
-        calls.texts.add(job.text + job.digest)
+        calls.settings.add((uses.settings, job.digest))
         scope.beside.append(job)
 
     def _place_pass(self, scope: Scope, loop: Scope) -> None:
@@ -190,7 +190,7 @@ class Order:
         start, uses = scope.start, scope.uses
         if not start or not loop.passes or loop.passes[-1] in start.after:  # A `wait` parts it from all before it.
             loop.passes, loop.overlapping = [], None
-        elif uses and loop.overlapping and (clash := uses.clash_with(loop.overlapping, may_share_folders=True)):
+        elif uses and loop.overlapping and (clash := uses.clash_with(loop.overlapping, is_call=False)):
             loop.after = (*(step for step in loop.after or () if step not in start.after), start)
             start.after, start.why = tuple(loop.passes), clash.reason
             loop.beside, loop.passes, loop.overlapping = [], [], None

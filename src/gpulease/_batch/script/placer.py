@@ -1,18 +1,21 @@
 """Giving each job that a script reaches its options and its place in the plan."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gpulease._batch import masks
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.plan import Job, Plan, Step
 from gpulease._batch.script import leaks
+from gpulease._batch.script.changes import Change
 from gpulease._batch.script.files import Files
 from gpulease._batch.script.jobs import Filled
 from gpulease._batch.script.order import Kind, Order, Role
 from gpulease._batch.script.sites import Book, Site
 from gpulease._batch.script.uses import Uses, program_called
 from gpulease._calls import programs
-from gpulease._calls.reader import calls_in
+from gpulease._calls.expansion import settings_in_heredocs
+from gpulease._calls.reader import Call, calls_in
 from gpulease._model.errors import InputError
 
 _TIDYING = ("rm", "rmdir", "pkill", "killall")  # They fail if there is nothing to do.
@@ -40,6 +43,7 @@ class Placer:
         self._plan, self._book, self._order, self._files, self._frames = plan, book, order, files, frames
         self._latest: tuple[int, Site] | None = None  # The last line of the latest job outside loops
         self._default_gpus = default_gpus
+        self._exported: Mapping[str, str] = {}  # For the latest work
 
     def add(self, site: Site, line: int, filled: Filled, folder: str) -> None:
         text, role, scope, frame = filled.text, filled.role, self._order.scopes[-1], self._frames[-1]
@@ -66,8 +70,8 @@ class Placer:
         changes = list(filled.changes(folder, follows_work=scope.kind is Kind.PASS and scope.work > 0))
         uses, program = None, None
         if self._order.implied and not text.is_background and not filled.only_speaks:
-            uses, calls = Uses(), calls_in(filled.readable, folder, job.shell.env)
-            uses.add_job(calls, changes, job.shell.env)
+            calls = calls_in(filled.readable, folder, job.shell.env)
+            uses = self._uses_of(job, role, calls, changes, folder)
             if scope.kind is Kind.TOP and not self._continues(job, site, role) and role is Role.WORK:
                 program = program_called(calls)
         self._order.add(job, role, background=text.is_background, is_guard=is_guard, uses=uses, program=program)
@@ -79,6 +83,16 @@ class Placer:
         self._files.job_added(job, changes, role)
         if self._book.uses_process_ids and any(each.expression.strip("${}") == "!" for each in text.values):
             self._plan.note(line, "$! is not the process id of a job, which has none before it runs.")
+
+    def _uses_of(self, job: Job, role: Role, calls: list[Call], changes: list[Change], folder: str) -> Uses:
+        uses, exported = Uses(), job.shell.env
+        uses.add_calls(calls, exported)
+        uses.add_changes(changes, "echo" if role is Role.NOTE else str(job.line))
+        uses.add_settings(settings_in_heredocs(job.text, calls[-1].variables) if calls else (), folder)
+        if role is Role.WORK and exported is not self._exported:
+            uses.add_settings(exported.items() - self._exported.items(), folder)
+            self._exported = exported
+        return uses
 
     def _check_calls(self, line: int, filled: Filled) -> bool:
         """Returns whether one may end the script."""

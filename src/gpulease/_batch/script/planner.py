@@ -84,7 +84,7 @@ class Planner:
         self._line = 0  # Of the latest event
         self._ending = ""
         self._placer = Placer(plan, self._book, self._order, self._files, self._frames, sbatch.gpus(options))
-        self._env = os.environ | sbatch.variables | dict(options.request.env)
+        self._env = os.environ | sbatch.variables | sbatch.shell_variables() | dict(options.request.env)
 
     def run(self, source: bytes, arguments: Sequence[str]) -> None:
         code = rewrite(Draft(source, self._plan.name, self._book, self._plan, self._options, is_main=True))

@@ -18,12 +18,14 @@ from gpulease._batch.script.files import Look
 from gpulease._batch.script.order import Role
 from gpulease._batch.text import as_str
 from gpulease._calls import programs
+from gpulease._model.variables import MASK_VARIABLES
 
 Template = list[str | int]  # Text, and the numbers of the values that go between
 
 MENTION = re.compile(r"\$\{?[#!]?([A-Za-z_]\w*)", re.ASCII)
 _SET_FOR_A_JOB = re.compile(r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|SLURM_\w+|HOSTNAME|\w+_NUM_THREADS")
 _OWN_TO_A_SHELL = re.compile(r"\$\{?([-_?!]\}?$|BASHPID|BASH_SUBSHELL|PIPESTATUS)")
+_SETS_MASK = re.compile(rb"""_VISIBLE_DEVICES=["']?$""")
 _SECRET = re.compile(r"(\b|_)(KEY|TOKEN|SECRET|PASSWORD)\b", re.IGNORECASE)
 _MANY_WORDS = re.compile(r"(?<=\[)@(?=\])|(?<=\$)@|(?<=\$\{)@")
 _NEEDS_ITS_PLACE = re.compile(r"""["'\\~]|\[[@*]\]|\$\{?[@*]|[@*]\}""")
@@ -117,7 +119,7 @@ class JobText:
         self.role: Role | None = None  # Once it is known, if no value can change it
         self.is_background, self.is_guard, self.is_conditional = is_background, False, False
         self.lines, self.remark = source.count(b"\n", span.start, span.stop), ""
-        mask_words = masks.settings(contents)
+        mask_words, self.places_by_hand = masks.settings(contents), masks.places_by_hand(contents)
         self.values = _values(source, contents, book, mask_words, is_background) if contents.expansions else []
         self.commands = [
             (each.name, [self._template(word.start_byte, word.end_byte) for word in each.words])
@@ -184,10 +186,16 @@ def _values(source: bytes, contents: Contents, book: Book, mask_words: list[Node
         raw = source[start : node.end_byte]
         text, parent = as_str(raw), node.parent.type if node.parent else ""
         names = NAME.findall(text)
+        in_mask = any(
+            word.start_byte <= start < word.end_byte and word.type == "variable_assignment" for word in mask_words
+        )
+        # As in `--out runs/$CUDA_VISIBLE_DEVICES`, where the script's own number tells the jobs apart
+        is_scripts_mask = text.strip("${}") in book.exported.intersection(MASK_VARIABLES) and not is_closed
+        is_scripts_mask &= not _SETS_MASK.search(source, max(0, start - 30), start)
         lasts = is_builtin or (is_alone and not any(r.start_byte < start < r.end_byte for r in contents.redirects))
         if (
             re.search(r"\$\((?!\()|`", text)
-            or any(name in own or book.is_left_to_the_job(name) for name in names)
+            or any(name in own or (book.is_left_to_the_job(name) and not is_scripts_mask) for name in names)
             or (_OWN_TO_A_SHELL.match(text) and not (text.strip("${}") in ("?", "!") and contents.uses_earlier(node)))
             or (has_side_effect(raw) and not lasts)
             or (is_closed and not re.fullmatch(r"\$\w+|\$\{\w+\}|\$\{\w+\[\$?\w+\]\}", text))
@@ -196,9 +204,6 @@ def _values(source: bytes, contents: Contents, book: Book, mask_words: list[Node
         is_whole = node.type == "arithmetic_expansion" or text.startswith("${#") or not _NEEDS_ITS_PLACE.search(text)
         is_hoisted = is_whole and not is_closed and (parent != "heredoc_body" or has_side_effect(raw))
         expression = f"${{{text.strip('${}')}-}}" if is_closed else _MANY_WORDS.sub("*", text)
-        in_mask = any(
-            word.start_byte <= start < word.end_byte and word.type == "variable_assignment" for word in mask_words
-        )
         is_quoted = parent in ("string", "heredoc_body", "variable_assignment")
         is_secret = bool(_SECRET.search(text))
         is_shown = not (in_mask or is_secret)

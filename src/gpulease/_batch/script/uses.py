@@ -20,6 +20,7 @@ from gpulease._calls.launchers import default_port
 from gpulease._calls.reader import Call
 
 _STAGE = re.compile(r"(?<![a-z])(?:pre|re)?(train|test|eval|predict|infer|load|resume)")
+_STAGES_OF_CALLS = ("mode=", "step=", "phase=")  # A loop over these is more often a sweep.
 _WRITES = r"(o|out(put)?s?|save[ds]?|dump|dst|dest(ination)?|export|results?|logs?|work)"
 _MAY_BE_OUTPUT = re.compile(rf"(^|_){_WRITES}(dir|path|file)?(_|$)")
 _IS_OUTPUT = re.compile(rf"(^|_){_WRITES}(_\w+)?_?(dir|path|file|folder|root|name|prefix|to)$|(^|_){_WRITES}$")
@@ -50,6 +51,9 @@ class Uses:
         self.replaced: set[str] = set()  # Files, as opposed to folders that jobs may share
         self._ports: set[str] = set()
         self._stages: dict[str, frozenset[str]] = {}  # By program
+        self._flags: set[Use] = set()
+        self._inputs: set[Use] = set()  # The flags that are given a path, and are no output
+        self.settings: frozenset[tuple[str, str]] = frozenset()  # Of one job: all that has a value
 
     def update(self, other: Uses) -> None:
         for ours, theirs in ((self._named, other._named), (self._written, other._written)):
@@ -59,16 +63,18 @@ class Uses:
         self._in_paths |= other._in_paths
         self.replaced |= other.replaced
         self._ports |= other._ports
+        self._flags |= other._flags
+        self._inputs |= other._inputs
         for program, stages in other._stages.items():
             self._stages[program] = self._stages.get(program, frozenset()) | stages
 
-    def clash_with(self, earlier: Uses, *, may_share_folders: bool) -> Clash | None:
-        """It takes as long as `self` is large, whatever `earlier` holds."""
+    def clash_with(self, earlier: Uses, *, is_call: bool) -> Clash | None:
+        """`is_call`: they are consecutive calls, not passes. Its time does not grow with `earlier`."""
         if shared := min(self.replaced & earlier.replaced, default=""):
             return Clash(f"both change {self._words[shared]}", shared)
         for key, uses in self._named.items():
             theirs = earlier._named.get(key)
-            if theirs and (reason := self._link(key, uses, theirs, earlier, may_share_folders=may_share_folders)):
+            if theirs and (reason := self._link(key, uses, theirs, earlier, is_call=is_call)):
                 return Clash(reason)
         if port := min(self._ports & earlier._ports, default=""):
             return Clash(f"both use port {port}")
@@ -76,27 +82,42 @@ class Uses:
         differences = [self._stages[program] ^ earlier._stages[program] for program in common]
         if not common and self._stages and earlier._stages:
             differences = [_stages_in(" ".join(self._stages)) ^ _stages_in(next(reversed(earlier._stages)))]
-        stage = min((each for difference in differences for each in difference), default="")
-        return Clash(f"they differ in a stage ({stage})") if stage else None
+        stages = (each for difference in differences for each in difference)
+        if stage := min((each for each in stages if is_call or not each.startswith(_STAGES_OF_CALLS)), default=""):
+            return Clash(f"they differ in a stage ({stage})")
+        added = min((flag for program, flag in self._inputs - earlier._flags if program in common), default="")
+        return Clash(f"only the later is given a path as {added}") if added else None
 
-    def _link(self, key: str, ours: set[Use], theirs: set[Use], earlier: Uses, *, may_share_folders: bool) -> str:
+    def _link(self, key: str, ours: set[Use], theirs: set[Use], earlier: Uses, *, is_call: bool) -> str:
         word = self._words.get(key) or earlier._words.get(key)
         if not word:
             return ""
         if key in self._written or key in earlier._written:
             if len(ours) > 1 or ours != theirs:
                 return f"one writes {word}, and the other names it"
-            return "" if may_share_folders else f"both write to {word}"
+            return f"both write to {word}" if is_call and key in self._words and key in earlier._words else ""
         if key.startswith("/"):
             is_a_file = key in self._in_paths or key in earlier._in_paths
-        else:  # As in `--name a`, and then `--init runs/a.pt`
-            is_a_file = key in earlier._words and key not in self._words
+        elif key in self._words:  # As in `--name a`, and then `--load_name a`
+            is_a_file = key in earlier._words and any(_are_related(a, b) for _, a in ours for _, b in theirs)
+        else:  # Or then `--init runs/a.pt`
+            is_a_file = True
         is_other_role = is_a_file and {flag for _, flag in ours}.isdisjoint(flag for _, flag in theirs)
         return f"they name {word} under different flags" if is_other_role else ""
 
-    def add_job(self, calls: Iterable[Call], changes: Iterable[Change], exported: Mapping[str, str]) -> None:
+    def add_changes(self, changes: Iterable[Change], writer: str) -> None:
+        """What different writers append to one file belongs together, as a heading and its result do."""
         for change in changes:
-            self._add((change.program, ">"), change.word, change.folder, writes=True, replaces=change.replaces)
+            use = (change.program, ">") if change.replaces else (writer, ">>")
+            self._add(use, change.word, change.folder, writes=True, replaces=change.replaces)
+
+    def add_settings(self, settings: Iterable[tuple[str, str]], folder: str) -> None:
+        """From variables or a config file. None counts as an output: it is often the folder above each job's own."""
+        for name, value in settings:
+            for word, _, _ in _files(_flag(name), value):
+                self._add(("", _flag(name)), word, folder)
+
+    def add_calls(self, calls: Iterable[Call], exported: Mapping[str, str]) -> None:
         for call in calls:
             self._add_call(call, exported)
 
@@ -120,10 +141,13 @@ class Uses:
         pairs = [pair for pair in _pairs(call.words[:place]) if not pair[0].startswith("#")]  # A launcher's
         pairs += [*_pairs(call.words[place:]), *((_flag(name), value) for name, value in call.prefixes.items())]
         self._ports.update(filter(None, [default_port(call)]))
+        self.settings |= {pair for pair in pairs if pair[1]}
         for flag, value in pairs:
+            self._flags.add((program, flag))
             for word, writes, replaces in _files(flag, value):
                 self._add((program, flag), word, call.folder, writes=writes, replaces=replaces)
-        # An exported path does not count: it is often the folder under which each job has its own.
+                if not writes and _is_path(word):
+                    self._inputs.add((program, flag))
         for stages, port in filter(None, starmap(_stages_and_port, chain(pairs, exported.items()))):
             self._stages[program] |= stages
             self._ports.update(port)
@@ -188,10 +212,19 @@ def _flag(word: str) -> str:
 @lru_cache(maxsize=4096)
 def _files(flag: str, value: str) -> list[tuple[str, bool, bool]]:
     """What it may name, whether as an output, and whether that is a single file."""
-    is_path = "/" in value or bool(_EXTENSION.search(value))
+    is_path = _is_path(value)
     writes = bool((_MAY_BE_OUTPUT if is_path else _IS_OUTPUT).search(flag))
     words = (word for word in (value.split(",") if is_path else [value]) if word == "." or not _NO_NAME.fullmatch(word))
     return [(word, writes, writes and bool(_EXTENSION.search(word))) for word in words]
+
+
+def _is_path(word: str) -> bool:
+    return "/" in word or bool(_EXTENSION.search(word))
+
+
+def _are_related(flag: str, other: str) -> bool:
+    words, others = set(flag.split("_")), set(other.split("_"))
+    return words < others or others < words or bool(_STAGE.search(flag) and not _STAGE.search(other))
 
 
 def _stages_in(text: str) -> frozenset[str]:
@@ -203,8 +236,10 @@ def _stages_and_port(name: str, value: str) -> tuple[frozenset[str], list[str]] 
     """`--train_epochs 3` and `--train_epochs 5` are the same stage; `--train 0` and `--train 1` are not."""
     flag = _flag(name)
     stages = {stage if flag.startswith("#") else f"{flag} {stage}" for stage in _stages_in(value)}
-    if flag == "stage" or _STAGE.search(flag):
-        stages.add(f"{flag} {value}" if flag == "stage" or _SWITCH.fullmatch(value) else flag)
+    if flag == "stage" or f"{flag}=" in _STAGES_OF_CALLS:
+        stages.add(f"{flag}={value}")
+    elif _STAGE.search(flag):
+        stages.add(f"{flag} {value}" if _SWITCH.fullmatch(value) else flag)
     number = value.rpartition(":")[2].lstrip("0")
     is_port = number.isdigit() and (_PORT.search(flag) or flag == "rdzv_endpoint" or _ENDPOINT.fullmatch(value))
     return (frozenset(stages), [number] if is_port else []) if stages or is_port else None
@@ -216,11 +251,13 @@ def _keys(word: str, folder: str) -> tuple[tuple[str, ...], tuple[str, ...], boo
     if _NO_NAME.fullmatch(word) and word != ".":
         return (), (), False
     path = absolute(word, folder)
-    if "/" not in word and not _EXTENSION.search(word):
+    if not _is_path(word):
         return (path, word), (), False
     parts = [
         name for part in word.split("/") for name in (part, _EXTENSION.sub("", part)) if not _NO_NAME.fullmatch(name)
     ]
+    above, name = os.path.split(path)
+    parts += (f"{above}/{name[: found.start()]}" for found in re.finditer(r"(?<=.)[-_.]", name))  # It may be a prefix.
     above = path
     while (above := os.path.dirname(above)).strip("/"):
         parts.append(above)
