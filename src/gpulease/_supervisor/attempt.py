@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import IO, NamedTuple
 
+from gpulease._child.lines import rank_label
 from gpulease._child.shell import describe_exit, last_lines
 from gpulease._child.stacks import for_error
 from gpulease._child.wire import Buffer
 from gpulease._model.errors import GPULeaseError, MemoryLimitError, TaskCrashedError, TaskTimeoutError
-from gpulease._model.lease import Lease, StopReason, Usage
-from gpulease._model.messages import Call, Forwarded, Granted, Order, Reply
+from gpulease._model.lease import Lease, StopReason, Usage, lease_to_json
+from gpulease._model.messages import Call, Forwarded, Granted, Limits, Order, Reply
 from gpulease._model.roles import Member
 from gpulease._model.units import format_duration, format_size
 from gpulease._supervisor.process import Runner
@@ -108,6 +109,25 @@ class Outcome(NamedTuple):
     @property
     def failed(self) -> bool:
         return bool(self.account)
+
+
+def make_call(attempt: Attempt, function: bytes, usual_grace: float) -> Call:
+    lease, request, limits = attempt.lease, attempt.request, None
+    if attempt.is_command or request.timeout_ms or request.stop_signal or request.grace_ms is not None:
+        number = signal.Signals[f"SIG{request.stop_signal or 'TERM'}"].value
+        grace = request.grace(usual_grace)
+        limits = Limits(lease.id, request.timeout_ms / 1000, grace, number, attempt.is_command)
+    return Call(
+        function,
+        lease_to_json(lease),
+        lease.restarts,
+        attempt.is_command,
+        limits,
+        attempt.grant.submissions,
+        lease.id,
+        rank_label(lease.group.rank) if lease.group else f"[{attempt.label}] ".encode(),
+        attempt.forwarded,
+    )
 
 
 def order_for(stop: StopReason) -> Order:

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import sys
 import time
 from collections import Counter, deque
@@ -16,12 +15,10 @@ from gpulease._devices.locks import HostLocks
 from gpulease._devices.masks import mask_for
 from gpulease._devices.turns import Turns
 from gpulease._model.gpu import Condition
-from gpulease._model.lease import StopReason, Usage, lease_to_json
+from gpulease._model.lease import StopReason, Usage
 from gpulease._model.messages import (
-    Call,
     GiveWay,
     Launch,
-    Limits,
     Loaded,
     Order,
     Printed,
@@ -31,7 +28,7 @@ from gpulease._model.messages import (
     Unloaded,
 )
 from gpulease._model.settings import Settings
-from gpulease._supervisor.attempt import Attempt, Outcome, State, checkpoint_trouble, error_for, order_for
+from gpulease._supervisor.attempt import Attempt, Outcome, State, checkpoint_trouble, error_for, make_call, order_for
 from gpulease._supervisor.environment import inherited, runner_environment, variables_at_import
 from gpulease._supervisor.hook import Mailbox
 from gpulease._supervisor.monitor import Monitor, Tell
@@ -139,7 +136,7 @@ class Supervisor:
 
     async def run(self, attempt: Attempt, function: bytes, arguments: Sequence[wire.Buffer]) -> Outcome:
         """When this returns, the attempt's processes are idle or gone, or its GPUs are out of service."""
-        attempt.call, attempt.arguments = self._make_call(attempt, function), arguments
+        attempt.call, attempt.arguments = make_call(attempt, function, self._settings.grace), arguments
         booking = self._bookings.setdefault(attempt.grant.booking, deque())
         booking.append(attempt)
         self._wanted.update(attempt.gpus)
@@ -165,24 +162,6 @@ class Supervisor:
             else:
                 del self._bookings[attempt.grant.booking]
             self._release(attempt)
-
-    def _make_call(self, attempt: Attempt, function: bytes) -> Call:
-        lease, request, limits = attempt.lease, attempt.request, None
-        if attempt.is_command or request.timeout_ms or request.stop_signal or request.grace_ms is not None:
-            number = signal.Signals[f"SIG{request.stop_signal or 'TERM'}"].value
-            grace = request.grace(self._settings.grace)
-            limits = Limits(lease.id, request.timeout_ms / 1000, grace, number, attempt.is_command)
-        return Call(
-            function,
-            lease_to_json(lease),
-            lease.restarts,
-            attempt.is_command,
-            limits,
-            attempt.grant.submissions,
-            lease.id,
-            rank_label(lease.group.rank) if lease.group else f"[{attempt.label}] ".encode(),
-            attempt.forwarded,
-        )
 
     def _post_follower(self, booking: deque[Attempt]) -> None:
         """Hand the booking's next call to the runner now, so that the GPU never waits for this event loop."""
