@@ -14,7 +14,7 @@ from gpulease._model.request import ALL
 _MAY_LAUNCH = r"torchrun|torch\.distributed|accelerate|deepspeed|srun"
 _WORTH_READING = re.compile(
     rf"{_MAY_LAUNCH}|_DEVICES"
-    r"|sh\b|source |(^|\s)\.[ /]|(^|[;&|(\n])\s*(\w+=\S* +)*[^\s=]*/"  # It may run a script.
+    r"""|sh\b(?! -c )|source |(^|[\s'"])\.[ /]|(^|[;&|(\n]|-c ['"])\s*(\w+=\S* +)*[^\s=]*/"""  # It may run a script.
 )
 _DEFAULT_PORT = "29500"
 _MODULES = {"torch.distributed.run": "torchrun", "torch.distributed.launch": "torchrun"}

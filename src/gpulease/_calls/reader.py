@@ -136,8 +136,8 @@ class _Reader:
     def _call(
         self, words: list[str], prefixes: dict[str, str], redirections: list[tuple[str, str]], *, is_background: bool
     ) -> None:
-        masks = (source.get(name) for source in (prefixes, self._variables) for name in MASK_VARIABLES)
-        mask = next(filter(None, masks), "")
+        sources = (prefixes, *self._variables.maps[:-2])  # The last two are the environment, whose mask is the pool.
+        mask = next((source[name] for source in sources for name in MASK_VARIABLES if source.get(name)), "")
         name, place = programs.name_among(words)
         arguments, is_work = words[place + 1 :], programs.is_work(name, words[place + 1 :])
         surroundings = prefixes, self._variables, redirections, self._folder, mask
