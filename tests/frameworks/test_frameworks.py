@@ -16,7 +16,9 @@ import gpulease
 from gpulease import command, task
 from gpulease._model.gpu import GPU
 from gpulease._model.lease import Lease
+from gpulease._model.settings import Settings
 from gpulease._supervisor.environment import memory_caps
+from gpulease._supervisor.hook import with_hook
 
 
 def test_torch_results_arrive_on_the_host_and_data_loaders_work(shared):
@@ -129,6 +131,7 @@ def test_the_users_own_settings_stand(tmp_path, script):
     (tmp_path / "own").mkdir()
     (tmp_path / "own/sitecustomize.py").write_text("print('own sitecustomize')")
     source = "import torch; print(any('gpulease' in call.__module__ for call, _ in torch.cuda._queued_calls))"
+    caps = with_hook(caps, own, Settings(), "")
     output = script(source, **caps, PYTORCH_CUDA_ALLOC_CONF="per_process_memory_fraction:0.1")
     assert output == "own sitecustomize\nFalse\n"
 

@@ -46,7 +46,7 @@ def test_workers_rejoin_with_their_drains_and_quarantines_and_a_run_resumes(netw
     far.reconnect()
     assert cli(*arguments, "--resume", on=head, cwd=home / "project").returncode == 0
     logs = sorted((home / "project/out/logs").iterdir())
-    assert [log.read_text() for log in logs] == ["step 1, restarts 0\n", "step 0, restarts 0\nsaved 1\n"]
+    assert [own(log.read_text()) for log in logs] == ["step 1, restarts 0\n", "step 0, restarts 0\nsaved 1\n"]
     wait_for(lambda: health() == ["drained", "quarantined", "ok", "ok"])
     assert all("has stopped its tasks" in (log := each.log.read_text()) and "Traceback" not in log for each in workers)
 

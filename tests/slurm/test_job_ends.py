@@ -35,7 +35,9 @@ def test_a_command_outlasts_five_jobs_however_they_end(slurm, cli, gate, train, 
     end_soon(gate.pid("a-4"))
     stderr = run.communicate()[1]
     assert run.returncode == 0, stderr
-    tries = (tmp_path / "out/logs/line-0001.log").read_text().split("\n--- gpulease: next try ---\n")
+    log = (tmp_path / "out/logs/line-0001.log").read_text()
+    assert "gpulease: the command was stopped: its Slurm job was ending.\n" in log
+    tries = own(log).split("\n--- gpulease: next try ---\n")
     assert tries == [f"step {n}, restarts {n}\nsaved {n + 1}\n" for n in range(5)] + ["step 5, restarts 5\n"]
     causes = ["is at its time limit"] * 2 + ["is pre-empted", "was cancelled", "is at its time limit"]
     for step, cause in enumerate(causes):
@@ -94,7 +96,7 @@ def test_scancel_reaches_the_tasks_with_their_grace(slurm, cli, gate, train, tmp
     assert not start or f"Slurm job {batch.id} was cancelled" in batch.wait()
     batch.wait()
     logs = sorted(tmp_path.glob("out/logs/*"))
-    assert [log.read_text() for log in logs] == ["step 0, restarts 0\nsaved 1\n"] * nodes
+    assert [own(log.read_text()) for log in logs] == ["step 0, restarts 0\nsaved 1\n"] * nodes
     assert '"succeeded"' not in (tmp_path / "out/journal").read_text()
 
 
@@ -103,7 +105,7 @@ def test_the_manuals_script_requeues_itself_at_the_time_limit(slurm, cli, gate, 
     script = (SUPPORT.parents[1] / "docs/clusters.md").read_text().split("```")[1].removeprefix("sh\n")
     assert script.startswith("#!/bin/bash\n#SBATCH")
     lines = train("a", 1), "echo once | tee -a once", "#gpulease --ranks 3", train("endless$RANK", 9)
-    (tmp_path / "sweep.sh").write_text("\n".join(lines))
+    (tmp_path / "sweep.sh").write_text("\n".join(line if line.startswith("#") else f"{line} &" for line in lines))
     batch = Batch(script, "--partition=pair")
     gate.expect("a-0", *(f"endless{rank}-0" for rank in range(3)))
     end_soon(batch.id)

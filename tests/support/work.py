@@ -56,8 +56,8 @@ def wait_for(condition, seconds=90):
 
 
 def own(log):
-    """Without the remark that a job never opened its GPU, which depends on how long it took."""
-    return "".join(line for line in log.splitlines(keepends=True) if "never opened its GPU" not in line)
+    """Without gpulease's remarks. Whether it sees that a job never opened its GPU depends on how long that took."""
+    return "".join(line for line in log.splitlines(keepends=True) if not line.startswith("gpulease: "))
 
 
 class Gate:
