@@ -122,6 +122,7 @@ def test_a_run_under_exec_uses_that_lease(cli, driver, gate):
     assert driver.double_bookings() == []
 
 
+@pytest.mark.slow
 def test_map_in_a_queued_job_uses_that_lease_though_its_caller_holds_memory(queue, cli, driver):
     driver.add(3)
     (cli.folder / "main.py").write_text(
@@ -132,6 +133,7 @@ def test_map_in_a_queued_job_uses_that_lease_though_its_caller_holds_memory(queu
     assert "[[2], [2]]" in queue("logs", 1).stdout
 
 
+@pytest.mark.slow
 def test_runs_under_two_shares_of_one_gpu_do_not_wait_for_each_other(cli, driver, gate):
     driver.add()
     inner = (f"{GPULEASE} run --param x={name} -- {COMMAND} 5 {gate.folder} {{x}}" for name in "ab")
@@ -146,6 +148,7 @@ def test_under_a_simulated_lease_the_pool_is_that_lease(cli, driver):
     assert [gpu["simulated"] for gpu in json.loads(done.stdout)] == [True, True]
 
 
+@pytest.mark.slow
 def test_a_launcher_with_no_count_gets_all_of_the_host_however_it_is_started(queue, cli, driver, monkeypatch):
     driver.add(3)
     (cli.folder / "deepspeed").write_text('#!/bin/sh\necho "$CUDA_VISIBLE_DEVICES" >> seen\n')
@@ -161,6 +164,7 @@ def test_a_launcher_with_no_count_gets_all_of_the_host_however_it_is_started(que
     assert (cli.folder / "seen").read_text().split() == ["0,1,2"] * 5
 
 
+@pytest.mark.slow
 def test_an_sbatch_array_in_the_queue(queue, cli, driver):
     driver.add(4)
     (cli.folder / "job.sbatch").write_text(

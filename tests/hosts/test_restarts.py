@@ -7,7 +7,7 @@ import sys
 import psutil
 import work
 from conftest import FILE, HERE, SUPPORT
-from work import wait_for
+from work import own, wait_for
 
 
 def test_workers_rejoin_with_their_drains_and_quarantines_and_a_run_resumes(network, cli, gate, tmp_path):

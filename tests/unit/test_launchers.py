@@ -1,6 +1,7 @@
 """How many GPUs a job asks for, going by its launcher, its inner scripts and its #SBATCH lines."""
 
 import random
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from scripts import in_a_random_order, plan_of
 import gpulease
 from gpulease._batch.options import CommandOptions
 from gpulease._batch.sweep import plan_one, plan_sweep
+from gpulease._child.srun import path_with_srun
 from gpulease._model.errors import InputError
 from gpulease._model.request import ALL
 
@@ -166,3 +168,23 @@ def test_other_sbatch_options_are_named_once():
 def test_sbatch_lines_that_cannot_be_honoured(option, message):
     with pytest.raises(InputError, match=f"line 2: .*{message}"):
         plan_of(f"#!/bin/bash\n#SBATCH {option}\ntrain")
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ("", "here"),
+        ("-u -n1 -N 1 --gres gpu:1 --gpus-per-task=1 --mem 2G --exclusive --", "here"),
+        ("-n 4", "slurm -n 4 echo here"),
+        ("-p gpu", "slurm -p gpu echo here"),
+    ],
+)
+def test_only_a_plain_srun_runs_in_place(options, said, tmp_path):
+    Path("srun").write_text('#!/bin/sh\necho slurm "$@"')
+    Path("srun").chmod(0o755)
+    env = path_with_srun("srun", {"PATH": f"{tmp_path}:/usr/bin:/bin"})
+    assert subprocess.check_output(f"srun {options} echo here", shell=True, env=env, text=True) == f"{said}\n"
+
+
+def test_a_job_that_has_nothing_to_do_with_slurm_finds_no_srun():
+    assert path_with_srun("python train.py", {"PATH": "/bin"}) == {}

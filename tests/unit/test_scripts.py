@@ -22,7 +22,11 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("seed", range(100))
+def seeds(count):
+    return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= count // 4)) for seed in range(count)]
+
+
+@pytest.mark.parametrize("seed", seeds(100))
 def test_a_random_script_does_as_under_bash(tmp_path, seed):
     maker = ScriptMaker(seed)
     bench = Bench(tmp_path, maker.script(), FILES, ARGUMENTS)
@@ -33,7 +37,7 @@ def test_a_random_script_does_as_under_bash(tmp_path, seed):
         assert bench.under_gpulease(seed) == bench.under_bash()
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(60))
 def test_data_flows_as_under_bash_and_independent_sweeps_use_all_gpus(tmp_path, seed):
     maker = FlowMaker(seed)
     text = maker.script()
