@@ -193,7 +193,7 @@ def test_run(slurm, cli, gate, tmp_path):
     assert (run.wait(), jobs()) == (130, [])
     gate.open()
     assert json.loads(cli.here("run", file, *flags, "--run-dir", "out", "--resume", "--json").stdout)["succeeded"] == 6
-    assert (tmp_path / "out/logs/line-0006.log").read_text() in {f"{gpu}\n" for gpu in range(4)}
+    assert work.own((tmp_path / "out/logs/line-0006.log").read_text()) in {f"{gpu}\n" for gpu in range(4)}
 
 
 def test_adapt_asks_for_enough_jobs_for_a_group(slurm):
