@@ -167,7 +167,7 @@ _shared = ExitStack()
 
 
 @pytest.fixture
-def shared(tmp_path_factory, libraries):
+def shared(tmp_path_factory, libraries, monkeypatch):
     """One cluster on four stand-in GPUs of 40 GB, for all tests that do it no harm."""
     if not hasattr(_shared, "client"):
         with installed_driver(tmp_path_factory.mktemp("shared"), libraries) as made, chdir(ROOT):
@@ -175,6 +175,8 @@ def shared(tmp_path_factory, libraries):
             _shared.client = _shared.enter_context(running())
             _shared.callback(delattr, _shared, "client")
         _shared.client.driver = made
+    for name, value in _shared.client.driver.env.items():  # Tasks get the caller's variables as they are now.
+        monkeypatch.setenv(name, value)
     _shared.client.driver.forget_records()
     yield _shared.client
     _shared.client.cancel([Future(key, _shared.client) for key in list(_shared.client.futures)])

@@ -59,7 +59,7 @@ class Simulation:
         key, request = next(self._serial), parse_request(options)
         self._calls[key] = name, ms, load, then
         model = self.models.get(
-            ModelSpec(name, name, self.kind, replicas * (self.kind is not ModelKind.UNSEEN)), request
+            ModelSpec(name, name, self.kind, replicas * (self.kind is not ModelKind.FUNCTION)), request
         )
         ticket = Ticket((-priority, at, key), key, name, model=model, since=at)
         self._at(at, self._enqueue, ticket, Demand(request))

@@ -10,7 +10,7 @@ from gpulease._model.leased import ModelKind
 
 TURN = 10 * LOAD_MS
 LATER = 100_000
-both_kinds = pytest.mark.parametrize("kind", [ModelKind.RESIDENT, ModelKind.LOADER])
+both_kinds = pytest.mark.parametrize("kind", [ModelKind.RESIDENT, ModelKind.MIXED])
 
 
 def measured(names, gpus=4, kind=ModelKind.RESIDENT, **options):
@@ -44,7 +44,7 @@ def test_when_another_model_becomes_popular_one_gpu_changes_over_and_the_others_
 
 
 def test_a_slow_first_call_is_a_load_though_the_code_shows_no_model():
-    made, calls = Simulation(kind=ModelKind.UNSEEN, validate=False), model_works(0)["3 models"]
+    made, calls = Simulation(kind=ModelKind.FUNCTION, validate=False), model_works(0)["3 models"]
     for name, _ in calls:
         made.submit(name)
     assert made.run() / lower_bound(calls) <= 1.25
@@ -118,7 +118,7 @@ def test_calls_that_wait_for_their_copy_leave_free_gpus_to_lower_priorities():
 
 
 def test_a_long_first_call_that_was_no_load_idles_no_gpu_for_long():
-    made = Simulation(4, ModelKind.LOADER)
+    made = Simulation(4, ModelKind.MIXED)
     made.submit("f", 0, ms=60_000, load=0)
     made.submit("f", 70_000, ms=100, load=0)
     keys = [made.submit("f", LATER, ms=60_000, load=0) for _ in range(4)]

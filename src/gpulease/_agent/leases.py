@@ -94,6 +94,8 @@ class WorkerLeases:
         name = "The rank" if grant.key is None else f"The task {key_split(grant.key)}"
         self.leases[lease.id] = held = Held(grant, Attempt(grant, lease, name, label=_label(grant.key)))
         self.latest = lease.id
+        if grant.submission:
+            self._dask.callers_folders.add(grant.submission.folders)
         self._supervisor.sharing.add(held.attempt)
         if grant.key is not None:
             self.granted[grant.key] = held

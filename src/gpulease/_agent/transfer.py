@@ -7,10 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
-import cloudpickle
-
 from gpulease._child import pickling
 from gpulease._child.shell import CommandResult, ShellCommand
+from gpulease._child.state.packing import pack_as_it_is
 from gpulease._child.tensors import Unpickled
 from gpulease._child.wire import Buffer
 from gpulease._dask.execution import Call, TaskFailed, needed_a_worker
@@ -20,7 +19,6 @@ from gpulease._model.text import plain
 from gpulease._supervisor.attempt import Outcome
 from gpulease._tasks.task import Task
 
-_RUN_COMMAND = pickle.dumps(ShellCommand.__call__)
 _LONGEST_TEXT = 4000
 _INLINE_BYTES = 10**6  # Anything larger is handled in a thread, so that the worker stays responsive.
 
@@ -51,11 +49,11 @@ def _pack(make_call: Callable[[], Call]) -> Packed:
             raise InputError("A command takes no arguments. Make one gpulease.command() for each command line.")
         return pack_command(commands[0])
     arguments, _ = pickling.dump((args, kwargs))
-    return Packed(function._pack() if isinstance(function, Task) else cloudpickle.dumps(function), arguments)
+    return Packed(function._pack() if isinstance(function, Task) else pack_as_it_is(function), arguments)
 
 
 def pack_command(command: ShellCommand) -> Packed:
-    return Packed(_RUN_COMMAND, [pickle.dumps(((command,), {}))], command)
+    return Packed(b"", [pickle.dumps(((command,), {}))], command)
 
 
 async def unpack(outcome: Outcome) -> object:

@@ -22,7 +22,7 @@ from gpulease._broker.nesting import Nesting
 from gpulease._broker.notices import Notices
 from gpulease._broker.outputs import Outputs
 from gpulease._broker.queries import Queries
-from gpulease._broker.reader import TaskReader, hosts_near
+from gpulease._broker.reader import Callers, TaskReader, hosts_near
 from gpulease._broker.relay import Relay
 from gpulease._broker.rivalry import Rivalry
 from gpulease._broker.roster import Roster
@@ -98,7 +98,7 @@ class Broker(SchedulerPlugin):
         self._roster = Roster(dask, self.ledger, self.endings, self._store, self.membership.announce, self._decide_soon)
         self._queries = Queries(dask, self.table, self.history, self._rivalry.waiters, self._roster)
         self._notices = Notices(dask, self.table, int(settings.warn_after * 1000), self.membership.refusals)
-        self._outputs = Outputs(dask, self.table)
+        self._outputs, self._callers = Outputs(dask, self.table), Callers()
         self._nesting = Nesting(dask, self.table, self._dispatcher, self._notices)
         forgotten.tables_here.add(self.table)
         self._serial, self._loop, self._will_decide = count(), asyncio.get_running_loop(), False
@@ -138,7 +138,7 @@ class Broker(SchedulerPlugin):
 
     @fails_closed
     def update_graph(self, scheduler: Any, *, client: str, tasks: list[Any], **kwargs: Any) -> None:
-        reader = TaskReader(client)
+        reader = TaskReader(client, self._callers.take(client))
         self._dispatcher.submissions += 1
         leased = []
         for key in tasks:
@@ -216,11 +216,14 @@ class Broker(SchedulerPlugin):
     def remove_client(self, scheduler: Any, client: str) -> None:
         self._relay.remove_client(client)
         self._nesting.remove_client(client)
+        self._callers.remove_client(client)
         self.table.paused.discard(client)
 
     @fails_closed
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic in self.ledger.nodes and isinstance(msg, dict) and msg.get("action") == "worker-status-change":
+        if topic == messages.LOG_TOPIC:
+            self.dask.send_event(msg[0], topic, msg[1])
+        elif topic in self.ledger.nodes and isinstance(msg, dict) and msg.get("action") == "worker-status-change":
             self.ledger.set_paused(topic, msg["status"] != "running")
             self._decide_soon()
 
@@ -241,6 +244,8 @@ class Broker(SchedulerPlugin):
         match news := pickle.loads(message):
             case Submitter(lease):
                 self._nesting.note_submitter(client, lease)
+            case messages.Submission():
+                self._callers.note(client, news)
             case Waiting():
                 self._nesting.note_waiting(news)
             case Interrupted():

@@ -147,5 +147,7 @@ class Dispatcher:
             (task.submission, self.submissions),
             -task.order[0],
             task.demand.request.preemptible,
+            task.start,
+            task.call_index,
         )
         self._dask.send(grant.worker, granted)

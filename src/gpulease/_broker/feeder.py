@@ -172,7 +172,7 @@ class Feeder:
 
     def _line_up(self, key: Hashable) -> None:
         task = self._table.tasks[key]
-        alike = family_of(task.asked), task.spec.kind is not ModelKind.UNSEEN and task.spec.id
+        alike = family_of(task.asked), task.spec.kind is not ModelKind.FUNCTION and task.spec.id
         window = self._windows.setdefault(alike, _Window())
         heapq.heappush(window.outside, (task.order, next(self._serial), key))
         self._changed[window] = None

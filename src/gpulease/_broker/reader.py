@@ -11,6 +11,7 @@ from gpulease._ledger.records import Demand, Node
 from gpulease._ledger.tasks import TaskRecord
 from gpulease._model.errors import GPULeaseError, InputError
 from gpulease._model.leased import Leased, ModelKind, ModelSpec
+from gpulease._model.messages import Submission
 from gpulease._model.options import merge_requests
 from gpulease._model.request import WHOLE, Request
 from gpulease._model.text import plain
@@ -26,11 +27,31 @@ def in_parts(resources: Mapping[str, float]) -> dict[str, int]:
     return {name: round(amount * WHOLE) for name, amount in resources.items() if not is_gpu_resource(name)}
 
 
+class Callers:
+    """The state that each client has sent ahead of its next graph."""
+
+    def __init__(self) -> None:
+        self._next: dict[str, Submission] = {}
+        self._latest_state = b""
+
+    def note(self, client: str, submission: Submission) -> None:
+        if submission.state != self._latest_state:  # Else one object serves both, and there may be millions.
+            self._latest_state = submission.state
+        self._next[client] = submission._replace(state=self._latest_state, owner=client)
+
+    def take(self, client: str) -> Submission | None:
+        return self._next.pop(client, None)
+
+    def remove_client(self, client: str) -> None:
+        self._next.pop(client, None)
+        self._latest_state = b""
+
+
 class TaskReader:
     """Reads the tasks of one graph."""
 
-    def __init__(self, client: str) -> None:
-        self._client, self._finder = client, Finder()
+    def __init__(self, client: str, submission: Submission | None = None) -> None:
+        self._client, self._submission, self._finder = client, submission, Finder()
         self._function_ids: dict[Leased, str] = {}
         self._models: dict[Leased, ModelSpec | None] = {}
 
@@ -86,7 +107,10 @@ class TaskReader:
             # Dask's messages cannot carry the bytes of a command that is not UTF-8.
             name, prefix = next((plain(line.describe()) for line in lines), name), "command"
         spec = spec or _unseen(function_id, prefix)
-        return TaskRecord(task.key, self._client, name, _label(prefix, demand), function_id, demand, demand, spec)
+        record = TaskRecord(task.key, self._client, name, _label(prefix, demand), function_id, demand, demand, spec)
+        if self._submission:
+            record.start, record.call_index = self._submission, self._submission.first + int(task.priority[-1])
+        return record
 
     def _doomed(self, key: Hashable, error: GPULeaseError) -> TaskRecord:
         demand = _shared(Demand(Request()))
@@ -94,15 +118,15 @@ class TaskReader:
 
 
 def _together(specs: Sequence[ModelSpec]) -> ModelSpec | None:
-    """What the steps of one task need loaded, if any of them shows a model."""
-    shown = sorted({spec for spec in specs if spec.kind is not ModelKind.UNSEEN})
+    """What the steps of one task need loaded, if any of them is a resident."""
+    shown = sorted({spec for spec in specs if spec.kind is not ModelKind.FUNCTION})
     if len(set(specs)) == 1 or not shown:
         return shown[0] if shown else None
     are_residents = all(spec.kind is ModelKind.RESIDENT for spec in shown)
     return ModelSpec(
         "+".join(sorted({spec.id for spec in specs})),
         " and ".join(spec.name for spec in shown),
-        ModelKind.RESIDENT if are_residents else ModelKind.LOADER,
+        ModelKind.RESIDENT if are_residents else ModelKind.MIXED,
         min((spec.replicas for spec in shown if spec.replicas), default=0),
     )
 

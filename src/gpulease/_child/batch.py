@@ -3,12 +3,12 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpulease._child import pickling
-from gpulease._child.caller import Caller
+from gpulease._child.caller import Caller, Dumped, Invoke
 from gpulease._child.link import Link
 from gpulease._model.variables import RESTARTS_VARIABLE
 
@@ -40,7 +40,10 @@ class Batch(Caller):
     calls: list[Pickled]
     earlier_tries: int = 0  # Of its one call, in another batch
 
-    def call(self, function: Callable[..., Any], link: Link) -> BatchResult:
+    def call(self, invoke: Invoke, link: Link) -> Dumped:
+        return pickling.dump_result(self._call_all(invoke, link))
+
+    def _call_all(self, invoke: Invoke, link: Link) -> BatchResult:
         began, restarts, done = time.monotonic(), int(os.environ[RESTARTS_VARIABLE]), BatchResult()
         if restarts and len(self.calls) > 1:  # Some of its calls may have gone elsewhere since.
             return BatchResult(restarts=restarts)
@@ -53,18 +56,19 @@ class Batch(Caller):
             link.begin_item(position)  # Before the look at the clock, so that the keeper's count is never short
             if position and time.monotonic() >= began + OPEN_FOR:
                 break
-            done.results.append(self._call(function, arguments, self.first + position, link))
+            done.results.append(self._call(invoke, arguments, position, link))
         done.seconds = time.monotonic() - began
         return done
 
-    def _call(self, function: Callable[..., Any], arguments: Pickled, index: int, link: Link) -> Pickled:
-        if index > self.first:
+    def _call(self, invoke: Invoke, arguments: Pickled, position: int, link: Link) -> Pickled:
+        index = self.first + position
+        if position:
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
             link.flush_output()
         link.label_output(f"[{self.name}-{index}] ".encode())
         try:
-            return pickled(pickling.dump_result(function(*pickling.load_arguments(arguments)))[0])
+            return pickled(invoke(pickling.load_arguments(arguments), {}, position)[0])
         except Exception as error:
             note_item(error, self.name, index)
             raise

@@ -4,13 +4,15 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
 
-from gpulease._child import models, tree
+from gpulease._child import tree
+from gpulease._child.state import residents
 from gpulease._model.options import STOP_SIGNALS
-from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE, SET_BY_LEASE
+from gpulease._model.variables import SET_BY_LEASE
 
 # Long-lived helpers of libraries. They never open a GPU, so they may stay with a warm process.
 _PYTHON_HELPERS = (  # Where each module keeps its helper's process id
@@ -19,42 +21,36 @@ _PYTHON_HELPERS = (  # Where each module keeps its helper's process id
     ("joblib.externals.loky.backend.resource_tracker", "_resource_tracker", "_pid"),
 )
 _TORCH_HELPERS = ("bin/torch_shm_manager", "_inductor/compile_worker/__main__.py")
-_SET_FOR_EACH_CALL = tuple(map(os.fsencode, (LEASE_VARIABLE, RESTARTS_VARIABLE)))
+_MASKS = tuple(map(os.fsencode, SET_BY_LEASE))
 _SIGNALS = tuple(signal.Signals[f"SIG{name}"] for name in STOP_SIGNALS)
 
 
 class Leftovers:
     """Make it before the first task."""
 
-    def __init__(self) -> None:
-        self._live: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Far quicker to compare
-        self._environ, self._hooks = dict(self._live), _hooks()
+    def __init__(self, is_own_handler: Callable[[object], bool]) -> None:
+        self._live: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Far quicker to read
+        self._is_own_handler = is_own_handler
+        self._masks, self._streams = self._present_masks(), (sys.stdout, sys.stderr)
+        self._handlers = tuple(map(signal.getsignal, _SIGNALS))
 
     def bar_other_functions(self) -> bool:
-        """These are not undone: the function's next call may rely on them, as it does on its globals."""
+        """These are not undone: the function's next call may rely on them."""
+        handlers = zip(map(signal.getsignal, _SIGNALS), self._handlers, strict=True)
         return (
-            bool(models.residents)
-            or self._changed_environment()
+            bool(residents.copies)
             or threading.active_count() > 1
-            or self._hooks != _hooks()
+            or self._streams != (sys.stdout, sys.stderr)
+            or any(now is not before and not self._is_own_handler(now) for now, before in handlers)
         )
 
     def bar_all(self) -> bool:
-        changed_mask = self._changed_environment() and any(
-            self._live.get(name) != self._environ.get(name) for name in map(os.fsencode, SET_BY_LEASE)
-        )
         closed = getattr(sys.stdout, "closed", False) or getattr(sys.stderr, "closed", False)
         # A resident's processes, such as an inference engine's, are part of it, and leave with it.
-        return changed_mask or closed or (not models.residents and bool(left_processes()))
+        return self._masks != self._present_masks() or closed or (not residents.copies and bool(left_processes()))
 
-    def _changed_environment(self) -> bool:
-        for name in _SET_FOR_EACH_CALL:
-            self._environ[name] = self._live.get(name, b"")
-        return self._live != self._environ
-
-
-def _hooks() -> tuple[object, ...]:
-    return sys.stdout, sys.stderr, *map(signal.getsignal, _SIGNALS)
+    def _present_masks(self) -> list[bytes | None]:
+        return [self._live.get(name) for name in _MASKS]
 
 
 def left_processes() -> list[str]:
@@ -65,6 +61,15 @@ def left_processes() -> list[str]:
             if process.status() != psutil.STATUS_ZOMBIE and not _is_helper(process):
                 names.append(process.name())
     return names
+
+
+def helpers() -> set[int]:
+    found = set()
+    for process in tree.descendants():
+        with suppress(psutil.Error):
+            if _is_helper(process):
+                found.add(process.pid)
+    return found
 
 
 def _is_helper(process: psutil.Process) -> bool:

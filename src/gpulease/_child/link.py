@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from gpulease._child import wire
 from gpulease._child.stacks import Stacks
+from gpulease._model.errors import GPULeaseWarning
 from gpulease._model.messages import EventPiece, Limits, Loading, Reached
 
 _LARGEST_PIECE = 1 << 15
@@ -123,6 +124,10 @@ class Link:
         packed, sender = pickle.dumps((topic, message)), threading.get_native_id()
         for start in range(0, len(packed), _LARGEST_PIECE):
             self._note(EventPiece(sender, packed[start : start + _LARGEST_PIECE], len(packed) - start))
+
+    def tell(self, text: str) -> None:
+        """Warn the clients of something that belongs to no call."""
+        self.log_event("warn", {"message": pickle.dumps(text), "category": pickle.dumps(GPULeaseWarning)})
 
     def flush_output(self) -> bool:
         """Returns whether there was any, once the worker has been sent it."""

@@ -1,4 +1,4 @@
-"""A runner's `sys.argv[0]`. Launchers such as Lightning's start that file again to get their other ranks."""
+"""A runner's main module. Launchers such as Lightning's start that again to get their other ranks."""
 
 import sys
 

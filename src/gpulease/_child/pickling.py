@@ -7,6 +7,7 @@ import socket
 import sys
 import types
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -18,12 +19,15 @@ from gpulease._model.errors import TransferError
 CACHED: Any = type(functools.cache(len))
 
 
+def travels_by_value(module: str) -> bool:
+    registered = cloudpickle.list_registry_pickle_by_value()
+    return module == "__main__" or any(f"{module}.".startswith(f"{name}.") for name in registered)
+
+
 def is_imported(value: Any) -> bool:
     """Whether this function or class travels as its name, and not as its code."""
-    module = getattr(value, "__module__", None) or ""
-    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
     is_local = "<" in getattr(value, "__qualname__", "<")
-    return not is_local and not any(f"{module}.".startswith(f"{name}.") for name in by_value)
+    return not is_local and not travels_by_value(getattr(value, "__module__", None) or "")
 
 
 def named_as(value: Any) -> object:
@@ -34,8 +38,27 @@ def named_as(value: Any) -> object:
     return found
 
 
-def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+def cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+def _reduce_shared_memory(array: Any) -> Any:
+    """A `numpy.memmap` that writes to its file must do so from a task too. None for any other."""
+    if array.mode not in ("r+", "w+") or not array.filename or array._mmap is None or not array.size:
+        return None
+    whole = array
+    while type(whole.base) is type(array):
+        whole = whole.base
+    start = whole.offset + array.ctypes.data - whole.ctypes.data
+    return _map_again, (str(array.filename), array.shape, array.dtype, start, array.strides)
+
+
+def _map_again(path: str, shape: tuple[int, ...], dtype: object, start: int, strides: tuple[int, ...]) -> Any:
+    numpy = import_module("numpy")
+    whole = numpy.memmap(path, mode="r+")
+    array = numpy.ndarray.__new__(numpy.memmap, shape, dtype, whole._mmap, start, strides)
+    array._mmap, array.filename, array.mode, array.offset = whole._mmap, whole.filename, "r+", start
+    return array
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -52,7 +75,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self.to_host and (copy := host_copy(value)) is not value:
             return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if type(value) is CACHED and not (is_imported(value) and named_as(value) is value):  # Its contents stay behind.
-            return _cached, (value.__wrapped__, value.cache_parameters())
+            return cached, (value.__wrapped__, value.cache_parameters())
+        if type(value).__name__ == "memmap" and not self.to_host and (mapped := _reduce_shared_memory(value)):
+            return mapped
+        if type(value) is io.TextIOWrapper and value not in (sys.stdout, sys.stderr) and value.writable():
+            raise TypeError(f"{value.name} is open for writing")  # cloudpickle would send a copy of its text.
         if type(value) is functools.cached_property:  # Before Python 3.12 it holds a lock.
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, types.CodeType):

@@ -19,7 +19,6 @@ from typing import Any, NoReturn
 from gpulease._child import (
     failures,
     forwarding,
-    models,
     multiprocess,
     no_script,
     optuna_copies,
@@ -28,12 +27,17 @@ from gpulease._child import (
     shell,
     sources,
     tree,
+    unwinding,
     wire,
 )
-from gpulease._child.caller import Caller, script_arguments
+from gpulease._child.caller import Caller, Dumped
+from gpulease._child.current import current_lease
+from gpulease._child.kernels import wait_for_kernels
 from gpulease._child.leftovers import Leftovers
 from gpulease._child.link import Link
 from gpulease._child.site import gpulease_caps, gpulease_hook
+from gpulease._child.state import residents
+from gpulease._child.state.calls import Calls
 from gpulease._child.submitter import note_lease_variables
 from gpulease._model.errors import CommandFailedError, TransferError
 from gpulease._model.messages import Call, Launch, Limits, Reply
@@ -43,12 +47,13 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoReturn:
-    code = 1
+    code, calls, unwinder = 1, None, unwinding.Unwinder(link, launch.grace)
     try:
         _prepare(launch, link)
+        calls = Calls(launch.folder, link.log_event)
         for fd in (channel_fd, mailbox_fd):
             os.set_inheritable(fd, False)
-        _serve(socket.socket(fileno=channel_fd), socket.socket(fileno=mailbox_fd), link, launch)
+        _serve(socket.socket(fileno=channel_fd), socket.socket(fileno=mailbox_fd), link, launch, calls, unwinder)
         code = 0
     except SystemExit as request:
         if not isinstance(request.code, int | None):
@@ -57,11 +62,22 @@ def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoRetur
     except BaseException:
         traceback.print_exc()
     finally:
-        with suppress(BaseException):
-            threading._shutdown()  # type: ignore[attr-defined]
-            atexit._run_exitfuncs()
-        _flush()
-        os._exit(code & 0xFF)
+        unwinder.is_leaving = True
+    _leave(calls, link, unwinder)
+    os._exit(code & 0xFF)
+
+
+def _leave(calls: Calls | None, link: Link, unwinder: unwinding.Unwinder) -> None:
+    """What the end of a program does, without taking apart its libraries, which is slow."""
+    with suppress(BaseException):
+        unwinding.close_residents(link.tell)
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+    with suppress(BaseException):
+        if calls and calls.close():
+            unwinding.flush_files()
+    _flush()
+    unwinder.die()
 
 
 def _prepare(launch: Launch, link: Link) -> None:
@@ -74,6 +90,7 @@ def _prepare(launch: Launch, link: Link) -> None:
     os.environ.update(launch.env)
     sys.path[:] = launch.path
     sys.argv[:] = [no_script.__file__]
+    sys.modules["__main__"].__spec__ = no_script.__spec__
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     link.stacks.serve()
     shell.supervision.is_stopping, shell.supervision.on_output = link.is_stopping, link.record_output
@@ -85,33 +102,44 @@ def _prepare(launch: Launch, link: Link) -> None:
     preload.reseed()
 
 
-def _serve(channel: socket.socket, mailbox: socket.socket, link: Link, launch: Launch) -> None:
-    pid, leftovers, imports = os.getpid(), Leftovers(), sources.Imports(ignored=sys.modules)
+def _serve(
+    channel: socket.socket,
+    mailbox: socket.socket,
+    link: Link,
+    launch: Launch,
+    calls: Calls,
+    unwinder: unwinding.Unwinder,
+) -> None:
+    pid, leftovers, imports = os.getpid(), Leftovers(unwinder.is_handler), sources.Imports(ignored=sys.modules)
     peak_reset, following = None, None
     settings: Mapping[str, str] | None = preload.import_settings()
     with suppress(OSError):
         peak_reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
-    models.loads.under_timeout = partial(link.loading, usual=Limits(0, 0, launch.grace, signal.SIGTERM))
+    residents.runner.under_timeout = partial(link.loading, usual=Limits(0, 0, launch.grace, signal.SIGTERM))
     with suppress(EOFError, ConnectionError):
         while True:
             call, arguments = following() if following else wire.receive(channel)
-            if not imports.suit(*call.submissions):
+            os.environ[LEASE_VARIABLE], os.environ[RESTARTS_VARIABLE] = call.lease, str(call.restarts)
+            if not (imports.suit(*call.submissions) and calls.enter(call)):
                 wire.send(channel, Reply(outdated=True, spoiled=True), [])
                 return
             if peak_reset is not None:
                 os.write(peak_reset, b"5")
-            with suppress(OSError):
-                os.chdir(launch.folder)  # By name, because it may have been deleted and made again
+            if not call.is_command:
+                unwinder.handle(signal.SIGTERM)
+                unwinder.handle(call.limits.signal if call.limits else signal.SIGTERM)
             forwarding.forward(call.forwarded, link.log_event)
             link.lease = call.lease_id
             link.label_output(call.label)
             if call.limits:
                 link.set_limits(call.limits)
-            reply, buffers = _answer(call, arguments, leftovers, link)
+            reply, buffers = _answer(call, arguments, calls, leftovers, link)
             if os.getpid() != pid:
                 os._exit(0)  # The task forked, and this copy returned too.
-            if call.limits:
-                link.set_limits(None)
+            if unwinder.stopped_by:
+                return  # The function has caught its stop, and is unfinished all the same.
+            if call.limits:  # A resident has its grace for closing too.
+                link.set_limits(call.limits._replace(timeout=0) if residents.copies else None)
             stopped, printed = link.is_stopping(), link.flush_output()
             for action in link.after_call:
                 action()
@@ -128,21 +156,20 @@ def _serve(channel: socket.socket, mailbox: socket.socket, link: Link, launch: L
 
 
 def _answer(
-    call: Call, arguments: list[wire.Buffer], leftovers: Leftovers, link: Link
+    call: Call, arguments: list[wire.Buffer], calls: Calls, leftovers: Leftovers, link: Link
 ) -> tuple[Reply, list[wire.Buffer]]:
-    os.environ[LEASE_VARIABLE], os.environ[RESTARTS_VARIABLE] = call.lease, str(call.restarts)
     started, cpu_before = time.monotonic(), _cpu_time()
     if call.is_command:
         previous = signal.signal(signal.SIGTERM, _outlive_the_command)
     failure = evidence = ""
-    load_failed, models.loads.seconds = False, 0
+    load_failed, residents.runner.seconds = False, 0
     try:
-        buffers, plain = pickling.dump_result(_call(call.function, arguments, link))
+        buffers, plain = _call(call, arguments, calls, link)
     except (SystemExit, KeyboardInterrupt):
         raise
     except BaseException as error:
         _drop_our_frames(error)
-        load_failed = error is models.loads.error
+        load_failed = error is residents.runner.error
         if isinstance(error, CommandFailedError):
             failure = str(error)
             evidence = "\n".join([failure, error.stdout[-shell.TAIL_BYTES :], error.stderr[-shell.TAIL_BYTES :]])
@@ -151,7 +178,7 @@ def _answer(
                 error.add_note(hint)
             failure = evidence = "".join(traceback.format_exception(error))
         buffers, plain = _pack_error(error, failure), False
-    models.loads.error = None
+    residents.runner.error = None
     signal.setitimer(signal.ITIMER_REAL, 0)
     _flush()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -159,9 +186,10 @@ def _answer(
         signal.signal(signal.SIGTERM, previous)
         peak = shell.supervision.peak_memory
     edited = (f"ran with {path} as it is now, which differs from what was submitted." for path in sources.edited)
-    remarks = (*edited, *optuna_copies.remarks)
+    remarks = (*edited, *optuna_copies.remarks, *calls.remarks)
     sources.edited.clear()
     optuna_copies.remarks.clear()
+    calls.remarks.clear()
     reply = Reply(
         failure=failure,
         plain=plain or (call.is_command and not failure),
@@ -169,9 +197,9 @@ def _answer(
         spoiled=load_failed
         or leftovers.bar_all()
         or (bool(evidence) and not call.is_command and failures.spoils_process(evidence)),
-        personal=leftovers.bar_other_functions(),
+        personal=leftovers.bar_other_functions() or calls.is_personal,
         wall_time=time.monotonic() - started,
-        load_time=models.loads.seconds,
+        load_time=residents.runner.seconds,
         load_failed=load_failed,
         cpu_time=_cpu_time() - cpu_before,
         peak_memory=peak,
@@ -184,17 +212,36 @@ def _outlive_the_command(*_: object) -> None:
     """Slurm signals every process of a job, and the command's last output must still be read."""
 
 
-def _call(packed: bytes, arguments: list[wire.Buffer], link: Link) -> object:
-    try:
-        function = models.load_function(packed)
-    except Exception as error:
-        pickling.fail_to_unpickle(repr(error))
+def _call(call: Call, arguments: list[wire.Buffer], calls: Calls, link: Link) -> Dumped:
+    if call.is_command:
+        return pickling.dump_result(shell.ShellCommand.__call__(*pickling.load_arguments(arguments)[0]))
+    has_real_gpus = any(not gpu.simulated for gpu in current_lease().gpus)
+
+    def function() -> Any:
+        try:
+            return calls.function(call.function)
+        except Exception as error:
+            pickling.fail_to_unpickle(repr(error))
+
+    def invoke(args: tuple[Any, ...], kwargs: dict[str, Any], position: int) -> Dumped:
+        calls.begin(call.call_index + position)
+        try:
+            result = _call_to_the_end(function(), *args, **kwargs)
+            if has_real_gpus:
+                wait_for_kernels()
+            dumped = pickling.dump_result(result)
+        except Exception:
+            calls.end([*args, *kwargs.values()])
+            raise
+        calls.end([*args, *kwargs.values()])
+        return dumped
+
+    function()  # Before its arguments, so that its modules are imported together
     args, kwargs = pickling.load_arguments(arguments)
     arguments.clear()
     if len(args) == 1 and issubclass(type(args[0]), Caller):
-        with script_arguments(args[0].script_arguments):
-            return args[0].call(partial(_call_to_the_end, function), link)
-    return _call_to_the_end(function, *args, **kwargs)
+        return args[0].call(invoke, link)  # type: ignore[no-any-return]
+    return invoke(args, kwargs, 0)
 
 
 def _call_to_the_end(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:

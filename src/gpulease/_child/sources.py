@@ -1,10 +1,10 @@
 """The files of the user's own modules, which may be edited while processes that have imported them stay warm."""
 
 import os
-import pickle
 import sys
 import sysconfig
 import time
+import types
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -14,9 +14,9 @@ from typing import Any
 
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 
-_State = tuple[int, int]  # When a file last changed, and its size
+FileState = tuple[int, int, int]  # When a file last changed, its size and its inode
 
-edited: list[str] = []  # Files that `load_checked` found to differ from what was submitted
+edited: list[str] = []  # Files that `note_edits` found to differ from what was submitted
 
 
 def is_library(module_name: str, path: str) -> bool:
@@ -35,31 +35,39 @@ def users_file(module_name: str) -> str | None:
     return path if isinstance(path, str) and not is_library(module_name, path) else None
 
 
-def _state(path: str) -> _State | None:
+def is_users(value: Any) -> bool:
+    """Whether this module, class or function is the user's own. A library's wrapper of such a function is too."""
+    if isinstance(value, types.ModuleType):
+        return bool(users_file(value.__name__))
+    module = str(getattr(value, "__module__", ""))
+    if type(value) is types.FunctionType and not is_library(module, value.__code__.co_filename):
+        return not value.__code__.co_filename.startswith("<frozen")
+    return module == "__main__" or bool(users_file(module))
+
+
+def file_state(path: str) -> FileState | None:
     try:
         found = os.stat(path)
     except OSError:
         return None
-    return found.st_ctime_ns, found.st_size
+    return found.st_ctime_ns, found.st_size, found.st_ino
 
 
 def checksum(module_name: str) -> int | None:
     path = users_file(module_name)
-    return _checksum(path, _state(path)) if path else None
+    return _checksum(path, file_state(path)) if path else None
 
 
 @lru_cache(maxsize=256)
-def _checksum(path: str, _: _State | None) -> int | None:
+def _checksum(path: str, _: FileState | None) -> int | None:
     with suppress(OSError):
         return zlib.crc32(Path(path).read_bytes())
     return None
 
 
-def load_checked(packed: bytes, checksums: Mapping[str, int]) -> Any:
-    """Unpickle a function, and note which of its modules are not as they were when it was pickled."""
-    function = pickle.loads(packed)
+def note_edits(checksums: Mapping[str, int]) -> None:
+    """Note which of a function's modules are not as they were when it was pickled."""
     edited.extend(users_file(name) or name for name, then in checksums.items() if checksum(name) not in (None, then))
-    return function
 
 
 class Imports:
@@ -68,15 +76,15 @@ class Imports:
     def __init__(self, ignored: Iterable[str] = ()) -> None:
         self._seen = set(ignored)
         self._count = len(self._seen)
-        self._files: dict[str, _State | None] = {}
+        self._files: dict[str, FileState | None] = {}
         self._current_for = -1  # The latest submission that was made before we last found nothing edited
         self._noted_at = time.time_ns()
         self._doubtful = False
 
-    def edits(self) -> list[tuple[str, _State | None]]:
+    def edits(self) -> list[tuple[str, FileState | None]]:
         """The files that have changed since they were first noted, with their present state."""
         self._note()
-        return [(path, now) for path, state in list(self._files.items()) if (now := _state(path)) != state]
+        return [(path, now) for path, state in list(self._files.items()) if (now := file_state(path)) != state]
 
     def suit(self, submission: int, latest_submission: int) -> bool:
         """Whether no file had been edited when that submission was made."""
@@ -91,7 +99,7 @@ class Imports:
         if len(sys.modules) != self._count:
             names = list(sys.modules)
             for path in filter(None, (users_file(name) for name in names if name not in self._seen)):
-                self._files[path] = state = _state(path)
+                self._files[path] = state = file_state(path)
                 # We cannot tell whether it changed before its import or after.
                 self._doubtful |= state is not None and state[0] >= self._noted_at
             self._seen, self._count = set(names), len(names)

@@ -9,7 +9,7 @@ import os
 import re
 import signal
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,8 +22,10 @@ _RUN_ID = "TORCHELASTIC_RUN_ID"
 
 
 class StopSignal:
-    def __init__(self, number: int, runner: int, *, spare_runner: bool) -> None:
+    def __init__(self, number: int, runner: int, *, spare_runner: bool, left_out: Container[int | None] = ()) -> None:
+        """The processes that are `left_out` get no signal, nor do their children."""
         self._number, self._runner, self._spare_runner = number, runner, spare_runner
+        self._left_out = left_out
         self._is_over = False  # Nobody else gets it.
         self._told: set[psutil.Process] = set()
         self._handlers: set[psutil.Process] = set()  # Those told that handle it
@@ -35,7 +37,7 @@ class StopSignal:
         self._children.clear()
         for process in tree.descendants():
             with suppress(psutil.Error):
-                if process.status() != psutil.STATUS_ZOMBIE:
+                if process.status() != psutil.STATUS_ZOMBIE and process.pid not in self._left_out:
                     self._children[process.ppid()].append(process)
         chosen = [] if self._is_over else list(self._main_processes(os.getpid()))
         self._told.update(chosen)

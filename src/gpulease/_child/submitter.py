@@ -7,14 +7,14 @@ from typing import NamedTuple
 from gpulease._child.site import gpulease_hook
 from gpulease._model.variables import CAP_VARIABLES, LEASE_VARIABLE, RESTARTS_VARIABLE
 
-_set_by_lease: dict[str, str] = {}
+set_by_lease: dict[str, str] = {}
 
 
 def note_lease_variables(variables: Mapping[str, str]) -> None:
     """In a runner, before it sets them."""
-    _set_by_lease.update(variables)
+    set_by_lease.update(variables)
     if variables.get("PYTHONPATH") == gpulease_hook.python_path(os.environ.get("PYTHONPATH")):
-        _set_by_lease["PYTHONPATH"] = ""  # Only the hook was added, and it will go before the submitter's.
+        set_by_lease["PYTHONPATH"] = ""  # Only the hook was added, and it will go before the submitter's.
 
 
 class Submitter(NamedTuple):
@@ -25,7 +25,7 @@ class Submitter(NamedTuple):
     def environment(self) -> dict[str, str]:
         """As anywhere, the user's own caps on memory stand."""
         users = {**({} if self.is_here else os.environ), **self.environ}
-        ours = {name: value for name, value in _set_by_lease.items() if not (name in CAP_VARIABLES and name in users)}
+        ours = {name: value for name, value in set_by_lease.items() if not (name in CAP_VARIABLES and name in users)}
         if "XLA_CLIENT_MEM_FRACTION" in users:  # JAX refuses to start if both spellings are set.
             ours.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
         if ours.get("PYTHONPATH") == "":

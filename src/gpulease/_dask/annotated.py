@@ -17,10 +17,8 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from gpulease._dask.patches import Patches
 from gpulease._model.errors import GPULeaseWarning
-from gpulease._model.leased import Leased
+from gpulease._model.leased import MARK, Leased
 from gpulease._model.options import parse_request
-
-MARK = "gpulease_gpus"
 
 
 class Annotated(Leased):
@@ -58,13 +56,13 @@ def _after_init(patches: Patches, kind: Any, action: Callable[[Any], None]) -> N
     @functools.wraps(initialise)
     def initialise_and_act(self: object, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
-        if _gpus_in(dask.get_annotations()):
+        if gpus_in(dask.get_annotations()):
             action(self)
 
     patches.replace(kind, "__init__", initialise_and_act)
 
 
-def _gpus_in(annotations: Mapping[str, Any] | None) -> Any:
+def gpus_in(annotations: Mapping[str, Any] | None) -> Any:
     resources = (annotations or {}).get("resources")
     return isinstance(resources, dict) and next((n for name, n in resources.items() if is_gpu_resource(name)), 0)
 
@@ -80,7 +78,7 @@ def _warn(_: object) -> None:
 
 def _mark_layers(graph: HighLevelGraph) -> None:
     for layer in graph.layers.values():
-        if (gpus := _gpus_in(layer.annotations)) and not hasattr(layer, "gpulease_marked"):
+        if (gpus := gpus_in(layer.annotations)) and not hasattr(layer, "gpulease_marked"):
             vars(layer)["gpulease_marked"] = True
             if isinstance(layer, Blockwise):
                 layer.task = _marked(layer.task, gpus)

@@ -12,6 +12,7 @@ from gpulease._dask.annotated import keep_annotations
 from gpulease._dask.notebooks import handle_interrupts
 from gpulease._dask.patches import Patches, SharedPatches
 from gpulease._dask.streams import PromptStreams
+from gpulease._dask.submissions import send_callers_state
 from gpulease._model.errors import ClusterError
 from gpulease._model.messages import PINGS_PER_TIMEOUT, Question
 
@@ -33,6 +34,7 @@ def client_patches(patches: Patches) -> None:
     patches.replace(Client, "_scatter", scatter_tensors_whole)
     patches.on_import("joblib._dask", lambda module: _count_gpus_as_jobs(patches, module.DaskDistributedBackend))
     keep_annotations(patches)
+    send_callers_state(patches, _has_gpulease)
     handle_interrupts(patches, open_clients)
 
 

@@ -9,13 +9,14 @@ from typing import Any, TypeGuard, TypeVar
 from dask._task_spec import DataNode, GraphNode
 from dask._task_spec import Task as DaskTask
 
+from gpulease._child.bytecode import closure_of, uses_in
 from gpulease._child.sources import is_library
-from gpulease._dask.annotated import MARK, Annotated
-from gpulease._dask.bytecode import closure_of, uses_in
-from gpulease._model.leased import Leased
+from gpulease._dask.annotated import Annotated
+from gpulease._model.leased import MARK, Leased
 
 _LEAVES = frozenset({int, float, complex, bool, str, bytes, type(None), slice, range})
 _LONGEST_SEARCHED = 1000  # A longer container that starts with a number or text is data
+_GETS_A_CLIENT = frozenset({"worker_client", "get_client"})
 _SMALL, _SHALLOW, _DEEPEST = 8, 3, 40
 
 T = TypeVar("T")
@@ -111,19 +112,34 @@ def _hands_work_to_dask(function: object, seen: set[object] | None = None) -> bo
     if type(function) is not types.FunctionType:
         return False
     if not _is_users(function):
-        return "worker_client" in function.__code__.co_names or "get_client" in function.__code__.co_names
+        return _gets_a_client(function)
     uses, seen = uses_in(function.__code__), seen or set()
-    if uses.gets_a_client or uses.runs_a_graph:
+    if _gets_a_client(function) or uses.runs_a_graph:
         return True
     seen.add(function)
     callees = (each for each in _named_by(function, uses.called) if type(each) is types.FunctionType)
     return any(each not in seen and _hands_work_to_dask(each, seen) for each in callees)
 
 
+def _gets_a_client(function: types.FunctionType) -> bool:
+    """Dask's own, for many other things have a `get_client`."""
+    uses = uses_in(function.__code__)
+    if uses.starts_a_sweep:
+        return True
+    if _GETS_A_CLIENT.isdisjoint(function.__code__.co_names):
+        return False
+    cells = closure_of(function)
+    values = [cells.get(name, function.__globals__.get(name)) for name in uses.names]
+    modules = [*uses.imports, *(each.__name__ for each in values if type(each) is types.ModuleType)]
+    functions = (each for each in values if type(each) is types.FunctionType and each.__name__ in _GETS_A_CLIENT)
+    homes = [*modules, *(str(each.__module__) for each in functions)]
+    return any(home.partition(".")[0] in ("dask", "distributed") for home in homes)
+
+
 def _calls_an_argument(function: types.FunctionType) -> bool:
     code = function.__code__
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return not uses_in(code).gets_a_client and not uses_in(code).called.isdisjoint(parameters)
+    return not _gets_a_client(function) and not uses_in(code).called.isdisjoint(parameters)
 
 
 def _parts(function: object) -> Iterator[object]:
@@ -151,7 +167,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[object]:
         )
         return
     uses = uses_in(function.__code__)
-    if uses.gets_a_client:
+    if _gets_a_client(function):
         return  # It would hold a GPU while it waits for the tasks that it names.
     if not hands_over:
         yield from (function.__defaults__, function.__kwdefaults__)

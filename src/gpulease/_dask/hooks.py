@@ -17,8 +17,8 @@ HOOKS = {
     "dask._expr:HLGExpr": "_parameters",
     "dask._task_spec": "Alias DataNode GraphNode NestedContainer Task",
     "dask.blockwise": "Blockwise optimize_blockwise",
-    "distributed:Client": "_close _ensure_connected _gather _instances _periodic_callbacks _scatter "
-    "_scheduler_identity _send_to_scheduler _start scheduler_comm",
+    "distributed:Client": "_close _ensure_connected _event_handlers _gather _graph_to_futures _instances "
+    "_periodic_callbacks _refcount_lock _scatter _scheduler_identity _send_to_scheduler _start scheduler_comm",
     "distributed:Future": "_result",
     "distributed:Scheduler": "_apply_annotations _check_unrunnable_task_timeouts _reschedule client_comms "
     "client_send http_application stimulus_cancel stream_comms stream_handlers transitions worker_send",

@@ -20,7 +20,9 @@ from tornado.ioloop import PeriodicCallback
 
 from gpulease._child.link import Link
 from gpulease._dask import waiting
+from gpulease._dask.patches import Patches
 from gpulease._dask.streams import tell_broker
+from gpulease._dask.submissions import send_callers_state
 from gpulease._dask.tls import forget_errors_of_closed_streams
 from gpulease._model.errors import ClusterError
 from gpulease._model.messages import TASKS_CLIENT, Submitter, Waiting
@@ -108,6 +110,7 @@ def _connect(link: Link, address: str, security: Security, timeout: Any) -> None
         )
     forget_errors_of_closed_streams()
     waiting.watch()
+    send_callers_state(Patches(), lambda client: isinstance(client, _LeaseClient))
     with dask.config.set(scheduler=None):  # The client makes itself the scheduler, and this undoes that.
         _LeaseClient(link, address, security=security, **({} if timeout is None else {"timeout": timeout}))
 

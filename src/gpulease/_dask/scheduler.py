@@ -204,4 +204,7 @@ class DaskScheduler:
     def warn(self, client: str, message: str) -> None:
         """What `distributed.warn` does, but for one client."""
         event = {"message": pickle.dumps(message), "category": pickle.dumps(GPULeaseWarning)}
-        self._scheduler.client_send(client, {"op": "event", "topic": "warn", "event": (time(), event)})
+        self.send_event(client, "warn", event)
+
+    def send_event(self, client: str, topic: str, event: object) -> None:
+        self._scheduler.client_send(client, {"op": "event", "topic": topic, "event": (time(), event)})

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import pickle
+import sys
 import types
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 import distributed.protocol.core
@@ -26,6 +28,21 @@ from gpulease._dask.scheduled import is_leased, stimulus
 from gpulease._dask.streams import PromptStreams
 from gpulease._model.messages import PLUGIN_NAME, Forwarded, Question, ToAgent, ToBroker, ToRank
 
+_MOST_FOLDERS = 100
+
+
+class CallersFolders:
+    """The last place in which a worker looks for a module. Results pass through it, so it must find their classes."""
+
+    def __init__(self) -> None:
+        self._folders: dict[str, None] = {}
+
+    def add(self, folders: Iterable[str]) -> None:
+        self._folders = dict.fromkeys([*folders, *self._folders][:_MOST_FOLDERS])
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return None if path else PathFinder.find_spec(name, list(self._folders))
+
 
 class DaskWorker:
     def __init__(self, worker: Any) -> None:
@@ -34,6 +51,7 @@ class DaskWorker:
         self.scheduler_address: str = worker.scheduler.address
         self.folder: str = worker.local_directory
         self.threads: int = worker.state.nthreads
+        self.callers_folders = CallersFolders()
 
     def take_over(self, run: Run, may_use_threads: Callable[[], bool], after_upload: Callable[[], None]) -> None:
         upload_file = self._worker.upload_file
@@ -47,6 +65,8 @@ class DaskWorker:
         take_over_leased_tasks(self._patches, self._worker, run, may_use_threads)
         self._patches.replace(self._worker, "upload_file", upload_and_tell)
         self._patches.enter_context(tensors.always.held_by(self.address))
+        sys.meta_path.append(self.callers_folders)
+        self._patches.callback(sys.meta_path.remove, self.callers_folders)
         PromptStreams(self._patches).add(self._worker.batched_stream)
 
     def take_over_process(self) -> None:

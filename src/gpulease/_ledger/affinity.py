@@ -109,7 +109,7 @@ def must_linger(queue: DemandQueue, placement: Placement, now: int) -> bool:
 def must_settle(ticket: Ticket, behind: Iterable[Head], now: int) -> bool:
     """Before a function's model of unknown cost takes more GPUs, the calls of other models get a moment to come."""
     model = ticket.model
-    if not model or model.calls or model.spec.kind is not ModelKind.LOADER or len(model.copies) != 1:
+    if not model or model.calls or model.spec.kind is not ModelKind.MIXED or len(model.copies) != 1:
         return False
     if now - next(iter(model.copies)).since >= _SETTLE_MS:
         return False

@@ -21,7 +21,7 @@ _LOADS_COMPARED = 3
 _WORTH_AVOIDING_MS = 200
 _LEAST_MEMORY_MS = 1000
 # A function's load is only inferred, from a first call that may have been long for other reasons.
-_LONGEST_INFERRED_MS = {ModelKind.UNSEEN: 10_000, ModelKind.LOADER: 300_000}
+_LONGEST_INFERRED_MS = {ModelKind.FUNCTION: 10_000, ModelKind.MIXED: 300_000}
 
 
 class Ran(NamedTuple):
@@ -66,14 +66,14 @@ class Model:
     @property
     def matters(self) -> bool:
         """Whether its loads are worth changing where and when anything runs."""
-        return self.spec.kind is not ModelKind.UNSEEN or (self.holds_memory and self.load_ms >= _WORTH_AVOIDING_MS)
+        return self.spec.kind is not ModelKind.FUNCTION or (self.holds_memory and self.load_ms >= _WORTH_AVOIDING_MS)
 
     @property
     def is_load_sure(self) -> bool:
         """Sure enough to leave a GPU idle for it."""
         if self.is_resident:
             return bool(self.latest_loads)
-        enough = len(self.latest_loads) > (self.spec.kind is ModelKind.UNSEEN)
+        enough = len(self.latest_loads) > (self.spec.kind is ModelKind.FUNCTION)
         return enough and self.matters and self.call_ms is not None and self.load_ms >= 4 * self.call_ms
 
     @property

@@ -8,7 +8,7 @@ from gpulease._ledger.records import Demand, Order
 from gpulease._model.errors import GPULeaseError
 from gpulease._model.lease import Usage
 from gpulease._model.leased import ModelSpec
-from gpulease._model.messages import PickledError
+from gpulease._model.messages import PickledError, Submission
 
 LONGEST_STORY = 20
 
@@ -26,6 +26,8 @@ class TaskRecord:
     model: Model | None = None  # The ledger's record of that, unless its process is never reused
     error: GPULeaseError | PickledError | None = None  # What it fails with instead of running
     submission: int = 0  # Graphs are numbered as they arrive.
+    start: Submission | None = None  # What its call starts from
+    call_index: int = 0  # In that
     order: Order = ()
     near: frozenset[str] = frozenset()  # The hosts that hold most of its inputs
     queued: float = 0  # In Unix seconds

@@ -1,16 +1,18 @@
 """What the scheduler looks for in a graph."""
 
 from enum import IntEnum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpulease._model.request import Request
+
+MARK = "gpulease_gpus"  # The attribute by which a `partial` asks for GPUs
 
 
 class ModelKind(IntEnum):
     """How much is known of what a task keeps in its process."""
 
-    UNSEEN = auto()  # Its code shows nothing, but its first call may still be slow.
-    LOADER = auto()  # Its code fills a global or a cache.
+    FUNCTION = auto()  # Nothing, but a slow first call may be a load.
+    MIXED = auto()  # A task's steps have a resident among them.
     RESIDENT = auto()  # Its constructor is timed, and its calls are not.
 
 
@@ -19,7 +21,7 @@ class ModelSpec(NamedTuple):
 
     id: str
     name: str = ""
-    kind: ModelKind = ModelKind.UNSEEN
+    kind: ModelKind = ModelKind.FUNCTION
     replicas: int = 0  # Or no limit
 
 
@@ -34,5 +36,19 @@ class Leased:
         raise NotImplementedError
 
     def _model(self) -> ModelSpec | None:
-        """None if its code shows no model."""
+        """None for a function."""
         return None
+
+
+class Wrapper:
+    """What a decorator of ours leaves under the name of a function or class."""
+
+    def _unwrap(self) -> Any:
+        raise NotImplementedError
+
+    def _contents(self) -> object:
+        """All that it may run, as far as this process has that."""
+        return self._unwrap()
+
+    def _reduce_within_a_task(self) -> tuple[Any, ...]:
+        raise NotImplementedError

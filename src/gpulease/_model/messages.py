@@ -1,6 +1,6 @@
 """Every message between gpulease's processes, by who sends it to whom. All travel pickled."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from enum import Enum, StrEnum, auto
 from typing import Any, Literal, NamedTuple
 
@@ -12,10 +12,11 @@ from gpulease._model.request import Request
 from gpulease._model.roles import Member
 from gpulease._model.turns import Want
 
-PROTOCOL = "10"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "11"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 TASKS_CLIENT = "gpulease-task"  # The name of a client inside a lease
+LOG_TOPIC = "gpulease-log"  # Of the events that carry a task's log records, each with the client that it is for
 PINGS_PER_TIMEOUT = 10
 UNOPENED_AFTER = 60  # Seconds after which a task that has not opened its GPU is reported
 KEPT_OUTPUT = 1 << 20  # Bytes of each task, from their end
@@ -171,6 +172,8 @@ class Granted(NamedTuple):
     submissions: tuple[int, int] = (0, 0)  # The number of the graph that it came in, and of the latest
     priority: float = 0
     preemptible: bool = False  # A rank is only if all of its group are.
+    submission: "Submission | None" = None
+    call_index: int = 0  # Of its call in that
 
 
 class Wanted(NamedTuple):
@@ -246,7 +249,20 @@ class Interrupted(NamedTuple):
     """The user has interrupted a notebook's cell."""
 
 
-FromClient = Submitter | Waiting | Interrupted
+class Submission(NamedTuple):
+    """What the calls of this client's next graph start from."""
+
+    token: bytes  # The same for all graphs of one `gpulease.map`
+    state: bytes  # A pickled `CallerState`
+    serial: int = 0  # How many submissions its process had made before
+    seeds: tuple[int, ...] = ()
+    generators: Mapping[str, bytes] = {}  # Their states, by identity
+    folders: tuple[str, ...] = ()  # In which the caller finds its own modules
+    first: int = 0  # The index of the graph's first call
+    owner: str = ""  # The client. The broker fills this in.
+
+
+FromClient = Submitter | Submission | Waiting | Interrupted
 
 
 # A group's leader to the agents of its ranks, each as a call that is answered
@@ -398,6 +414,8 @@ class Call(NamedTuple):
     lease_id: int
     label: bytes  # For each line of its output, where people read that
     forwarded: tuple[Forwarded, ...]
+    submission: Submission | None
+    call_index: int
 
 
 class Reply(NamedTuple):
@@ -414,7 +432,7 @@ class Reply(NamedTuple):
     cpu_time: float = 0
     peak_memory: int = 0
     stopped: bool = False  # It had been told to stop, so it is unfinished whatever it gave
-    outdated: bool = False  # It did not run, because the process has imported code that was edited since
+    outdated: bool = False  # It did not run, because the process holds code or data that has changed since
     remarks: tuple[str, ...] = ()  # For the task's client, in words that can follow its name
     printed: bool = False  # Its keeper has sent output or events, which come first.
     continues: bool = False  # It has taken the next call from its mailbox

@@ -21,6 +21,8 @@ from gpulease._model.units import format_duration, format_size
 from gpulease._supervisor.process import Runner
 from gpulease._supervisor.rank import group_of
 
+_CALLS_FOR_EACH_RANK = 1 << 20  # So that each rank of a group has random streams of its own
+
 
 class State(Enum):
     WAITING = auto()  # For its arguments, or behind another attempt of its booking
@@ -127,6 +129,8 @@ def make_call(attempt: Attempt, function: bytes, usual_grace: float) -> Call:
         lease.id,
         rank_label(lease.group.rank) if lease.group else f"[{attempt.label}] ".encode(),
         attempt.forwarded,
+        attempt.grant.submission,
+        attempt.grant.call_index + (lease.group.rank * _CALLS_FOR_EACH_RANK if lease.group else 0),
     )
 
 

@@ -168,7 +168,7 @@ class RunnerPool:
 
     def _is_spare(self, runner: Runner) -> bool:
         holds_something = runner.may_hold_gpu_memory() if runner.gpus else runner.personal
-        return not holds_something and self.idle[runner].model.kind is ModelKind.UNSEEN
+        return not holds_something and self.idle[runner].model.kind is ModelKind.FUNCTION
 
     def _suits(self, runner: Runner, use: Use) -> bool:
         before = self.idle[runner]

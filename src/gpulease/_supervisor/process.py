@@ -31,6 +31,10 @@ _SOCKET_BUFFER = 4 << 20
 _STACK_PATIENCE = 2
 
 
+def size_of(call: Call, arguments: Sequence[wire.Buffer]) -> int:
+    return len(call.function) + len(call.submission.state if call.submission else b"") + sum(map(len, arguments))
+
+
 class Runner:
     """One runner, with all that it starts."""
 
@@ -96,7 +100,7 @@ class Runner:
         """Leave a call for it to start as soon as its present one succeeds. A large one needs to be in a parcel."""
         if parcel:
             return not self.ending and bool(socket.send_fds(self._mailbox, [b"parcel"], [parcel.fileno()]))
-        if len(call.function) + sum(map(len, arguments)) > wire.LARGE:
+        if size_of(call, arguments) > wire.LARGE:
             return False
         letter = pickle.dumps((call, [bytearray(buffer) for buffer in arguments]))
         return len(letter) <= wire.LARGE and not self.ending and bool(self._mailbox.send(letter))

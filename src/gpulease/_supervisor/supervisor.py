@@ -33,7 +33,7 @@ from gpulease._supervisor.environment import inherited, runner_environment, vari
 from gpulease._supervisor.hook import Mailbox
 from gpulease._supervisor.monitor import Monitor, Tell
 from gpulease._supervisor.pool import RunnerPool, Use
-from gpulease._supervisor.process import Runner
+from gpulease._supervisor.process import Runner, size_of
 from gpulease._supervisor.sharing import Sharing
 from gpulease._supervisor.templates import Template
 
@@ -142,7 +142,7 @@ class Supervisor:
         self._wanted.update(attempt.gpus)
         try:
             if len(booking) > 1:
-                if wire.LARGE // 2 < len(function) + sum(map(len, arguments)) <= _LARGEST_PARCEL:
+                if wire.LARGE // 2 < size_of(attempt.call, arguments) <= _LARGEST_PARCEL:
                     attempt.parcel = await asyncio.to_thread(wire.make_parcel, attempt.call, arguments)
                 self._post_follower(booking)
                 timer = asyncio.get_running_loop().call_later(_BOOKING_PATIENCE, self.recall, attempt)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import queue
 import time
@@ -12,19 +13,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from distributed import Client, Future
+from distributed import Client, Future, futures_of
 
 from gpulease._child import pickling
 from gpulease._child.batch import OPEN_FOR, Batch, BatchResult, Pickled, note_item, pickled
 from gpulease._dask.client import ask
 from gpulease._dask.finder import Finder
+from gpulease._dask.submissions import part_of
 from gpulease._dask.waiting import waiting_for
 from gpulease._model.errors import GPULeaseError, InputError, TransferError
 from gpulease._model.leased import Leased
-from gpulease._model.messages import Question
+from gpulease._model.messages import Question, Submission
 from gpulease._model.options import OPTIONS, parse_request
 from gpulease._sweeps.progress import ProgressBar
-from gpulease._sweeps.setup import as_task, client_for, take_dask_options
+from gpulease._sweeps.setup import as_task, client_for, freeze, take_dask_options
 from gpulease._tasks.command import command
 from gpulease._tasks.task import name_of
 
@@ -56,15 +58,24 @@ def map(
             parse_request(options)
         except InputError as error:
             raise InputError(f"{error} To pass it on, map functools.partial(function, {unknown[0]}=...).") from None
-    leased = function if function is command else as_task("gpulease.map", function, options)
-    lengths = [len(each) for each in iterables if isinstance(each, Sized)]
+    name, lengths = name_of(function), [len(each) for each in iterables if isinstance(each, Sized)]
+    if isinstance(function, functools.partial) and futures_of((function.args, function.keywords)):
+        iterables = (itertools.repeat((function.args, function.keywords)), *iterables)  # Where Dask sees them
+        function = functools.partial(_call_bound, as_task("gpulease.map", function.func, options))
+    elif function is not command:
+        function = as_task("gpulease.map", function, options)
     items = zip(*iterables, strict=False)
     if (first := next(items, None)) is None:
         return []
+    leased, submission = (function, None) if function is command else freeze(function, first)
     with client_for("gpulease.map", client, simulate) as client:
-        run = _Map(client, leased, name_of(function), itertools.chain([first], items), options, for_dask)
+        run = _Map(client, leased, submission, name, itertools.chain([first], items), options, for_dask)
         with ProgressBar(run.name, min(lengths, default=None), shown=progress) as bar:
             return run.results(bar)
+
+
+def _call_bound(function: Callable[..., Any], bound: tuple[tuple[Any, ...], dict[str, Any]], /, *items: Any) -> Any:
+    return function(*bound[0], *items, **bound[1])
 
 
 @dataclass
@@ -82,13 +93,14 @@ class _Map:
         self,
         client: Client,
         function: Callable[..., Any],
+        submission: Submission | None,
         name: str,
         items: Iterator[tuple[Any, ...]],
         options: dict[str, Any],
         for_dask: dict[str, Any],
     ) -> None:
         self._client, self._function, self.name, self._items = client, function, name, items
-        self._options, self._for_dask = options, for_dask
+        self._submission, self._options, self._for_dask = submission, options, for_dask
         # These options are about one call's own tries, process or memory.
         requests = (each._request for each in Finder().find(function))
         self._may_batch = not (for_dask.get("retries") or any(r.fresh or r.grow_on_oom or r.memory for r in requests))
@@ -163,7 +175,8 @@ class _Map:
 
     def _submit(self, sent: _Sent, function: Callable[..., Any], *arguments: Any) -> None:
         key = f"{self.name}-{sent.first}-{uuid.uuid4().hex}"
-        future = self._client.submit(function, *arguments, key=key, **self._for_dask)
+        with part_of(self._submission, sent.first):
+            future = self._client.submit(function, *arguments, key=key, **self._for_dask)
         self._sent[future], sent.at = sent, time.monotonic()
         future.add_done_callback(self._ended.put)
 
@@ -243,6 +256,8 @@ class _Map:
     def _raise_for(self, future: Future[Any]) -> None:
         sent = self._sent[future]
         try:
+            if future.status == "error" and isinstance(stop := future.exception(), StopIteration):
+                raise stop  # It cannot pass through the coroutine of `result`.
             future.result()
         except Exception as error:
             if not any(note.startswith("gpulease.map") for note in getattr(error, "__notes__", ())):

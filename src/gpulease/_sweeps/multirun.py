@@ -6,7 +6,6 @@ import atexit
 import copy
 import logging
 import os
-import sys
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -20,15 +19,18 @@ from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrid
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
-from gpulease._child.sources import is_library
+from gpulease._child.state.capture import capture
+from gpulease._child.state.packing import pack
+from gpulease._child.state.reach import Reach
+from gpulease._child.state.summary import search
 from gpulease._client.connect import connect
+from gpulease._dask.submissions import part_of
 from gpulease._model.errors import InputError, UnsatisfiableRequestError
 from gpulease._model.options import parse_request
 from gpulease._model.text import plain
 from gpulease._model.units import plural
 from gpulease._sweeps import hydra_job
 from gpulease._sweeps.setup import own_cluster, take_dask_options
-from gpulease._tasks.packing import pack
 from gpulease._tasks.task import task
 
 logger = logging.getLogger("gpulease.hydra")
@@ -65,13 +67,14 @@ class Multirun:
         configs = [self._config_of(number, overrides) for number, overrides in enumerate(job_overrides, first)]
         client = self._connect()
         packed = pack((Singleton.get_state(), self._context, self._function), "of Hydra")
-        path = [os.path.abspath(entry) for entry in sys.path if not is_library("", os.path.join(entry, ""))]
-        common = os.getcwd(), path, sys.argv[1:], packed
+        submission, common = capture(Reach(search(self._function).code)), (os.getcwd(), packed)
         jobs: dict[Future[Any], DictConfig] = {}
         try:
             for config in configs:
                 key = f"job-{config.hydra.job.num}-{uuid.uuid4().hex}"
-                jobs[client.submit(self._task, *common, cloudpickle.dumps(config), key=key, **self._for_dask)] = config
+                with part_of(submission, config.hydra.job.num):
+                    future = client.submit(self._task, *common, cloudpickle.dumps(config), key=key, **self._for_dask)
+                jobs[future] = config
             ended = {future: _ended(future, jobs[future]) for future in as_completed(jobs, loop=client.loop)}
         except BaseException:
             _open.close()

@@ -10,13 +10,19 @@ from typing import Any
 
 from distributed import Client, get_client
 
+from gpulease._child.state.capture import capture
+from gpulease._child.state.packing import pack
+from gpulease._child.state.reach import Reach
+from gpulease._child.state.residents import call_packed
+from gpulease._child.state.summary import search
 from gpulease._dask.client import ask
 from gpulease._dask.finder import Finder
 from gpulease._deploy.local import LocalCluster
 from gpulease._model.errors import GPULeaseWarning, InputError
-from gpulease._model.messages import Question
+from gpulease._model.messages import Question, Submission
+from gpulease._model.options import merge_requests
 from gpulease._tasks.resident import Resident, ResidentClass
-from gpulease._tasks.task import Task, task
+from gpulease._tasks.task import Task, name_of, task
 
 _DASK_OPTIONS = ("retries", "priority", "workers")
 
@@ -62,7 +68,7 @@ def take_dask_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_task(caller: str, function: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
-    """With these options on top of its own. It is pickled now, so all its calls run the same code."""
+    """With these options on top of its own. A function that calls GPU tasks is left to take their lease."""
     if isinstance(function, ResidentClass):
         raise InputError(
             f"{caller} takes a model, not its class. Write {function._class.__name__}(...) with its arguments."
@@ -70,11 +76,22 @@ def as_task(caller: str, function: Any, options: Mapping[str, Any]) -> Callable[
     if not callable(function):
         raise InputError(f"{caller} takes a function, not {function!r}.")
     if isinstance(function, functools.partial) and isinstance(function.func, Task | Resident):
-        return functools.partial(as_task(caller, function.func, options), *function.args, **function.keywords)
-    if isinstance(function, Resident):
-        leased: object = function._with_options(options)
-    elif isinstance(function, Task) or options or not Finder().find(function):
-        leased = task(function, **options)
-    else:  # It calls tasks, and gets the lease that they ask for.
-        return function  # type: ignore[no-any-return]
-    return pickle.loads(pickle.dumps(leased))  # type: ignore[no-any-return]
+        function = functools.partial(_with_options(function.func, options), *function.args, **function.keywords)
+    elif options or isinstance(function, Task | Resident):
+        function = _with_options(function, options)
+    elif not any(each._request.gpu_count for each in Finder().find(function)):
+        helpers, function = Finder().find(function), task(function)
+        function._request = functools.reduce(merge_requests, [each._request for each in (function, *helpers)])
+    return function  # type: ignore[no-any-return]
+
+
+def _with_options(function: Any, options: Mapping[str, Any]) -> Any:
+    return function._with_options(options) if isinstance(function, Resident) else task(function, **options)
+
+
+def freeze(function: Callable[..., Any], arguments: object = ()) -> tuple[Callable[..., Any], Submission]:
+    """Pickle it now, and capture the caller's state, so that all its calls start alike. `arguments` are one call's."""
+    submission = capture(Reach(search((function, arguments)).code))
+    if not isinstance(function, Task | Resident):  # It calls tasks, and gets the lease that they ask for.
+        function = functools.partial(call_packed, pack(function, name_of(function)), Finder().find(function))
+    return pickle.loads(pickle.dumps(function)), submission

@@ -22,9 +22,10 @@ import cloudpickle
 import optuna
 from distributed import Client, Future, KilledWorker, Queue
 
+from gpulease._dask.submissions import part_of
 from gpulease._model.errors import InputError, MemoryLimitError, TaskCrashedError, TaskTimeoutError, TransferError
 from gpulease._model.units import parse_count
-from gpulease._sweeps.setup import as_task, client_for, take_dask_options
+from gpulease._sweeps.setup import as_task, client_for, freeze, take_dask_options
 from gpulease._sweeps.trials import Ask, Kind, TrialCaller, present_study
 from gpulease._tasks.task import name_of
 
@@ -61,14 +62,18 @@ def optimize(
     for_dask = take_dask_options(options)
     vars(study)["__reduce_ex__"] = lambda _: (present_study, ())  # An objective that names it must get no copy.
     try:
-        leased = as_task("optimize", objective, options)
+        leased, submission = freeze(as_task("optimize", objective, options))
     finally:
         del vars(study)["__reduce_ex__"]
     caught = (*_KILLED, *(catch if isinstance(catch, Iterable) else [catch]))
     one_trial = functools.partial(study.optimize, n_trials=1, catch=caught, callbacks=list(callbacks or ()))
     if count:
         with client_for("optimize", client, simulate) as client:
-            submit = functools.partial(client.submit, leased, **for_dask)
+
+            def submit(number: int, caller: TrialCaller) -> Future[Any]:
+                with part_of(submission, number):
+                    return client.submit(leased, caller, key=caller.key, **for_dask)
+
             _Search(study, one_trial, client).run(submit, name_of(objective), count)
 
 
@@ -90,7 +95,7 @@ class _Search:
         self._errors: list[BaseException] = []
         self._is_stopped = False
 
-    def run(self, submit: Callable[..., Future[Any]], name: str, count: float) -> None:
+    def run(self, submit: Callable[[int, TrialCaller], Future[Any]], name: str, count: float) -> None:
         numbers = itertools.takewhile(lambda number: number < count, itertools.count())
         (listener := threading.Thread(target=self._listen, daemon=True)).start()
         try:
@@ -98,9 +103,9 @@ class _Search:
                 waiting = [key for key, task in self._tasks.items() if not task.thread]
                 for key in waiting if self._is_stopped else ():
                     self._tasks.pop(key).future.cancel()
-                for _ in itertools.islice(numbers, 0 if self._is_stopped else _MOST_WAITING - len(waiting)):
+                for number in itertools.islice(numbers, 0 if self._is_stopped else _MOST_WAITING - len(waiting)):
                     key = f"{name}-{uuid.uuid4().hex}"
-                    self._tasks[key] = task = _Task(submit(TrialCaller(key, self._requests.name), key=key))
+                    self._tasks[key] = task = _Task(submit(number, TrialCaller(key, self._requests.name)))
                     task.future.add_done_callback(functools.partial(self._note_end, task))
                 if not self._tasks:
                     return

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from gpulease._child.caller import Caller
+from gpulease._child.caller import Caller, Dumped, Invoke
 from gpulease._child.link import Link
 
 _NO_HURRY = 10**6  # Seconds. With no timeout at all, the scheduler would suspect a deadlock.
@@ -39,7 +39,7 @@ class TrialCaller(Caller):
     key: str
     requests: str  # The name of a queue
 
-    def call(self, function: Callable[..., Any], link: Link) -> object:
+    def call(self, invoke: Invoke, link: Link) -> Dumped:
         with link.timeout_paused():  # The timeout is for the objective.
             queue_class, trial_class = import_module("distributed").Queue, _trial_class()
             requests, replies, one_at_a_time = _queue(self.requests), queue_class(), threading.Lock()
@@ -55,7 +55,7 @@ class TrialCaller(Caller):
             ask(())
             _asks[:] = [ask]
         try:
-            return function(trial_class(ask))
+            return invoke((trial_class(ask),), {}, 0)
         finally:
             replies.close()
 

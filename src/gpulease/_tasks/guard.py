@@ -38,10 +38,14 @@ def check_lease(name: str, request: Request) -> None:
         raise NoLeaseError(f"{name} asks for {request.describe()}, but reached a worker without a lease. {remedy}")
 
 
-def warn_of_direct_call(name: str, request: Request, code: object) -> None:
-    """With a cluster at hand, it is more likely a slip than a try-out."""
+def has_open_client() -> bool:
     clients = sys.modules.get("gpulease._dask.client")
-    if request.gpu_count and (name, id(code)) not in _warned_of and clients and clients.open_clients():
+    return bool(clients and clients.open_clients())
+
+
+def warn_of_direct_call(name: str, request: Request, code: object, *, came_from_client: bool) -> None:
+    """With a cluster at hand, it is more likely a slip than a try-out. So it is in a pool that the client started."""
+    if request.gpu_count and (name, id(code)) not in _warned_of and (came_from_client or has_open_client()):
         _warned_of.add((name, id(code)))
         warnings.warn(
             f"{name} was called directly, so it runs in this process with no lease, and may use a GPU that a task "

@@ -7,21 +7,24 @@ import inspect
 import reprlib
 import textwrap
 import threading
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, overload
 
-from gpulease._child import models
 from gpulease._child.current import lease_if_any
+from gpulease._child.state import residents
+from gpulease._child.state.capture import token_of_state
+from gpulease._child.state.packing import digest, pack
+from gpulease._child.state.streams import present_seeds
+from gpulease._child.state.summary import search
 from gpulease._dask.trial import trial_caller
 from gpulease._model.errors import InputError
-from gpulease._model.leased import Leased, ModelKind, ModelSpec
+from gpulease._model.leased import Leased, ModelKind, ModelSpec, Wrapper
 from gpulease._model.options import parse_request
 from gpulease._model.request import Request
 from gpulease._model.text import plain
 from gpulease._model.units import parse_count, parse_duration
-from gpulease._tasks.guard import check_lease, warn_of_direct_call
-from gpulease._tasks.packing import digest, edited_modules, pack, warn_if_large
-from gpulease._tasks.stores import Wrapper
+from gpulease._tasks.guard import check_lease, has_open_client, warn_of_direct_call
 from gpulease._tasks.trial import run_trial
 
 _one_at_a_time = threading.RLock()
@@ -105,36 +108,41 @@ class _Recipe:
         else:  # So that an argument means one model, whether it is given by name, by place or by default
             bound.apply_defaults()
             args, kwargs = bound.args, dict(sorted(bound.kwargs.items()))
-        self._arguments, self._packed_arguments = (args, kwargs), pack((args, kwargs), self.name)
+        self._arguments, self._packed_arguments = (args, kwargs), pack((args, kwargs), self.name, as_data=True)
         members = (name for base in kind.__mro__[:-1] for name in vars(base))
         public = (name for name in members if name == "__call__" or not name.startswith("_"))
         self.methods = frozenset(name for name in public if callable(getattr(kind, name, None)))
         self._instance: object = None
+        self._seeds, self.token = present_seeds(), uuid.uuid4().hex
 
-    def packed(self) -> models.Recipe:
+    def packed(self) -> residents.Recipe:
         # Not cached: in a notebook, what the class refers to changes between submissions.
         made_by, packed = self.made_by, pack(self.made_by._class, self.name)
-        if self._instance is not None and not lease_if_any():
-            warn_if_large(packed, self.name)
         options = repr((made_by._request, made_by._replicas, made_by._load_timeout))
         model = digest(packed, self._packed_arguments, options.encode())
-        return models.Recipe(
-            model, self.name, packed, self._packed_arguments, made_by._load_timeout, made_by._replicas, self.methods
+        timeout, replicas = made_by._load_timeout, made_by._replicas
+        return residents.Recipe(
+            model, self.name, packed, self._packed_arguments, timeout, replicas, self.methods, self._seeds
         )
+
+    def contents(self) -> object:
+        return self.made_by._class, search(self._arguments).code
 
     def instance(self) -> object:
         with _one_at_a_time:
             if self._instance is None and lease_if_any():
                 self._instance = self.packed().instance()
             elif self._instance is None:
-                self._instance = models.construct(self.made_by._class, *self._arguments)
+                self._instance = residents.construct(self.made_by._class, *self._arguments)
         return self._instance
 
 
 class Resident(Leased, Wrapper):
     """One method of a model, at first `__call__`. Its attributes are the others."""
 
-    def __init__(self, recipe: _Recipe | models.Recipe, request: Request, method: str = "__call__") -> None:
+    _came_from_client = False  # It was pickled by a process that had a cluster open.
+
+    def __init__(self, recipe: _Recipe | residents.Recipe, request: Request, method: str = "__call__") -> None:
         self._recipe, self._request, self._method = recipe, request, method
         self.__name__ = recipe.name.partition("(")[0] + ("" if method == "__call__" else f".{method}")
 
@@ -144,8 +152,9 @@ class Resident(Leased, Wrapper):
         if self._request.gpu_count and not lease_if_any() and (caller := trial_caller()):
             return run_trial(caller, self.__name__, functools.partial(self, *args, **kwargs))
         check_lease(self.__name__, self._request)
-        if isinstance(self._recipe, _Recipe) and not lease_if_any():
-            warn_of_direct_call(self._recipe.name, self._request, self._recipe.made_by._class)
+        if not lease_if_any():
+            kind = self._recipe.made_by._class if isinstance(self._recipe, _Recipe) else None
+            warn_of_direct_call(self._recipe.name, self._request, kind, came_from_client=self._came_from_client)
         return getattr(self._recipe.instance(), self._method)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Resident:
@@ -159,7 +168,9 @@ class Resident(Leased, Wrapper):
                 f"{self._recipe.name} has no method {name!r}, only {self._list_methods()}. It is a recipe for a "
                 f"model, and holds nothing else of it: {remedy}."
             )
-        return Resident(self._recipe, self._request, name)
+        method = Resident(self._recipe, self._request, name)
+        method._came_from_client = self._came_from_client
+        return method
 
     def __setattr__(self, name: str, value: object) -> None:
         if not name.startswith("_"):
@@ -184,12 +195,18 @@ class Resident(Leased, Wrapper):
         return f"<gpulease resident {self._recipe.name}{method}: {self._request.describe()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        state = {"_came_from_client": self._came_from_client or has_open_client()}
+        return *self._reduce_within_a_task(), state
+
+    def _reduce_within_a_task(self) -> tuple[Any, ...]:
         return Resident, (self._recipe.packed(), self._request, self._method)
 
-    _reduce_within_a_task = __reduce__
-
     def __dask_tokenize__(self) -> object:
-        return self._function_id(), edited_modules()
+        """A new resident's calls run again, even if they equal an earlier one's: its files may have changed."""
+        return self._function_id(), getattr(self._recipe, "token", ""), token_of_state(self)
+
+    def _contents(self) -> object:
+        return self._recipe.contents()
 
     def _function_id(self) -> str:
         return f"{self._model().id}.{self._method}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import pickle
 import socket
 import sys
 import types
@@ -13,16 +12,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from gpulease._child.current import lease_if_any
-from gpulease._child.models import load_function
+from gpulease._child.state import residents
+from gpulease._child.state.capture import token_of_state
+from gpulease._child.state.packing import digest, pack
 from gpulease._dask.trial import trial_caller
 from gpulease._model.errors import InputError, TransferError
-from gpulease._model.leased import Leased, ModelSpec
+from gpulease._model.leased import Leased, Wrapper
 from gpulease._model.options import parse_request
 from gpulease._model.roles import Role
-from gpulease._tasks.direct_calls import noting_what_it_keeps
-from gpulease._tasks.guard import check_lease, warn_of_direct_call
-from gpulease._tasks.packing import digest, edited_modules, pack_function
-from gpulease._tasks.stores import Wrapper
+from gpulease._tasks.guard import check_lease, has_open_client, warn_of_direct_call
 from gpulease._tasks.trial import run_trial
 
 P = ParamSpec("P")
@@ -38,7 +36,7 @@ class Task(Leased, Wrapper, Generic[P, R]):
 
     __name__: str
     _roles: tuple[Role, ...] = ()  # If it stands for a group
-    _spec: ModelSpec | None = None  # Only in a copy that was unpickled
+    _came_from_client = False  # It was pickled by a process that had a cluster open.
 
     def __init__(self, function: Callable[P, R], options: Mapping[str, object], *, is_command: bool = False):
         self._options = dict(options)
@@ -60,11 +58,10 @@ class Task(Leased, Wrapper, Generic[P, R]):
         if self._request.gpu_count and not lease_if_any() and (caller := trial_caller()):
             return run_trial(caller, self.__name__, functools.partial(self, *args, **kwargs))  # type: ignore[no-any-return]
         check_lease(self.__name__, self._request)
-        if self._packed or lease_if_any():
-            return self._load()(*args, **kwargs)
-        warn_of_direct_call(self.__name__, self._request, getattr(self._function, "__code__", self._function))
-        with noting_what_it_keeps(self._function):
-            return self._load()(*args, **kwargs)
+        if not lease_if_any():
+            code = None if self._packed else getattr(self._function, "__code__", self._function)
+            warn_of_direct_call(self.__name__, self._request, code, came_from_client=self._came_from_client)
+        return self._load()(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Task[..., R]:
         return self if instance is None else Task(types.MethodType(self._load(), instance), self._options)
@@ -79,11 +76,14 @@ class Task(Leased, Wrapper, Generic[P, R]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: getattr(self, name) for name in ("__name__", "_options", "_request", "_is_command", "_roles")}
-        packed, spec = (self._pack(), self._spec) if self._packed else self._pack_with_model()
-        return _new, (), state | {"_function": None, "_packed": _disguise(packed), "_spec": spec}
+        state["_came_from_client"] = self._came_from_client or has_open_client()
+        return _new, (), state | {"_function": None, "_packed": self._packed or _disguise(self._pack())}
 
     def _unwrap(self) -> Any:
         return self._load()
+
+    def _contents(self) -> object:
+        return None if self._is_command else self._function
 
     def _reduce_within_a_task(self) -> tuple[Any, ...]:
         """Not packed separately, because tasks may refer to each other."""
@@ -93,33 +93,28 @@ class Task(Leased, Wrapper, Generic[P, R]):
         # Dask runs tasks with equal tokens once, but equal commands must both run.
         if self._is_command:
             return uuid.uuid4().hex
-        return self._function_id(), tuple(self._request), edited_modules()  # It may call any of the user's modules.
+        return self._function_id(), tuple(self._request), token_of_state(self)
 
     def _function_id(self) -> str:
         return "command" if self._is_command else digest(self._pack())
 
-    def _model(self) -> ModelSpec | None:
-        return self._spec if self._packed else self._pack_with_model()[1]
-
     def _pack(self) -> bytes:
-        return _disguise(self._packed) if self._packed else self._pack_with_model()[0]
-
-    def _pack_with_model(self) -> tuple[bytes, ModelSpec | None]:
         # Not cached: in a notebook, the function's globals change between submissions.
-        return pack_function(self._function, self.__name__)
+        return _disguise(self._packed) if self._packed else pack(self._function, self.__name__)
 
     def _load(self) -> Callable[P, R]:
-        if self._function is None:
-            try:
-                # Inside a graph's node it arrives anew with each call, and must find its globals again.
-                self._function = (load_function if lease_if_any() else pickle.loads)(self._pack())
-            except Exception as error:
-                raise TransferError(
-                    f"The task {self.__name__} could not be unpickled on {socket.gethostname()}: {error!r}. "
-                    f"All that it uses must be importable by {sys.executable}."
-                ) from error
-        assert self._function is not None
-        return self._function
+        if self._function is not None:
+            return self._function
+        try:
+            if residents.runner.function:  # It keeps the function's loads, and undoes its changes.
+                return residents.runner.function(self._pack())  # type: ignore[no-any-return]
+            self._function = function = residents.runner.open(self._pack())
+        except Exception as error:
+            raise TransferError(
+                f"The task {self.__name__} could not be unpickled on {socket.gethostname()}: {error!r}. "
+                f"All that it uses must be importable by {sys.executable}."
+            ) from error
+        return function  # type: ignore[no-any-return]
 
 
 def _new() -> Task[Any, Any]:

@@ -349,6 +349,12 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
 
 /* The "address" of an allocation is its size. */
 int cuMemAlloc_v2(u64 *address, u64 bytes) { *address = bytes; return change(current, "alloc", held[current] + bytes); }
+/* A launch returns at once. If `fails`, the next call that waits for the GPU says so, and all after it. */
+static int kernel_error;
+int standinLaunch(int fails) { kernel_error = fails ? 700 : kernel_error; return 0; }
+int cuCtxSynchronize(void) { return is_started() ? kernel_error : CU_NOT_INITIALIZED; }
+int cuGetErrorString(int code, const char **text) { *text = code == 700 ? "an illegal memory access was encountered" : "unknown error"; return 0; }
+
 int cuMemFree_v2(u64 address) { return change(current, "free", held[current] - address); }
 
 #endif

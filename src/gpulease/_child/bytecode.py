@@ -11,7 +11,7 @@ from typing import NamedTuple
 _CALLS = frozenset({"CALL", "CALL_KW", "CALL_FUNCTION_EX"})
 _DESCRIPTIONS = frozenset({"__name__", "__qualname__", "__module__", "__doc__"})
 _INLINE = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
-_GETS_A_CLIENT = frozenset({"worker_client", "get_client"})
+_ADDING = frozenset({"append", "appendleft", "extend", "add", "update"})
 _RUNS_A_GRAPH = frozenset({"compute", "persist"})
 _BUILDS_A_GRAPH = frozenset({"dask", "delayed", "map_blocks", "map_overlap", "map_partitions", "from_sequence"})
 
@@ -19,40 +19,71 @@ _BUILDS_A_GRAPH = frozenset({"dask", "delayed", "map_blocks", "map_overlap", "ma
 class Uses(NamedTuple):
     used: frozenset[str]  # For anything but reading a name or a docstring
     called: frozenset[str]  # By this code itself, as in `name(x)`, `module.name(x)` or `name.options()(x)`
-    gets_a_client: bool
+    names: frozenset[str]  # All that it mentions, with its strings that could be names
+    read: frozenset[str]  # Those that it uses for more than adding to a collection, as in `name.append(x)`
+    imports: frozenset[str]
+    starts_a_sweep: bool
     runs_a_graph: bool  # On the cluster, if it runs as an ordinary task
 
 
 @functools.lru_cache(maxsize=4096)
 def uses_in(code: types.CodeType) -> Uses:
-    used, called = _own_uses(code)
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    gets_a_client = not _GETS_A_CLIENT.isdisjoint(code.co_names) or (
-        "gpulease" in code.co_names and _starts_a_sweep(code)
-    )
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    used, called = _own_uses(code, steps)
+    words = {each for each in code.co_consts if type(each) is str and each.isidentifier()}
+    mentioned, read = {*code.co_names, *code.co_freevars, *words}, words | _read_names(steps)
+    imports = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
     for each in reversed(inner):  # A local function may call one that was defined before it.
         used |= uses_in(each).used
+        mentioned |= uses_in(each).names
+        read |= uses_in(each).read
+        imports |= uses_in(each).imports
         if each.co_name in _INLINE or each.co_name in called:
             called |= uses_in(each).called
     names = used | set(code.co_names)
     has_own_scheduler = any(type(constant) is tuple and "scheduler" in constant for constant in code.co_consts)
     runs_a_graph = bool(names & _RUNS_A_GRAPH and names & _BUILDS_A_GRAPH) and not has_own_scheduler
-    return Uses(frozenset(used), frozenset(called), gets_a_client, runs_a_graph)
+    return Uses(
+        frozenset(used),
+        frozenset(called),
+        frozenset(mentioned),
+        frozenset(read),
+        frozenset(imports),
+        _starts_a_sweep(steps),
+        runs_a_graph,
+    )
 
 
-def _starts_a_sweep(code: types.CodeType) -> bool:
-    names = (step.argval for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+def _starts_a_sweep(steps: list[dis.Instruction]) -> bool:
+    names = (step.argval for step in steps)
     return any(pair in (("gpulease", "map"), ("gpulease", "optuna")) for pair in itertools.pairwise(names))
 
 
-def _own_uses(code: types.CodeType) -> tuple[set[str], set[str]]:
+def _read_names(steps: list[dis.Instruction]) -> set[str]:
+    """In every Python, `name[key] = x` starts at the same place in the source as its name."""
+    stores = {_start(step) for step in steps if step.opname == "STORE_SUBSCR"}
+    read = set()
+    for step, following in itertools.pairwise(steps):
+        is_attribute = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        is_added_to = following.argval in _ADDING if is_attribute else _start(step) in stores
+        is_load = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_NAME", "IMPORT_FROM")
+        if is_load and not is_added_to:
+            read.add(step.argval)
+    return read
+
+
+def _start(step: dis.Instruction) -> object:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+
+def _own_uses(code: types.CodeType, steps: list[dis.Instruction]) -> tuple[set[str], set[str]]:
     """Opcodes change with each Python, but in all of them a call starts at the same place as what it calls."""
     used: set[str] = set()
     names_at: defaultdict[object, set[str]] = defaultdict(set)
     calls_at: Counter[object] = Counter()
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for step, following in itertools.pairwise(steps):
-        start = step.positions and (step.positions.lineno, step.positions.col_offset)
+        start = _start(step)
         if step.opname in _CALLS:
             calls_at[start] += 1
         elif "LOAD_" in step.opname and "CONST" not in step.opname and isinstance(step.argval, str | tuple):

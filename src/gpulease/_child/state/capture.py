@@ -1,0 +1,95 @@
+"""Taking note, in the caller, of all that the calls of one submission start from."""
+
+import itertools
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+from gpulease._child.forwarding import Logging, present_logging
+from gpulease._child.pickling import CACHED
+from gpulease._child.sources import Imports
+from gpulease._child.state import generators, identities
+from gpulease._child.state.baseline import Baselines
+from gpulease._child.state.bundles import Bundle, changed_data
+from gpulease._child.state.packing import digest
+from gpulease._child.state.reach import Reach
+from gpulease._child.state.streams import Seeds, draw_seeds, present_seeds
+from gpulease._child.state.surroundings import Surroundings, changed_variables, present_surroundings
+from gpulease._child.state.variables import Key, is_constant, is_empty, user_modules
+from gpulease._model.errors import GPULeaseWarning
+from gpulease._model.messages import Submission
+from gpulease._model.units import format_size
+
+_SLOW_TO_READ = 10**8  # Bytes
+
+_baselines, _imports, _serials = Baselines(), Imports(), itertools.count()
+
+
+class CallerState(NamedTuple):
+    """The part of a submission that is mostly the same as in the one before."""
+
+    surroundings: Surroundings = Surroundings()
+    logging: Logging | None = None
+    modules: frozenset[str] = frozenset()  # The user's own that the caller has imported
+    bundles: tuple[Bundle, ...] = ()
+    marks: Mapping[Key, object] = {}  # For each variable that the code names, what changes when it does
+    load_seeds: Seeds = Seeds(0, 0, 0)
+    recursion_limit: int = 1000
+
+
+def capture(reach: Reach) -> Submission:
+    """The state for calls of that code. The caller's generators move on."""
+    identities.forget_unused()
+    surroundings = present_surroundings()
+    bundles = changed_data(reach, _baselines.of(reach.modules, surroundings))
+    _warn_if_slow(reach)
+    modules = frozenset(user_modules())
+    marks, limit = _marks(reach), sys.getrecursionlimit()
+    state = CallerState(surroundings, present_logging(), modules, tuple(bundles), marks, _load_seeds(), limit)
+    folders = tuple(dict.fromkeys([*filter(None, surroundings.path), *surroundings.homes.values()]))
+    states = generators.hand_over(reach.generators)
+    return Submission(os.urandom(8), pickle.dumps(state), next(_serials), tuple(draw_seeds()), states, folders)
+
+
+def capture_for_commands() -> Submission | None:
+    variables = changed_variables()
+    return Submission(b"", pickle.dumps(CallerState(Surroundings(variables)))) if variables else None
+
+
+def token_of_state(leased: object) -> str:
+    """Changes when a call of this task might give another result, for Dask runs calls with equal tokens once."""
+    reach, surroundings = Reach([leased]), present_surroundings()
+    states = map(generators.state_of, reach.generators)
+    facts = surroundings.variables, surroundings.settings, _marks(reach), present_seeds(), _imports.edits()
+    return digest(repr(facts).encode(), *states)
+
+
+@cache
+def _load_seeds() -> Seeds:
+    """A cache is filled once in a plain program, so its content must not depend on which submission fills it."""
+    return present_seeds()
+
+
+def _marks(reach: Reach) -> dict[Key, object]:
+    marks: dict[Key, object] = {}
+    for key, (variable, summary) in sorted(reach.variables.items()):
+        value = variable.get()
+        may_be_filled = type(value) is CACHED or (is_empty(value) and not is_constant(value))
+        marks[key] = identities.identity(value) if may_be_filled else summary.checksum
+    return marks
+
+
+def _warn_if_slow(reach: Reach) -> None:
+    for variable, summary in reach.variables.values():
+        if summary.size > _SLOW_TO_READ:
+            warnings.warn(
+                f"Each submission reads the {format_size(summary.size)} of {variable.label}, to see whether you have "
+                "changed it. To save that time, submit many calls at once with map, or load it in a gpulease.resident "
+                "or behind functools.cache.",
+                GPULeaseWarning,
+                stacklevel=1,
+            )

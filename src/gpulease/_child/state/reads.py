@@ -1,0 +1,103 @@
+"""The files that a process has loaded something from, and whether they have changed since."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from gpulease._child.sources import FileState, file_state, is_library
+
+_EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
+_READ_NATIVELY = (  # Python does not see these being opened.
+    *(".safetensors", ".gguf", ".onnx", ".engine", ".plan", ".tflite", ".pb", ".bin", ".pt", ".ckpt", ".keras"),
+    *(".h5", ".hdf5", ".nc", ".parquet", ".arrow", ".feather", ".index", ".faiss", ".model", ".ubj", ".cbm"),
+)
+_MOST_ENTRIES, _LONGEST_PATH, _MOST_NOTED = 1000, 4096, 100_000
+
+Files = dict[str, FileState | None]
+
+
+class Reads:
+    """Notes each file that Python reads, and each folder that it lists. Make only one: its hook stays for life."""
+
+    def __init__(self) -> None:
+        self._read: Files = {}
+        self._written: set[str] = set()
+        sys.addaudithook(self._hear)
+
+    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _EVENTS or not isinstance(arguments[0], str | bytes | os.PathLike):
+            return
+        with suppress(OSError, ValueError):
+            path = os.path.abspath(os.fsdecode(arguments[0]))
+            if len(self._read) + len(self._written) > _MOST_NOTED or not _is_data(path):
+                return
+            if event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY:
+                self._written.update((path, os.path.dirname(path)))
+            elif path not in self._read and not _is_importing(event):
+                self._read[path] = file_state(path)
+
+    def note_paths(self, values: Iterable[object], *, of_any_kind: bool = False) -> None:
+        """Count the models and tables that these values name as read, because native code may have read them."""
+        noted = self._read
+        self._read = {}  # For our own listings
+        self._read = {path: file_state(path) for path in _paths_among(values, of_any_kind)} | noted
+
+    def clear(self) -> None:
+        if self._read or self._written:
+            self._read, self._written = {}, set()
+
+    def take(self) -> Files:
+        """What was read since the last `clear`, without what this process writes."""
+        read, written = self._read, self._written | _open_for_writing()
+        self.clear()
+        return {path: state for path, state in read.items() if path not in written}
+
+    @contextmanager
+    def apart(self, files: Files) -> Iterator[None]:
+        """Add what is read meanwhile to `files`."""
+        outer = self._read, self._written
+        self._read, self._written = {}, set()
+        try:
+            yield
+        finally:
+            files |= self.take() | files
+            self._read, self._written = outer
+
+
+def have_changed(files: Files) -> bool:
+    return any(file_state(path) != state for path, state in files.items())
+
+
+def _is_data(path: str) -> bool:
+    is_system = path.startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
+    return not (is_system or path.endswith((".py", ".pyc", ".lock")) or "__pycache__" in path or is_library("", path))
+
+
+def _is_importing(event: str) -> bool:
+    """Python lists the folders of its path, to find modules and the metadata of packages."""
+    return event != "open" and "importlib" in sys._getframe(2).f_code.co_filename
+
+
+def _paths_among(values: Iterable[object], of_any_kind: bool) -> Iterator[str]:
+    for value in values:
+        if isinstance(value, str | os.PathLike) and 0 < len(name := os.fsdecode(value)) < _LONGEST_PATH:
+            with suppress(OSError, ValueError):
+                path = os.path.abspath(name)
+                if os.path.isdir(path):
+                    with os.scandir(path) as entries:
+                        listed = [each.path for each in itertools.islice(entries, _MOST_ENTRIES)]
+                    yield from (each for each in listed if each.endswith(_READ_NATIVELY))
+                elif _is_data(path) and (path.endswith(_READ_NATIVELY) or (of_any_kind and os.path.isfile(path))):
+                    yield path
+
+
+def _open_for_writing() -> set[str]:
+    paths = set()
+    for fd in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            if os.lstat(f"/proc/self/fd/{fd}").st_mode & 0o200:
+                paths.add(os.readlink(f"/proc/self/fd/{fd}"))
+    return paths

@@ -1,0 +1,67 @@
+"""Sending the caller's state with each graph that has leased tasks, and handling the log records that come back."""
+
+import logging
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib import import_module
+from typing import Any
+
+import dask
+from distributed import Client
+
+from gpulease._child.state.capture import capture, capture_for_commands
+from gpulease._child.state.reach import Reach
+from gpulease._child.state.summary import search
+from gpulease._dask.annotated import gpus_in
+from gpulease._dask.patches import Patches
+from gpulease._dask.streams import tell_broker
+from gpulease._model.messages import LOG_TOPIC, Submission
+
+_DRAW_FROM_RANDOM = ("distributed.utils_comm", "distributed.comm.core", "distributed.scheduler")
+
+_captured: ContextVar[Submission | None] = ContextVar("gpulease_submission", default=None)
+
+
+@contextmanager
+def part_of(submission: Submission | None, first: int) -> Iterator[None]:
+    """What is submitted meanwhile belongs to a submission that was captured before, from that index on."""
+    token = _captured.set(submission and submission._replace(first=first))
+    try:
+        yield
+    finally:
+        _captured.reset(token)
+
+
+def send_callers_state(patches: Patches, has_gpulease: Callable[[Client], bool]) -> None:
+    real = Client._graph_to_futures
+
+    def graph_to_futures(client: Client, expr: Any, *args: Any, **kwargs: Any) -> Any:
+        if has_gpulease(client) and (submission := _captured.get() or _capture_graph(expr, kwargs)):
+            client._event_handlers[LOG_TOPIC] = lambda event: _handle_record(client._event_handlers, event[1])
+            with client._refcount_lock:  # So that no other thread's graph comes between the two
+                tell_broker(client, submission)
+                return real(client, expr, *args, **kwargs)
+        return real(client, expr, *args, **kwargs)
+
+    patches.replace(Client, "_graph_to_futures", graph_to_futures)
+    for module in _DRAW_FROM_RANDOM:  # Or what a seeded program draws next would depend on Dask's timing.
+        patches.replace(import_module(module), "random", random.Random())
+
+
+def _capture_graph(expr: object, options: dict[str, Any]) -> Submission | None:
+    found = search(expr)
+    reach = Reach(found.code)
+    is_annotated = found.asks_for_gpus or gpus_in(options) or gpus_in(dask.get_annotations())
+    if is_annotated or not all(each._is_command for each in reach.leased):
+        return capture(reach)
+    return capture_for_commands() if reach.leased else None
+
+
+def _handle_record(subscriptions: dict[str, Any], fields: dict[str, Any]) -> None:
+    """Unless `client.forward_logging` brings it too."""
+    parts = fields["name"].split(".")
+    loggers = ["<root>", *(".".join(parts[: length + 1]) for length in range(len(parts)))]
+    if not any(f"forwarded-log-record-forward-logging-{name}" in subscriptions for name in loggers):
+        logging.getLogger(fields["name"]).handle(logging.makeLogRecord(fields))
