@@ -1,3 +1,4 @@
+import importlib
 import io
 import json
 import logging
@@ -10,6 +11,7 @@ import ssl
 import subprocess
 import sys
 import tempfile
+import textwrap
 import warnings
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
@@ -74,6 +76,12 @@ def pytest_runtest_makereport(item):
 def until_warned(heard):
     """For `pytest.warns`: warnings arrive in the client's own thread, among others that do not matter here."""
     wait_for(lambda: any(w.category is gpulease.GPULeaseWarning and "opened its" not in str(w.message) for w in heard))
+
+
+def as_a_script(source):
+    names = {"__name__": "__main__"}
+    exec(compile(textwrap.dedent(source), "script.py", "exec"), names)
+    return names
 
 
 def assert_strangers_are_refused(address, security):
@@ -362,6 +370,23 @@ def script(tmp_path):
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Writes a module of the user's, and imports it."""
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def write(name, source):
+        (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
+        names.append(name)
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    yield write
+    for name in names:
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture

@@ -6,36 +6,18 @@ import logging
 import os
 import pickle
 import sys
-import textwrap
 import threading
 import warnings
 
 import numpy
 import pytest
 import work
-from conftest import until_warned
+from conftest import as_a_script, until_warned
 
 import gpulease
 from gpulease import GPULeaseWarning, TransferError, task
 
 both_ways = pytest.mark.parametrize("way", ["map", "submit"])
-
-
-@pytest.fixture
-def module(tmp_path, monkeypatch):
-    """Writes a module of the user's, and imports it."""
-    monkeypatch.syspath_prepend(tmp_path)
-    names = []
-
-    def write(name, source):
-        (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
-        names.append(name)
-        importlib.invalidate_caches()
-        return importlib.import_module(name)
-
-    yield write
-    for name in names:
-        sys.modules.pop(name, None)
 
 
 @pytest.fixture
@@ -50,12 +32,6 @@ def run(shared, request):
         return shared.gather([shared.submit(leased, item, pure=False) for item in items])
 
     return run
-
-
-def as_a_script(source):
-    names = {"__name__": "__main__"}
-    exec(compile(textwrap.dedent(source), "script.py", "exec"), names)
-    return names
 
 
 def remarks(heard):
@@ -77,12 +53,10 @@ def test_each_call_gets_its_own_copy_of_the_functions_objects(run, way):
         weights += 1
         return int(weights[0])
 
-    names = as_a_script(
-        "def add(_):\n    global count\n    count += 1\n    weights[:] += 1\n    return count, *weights"
-    )
+    names = as_a_script("def f(_):\n    global count\n    count += 1\n    weights[:] += 1\n    return count, *weights")
     for _ in range(3):
         names.update(count=0, weights=numpy.zeros(1))
-        assert run(names["add"], range(2)) == [(1, 1)] * 2
+        assert run(names["f"], range(2)) == [(1, 1)] * 2
         assert run(functools.partial(add, numpy.zeros(1)), range(2)) == [1, 1]
         assert run(Counter().add, range(2)) == [1, 1]
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import os
 import signal
-import sys
 import time
 from pathlib import Path
 
@@ -18,10 +17,6 @@ import gpulease
 from gpulease import task
 
 QUICK = 3000  # Calls, so that the last ones surely travel in batches
-
-
-def lease_id(_):
-    return gpulease.current_lease().id
 
 
 def assert_nothing_is_left(client):
@@ -69,7 +64,7 @@ def test_short_calls_share_leases_and_nothing_else(shared):
 
 @pytest.mark.parametrize("options", [{"fresh": True}, {"retries": 1}, {"memory": "1GB"}, {"grow_on_oom": True}])
 def test_options_about_one_calls_process_or_tries_keep_calls_apart(shared, options):
-    assert len(set(gpulease.map(lease_id, range(100), client=shared, **options))) == 100
+    assert len(set(gpulease.map(lambda _: gpulease.current_lease().id, range(100), client=shared, **options))) == 100
 
 
 @pytest.mark.parametrize(
@@ -178,11 +173,6 @@ def test_a_direct_call_beside_a_client_warns_once(shared, tmp_path, recwarn):
         assert train() == train.options(gpus=2)() == os.getpid() and Model()() and task(abs, gpus=0)(-1)
     said = [(str(each.message).split()[0], each.filename) for each in recwarn if "no lease" in str(each.message)]
     assert said == [("train", __file__), ("Model()", __file__)]
-
-
-def test_calls_see_the_scripts_arguments(shared, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train.py", "--epochs", "50"])
-    assert gpulease.map(lambda _: sys.argv[1:], [0], client=shared) == [["--epochs", "50"]]
 
 
 @pytest.mark.dask

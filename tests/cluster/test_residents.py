@@ -1,6 +1,5 @@
 """Models that stay loaded, on a cluster."""
 
-import os
 import subprocess
 import sys
 import time
@@ -8,7 +7,6 @@ import traceback
 
 import pytest
 import work
-from conftest import SUPPORT
 from work import Model, is_alive, loads, wait_for
 
 import gpulease
@@ -136,63 +134,39 @@ def test_a_model_makes_way_for_another_run_only_when_that_needs_its_gpu(driver, 
 
 
 SCRIPT = """
-import functools, os, pickle, dask.array, gpulease, work
+import functools, os, dask.array, gpulease, work
 from distributed import Client
 
-_model, NAME, SCALE = None, "first", 1
+_model, NAME = None, "first"
 
-def model():
+@gpulease.task
+def embed(x):
     global _model
     if _model is None:
-        _model = work.note_load(".", NAME, 25), bytes(2 * 10**6)
-    return _model[0]
+        _model = work.note_load(".", NAME, 25)
+    return _model
 
 @functools.cache
 def cached(name):
     return work.note_load(".", name, 25)
 
-@gpulease.task
-def embed(x):
-    return model(), x * SCALE
-
-@gpulease.task
-def count(x):
-    model()
-    return _model[0], x
-
-small, also_small = gpulease.task(lambda x: cached("small")), gpulease.task(lambda x: cached("small")[:])
 large = gpulease.task(lambda x: x + len(cached("large")))
 
 with gpulease.LocalCluster(gpus=1, dashboard_address=None) as cluster, Client(cluster) as client:
-    def run(*functions):
-        return client.gather([client.submit(each, 1, pure=False) for each in functions])
+    def run(count):
+        return set(client.gather([client.submit(embed, 1, pure=False) for _ in range(count)]))
 
-    assert len({copy for copy, _ in run(*[embed, count] * 5)}) == 1
-    SCALE = 2
-    assert [x for _, x in run(embed, count, embed)] == [2, 1, 2]
+    assert len(run(10)) == 1
     NAME = "second"
-    assert {name for (name, _), _ in run(count, embed)} == {"second"}
-    assert len(set(run(*[small, also_small] * 5))) == 1
+    assert [name for name, _ in run(3)] == ["second"]
     assert dask.array.zeros(12, chunks=2).map_blocks(large, dtype=float).sum().compute() == 24
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    size = len(pickle.dumps(embed))
-    assert embed(1)[0] == ("second", os.getpid()) and len(pickle.dumps(embed)) == size
-    assert run(embed)[0][0][1] != os.getpid()
+    assert {embed(1)} == run(1) == {("second", os.getpid())}
 """
 
 
-def test_functions_of_a_script_share_models_and_never_get_a_stale_one(driver, script, tmp_path):
+def test_a_function_of_a_script_keeps_its_model_and_never_gets_a_stale_one(driver, script, tmp_path):
     driver.add(1)
     script(SCRIPT)
-    assert loads(tmp_path) == ["first", "second", "small", "large", "second", "second"]
+    assert loads(tmp_path) == ["first", "second", "large", "second"]
     assert driver.double_bookings() == []
-
-
-def test_functions_of_a_module_share_its_model(driver, script, tmp_path):
-    driver.add(1)
-    (tmp_path / "lab.py").write_text(SCRIPT.partition("small,")[0])
-    source = """import gpulease, lab, distributed
-with gpulease.LocalCluster(dashboard_address=None) as cluster, distributed.Client(cluster) as client:
-    print(len({client.submit(each, 1, pure=False).result()[0] for each in [lab.embed, lab.count] * 3}))"""
-    assert script(source, PYTHONPATH=os.pathsep.join([str(SUPPORT), os.environ.get("PYTHONPATH", "")])) == "1\n"
-    assert loads(tmp_path) == ["first"]

@@ -74,7 +74,7 @@ def test_an_equal_call_runs_again_after_an_edit_to_a_module_that_it_uses(project
     assert project.submit(size).result() == 22
 
 
-def test_a_working_folder_that_is_deleted_and_made_again(project):
+def test_a_working_folder_that_is_deleted_and_made_again(project, monkeypatch):
     def read():
         with open("note") as note:
             return note.read()
@@ -83,6 +83,7 @@ def test_a_working_folder_that_is_deleted_and_made_again(project):
         shutil.rmtree(project.folder)
         project.folder.mkdir()
         (project.folder / "note").write_text(text)
+        monkeypatch.chdir(project.folder)
         for fresh in (True, False):
             assert project.submit(task(read, fresh=fresh), pure=False).result() == text
 

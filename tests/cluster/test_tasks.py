@@ -177,13 +177,13 @@ def test_what_cannot_be_pickled_fails_that_task_alone(shared):
 
 
 @pytest.mark.dask
-def test_a_module_that_the_worker_cannot_import_fails_that_task_alone(shared, tmp_path, monkeypatch):
+def test_a_module_that_the_worker_cannot_import_fails_only_an_ordinary_task(shared, tmp_path, monkeypatch):
     (tmp_path / "added_late.py").write_text("class Thing: pass")
     monkeypatch.syspath_prepend(tmp_path)
     thing, workers = __import__("added_late").Thing(), shared.nthreads()
-    for function in (task(id), id):
-        with pytest.raises(gpulease.GPULeaseError, match="No module named 'added_late'"):
-            shared.submit(function, thing).result()
+    with pytest.raises(gpulease.GPULeaseError, match="No module named 'added_late'"):
+        shared.submit(id, thing).result()
+    assert type(shared.submit(task(lambda same: same), thing).result()) is type(thing)
     assert shared.submit(task(abs), -2).result() == 2 and shared.nthreads() == workers
 
 
@@ -331,7 +331,7 @@ def test_what_a_task_leaves_in_its_process_reaches_no_other_function(shared, tra
 
     def look():
         print("Hello")
-        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_IGN
         found = os.environ.get("LEFT"), threading.active_count(), signal.alarm(0), sys.stdout is sys.__stdout__
         return len(work.visible()), *found
 

@@ -4,6 +4,7 @@ import os
 import re
 from types import SimpleNamespace
 
+import project_maker
 import pytest
 import work
 from conftest import TESTS
@@ -107,3 +108,15 @@ def test_the_clusters_cell_is_run_again(notebook, gate):
     notebook.interrupt()
     notebook.run("gpulease.cancel_all()", "assert gpulease.map(work.open_gpus, [0]) == [[0]]")
     assert not work.is_alive(pid)
+
+
+@pytest.mark.parametrize(("way", "seeds", "steps"), [("map", [20], 12), ("submit", [21], 12), ("new", [22], 2)])
+def test_projects_give_the_plain_loops_results_in_a_kernel(tmp_path, way, seeds, steps):
+    cells = project_maker.write_projects(tmp_path / way, seeds, way, steps)
+    made = Notebook(tmp_path / way)
+    try:
+        made.run(*cells)
+    finally:
+        made.kernel.stop_channels()
+        made.manager.shutdown_kernel()
+    assert project_maker.shown_in(tmp_path / way) == project_maker.as_a_script(tmp_path, seeds, "loop", steps)

@@ -10,12 +10,12 @@ import signal
 import sys
 from contextlib import asynccontextmanager
 
-import cloudpickle
 import pytest
 import work
 from standin import GB
 
 from gpulease._child import pickling
+from gpulease._child.state.packing import pack_as_it_is
 from gpulease._devices.discovery import discover
 from gpulease._model.lease import Lease, StopReason
 from gpulease._model.leased import ModelSpec
@@ -50,7 +50,7 @@ class Bench:
         self.conditions[next(gpu.index for gpu in self.inventory.gpus if gpu.uuid == uuid)] = condition
 
     def start(self, function, *args, gpu=0, booking=None, **options):
-        number, gpus, packed = next(self._ids), (self.inventory.gpus[gpu],), cloudpickle.dumps(function)
+        number, gpus, packed = next(self._ids), (self.inventory.gpus[gpu],), pack_as_it_is(function)
         request, function_id, copy = parse_request(options), str(hash(packed)), hash((packed, gpu))
         grant = Granted(
             number,

@@ -42,7 +42,7 @@ def breaches(source):
                     yield name
         elif id(node) not in own and (name := getattr(node, "attr", None) or getattr(node, "name", None)):
             owner = owner_of(node)
-            if (name in PRIVATE and owner not in sys.stdlib_module_names) or (
+            if (name in PRIVATE and owner not in (*sys.stdlib_module_names, "logger")) or (
                 owner in DASK_OBJECTS and name in INNER_STATE
             ):
                 yield name

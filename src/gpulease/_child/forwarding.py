@@ -50,7 +50,7 @@ class LoggerState(NamedTuple):
     level: int = logging.NOTSET
     propagates: bool = True
     is_disabled: bool = False
-    handlers: tuple[tuple[str, str | None], ...] = ()  # The class of each, and its file
+    outputs: tuple[tuple[str, str | None], ...] = ()  # The class of each handler, and its file
 
 
 class Logging(NamedTuple):
@@ -109,7 +109,7 @@ class Mirror:
             return
         self._logging = wanted
         loggers = wanted.loggers if wanted else {}
-        self._files = {file for each in loggers.values() for _, file in each.handlers}
+        self._files = {file for each in loggers.values() for _, file in each.outputs}
         for name in {*loggers, *(before.loggers if before else ())}:
             self._set_up(logging.getLogger(name), loggers.get(name, LoggerState(0 if name else logging.WARNING)))
         logging.disable(wanted.disabled_up_to if wanted else logging.NOTSET)
@@ -118,7 +118,7 @@ class Mirror:
         if logger.level != state.level:
             logger.setLevel(state.level)
         logger.propagate, logger.disabled = state.propagates, state.is_disabled
-        if state.handlers:
+        if state.outputs:
             logger.addHandler(self._forwarder)
             logger.handlers = [each for each in logger.handlers if not self._is_double(logger, each)]
         else:
@@ -128,4 +128,4 @@ class Mirror:
         if handler is self._forwarder or not self._logging or self._forwarder not in logger.handlers:
             return False
         state = self._logging.loggers.get("" if logger is logging.root else logger.name)
-        return state is not None and _describe(handler) in state.handlers
+        return state is not None and _describe(handler) in state.outputs

@@ -20,6 +20,7 @@ from gpulease._model.messages import EventPiece, Limits, Loading, Reached
 _LARGEST_PIECE = 1 << 15
 _PRESENT_CALL = struct.Struct("q120p")  # Its lease and its label
 _BEGAN, _ITEM, _HAS_OUTPUT = range(3)
+_PEEK = int(socket.MSG_DONTWAIT | socket.MSG_PEEK)
 
 
 class CommandOutput(NamedTuple):
@@ -96,7 +97,8 @@ class Link:
                 yield
                 seconds = time.monotonic() - began
         finally:
-            self._runners_end.send(pickle.dumps(Loading(began=False, seconds=seconds)))
+            if seconds is not None or not self.is_stopping():  # A stop that unwinds it still came in the load.
+                self._runners_end.send(pickle.dumps(Loading(began=False, seconds=seconds)))
 
     def begin_batch(self, closes: float) -> None:
         self._runners_end.send(pickle.dumps(BatchBegan(self.lease, closes)))
@@ -108,7 +110,7 @@ class Link:
 
     def is_stopping(self) -> bool:
         try:
-            return bool(self._runners_end.recv(1, socket.MSG_DONTWAIT | socket.MSG_PEEK))
+            return bool(self._runners_end.recv(1, _PEEK))
         except BlockingIOError:
             return False
 

@@ -80,6 +80,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return mapped
         if type(value) is io.TextIOWrapper and value not in (sys.stdout, sys.stderr) and value.writable():
             raise TypeError(f"{value.name} is open for writing")  # cloudpickle would send a copy of its text.
+        if issubclass(type(value), types.ModuleType) and type(value) is not types.ModuleType:
+            return import_module, (value.__name__,)  # Such as torch.backends.cudnn, on which cloudpickle fails
         if type(value) is functools.cached_property:  # Before Python 3.12 it holds a lock.
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, types.CodeType):

@@ -12,7 +12,7 @@ import time
 import traceback
 import types
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -31,7 +31,6 @@ from gpulease._child import (
     wire,
 )
 from gpulease._child.caller import Caller, Dumped
-from gpulease._child.current import current_lease
 from gpulease._child.kernels import wait_for_kernels
 from gpulease._child.leftovers import Leftovers
 from gpulease._child.link import Link
@@ -63,19 +62,19 @@ def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoRetur
         traceback.print_exc()
     finally:
         unwinder.is_leaving = True
-    _leave(calls, link, unwinder)
+    _leave(calls, unwinder)
     os._exit(code & 0xFF)
 
 
-def _leave(calls: Calls | None, link: Link, unwinder: unwinding.Unwinder) -> None:
-    """What the end of a program does, without taking apart its libraries, which is slow."""
-    with suppress(BaseException):
-        unwinding.close_residents(link.tell)
+def _leave(calls: Calls | None, unwinder: unwinding.Unwinder) -> None:
+    """Do what the end of a program does, without taking apart its libraries, which is slow."""
+    has_run_functions = bool(calls and calls.has_run_functions)
+    with suppress(BaseException), unwinding.files_closed_last() if has_run_functions else nullcontext():
+        unwinder.close_residents()
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
-    with suppress(BaseException):
-        if calls and calls.close():
-            unwinding.flush_files()
+        if calls:
+            calls.close()
     _flush()
     unwinder.die()
 
@@ -215,7 +214,6 @@ def _outlive_the_command(*_: object) -> None:
 def _call(call: Call, arguments: list[wire.Buffer], calls: Calls, link: Link) -> Dumped:
     if call.is_command:
         return pickling.dump_result(shell.ShellCommand.__call__(*pickling.load_arguments(arguments)[0]))
-    has_real_gpus = any(not gpu.simulated for gpu in current_lease().gpus)
 
     def function() -> Any:
         try:
@@ -227,7 +225,7 @@ def _call(call: Call, arguments: list[wire.Buffer], calls: Calls, link: Link) ->
         calls.begin(call.call_index + position)
         try:
             result = _call_to_the_end(function(), *args, **kwargs)
-            if has_real_gpus:
+            if call.has_real_gpus:
                 wait_for_kernels()
             dumped = pickling.dump_result(result)
         except Exception:

@@ -6,18 +6,20 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from gpulease._child.leftovers import helpers
 from gpulease._child.link import Link
 from gpulease._child.state import residents
 from gpulease._child.stop_signal import StopSignal
 
-_CHILDRENS_SHARE = 0.9  # Of the grace
+_MOST_OF_THE_GRACE = 0.9
 _POLL = 0.02
+_LAYERS: dict[type, int] = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2, io.FileIO: 3}
 
 
 class Unwinder:
@@ -30,7 +32,7 @@ class Unwinder:
 
     def handle(self, number: int) -> None:
         """From now on, unless a task sets a handler of its own."""
-        if number not in self._handled and signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+        if number not in self._handled and signal.getsignal(number) is signal.SIG_DFL:
             self._handled.add(number)
             signal.signal(number, self._stop)
 
@@ -40,7 +42,7 @@ class Unwinder:
     def _let_go(self) -> None:
         for number in self._handled:
             if self.is_handler(signal.getsignal(number)):
-                signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+                signal.signal(number, signal.SIG_DFL)
 
     def _stop(self, number: int, _: object) -> None:
         # Lightning and others call the handler that they found from their own, and then stop in their own time.
@@ -51,10 +53,9 @@ class Unwinder:
         raise residents.Stopped(128 + number)
 
     def _let_programs_save(self, number: int) -> None:
-        """`subprocess.run` kills its program on any exception. Workers of `multiprocessing` get no signal."""
-        limits = self._link.limits
-        workers = {each.pid for each in multiprocessing.active_children()} | helpers()
-        until = time.monotonic() + _CHILDRENS_SHARE * (limits.grace if limits else self._usual_grace)
+        """`subprocess.run` kills its program on any exception. The workers of a data loader or pool live on."""
+        workers = {each.pid for each in multiprocessing.active_children() if each.daemon} | helpers()
+        until = time.monotonic() + self._patience()
         stop = StopSignal(number, os.getpid(), spare_runner=True, left_out=workers)
         if not self._link.is_stopping():  # It came from Slurm, which has signalled every process.
             stop.count_all_as_told()
@@ -64,6 +65,26 @@ class Unwinder:
                 return
             time.sleep(_POLL)
 
+    def _patience(self) -> float:
+        return _MOST_OF_THE_GRACE * (self._link.limits.grace if self._link.limits else self._usual_grace)
+
+    def close_residents(self) -> None:
+        """Call the `close` of each that has one, and drop them."""
+        while residents.copies:
+            _, copy = residents.copies.popitem()
+            late = f"{copy.name} was still closing at the end of its grace, and is killed. Raise its grace."
+            alarm = threading.Timer(self._patience(), self._tell, [late])
+            alarm.start()
+            try:
+                copy.close()
+            except BaseException:
+                self._tell(f"{copy.name} failed to close:\n{traceback.format_exc().rstrip()[-4000:]}")
+            alarm.cancel()
+
+    def _tell(self, text: str) -> None:
+        print(f"gpulease: {text}", file=sys.stderr)  # Its client may have closed.
+        self._link.tell(text)
+
     def die(self) -> None:
         """End by the signal, if one has stopped the function."""
         if self.stopped_by is not None:
@@ -71,20 +92,32 @@ class Unwinder:
             os.kill(os.getpid(), self.stopped_by)
 
 
-def close_residents(tell: Callable[[str], None]) -> None:
-    """Call the `close` of each that has one, and drop them."""
-    while residents.copies:
-        _, copy = residents.copies.popitem()
-        try:
-            copy.close()
-        except BaseException:
-            tell(f"{copy.name} failed to close:\n{traceback.format_exc().rstrip()[-4000:]}")
+@contextmanager
+def files_closed_last() -> Iterator[None]:
+    """Finalise the objects that are dropped meanwhile, and then close the files that are open for writing.
 
-
-def flush_files() -> None:
-    """Do what the end of an interpreter does for the user's objects: finalise those that are dropped, and flush."""
-    gc.collect()
-    for each in gc.get_objects():
-        if issubclass(type(each), io.IOBase) and each not in (sys.stdout, sys.stderr):
+    The collector would finalise a file before the wrappers that still have data for it.
+    """
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    files = [each for each in objects if type(each) in kinds]
+    del objects
+    try:
+        yield
+        gc.collect()
+    finally:
+        for file in sorted(files, key=_layer):
             with suppress(Exception):
-                each.flush()
+                if file.writable() and not _is_standard(file):
+                    file.close()
+
+
+def _layer(file: object) -> int:
+    """Text comes first, then such as gzip, then buffers, and last the file itself."""
+    return _LAYERS.get(type(file), 1)
+
+
+def _is_standard(file: io.IOBase) -> bool:
+    with suppress(OSError):
+        return file.fileno() <= 2
+    return False

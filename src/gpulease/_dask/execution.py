@@ -4,6 +4,7 @@ import asyncio
 import operator
 import re
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from distributed import Reschedule, Worker
 from distributed.sizeof import safe_sizeof
 from distributed.worker_state_machine import Execute, ExecuteFailureEvent, ExecuteSuccessEvent, RescheduleEvent
 
+from gpulease._child.pickling import fail_to_unpickle
 from gpulease._child.runner import call_each
 from gpulease._dask.patches import Patches
 from gpulease._dask.scheduled import is_leased, stimulus
@@ -164,8 +166,24 @@ def needed_a_worker(error: object) -> bool:
     return type(error) in (ValueError, RuntimeError, AttributeError) and bool(_NO_DASK_HERE.search(str(error)))
 
 
+@dataclass
+class Unopened:
+    """In place of a task that could not be unpickled. Its lease comes with its caller's folders, so it may yet be."""
+
+    problem: str
+    open: Callable[[], GraphNode]
+
+    def __call__(self) -> None:
+        fail_to_unpickle(self.problem)
+
+
 def call_of(node: GraphNode, inputs: dict[Key, object]) -> Call:
     """The function and arguments that the node stands for. Only plain data is looked at here."""
+    if type(node) is DaskTask and type(node.func) is Unopened:
+        try:
+            node = node.func.open()
+        except Exception as error:
+            return fail_to_unpickle, (repr(error),), {}
     if type(node) is DaskTask and not node.kwargs and _SCALARS.issuperset(map(type, node.args)):
         return node.func, node.args, {}
     if type(node) is DaskTask and all(map(_is_data, (*node.args, *node.kwargs.values()))):

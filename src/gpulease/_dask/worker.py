@@ -20,9 +20,8 @@ from distributed.diagnostics.plugin import ForwardLoggingPlugin
 from distributed.protocol import to_serialize
 from distributed.worker_state_machine import UnpauseEvent
 
-from gpulease._child.pickling import fail_to_unpickle
 from gpulease._dask import in_lease, logs, tensors
-from gpulease._dask.execution import Run, take_over_leased_tasks
+from gpulease._dask.execution import Run, Unopened, take_over_leased_tasks
 from gpulease._dask.patches import Patches
 from gpulease._dask.scheduled import is_leased, stimulus
 from gpulease._dask.streams import PromptStreams
@@ -77,7 +76,7 @@ class DaskWorker:
             try:
                 return real.loads(*args, **kwargs)
             except Exception as error:
-                return DaskTask(None, fail_to_unpickle, repr(error))
+                return DaskTask(None, Unopened(repr(error), partial(real.loads, *args, **kwargs)))
 
         self._patches.replace(distributed.protocol.core, "pickle", types.SimpleNamespace(dumps=real.dumps, loads=loads))
         logs.shorten_lost_connections(undo := Patches())

@@ -64,7 +64,6 @@ class StopReason(StrEnum):
     GPU_TAKEN = "its GPU was not to be had"
     PREEMPTED = "it gave way to a higher priority or to another user's turn"
     GPU_FAULT = "its GPU failed"
-    OLD_CODE = "its process held code or data that had changed since"
     WORKER_CLOSING = "its worker is closing"
     JOB_ENDING = "its Slurm job was ending"
     WORKER_LOST = "its worker was lost"

@@ -416,6 +416,7 @@ class Call(NamedTuple):
     forwarded: tuple[Forwarded, ...]
     submission: Submission | None
     call_index: int
+    has_real_gpus: bool
 
 
 class Reply(NamedTuple):

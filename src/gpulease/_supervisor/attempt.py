@@ -131,6 +131,7 @@ def make_call(attempt: Attempt, function: bytes, usual_grace: float) -> Call:
         attempt.forwarded,
         attempt.grant.submission,
         attempt.grant.call_index + (lease.group.rank * _CALLS_FOR_EACH_RANK if lease.group else 0),
+        attempt.has_real_gpus,
     )
 
 

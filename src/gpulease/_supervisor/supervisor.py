@@ -149,8 +149,10 @@ class Supervisor:
                 await attempt.turn.wait()
                 timer.cancel()
             attempt.state = State.STARTING
-            runner = attempt.posted_to or await self._runner_for(attempt)
-            return await self._call(attempt, runner) if runner else Outcome(stop=attempt.stop or StopReason.GPU_TAKEN)
+            while runner := attempt.posted_to or await self._runner_for(attempt):
+                if outcome := await self._call(attempt, runner):
+                    return outcome
+            return Outcome(stop=attempt.stop or StopReason.GPU_TAKEN)
         finally:
             attempt.state, attempt.arguments = State.ENDED, ()
             if attempt.parcel:
@@ -262,7 +264,8 @@ class Supervisor:
             if not attempt.started or self.pool.leaving:
                 self.monitor.publish(uuid)  # The scheduler must hear why, before it hears that the GPU is free.
 
-    async def _call(self, attempt: Attempt, runner: Runner) -> Outcome:
+    async def _call(self, attempt: Attempt, runner: Runner) -> Outcome | None:
+        """None if the runner turns out to hold code or data that has changed. Then the attempt needs another."""
         attempt.state, attempt.runner, attempt.started = State.RUNNING, runner, time.monotonic()
         runner.grace = max(self._settings.grace, attempt.request.grace(0))
         runner.on_loaded = lambda seconds: self._send(Loaded(attempt.grant.copy, seconds))
@@ -291,11 +294,12 @@ class Supervisor:
             attempt.state, attempt.ended = State.ENDED, time.monotonic()
             self.monitor.last_used |= dict.fromkeys(attempt.gpus, attempt.ended)
             self._let_go(attempt, runner, reply)
+        if reply and reply.outdated:
+            attempt.state, attempt.posted_to, attempt.started = State.STARTING, None, 0
+            return None
         if runner.ending and not (reply and reply.continues):
             await self.pool.wait_until_gone([runner])
         self._read_mail()
-        if reply and reply.outdated:
-            return Outcome(stop=StopReason.OLD_CODE)
         outcome = await self._judge(attempt, runner, reply, buffers, oom_kills)
         if reply:
             load_failed = (reply.load_failed or runner.stopped_loading) and outcome.failed

@@ -53,14 +53,20 @@ def client_for(caller: str, client: Client | None, simulate: int | str | None) -
 @contextmanager
 def own_cluster(**pool: Any) -> Iterator[Client]:
     with ExitStack() as stack:
-        # Where the program logs at INFO, as Hydra's do, so would Dask.
+        # Where the program logs at INFO, as Hydra's do, so would the cluster.
         dasks = logging.getLogger("distributed")
         stack.callback(dasks.setLevel, dasks.level)
         dasks.setLevel(max(logging.WARNING, dasks.getEffectiveLevel()))
+        logging.getLogger("gpulease").addFilter(_is_warning)
+        stack.callback(logging.getLogger("gpulease").removeFilter, _is_warning)
         cluster = stack.enter_context(LocalCluster(dashboard_address=None, **pool))
         if not (pool.get("simulate") or cluster._inventory.gpus):
             warnings.warn("This machine has no GPU. To try things out, set simulate=4.", GPULeaseWarning, stacklevel=1)
         yield stack.enter_context(Client(cluster, set_as_default=False))
+
+
+def _is_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING
 
 
 def take_dask_options(options: dict[str, Any]) -> dict[str, Any]:

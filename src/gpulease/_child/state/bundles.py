@@ -119,7 +119,10 @@ def _changed_constants(module: ModuleVariables, baseline: Baseline | None) -> li
         changed = [each for each in changed if not (baseline and _was_edited_away(each[0], baseline))]
         plain = [each for each in changed if not each[1].code and not is_code(each[0].get())]
         groups = [plain, *([each] for each in changed if each not in plain)]
-        _constants[module] = baseline, [bundle_of(group) for group in groups if group]
+        bundles = [bundle_of(group) for group in groups if group]
+        if any(type(each.get()) is types.FunctionType and not is_code(each.get()) for each, _ in changed):
+            return bundles  # A closure takes its variables along, and they may change.
+        _constants[module] = baseline, bundles
     return _constants[module][1]
 
 

@@ -57,6 +57,10 @@ class Calls:
         return self._is_warm and bool(self.place.kept)
 
     @property
+    def has_run_functions(self) -> bool:
+        return self._loads is not None
+
+    @property
     def _is_warm(self) -> bool:
         return self._has_loaded or bool(residents.copies or (self._loads and self._loads.caches))
 
@@ -151,8 +155,8 @@ class Calls:
         if bundles.used:
             raise bundles.used[0]
 
-    def close(self) -> bool:
-        """Drop what the user's code holds, so that it is finalised. Returns False if it has run none."""
+    def close(self) -> None:
+        """Drop what the user's code holds, so that it is finalised."""
         self._close_functions()
         self._functions.clear()
         self._generators.clear()
@@ -160,7 +164,6 @@ class Calls:
         self._modules.drop_data()
         if self._loads:
             self._loads.forget()
-        return bool(self._loads)
 
     # What a call has changed
 

@@ -33,7 +33,6 @@ class Loads:
         self.has_unseen_reads = False  # In the present call, a cache was filled with its reads among the call's.
         self._imported_files: Files = {}
         self._marks: dict[Any, object] = {}
-        self._imports = threading.local()
         self._take_over_imports()
         self._take_over_caches()
 
@@ -65,17 +64,14 @@ class Loads:
         real = SourceFileLoader.exec_module
 
         def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
-            if getattr(self._imports, "is_inside", False):
-                return real(loader, module)
-            self._imports.is_inside = True
+            _set_exec_module(real)  # For the imports inside this one, and their tracebacks
             try:
                 with self._importing(), self._import_apart(module.__name__):
                     real(loader, module)
-                    self._imports.is_inside = False
             finally:
-                self._imports.is_inside = False
+                _set_exec_module(exec_module)
 
-        SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
+        _set_exec_module(exec_module)
 
     @contextmanager
     def _import_apart(self, name: str) -> Iterator[None]:
@@ -92,23 +88,33 @@ class Loads:
             yield
 
     def _take_over_caches(self) -> None:
-        real = functools._lru_cache_wrapper
+        real = functools.lru_cache
 
-        def wrap(function: Callable[..., Any], *parameters: Any) -> Any:
+        def decorate(parameters: tuple[Any, bool], function: Any) -> Any:
             if not (is_users(function) or _is_called_by_users_code()):
-                return real(function, *parameters)  # type: ignore[call-arg]
+                return real(*parameters)(function)
             loader = _Loader(self, function)
-            loader.cache = real(loader.call, *parameters)  # type: ignore[call-arg]
+            loader.cache = functools.update_wrapper(real(*parameters)(loader.call), function)
             loader.cache.gpulease_loader = loader
             return loader.cache
 
-        functools._lru_cache_wrapper = wrap  # type: ignore[misc,assignment]
+        @functools.wraps(real)
+        def lru_cache(maxsize: Any = 128, typed: bool = False) -> Any:
+            if callable(maxsize):
+                return decorate((128, typed), maxsize)
+            return functools.partial(decorate, (maxsize, typed))
+
+        functools.lru_cache = lru_cache  # type: ignore[assignment]
+
+
+def _set_exec_module(method: Any) -> None:
+    SourceFileLoader.exec_module = method  # type: ignore[method-assign]
 
 
 def _is_called_by_users_code() -> bool:
     """As in `load = functools.cache(torch.load)`, in a module or in a function that was pickled."""
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__") == "functools":
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__") in ("functools", __name__):
         frame = frame.f_back
     module = str(frame.f_globals.get("__name__"))
     return module == "gpulease._child.pickling" or not is_library(module, frame.f_code.co_filename)

@@ -124,7 +124,7 @@ MODES: dict[str, dict[str, Mode | _Pickled]] = {
         )
     },
 }
-NO_MATTER_TO_LOADS = ("grad", "autocast on cpu", "autocast on cuda", "anomaly")
+NO_MATTER_TO_LOADS = ("grad", "autocast on cpu", "autocast on cuda", "anomaly", "errors", "debug_nans")
 
 
 def modes_of(framework: str) -> dict[tuple[str, str], object]:

@@ -90,10 +90,10 @@ class ModuleData:
                 self.lazy[variable.key] = LazyWatch(variable, ABSENT)
 
     def drop_data(self) -> None:
-        """Only at the end of the process. Constants and code stay, for `__del__` methods may use them."""
-        for key, each in self.lazy.items():
-            if each.is_filled:
-                self._variables[key].set(None)
+        """Only at the end of the process. What needs no finalising stays, for `__del__` methods may use it."""
+        for key, variable in self._variables.items():
+            if (key in self.lazy and self.lazy[key].is_filled) or hasattr(type(variable.get()), "__del__"):
+                variable.set(None)
         for held in (self.watches, self.lazy, self._from_import, self._opened):
             held.clear()
 

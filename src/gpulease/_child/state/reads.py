@@ -25,11 +25,14 @@ class Reads:
     def __init__(self) -> None:
         self._read: Files = {}
         self._written: set[str] = set()
-        sys.addaudithook(self._hear)
+
+        def hear(event: str, arguments: tuple[Any, ...]) -> None:  # Python calls a method far more slowly here.
+            if event in _EVENTS and isinstance(arguments[0], str | bytes | os.PathLike):
+                self._hear(event, arguments)
+
+        sys.addaudithook(hear)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in _EVENTS or not isinstance(arguments[0], str | bytes | os.PathLike):
-            return
         with suppress(OSError, ValueError):
             path = os.path.abspath(os.fsdecode(arguments[0]))
             if len(self._read) + len(self._written) > _MOST_NOTED or not _is_data(path):
@@ -78,7 +81,7 @@ def _is_data(path: str) -> bool:
 
 def _is_importing(event: str) -> bool:
     """Python lists the folders of its path, to find modules and the metadata of packages."""
-    return event != "open" and "importlib" in sys._getframe(2).f_code.co_filename
+    return event != "open" and "importlib" in sys._getframe(3).f_code.co_filename
 
 
 def _paths_among(values: Iterable[object], of_any_kind: bool) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A caller's folder, path, arguments, changed variables and modes: taking note of them, and setting them up."""
 
 import os
+import site
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -53,7 +54,14 @@ def present_surroundings() -> Surroundings:
 def _users_path(path: tuple[str, ...], folder: str) -> tuple[str | None, ...]:
     entries = (os.path.normpath(os.path.join(folder, entry)) for entry in path)
     ours = os.path.dirname(gpulease_hook.__file__)
-    return tuple(dict.fromkeys(None if is_library("", f"{each}/") else each for each in entries if each != ours))
+    own = (each for each in entries if each != ours and "dask-scratch-space" not in each)
+    return tuple(dict.fromkeys(None if _is_interpreters(each) else each for each in own))
+
+
+def _is_interpreters(folder: str) -> bool:
+    """Another host's Python has folders of its own for these."""
+    is_installed = folder.startswith((sys.prefix, sys.base_prefix, site.getuserbase()))
+    return is_installed and (is_library("", f"{folder}/") or folder.endswith(".zip"))
 
 
 def _homes() -> dict[str, str]:
@@ -112,7 +120,6 @@ class Place:
         self._defaults: dict[Setting, object] = {FOLDER: folder, ARGUMENTS: list(sys.argv)}
         self._own_environ, self._own_path = dict(os.environ), list(sys.path)
         self._environ, self._entered = dict(_live), Surroundings()
-        self._loaded_under: dict[Setting, object] = {}
         self._frameworks: list[str] = []
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
         for framework in MODES:
@@ -131,14 +138,12 @@ class Place:
         names = {*wanted.variables, *now.variables}.difference(_READ_BY_NO_IMPORT)
         if any(self._variable(name, wanted) != self._variable(name, now) for name in names):
             return False
-        homes, settings = _homes(), wanted.for_loads()
-        if not (is_warm or homes):
-            self._loaded_under = settings
+        if not ((homes := _homes()) or is_warm):
             return True
-        self._loaded_under = settings | self._loaded_under
+        settings = self._defaults | dict(now.settings)
         return (
             wanted.path == now.path
-            and settings.items() <= self._loaded_under.items()
+            and all(settings.get(setting, value) == value for setting, value in wanted.for_loads().items())
             and all(wanted.homes.get(name, home) == home for name, home in homes.items())
         )
 
@@ -149,7 +154,6 @@ class Place:
                 self._set_path(wanted.path)
             names = {*wanted.variables, *self._entered.variables}
             self._entered = wanted
-            self._loaded_under = self._loaded_under or wanted.for_loads()
             self._given = {**wanted.settings, **{(_VARIABLE, name): self._variable(name, wanted) for name in names}}
             self.start = self._defaults | {each: value for each, value in self._given.items() if self._exists(each)}
             self.start |= self.kept

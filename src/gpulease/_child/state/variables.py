@@ -127,30 +127,41 @@ class ModuleVariables:
         self.owners.append((owner, prefix))
         namespace, constant = namespace_of(owner), []
         for variable in variables_in(owner, self.name, prefix):
-            value, path = variable.get(), variable.key[1]
+            value = variable.get()
             self.by_name[variable.name].append(variable)
-            if not is_constant(value):
+            if not (is_constant(value) or self._defines(value)):
                 self.data.append(variable)
                 continue
             constant.append(variable.name)
             if not is_submodule(variable):
                 self.constants.append(variable)
-            self._add_members(_definition(value), variable.name, path)
+            self._add_members(_definition(value), variable)
         self._seen.append((namespace, list(namespace), constant, [namespace[name] for name in constant]))
 
-    def _add_members(self, value: Any, name: str, path: str) -> None:
-        is_class = issubclass(type(value), type)
-        if not (is_class or type(value) is types.FunctionType):
+    def _defines(self, value: Any) -> bool:
+        return type(value) is types.FunctionType and value.__globals__ is self.owners[0][0]
+
+    def _add_members(self, value: Any, holder: Variable) -> None:
+        path = holder.key[1]
+        if not issubclass(type(value), type | types.FunctionType):
             return
-        if value.__module__ != self.name or value.__qualname__ != path:
+        if not (self._defines(value) or (value.__module__, value.__qualname__) == holder.key):
             return
-        if not is_class:
-            for defaults in _DEFAULTS:
-                if not is_constant(tuple(_values(getattr(value, defaults)))):
-                    self.data.append(variable := Variable(value, defaults, (self.name, f"{path}.{defaults}")))
-                    self.by_name[name].append(variable)
-        elif not issubclass(value, enum.Enum):
-            self._add_all(value, f"{path}.")
+        if type(value) is not types.FunctionType:
+            if not issubclass(value, enum.Enum):
+                self._add_all(value, f"{path}.")
+            return
+        cells = zip(value.__closure__ or (), value.__code__.co_freevars, strict=True)
+        for owner, name in (*cells, *((value, name) for name in _DEFAULTS)):
+            variable = Variable(owner, name, (self.name, f"{path}.{name}"))
+            content = variable.get()
+            if not (is_constant(tuple(_values(content))) if owner is value else _is_function_or_class(content)):
+                self.data.append(variable)
+                self.by_name[holder.name].append(variable)
+
+
+def _is_function_or_class(value: object) -> bool:
+    return type(value) is types.FunctionType or is_code(value)
 
 
 def is_submodule(variable: Variable) -> bool:
