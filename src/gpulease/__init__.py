@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The names are in __init__.pyi. Each is imported on first use: task processes and `--help` must not pay for Dask.
 __getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)

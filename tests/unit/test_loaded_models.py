@@ -43,11 +43,12 @@ def test_when_another_model_becomes_popular_one_gpu_changes_over_and_the_others_
     assert made.loads == {"A": 2, "B": 1, "C": 2}
 
 
-def test_a_slow_first_call_is_a_load_though_the_code_shows_no_model():
-    made, calls = Simulation(kind=ModelKind.FUNCTION, validate=False), model_works(0)["3 models"]
-    for name, _ in calls:
-        made.submit(name)
-    assert made.run() / lower_bound(calls) <= 1.25
+@pytest.mark.parametrize("work", ["3 models", "6 models", "stream", "changing mix"])
+def test_a_functions_slow_first_call_is_taken_for_a_load(work):
+    made, calls = Simulation(kind=ModelKind.FUNCTION, validate=False), model_works(0)[work]
+    for number, (name, at) in enumerate(calls):
+        made.submit(name, at or number)
+    assert made.run() / lower_bound(calls) <= 1.2
 
 
 @both_kinds
@@ -118,7 +119,7 @@ def test_calls_that_wait_for_their_copy_leave_free_gpus_to_lower_priorities():
 
 
 def test_a_long_first_call_that_was_no_load_idles_no_gpu_for_long():
-    made = Simulation(4, ModelKind.MIXED)
+    made = Simulation(4, ModelKind.FUNCTION)
     made.submit("f", 0, ms=60_000, load=0)
     made.submit("f", 70_000, ms=100, load=0)
     keys = [made.submit("f", LATER, ms=60_000, load=0) for _ in range(4)]

@@ -78,6 +78,9 @@ def _lets_pass(older: Ticket, queue: DemandQueue, ticket: Ticket, copy: Copy, no
     model, other = copy.model, older.model
     if not (model and model.matters) or other is model or older.order[0] < ticket.order[0]:
         return False
+    is_untried = other and not (other.is_resident or other.copies or other.calls)
+    if is_untried and model.spec.kind is ModelKind.FUNCTION and len(model.copies) > 1:
+        return False  # It took its GPUs before its load was known, and the other may need a load too.
     turn = LOADS_PER_TURN * max(model.load_ms, other.load_ms if other and other.matters else 0)
     if now - copy.since < turn:
         return True
@@ -107,7 +110,7 @@ def must_linger(queue: DemandQueue, placement: Placement, now: int) -> bool:
 
 
 def must_settle(ticket: Ticket, behind: Iterable[Head], now: int) -> bool:
-    """Before a function's model of unknown cost takes more GPUs, the calls of other models get a moment to come."""
+    """Before a model of unknown cost takes more GPUs, the calls of other models get a moment to come."""
     model = ticket.model
     if not model or model.calls or model.spec.kind is not ModelKind.MIXED or len(model.copies) != 1:
         return False

@@ -13,7 +13,7 @@ from typing import Any, overload
 
 from gpulease._child.current import lease_if_any
 from gpulease._child.state import residents
-from gpulease._child.state.capture import token_of_state
+from gpulease._child.state.capture import prepare, token_of_state
 from gpulease._child.state.packing import digest, pack
 from gpulease._child.state.streams import present_seeds
 from gpulease._child.state.summary import search
@@ -49,6 +49,7 @@ class ResidentClass(Wrapper):
         return ResidentClass(self._class, self._options | options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Resident:
+        prepare(self._class)
         return Resident(_Recipe(self, args, kwargs), self._request)
 
     def __getattr__(self, name: str) -> Any:

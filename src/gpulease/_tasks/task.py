@@ -13,7 +13,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from gpulease._child.current import lease_if_any
 from gpulease._child.state import residents
-from gpulease._child.state.capture import token_of_state
+from gpulease._child.state.capture import prepare, token_of_state
 from gpulease._child.state.packing import digest, pack
 from gpulease._dask.trial import trial_caller
 from gpulease._model.errors import InputError, TransferError
@@ -149,4 +149,5 @@ def task(function: Any = None, /, **options: Any) -> Any:
         return function.options(**options)
     if not callable(function):
         raise InputError(f"task() takes a function, not {function!r}. Name the options, as in task(gpus=2).")
+    prepare(function)
     return Task(function, options)

@@ -62,7 +62,7 @@ class Baselines:
             if self._situation != self._situation_in(surroundings) or have_changed(self._files):
                 self._valid, self._files = {}, {}
             self._valid = {name: each for name, each in self._valid.items() if not each or each.is_of(name)}
-            unknown = [name for name in modules if name not in self._valid and not _is_being_imported(name)]
+            unknown = [name for name in modules if name not in self._valid and may_import(name)]
             if unknown:
                 self._import(sorted(unknown, key=list(sys.modules).index), surroundings)
             self._situation = self._situation_in(surroundings)
@@ -102,8 +102,9 @@ def _spec_of(name: str) -> object:
     return getattr(sys.modules.get(name), "__spec__", None)
 
 
-def _is_being_imported(name: str) -> bool:
-    return bool(getattr(_spec_of(name), "_initializing", False))
+def may_import(name: str) -> bool:
+    """Not while the caller itself is still importing it, for then what it does on import includes submitting."""
+    return _MARK not in os.environ and not getattr(_spec_of(name), "_initializing", False)
 
 
 def _in_new_process(modules: list[str], surroundings: Surroundings) -> tuple[dict[str, dict[str, int]], Files]:

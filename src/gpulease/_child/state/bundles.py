@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
+from gpulease._child.pickling import is_imported
 from gpulease._child.state.baseline import Baseline
 from gpulease._child.state.packing import CodePickler
 from gpulease._child.state.reach import Reach
@@ -63,13 +64,15 @@ def sharing_objects(chosen: Iterable[Examined], others: Iterable[Examined] = ())
     if not wanted:
         return []
     groups: list[tuple[set[int], list[Examined]]] = []
+    met: set[int] = set()
     for each in (*wanted, *others):
-        parts, members = set(each[1].parts), [each]
-        if each[1].can_travel:
+        parts, members = set(each[1].parts if each[1].can_travel else ()), [each]
+        if not met.isdisjoint(parts):
             for group in [group for group in groups if not group[0].isdisjoint(parts)]:
                 groups.remove(group)
                 parts, members = group[0] | parts, group[1] + members
-        groups.append((parts if each[1].can_travel else set(), members))
+        groups.append((parts, members))
+        met |= parts
     keys = {variable.key for variable, _ in wanted}
     return [members for _, members in groups if any(variable.key in keys for variable, _ in members)]
 
@@ -85,16 +88,28 @@ def changed_data(reach: Reach, baselines: Mapping[str, Baseline | None]) -> list
         for variable, summary in _examine(module, reach):
             is_changed = _differs(variable, summary, baseline) or (summary.generators and summary.can_travel)
             (changed if is_changed else unchanged).append((variable, summary))
+    earlier = dict(_latest)
+    _latest.clear()
     for group in sharing_objects(changed, unchanged):
+        content = tuple((variable, summary.checksum) for variable, summary in group)
         is_reached = any(variable.key in reach.variables for variable, _ in group)
-        bundles.append(bundle_of(group, with_generators=not is_reached))
+        bundles.append(bundle := earlier.get(content) or bundle_of(group, with_generators=not is_reached))
+        if all(summary.size < SMALL and _is_all_in_checksum(summary, is_reached) for _, summary in group):
+            _latest[content] = bundle
     return bundles
+
+
+def _is_all_in_checksum(summary: Summary, is_reached: bool) -> bool:
+    """Not with generators, nor with code that travels by value and takes globals along that may be used."""
+    by_value = [each for each in summary.code if type(each) is not types.ModuleType and not is_imported(each)]
+    return not summary.generators and not any(is_reached or each.__module__ == "__main__" for each in by_value)
 
 
 def _differs(variable: Variable, summary: Summary, baseline: Baseline | None) -> bool:
     return not baseline or summary.checksum not in baseline.checksums.get(variable.key[1], ())
 
 
+_latest: dict[object, Bundle] = {}  # The small bundles of the last submission, by their variables and checksums
 _too_large: WeakKeyDictionary[ModuleVariables, dict[Key, int]] = WeakKeyDictionary()  # The ids of their values
 _constants: WeakKeyDictionary[ModuleVariables, tuple[Baseline | None, list[Bundle]]] = WeakKeyDictionary()
 
@@ -120,8 +135,8 @@ def _changed_constants(module: ModuleVariables, baseline: Baseline | None) -> li
         plain = [each for each in changed if not each[1].code and not is_code(each[0].get())]
         groups = [plain, *([each] for each in changed if each not in plain)]
         bundles = [bundle_of(group) for group in groups if group]
-        if any(type(each.get()) is types.FunctionType and not is_code(each.get()) for each, _ in changed):
-            return bundles  # A closure takes its variables along, and they may change.
+        if not all(_is_all_in_checksum(summary, bool(baseline)) for _, summary in changed):
+            return bundles
         _constants[module] = baseline, bundles
     return _constants[module][1]
 

@@ -4,16 +4,18 @@ import itertools
 import os
 import pickle
 import sys
+import threading
 import warnings
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
+from gpulease._child.current import lease_if_any
 from gpulease._child.forwarding import Logging, present_logging
 from gpulease._child.pickling import CACHED
 from gpulease._child.sources import Imports
 from gpulease._child.state import generators, identities
-from gpulease._child.state.baseline import Baselines
+from gpulease._child.state.baseline import Baselines, may_import
 from gpulease._child.state.bundles import Bundle, changed_data
 from gpulease._child.state.packing import digest
 from gpulease._child.state.reach import Reach
@@ -27,6 +29,7 @@ from gpulease._model.units import format_size
 _SLOW_TO_READ = 10**8  # Bytes
 
 _baselines, _imports, _serials = Baselines(), Imports(), itertools.count()
+_prepared: set[str] = set()
 
 
 class CallerState(NamedTuple):
@@ -53,6 +56,20 @@ def capture(reach: Reach) -> Submission:
     folders = tuple(dict.fromkeys([*filter(None, surroundings.path), *surroundings.homes.values()]))
     states = generators.hand_over(reach.generators)
     return Submission(os.urandom(8), pickle.dumps(state), next(_serials), tuple(draw_seeds()), states, folders)
+
+
+def prepare(function: object) -> None:
+    """Begin to find the baseline of a function's or class's module, so that its first submission need not wait."""
+    module = getattr(function.func if type(function) is partial else function, "__module__", None)
+    if (
+        isinstance(module, str)
+        and module not in _prepared
+        and module in user_modules()
+        and not lease_if_any()
+        and may_import(module)
+    ):
+        _prepared.add(module)
+        threading.Thread(target=_baselines.of, args=([module], present_surroundings()), daemon=True).start()
 
 
 def capture_for_commands() -> Submission | None:

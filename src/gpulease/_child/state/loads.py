@@ -104,7 +104,7 @@ class Loads:
                 return decorate((128, typed), maxsize)
             return functools.partial(decorate, (maxsize, typed))
 
-        functools.lru_cache = lru_cache  # type: ignore[assignment]
+        functools.lru_cache = lru_cache
 
 
 def _set_exec_module(method: Any) -> None:

@@ -47,13 +47,13 @@ class LazyWatch:
     """A variable that starts as None or empty. What a call puts there may be a load, and stay."""
 
     def __init__(self, variable: Variable, start: object) -> None:
-        self.variable, self._start = variable, start
+        self.variable, self._at_first = variable, start
         self._seen, self._length = start, 0
 
     @property
     def is_added(self) -> bool:
         """Its name was not there at first, as with `if "model" not in globals()`."""
-        return self._start is ABSENT
+        return self._at_first is ABSENT
 
     @property
     def is_filled(self) -> bool:
@@ -73,14 +73,14 @@ class LazyWatch:
 
     def adopt(self, earlier: "LazyWatch", value: object) -> None:
         """Go on with what an earlier copy of the variable was filled with."""
-        self._start, self._seen, self._length = earlier._start, earlier._seen, earlier._length
+        self._at_first, self._seen, self._length = earlier._at_first, earlier._seen, earlier._length
         self.variable.set(value)
 
     def empty(self) -> None:
-        if not (is_constant(self._start) or self.is_added):
-            self._start.clear()  # type: ignore[attr-defined]
-        self.variable.set(self._start)
-        self._seen, self._length = self._start, 0
+        if not (is_constant(self._at_first) or self.is_added):
+            self._at_first.clear()  # type: ignore[attr-defined]
+        self.variable.set(self._at_first)
+        self._seen, self._length = self._at_first, 0
 
 
 class Namespaces:
