@@ -110,3 +110,15 @@ def test_tasks_from_before_attach_get_leases(driver, gate):
         gate.open()
         assert [len(gpus) for gpus in client.gather(futures)] == [1, 1, 2, *[1] * 9]
     assert driver.double_bookings() == []
+
+
+def test_a_plain_client_in_another_process_sends_its_state_too(script, tmp_path):
+    (tmp_path / "settings.py").write_text("SIZE = 1\ndef size(): return SIZE")
+    with plain_cluster(n_workers=1) as client:
+        gpulease.attach(client, simulate=1)
+        source = f"""import distributed, gpulease, settings
+leased = gpulease.task(settings.size)
+with distributed.Client({client.scheduler.address!r}) as client:
+    for settings.SIZE in (2, 3):
+        print(client.submit(leased, pure=False).result())"""
+        assert script(source).split() == ["2", "3"]

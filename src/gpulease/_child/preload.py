@@ -29,14 +29,6 @@ def preload(path: list[str]) -> bool:
     return not is_cuda_open()
 
 
-def reseed() -> None:
-    """Forks would otherwise all draw the same random numbers."""
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
-
-
 def import_settings() -> Mapping[str, str]:
     return {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_IMPORT)}
 

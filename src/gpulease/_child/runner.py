@@ -12,7 +12,7 @@ import time
 import traceback
 import types
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -68,8 +68,7 @@ def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoRetur
 
 def _leave(calls: Calls | None, unwinder: unwinding.Unwinder) -> None:
     """Do what the end of a program does, without taking apart its libraries, which is slow."""
-    has_run_functions = bool(calls and calls.has_run_functions)
-    with suppress(BaseException), unwinding.files_closed_last() if has_run_functions else nullcontext():
+    with suppress(BaseException), unwinder.files_closed_last():
         unwinder.close_residents()
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
@@ -98,7 +97,6 @@ def _prepare(launch: Launch, link: Link) -> None:
     multiprocess.pickle_script_by_value()
     gpulease_hook.install()
     gpulease_caps.install()
-    preload.reseed()
 
 
 def _serve(

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from gpulease._child.leftovers import helpers
 from gpulease._child.link import Link
 from gpulease._child.state import residents
+from gpulease._child.state.reads import open_for_writing
 from gpulease._child.stop_signal import StopSignal
 
 _MOST_OF_THE_GRACE = 0.9
@@ -28,6 +29,7 @@ class Unwinder:
         self.stopped_by: int | None = None
         self.is_leaving = False  # Then a stop would only cut its closing short.
         self._handled: set[int] = set()
+        self._open_at_start = open_for_writing()
         os.register_at_fork(after_in_child=self._let_go)
 
     def handle(self, number: int) -> None:
@@ -91,25 +93,30 @@ class Unwinder:
             signal.signal(self.stopped_by, signal.SIG_DFL)
             os.kill(os.getpid(), self.stopped_by)
 
+    @contextmanager
+    def files_closed_last(self) -> Iterator[None]:
+        """Finalise the objects that are dropped meanwhile, and then close the files that are open for writing.
 
-@contextmanager
-def files_closed_last() -> Iterator[None]:
-    """Finalise the objects that are dropped meanwhile, and then close the files that are open for writing.
+        The collector would finalise a file before the wrappers that still have data for it.
+        """
+        has_finaliser = any(hasattr(type(each.instance), "__del__") for each in residents.copies.values())
+        is_needed = has_finaliser or not open_for_writing() <= self._open_at_start  # With PyTorch, it takes 0.2 s.
+        files = _file_objects() if is_needed else []
+        try:
+            yield
+            if is_needed:
+                gc.collect()
+        finally:
+            for file in sorted(files, key=_layer):
+                with suppress(Exception):
+                    if file.writable() and not _is_standard(file):
+                        file.close()
 
-    The collector would finalise a file before the wrappers that still have data for it.
-    """
+
+def _file_objects() -> list[io.IOBase]:
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
-    files = [each for each in objects if type(each) in kinds]
-    del objects
-    try:
-        yield
-        gc.collect()
-    finally:
-        for file in sorted(files, key=_layer):
-            with suppress(Exception):
-                if file.writable() and not _is_standard(file):
-                    file.close()
+    return [each for each in objects if type(each) in kinds]
 
 
 def _layer(file: object) -> int:

@@ -12,9 +12,9 @@ from gpulease._dask.annotated import keep_annotations
 from gpulease._dask.notebooks import handle_interrupts
 from gpulease._dask.patches import Patches, SharedPatches
 from gpulease._dask.streams import PromptStreams
-from gpulease._dask.submissions import send_callers_state
+from gpulease._dask.submissions import catch_up, send_callers_state
 from gpulease._model.errors import ClusterError
-from gpulease._model.messages import PINGS_PER_TIMEOUT, Question
+from gpulease._model.messages import PINGS_PER_TIMEOUT, PLUGIN_NAME, PROTOCOL, Question
 
 _PARTING_PATIENCE = 5  # Seconds
 
@@ -41,6 +41,15 @@ def client_patches(patches: Patches) -> None:
 def open_clients() -> list[Client]:
     """Those of this process whose clusters give leases."""
     return [each for each in list(Client._instances) if each.status == "running" and _has_gpulease(each)]
+
+
+def adopt_plain_clients() -> None:
+    """Patch those that were opened on such a cluster with no `attach` or `connect`. Call it when pickling a task."""
+    for client in list(Client._instances):
+        is_ours = client.status == "running" and client._scheduler_identity.get(PLUGIN_NAME) == PROTOCOL
+        if is_ours and not _has_gpulease(client):
+            patch_until_closed(client)
+            catch_up(client)
 
 
 def _has_gpulease(client: Client) -> bool:

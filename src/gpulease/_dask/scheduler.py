@@ -15,7 +15,7 @@ from gpulease._dask.patches import Patches
 from gpulease._dask.scheduled import ScheduledTask, is_leased, stimulus
 from gpulease._dask.streams import PromptStreams
 from gpulease._model.errors import GPULeaseWarning
-from gpulease._model.messages import PLUGIN_NAME, PickledError, Question, ToAgent
+from gpulease._model.messages import PLUGIN_NAME, PROTOCOL, PickledError, Question, ToAgent
 
 _CANCELLED_AT_ONCE = 50
 
@@ -37,7 +37,7 @@ class DaskScheduler:
         """The first two get each message with its sender. `removed` is called if the plugin is."""
         scheduler, patches = self._scheduler, self._patches
         check, cancel = scheduler._check_unrunnable_task_timeouts, scheduler.stimulus_cancel
-        remove_plugin = scheduler.remove_plugin
+        remove_plugin, identity = scheduler.remove_plugin, scheduler.handlers["identity"]
 
         def check_the_others(*args: Any, **kwargs: Any) -> Any:
             """A task that waits its turn for a GPU is not one that no worker can run."""
@@ -63,6 +63,7 @@ class DaskScheduler:
         # This handler stays, because a message with none would cost a worker its connection.
         scheduler.stream_handlers[PLUGIN_NAME] = lambda **_: None
         patches.update(scheduler.stream_handlers, {PLUGIN_NAME: receive, "cancel-keys": cancel_in_pieces})
+        patches.update(scheduler.handlers, {"identity": lambda **asked: identity(**asked) | {PLUGIN_NAME: PROTOCOL}})
         patches.replace(scheduler, "_check_unrunnable_task_timeouts", check_the_others)
         patches.replace(scheduler, "stimulus_cancel", cancel_in_pieces)
         patches.replace(scheduler, "remove_plugin", remove_and_tell)

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 import dask
-from distributed import Client
+from distributed import Client, futures_of
 
 from gpulease._child.state.capture import capture, capture_for_commands
 from gpulease._child.state.reach import Reach
@@ -17,6 +18,7 @@ from gpulease._child.state.summary import search
 from gpulease._dask.annotated import gpus_in
 from gpulease._dask.patches import Patches
 from gpulease._dask.streams import tell_broker
+from gpulease._model.leased import Leased
 from gpulease._model.messages import LOG_TOPIC, Submission
 
 _DRAW_FROM_RANDOM = ("distributed.utils_comm", "distributed.comm.core", "distributed.scheduler")
@@ -34,14 +36,31 @@ def part_of(submission: Submission | None, first: int) -> Iterator[None]:
         _captured.reset(token)
 
 
+def holds_futures(arguments: object) -> bool:
+    return bool(futures_of(arguments))
+
+
+def catch_up(client: Client) -> None:
+    """Send the state for the graph that this thread is pickling, if it began that before the client was patched."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "_graph_to_futures" and frame.f_locals.get("self") is client:
+            if submission := _capture_graph(frame.f_locals["expr"], frame.f_locals):
+                _send(client, submission)
+            return
+
+
+def _send(client: Client, submission: Submission) -> None:
+    client._event_handlers[LOG_TOPIC] = lambda event: _handle_record(client._event_handlers, event[1])
+    tell_broker(client, submission)
+
+
 def send_callers_state(patches: Patches, has_gpulease: Callable[[Client], bool]) -> None:
     real = Client._graph_to_futures
 
     def graph_to_futures(client: Client, expr: Any, *args: Any, **kwargs: Any) -> Any:
         if has_gpulease(client) and (submission := _captured.get() or _capture_graph(expr, kwargs)):
-            client._event_handlers[LOG_TOPIC] = lambda event: _handle_record(client._event_handlers, event[1])
             with client._refcount_lock:  # So that no other thread's graph comes between the two
-                tell_broker(client, submission)
+                _send(client, submission)
                 return real(client, expr, *args, **kwargs)
         return real(client, expr, *args, **kwargs)
 
@@ -52,11 +71,11 @@ def send_callers_state(patches: Patches, has_gpulease: Callable[[Client], bool])
 
 def _capture_graph(expr: object, options: dict[str, Any]) -> Submission | None:
     found = search(expr)
-    reach = Reach(found.code)
+    leased = [each for each in found.code if isinstance(each, Leased)] or Reach(found.code, search).leased
     is_annotated = found.asks_for_gpus or gpus_in(options) or gpus_in(dask.get_annotations())
-    if is_annotated or not all(each._is_command for each in reach.leased):
-        return capture(reach)
-    return capture_for_commands() if reach.leased else None
+    if is_annotated or not all(each._is_command for each in leased):
+        return capture(found.code)
+    return capture_for_commands() if leased else None
 
 
 def _handle_record(subscriptions: dict[str, Any], fields: dict[str, Any]) -> None:

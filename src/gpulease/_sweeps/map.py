@@ -13,13 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from distributed import Client, Future, futures_of
+from distributed import Client, Future
 
 from gpulease._child import pickling
 from gpulease._child.batch import OPEN_FOR, Batch, BatchResult, Pickled, note_item, pickled
 from gpulease._dask.client import ask
 from gpulease._dask.finder import Finder
-from gpulease._dask.submissions import part_of
+from gpulease._dask.submissions import holds_futures, part_of
 from gpulease._dask.waiting import waiting_for
 from gpulease._model.errors import GPULeaseError, InputError, TransferError
 from gpulease._model.leased import Leased
@@ -59,7 +59,7 @@ def map(
         except InputError as error:
             raise InputError(f"{error} To pass it on, map functools.partial(function, {unknown[0]}=...).") from None
     name, lengths = name_of(function), [len(each) for each in iterables if isinstance(each, Sized)]
-    if isinstance(function, functools.partial) and futures_of((function.args, function.keywords)):
+    if isinstance(function, functools.partial) and holds_futures((function.args, function.keywords)):
         iterables = (itertools.repeat((function.args, function.keywords)), *iterables)  # Where Dask sees them
         function = functools.partial(_call_bound, as_task("gpulease.map", function.func, options))
     elif function is not command:

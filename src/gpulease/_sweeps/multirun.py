@@ -21,7 +21,6 @@ from omegaconf import DictConfig, open_dict
 
 from gpulease._child.state.capture import capture
 from gpulease._child.state.packing import pack
-from gpulease._child.state.reach import Reach
 from gpulease._child.state.summary import search
 from gpulease._client.connect import connect
 from gpulease._dask.submissions import part_of
@@ -67,7 +66,7 @@ class Multirun:
         configs = [self._config_of(number, overrides) for number, overrides in enumerate(job_overrides, first)]
         client = self._connect()
         packed = pack((Singleton.get_state(), self._context, self._function), "of Hydra")
-        submission, common = capture(Reach(search(self._function).code)), (os.getcwd(), packed)
+        submission, common = capture(search(self._function).code), (os.getcwd(), packed)
         jobs: dict[Future[Any], DictConfig] = {}
         try:
             for config in configs:

@@ -12,7 +12,6 @@ from distributed import Client, get_client
 
 from gpulease._child.state.capture import capture
 from gpulease._child.state.packing import pack
-from gpulease._child.state.reach import Reach
 from gpulease._child.state.residents import call_packed
 from gpulease._child.state.summary import search
 from gpulease._dask.client import ask
@@ -97,7 +96,7 @@ def _with_options(function: Any, options: Mapping[str, Any]) -> Any:
 
 def freeze(function: Callable[..., Any], arguments: object = ()) -> tuple[Callable[..., Any], Submission]:
     """Pickle it now, and capture the caller's state, so that all its calls start alike. `arguments` are one call's."""
-    submission = capture(Reach(search((function, arguments)).code))
+    submission = capture(search((function, arguments)).code)
     if not isinstance(function, Task | Resident):  # It calls tasks, and gets the lease that they ask for.
         function = functools.partial(call_packed, pack(function, name_of(function)), Finder().find(function))
     return pickle.loads(pickle.dumps(function)), submission

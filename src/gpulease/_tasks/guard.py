@@ -5,6 +5,7 @@ import sys
 import threading
 import warnings
 from contextlib import suppress
+from importlib import import_module
 
 from gpulease._child.current import lease_if_any
 from gpulease._model.errors import GPULeaseWarning, NoLeaseError
@@ -36,6 +37,13 @@ def check_lease(name: str, request: Request) -> None:
             else "This cluster gives no leases: use gpulease.LocalCluster, or call gpulease.attach(client)."
         )
         raise NoLeaseError(f"{name} asks for {request.describe()}, but reached a worker without a lease. {remedy}")
+
+
+def leaves_for_a_cluster() -> bool:
+    """Whether a task that is pickled now may be on its way to one. Any client of one is patched for that."""
+    if "distributed" in sys.modules and not agents and not lease_if_any():
+        import_module("gpulease._dask.client").adopt_plain_clients()
+    return has_open_client()
 
 
 def has_open_client() -> bool:

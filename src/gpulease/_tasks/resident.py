@@ -24,7 +24,7 @@ from gpulease._model.options import parse_request
 from gpulease._model.request import Request
 from gpulease._model.text import plain
 from gpulease._model.units import parse_count, parse_duration
-from gpulease._tasks.guard import check_lease, has_open_client, warn_of_direct_call
+from gpulease._tasks.guard import check_lease, leaves_for_a_cluster, warn_of_direct_call
 from gpulease._tasks.trial import run_trial
 
 _one_at_a_time = threading.RLock()
@@ -196,7 +196,7 @@ class Resident(Leased, Wrapper):
         return f"<gpulease resident {self._recipe.name}{method}: {self._request.describe()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"_came_from_client": self._came_from_client or has_open_client()}
+        state = {"_came_from_client": self._came_from_client or leaves_for_a_cluster()}
         return *self._reduce_within_a_task(), state
 
     def _reduce_within_a_task(self) -> tuple[Any, ...]:

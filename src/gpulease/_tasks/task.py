@@ -20,7 +20,7 @@ from gpulease._model.errors import InputError, TransferError
 from gpulease._model.leased import Leased, Wrapper
 from gpulease._model.options import parse_request
 from gpulease._model.roles import Role
-from gpulease._tasks.guard import check_lease, has_open_client, warn_of_direct_call
+from gpulease._tasks.guard import check_lease, leaves_for_a_cluster, warn_of_direct_call
 from gpulease._tasks.trial import run_trial
 
 P = ParamSpec("P")
@@ -76,7 +76,7 @@ class Task(Leased, Wrapper, Generic[P, R]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: getattr(self, name) for name in ("__name__", "_options", "_request", "_is_command", "_roles")}
-        state["_came_from_client"] = self._came_from_client or has_open_client()
+        state["_came_from_client"] = self._came_from_client or leaves_for_a_cluster()
         return _new, (), state | {"_function": None, "_packed": self._packed or _disguise(self._pack())}
 
     def _unwrap(self) -> Any:

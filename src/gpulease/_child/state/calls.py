@@ -57,10 +57,6 @@ class Calls:
         return self._is_warm and bool(self.place.kept)
 
     @property
-    def has_run_functions(self) -> bool:
-        return self._loads is not None
-
-    @property
     def _is_warm(self) -> bool:
         return self._has_loaded or bool(residents.copies or (self._loads and self._loads.caches))
 
@@ -191,12 +187,10 @@ class Calls:
         """Between submissions, also at what the code did not seem to use, and at what was too slow to look at."""
         if self._holds_leftovers:
             self._forget_loads()
-        is_seen = self._calls_of_submission == self._looked_after
-        watches = [each for key, each in self._modules.watches.items() if not (is_seen and self._is_named(key))]
-        if is_seen:
-            changed = [] if residents.copies else [each for each in watches if each.has_changed()]
-        else:
-            changed = self._changes(watches)
+        changed = [] if self._calls_of_submission == self._looked_after else self._changes(self._named_watches())
+        if not residents.copies:
+            others = (each for key, each in self._modules.watches.items() if not self._is_named(key))
+            changed += [each for each in others if each.has_changed()]
         if changed and self._is_warm and not residents.copies:
             self._forget_loads()  # They may belong together.
         self._set_back(changed, with_remark=False)
@@ -263,7 +257,7 @@ class Calls:
         self._set_back(changed)
 
     def _reach(self, arguments: list[object]) -> Reach:
-        return Reach(search([*(each.value for each in self._open.values()), *arguments]).code)
+        return Reach(search([*(each.value for each in self._open.values()), *arguments]).code, search)
 
     def _forget_loads(self) -> None:
         assert self._loads
@@ -307,4 +301,4 @@ def _may_belong_to_loads(changed: list[Watch], reach: Reach, loaded: list[str], 
     loaders = [
         each for each in reach.functions if not {*each.__code__.co_names, *each.__code__.co_freevars}.isdisjoint(loaded)
     ]
-    return bool(names) and not names.isdisjoint(Reach([*loaders, *search(caches).code]).names)
+    return bool(names) and not names.isdisjoint(Reach([*loaders, *search(caches).code], search).names)

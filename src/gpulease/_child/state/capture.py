@@ -6,7 +6,7 @@ import pickle
 import sys
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -29,6 +29,7 @@ from gpulease._model.units import format_size
 _SLOW_TO_READ = 10**8  # Bytes
 
 _baselines, _imports, _serials = Baselines(), Imports(), itertools.count()
+_one_at_a_time = threading.RLock()
 _prepared: set[str] = set()
 
 
@@ -44,30 +45,30 @@ class CallerState(NamedTuple):
     recursion_limit: int = 1000
 
 
-def capture(reach: Reach) -> Submission:
-    """The state for calls of that code. The caller's generators move on."""
-    identities.forget_unused()
-    surroundings = present_surroundings()
-    bundles = changed_data(reach, _baselines.of(reach.modules, surroundings))
-    _warn_if_slow(reach)
-    modules = frozenset(user_modules())
-    marks, limit = _marks(reach), sys.getrecursionlimit()
-    state = CallerState(surroundings, present_logging(), modules, tuple(bundles), marks, _load_seeds(), limit)
-    folders = tuple(dict.fromkeys([*filter(None, surroundings.path), *surroundings.homes.values()]))
-    states = generators.hand_over(reach.generators)
-    return Submission(os.urandom(8), pickle.dumps(state), next(_serials), tuple(draw_seeds()), states, folders)
+def capture(code: Iterable[object]) -> Submission:
+    """The state for calls of these functions, classes, tasks and residents. The caller's generators move on."""
+    with _one_at_a_time:
+        identities.forget_unused()
+        reach, surroundings = Reach(code), present_surroundings()
+        _warn_if_slow(reach)
+        state = CallerState(
+            surroundings,
+            present_logging(),
+            frozenset(user_modules()),
+            tuple(changed_data(reach, _baselines.of(reach.modules, surroundings))),
+            _marks(reach),
+            _load_seeds(),
+            sys.getrecursionlimit(),
+        )
+        folders = tuple(dict.fromkeys([*filter(None, surroundings.path), *surroundings.homes.values()]))
+        states = generators.hand_over(reach.generators)
+        return Submission(os.urandom(8), pickle.dumps(state), next(_serials), tuple(draw_seeds()), states, folders)
 
 
 def prepare(function: object) -> None:
     """Begin to find the baseline of a function's or class's module, so that its first submission need not wait."""
-    module = getattr(function.func if type(function) is partial else function, "__module__", None)
-    if (
-        isinstance(module, str)
-        and module not in _prepared
-        and module in user_modules()
-        and not lease_if_any()
-        and may_import(module)
-    ):
+    module = str(getattr(function.func if type(function) is partial else function, "__module__", ""))
+    if module not in _prepared and module in user_modules() and may_import(module) and not lease_if_any():
         _prepared.add(module)
         threading.Thread(target=_baselines.of, args=([module], present_surroundings()), daemon=True).start()
 

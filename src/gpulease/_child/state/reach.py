@@ -5,7 +5,8 @@ A variable that is missed still travels if it is small. It only does not count w
 
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from gpulease._child.bytecode import closure_of, uses_in
@@ -28,8 +29,9 @@ _ANY_NAME = frozenset({"vars", "globals", "eval", "exec", "__dict__", "getattr",
 
 
 class Reach:
-    def __init__(self, code: Iterable[object]) -> None:
-        """Start from these functions, classes, modules, tasks and residents."""
+    def __init__(self, code: Iterable[object], examine: Callable[[object], Summary] = summarise) -> None:
+        """Start from these functions, classes, modules, tasks and residents. `examine` summarises a variable."""
+        self._examine = examine
         self.names: set[str] = set()
         self.read: set[str] = set()  # Those that are used for more than adding to a collection
         self.functions: list[types.FunctionType] = []
@@ -52,7 +54,9 @@ class Reach:
         values = [variable.get() for variable, _ in self.variables.values()] + self._held
         for value in (*values, *(each for function in self.functions for each in function.__code__.co_consts)):
             yield value
-            inside = getattr(value, "__dict__", value) if not is_code(value) else ()
+            inside = value
+            with suppress(AttributeError):  # With no code of the user's, such as that of a proxy
+                inside = () if is_code(value) else object.__getattribute__(value, "__dict__")
             if type(inside) in (dict, list, tuple) and len(inside) <= _MOST_LOOKED_INTO:
                 yield from inside.values() if type(inside) is dict else inside
 
@@ -62,7 +66,7 @@ class Reach:
             for each in list(by_name) if name in self._open_to_all else self.names & by_name.keys():
                 for variable in by_name[each]:
                     if variable.key not in self.variables:
-                        self.variables[variable.key] = variable, self._add(summarise(variable.get()))
+                        self.variables[variable.key] = variable, self._add(self._examine(variable.get()))
 
     def _add(self, summary: Summary) -> Summary:
         self._waiting += summary.code

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import PurePath
 from typing import Any
 
 from gpulease._child.sources import FileState, file_state, is_library
@@ -24,6 +25,7 @@ class Reads:
 
     def __init__(self) -> None:
         self._read: Files = {}
+        self._named: Files = {}
         self._written: set[str] = set()
 
         def hear(event: str, arguments: tuple[Any, ...]) -> None:  # Python calls a method far more slowly here.
@@ -44,30 +46,40 @@ class Reads:
 
     def note_paths(self, values: Iterable[object], *, of_any_kind: bool = False) -> None:
         """Count the models and tables that these values name as read, because native code may have read them."""
-        noted = self._read
-        self._read = {}  # For our own listings
-        self._read = {path: file_state(path) for path in _paths_among(values, of_any_kind)} | noted
+        read, self._read = self._read, {}  # Without our own listings
+        self._named = {path: file_state(path) for path in _paths_among(values, of_any_kind)} | self._named
+        self._read = read
 
     def clear(self) -> None:
-        if self._read or self._written:
-            self._read, self._written = {}, set()
+        self._read, self._named, self._written = {}, {}, set()
 
     def take(self) -> Files:
-        """What was read since the last `clear`, without what this process writes."""
-        read, written = self._read, self._written | _open_for_writing()
+        """What was read since the last `clear`, without what this process writes.
+
+        A named file that lies beside such a one, and is of its kind, is taken for the output of another copy.
+        """
+        written = self._written | open_for_writing()
+        outputs = set(map(_folder_and_kind, written))
+        files = {path: state for path, state in self._named.items() if _folder_and_kind(path) not in outputs}
+        files |= {path: state for path, state in self._read.items() if path not in written}
         self.clear()
-        return {path: state for path, state in read.items() if path not in written}
+        return files
 
     @contextmanager
     def apart(self, files: Files) -> Iterator[None]:
         """Add what is read meanwhile to `files`."""
-        outer = self._read, self._written
-        self._read, self._written = {}, set()
+        outer = self._read, self._named, self._written
+        self.clear()
         try:
             yield
         finally:
             files |= self.take() | files
-            self._read, self._written = outer
+            self._read, self._named, self._written = outer
+
+
+def _folder_and_kind(path: str) -> tuple[str, str]:
+    suffix = os.path.splitext(path)[1]
+    return (os.path.dirname(path), suffix) if suffix in _READ_NATIVELY else (path, "")
 
 
 def have_changed(files: Files) -> bool:
@@ -86,7 +98,7 @@ def _is_importing(event: str) -> bool:
 
 def _paths_among(values: Iterable[object], of_any_kind: bool) -> Iterator[str]:
     for value in values:
-        if isinstance(value, str | os.PathLike) and 0 < len(name := os.fsdecode(value)) < _LONGEST_PATH:
+        if issubclass(type(value), str | PurePath) and 0 < len(name := str(value)) < _LONGEST_PATH:
             with suppress(OSError, ValueError):
                 path = os.path.abspath(name)
                 if os.path.isdir(path):
@@ -97,10 +109,11 @@ def _paths_among(values: Iterable[object], of_any_kind: bool) -> Iterator[str]:
                     yield path
 
 
-def _open_for_writing() -> set[str]:
+def open_for_writing() -> set[str]:
+    """The paths of this process's descriptors, without devices such as GPUs."""
     paths = set()
     for fd in os.listdir("/proc/self/fd"):
         with suppress(OSError):
             if os.lstat(f"/proc/self/fd/{fd}").st_mode & 0o200:
                 paths.add(os.readlink(f"/proc/self/fd/{fd}"))
-    return paths
+    return {path for path in paths if not path.startswith(("/dev/nvidia", "/dev/dri", "/dev/kfd", "anon_inode"))}

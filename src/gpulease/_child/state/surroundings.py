@@ -104,8 +104,7 @@ def _at_start() -> dict[bytes, bytes]:
 
 def _is_users(name: str) -> bool:
     """Dask's own local cluster limits the threads of its workers in the environment of the process that starts it."""
-    value, nannies = os.environ.get(name, ""), getattr(sys.modules.get("distributed.nanny"), "Nanny", None)
-    if value == _SET_BY_DASK.get(name) and nannies and nannies._instances:
+    if os.environ.get(name, "") == _SET_BY_DASK.get(name) and "MALLOC_TRIM_THRESHOLD_" in os.environ:
         return False
     return not name.startswith(_NEVER_SENT) and name not in set_by_lease
 

@@ -24,6 +24,7 @@ Key = tuple[str, str]  # A module, and the path to a variable in it, such as "Co
 
 _FROZEN = (logging.Logger, re.Pattern, PurePath, enum.Enum, range)
 _CODE = (type, types.ModuleType, types.BuiltinFunctionType, Wrapper)
+_NOT_THE_USERS = ("__", "@", "_abc_impl", "_is_protocol", "pytestmark")
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
@@ -99,7 +100,7 @@ def namespace_of(owner: Any) -> Mapping[str, Any]:
 def variables_in(owner: Any, module: str, prefix: str = "") -> Iterator[Variable]:
     """The variables of a dict of globals or a class, without those that Python and pytest keep there."""
     for name in list(namespace_of(owner)):
-        if type(name) is str and not (name.startswith(("__", "@")) or name in ("_abc_impl", "_is_protocol")):
+        if type(name) is str and not name.startswith(_NOT_THE_USERS):
             yield Variable(owner, name, (module, prefix + name))
 
 
@@ -151,6 +152,8 @@ class ModuleVariables:
             if not issubclass(value, enum.Enum):
                 self._add_all(value, f"{path}.")
             return
+        if vars(value).keys() - {"__wrapped__", "pytestmark"}:
+            self._add_all(vars(value), f"{path}.")
         cells = zip(value.__closure__ or (), value.__code__.co_freevars, strict=True)
         for owner, name in (*cells, *((value, name) for name in _DEFAULTS)):
             variable = Variable(owner, name, (self.name, f"{path}.{name}"))
@@ -189,7 +192,10 @@ def module_variables(name: str) -> ModuleVariables:
 
 def user_modules() -> list[str]:
     """The user's own modules that this process has imported, and that a runner would import too."""
-    names = _user_modules(len(sys.modules), next(reversed(sys.modules.keys())))  # Any import changes one of these.
+    latest = None
+    with suppress(RuntimeError):  # Another thread is importing.
+        latest = next(reversed(sys.modules.keys()))
+    names = _user_modules(len(sys.modules), latest)  # Any import changes one of these.
     return [name for name in names if name in sys.modules and not travels_by_value(name)]
 
 
