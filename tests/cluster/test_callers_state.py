@@ -141,6 +141,18 @@ def test_a_module_that_is_imported_only_by_its_name_gets_its_data_too(run, modul
     assert run(lambda name: importlib.import_module(name).SIZE, ["plugin"]) == [2]
 
 
+@pytest.mark.parametrize("start", ["{}", "{'none': None}"])
+@pytest.mark.parametrize("is_imported_here", [False, True])
+def test_what_a_late_import_registers_stays(run, module, tmp_path, start, is_imported_here, recwarn):
+    source = "def build(name):\n    import nets\n    return MODELS[name], MODELS.get('mine')"
+    registry, nets = module("registry", f"MODELS = {start}\n{source}"), "import registry\nregistry.MODELS['net'] = 1"
+    module("nets", nets) if is_imported_here else (tmp_path / "nets.py").write_text(nets)
+    assert run(registry.build, ["net"] * 2) + run(registry.build, ["net"]) == [(1, None)] * 3
+    registry.MODELS["mine"] = 2
+    assert run(registry.build, ["net"] * 2) == [(1, 2)] * 2
+    assert remarks(recwarn) == []
+
+
 def test_equal_calls_run_again_once_the_state_differs(shared, module, monkeypatch):
     config, training = module("config", CONFIG), module("training", TRAINING)
     first = shared.submit(task(training.describe), 0)

@@ -207,6 +207,18 @@ def test_a_sticky_error_costs_one_task(client, gpus):
     assert client.submit(pinned, 2).result() == 2
 
 
+def test_each_call_has_its_own_seeded_stream_on_the_gpu(client):
+    import torch
+
+    def run():
+        torch.manual_seed(0)
+        return gpulease.map(lambda _: torch.rand(1, device="cuda").item(), range(4), client=client)
+
+    first = run()
+    assert len(set(first)) == 4
+    assert run() == first
+
+
 def test_a_group_on_nccl(client, gpus):
     size = min(len(gpus), 2)
     results = gpulease.run_group(client, command([sys.executable, ROOT / "examples/ddp.py"]), size=size).result()

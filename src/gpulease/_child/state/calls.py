@@ -43,10 +43,10 @@ class Calls:
         self._open: dict[bytes, Function] = {}  # The first is the task's own, and it calls the others.
         self._loads: Loads | None = None  # Until its first function, for a runner of commands needs none
         self._named: tuple[int, list[Watch]] = -1, []
-        self._generators: dict[int, tuple[Any, bytes]] = {}  # Those that did not come from the caller
-        self._generators_version: object = None
+        self._generators = generators.Local()
+        self._searched: object = None  # The watches in which those were found
         self._seeds = Seeds(0, 0, 0)
-        self._index = self._calls_of_submission = self._looked_after = 0
+        self._calls_of_submission = self._looked_after = 0
         self._has_loaded = self._holds_leftovers = False
         self._look_at = 0.0
         self._files_checked_for = -1
@@ -89,12 +89,12 @@ class Calls:
             if loads.files_have_changed():
                 return False
             self._files_checked_for = call.submissions[1]
-        return not self._modules.is_beyond_repair and loads.suit(state.marks, is_warm=self._is_warm)
+        return self._modules.suits(state.bundles) and loads.suit(state.marks, is_warm=self._is_warm)
 
     def _enter_function(self, call: Call, *, is_new: bool, is_other: bool) -> None:
         state = self._state
         if not self._loads:
-            self._loads = residents.runner.loads = Loads(self.place, self._streams, self._modules.held_back)
+            self._loads = residents.runner.loads = Loads(self.place, self._streams, self._modules.importing)
             self._loads.suit(state.marks, is_warm=False)
             residents.runner.function, residents.runner.open = self.function, self.open_for_life
             when_imported("numpy.random", self._streams.seed_numpy)
@@ -119,7 +119,7 @@ class Calls:
             function = self._functions[packed]
             function.open()
             self._open[packed] = function
-            self._start_generators()
+            self._find_generators()
         return self._open[packed].value
 
     def open_for_life(self, packed: bytes) -> Any:
@@ -130,11 +130,12 @@ class Calls:
     def begin(self, index: int) -> None:
         """Start the random streams of the call with this index in its submission."""
         assert self._loads
-        self._index = index
         self._streams.begin(self._seeds, index)
         if self._submission.generators:
             generators.arrived.begin_call(self._submission.generators, index)
-        self._start_generators(anew=True)
+        if self._searched != (self._modules.version, len(self._open)):
+            self._find_generators()
+        self._generators.begin_call(self._submission.serial, index)
         self._loads.reads.clear()
         bundles.used.clear()
 
@@ -155,7 +156,7 @@ class Calls:
         """Drop what the user's code holds, so that it is finalised."""
         self._close_functions()
         self._functions.clear()
-        self._generators.clear()
+        self._generators.replace([])
         self._named = -1, []
         self._modules.drop_data()
         if self._loads:
@@ -269,30 +270,21 @@ class Calls:
         self._has_loaded = self._holds_leftovers = False
         gc.collect()
 
-    # Generators
+    # What is imported or opened during a call
 
     def _after_import(self) -> None:
         for function in self._open.values():
             function.share()
         self._mirror.follow(self._state.logging, self._submission.owner, anew=True)
-        self._start_generators()
+        self._find_generators()
 
-    def _start_generators(self, *, anew: bool = False) -> None:
-        """Give this call its own streams in the generators that only the runner has, as from a module's import."""
-        version = self._modules.version, tuple(self._open)
-        new: dict[int, tuple[Any, bytes]] = {}
-        if version != self._generators_version or not anew:
-            self._generators_version = version
-            watches = [*self._modules.watches.values(), *(w for each in self._open.values() for w in each.watches)]
-            from_caller = set(map(id, generators.arrived.by_name.values()))
-            found = {id(each): each for watch in watches if watch.summary for each in watch.summary.generators}
-            known, self._generators = self._generators, {}
-            for address in found.keys() - from_caller:
-                if address not in known:
-                    new[address] = found[address], generators.state_of(found[address])
-                self._generators[address] = known.get(address) or new[address]
-        for generator, state in (self._generators if anew else new).values():
-            generators.reseed(generator, generators.mix(state, self._submission.serial, self._index))
+    def _find_generators(self) -> None:
+        self._searched = self._modules.version, len(self._open)
+        watches = [
+            *self._modules.watches.values(),
+            *(each for opened in self._open.values() for each in opened.watches),
+        ]
+        self._generators.replace(each for watch in watches if watch.summary for each in watch.summary.generators)
 
 
 def _may_belong_to_loads(changed: list[Watch], reach: Reach, loaded: list[str], caches: list[Any]) -> bool:

@@ -125,3 +125,27 @@ class _Arrived:
 
 
 arrived = _Arrived()
+
+
+class Local:
+    """The generators of a runner that did not come from the caller, as in a module that only the task imports."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Any, bytes]] = {}  # Each with its first state
+        self._call = 0, 0
+
+    def replace(self, generators: Iterable[Any]) -> None:
+        """From now on it has these. New ones get the present call's streams at once."""
+        from_caller, earlier = set(map(id, arrived.by_name.values())), self._known
+        self._known = {}
+        for each in generators:
+            if id(each) in earlier:
+                self._known[id(each)] = earlier[id(each)]
+            elif id(each) not in from_caller and id(each) not in self._known:
+                self._known[id(each)] = each, state_of(each)
+                reseed(each, mix(self._known[id(each)][1], *self._call))
+
+    def begin_call(self, submission: int, index: int) -> None:
+        self._call = submission, index
+        for generator, state in self._known.values():
+            reseed(generator, mix(state, submission, index))

@@ -21,7 +21,7 @@ _MISSES_APART = 100  # Of one cache. One that has more holds results, not models
 class Loads:
     """Make only one: it takes over the process's imports and caches."""
 
-    def __init__(self, place: Place, streams: Streams, importing: Callable[[], Any]) -> None:
+    def __init__(self, place: Place, streams: Streams, importing: Callable[[str], Any]) -> None:
         """`importing` gives a context for each import that is not part of another."""
         self._place, self._streams, self._importing = place, streams, importing
         self.reads = Reads()
@@ -66,7 +66,7 @@ class Loads:
         def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
             _set_exec_module(real)  # For the imports inside this one, and their tracebacks
             try:
-                with self._importing(), self._import_apart(module.__name__):
+                with self._importing(module.__name__), self._import_apart(module.__name__):
                     real(loader, module)
             finally:
                 _set_exec_module(exec_module)

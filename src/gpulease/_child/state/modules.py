@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+from gpulease._child.sources import users_file
 from gpulease._child.state.bundles import Bundle, bundle_of, sharing_objects
 from gpulease._child.state.summary import SMALL, summarise
 from gpulease._child.state.variables import (
@@ -25,8 +26,10 @@ class ModuleData:
         self.watches: dict[Key, Watch] = {}
         self.lazy: dict[Key, LazyWatch] = {}
         self.imported: dict[str, ModuleVariables] = {}
-        self.is_beyond_repair = False
         self.version = 0  # It goes up whenever the watches change.
+        self._is_beyond_repair = False
+        self._amended: set[Key] = set()  # By the import of another module
+        self._without_source: set[Key] = set()  # No bundle has their start values.
         self._ignored = set(user_modules())
         self._namespaces, self._holds = Namespaces(), 0
         self._variables: dict[Key, Variable] = {}
@@ -48,6 +51,32 @@ class ModuleData:
             self._holds -= 1
             if not self._holds:
                 self._note_imports()
+
+    @contextmanager
+    def importing(self, name: str) -> Iterator[None]:
+        """What one module's import does to others, such as filling a registry, happens only once and must stay."""
+        is_own = bool(users_file(name))
+        before = self._differences() if is_own else {}
+        with self.held_back():
+            yield
+            for key, now in self._differences().items() if is_own else ():
+                if before.get(key) != now:
+                    self._amended.add(key)
+                    self._without_source.add(key)
+                    self._watch(key)
+
+    def _differences(self) -> dict[Key, int]:
+        """For each variable that is not as calls find it, a number that changes when it does."""
+        changed = {
+            key: summarise(each.variable.get()).checksum for key, each in self.watches.items() if each.has_changed()
+        }
+        return changed | {key: each.outline() for key, each in self.lazy.items() if each.is_filled}
+
+    def suits(self, bundles: tuple[Bundle, ...]) -> bool:
+        """False if giving these would not leave the modules as they would be in a new process."""
+        wanted = {key: _content(each) for each in bundles for key in self._amended.intersection(each.checksums)}
+        given = {key: _content(self._given[key]) for key in self._amended if key in self._given}
+        return wanted == given and not self._is_beyond_repair
 
     def give(self, bundles: tuple[Bundle, ...]) -> None:
         """Set what the caller has changed, and undo what only an earlier submission had."""
@@ -71,16 +100,17 @@ class ModuleData:
             watch.variable.set(watch.value)
             if not watch.has_changed():
                 continue
-            if source and not source.problem:
+            if source and not source.problem and key not in self._without_source:
                 sources[id(source)] = source
             else:
-                self.is_beyond_repair = True
+                self._is_beyond_repair = True
                 self._watch(key)
+        held = self._without_source | self._lent.keys()
         for source in sources.values():
             for key, value in source.open().items():
                 if self._copies.get(key) is source:
                     self._from_import[key] = value
-                if (self._given.get(key) or self._copies.get(key)) is source and key not in self._lent:
+                if (self._given.get(key) or self._copies.get(key)) is source and key not in held:
                     self._set(key, value)
 
     def note_new_names(self) -> None:
@@ -171,6 +201,7 @@ class ModuleData:
 
     def _set(self, key: Key, value: object) -> None:
         self._variables[key].set(value)
+        self._without_source.discard(key)
         self._watch(key)
 
     def _watch(self, key: Key) -> None:

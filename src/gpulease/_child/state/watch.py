@@ -59,12 +59,16 @@ class LazyWatch:
     def is_filled(self) -> bool:
         return not is_empty(self.variable.get())
 
+    def outline(self) -> int:
+        value = self.variable.get()
+        return id(value) + _length(value)
+
     def look(self) -> Filling | None:
         """What has happened to it since the last look."""
         value, before, length = self.variable.get(), self._seen, self._length
         if value is None and before is None:
             return None
-        self._seen, self._length = value, len(value) if issubclass(type(value), _COLLECTIONS) else 0
+        self._seen, self._length = value, _length(value)
         if (value is before and self._length == length) or is_empty(value):
             return None
         if value is not before:
@@ -81,6 +85,10 @@ class LazyWatch:
             self._at_first.clear()  # type: ignore[attr-defined]
         self.variable.set(self._at_first)
         self._seen, self._length = self._at_first, 0
+
+
+def _length(value: Any) -> int:
+    return len(value) if issubclass(type(value), _COLLECTIONS) else 0
 
 
 class Namespaces:
