@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import warnings
+from pathlib import Path
 
 import numpy
 import pytest
@@ -151,6 +152,65 @@ def test_what_a_late_import_registers_stays(run, module, tmp_path, start, is_imp
     registry.MODELS["mine"] = 2
     assert run(registry.build, ["net"] * 2) == [(1, 2)] * 2
     assert remarks(recwarn) == []
+
+
+def test_what_a_plugin_has_registered_arrives_though_the_task_never_imports_it(run, module, recwarn):
+    source = """
+        import contextvars, functools, threading
+        LOSSES, precision, local = {"loss": abs}, contextvars.ContextVar("precision", default=32), threading.local()
+
+        @functools.singledispatch
+        def encode(value):
+            return "any"
+
+        def train(x):
+            return sorted(LOSSES), LOSSES["loss"](x), encode(x), encode(""), precision.get(), vars(local)
+    """
+    plugin = """
+        from losses import LOSSES, encode
+        def cube(x): return x**3
+        LOSSES["loss"] = LOSSES["cube"] = cube
+        encode.register(int, lambda _: "int")
+    """
+    losses = module("losses", source)
+    assert run(losses.train, [2, 2]) == [losses.train(2)] * 2
+    module("cubes", plugin)
+    losses.precision.set(16)
+    losses.local.name = "mine"
+    assert run(losses.train, [2, 2]) == [(["cube", "loss"], 8, "int", "any", 16, {"name": "mine"})] * 2
+    assert remarks(recwarn) == []
+
+
+def test_equal_calls_run_again_once_a_file_that_they_name_has_changed(shared, tmp_path):
+    path = tmp_path / "last.ckpt"
+    read, kept = task(Path.read_text), []
+    for epoch in "12":
+        path.write_text(epoch)
+        kept += [shared.submit(read, path), *shared.map(read, [path]), shared.submit(task(lambda: path.read_text()))]
+        assert shared.gather(kept[-3:]) == [epoch] * 3
+        assert shared.submit(read, path).key == kept[-3].key
+
+
+def test_a_load_that_looked_for_a_file_is_outdated_once_that_is_there(run, tmp_path):
+    load = functools.cache(lambda: "tuned" if (tmp_path / "tuned").exists() else "base")
+    assert run(lambda _: load()) == ["base"]
+    (tmp_path / "tuned").touch()
+    assert run(lambda _: load()) == ["tuned"]
+
+
+@pytest.mark.filterwarnings("ignore::gpulease.GPULeaseWarning")
+def test_the_best_score_so_far_is_no_load(run):
+    source = """
+        best = name = None
+        def is_best(score):
+            global best, name
+            found = name
+            if best is None or score > best:
+                best, name = score, f"run {score}"
+            return found, best
+    """
+    is_best = as_a_script(source)["is_best"]
+    assert run(is_best, [2]) + run(is_best, [1]) == [(None, 2), (None, 1)]
 
 
 def test_equal_calls_run_again_once_the_state_differs(shared, module, monkeypatch):

@@ -119,3 +119,11 @@ def test_a_random_load_is_the_same_in_every_copy_and_follows_the_seed(shared):
 
     assert on_two_gpus(Projection, 1) != on_two_gpus(Projection, 2)
     on_two_gpus(lambda: lambda _: (cached(), numpy.random.rand()), 1)
+
+
+def test_neither_importing_gpulease_nor_its_cluster_draws_from_the_callers_stream(script):
+    source = """import random, time, gpulease
+random.seed(1)
+gpulease.map(time.sleep, [0.01] * 20, simulate=2)
+print(random.random())"""
+    assert float(script(source)) == random.Random(1).random()

@@ -34,7 +34,7 @@ def test_finally_and_with_run_when_a_function_is_stopped(shared, gate, tmp_path,
     options = {"timeout": 1, "stop_signal": "USR1" if cause == "own signal" else None}
     with pytest.raises(ZeroDivisionError if cause == "another item" else gpulease.TaskTimeoutError):
         gpulease.map(write, *([[0, 1]] if cause == "another item" else [[0]]), client=shared, grace=60, **options)
-    wait_for(lambda: not work.is_alive(gate.pid("writing")))
+    assert not work.is_alive(gate.pid("writing"))
     assert gate.arrived() == {"writing", "finally"}
     assert gzip.decompress((tmp_path / "rows.gz").read_bytes()) == b"row"
 

@@ -57,7 +57,7 @@ print(*counts)
 def test_patches_reach_no_other_cluster_and_go_with_the_last(script):
     changes, counts = script(BEFORE_AND_AFTER).splitlines()
     before, beside, ours, after = map(int, counts.split())
-    assert changes == "8 []" and before == beside == after < ours
+    assert changes == "9 []" and before == beside == after < ours
 
 
 @pytest.mark.filterwarnings("ignore::gpulease.GPULeaseWarning")

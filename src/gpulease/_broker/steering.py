@@ -61,9 +61,11 @@ class Steering:
         return [(task.began, task.places) if task and task.began else None for task in tasks]
 
     def _reached(self, keys: Sequence[Hashable]) -> dict[str, Any]:
-        """How far these batches have got, where that is known, and how many tasks run in all."""
+        """How far these batches have got, where that is known, how many of them have a lease, and how many tasks do."""
         tasks = map(self._table.tasks.get, keys)
-        return {"counts": [task and task.reached for task in tasks], "running": len(self._table.occupants())}
+        leased = {lease.task.key for lease in self._table.leases.values()}.intersection(keys)
+        counts = [task and task.reached for task in tasks]
+        return {"counts": counts, "leased": len(leased), "running": len(self._table.occupants())}
 
     def _cancel_all(self, client: str) -> list[Hashable]:
         own = [key for key, task in self._table.tasks.items() if task.owner == client]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 _CALLS = frozenset({"CALL", "CALL_KW", "CALL_FUNCTION_EX"})
 _DESCRIPTIONS = frozenset({"__name__", "__qualname__", "__module__", "__doc__"})
 _INLINE = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
+_ORDERING = frozenset({"<", "<=", ">", ">=", "min", "max"})
 _ADDING = frozenset({"append", "appendleft", "extend", "add", "update"})
 _RUNS_A_GRAPH = frozenset({"compute", "persist"})
 _BUILDS_A_GRAPH = frozenset({"dask", "delayed", "map_blocks", "map_overlap", "map_partitions", "from_sequence"})
@@ -22,6 +23,8 @@ class Uses(NamedTuple):
     names: frozenset[str]  # All that it mentions, with its strings that could be names
     read: frozenset[str]  # Those that it uses for more than adding to a collection, as in `name.append(x)`
     imports: frozenset[str]
+    assigned: frozenset[str]  # The globals and cells that this code itself rebinds
+    compares: bool  # It asks which of two values is the larger.
     starts_a_sweep: bool
     runs_a_graph: bool  # On the cluster, if it runs as an ordinary task
 
@@ -50,6 +53,8 @@ def uses_in(code: types.CodeType) -> Uses:
         frozenset(mentioned),
         frozenset(read),
         frozenset(imports),
+        frozenset(step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")),
+        any(step.opname in ("COMPARE_OP", "LOAD_GLOBAL") and step.argval in _ORDERING for step in steps),
         _starts_a_sweep(steps),
         runs_a_graph,
     )

@@ -5,8 +5,11 @@ import io
 import pickle
 import socket
 import sys
+import threading
 import types
 from collections.abc import Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -61,6 +64,16 @@ def _map_again(path: str, shape: tuple[int, ...], dtype: object, start: int, str
     return array
 
 
+def _value_if_any(variable: ContextVar[Any]) -> list[object]:
+    with suppress(LookupError):
+        return [variable.get()]
+    return []
+
+
+def _context_variable(name: str, values: list[object]) -> ContextVar[Any]:
+    return ContextVar(name, default=values[0]) if values else ContextVar(name)
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     plain = True  # Nothing but built-in containers, numbers and text so far
     to_host = False
@@ -82,6 +95,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(f"{value.name} is open for writing")  # cloudpickle would send a copy of its text.
         if issubclass(type(value), types.ModuleType) and type(value) is not types.ModuleType:
             return import_module, (value.__name__,)  # Such as torch.backends.cudnn, on which cloudpickle fails
+        if type(value) is ContextVar:
+            return _context_variable, (value.name, _value_if_any(value))
+        if type(value) is threading.local:
+            return threading.local, (), dict(vars(value))
         if type(value) is functools.cached_property:  # Before Python 3.12 it holds a lock.
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, types.CodeType):

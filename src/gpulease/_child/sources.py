@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from os import stat  # A runner replaces the one in `os`.
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def is_users(value: Any) -> bool:
 
 def file_state(path: str) -> FileState | None:
     try:
-        found = os.stat(path)
+        found = stat(path)
     except OSError:
         return None
     return found.st_ctime_ns, found.st_size, found.st_ino

@@ -27,7 +27,7 @@ HOOKS = {
     "scheduler_delay stream_handlers",
     "distributed.batched:BatchedSend": "batch_count message_count next_deadline",
     "distributed:as_completed": "_deadline",
-    "distributed.client": "_wait futures_of",
+    "distributed.client": "_wait futures_of tokenize",
     "distributed.diagnostics.nvml": "device_get_count",
     "distributed.protocol.core": "pickle",
     "distributed.protocol.serialize": "dask_serialize families pickle_dumps pickle_loads",

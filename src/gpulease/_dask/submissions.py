@@ -1,19 +1,24 @@
 """Sending the caller's state with each graph that has leased tasks, and handling the log records that come back."""
 
+import itertools
 import logging
 import random
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import dask
+import distributed.client
+from dask.tokenize import tokenize
 from distributed import Client, futures_of
 
 from gpulease._child.state.capture import capture, capture_for_commands
 from gpulease._child.state.reach import Reach
+from gpulease._child.state.reads import files_named
 from gpulease._child.state.summary import search
 from gpulease._dask.annotated import gpus_in
 from gpulease._dask.patches import Patches
@@ -21,7 +26,8 @@ from gpulease._dask.streams import tell_broker
 from gpulease._model.leased import Leased
 from gpulease._model.messages import LOG_TOPIC, Submission
 
-_DRAW_FROM_RANDOM = ("distributed.utils_comm", "distributed.comm.core", "distributed.scheduler")
+_MOST_ARGUMENTS = 100
+_DRAW_FROM_RANDOM = ("dask.sizeof", "distributed.utils_comm", "distributed.comm.core", "distributed.scheduler")
 
 _captured: ContextVar[Submission | None] = ContextVar("gpulease_submission", default=None)
 
@@ -65,8 +71,28 @@ def send_callers_state(patches: Patches, has_gpulease: Callable[[Client], bool])
         return real(client, expr, *args, **kwargs)
 
     patches.replace(Client, "_graph_to_futures", graph_to_futures)
+    patches.replace(distributed.client, "tokenize", _tokenize_with_files)
     for module in _DRAW_FROM_RANDOM:  # Or what a seeded program draws next would depend on Dask's timing.
         patches.replace(import_module(module), "random", random.Random())
+
+
+class _LeasedToken(str):
+    """`Client.map` makes each call's token from the function's."""
+
+
+def _tokenize_with_files(function: object, *others: Any, **options: Any) -> str:
+    """Dask runs equal calls once. Calls of a task are not equal if a file that their arguments name has changed."""
+    if not isinstance(function.func if type(function) is partial else function, Leased | _LeasedToken):
+        return tokenize(function, *others, **options)
+    bound = [function.args, function.keywords] if type(function) is partial else []
+    arguments = (each for part in (*bound, *others) for each in _one_level_of(part))
+    return _LeasedToken(tokenize(function, *others, files_named(arguments, of_any_kind=True), **options))
+
+
+def _one_level_of(value: object) -> Iterable[object]:
+    if type(value) is dict or type(value) is tuple:
+        return itertools.islice(value.values() if type(value) is dict else value, _MOST_ARGUMENTS)
+    return [value]
 
 
 def _capture_graph(expr: object, options: dict[str, Any]) -> Submission | None:

@@ -21,7 +21,7 @@ from gpulease._dask.client import ask
 from gpulease._dask.finder import Finder
 from gpulease._dask.submissions import holds_futures, part_of
 from gpulease._dask.waiting import waiting_for
-from gpulease._model.errors import GPULeaseError, InputError, TransferError
+from gpulease._model.errors import ClusterError, GPULeaseError, InputError, TransferError
 from gpulease._model.leased import Leased
 from gpulease._model.messages import Question, Submission
 from gpulease._model.options import OPTIONS, parse_request
@@ -31,6 +31,7 @@ from gpulease._tasks.command import command
 from gpulease._tasks.task import name_of
 
 _BATCH_SECONDS = 0.03  # Of work in one batch
+_POLL = 0.02
 _MOST_CALLS, _MOST_BYTES = 256, 1 << 20  # In one batch
 _SPARE_CALLS, _SPARE_BATCHES, _SPARE_BYTES = 64, 8, 1 << 27  # In flight, beyond two tasks for each that runs
 
@@ -48,7 +49,7 @@ def map(
 
     It runs on `client`, else on the current client, else on a local cluster of its own, for which `simulate`
     stands in for GPUs. The options are those of `task`, and Dask's `retries`, `priority` and `workers`.
-    The first failure, or an interrupt, cancels the rest.
+    The first failure, or an interrupt, cancels the rest, and is raised once they are gone.
     """
     if not iterables:
         raise InputError("gpulease.map takes a function and its items, as in gpulease.map(train, [0.1, 0.01]).")
@@ -125,8 +126,16 @@ class _Map:
                 bar.redraw()
         finally:
             if self._sent and self._client.status == "running":
-                self._client.cancel(list(self._sent))
+                self._cancel_and_wait()
         return self._results
+
+    def _cancel_and_wait(self) -> None:
+        """As in a loop, the calls have cleaned up by the time that the caller handles the failure."""
+        keys = [future.key for future in self._sent]
+        self._client.cancel(list(self._sent))
+        with suppress(ClusterError, OSError):
+            while self._client.sync(ask, self._client, Question.REACHED, keys=keys)["leased"]:
+                time.sleep(_POLL)
 
     # Sending
 

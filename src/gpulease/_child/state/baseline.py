@@ -3,7 +3,6 @@
 A runner cannot tell that itself. Its import may rightly differ, as when a module looks at its GPUs or its rank.
 """
 
-import logging
 import os
 import pickle
 import signal
@@ -15,7 +14,9 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 from gpulease._child import forwarding, sources, tree
@@ -132,24 +133,34 @@ def _in_new_process(modules: list[str], surroundings: Surroundings) -> tuple[dic
     return {}, {}
 
 
+def _note_each_import() -> dict[str, dict[str, int]]:
+    """The checksums of each module right after its own import. A plugin that fills its registry later is a change."""
+    found, real = {}, SourceFileLoader.exec_module
+
+    def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
+        real(loader, module)
+        if sources.users_file(name := module.__name__):
+            variables = module_variables(name).by_key
+            found[name] = {path: summarise(each.get()).checksum for (_, path), each in variables.items()}
+
+    SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
+    return found
+
+
 def main(modules: list[str], surroundings: Surroundings, callers_logging: forwarding.Logging, answer_fd: int) -> None:
     tree.die_with_parent(signal.SIGKILL)
     tree.adopt_orphans()
     try:
         Place(os.curdir).enter(surroundings)
         forwarding.Mirror(lambda *_: None).follow(callers_logging, "")
-        reads = Reads()
+        reads, found = Reads(), _note_each_import()
         for name in modules:
             with suppress(BaseException):
                 import_module(name)
-        logging.disable()
-        files, found = reads.take(), {}
+        files = reads.take()
         for name in user_modules():
             path = sources.users_file(name) or ""
             files[path] = sources.file_state(path)
-            found[name] = {
-                key[1]: summarise(each.get()).checksum for key, each in module_variables(name).by_key.items()
-            }
         with open(answer_fd, "wb") as answer:
             pickle.dump((found, files), answer)
     finally:

@@ -7,10 +7,12 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterable
+from numbers import Number
 from typing import Any
 
 from cachetools import LRUCache
 
+from gpulease._child.bytecode import uses_in
 from gpulease._child.forwarding import Mirror
 from gpulease._child.site.gpulease_caps import when_imported
 from gpulease._child.state import bundles, generators, residents
@@ -50,6 +52,8 @@ class Calls:
         self._has_loaded = self._holds_leftovers = False
         self._look_at = 0.0
         self._files_checked_for = -1
+        self._own_umask = os.umask(0o77)
+        os.umask(self._own_umask)
 
     @property
     def is_personal(self) -> bool:
@@ -75,6 +79,7 @@ class Calls:
         if not self.place.enter(state.surroundings):
             folder = state.surroundings.settings[FOLDER]
             self.remarks[f"runs in another folder: {socket.gethostname()} has no {folder}."] = None
+        os.umask(self._own_umask if state.umask is None else state.umask)
         if not call.is_command:
             self._enter_function(call, is_new=is_new, is_other=is_other)
         return True
@@ -207,11 +212,15 @@ class Calls:
             self._close_functions()
         self._modules.set_back(each.variable.key for each in of_modules)
 
-    def _remark_on(self, variable: Variable) -> None:
-        self.remarks[
-            f"changes {variable.label}. Such changes stay in the task: they reach neither you nor another call. Return "
-            "what you need. If it only prepares a model, use gpulease.resident, so that this is done once."
-        ] = None
+    def _remark_on(self, variable: Variable, *, is_kept: bool = False) -> None:
+        if is_kept:
+            effect = "they do not reach you, and only some calls see them. Return what you need."
+        else:
+            effect = (
+                "they reach neither you nor another call. Return what you need. If it loads or prepares a model "
+                "there, every call does that again: use gpulease.resident."
+            )
+        self.remarks[f"changes {variable.label}. Such changes stay in the task: {effect}"] = None
 
     def _close_functions(self) -> None:
         while self._open:
@@ -232,16 +241,7 @@ class Calls:
         has_built, residents.runner.has_built = residents.runner.has_built, False
         arguments = list(arguments)
         reach = self._reach(arguments)
-        loaded = []
-        for watch, filling in filled:
-            is_collected = watch.variable.name in reach.names - reach.read
-            if (is_collected or filling is not Filling.LOADED) and not has_built:
-                self._remark_on(watch.variable)
-            if is_collected and not residents.copies:
-                watch.empty()
-            else:
-                loaded.append(watch.variable.name)
-                self._holds_leftovers |= filling is Filling.REPLACED and not residents.copies
+        loaded = self._keep_fillings(filled, reach, is_constructors=has_built)
         if loaded and not has_built:
             self.place.keep(self.place.changes())
         if not ((loaded and not has_built) or loads.has_unseen_reads):
@@ -256,6 +256,28 @@ class Calls:
         if changed and not residents.copies and _may_belong_to_loads(changed, reach, loaded, caches):
             self._forget_loads()
         self._set_back(changed)
+
+    def _keep_fillings(
+        self, filled: list[tuple[LazyWatch, Filling]], reach: Reach, *, is_constructors: bool
+    ) -> list[str]:
+        """Empty the variables that collect results, and return the names of the others."""
+        names = {each.variable.name for each, _ in filled}
+        scores = {each.variable.name for each, _ in filled if _is_number(each.variable.get())}
+        collected = names & (reach.names - reach.read)
+        for uses in (uses_in(each.__code__) for each in reach.functions):
+            if uses.compares and not uses.assigned.isdisjoint(scores):  # As in `if best is None or score > best`
+                collected |= uses.assigned
+        kept = []
+        for watch, filling in filled:
+            is_kept = watch.variable.name not in collected or bool(residents.copies)
+            if not is_constructors and (watch.variable.name in collected or filling is not Filling.LOADED):
+                self._remark_on(watch.variable, is_kept=is_kept)
+            if is_kept:
+                kept.append(watch.variable.name)
+                self._holds_leftovers |= filling is Filling.REPLACED and not residents.copies
+            else:
+                watch.empty()
+        return kept
 
     def _reach(self, arguments: list[object]) -> Reach:
         return Reach(search([*(each.value for each in self._open.values()), *arguments]).code, search)
@@ -285,6 +307,10 @@ class Calls:
             *(each for opened in self._open.values() for each in opened.watches),
         ]
         self._generators.replace(each for watch in watches if watch.summary for each in watch.summary.generators)
+
+
+def _is_number(value: Any) -> bool:
+    return issubclass(type(value), Number) or (type(value).__name__ == "Tensor" and value.ndim == 0)
 
 
 def _may_belong_to_loads(changed: list[Watch], reach: Reach, loaded: list[str], caches: list[Any]) -> bool:

@@ -3,11 +3,13 @@
 import itertools
 import os
 import pickle
+import re
 import sys
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 from gpulease._child.current import lease_if_any
@@ -19,6 +21,7 @@ from gpulease._child.state.baseline import Baselines, may_import
 from gpulease._child.state.bundles import Bundle, changed_data
 from gpulease._child.state.packing import digest
 from gpulease._child.state.reach import Reach
+from gpulease._child.state.reads import files_named
 from gpulease._child.state.streams import Seeds, draw_seeds, present_seeds
 from gpulease._child.state.surroundings import Surroundings, changed_variables, present_surroundings
 from gpulease._child.state.variables import Key, is_constant, is_empty, user_modules
@@ -43,6 +46,7 @@ class CallerState(NamedTuple):
     marks: Mapping[Key, object] = {}  # For each variable that the code names, what changes when it does
     load_seeds: Seeds = Seeds(0, 0, 0)
     recursion_limit: int = 1000
+    umask: int | None = None
 
 
 def capture(code: Iterable[object]) -> Submission:
@@ -59,6 +63,7 @@ def capture(code: Iterable[object]) -> Submission:
             _marks(reach),
             _load_seeds(),
             sys.getrecursionlimit(),
+            _umask(),
         )
         folders = tuple(dict.fromkeys([*filter(None, surroundings.path), *surroundings.homes.values()]))
         states = generators.hand_over(reach.generators)
@@ -82,7 +87,8 @@ def token_of_state(leased: object) -> str:
     """Changes when a call of this task might give another result, for Dask runs calls with equal tokens once."""
     reach, surroundings = Reach([leased]), present_surroundings()
     states = map(generators.state_of, reach.generators)
-    facts = surroundings.variables, surroundings.settings, _marks(reach), present_seeds(), _imports.edits()
+    files = files_named(reach.values(), of_any_kind=True)
+    facts = surroundings[:3], _marks(reach), present_seeds(), _imports.edits(), files
     return digest(repr(facts).encode(), *states)
 
 
@@ -90,6 +96,12 @@ def token_of_state(leased: object) -> str:
 def _load_seeds() -> Seeds:
     """A cache is filled once in a plain program, so its content must not depend on which submission fills it."""
     return present_seeds()
+
+
+def _umask() -> int | None:
+    """Not through `os.umask`, which would change it for other threads meanwhile."""
+    found = re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes())
+    return int(found[1], 8) if found else None
 
 
 def _marks(reach: Reach) -> dict[Key, object]:

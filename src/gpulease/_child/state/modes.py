@@ -32,6 +32,13 @@ def _jax(name: str) -> Mode:
     return Mode(lambda jax: _plain(getattr(jax.config, name)), lambda jax, value: jax.config.update(name, value))
 
 
+def _decimal(name: str) -> Mode:
+    return Mode(
+        lambda decimal: getattr(decimal.getcontext(), name),
+        lambda decimal, value: setattr(decimal.getcontext(), name, value),
+    )
+
+
 def _plain(value: Any) -> Any:
     return getattr(value, "value", value)  # That of an enum
 
@@ -104,9 +111,14 @@ MODES: dict[str, dict[str, Mode | _Pickled]] = {
         "matmul": _functions("get_float32_matmul_precision", "set_float32_matmul_precision"),
         "matmul on cuda": _attribute("backends.cuda.matmul.fp32_precision"),
         **{name: _attribute(f"backends.cudnn.{name}") for name in ("enabled", "benchmark", "allow_tf32")},
+        **{
+            name: _functions(f"backends.cuda.{name}_enabled", f"backends.cuda.enable_{name}")
+            for name in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp")
+        },
         "deterministic cudnn": _attribute("backends.cudnn.deterministic"),
     },
     "numpy": {"errors": Mode(lambda numpy: numpy.geterr(), lambda numpy, value: numpy.seterr(**value))},
+    "decimal": {name: _decimal(name) for name in ("prec", "rounding")},
     "sklearn": {"config": Mode(lambda sklearn: sklearn.get_config(), lambda sklearn, each: sklearn.set_config(**each))},
     "jax": {
         name: _jax(f"jax_{name}")

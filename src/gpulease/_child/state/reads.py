@@ -1,5 +1,6 @@
 """The files that a process has loaded something from, and whether they have changed since."""
 
+import functools
 import itertools
 import os
 import sys
@@ -33,6 +34,26 @@ class Reads:
                 self._hear(event, arguments)
 
         sys.addaudithook(hear)
+        self._hear_of_missing_files()
+
+    def _hear_of_missing_files(self) -> None:
+        """As in `if os.path.exists(path)`. Python has no audit event for that."""
+        real = os.stat
+
+        @functools.wraps(real)
+        def stat(path: Any, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> os.stat_result:
+            try:
+                return real(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
+            except FileNotFoundError:
+                if dir_fd is None and len(self._read) < _MOST_NOTED:
+                    with suppress(OSError):
+                        if _is_data(name := os.path.abspath(os.fsdecode(path))):
+                            self._read.setdefault(name, None)
+                raise
+
+        os.stat = stat
+        for supporting in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            supporting.add(stat)
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         with suppress(OSError, ValueError):
@@ -47,7 +68,7 @@ class Reads:
     def note_paths(self, values: Iterable[object], *, of_any_kind: bool = False) -> None:
         """Count the models and tables that these values name as read, because native code may have read them."""
         read, self._read = self._read, {}  # Without our own listings
-        self._named = {path: file_state(path) for path in _paths_among(values, of_any_kind)} | self._named
+        self._named = files_named(values, of_any_kind=of_any_kind) | self._named
         self._read = read
 
     def clear(self) -> None:
@@ -62,6 +83,9 @@ class Reads:
         outputs = set(map(_folder_and_kind, written))
         files = {path: state for path, state in self._named.items() if _folder_and_kind(path) not in outputs}
         files |= {path: state for path, state in self._read.items() if path not in written}
+        made = [path for path, state in files.items() if state is None and file_state(path)]  # Such as folders
+        for path in made:
+            del files[path]
         self.clear()
         return files
 
@@ -82,6 +106,11 @@ def _folder_and_kind(path: str) -> tuple[str, str]:
     return (os.path.dirname(path), suffix) if suffix in _READ_NATIVELY else (path, "")
 
 
+def files_named(values: Iterable[object], *, of_any_kind: bool) -> Files:
+    """The models and tables that these values name, or that lie in folders that they name. Other files if `of_any_kind`."""
+    return {path: file_state(path) for path in _paths_among(values, of_any_kind)}
+
+
 def have_changed(files: Files) -> bool:
     return any(file_state(path) != state for path, state in files.items())
 
@@ -98,7 +127,7 @@ def _is_importing(event: str) -> bool:
 
 def _paths_among(values: Iterable[object], of_any_kind: bool) -> Iterator[str]:
     for value in values:
-        if issubclass(type(value), str | PurePath) and 0 < len(name := str(value)) < _LONGEST_PATH:
+        if issubclass(type(value), str | PurePath) and 0 < len(name := str(value)) < _LONGEST_PATH and "\n" not in name:
             with suppress(OSError, ValueError):
                 path = os.path.abspath(name)
                 if os.path.isdir(path):

@@ -6,6 +6,7 @@ import io
 import logging
 import pickle
 import types
+import weakref
 import zlib
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ from gpulease._model.leased import MARK, Wrapper
 
 SMALL = 1 << 16  # Bytes
 
+_WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _SHARED_BY_ALL = (type, types.ModuleType, types.FunctionType, CACHED, logging.Logger, enum.Enum, Wrapper)
 
 
@@ -100,6 +102,8 @@ class _Searcher(Pickler):
             return _standing_for(value.__name__ if issubclass(kind, types.ModuleType) else _full_name(value))
         if is_generator(value):
             self.summary.generators.append(value)
+            return _standing_for(kind.__name__)
+        if kind in _WEAK:  # Libraries keep their caches in these.
             return _standing_for(kind.__name__)
         if kind is functools.partial and hasattr(value, MARK):
             self.summary.asks_for_gpus = True

@@ -1,6 +1,7 @@
 """The places where the user's code keeps data: globals, cells, attributes of classes and default arguments."""
 
 import enum
+import functools
 import logging
 import operator
 import re
@@ -9,7 +10,6 @@ import types
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 
@@ -152,15 +152,43 @@ class ModuleVariables:
             if not issubclass(value, enum.Enum):
                 self._add_all(value, f"{path}.")
             return
-        if vars(value).keys() - {"__wrapped__", "pytestmark"}:
-            self._add_all(vars(value), f"{path}.")
-        cells = zip(value.__closure__ or (), value.__code__.co_freevars, strict=True)
-        for owner, name in (*cells, *((value, name) for name in _DEFAULTS)):
-            variable = Variable(owner, name, (self.name, f"{path}.{name}"))
-            content = variable.get()
-            if not (is_constant(tuple(_values(content))) if owner is value else _is_function_or_class(content)):
-                self.data.append(variable)
-                self.by_name[holder.name].append(variable)
+        self._add_parts_of_function(value, holder)
+
+    def _add_parts_of_function(self, function: Any, holder: Variable) -> None:
+        """Of a library's wrapper, only a cache that is still empty, or the registry of a `singledispatch`."""
+        path, is_own = holder.key[1], bool(users_file(function.__globals__.get("__name__", "")))
+        places: list[tuple[Any, str]] = list(
+            zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
+        )
+        found = [Variable(owner, name, (self.name, f"{path}.{name}")) for owner, name in places]
+        if is_own:
+            if vars(function).keys() - {"__wrapped__", "pytestmark"}:
+                self._add_all(vars(function), f"{path}.")
+            found = [each for each in found if not _is_function_or_class(each.get())]
+            for name in _DEFAULTS:
+                if not is_constant(tuple(_values(getattr(function, name)))):
+                    found.append(Variable(function, name, (self.name, f"{path}.{name}")))
+        elif function.__globals__ is vars(functools) and hasattr(function, "registry"):
+            found = [_Dispatch(function, "registry", (self.name, f"{path}.registry"))]
+        else:
+            found = [each for each in found if issubclass(type(each.get()), MutableMapping) and is_empty(each.get())]
+        self.data += found
+        self.by_name[holder.name] += found
+
+
+class _Dispatch(Variable):
+    """The implementations of a `functools.singledispatch` function."""
+
+    def get(self) -> Any:
+        return self._cell().cell_contents
+
+    def set(self, value: object) -> None:
+        self._cell().cell_contents = value
+        self.owner._clear_cache()
+
+    def _cell(self) -> types.CellType:
+        dispatch = self.owner.dispatch
+        return dispatch.__closure__[dispatch.__code__.co_freevars.index("registry")]  # type: ignore[no-any-return]
 
 
 def _is_function_or_class(value: object) -> bool:
@@ -199,6 +227,6 @@ def user_modules() -> list[str]:
     return [name for name in names if name in sys.modules and not travels_by_value(name)]
 
 
-@lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=1)
 def _user_modules(*_: object) -> list[str]:
     return [name for name, module in sys.modules.copy().items() if users_file(name) and module.__name__ == name]
