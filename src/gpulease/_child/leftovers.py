@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from _signal import getsignal  # type: ignore[import-not-found]  # That of `signal` is twenty times slower.
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -32,11 +33,11 @@ class Leftovers:
         self._live: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # Far quicker to read
         self._is_own_handler = is_own_handler
         self._masks, self._streams = self._present_masks(), (sys.stdout, sys.stderr)
-        self._handlers = tuple(map(signal.getsignal, _SIGNALS))
+        self._handlers = tuple(map(getsignal, _SIGNALS))
 
     def bar_other_functions(self) -> bool:
         """These are not undone: the function's next call may rely on them."""
-        handlers = zip(map(signal.getsignal, _SIGNALS), self._handlers, strict=True)
+        handlers = zip(map(getsignal, _SIGNALS), self._handlers, strict=True)
         return (
             bool(residents.copies)
             or threading.active_count() > 1

@@ -24,7 +24,9 @@ CACHED: Any = type(functools.cache(len))
 
 def travels_by_value(module: str) -> bool:
     registered = cloudpickle.list_registry_pickle_by_value()
-    return module == "__main__" or any(f"{module}.".startswith(f"{name}.") for name in registered)
+    return module == "__main__" or (
+        bool(registered) and any(f"{module}.".startswith(f"{name}.") for name in registered)
+    )
 
 
 def is_imported(value: Any) -> bool:

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from gpulease._child import forwarding, sources, tree
 from gpulease._child.state.reads import Files, Reads, have_changed
 from gpulease._child.state.summary import summarise
-from gpulease._child.state.surroundings import Place, Surroundings
+from gpulease._child.state.surroundings import Place, Setting, Surroundings
 from gpulease._child.state.variables import module_variables, user_modules
 
 _PATIENCE = 300  # Seconds
@@ -49,6 +49,7 @@ class Baselines:
         self._known: dict[str, Baseline] = {}
         self._valid: dict[str, Baseline | None] = {}  # None if importing it failed
         self._situation: object = None
+        self._settings: set[Setting] = set()
         self._files: Files = {}  # That the imports read
         self._lock = threading.RLock()
 
@@ -72,11 +73,14 @@ class Baselines:
     def _situation_in(self, surroundings: Surroundings) -> object:
         texts = [_text(path, state) for path, state in self._files.items() if path.endswith(".py")]
         named = {name: value for name, value in surroundings.variables.items() if _is_named(name, *texts)}
-        return surroundings.for_loads(), surroundings.path, named
+        # A framework that was not imported then is none of those modules' concern.
+        settings = {each: value for each, value in surroundings.for_loads().items() if each in self._settings}
+        return settings, surroundings.path, named
 
     def _import(self, modules: list[str], surroundings: Surroundings) -> None:
         found, files = _in_new_process(modules, surroundings)
         self._files |= files
+        self._settings |= surroundings.settings.keys()
         self._valid |= dict.fromkeys(modules)
         for name, checksums in found.items():
             source, before = sources.checksum(name), self._known.get(name)

@@ -23,7 +23,7 @@ from gpulease._child.state.modules import ModuleData
 from gpulease._child.state.reach import Reach
 from gpulease._child.state.streams import Seeds, Streams
 from gpulease._child.state.summary import search
-from gpulease._child.state.surroundings import FOLDER, Place
+from gpulease._child.state.surroundings import FOLDER, Place, present_umask
 from gpulease._child.state.variables import Key, Variable
 from gpulease._child.state.watch import Filling, LazyWatch, Watch
 from gpulease._model.messages import Call, Submission
@@ -44,7 +44,8 @@ class Calls:
         self._functions: LRUCache[bytes, Function] = LRUCache(16)
         self._open: dict[bytes, Function] = {}  # The first is the task's own, and it calls the others.
         self._loads: Loads | None = None  # Until its first function, for a runner of commands needs none
-        self._named: tuple[int, list[Watch]] = -1, []
+        self._by_naming: tuple[list[Watch], list[Watch]] = [], []  # The modules' watches: unnamed, and named
+        self._sorted_at = -1  # The version of the modules for which that holds
         self._generators = generators.Local()
         self._searched: object = None  # The watches in which those were found
         self._seeds = Seeds(0, 0, 0)
@@ -52,8 +53,7 @@ class Calls:
         self._has_loaded = self._holds_leftovers = False
         self._look_at = 0.0
         self._files_checked_for = -1
-        self._own_umask = os.umask(0o77)
-        os.umask(self._own_umask)
+        self._own_umask = present_umask()
 
     @property
     def is_personal(self) -> bool:
@@ -114,7 +114,7 @@ class Calls:
         if is_other:
             sys.setrecursionlimit(state.recursion_limit + _OUR_FRAMES)
             self._modules.give(state.bundles)
-            self._named = -1, []
+            self._sorted_at = -1
 
     def function(self, packed: bytes) -> Any:
         """The task's function, or one that it calls."""
@@ -152,7 +152,7 @@ class Calls:
         if filled or self._loads.missed or residents.runner.has_built:
             self._after_load(self._loads, filled, arguments)
         elif time.monotonic() >= self._look_at:
-            self._set_back(self._changes(self._named_watches()))
+            self._set_back(self._changes(self._watches(named=True)))
         self.place.set_back()
         if bundles.used:
             raise bundles.used[0]
@@ -162,7 +162,7 @@ class Calls:
         self._close_functions()
         self._functions.clear()
         self._generators.replace([])
-        self._named = -1, []
+        self._by_naming = [], []
         self._modules.drop_data()
         if self._loads:
             self._loads.forget()
@@ -172,11 +172,12 @@ class Calls:
     def _is_named(self, key: Key) -> bool:
         return key in self._state.marks or key[0] not in self._state.modules
 
-    def _named_watches(self) -> list[Watch]:
-        if self._named[0] != self._modules.version:
-            watches = [each for key, each in self._modules.watches.items() if self._is_named(key)]
-            self._named = self._modules.version, watches
-        return self._named[1]
+    def _watches(self, *, named: bool) -> list[Watch]:
+        if self._sorted_at != self._modules.version:
+            self._sorted_at, self._by_naming = self._modules.version, ([], [])
+            for key, watch in self._modules.watches.items():
+                self._by_naming[self._is_named(key)].append(watch)
+        return self._by_naming[named]
 
     def _changes(self, of_modules: Iterable[Watch]) -> list[Watch]:
         """A resident may rely on what it has done to its modules, so that stays with it."""
@@ -193,10 +194,9 @@ class Calls:
         """Between submissions, also at what the code did not seem to use, and at what was too slow to look at."""
         if self._holds_leftovers:
             self._forget_loads()
-        changed = [] if self._calls_of_submission == self._looked_after else self._changes(self._named_watches())
+        changed = [] if self._calls_of_submission == self._looked_after else self._changes(self._watches(named=True))
         if not residents.copies:
-            others = (each for key, each in self._modules.watches.items() if not self._is_named(key))
-            changed += [each for each in others if each.has_changed()]
+            changed += [each for each in self._watches(named=False) if each.has_changed()]
         if changed and self._is_warm and not residents.copies:
             self._forget_loads()  # They may belong together.
         self._set_back(changed, with_remark=False)
@@ -252,7 +252,7 @@ class Calls:
             loads.files = loads.reads.take() | loads.files
         loads.has_unseen_reads = False
         self._has_loaded |= bool(loaded)
-        changed = self._changes(self._named_watches())
+        changed = self._changes(self._watches(named=True))
         if changed and not residents.copies and _may_belong_to_loads(changed, reach, loaded, caches):
             self._forget_loads()
         self._set_back(changed)

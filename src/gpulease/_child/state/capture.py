@@ -3,13 +3,11 @@
 import itertools
 import os
 import pickle
-import re
 import sys
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
-from pathlib import Path
 from typing import NamedTuple
 
 from gpulease._child.current import lease_if_any
@@ -23,13 +21,14 @@ from gpulease._child.state.packing import digest
 from gpulease._child.state.reach import Reach
 from gpulease._child.state.reads import files_named
 from gpulease._child.state.streams import Seeds, draw_seeds, present_seeds
-from gpulease._child.state.surroundings import Surroundings, changed_variables, present_surroundings
+from gpulease._child.state.surroundings import Surroundings, changed_variables, present_surroundings, present_umask
 from gpulease._child.state.variables import Key, is_constant, is_empty, user_modules
 from gpulease._model.errors import GPULeaseWarning
 from gpulease._model.messages import Submission
 from gpulease._model.units import format_size
 
 _SLOW_TO_READ = 10**8  # Bytes
+_PROCESS = os.urandom(8).hex()
 
 _baselines, _imports, _serials = Baselines(), Imports(), itertools.count()
 _one_at_a_time = threading.RLock()
@@ -63,11 +62,13 @@ def capture(code: Iterable[object]) -> Submission:
             _marks(reach),
             _load_seeds(),
             sys.getrecursionlimit(),
-            _umask(),
+            present_umask(),
         )
         folders = tuple(dict.fromkeys([*filter(None, surroundings.path), *surroundings.homes.values()]))
         states = generators.hand_over(reach.generators)
-        return Submission(os.urandom(8), pickle.dumps(state), next(_serials), tuple(draw_seeds()), states, folders)
+        serial = next(_serials)
+        token = f"{_PROCESS} {os.getpid()} {serial}".encode()
+        return Submission(token, pickle.dumps(state), serial, tuple(draw_seeds()), states, folders)
 
 
 def prepare(function: object) -> None:
@@ -96,12 +97,6 @@ def token_of_state(leased: object) -> str:
 def _load_seeds() -> Seeds:
     """A cache is filled once in a plain program, so its content must not depend on which submission fills it."""
     return present_seeds()
-
-
-def _umask() -> int | None:
-    """Not through `os.umask`, which would change it for other threads meanwhile."""
-    found = re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes())
-    return int(found[1], 8) if found else None
 
 
 def _marks(reach: Reach) -> dict[Key, object]:

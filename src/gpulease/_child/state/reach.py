@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gpulease._child.bytecode import closure_of, uses_in
 from gpulease._child.pickling import is_imported
@@ -17,6 +18,7 @@ from gpulease._child.state.variables import (
     ABSENT,
     SCALARS,
     Key,
+    ModuleVariables,
     Variable,
     is_code,
     module_variables,
@@ -26,6 +28,8 @@ from gpulease._model.leased import Leased, Wrapper
 
 _MOST_LOOKED_INTO = 100
 _ANY_NAME = frozenset({"vars", "globals", "eval", "exec", "__dict__", "getattr", "getmembers"})
+
+_of_constants: WeakKeyDictionary[ModuleVariables, dict[Variable, Summary]] = WeakKeyDictionary()
 
 
 class Reach:
@@ -62,11 +66,19 @@ class Reach:
 
     def _look_up_names(self) -> None:
         for name in list(self.modules):
-            by_name = module_variables(name).by_name
+            by_name = (module := module_variables(name)).by_name
             for each in list(by_name) if name in self._open_to_all else self.names & by_name.keys():
                 for variable in by_name[each]:
                     if variable.key not in self.variables:
-                        self.variables[variable.key] = variable, self._add(self._examine(variable.get()))
+                        self.variables[variable.key] = variable, self._add(self._summary_of(variable, module))
+
+    def _summary_of(self, variable: Variable, module: ModuleVariables) -> Summary:
+        if variable not in module.constants:
+            return self._examine(variable.get())
+        known = _of_constants.setdefault(module, {})
+        if variable not in known:
+            known[variable] = summarise(variable.get())
+        return known[variable]
 
     def _add(self, summary: Summary) -> Summary:
         self._waiting += summary.code

@@ -107,7 +107,7 @@ def _folder_and_kind(path: str) -> tuple[str, str]:
 
 
 def files_named(values: Iterable[object], *, of_any_kind: bool) -> Files:
-    """The models and tables that these values name, or that lie in folders that they name. Other files if `of_any_kind`."""
+    """The models and tables that these values name, or whose folders they name. Other files too if `of_any_kind`."""
     return {path: file_state(path) for path in _paths_among(values, of_any_kind)}
 
 

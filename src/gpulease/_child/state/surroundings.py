@@ -50,6 +50,12 @@ def present_surroundings() -> Surroundings:
     return Surroundings(changed_variables(), dict(sorted(settings.items())), path, _homes())
 
 
+def present_umask() -> int:
+    umask = os.umask(0o077)  # The only way to read it. Another thread's file may turn out too private, never too open.
+    os.umask(umask)
+    return umask
+
+
 @lru_cache(maxsize=1)
 def _users_path(path: tuple[str, ...], folder: str) -> tuple[str | None, ...]:
     entries = (os.path.normpath(os.path.join(folder, entry)) for entry in path)
@@ -148,7 +154,7 @@ class Place:
 
     def enter(self, wanted: Surroundings) -> bool:
         """Returns False if the folder is not there, so that calls start in the worker's."""
-        if wanted is not self._entered:
+        if is_new := wanted is not self._entered:
             if wanted.path != self._entered.path:
                 self._set_path(wanted.path)
             names = {*wanted.variables, *self._entered.variables}
@@ -164,7 +170,8 @@ class Place:
         if not is_there:
             _change_folder(self._defaults[FOLDER])
         self.start[FOLDER] = _folder()
-        self.set_back()
+        if is_new:
+            self.set_back()
         return is_there or FOLDER not in self._given
 
     def changes(self) -> dict[Setting, object]:

@@ -110,7 +110,7 @@ class ModuleVariables:
     def __init__(self, name: str) -> None:
         self.name = name
         self.owners: list[tuple[Any, str]] = []  # Its globals and classes, each with the start of its paths
-        self.constants: list[Variable] = []
+        self.constants: dict[Variable, None] = {}
         self.data: list[Variable] = []
         self.by_name: defaultdict[str, list[Variable]] = defaultdict(list)
         self._seen: list[tuple[Mapping[str, Any], list[str], list[str], list[object]]] = []
@@ -135,7 +135,7 @@ class ModuleVariables:
                 continue
             constant.append(variable.name)
             if not is_submodule(variable):
-                self.constants.append(variable)
+                self.constants[variable] = None
             self._add_members(_definition(value), variable)
         self._seen.append((namespace, list(namespace), constant, [namespace[name] for name in constant]))
 

@@ -37,6 +37,8 @@ class Watch:
 
     def has_changed(self) -> bool:
         now = self.variable.get()
+        if now is self.value and not self.summary:
+            return False
         if not (self.summary and self.summary.is_whole):
             is_equal = type(now) is type(self.value) and type(now) in SCALARS and now == self.value
             return now is not self.value and not is_equal
