@@ -79,6 +79,7 @@ def _context_variable(name: str, values: list[object]) -> ContextVar[Any]:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     plain = True  # Nothing but built-in containers, numbers and text so far
     to_host = False
+    with_locals = False  # Context variables and thread-local data, as this thread has them. Dask cannot pass them on.
     _tensors: TensorReducer | None = None
 
     def reducer_override(self, value: Any) -> Any:
@@ -97,9 +98,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(f"{value.name} is open for writing")  # cloudpickle would send a copy of its text.
         if issubclass(type(value), types.ModuleType) and type(value) is not types.ModuleType:
             return import_module, (value.__name__,)  # Such as torch.backends.cudnn, on which cloudpickle fails
-        if type(value) is ContextVar:
+        if self.with_locals and type(value) is ContextVar:
             return _context_variable, (value.name, _value_if_any(value))
-        if type(value) is threading.local:
+        if self.with_locals and type(value) is threading.local:
             return threading.local, (), dict(vars(value))
         if type(value) is functools.cached_property:  # Before Python 3.12 it holds a lock.
             return functools.cached_property, (value.func,), {"attrname": value.attrname}

@@ -100,6 +100,8 @@ class _Opener(pickle.Unpickler):
 
 
 class CodePickler(Pickler):
+    with_locals = True
+
     def __init__(self, stream: io.BytesIO, *, with_generators: bool = False) -> None:
         super().__init__(stream, protocol=5)
         self.sources: dict[str, int] = {}

@@ -50,6 +50,8 @@ class _TooLarge(Exception):
 
 
 class _Searcher(Pickler):
+    with_locals = True
+
     def __init__(self, limit: int | None, with_cells: bool) -> None:
         super().__init__(types.SimpleNamespace(write=self.count), protocol=5, buffer_callback=self.count)
         self._limit, self._with_cells, self.summary = limit, with_cells, Summary()
