@@ -29,7 +29,7 @@ class Uses(NamedTuple):
     runs_a_graph: bool  # On the cluster, if it runs as an ordinary task
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=16384)
 def uses_in(code: types.CodeType) -> Uses:
     inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]

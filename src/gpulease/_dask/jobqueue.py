@@ -1,6 +1,7 @@
 """dask-jobqueue's classes for Slurm, with the changes that ours need."""
 
 import asyncio
+import os
 import signal
 from typing import Any
 
@@ -44,6 +45,7 @@ class BaseCluster(SLURMCluster):
 
     def __init__(self, n_workers: int, **options: Any) -> None:
         options.setdefault("scheduler_cls", SchedulerWithoutGpuMetrics)
+        self._inherited = dict(os.environb)  # By its workers
         super().__init__(n_workers, **options)
 
     async def _started(self) -> None:

@@ -20,6 +20,7 @@ from gpulease._child.state.capture import capture, capture_for_commands
 from gpulease._child.state.reach import Reach
 from gpulease._child.state.reads import files_named
 from gpulease._child.state.summary import search
+from gpulease._child.state.surroundings import Environ
 from gpulease._dask.annotated import gpus_in
 from gpulease._dask.patches import Patches
 from gpulease._dask.streams import tell_broker
@@ -42,6 +43,15 @@ def part_of(submission: Submission | None, first: int) -> Iterator[None]:
         _captured.reset(token)
 
 
+def capture_for(client: Client, value: object) -> Submission:
+    """The state for calls of all the code that this value holds."""
+    return capture(search(value).code, _inherited_in(client))
+
+
+def _inherited_in(client: Client) -> Environ | None:
+    return getattr(client.cluster, "_inherited", None)
+
+
 def holds_futures(arguments: object) -> bool:
     return bool(futures_of(arguments))
 
@@ -50,7 +60,7 @@ def catch_up(client: Client) -> None:
     """Send the state for the graph that this thread is pickling, if it began that before the client was patched."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "_graph_to_futures" and frame.f_locals.get("self") is client:
-            if submission := _capture_graph(frame.f_locals["expr"], frame.f_locals):
+            if submission := _capture_graph(client, frame.f_locals["expr"], frame.f_locals):
                 _send(client, submission)
             return
 
@@ -64,7 +74,7 @@ def send_callers_state(patches: Patches, has_gpulease: Callable[[Client], bool])
     real = Client._graph_to_futures
 
     def graph_to_futures(client: Client, expr: Any, *args: Any, **kwargs: Any) -> Any:
-        if has_gpulease(client) and (submission := _captured.get() or _capture_graph(expr, kwargs)):
+        if has_gpulease(client) and (submission := _captured.get() or _capture_graph(client, expr, kwargs)):
             with client._refcount_lock:  # So that no other thread's graph comes between the two
                 _send(client, submission)
                 return real(client, expr, *args, **kwargs)
@@ -95,13 +105,13 @@ def _one_level_of(value: object) -> Iterable[object]:
     return [value]
 
 
-def _capture_graph(expr: object, options: dict[str, Any]) -> Submission | None:
+def _capture_graph(client: Client, expr: object, options: dict[str, Any]) -> Submission | None:
     found = search(expr)
     leased = [each for each in found.code if isinstance(each, Leased)] or Reach(found.code, search).leased
     is_annotated = found.asks_for_gpus or gpus_in(options) or gpus_in(dask.get_annotations())
     if is_annotated or not all(each._is_command for each in leased):
-        return capture(found.code)
-    return capture_for_commands() if leased else None
+        return capture(found.code, _inherited_in(client))
+    return capture_for_commands(_inherited_in(client)) if leased else None
 
 
 def _handle_record(subscriptions: dict[str, Any], fields: dict[str, Any]) -> None:

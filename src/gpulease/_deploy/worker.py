@@ -15,7 +15,6 @@ from distributed.deploy.spec import ProcessInterface
 
 from gpulease._agent.agent import Agent, usable_cpus, usable_memory
 from gpulease._child.shell import describe_exit
-from gpulease._child.state.surroundings import changed_variables
 from gpulease._deploy.launcher import Exit, Launcher, Plan, closing_patience
 from gpulease._devices.inventory import Inventory
 from gpulease._devices.locks import HostLocks
@@ -42,7 +41,6 @@ class WorkerRecipe:
         HostLocks(settings.lock_file, "").close()  # A bad setting is better refused here than in the worker.
         self.folder = make_folder(nanny_options.pop("local_directory", None))
         self._env = _environment(inventory)
-        changed_variables()  # The worker inherits them, so tasks must hear if they are changed back.
         self._spare = [Launcher(self._env, self.folder)]
         self._patience = closing_patience(settings.grace)
         self._nanny_options = {

@@ -69,7 +69,7 @@ def map(
     if (first := next(items, None)) is None:
         return []
     with client_for("gpulease.map", client, simulate) as client:
-        leased, submission = (function, None) if function is command else freeze(function, first)
+        leased, submission = (function, None) if function is command else freeze(client, function, first)
         run = _Map(client, leased, submission, name, itertools.chain([first], items), options, for_dask)
         with ProgressBar(run.name, min(lengths, default=None), shown=progress) as bar:
             return run.results(bar)

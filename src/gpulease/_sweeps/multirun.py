@@ -19,11 +19,9 @@ from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrid
 from hydra.types import HydraContext
 from omegaconf import DictConfig, open_dict
 
-from gpulease._child.state.capture import capture
 from gpulease._child.state.packing import pack
-from gpulease._child.state.summary import search
 from gpulease._client.connect import connect
-from gpulease._dask.submissions import part_of
+from gpulease._dask.submissions import capture_for, part_of
 from gpulease._model.errors import InputError, UnsatisfiableRequestError
 from gpulease._model.options import parse_request
 from gpulease._model.text import plain
@@ -66,7 +64,7 @@ class Multirun:
         configs = [self._config_of(number, overrides) for number, overrides in enumerate(job_overrides, first)]
         client = self._connect()
         packed = pack((Singleton.get_state(), self._context, self._function), "of Hydra")
-        submission, common = capture(search(self._function).code), (os.getcwd(), packed)
+        submission, common = capture_for(client, self._function), (os.getcwd(), packed)
         jobs: dict[Future[Any], DictConfig] = {}
         try:
             for config in configs:

@@ -10,12 +10,11 @@ from typing import Any
 
 from distributed import Client, get_client
 
-from gpulease._child.state.capture import capture
 from gpulease._child.state.packing import pack
 from gpulease._child.state.residents import call_packed
-from gpulease._child.state.summary import search
 from gpulease._dask.client import ask
 from gpulease._dask.finder import Finder
+from gpulease._dask.submissions import capture_for
 from gpulease._deploy.local import LocalCluster
 from gpulease._model.errors import GPULeaseWarning, InputError
 from gpulease._model.messages import Question, Submission
@@ -94,9 +93,11 @@ def _with_options(function: Any, options: Mapping[str, Any]) -> Any:
     return function._with_options(options) if isinstance(function, Resident) else task(function, **options)
 
 
-def freeze(function: Callable[..., Any], arguments: object = ()) -> tuple[Callable[..., Any], Submission]:
+def freeze(
+    client: Client, function: Callable[..., Any], arguments: object = ()
+) -> tuple[Callable[..., Any], Submission]:
     """Pickle it now, and capture the caller's state, so that all its calls start alike. `arguments` are one call's."""
-    submission = capture(search((function, arguments)).code)
+    submission = capture_for(client, (function, arguments))
     if not isinstance(function, Task | Resident):  # It calls tasks, and gets the lease that they ask for.
         function = functools.partial(call_packed, pack(function, name_of(function)), Finder().find(function))
     return pickle.loads(pickle.dumps(function)), submission

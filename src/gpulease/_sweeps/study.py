@@ -60,19 +60,20 @@ def optimize(
         raise InputError(f"Leave out {min(own)}: {_NOT_OFFERED[min(own)]}.")
     count = math.inf if n_trials is None else parse_count(n_trials, "n_trials")
     for_dask = take_dask_options(options)
-    vars(study)["__reduce_ex__"] = lambda _: (present_study, ())  # An objective that names it must get no copy.
-    try:
-        leased, submission = freeze(as_task("optimize", objective, options))
-    finally:
-        del vars(study)["__reduce_ex__"]
+    leased = as_task("optimize", objective, options)
     caught = (*_KILLED, *(catch if isinstance(catch, Iterable) else [catch]))
     one_trial = functools.partial(study.optimize, n_trials=1, catch=caught, callbacks=list(callbacks or ()))
     if count:
         with client_for("optimize", client, simulate) as client:
+            vars(study)["__reduce_ex__"] = lambda _: (present_study, ())  # An objective that names it must get no copy.
+            try:
+                frozen, submission = freeze(client, leased)
+            finally:
+                del vars(study)["__reduce_ex__"]
 
             def submit(number: int, caller: TrialCaller) -> Future[Any]:
                 with part_of(submission, number):
-                    return client.submit(leased, caller, key=caller.key, **for_dask)
+                    return client.submit(frozen, caller, key=caller.key, **for_dask)
 
             _Search(study, one_trial, client).run(submit, name_of(objective), count)
 

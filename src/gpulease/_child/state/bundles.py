@@ -23,8 +23,6 @@ from gpulease._child.state.variables import (
 )
 from gpulease._model.errors import TransferError
 
-_MOST_MODULES = 300  # Past this, as with a large library that is installed for editing, only those that are reached
-
 Examined = tuple[Variable, Summary]
 
 
@@ -79,10 +77,10 @@ def sharing_objects(chosen: Iterable[Examined], others: Iterable[Examined] = ())
 
 def changed_data(reach: Reach, baselines: Mapping[str, Baseline | None]) -> list[Bundle]:
     """What differs from what importing gives. Of a module that has no baseline, all may differ."""
-    modules, bundles = user_modules(), []
+    bundles = []
     changed: list[Examined] = []
     unchanged: list[Examined] = []
-    for name in modules if len(modules) <= _MOST_MODULES else reach.modules:
+    for name in user_modules():
         module, baseline = module_variables(name), baselines.get(name)
         bundles += _changed_constants(module, baseline)
         for variable, summary in _examine(module, reach):
@@ -131,7 +129,7 @@ def _changed_constants(module: ModuleVariables, baseline: Baseline | None) -> li
     if module not in _constants or _constants[module][0] is not baseline:
         constants = (each for each in module.constants if baseline or not _is_defined_or_imported(each))
         changed = [(each, summary) for each in constants if _differs(each, summary := summarise(each.get()), baseline)]
-        changed = [each for each in changed if not (baseline and _was_edited_away(each[0], baseline))]
+        changed = [each for each in changed if not (baseline and _is_gone_from_its_file(each[0], baseline))]
         plain = [each for each in changed if not each[1].code and not is_code(each[0].get())]
         groups = [plain, *([each] for each in changed if each not in plain)]
         bundles = [bundle_of(group) for group in groups if group]
@@ -149,7 +147,7 @@ def _is_defined_or_imported(variable: Variable) -> bool:
     return getattr(value, "__module__", "") != "__main__" and getattr(value, "__name__", variable.name) == variable.name
 
 
-def _was_edited_away(variable: Variable, baseline: Baseline) -> bool:
+def _is_gone_from_its_file(variable: Variable, baseline: Baseline) -> bool:
     return variable.key[1] not in baseline.checksums and _is_defined_or_imported(variable)
 
 

@@ -197,8 +197,6 @@ class Calls:
         changed = [] if self._calls_of_submission == self._looked_after else self._changes(self._watches(named=True))
         if not residents.copies:
             changed += [each for each in self._watches(named=False) if each.has_changed()]
-        if changed and self._is_warm and not residents.copies:
-            self._forget_loads()  # They may belong together.
         self._set_back(changed, with_remark=False)
 
     def _set_back(self, changed: list[Watch], *, with_remark: bool = True) -> None:
@@ -252,6 +250,8 @@ class Calls:
             loads.files = loads.reads.take() | loads.files
         loads.has_unseen_reads = False
         self._has_loaded |= bool(loaded)
+        if loaded or caches:  # Code that was not followed may have its own part in the load.
+            self._modules.accept([each.variable.key for each in self._watches(named=False) if each.has_changed()])
         changed = self._changes(self._watches(named=True))
         if changed and not residents.copies and _may_belong_to_loads(changed, reach, loaded, caches):
             self._forget_loads()
@@ -263,7 +263,7 @@ class Calls:
         """Empty the variables that collect results, and return the names of the others."""
         names = {each.variable.name for each, _ in filled}
         scores = {each.variable.name for each, _ in filled if _is_number(each.variable.get())}
-        collected = names & (reach.names - reach.read)
+        collected = names & (reach.names - reach.read) if reach.is_whole else set()
         for uses in (uses_in(each.__code__) for each in reach.functions):
             if uses.compares and not uses.assigned.isdisjoint(scores):  # As in `if best is None or score > best`
                 collected |= uses.assigned
@@ -319,4 +319,5 @@ def _may_belong_to_loads(changed: list[Watch], reach: Reach, loaded: list[str], 
     loaders = [
         each for each in reach.functions if not {*each.__code__.co_names, *each.__code__.co_freevars}.isdisjoint(loaded)
     ]
-    return bool(names) and not names.isdisjoint(Reach([*loaders, *search(caches).code], search).names)
+    of_loaders = Reach([*loaders, *search(caches).code], search)
+    return bool(names) and not (reach.is_whole and of_loaders.is_whole and names.isdisjoint(of_loaders.names))

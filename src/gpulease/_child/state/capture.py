@@ -21,13 +21,20 @@ from gpulease._child.state.packing import digest
 from gpulease._child.state.reach import Reach
 from gpulease._child.state.reads import files_named
 from gpulease._child.state.streams import Seeds, draw_seeds, present_seeds
-from gpulease._child.state.surroundings import Surroundings, changed_variables, present_surroundings, present_umask
+from gpulease._child.state.surroundings import (
+    Environ,
+    Surroundings,
+    changed_variables,
+    present_surroundings,
+    present_umask,
+)
 from gpulease._child.state.variables import Key, is_constant, is_empty, user_modules
 from gpulease._model.errors import GPULeaseWarning
 from gpulease._model.messages import Submission
 from gpulease._model.units import format_size
 
 _SLOW_TO_READ = 10**8  # Bytes
+_ALL_DATA = ("", "")
 _PROCESS = os.urandom(8).hex()
 
 _baselines, _imports, _serials = Baselines(), Imports(), itertools.count()
@@ -48,18 +55,22 @@ class CallerState(NamedTuple):
     umask: int | None = None
 
 
-def capture(code: Iterable[object]) -> Submission:
+def capture(code: Iterable[object], inherited: Environ | None) -> Submission:
     """The state for calls of these functions, classes, tasks and residents. The caller's generators move on."""
     with _one_at_a_time:
         identities.forget_unused()
-        reach, surroundings = Reach(code), present_surroundings()
+        reach, surroundings = Reach(code), present_surroundings(inherited)
         _warn_if_slow(reach)
+        bundles = changed_data(reach, _baselines.of(reach.modules, surroundings))
+        marks = _marks(reach)
+        if not reach.is_whole:  # Then a load may depend on any of the data.
+            marks[_ALL_DATA] = digest(repr([bundle.checksums for bundle in bundles]).encode())
         state = CallerState(
             surroundings,
             present_logging(),
             frozenset(user_modules()),
-            tuple(changed_data(reach, _baselines.of(reach.modules, surroundings))),
-            _marks(reach),
+            tuple(bundles),
+            marks,
             _load_seeds(),
             sys.getrecursionlimit(),
             present_umask(),
@@ -79,8 +90,8 @@ def prepare(function: object) -> None:
         threading.Thread(target=_baselines.of, args=([module], present_surroundings()), daemon=True).start()
 
 
-def capture_for_commands() -> Submission | None:
-    variables = changed_variables()
+def capture_for_commands(inherited: Environ | None) -> Submission | None:
+    variables = changed_variables(inherited)
     return Submission(b"", pickle.dumps(CallerState(Surroundings(variables)))) if variables else None
 
 
@@ -88,6 +99,8 @@ def token_of_state(leased: object) -> str:
     """Changes when a call of this task might give another result, for Dask runs calls with equal tokens once."""
     reach, surroundings = Reach([leased]), present_surroundings()
     states = map(generators.state_of, reach.generators)
+    if not reach.is_whole:  # It may depend on any of the data, so it equals no other.
+        return os.urandom(12).hex()
     files = files_named(reach.values(), of_any_kind=True)
     facts = surroundings[:3], _marks(reach), present_seeds(), _imports.edits(), files
     return digest(repr(facts).encode(), *states)

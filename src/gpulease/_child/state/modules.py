@@ -29,7 +29,7 @@ class ModuleData:
         self.version = 0  # It goes up whenever the watches change.
         self._is_beyond_repair = False
         self._amended: set[Key] = set()  # By the import of another module
-        self._without_source: set[Key] = set()  # No bundle has their start values.
+        self._accepted: dict[Key, Bundle | None] = {}  # Start values that no import or caller gave, if they are small
         self._ignored = set(user_modules())
         self._namespaces, self._holds = Namespaces(), 0
         self._variables: dict[Key, Variable] = {}
@@ -59,11 +59,19 @@ class ModuleData:
         before = self._differences() if is_own else {}
         with self.held_back():
             yield
-            for key, now in self._differences().items() if is_own else ():
-                if before.get(key) != now:
-                    self._amended.add(key)
-                    self._without_source.add(key)
-                    self._watch(key)
+            after = self._differences() if is_own else {}
+            amended = [key for key, now in after.items() if before.get(key) != now]
+            self._amended.update(amended)
+            self.accept(amended)
+
+    def accept(self, keys: Iterable[Key]) -> None:
+        """Let calls start with the values that these variables have now."""
+        for key in keys:
+            self._watch(key)
+            if (watch := self.watches.get(key)) and watch.summary and watch.summary.size <= SMALL:
+                self._accepted[key] = bundle_of([(watch.variable, watch.summary)], with_generators=True)
+            else:
+                self._accepted[key] = None
 
     def _differences(self) -> dict[Key, int]:
         """For each variable that is not as calls find it, a number that changes when it does."""
@@ -96,22 +104,25 @@ class ModuleData:
         """Give these variables their start values again, with all that shared objects with them."""
         sources: dict[int, Bundle] = {}
         for key in changed:
-            watch, source = self.watches[key], self._given.get(key) or self._copies.get(key)
+            watch, source = self.watches[key], self._source_of(key)
             watch.variable.set(watch.value)
             if not watch.has_changed():
                 continue
-            if source and not source.problem and key not in self._without_source:
+            if source and not source.problem:
                 sources[id(source)] = source
             else:
                 self._is_beyond_repair = True
                 self._watch(key)
-        held = self._without_source | self._lent.keys()
         for source in sources.values():
             for key, value in source.open().items():
                 if self._copies.get(key) is source:
                     self._from_import[key] = value
-                if (self._given.get(key) or self._copies.get(key)) is source and key not in held:
-                    self._set(key, value)
+                if self._source_of(key) is source and key not in self._lent:
+                    self._variables[key].set(value)
+                    self._watch(key)
+
+    def _source_of(self, key: Key) -> Bundle | None:
+        return self._accepted.get(key, self._given.get(key) or self._copies.get(key))
 
     def note_new_names(self) -> None:
         for variable in self._namespaces.new_variables():
@@ -201,7 +212,7 @@ class ModuleData:
 
     def _set(self, key: Key, value: object) -> None:
         self._variables[key].set(value)
-        self._without_source.discard(key)
+        self._accepted.pop(key, None)
         self._watch(key)
 
     def _watch(self, key: Key) -> None:

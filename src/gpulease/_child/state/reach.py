@@ -5,6 +5,7 @@ A variable that is missed still travels if it is small. It only does not count w
 
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -26,6 +27,7 @@ from gpulease._child.state.variables import (
 )
 from gpulease._model.leased import Leased, Wrapper
 
+_MOST_FUNCTIONS = 500  # The nearest. A large library that is installed for editing counts as the user's code.
 _MOST_LOOKED_INTO = 100
 _ANY_NAME = frozenset({"vars", "globals", "eval", "exec", "__dict__", "getattr", "getmembers"})
 
@@ -47,11 +49,12 @@ class Reach:
         self._open_to_all: set[str] = set()  # Modules whose variables may be looked up by any name
         self._held: list[object] = []  # By functions that travel with their variables
         self._seen: dict[int, object] = {}
-        self._waiting = list(code)
-        while self._waiting:
-            while self._waiting:
-                self._visit(self._waiting.pop())
+        self._waiting = deque(code)
+        while self._waiting and len(self.functions) < _MOST_FUNCTIONS:
+            while self._waiting and len(self.functions) < _MOST_FUNCTIONS:
+                self._visit(self._waiting.popleft())
             self._look_up_names()
+        self.is_whole = not self._waiting
 
     def values(self) -> Iterator[object]:
         """The constants of its code, the values of its variables, and what those hold directly."""

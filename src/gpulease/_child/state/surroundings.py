@@ -18,6 +18,7 @@ from gpulease._child.state.variables import user_modules
 from gpulease._child.submitter import set_by_lease
 from gpulease._model.variables import CAP_VARIABLES, LEASE_VARIABLE, RESTARTS_VARIABLE, SET_BY_LEASE
 
+Environ = dict[bytes, bytes]
 Setting = tuple[str, str]  # One of those below, or a framework and one of its modes
 
 FOLDER, ARGUMENTS = ("os", "folder"), ("sys", "argv")
@@ -40,14 +41,14 @@ class Surroundings(NamedTuple):
         return {setting: value for setting, value in self.settings.items() if setting[1] not in NO_MATTER_TO_LOADS}
 
 
-def present_surroundings() -> Surroundings:
+def present_surroundings(inherited: Environ | None = None) -> Surroundings:
     settings: dict[Setting, object] = {ARGUMENTS: list(sys.argv)}
     with suppress(OSError):  # It was deleted.
         settings[FOLDER] = os.getcwd()
     for framework in MODES.keys() & sys.modules.keys():
         settings |= modes_of(framework)
     path = _users_path(tuple(map(str, sys.path)), str(settings.get(FOLDER, "/")))
-    return Surroundings(changed_variables(), dict(sorted(settings.items())), path, _homes())
+    return Surroundings(changed_variables(inherited), dict(sorted(settings.items())), path, _homes())
 
 
 def present_umask() -> int:
@@ -85,21 +86,19 @@ def _homes_of(modules: tuple[tuple[str, str | None], ...]) -> dict[str, str]:
     return homes
 
 
-_ever_changed: set[bytes] = set()
-_latest: list[Any] = [None, {}]  # The environment at the last look, and what had changed in it
+_latest: list[Any] = [None, None, {}]  # What was compared at the last look, and what differed
 
 
-def changed_variables() -> Mapping[str, str | None]:
-    """The variables that differ from this process's start, or did at an earlier look. None for one that is unset.
+def changed_variables(inherited: Environ | None = None) -> Mapping[str, str | None]:
+    """The variables that differ from what the workers have inherited, or else from this process's start.
 
-    So look whenever a worker inherits the environment.
+    None stands for one that is unset. The others are left to the worker, whose job may have changed them.
     """
-    if _live != _latest[0]:
+    if _live != _latest[0] or inherited is not _latest[1]:
         now = dict(_live)
-        _ever_changed.update(name for name, _ in now.items() ^ _at_start().items())
-        names = (name for name in map(os.fsdecode, sorted(_ever_changed)) if _is_users(name))
-        _latest[:] = now, {name: os.environ.get(name) for name in names}
-    return _latest[1]  # type: ignore[no-any-return]
+        names = sorted({os.fsdecode(name) for name, _ in now.items() ^ (inherited or _at_start()).items()})
+        _latest[:] = now, inherited, {name: os.environ.get(name) for name in names if _is_users(name)}
+    return _latest[2]  # type: ignore[no-any-return]
 
 
 @cache
