@@ -11,7 +11,7 @@ import threading
 import time
 import traceback
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -109,7 +109,7 @@ def _serve(
 ) -> None:
     pid, leftovers, imports = os.getpid(), Leftovers(unwinder.is_handler), sources.Imports(ignored=sys.modules)
     peak_reset, following = None, None
-    settings: Mapping[str, str] | None = preload.import_settings()
+    advice = preload.Advice()
     with suppress(OSError):
         peak_reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
     residents.runner.under_timeout = partial(link.loading, usual=Limits(0, 0, launch.grace, signal.SIGTERM))
@@ -140,11 +140,10 @@ def _serve(
             stopped, printed = link.is_stopping(), link.flush_output()
             for action in link.after_call:
                 action()
-            imports_torch, settings = settings is not None and preload.would_help(settings), None
             may_go_on = not (reply.failure or reply.spoiled or stopped or (printed and link.is_stopping()))
             following = wire.take_call(mailbox) if may_go_on else None
             reply = reply._replace(
-                stopped=stopped, printed=printed, continues=bool(following), imports_torch=imports_torch
+                stopped=stopped, printed=printed, continues=bool(following), imports_torch=advice.take()
             )
             wire.send(channel, reply, buffers)
             if stopped:

@@ -1,5 +1,6 @@
 """Dask's own classes for starting clusters, with the changes that ours need."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,7 @@ class ProcessCluster(SpecCluster):
 
     def __init__(self, watch: Callable[[], None], clean_up: Callable[[], None], **options: Any) -> None:
         self._watch, self._clean_up = watch, clean_up
+        self._inherited = dict(os.environb)  # By its workers
         super().__init__(**options)
 
     async def _correct_state_internal(self) -> None:

@@ -258,6 +258,7 @@ class Submission(NamedTuple):
     seeds: tuple[int, ...] = ()
     generators: Mapping[str, bytes] = {}  # Their states, by identity
     folders: tuple[str, ...] = ()  # In which the caller finds its own modules
+    may_preload: bool = True  # It changes no variable that PyTorch may read on import.
     first: int = 0  # The index of the graph's first call
     owner: str = ""  # The client. The broker fills this in.
 

@@ -62,7 +62,12 @@ def runner_environment(
 
 def variables_at_import(attempt: Attempt) -> dict[str, str] | None:
     """What a template must have to import PyTorch for this attempt. None if no template may."""
-    return None if attempt.request.env else thread_limits(attempt.request.cpus)
+    submission = attempt.grant.submission
+    return (
+        None
+        if attempt.request.env or (submission and not submission.may_preload)
+        else thread_limits(attempt.request.cpus)
+    )
 
 
 def thread_limits(cpus: int) -> dict[str, str]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from gpulease._child.current import lease_if_any
 from gpulease._child.forwarding import Logging, present_logging
 from gpulease._child.pickling import CACHED
+from gpulease._child.preload import may_be_read_at_import
 from gpulease._child.sources import Imports
 from gpulease._child.state import generators, identities
 from gpulease._child.state.baseline import Baselines, may_import
@@ -77,9 +78,10 @@ def capture(code: Iterable[object], inherited: Environ | None) -> Submission:
         )
         folders = tuple(dict.fromkeys([*filter(None, surroundings.path), *surroundings.homes.values()]))
         states = generators.hand_over(reach.generators)
+        may_preload = not any(map(may_be_read_at_import, surroundings.variables))
         serial = next(_serials)
         token = f"{_PROCESS} {os.getpid()} {serial}".encode()
-        return Submission(token, pickle.dumps(state), serial, tuple(draw_seeds()), states, folders)
+        return Submission(token, pickle.dumps(state), serial, tuple(draw_seeds()), states, folders, may_preload)
 
 
 def prepare(function: object) -> None:
