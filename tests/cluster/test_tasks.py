@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 
+import dask
 import numpy as np
 import psutil
 import pytest
@@ -92,7 +93,7 @@ def test_2000_tasks_of_1_to_3_gpus_never_share_one(driver, start):
     rng = random.Random(0)
     widths = [rng.randint(1, 3) for _ in range(2000)]
     tasks = {width: task(work.open_gpus, gpus=width) for width in (1, 2, 3)}
-    leased = [client.submit(tasks[width], pure=False) for width in widths]
+    leased = client.compute([dask.delayed(tasks[width])() for width in widths])
     ordinary = [client.submit(work.open_gpus, pure=False) for _ in range(100)]
     assert [len(gpus) for gpus in client.gather(leased)] == widths
     assert not any(client.gather(ordinary))
