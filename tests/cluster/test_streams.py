@@ -121,6 +121,16 @@ def test_a_random_load_is_the_same_in_every_copy_and_follows_the_seed(shared):
     on_two_gpus(lambda: lambda _: (cached(), numpy.random.rand()), 1)
 
 
+def test_a_load_after_a_functions_own_seed_gives_the_loops_numbers(shared):
+    load = functools.cache(lambda: (random.random(), numpy.random.rand()))
+
+    def seeded(_):
+        random.seed(0), numpy.random.seed(0)
+        return load()
+
+    assert gpulease.map(seeded, range(8), client=shared) == [seeded(0)] * 8
+
+
 def test_neither_importing_gpulease_nor_its_cluster_draws_from_the_callers_stream(script):
     source = """import random, time, gpulease
 random.seed(1)

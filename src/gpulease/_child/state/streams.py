@@ -9,12 +9,13 @@ import struct
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from gpulease._child.state.generators import mix
 
 _HIGH_BIT = 1 << 31
+_WORDS = 624  # Of a Mersenne Twister, and so its position after seeding
 _TORCH_FIRST_WORD = slice(24, 28)  # After the seed and three counters
 
 
@@ -105,24 +106,39 @@ class Streams:
         if torch := _torch():
             torch.default_generator.manual_seed(self._seeds.torch + self._index)
             if torch.backends.cuda.is_built():
-                torch.cuda.manual_seed_all(self._seeds.torch + self._index)
+                _seed_gpus(torch)
 
     @contextmanager
     def apart(self, seeds: Seeds, drawn: set[str]) -> Iterator[None]:
         """Run a load on streams of its own, so that it is the same in every process and costs its call no numbers.
 
-        The names of the streams that it draws from are added to `drawn`.
+        A stream that the call has just seeded is lent to it. The others that it draws from are added to `drawn`.
         """
         own, states = (self._seeds, self._index), _states()
+        self.begin(*own)
+        seeded = {name: states[name] for name, state in _states().items() if _is_seeded_anew(name, states, state)}
         self.begin(seeds, 0)
+        _restore(seeded)
         try:
             yield
         finally:
             after = _states()
             self.begin(seeds, 0)
-            drawn.update(name for name, state in _states().items() if state != after[name])
+            drawn.update(name for name, state in _states().items() if state != after[name] and name not in seeded)
             self.begin(*own)
             _restore(states)
+
+
+def _is_seeded_anew(name: str, states: dict[str, Any], at_start: Any) -> bool:
+    if name == "torch":
+        return bool(states[name][0][:8] != at_start[0][:8])  # Its state begins with its seed.
+    position = states[name][1][-1] if name == "python" else states[name][2]
+    return position == _WORDS and states[name] != at_start
+
+
+def _seed_gpus(torch: Any) -> None:
+    with suppress(RuntimeError):  # CUDA has failed, and the task's own error says how.
+        torch.cuda.manual_seed_all(torch.initial_seed())
 
 
 def _states() -> dict[str, Any]:
@@ -131,17 +147,23 @@ def _states() -> dict[str, Any]:
         kind, words, *rest = numpy.get_state()
         states["numpy"] = (kind, words.tolist(), *rest)
     if torch := _torch():
-        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        on_gpus = []
+        with suppress(RuntimeError):
+            on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         states["torch"] = [bytes(each.tolist()) for each in (torch.get_rng_state(), *on_gpus)]
     return states
 
 
 def _restore(states: dict[str, Any]) -> None:
-    random.setstate(states["python"])
+    if "python" in states:
+        random.setstate(states["python"])
     if "numpy" in states:
         _numpy().set_state(states["numpy"])
     if "torch" in states:
         torch = _torch()
         on_host, *on_gpus = (torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in states["torch"])
         torch.set_rng_state(on_host)
-        torch.cuda.set_rng_state_all(on_gpus)
+        if torch.backends.cuda.is_built():
+            _seed_gpus(torch)  # For those that were not open then
+        with suppress(RuntimeError):
+            torch.cuda.set_rng_state_all(on_gpus)
