@@ -133,7 +133,7 @@ def _is_seeded_anew(name: str, states: dict[str, Any], at_start: Any) -> bool:
     if name == "torch":
         return bool(states[name][0][:8] != at_start[0][:8])  # Its state begins with its seed.
     position = states[name][1][-1] if name == "python" else states[name][2]
-    return position == _WORDS and states[name] != at_start
+    return bool(position == _WORDS and states[name] != at_start)
 
 
 def _seed_gpus(torch: Any) -> None:
@@ -147,7 +147,7 @@ def _states() -> dict[str, Any]:
         kind, words, *rest = numpy.get_state()
         states["numpy"] = (kind, words.tolist(), *rest)
     if torch := _torch():
-        on_gpus = []
+        on_gpus: list[Any] = []
         with suppress(RuntimeError):
             on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         states["torch"] = [bytes(each.tolist()) for each in (torch.get_rng_state(), *on_gpus)]

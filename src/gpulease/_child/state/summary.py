@@ -8,6 +8,7 @@ import pickle
 import types
 import weakref
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,6 +71,10 @@ class _Searcher(Pickler):
     def count(self, data: Any) -> None:
         pass
 
+    def reads_array(self, array: Any) -> bool:
+        """Pickling one that is on a GPU copies it."""
+        return False
+
     def forget(self) -> None:
         """Let go of the user's objects at once. The pickler is on a cycle, so it lasts until a collection."""
         self.clear_memo()
@@ -104,6 +109,8 @@ class _Searcher(Pickler):
             return _standing_for(value.__name__ if issubclass(kind, types.ModuleType) else _full_name(value))
         if is_generator(value):
             self.summary.generators.append(value)
+            return _standing_for(kind.__name__)
+        if hasattr(kind, "__dlpack__") and not self.reads_array(value):
             return _standing_for(kind.__name__)
         if kind in _WEAK:  # Libraries keep their caches in these.
             return _standing_for(kind.__name__)
@@ -140,6 +147,12 @@ class _Summariser(_Searcher):
         if self._limit and self.summary.size > self._limit:
             raise _TooLarge
         self.summary.checksum = zlib.crc32(raw, self.summary.checksum)
+
+    def reads_array(self, array: Any) -> bool:
+        with suppress(AttributeError, RuntimeError):  # A sparse tensor does not say.
+            if self._limit and array.nbytes > self._limit:
+                raise _TooLarge
+        return True
 
     def forget(self) -> None:
         super().forget()
