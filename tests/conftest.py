@@ -58,7 +58,7 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=cluster_of, reverse=True)
     for item in items:
         if item.path.parent.name == "dask_compat":
-            item.add_marker(pytest.mark.dask)
+            item.add_marker(pytest.mark.oldest)
         if item.path.parent.name in ("frameworks", "hosts", "users"):
             item.add_marker(pytest.mark.slow)
         if cluster_of(item) and config.pluginmanager.hasplugin("xdist"):

@@ -22,6 +22,7 @@ def test_names_arguments_flags_and_keys(cli, shared, tmp_path):
     present |= {*interface.json_keys(lambda *words: cli.here(*words).stdout, tmp_path)}
     present |= {f"option {name}" for name in OPTIONS} | {f"setting {name}" for name in dask.config.get("gpulease")}
     present |= {f"{each}, required" for each in present}  # What was required may become optional.
+    present.add("gpulease.SLURMCluster(gpus=1)")  # Its default is now None, which asks for 1.
     assert set((STORED / "interface.txt").read_text().splitlines()) - present == set()
 
 

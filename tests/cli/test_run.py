@@ -21,7 +21,7 @@ from gpulease._batch.journal import read_journal
 SIMULATED = ("--simulate", "2", "--run-dir", "out")
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_a_batch(driver, cli, tmp_path):
     driver.add(4)
     file = cli.file(
@@ -210,7 +210,7 @@ def test_files_of_one_name_resume_their_own_runs_in_an_awkward_folder(cli, tmp_p
     )
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_a_run_goes_on_if_the_nanny_of_its_worker_is_killed(cli, tmp_path):
     process = cli.start("run", cli.file("[ $GPULEASE_RESTARTS = 1 ] || (touch started; sleep 600)"), *SIMULATED)
     wait_for((tmp_path / "started").exists)

@@ -110,7 +110,7 @@ def test_looking_at_and_steering_a_run(driver, cli, gate, outsider, tmp_path):
         assert painted_lanes(page) == 4
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_from_python_with_64_gpus(start, gate, tmp_path):
     with dask.config.set({"gpulease.history": 80}):
         client = start(simulate="32xA100:80GB,32xT4:16GB", dashboard_address="127.0.0.1:0")

@@ -123,6 +123,14 @@ def test_what_cannot_travel_is_an_error_only_where_it_is_used(run, module):
         run(as_a_script("import threading\nlock = threading.Lock()\ndef f(_): return lock.locked()")["f"])
 
 
+def test_so_is_a_default_argument_that_cannot_travel(run, module):
+    keeping = module("keeping", "def count(x, step=1, kept=[]): return len(kept) if x else step")
+    keeping.count.__defaults__[1].append(threading.Lock())
+    assert run(keeping.count) == [1]
+    with pytest.raises(TransferError, match="cannot be pickled"):
+        run(lambda _: keeping.count(1))
+
+
 @pytest.mark.filterwarnings("ignore::gpulease.GPULeaseWarning")
 def test_an_object_of_a_module_stays_one_object_in_a_function_of_the_script(run, module):
     module("config", CONFIG), module("training", TRAINING)

@@ -27,7 +27,7 @@ def rank_holds(gate, name):
     return hold
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_what_a_rank_is_told(shared):
     def look(word):
         lease = gpulease.current_lease()
@@ -107,7 +107,7 @@ def test_a_group_is_not_starved_by_a_stream_of_single_tasks(shared, gate):
         ("cancel", None),
     ],
 )
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_when_one_rank_fails_all_stop_and_it_is_named(shared, gate, how, message):
     def act():
         rank = gpulease.current_lease().group.rank
@@ -135,7 +135,7 @@ def test_when_one_rank_fails_all_stop_and_it_is_named(shared, gate, how, message
     assert shared.submit(task(lambda: [is_alive(pid) for pid in pids], gpus=4)).result() == [False] * 3
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_a_retry_restarts_the_whole_group(shared, gate):
     def act():
         rank = gpulease.current_lease().group.rank
@@ -175,3 +175,14 @@ def test_a_partial_keeps_the_request_of_its_task(shared):
 def test_a_group_that_lacks_cores_is_told_so(shared):
     with pytest.raises(gpulease.UnsatisfiableRequestError, match=r"has \d+ CPU"):
         run_group(shared, os.getpid, size=2, cpus=len(os.sched_getaffinity(0))).result()
+
+
+def test_ranks_that_share_a_host_get_one_thread_unless_told_otherwise(shared, monkeypatch):
+    def threads(size=2, **options):
+        return set(run_group(shared, lambda: os.environ.get("OMP_NUM_THREADS"), size=size, **options).result())
+
+    assert threads() == {"1"}
+    assert threads(size=1) == {os.environ.get("OMP_NUM_THREADS")}
+    assert threads(env={"OMP_NUM_THREADS": "3"}) == {"3"}
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    assert threads() == {"5"}

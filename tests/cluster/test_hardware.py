@@ -1,5 +1,6 @@
 """Cards and drivers as people really have them, and as they fail."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import pytest
 import standin
 import work
-from conftest import installed_driver, running, until_warned
+from conftest import SUPPORT, installed_driver, running, until_warned
 from distributed.system import MEMORY_LIMIT
 from standin import GB, HANG
 from standin.amd import MASKS, hip_sees
@@ -131,14 +132,16 @@ def test_limits_on_ram_hold_and_the_client_is_told_while_the_driver_hangs(cards)
     hog = [sys.executable, "-c", "import time; block = b'x' * 300_000_000; time.sleep(600)"]
     try:
         with pytest.warns(gpulease.GPULeaseWarning, match="no answer from the GPU driver") as heard:
-            cards.driver.fail("nvmlDeviceGetUtilizationRates", HANG)
+            for call in MEMORY_CALLS:
+                cards.driver.fail(call, HANG)
             with pytest.raises(gpulease.MemoryLimitError):
                 cards.submit(command(hog, gpus=0, memory="100MB")).result(60)
             wait_for(lambda: any("no answer" in str(each.message) for each in heard), 60)
         wait_for(lambda: row(cards, SPARE)["health"] == "unchecked: its driver does not answer")
         assert isinstance(cards.submit(command("false", pin=SPARE)).exception(), gpulease.CommandFailedError)
     finally:
-        cards.driver.fail("nvmlDeviceGetUtilizationRates", 0)
+        for call in MEMORY_CALLS:
+            cards.driver.fail(call, 0)
     wait_for(lambda: row(cards, SPARE)["health"] == "ok")
 
 
@@ -174,3 +177,15 @@ def test_leases_outside_use_and_a_lost_card(root, start):
     shutil.rmtree(root / "sys/class/kfd/kfd/topology/nodes/4")
     with pytest.raises(gpulease.UnsatisfiableRequestError, match="quarantined: the driver has lost it"):
         client.submit(gpulease.task(masks, gpus=3)).result()
+
+
+def test_the_stand_in_answers_as_cudas_documents_say(driver):
+    driver.add(1, reserved=500 * 10**6)
+    facts = json.loads(subprocess.check_output([sys.executable, SUPPORT / "programs/driver_facts.py"]))
+    assert facts["allocation with no context"] == 201
+    assert facts["CUDA's total leaves out the reserve"]
+
+
+def test_fresh_tasks_get_their_gpu_if_the_import_of_pytorch_starts_cuda(driver, script):
+    driver.add(1)
+    assert script((SUPPORT / "programs/fresh_thrice.py").read_text(), OWN_TORCH="1").split() == ["cuda"] * 3

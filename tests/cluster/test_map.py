@@ -23,7 +23,7 @@ def assert_nothing_is_left(client):
     wait_for(lambda: not (status := gpulease.status(client))["running"] and not status["waiting"])
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_functions_tasks_residents_and_commands(shared, tmp_path):
     def run(function, *iterables, **options):
         return gpulease.map(function, *iterables, client=shared, **options)
@@ -175,7 +175,7 @@ def test_a_direct_call_beside_a_client_warns_once(shared, tmp_path, recwarn):
     assert said == [("train", __file__), ("Model()", __file__)]
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_what_cancel_all_has_ended_can_be_submitted_again(shared, gate):
     old = shared.map(task(gate.hold), range(5))
     gate.expect_count(4)

@@ -63,7 +63,7 @@ def test_loading_has_a_timeout_of_its_own(shared, tmp_path):
     assert loads(tmp_path).count("stuck") <= 1
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("fail", "error"),
     [

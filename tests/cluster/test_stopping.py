@@ -70,7 +70,7 @@ def test_there_is_time_to_write_a_checkpoint(start_here, gate, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["cancel", "drop", "close"])
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_a_task_that_nobody_wants_is_killed_with_its_daemon(shared, gate, how):
     def stubborn():
         subprocess.run(["sh", "-c", f"trap '' TERM; setsid sleep 600 & echo $! > {gate.folder}/at-daemon"])
@@ -88,7 +88,7 @@ def test_a_task_that_nobody_wants_is_killed_with_its_daemon(shared, gate, how):
         assert following.result() == [False, False]
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_fire_and_forget_runs_on(shared, gate):
     with Client(shared.cluster, set_as_default=False) as client:
         fire_and_forget(client.submit(task(lambda: (gate.hold("first"), gate.arrive("second")))))
@@ -142,7 +142,7 @@ def test_a_daemon_is_gone_before_its_gpu_is_handed_on(shared, gate, ending):
     assert isinstance(futures[0].exception(), gpulease.TaskCrashedError) == (ending in ("segfault", "keeper"))
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_each_retry_has_a_new_lease(shared, gate):
     def flaky():
         gate.arrive(gpulease.current_lease().id)
@@ -152,7 +152,7 @@ def test_each_retry_has_a_new_lease(shared, gate):
     assert len(gate.arrived()) == 3
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_a_lost_workers_tasks_die_and_run_again(driver, start, gate):
     driver.add(1)
     client = start()

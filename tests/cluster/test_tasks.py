@@ -20,7 +20,7 @@ import gpulease
 from gpulease import command, task
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_a_task_sees_the_gpus_of_its_lease_and_an_ordinary_task_none(shared):
     def look():
         return gpulease.current_lease().gpus, work.open_gpus()
@@ -33,12 +33,12 @@ def test_a_task_sees_the_gpus_of_its_lease_and_an_ordinary_task_none(shared):
 
 
 @pytest.mark.parametrize(("resources", "count"), [({"GPU": 1}, 1), ({"gpu": 3}, 3), ({"GPU": 0.5}, 1), ({"GPU": 0}, 0)])
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_dasks_own_spelling_gets_a_lease(shared, resources, count):
     assert len(shared.submit(work.open_gpus, resources=resources, pure=False).result()) == count
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_an_impossible_request_fails_at_once_with_its_dependents(shared):
     for future in (shared.submit(task(abs, gpus=5), 1), shared.submit(abs, 2, resources={"GPU": 5})):
         with pytest.raises(gpulease.UnsatisfiableRequestError, match=r"(?s)5 GPUs.*has 4 GPUs"):
@@ -48,7 +48,7 @@ def test_an_impossible_request_fails_at_once_with_its_dependents(shared):
 
 
 @pytest.mark.parametrize("first", ["cpu", "gpu"])
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_four_gpu_tasks_and_two_cpu_tasks_run_at_once_on_two_threads(shared, gate, first):
     futures = []
     for kind in (first, {"cpu": "gpu", "gpu": "cpu"}[first]):
@@ -61,7 +61,7 @@ def test_four_gpu_tasks_and_two_cpu_tasks_run_at_once_on_two_threads(shared, gat
     shared.gather(futures)
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_priority_then_age(shared, gate, tmp_path):
     def note(name):
         with open(tmp_path / "order", "a") as file:
@@ -77,7 +77,7 @@ def test_priority_then_age(shared, gate, tmp_path):
     assert (tmp_path / "order").read_text() == "!abc"
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_a_task_sent_ahead_does_not_wait_behind_one_that_turns_out_long(shared, gate):
     sometimes_long = task(lambda n: gate.hold(n) if n == 100 else n)
     futures = shared.map(sometimes_long, range(200))
@@ -109,7 +109,7 @@ def test_a_decorated_function_keeps_its_modules_state_between_calls(shared):
     assert second == (pid, first + 1, True)
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_arguments_and_large_results(shared):
     data = shared.scatter(np.arange(3_000_000))
 
@@ -142,7 +142,7 @@ def test_a_coroutine_function_is_awaited(shared):
     assert shared.submit(task(later)).result() == 1
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_an_exception_arrives_as_itself_with_its_traceback(shared):
     def fail():
         raise work.NeedsTwoArguments("this", "that") from KeyError("why")
@@ -154,7 +154,7 @@ def test_an_exception_arrives_as_itself_with_its_traceback(shared):
     assert isinstance(shared.submit(task(lambda: next(iter(())))).exception(), StopIteration)
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_what_cannot_be_pickled_fails_that_task_alone(shared):
     def raise_with(value):
         raise ValueError("the real problem", value)
@@ -177,7 +177,7 @@ def test_what_cannot_be_pickled_fails_that_task_alone(shared):
     assert shared.submit(task(abs), -1).result() == 1
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_a_module_that_the_worker_cannot_import_fails_only_an_ordinary_task(shared, tmp_path, monkeypatch):
     (tmp_path / "added_late.py").write_text("class Thing: pass")
     monkeypatch.syspath_prepend(tmp_path)
@@ -220,7 +220,7 @@ def test_a_commands_result_keeps_the_end_of_endless_output(shared):
     assert len(stdout) < 17 << 20
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_only_tls_on_loopback(shared):
     processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     pids = {process.pid for process in processes}
@@ -233,7 +233,7 @@ def test_only_tls_on_loopback(shared):
 NVML_FIELDS = "UUID Name MemoryInfo MemoryInfo_v2 ComputeMode MigMode UtilizationRates ComputeRunningProcesses_v3"
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_a_driver_that_gives_no_field_or_is_broken_stops_nothing(driver, script):
     driver.add(2)
     for name in [*NVML_FIELDS.split(), "P2PStatus", "TopologyCommonAncestor"]:
@@ -375,7 +375,7 @@ with distributed.Client(processes=False, **loopback) as client:
     assert script(source) == "[0]\n"
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_closing_a_cluster_with_running_tasks_is_quiet(driver, gate):
     driver.add(2)
     source = f"""

@@ -163,7 +163,7 @@ def test_fresh_tasks_that_import_torch_are_forked_with_it_loaded(shared):
     assert not any(shared.submit(task(configure_first, fresh=True), n).result() for n in range(2))
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_any_tensor_travels_with_its_values_type_and_ties(shared):
     def make():
         import torch

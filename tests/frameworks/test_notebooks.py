@@ -71,7 +71,7 @@ def test_map_shows_a_bar_and_labelled_lines_and_sees_new_globals(notebook):
     notebook.run("assert 'A100' in cluster._repr_html_() + repr(cluster)\nclient.shutdown()")
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_an_interrupt_ends_the_tasks_whose_futures_nobody_has(notebook, gate):
     cells = {
         "gather": "client.gather(client.map(hold, [gate] * 2, ['gather', 'next']))",

@@ -51,7 +51,7 @@ def test_a_worker_that_was_cut_off_joins_again_though_dask_takes_it_for_removed(
         assert client.submit(task(abs), -2).result(60) == 2
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_a_frozen_scheduler_is_an_error_and_ctrl_c_works(cli, gate, tmp_path):
     scheduler = cli.serve("scheduler", *HERE, "--with-worker", "--simulate", 3, until="On each machine", env=TESTS)
     file = cli.file(f"touch {gate.folder}/at-$$; sleep 600")

@@ -24,7 +24,7 @@ def older_install(folder, change):
     return {"PYTHONPATH": os.pathsep.join([str(folder / "old"), TESTS["PYTHONPATH"]])}
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_the_life_of_a_cluster(driver, cli, tmp_path):
     driver.add(3)
     early = cli.serve("worker", *HERE, "--gpus", 0, "--name", "cpu", until="does not exist yet", env=TESTS)
@@ -174,7 +174,7 @@ def test_simulations_on_hosts_that_share_nothing_one_of_which_is_cut_off(network
     assert cpu.driver.records() == old.driver.records() == good.driver.double_bookings() == []
 
 
-@pytest.mark.dask
+@pytest.mark.oldest
 def test_bad_flags_and_a_scheduler_that_stops_give_no_tracebacks(cli, tmp_path):
     assert "not a port" in cli.here("scheduler", *HERE, "--port", 99999).stderr
     scheduler = cli.serve("scheduler", *HERE, until="On each machine")

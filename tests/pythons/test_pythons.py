@@ -1,6 +1,7 @@
 """The installed wheel on other builds of Python: `make test-pythons`."""
 
 import asyncio
+import os
 import re
 import socket
 import subprocess
@@ -65,9 +66,12 @@ def test_a_sweep_of_pytorch_training_functions(script):
     assert lines == ["torch.bfloat16 [[2.0, -3.0]]"] * 2 + ["['epoch', 'model']"]
 
 
-def test_the_tests_for_real_gpus_start_with_plain_pytest(driver):
+def test_the_tests_for_real_gpus_start_with_one_command_and_skip_what_lacks_a_tool(driver):
     """Here on the stand-in, which must pass the checks that are to correct it."""
     driver.add(1)
-    chosen = "the_driver_lists or the_driver_frees or cuda_shows"
-    plain = [sys.executable, "-m", "pytest", "-p", "no:timeout", "tests/real_gpu", "-k", chosen]
-    assert "3 passed" in subprocess.run(plain, cwd=ROOT, capture_output=True, text=True).stdout
+    command = [sys.executable, ROOT / "tests/real_gpu/run", "-p", "no:timeout"]
+    env = os.environ | {"CC": "no-such-cc"}
+    output = subprocess.run(command, env=env, capture_output=True, text=True).stdout
+    assert re.search(r"\b8 passed, \d+ skipped", output), output
+    for text in ("no C compiler", "no PyTorch with CUDA", "allocated 1 GB. Use grew by 1,300,000,000 bytes"):
+        assert text in output

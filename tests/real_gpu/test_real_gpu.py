@@ -1,51 +1,19 @@
-"""For a machine with an NVIDIA GPU that nobody else uses: `python -m pytest tests/real_gpu`.
-
-They need pytest and gpulease's dependencies, and no install. Those that use PyTorch need its CUDA build.
-A failure of a `test_the_driver_` test means that tests/support/standin/driver.c and its users must be corrected.
-"""
+"""Tasks on a real GPU, all on one cluster. tests/real_gpu/run says how to start them."""
 
 import importlib.util
-import json
 import os
-import subprocess
 import sys
 import time
-from contextlib import contextmanager
 
-import pynvml
 import pytest
-import standin
 import work
 from conftest import ROOT, SUPPORT, running, until_warned
+from real_gpus import gpus, needs_compiler, needs_pytorch, report, uninstalled  # noqa: F401
 
 import gpulease
 from gpulease import command, task
-from gpulease._devices.discovery import discover, open_probes
-from gpulease._model.settings import Settings
 
 pytestmark = pytest.mark.real_gpu
-
-
-@pytest.fixture(scope="module")
-def gpus():
-    found = [gpu for gpu in discover(Settings()).gpus if gpu.vendor == "nvidia"]
-    if not found:
-        pytest.skip("no NVIDIA GPU")
-    return found
-
-
-@pytest.fixture(scope="module")
-def uninstalled():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT / "src"), prepend=os.pathsep)
-        yield
-
-
-@pytest.fixture
-def handle(gpus, uninstalled):
-    pynvml.nvmlInit()
-    yield pynvml.nvmlDeviceGetHandleByUUID(gpus[0].uuid)
-    pynvml.nvmlShutdown()
 
 
 @pytest.fixture(scope="module")
@@ -56,90 +24,8 @@ def cluster(gpus, uninstalled):
 
 @pytest.fixture
 def client(cluster):
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("no PyTorch")
+    needs_pytorch()
     return cluster
-
-
-@contextmanager
-def holder(gpu, gate, *command):
-    """A process on the GPU, outside any cluster. It has done its work when this yields."""
-    with subprocess.Popen([sys.executable, *command], env=os.environ | {"CUDA_VISIBLE_DEVICES": gpu.uuid}) as process:
-        try:
-            work.wait_for(lambda: gate.arrived() or process.poll() is not None)
-            assert gate.arrived()
-            yield process
-        finally:
-            process.kill()
-
-
-def used(handle):
-    return pynvml.nvmlDeviceGetMemoryInfo(handle).used
-
-
-@pytest.fixture
-def report(capsys):
-    """Shows a figure even if the test passes."""
-
-    def show(text):
-        with capsys.disabled():
-            print(f"\n{text}")
-
-    return show
-
-
-def test_the_driver_answers_as_its_stand_in_does(gpus, tmp_path, report):
-    def facts(env):
-        return json.loads(subprocess.check_output([sys.executable, SUPPORT / "programs/driver_facts.py"], env=env))
-
-    standin.compile_library("driver.c", tmp_path / "libnvidia-ml.so.1", "-DNVML")
-    standin.compile_library("driver.c", tmp_path / "libcuda.so.1")
-    driver = standin.Driver(tmp_path / "gpus", tmp_path).add(reserved=500 * 10**6)
-    real = facts(os.environ)
-    report(real)
-    assert facts(os.environ | driver.env) == real
-
-
-def test_the_driver_lists_a_process_with_its_memory(gpus, handle, gate, report):
-    before = used(handle)
-    with holder(gpus[0], gate, work.__file__, "1", gate.folder) as process:
-        listed = {each.pid: each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
-        grown, (probe,) = used(handle) - before, open_probes(gpus[:1], Settings())
-        reading = probe.read()[gpus[0].uuid]
-    report(f"Process {process.pid} allocated 1 GB. Use grew by {grown:,} bytes. NVML lists {listed}; we read {reading}")
-    assert work.GB < grown <= work.GB + Settings.context_memory and not (reading.error or reading.fault)
-    # In a container the list is empty, or has other ids: the host's, or 1.
-    assert len(listed) <= 1 and listed.get(process.pid, grown) == pytest.approx(grown, rel=0.05)
-
-
-def test_the_driver_frees_memory_by_the_time_that_a_killed_process_is_reaped(gpus, handle, gate, report):
-    before = used(handle)
-    with holder(gpus[0], gate, work.__file__, "2", gate.folder):
-        killed = time.monotonic()
-    reaped, left = time.monotonic(), used(handle) - before
-    work.wait_for(lambda: used(handle) - before < work.GB // 10)
-    report(f"After SIGKILL: reaped in {reaped - killed:.3f} s, memory back in {time.monotonic() - killed:.3f} s")
-    assert left < work.GB // 10
-
-
-TRAIN = """
-import pathlib, sys, time, torch
-model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Flatten(), torch.nn.Linear(8 * 30 * 30, 10)).cuda()
-model(torch.randn(16, 3, 32, 32, device="cuda")).sum().backward()
-torch.optim.Adam(model.parameters()).step()
-torch.cuda.synchronize()
-pathlib.Path(sys.argv[1], f"at-{torch.cuda.memory_reserved()}").touch()
-time.sleep(600)
-"""
-
-
-def test_the_driver_takes_no_more_for_a_pytorch_process_than_is_set_aside(gpus, handle, gate, report):
-    pytest.importorskip("torch")
-    before = used(handle)
-    with holder(gpus[0], gate, "-c", TRAIN, gate.folder):
-        overhead = used(handle) - before - int(*gate.arrived())
-    report(f"On {gpus[0].model}, a PyTorch process holds {overhead:,} bytes outside its allocator")
-    assert 0 < overhead <= Settings.context_memory
 
 
 def fill(fraction):
@@ -184,15 +70,17 @@ def test_a_share_caps_pytorch_and_can_grow(client):
     assert "out of memory" in client.submit(command([sys.executable, "-c", code], gpus=0.25)).exception().stderr
 
 
-def test_a_hung_kernel_is_killed_and_its_gpu_works_again(client, gpus):
+def test_a_hung_kernel_is_killed_and_its_gpu_works_again(client, gpus, report):
     def hang():
         import torch
 
         torch.cuda._sleep(2**62)
         torch.cuda.synchronize()
 
-    with pytest.raises(gpulease.TaskTimeoutError):
-        client.submit(task(hang, timeout=30, pin=gpus[0].index)).result()
+    began = time.monotonic()
+    with pytest.raises(gpulease.TaskTimeoutError, match="in synchronize"):
+        client.submit(task(hang, timeout=20, pin=gpus[0].index)).result()
+    report(f"A hung kernel with a timeout of 20 s was gone after {time.monotonic() - began:.1f} s")
     assert client.submit(task(fill, pin=gpus[0].index), 0.6).result()
 
 
@@ -205,6 +93,37 @@ def test_a_sticky_error_costs_one_task(client, gpus):
     pinned = task(pick, pin=gpus[0].index)
     assert "CUDA error" in str(client.submit(pinned, 99).exception())
     assert client.submit(pinned, 2).result() == 2
+
+
+def launch_with_pytorch(index):
+    import torch
+
+    numbers, indices = torch.arange(3, device="cuda"), torch.tensor([index], device="cuda")
+    numbers[indices - indices].item()  # Loading a kernel may wait for those before it.
+    torch.cuda._sleep(10**9)
+    numbers[indices]
+    return "launched"
+
+
+def launch_with_cupy(index):
+    import cupy
+
+    source = 'extern "C" __global__ void put(char *at, long long index) { at[index << 40] = 1; }'
+    cupy.RawKernel(source, "put")((1,), (1,), (cupy.zeros(1, "int8"), cupy.int64(index)))
+    return "launched"
+
+
+@pytest.mark.parametrize("launch", [launch_with_pytorch, launch_with_cupy])
+def test_a_kernel_that_fails_after_its_task_has_returned_fails_that_task(cluster, gpus, report, launch):
+    if launch is launch_with_pytorch:
+        needs_pytorch()
+    else:
+        pytest.importorskip("cupy")
+    pinned = task(launch, pin=gpus[0].index)
+    error = cluster.submit(pinned, 99).exception()
+    report(f"{launch.__name__}: {error!r:.200}")
+    assert "CUDA error" in str(error)
+    assert cluster.submit(pinned, 0).result() == "launched"
 
 
 def test_each_call_has_its_own_seeded_stream_on_the_gpu(client):
@@ -237,7 +156,7 @@ def test_two_ranks_share_one_card(client, gpus):
     assert gpulease.run_group(client, add_up, size=2, gpus=0.4, pin=gpus[0].index).result() == [2, 2]
 
 
-def test_shares_that_fill_a_card_can_all_reach_their_caps_at_once(client, gpus, gate):
+def test_shares_that_fill_a_card_can_all_reach_their_caps_at_once(client, gpus, gate, report):
     def fill_up(name):
         import torch
 
@@ -254,13 +173,17 @@ def test_shares_that_fill_a_card_can_all_reach_their_caps_at_once(client, gpus, 
     work.wait_for(lambda: len(gate.arrived()) == 4 or any(future.done() for future in futures))
     client.run(work.read_driver)
     gate.open()
-    assert all(0.75 < part < 1 for part in client.gather(futures))
+    parts = client.gather(futures)
+    report(f"Of their shares, PyTorch's allocators could take {parts}")
+    assert all(0.75 < part < 1 for part in parts)
 
 
 @pytest.mark.parametrize("module", ["cupy", "jax.numpy"])
 def test_a_share_caps_other_frameworks_and_can_grow(cluster, gpus, module):
     if not importlib.util.find_spec(module.partition(".")[0]):
         pytest.skip(f"no {module}")
+    if module == "jax.numpy" and not importlib.util.find_spec("jax_plugins"):
+        pytest.skip("this JAX has no plugin for CUDA")
 
     def ones(size):
         return importlib.import_module(module).ones(size // 4, dtype="float32")[:2] * 2
@@ -275,16 +198,6 @@ def test_a_share_caps_other_frameworks_and_can_grow(cluster, gpus, module):
 def test_a_task_that_outgrows_its_share_past_any_cap_is_killed(cluster, gate):
     with pytest.raises(gpulease.MemoryLimitError):
         cluster.submit(task(work.hold, gpu_memory="2GB"), gate, "large", 4).result()
-
-
-def test_an_outsider_keeps_a_whole_gpu_from_being_leased_and_leaves_room_for_a_share(gpus, uninstalled, gate):
-    with running(devices=[gpus[0].index]) as client:
-        with holder(gpus[0], gate, work.__file__, "3", gate.folder):
-            client.run(work.read_driver)
-            work.wait_for(lambda: gpulease.status(client)["gpus"][0]["outside_memory"] > 3 * work.GB)
-            whole = client.submit(task(work.visible))
-            assert client.submit(task(work.open_gpus, gpu_memory="2GB"), 1).result() and not whole.done()
-        assert whole.result()
 
 
 def test_a_resident_is_loaded_once_and_leaves_for_a_task_that_needs_its_room(client, gpus):
@@ -303,7 +216,7 @@ def test_a_resident_is_loaded_once_and_leaves_for_a_task_that_needs_its_room(cli
     assert client.submit(task(lambda: fill(0.9), pin=gpus[0].index)).result() and not work.is_alive(pids[0])
 
 
-def test_fresh_tasks_are_forked_with_pytorch_loaded_and_can_compute(client):
+def test_fresh_tasks_are_forked_with_pytorch_loaded_and_can_compute(client, report):
     def draw(_):
         preloaded = "torch" in sys.modules
         import torch
@@ -311,11 +224,16 @@ def test_fresh_tasks_are_forked_with_pytorch_loaded_and_can_compute(client):
         return preloaded, torch.rand(1, device="cuda").item()
 
     client.submit(task(draw, fresh=True), -1).result()
+    began = time.monotonic()
     preloaded, numbers = zip(*client.gather(client.map(task(draw, fresh=True), range(3))), strict=True)
+    report(f"Three fresh tasks took {time.monotonic() - began:.1f} s, with the import in their template")
     assert all(preloaded) and len(set(numbers)) == 3
 
 
 def test_a_compiled_model_and_a_data_loader_keep_their_process_warm(client, gpus):
+    needs_compiler(with_headers=True)
+    pytest.importorskip("triton")
+
     def train(_):
         import torch
 
@@ -354,8 +272,3 @@ def test_a_launcher_stays_on_its_lease(client, gpus, launcher, tmp_path):
     line = f"CUDA_VISIBLE_DEVICES=99 PYTHONPATH=$PYTHONPATH:{SUPPORT} {sys.executable} -m {launcher} rank.py"
     result = client.submit(command(line, cwd=tmp_path, pin=gpus[-1].index)).result()
     assert f"sees {[gpus[-1].uuid.removeprefix('GPU-')]}" in result.stdout
-
-
-def test_a_simulated_lease_sees_no_real_gpu(gpus, uninstalled):
-    with running(simulate=2) as client:
-        assert client.submit(task(work.visible)).result() == []

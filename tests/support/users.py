@@ -29,13 +29,15 @@ def _opening(*paths):
 
 
 class User:
-    def __init__(self, name, host):
+    def __init__(self, name, host, mounts=""):
+        """`mounts` are shell lines that change its private view of the files."""
         account, self.name, self.home = pwd.getpwnam(name), name, host.folder / name
         self.home.mkdir()
         os.chown(self.home, account.pw_uid, account.pw_gid)
-        become = f"exec setpriv --reuid {account.pw_uid} --regid {account.pw_gid} --clear-groups"
-        lines = [*_opening(ROOT, Path(sys.base_prefix).resolve()), f"cd {self.home}", f'{become} "$@"']
-        self.prefix = ["unshare", "--mount", "sh", "-ec", "\n".join(lines), "sh"]
+        self.become = f"setpriv --reuid {account.pw_uid} --regid {account.pw_gid} --clear-groups".split()
+        lines = [*_opening(ROOT, Path(sys.base_prefix).resolve()), f"cd {self.home}", mounts, 'exec "$@"']
+        self.view = ["unshare", "--mount", "sh", "-ec", "\n".join(lines), "sh"]
+        self.prefix = [*self.view, *self.become]
         state = {"HOME": str(self.home), "XDG_STATE_HOME": str(self.home / "state"), "TMPDIR": str(self.home)}
         self.env = host.env | state
 
@@ -43,6 +45,10 @@ class User:
         return subprocess.run(
             [*self.prefix, *map(str, command)], env=os.environ | self.env, capture_output=True, text=True
         )
+
+    def start(self, *command):
+        env = os.environ | self.env
+        return subprocess.Popen([*self.prefix, *map(str, command)], env=env, stdout=subprocess.PIPE, text=True)
 
 
 class Host:
@@ -54,3 +60,8 @@ class Host:
         subprocess.run(["chmod", "-R", "a+rwX", folder], check=True)
         self.env = self.driver.env | {"DASK_GPULEASE__LOCK_FILE": str(folder / "locks")}
         self.users = [User(name, self) for name in NAMES]
+
+    def add_node(self, name, gpus):
+        """The GPUs of another node of tests/slurm/sandbox."""
+        made = standin.Driver(self.folder / f"gpus-{name}", self.folder / "libraries").add(gpus)
+        subprocess.run(["chmod", "-R", "a+rwX", made.folder], check=True)

@@ -3,10 +3,12 @@
 import ctypes
 import os
 import sys
-from contextlib import suppress
 from typing import Any
 
+from gpulease._devices.cuda_mask import loaded_cuda
+
 _NOTHING_TO_WAIT_FOR = (0, 3, 4, 201, 709)  # Success; the driver is not started or has ended; no context
+_NO_DRIVER = (34, 35, 100, 803)  # The toolkit's stub; too old; no device; not the kernel module's version
 
 _driver: list[Any] = []  # Once a task has loaded it
 
@@ -19,12 +21,12 @@ def wait_for_kernels() -> None:
             if torch._C._cuda_hasPrimaryContext(device):
                 torch.cuda.synchronize(device)
         return
-    if not _driver:
-        with suppress(OSError):
-            _driver.append(ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD))
-    if _driver and (code := _driver[0].cuCtxSynchronize()) not in _NOTHING_TO_WAIT_FOR:
+    if not _driver and hasattr(cuda := loaded_cuda(), "cuCtxSynchronize"):
+        _driver.append(cuda)
+    if _driver and (code := _driver[0].cuCtxSynchronize()) not in _NOTHING_TO_WAIT_FOR + _NO_DRIVER:
         text = ctypes.c_char_p()
-        _driver[0].cuGetErrorString(code, ctypes.byref(text))
+        if hasattr(_driver[0], "cuGetErrorString"):
+            _driver[0].cuGetErrorString(code, ctypes.byref(text))
         raise RuntimeError(
             f"CUDA error: {os.fsdecode(text.value or b'')} (code {code}), in a kernel that the task started"
         )

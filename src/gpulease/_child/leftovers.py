@@ -56,26 +56,19 @@ class Leftovers:
 
 def left_processes() -> list[str]:
     """Their names."""
-    names = []
-    for process in tree.descendants():
-        with suppress(psutil.Error):
-            if process.status() != psutil.STATUS_ZOMBIE and not _is_helper(process):
-                names.append(process.name())
-    return names
+    return [tree.name_of(pid) for pid in tree.descendants() if not tree.is_zombie(pid) and not _is_helper(pid)]
 
 
 def helpers() -> set[int]:
-    found = set()
-    for process in tree.descendants():
-        with suppress(psutil.Error):
-            if _is_helper(process):
-                found.add(process.pid)
-    return found
+    return set(filter(_is_helper, tree.descendants()))
 
 
-def _is_helper(process: psutil.Process) -> bool:
+def _is_helper(pid: int) -> bool:
     for module, owner, field in _PYTHON_HELPERS:
-        if process.pid == getattr(getattr(sys.modules.get(module), owner, None), field, None):
+        if pid == getattr(getattr(sys.modules.get(module), owner, None), field, None):
             return True
     home = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or "")
-    return bool(home) and any(os.path.join(home, helper) in process.cmdline()[:2] for helper in _TORCH_HELPERS)
+    with suppress(psutil.Error):
+        words = psutil.Process(pid).cmdline()[:2] if home else []
+        return any(os.path.join(home, helper) in words for helper in _TORCH_HELPERS)
+    return False

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
+from gpulease._child.lazy_imports import reduce_package
 from gpulease._child.tensors import TensorReducer
 from gpulease._child.wire import Buffer
 from gpulease._model.errors import TransferError
@@ -98,6 +99,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             raise TypeError(f"{value.name} is open for writing")  # cloudpickle would send a copy of its text.
         if issubclass(type(value), types.ModuleType) and type(value) is not types.ModuleType:
             return import_module, (value.__name__,)  # Such as torch.backends.cudnn, on which cloudpickle fails
+        if type(value) is types.ModuleType and not travels_by_value(value.__name__):
+            return reduce_package(value) or super().reducer_override(value)
         if self.with_locals and type(value) is ContextVar:
             return _context_variable, (value.name, _value_if_any(value))
         if self.with_locals and type(value) is threading.local:

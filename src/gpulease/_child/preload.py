@@ -5,15 +5,18 @@ TensorFlow and JAX start threads when they are imported, so a fork of them is no
 
 import gc
 import os
+import signal
 import sys
 import weakref
 from collections.abc import Mapping
 from importlib import import_module
+from pathlib import Path
 
 from gpulease._child.site.gpulease_caps import when_imported
-from gpulease._devices.cuda_mask import is_cuda_open
+from gpulease._devices.cuda_mask import loaded_cuda
 
-_READ_AT_IMPORT = ("OMP_", "MKL_", "OPENBLAS_", "PYTORCH_", "TORCH_", "CUDA_VISIBLE", "NCCL_", "CUBLAS_")
+_READ_AT_IMPORT = ("OMP_", "MKL_", "OPENBLAS_", "PYTORCH_", "TORCH_", "CUDA_VISIBLE", "NCCL_", "CUBLAS_", "KINETO_")
+_CUDA_PATIENCE = 60  # Seconds
 
 
 def preload(path: list[str]) -> bool:
@@ -27,7 +30,26 @@ def preload(path: list[str]) -> bool:
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
     gc.freeze()  # Otherwise each fork's collector would touch, and so copy, every page.
-    return not is_cuda_open()
+    return "/dev/kfd" not in _open_files() and _can_a_fork_start_cuda()
+
+
+def _open_files() -> set[str]:
+    """AMD's runtime opens /dev/kfd when it starts, and reads its mask then."""
+    return {os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()}
+
+
+def _can_a_fork_start_cuda() -> bool:
+    """Try it, with no context. An import that started CUDA here found no GPU, and that does not show otherwise."""
+    if not (cuda := loaded_cuda()):
+        return True
+    if pid := os.fork():
+        return not os.waitpid(pid, 0)[1]
+    try:
+        signal.alarm(_CUDA_PATIENCE)
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+        os._exit(bool(cuda.cuInit(0)))
+    finally:
+        os._exit(1)
 
 
 def may_be_read_at_import(variable: str) -> bool:

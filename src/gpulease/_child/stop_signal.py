@@ -10,7 +10,6 @@ import re
 import signal
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -27,97 +26,95 @@ class StopSignal:
         self._number, self._runner, self._spare_runner = number, runner, spare_runner
         self._left_out = left_out
         self._is_over = False  # Nobody else gets it.
-        self._told: set[psutil.Process] = set()
-        self._handlers: set[psutil.Process] = set()  # Those told that handle it
-        self._paused: set[psutil.Process] = set()
-        self._children: defaultdict[int, list[psutil.Process]] = defaultdict(list)
+        self._told: set[int] = set()
+        self._handlers: set[int] = set()  # Those told that handle it
+        self._paused: set[int] = set()
+        self._children: defaultdict[int, list[int]] = defaultdict(list)
 
     def send(self) -> None:
         """Call it again and again. No process is told twice."""
         self._children.clear()
-        for process in tree.descendants():
-            with suppress(psutil.Error):
-                if process.status() != psutil.STATUS_ZOMBIE and process.pid not in self._left_out:
-                    self._children[process.ppid()].append(process)
+        for parent, children in tree.family(os.getpid()).items() if tree.has_children() else ():
+            self._children[parent] = [pid for pid in children if pid not in self._left_out and not tree.is_zombie(pid)]
         chosen = [] if self._is_over else list(self._main_processes(os.getpid()))
         self._told.update(chosen)
         self._handlers.update(process for process in chosen if _handles(process, self._number))
         for process in chosen:
-            if process in self._handlers and _program(process) in _SHELLS and self.is_being_handled(process.pid):
+            if process in self._handlers and _program(process) in _SHELLS and self.is_being_handled(process):
                 self._paused.add(process)
                 tree.send([process], signal.SIGSTOP)
             else:
                 tree.send([process], self._number)
-        for shell in [shell for shell in self._paused if not self.is_being_handled(shell.pid)]:
+        for shell in [shell for shell in self._paused if not self.is_being_handled(shell)]:
             self._paused.remove(shell)
             tree.send([shell], self._number, signal.SIGCONT)
 
     def count_all_as_told(self) -> None:
-        own = (process for process in tree.descendants() if process.pid != self._runner or not self._spare_runner)
+        own = (process for process in tree.descendants() if process != self._runner or not self._spare_runner)
         self._handlers.update(process for process in own if _handles(process, self._number))
         self._is_over = True
 
     def is_being_handled(self, ancestor: int) -> bool:
         """Whether, at the last `send`, a descendant that handles the signal was still running."""
-        return any(each in self._handlers or self.is_being_handled(each.pid) for each in self._children[ancestor])
+        return any(each in self._handlers or self.is_being_handled(each) for each in self._children[ancestor])
 
-    def _main_processes(self, parent: int) -> Iterator[psutil.Process]:
+    def _main_processes(self, parent: int) -> Iterator[int]:
         """A shell comes before its children, so that it starts no further command."""
         for process in self._children[parent]:
             if process in self._told:
                 continue  # What it starts from now on is part of its checkpoint.
             if self._is_passed_over(process):
-                yield from self._main_processes(process.pid)
+                yield from self._main_processes(process)
             elif _program(process) not in _SHELLS and _handles(process, self._number):
                 yield process
             elif not self._is_filter(process):
                 yield process
-                yield from self._main_processes(process.pid)
+                yield from self._main_processes(process)
 
-    def _is_passed_over(self, process: psutil.Process) -> bool:
+    def _is_passed_over(self, process: int) -> bool:
         """torchrun and timeout would pass the signal on to whole process groups."""
-        if process.pid == self._runner:
+        if process == self._runner:
             return self._spare_runner
-        children = self._children[process.pid]
+        children = self._children[process]
         leaders = [child for child in children if _leads_session(child)]
         if any(_run_id(child) not in (None, _run_id(process)) for child in leaders):
             return True
         return bool(children) and _program(process) == "timeout"
 
-    def _is_filter(self, process: psutil.Process) -> bool:
+    def _is_filter(self, process: int) -> bool:
         """As in `train | tee log`. It ends with its input, and its writer would die of its going first."""
-        if self._children[process.pid] or _program(process) in _SHELLS:
+        if self._children[process] or _program(process) in _SHELLS:
             return False
         try:
-            return os.readlink(f"/proc/{process.pid}/fd/0").startswith("pipe:")
+            return os.readlink(f"/proc/{process}/fd/0").startswith("pipe:")
         except OSError:
             return False
 
 
-def _handles(process: psutil.Process, number: int) -> bool:
+def _handles(process: int, number: int) -> bool:
     try:
-        caught = re.search(rb"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_bytes())
+        caught = re.search(rb"SigCgt:\s*(\w+)", Path(f"/proc/{process}/status").read_bytes())
     except OSError:
         return False
     return not caught or bool(int(caught[1], 16) >> (number - 1) & 1)  # gVisor does not say.
 
 
-def _program(process: psutil.Process) -> str:
+def _program(process: int) -> str:
     try:
-        return os.path.basename(process.exe())
+        return os.path.basename(psutil.Process(process).exe())
     except psutil.Error:
         return ""
 
 
-def _leads_session(process: psutil.Process) -> bool:
+def _leads_session(process: int) -> bool:
     try:
-        return os.getsid(process.pid) == process.pid
+        return os.getsid(process) == process
     except OSError:
         return False
 
 
-def _run_id(process: psutil.Process) -> str | None:
+def _run_id(process: int) -> str | None:
     try:
-        return process.environ().get(_RUN_ID)
+        return psutil.Process(process).environ().get(_RUN_ID)
     except (psutil.Error, OSError):
         return None

@@ -17,8 +17,6 @@ import traceback
 from collections.abc import Collection
 from contextlib import suppress
 
-import psutil
-
 from gpulease._child import keeper, preload, tree
 
 _MOST_REQUEST_BYTES = 1 << 17
@@ -84,6 +82,6 @@ def _fork_keeper(request: bytes, fds: list[int], ours: list[int], lock_fd: int) 
 
 def _kill_orphans(keepers: Collection[int]) -> bool:
     """Returns whether there were any. Their own children become ours in turn."""
-    orphans = [child for child in psutil.Process().children() if child.pid not in keepers]
+    orphans = [child for child in tree.family(os.getpid())[os.getpid()] if child not in keepers]
     tree.send(orphans, signal.SIGKILL)
     return bool(orphans)

@@ -2,8 +2,11 @@
 
 import ctypes
 import os
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 import psutil
 
@@ -28,15 +31,65 @@ def has_children() -> bool:
     return True
 
 
-def descendants() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True) if has_children() else []
+def family(root: int) -> dict[int, list[int]]:
+    """Return the children of `root` and of each of its descendants.
+
+    psutil's own search fails where /proc is mounted with hidepid. That also hides those of our own processes that
+    may not be traced, such as ssh-agent and setuid programs, but their parents still list them.
+    """
+    by_parent = defaultdict(set)
+    for pid in psutil.pids():
+        if status := _status(pid):
+            by_parent[int(status[1])].add(pid)
+    found: dict[int, list[int]] = {}
+    members = [root]
+    seen = {root}  # One that loses its parent meanwhile may be listed twice.
+    for pid in members:
+        found[pid] = sorted((by_parent[pid] | _listed_children(pid)) - seen)
+        members += found[pid]
+        seen.update(found[pid])
+    return found
 
 
-def send(processes: Iterable[psutil.Process], *signal_numbers: int) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
+def below(parent: int, members: Mapping[int, list[int]]) -> list[int]:
+    """Return the descendants of one of the members of a `family`, parents first."""
+    found = list(members.get(parent, ()))
+    for pid in found:
+        found += members[pid]
+    return found
+
+
+def descendants() -> list[int]:
+    return list(family(os.getpid()))[1:] if has_children() else []
+
+
+def is_zombie(pid: int) -> bool:
+    return _status(pid)[:1] == [b"Z"]
+
+
+def exists(pid: int) -> bool:
+    """Whether a process has this id, even one that /proc hides."""
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        pass
+    except (ProcessLookupError, OverflowError):
+        return False
+    return pid > 0 and (psutil.pid_exists(pid) or not os.path.exists(f"/proc/{pid}"))  # A thread answers too.
+
+
+def name_of(pid: int) -> str:
+    try:
+        return psutil.Process(pid).name()
+    except psutil.Error:
+        return "a process"
+
+
+def send(pids: Iterable[int], *signal_numbers: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
             for number in signal_numbers:
-                process.send_signal(number)
+                os.kill(pid, number)
 
 
 def reap() -> dict[int, int]:
@@ -46,3 +99,27 @@ def reap() -> dict[int, int]:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
     return codes
+
+
+def _status(pid: int) -> list[bytes]:
+    """Return its state and its parent, or nothing if it is gone or hidden."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read(512).rpartition(b")")[2].split()[:2]
+    except OSError:
+        return []
+
+
+def _listed_children(pid: int) -> set[int]:
+    found: set[int] = set()
+    if _hides_processes():  # Else it is not worth a read for each thread.
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with suppress(OSError):
+                    found.update(map(int, Path(f"/proc/{pid}/task/{thread}/children").read_bytes().split()))
+    return found
+
+
+@cache
+def _hides_processes() -> bool:
+    return b"hidepid=" in Path("/proc/self/mounts").read_bytes()

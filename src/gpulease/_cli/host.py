@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from gpulease._devices.board import Board
-from gpulease._devices.discovery import discover, open_probes
+from gpulease._devices.discovery import discover, open_probes, read_probes
 from gpulease._devices.inventory import Inventory, Reading
-from gpulease._devices.locks import HostLocks
+from gpulease._devices.locks import HostLocks, limits_of_locks
 from gpulease._devices.outsiders import Outsiders
 from gpulease._devices.turns import hear_all, holders_in, user_name, waiters_in
 from gpulease._ledger.ledger import Ledger
@@ -38,7 +38,7 @@ class Lookout:
 
     def look(self) -> None:
         marked = set(filter(self._locks.marked_by_another, self._outsiders))
-        self.readings = {uuid: reading for probe in self._probes for uuid, reading in probe.read().items()}
+        self.readings = read_probes(self._probes)
         for uuid, reading in self.readings.items():
             # Another run's processes look like strangers, but they make way when we claim the GPU.
             if not (reading.error or reading.fault or uuid in marked or self._locks.marked_by_another(uuid)):
@@ -83,8 +83,9 @@ def host_status(settings: Settings) -> dict[str, Any]:
             }
             gpus.append(gpu.as_data() | row)
         frozen = [f"A run of {user_name(user)} (pid {pid}) does not answer." for user, pid in board.unheard()]
+    advice = [*frozen, *limits_of_locks(settings.lock_file)]
     counts = dict.fromkeys(("workers", "running", "waiting", "succeeded", "failed"), 0)
     return {"scheduler": None, "dashboard": None, **counts, "gpus": gpus, "queue": [], "models": []} | {
         "others_waiting": [waiter.as_data(now) for waiter in waiters_in(entries)],
-        "advice": frozen if gpus else [f"This host has no GPUs for you. {inventory.note}".strip()],
+        "advice": advice if gpus else [f"This host has no GPUs for you. {inventory.note}".strip()],
     }

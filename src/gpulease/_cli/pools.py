@@ -31,7 +31,7 @@ from gpulease._devices.discovery import discover
 from gpulease._devices.locks import HostLocks
 from gpulease._devices.slurm_queries import JobNode, is_login_node
 from gpulease._ledger.ledger import Ledger
-from gpulease._model.errors import ClusterError, GPULeaseWarning
+from gpulease._model.errors import ClusterError
 from gpulease._model.gpu import GPU
 from gpulease._model.settings import load_settings
 from gpulease._model.units import plural
@@ -117,7 +117,8 @@ def _local_pool(options: Mapping[str, Any], as_step_on: JobNode | None) -> Pool:
                 except ClusterError as error:
                     notify(f"Note: after scancel, tasks get their grace only if this is started by exec. {error}")
             if not client:
-                with warnings.catch_warnings(action="ignore", category=GPULeaseWarning):  # That of other nodes
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "This uses one of the .* nodes")
                     cluster = LocalCluster(**options, **_QUIET)
                 client = await stack.enter_async_context(_client_of(cluster))
             yield client

@@ -23,7 +23,7 @@ from gpulease._client.cluster_file import ClusterFile, left_behind
 from gpulease._client.connect import ask_once, shake_hands
 from gpulease._dask.clusters import SchedulerWithoutGpuMetrics
 from gpulease._dask.logs import shorten_lost_connections
-from gpulease._deploy.launcher import Exit
+from gpulease._deploy.launcher import CANNOT_START, Exit
 from gpulease._deploy.local import scheduler_options
 from gpulease._deploy.worker import WorkerProcess, WorkerRecipe, make_folder
 from gpulease._devices.discovery import check_pool_options, discover
@@ -148,9 +148,13 @@ def serve_worker(
         notify("The worker has closed.")
 
     async def work_for(found: ClusterFile, recipe: WorkerRecipe) -> Exit | None:
-        async with WorkerProcess(found.address, name, recipe, found.security()) as worker:
-            notify(f"Joined the scheduler at {found.address}.")
-            return await worker.until_exited()  # type: ignore[no-any-return]
+        try:
+            async with WorkerProcess(found.address, name, recipe, found.security()) as worker:
+                notify(f"Joined the scheduler at {found.address}.")
+                return await worker.until_exited()  # type: ignore[no-any-return]
+        except ClusterError as error:
+            await _withdraw(path, _with_host(str(error).removeprefix(CANNOT_START)))
+            raise
 
     settings, required = load_settings(), parse_required(require)
     check_pool_options(**pool)
@@ -158,8 +162,7 @@ def serve_worker(
     try:
         inventory = _find_gpus(settings, pool, required)
     except GPULeaseError as error:
-        with suppress(GPULeaseError, OSError):
-            asyncio.run(_withdraw(path, error))
+        asyncio.run(_withdraw(path, str(error) if isinstance(error, ClusterError) else _with_host(str(error))))
         raise
     asyncio.run(until_interrupted(serve()))
 
@@ -190,8 +193,12 @@ async def _name_problem(found: ClusterFile, name: str) -> str:
     return f"it has not yet given up on the worker {name!r}" if name in answer["names"] else ""
 
 
-async def _withdraw(path: Path, error: GPULeaseError) -> None:
+def _with_host(problem: str) -> str:
+    return f"A worker on {socket.gethostname()} does not join: {problem}"
+
+
+async def _withdraw(path: Path, message: str) -> None:
     """Let the clients hear why this worker does not come."""
-    found = await _find_scheduler(path, 0)
-    who = "" if isinstance(error, ClusterError) else f"A worker on {socket.gethostname()} does not join: "
-    await ask_once(found, Question.WITHDRAW, message=f"{who}{error}")
+    with suppress(GPULeaseError, OSError):
+        found = await _find_scheduler(path, 0)
+        await ask_once(found, Question.WITHDRAW, message=message)

@@ -26,7 +26,7 @@ def job_options(flags: Mapping[str, Any]) -> dict[str, Any]:
         configured = dask.config.get("jobqueue.slurm.job-extra-directives", None) or ()
         options["job_extra_directives"] = [*configured, *map(as_directive, flags["sbatch"])]
     quiet = {"scheduler_options": {"dashboard": False}, "silence_logs": logging.CRITICAL}
-    return options | quiet | {"gpus": flags.get("gpus", 1)}
+    return options | quiet | {"gpus": flags.get("gpus")}
 
 
 class OwnJob(NamedTuple):

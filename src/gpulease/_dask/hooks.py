@@ -20,6 +20,7 @@ HOOKS = {
     "distributed:Client": "_close _ensure_connected _event_handlers _gather _graph_to_futures _instances "
     "_periodic_callbacks _refcount_lock _scatter _scheduler_identity _send_to_scheduler _start scheduler_comm",
     "distributed:Future": "_result",
+    "distributed:Nanny": "_on_worker_exit_sync instantiate",
     "distributed:Scheduler": "_apply_annotations _check_unrunnable_task_timeouts _reschedule client_comms "
     "client_send http_application stimulus_cancel stream_comms stream_handlers transitions worker_send",
     "distributed:SpecCluster": "_close _correct_state _correct_state_internal _start _update_worker_status",

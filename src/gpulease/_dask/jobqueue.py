@@ -21,7 +21,7 @@ if signal.getsignal(signal.SIGINT) is not _on_interrupt:  # That import makes Ct
 
 HOOKS = {
     "dask_jobqueue.slurm:SLURMCluster": "_adaptive _dummy_job _get_worker_security _i _wait_for_workers",
-    "dask_jobqueue.slurm:SLURMJob": "_command_template _job_id_from_submit_output _job_script_prologue job_header",
+    "dask_jobqueue.slurm:SLURMJob": "_command_template _job_script_prologue job_header",
 }
 require(HOOKS, "dask-jobqueue")
 
@@ -32,9 +32,6 @@ class BaseJob(SLURMJob):
         self.job_header: str = "\n".join([self.job_header, *(f"#SBATCH {each}" for each in directives)])
         self._job_script_prologue: list[str] = [*prologue, *(self._job_script_prologue or ())]
         self._command_template = command
-
-    def note_submitted(self, output: str) -> None:
-        self.job_id: str = self._job_id_from_submit_output(output)
 
 
 class BaseCluster(SLURMCluster):

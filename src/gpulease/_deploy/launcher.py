@@ -15,19 +15,22 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from gpulease._child.shell import describe_exit
 from gpulease._model.errors import ClusterError
 from gpulease._model.variables import LEASE_VARIABLE
 
+CANNOT_START = "The worker could not start: "
 _MARGIN = 5  # Seconds
 
 
 class Exit(IntEnum):
-    """The statuses by which the process says what has become of the scheduler."""
+    """The statuses by which the process says why it has no worker any more."""
 
     LOST_CONTACT = 3
     CONNECTION_BROKEN = 4
     SCHEDULER_CLOSED = 5
     FORGOTTEN = 6  # It has removed the worker, or its host has rebooted and another answers in its place.
+    CANNOT_START = 7  # It has sent the cause.
 
 
 def closing_patience(grace: float) -> float:
@@ -67,14 +70,19 @@ class Launcher:
 
     def start(self, plan: Plan) -> None:
         """Returns when the worker has joined."""
-        try:
+        with suppress(OSError):  # It has gone, and may have said why.
             self._socket.sendall(pickle.dumps(plan))
-            with self._socket.makefile("rb") as stream:
+        self.raise_problem()
+
+    def raise_problem(self) -> None:
+        """Wait for word of a start, and raise `ClusterError` if it has failed."""
+        try:
+            with self._socket.makefile("rb", buffering=0) as stream:
                 problem = pickle.load(stream)
         except (EOFError, OSError):
-            problem = f"its process exited with status {self.process.wait()}"
+            problem = f"its process {describe_exit(self.process.wait())}."
         if problem:
-            raise ClusterError(f"The worker could not start: {problem}")
+            raise ClusterError(f"{CANNOT_START}{problem}")
 
     async def close(self, patience: float) -> None:
         # Not just close(): a child that the user forked may hold a copy of this socket.

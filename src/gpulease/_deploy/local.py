@@ -34,7 +34,8 @@ def scheduler_options(broker: Broker, security: Security, folder: str, dashboard
 
 def fail_if_abandoned(broker: Broker, workers: Collection[Any]) -> None:
     if workers and all(worker.has_exited for worker in workers):
-        error = broker.endings.own_job_ended or ClusterError("The cluster's worker was killed or closed.")
+        problems = " ".join(worker.problem for worker in workers).strip()
+        error = broker.endings.own_job_ended or ClusterError(problems or "The cluster's worker was killed or closed.")
         broker.fail_stranded(error, groups=True)
 
 

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
+import warnings
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,10 +17,11 @@ from distributed.deploy.spec import ProcessInterface
 from gpulease._agent.agent import Agent, usable_cpus, usable_memory
 from gpulease._child.shell import describe_exit
 from gpulease._deploy.launcher import Exit, Launcher, Plan, closing_patience
+from gpulease._devices import nvml
 from gpulease._devices.inventory import Inventory
-from gpulease._devices.locks import HostLocks
+from gpulease._devices.locks import HostLocks, limits_of_locks
 from gpulease._devices.masks import mask_for
-from gpulease._model.errors import ClusterError, InputError
+from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import Settings
 from gpulease._model.units import parse_count
 
@@ -27,7 +29,7 @@ logger = logging.getLogger("gpulease")
 
 LOOPBACK = "127.0.0.1"
 _POLL = 0.1
-_LEAST_TIME_TO_JOIN = 120  # Seconds
+_LEAST_TIME_TO_JOIN, _TIME_TO_JOIN_HERE = 120, 600  # Seconds
 
 
 class WorkerRecipe:
@@ -39,6 +41,9 @@ class WorkerRecipe:
         """`remote`: the scheduler is not this process's own, so the worker may lose contact with it."""
         threads = usable_cpus(os.environ) if threads is None else parse_count(threads, "threads", least=1)
         HostLocks(settings.lock_file, "").close()  # A bad setting is better refused here than in the worker.
+        if any(not gpu.simulated for gpu in inventory.gpus):
+            for warning in limits_of_locks(settings.lock_file):
+                warnings.warn(warning, GPULeaseWarning, stacklevel=3)
         self.folder = make_folder(nanny_options.pop("local_directory", None))
         self._env = _environment(inventory)
         self._spare = [Launcher(self._env, self.folder)]
@@ -52,7 +57,7 @@ class WorkerRecipe:
             "dashboard_address": f"{LOOPBACK}:0",
             "dashboard": False,
             "silence_logs": logging.WARNING,
-            "death_timeout": max(settings.contact_timeout, _LEAST_TIME_TO_JOIN) if remote else None,
+            "death_timeout": max(settings.contact_timeout, _LEAST_TIME_TO_JOIN) if remote else _TIME_TO_JOIN_HERE,
         } | nanny_options
 
     def prepare(self, scheduler: str, security: Security, name: object) -> tuple[Launcher, Plan]:
@@ -64,6 +69,7 @@ class WorkerRecipe:
         while self._spare:
             self._spare.pop().abandon()
         shutil.rmtree(self.folder, ignore_errors=True)
+        nvml.let_go()
 
 
 class WorkerProcess(ProcessInterface):
@@ -74,15 +80,18 @@ class WorkerProcess(ProcessInterface):
         self._prepare = partial(recipe.prepare, scheduler, security, name)
         self._launcher, self._plan = self._prepare()
         self._watching: asyncio.Task[None] | None = None
+        self.problem = ""  # Why it could not start again
 
     @property
     def has_exited(self) -> bool:
         return bool(self._watching and self._watching.done())
 
     async def until_exited(self) -> Exit | None:
-        """Raises ClusterError if it was killed, and could not start again."""
+        """Raises ClusterError if it died, and could not start again."""
         assert self._watching
         await asyncio.shield(self._watching)
+        if self.problem:
+            raise ClusterError(self.problem)
         return next((each for each in Exit if each == self._launcher.process.returncode), None)
 
     async def start(self) -> None:
@@ -91,8 +100,15 @@ class WorkerProcess(ProcessInterface):
         except BaseException:
             await self.close()
             raise
-        self._watching = asyncio.create_task(self._restart_if_killed())
+        self._watching = asyncio.create_task(self._watch())
         await super().start()
+
+    async def _watch(self) -> None:
+        try:
+            await self._restart_if_killed()
+        except ClusterError as error:
+            self.problem = str(error)
+            logger.warning("%s", error)
 
     async def _restart_if_killed(self) -> None:
         while (status := self._launcher.process.poll()) is None or status < 0:
@@ -102,11 +118,13 @@ class WorkerProcess(ProcessInterface):
                 self._launcher, self._plan = self._prepare()
                 await asyncio.to_thread(self._launcher.start, self._plan)
             await asyncio.sleep(_POLL)
+        if status == Exit.CANNOT_START:
+            self._launcher.raise_problem()
 
     async def close(self) -> None:
         if self._watching:
             self._watching.cancel()
-            with suppress(asyncio.CancelledError, ClusterError):
+            with suppress(asyncio.CancelledError):
                 await self._watching
         await self._launcher.close(self._plan.patience)
         await super().close()

@@ -27,17 +27,25 @@ def main() -> None:
     channel.set_inheritable(False)
     if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_PATH:
         tempfile.tempdir = "/tmp"
-    # The fork server imports what the worker needs while this process does the same for the nanny.
-    multiprocessing.set_forkserver_preload([_PRELOAD])
-    forkserver.ensure_running()
-    import_module(_PRELOAD)
     try:
+        # The fork server imports what the worker needs while this process does the same for the nanny.
+        multiprocessing.set_forkserver_preload([_PRELOAD])
+        forkserver.ensure_running()
+        import_module(_PRELOAD)
         if plan := _prepare(channel):
             sys.exit(asyncio.run(_serve(plan, channel, parent)))
+    except Exception as error:
+        _say(channel, f"{type(error).__name__}: {error}")
+        sys.exit(Exit.CANNOT_START)
     finally:
         if os.getppid() != parent:
             shutil.rmtree(folder, ignore_errors=True)
         _stop_helpers()
+
+
+def _say(channel: socket.socket, news: str | float) -> None:
+    with suppress(OSError):
+        channel.sendall(pickle.dumps(news))
 
 
 def _prepare(channel: socket.socket) -> Plan | None:
@@ -60,16 +68,8 @@ def _prepare(channel: socket.socket) -> Plan | None:
 
 
 async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None:
-    from distributed import Nanny
-
     from gpulease._agent.lifetime import CONNECTION_BROKEN, FORGOTTEN, LOST_CONTACT, SCHEDULER_CLOSED
-
-    reasons: list[str] = []
-
-    class NotingNanny(Nanny):
-        def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
-            reasons.append(reason)
-            super().close_gracefully(reason)
+    from gpulease._dask.nannies import ExplainingNanny, cause_of
 
     loop, told_to_go = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, told_to_go.set)
@@ -84,21 +84,20 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None
                 await asyncio.wait_for(told_to_go.wait(), _PARENT_POLL)
 
     async def run() -> None:
-        problem = ""
         try:
             await nanny
         except Exception as error:
-            problem = str(error.__cause__ or error) or repr(error)
-        with suppress(OSError):
-            channel.sendall(pickle.dumps(problem))
-        if not problem:
-            await nanny.finished()
+            nanny.problem = nanny.problem or cause_of(error)
+            return
+        _say(channel, "")
+        await nanny.finished()
 
     loop.add_reader(channel, hung_up)
-    nanny = NotingNanny(plan.scheduler, **plan.nanny_options)
-    await asyncio.wait(
-        [asyncio.create_task(each()) for each in (run, until_unwanted)], return_when=asyncio.FIRST_COMPLETED
-    )
+    nanny = ExplainingNanny(plan.scheduler, **plan.nanny_options)
+    ends = [asyncio.create_task(each()) for each in (run, until_unwanted, nanny.has_given_up.wait)]
+    await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+    if problem := nanny.problem:
+        _say(channel, problem)
     # The worker goes first: if it is closing by itself, it would wait in vain for a nanny that has closed.
     nanny.close_gracefully()
     patience = plan.patience
@@ -106,7 +105,7 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None
         if nanny.worker_address and nanny.is_alive():
             asking = nanny.rpc(nanny.worker_address).gpulease_longest_grace()
             patience = max(patience, closing_patience(await asyncio.wait_for(asking, _ANSWER_PATIENCE)))
-            channel.sendall(pickle.dumps(patience))
+            _say(channel, patience)
     killing = asyncio.create_task(nanny.kill(timeout=patience))
     while not (await asyncio.wait([killing], timeout=_PARENT_POLL))[0]:
         # Dask first waits for a starting worker to join, which it never does if the scheduler has gone.
@@ -121,7 +120,7 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None
         FORGOTTEN: Exit.FORGOTTEN,
         SCHEDULER_CLOSED: Exit.SCHEDULER_CLOSED,
     }
-    return exits.get(reasons[0])
+    return exits.get(nanny.reasons[0], Exit.CANNOT_START if problem else None)
 
 
 def _stop_helpers() -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from gpulease._devices.discovery import open_probes
+from gpulease._devices.discovery import open_probes, read_probes
 from gpulease._devices.inventory import Inventory
 from gpulease._devices.locks import HostLocks
 from gpulease._model.gpu import GPU
@@ -14,8 +14,8 @@ def choose(
 ) -> list[GPU]:
     """The pinned ones, then free ones. They count as chosen until `locks` is closed."""
     busy = {gpu.uuid for gpu in inventory.gpus if locks.claimed_by_another(gpu.uuid)}
-    for probe in open_probes(inventory.gpus, settings):
-        busy.update(uuid for uuid, reading in probe.read().items() if reading.processes or reading.fault)
+    readings = read_probes(open_probes(inventory.gpus, settings))
+    busy.update(uuid for uuid, reading in readings.items() if reading.processes or reading.fault)
     pinned = [gpu for gpu in inventory.gpus if any(map(gpu.is_named, pins))][:count]
     others = [gpu for gpu in inventory.gpus if gpu not in pinned]
     chosen = list(pinned)

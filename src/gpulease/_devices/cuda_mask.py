@@ -51,17 +51,22 @@ def resolve(mask: str, by_ordinal: Sequence[str], names: Mapping[str, str]) -> l
     return shown
 
 
-def is_cuda_open() -> bool:
-    """Whether CUDA has already read its mask in this process."""
+def loaded_cuda() -> ctypes.CDLL | None:
+    """Return CUDA's driver library, if this process has loaded it."""
     try:
-        cuda = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        return ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
-        return False
-    return not cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+        return None
+
+
+def is_cuda_open() -> bool:
+    """Whether CUDA has started in this process. A start that found no GPU does not show."""
+    count = getattr(loaded_cuda(), "cuDeviceGetCount", None)
+    return count is not None and not count(ctypes.byref(ctypes.c_int()))
 
 
 def order_by_cuda(environ: Mapping[str, str]) -> list[str] | None:
-    """All UUIDs, as CUDA itself numbers them in this environment. None if it cannot tell us."""
+    """Return all UUIDs, as CUDA itself numbers them in this environment. None if it cannot tell us."""
     unmasked = {name: value for name, value in environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-I", "-S", "-c", _LIST_UUIDS]
     try:

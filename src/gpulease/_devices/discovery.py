@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from gpulease._devices import amd, nvidia, simulated
-from gpulease._devices.inventory import Inventory, LeftOut, Probe
+from gpulease._devices import amd, nvidia, nvml, simulated
+from gpulease._devices.inventory import Inventory, LeftOut, Probe, Reading
 from gpulease._devices.nvidia_probe import NvidiaProbe
 from gpulease._devices.slurm import is_job_without_mask, job_id
 from gpulease._devices.slurm_queries import hands_out_gpus, job_nodes, own_node
@@ -84,6 +84,15 @@ def open_probes(gpus: Sequence[GPU], settings: Settings) -> list[Probe]:
     if own := [gpu for gpu in gpus if gpu.vendor == "amd"]:
         probes.append(amd.AmdProbe(own, Path(settings.system_root)))
     return probes
+
+
+def read_probes(probes: Sequence[Probe]) -> dict[str, Reading]:
+    """Return the state of their GPUs. For a caller that can do nothing meanwhile: a driver that hangs is an error."""
+
+    def read() -> dict[str, Reading]:
+        return {uuid: reading for probe in probes for uuid, reading in probe.read().items()}
+
+    return nvml.within_patience(read, socket.gethostname())
 
 
 def _beside_real(found: Inventory, host: str, root: Path) -> Inventory:

@@ -37,6 +37,7 @@ class Reading(NamedTuple):
     fault: str = ""
     graphics: int | None = None  # The memory of processes that only draw
     error: str = ""  # Why there are no figures this time
+    keeps_pages: bool = False  # It is a NUMA node, so `used` also counts what ended processes have left
 
 
 class Probe(Protocol):

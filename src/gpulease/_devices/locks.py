@@ -2,8 +2,9 @@
 
 They are byte-range locks on a file that every user may write to. The kernel drops them when the last
 process that holds the descriptor is gone, so none goes stale, and the default file, /dev/full, is on
-every Linux host and is shared even by jobs that have a private /tmp. Under gVisor it takes no locks,
-so a file in /tmp stands in for it.
+every Linux host and is shared even by jobs that have a private /tmp. Apptainer's --contain leaves it
+out but passes the host's /dev/zero in, so that stands in for it. Under gVisor neither takes locks, so a
+file in /tmp does.
 """
 
 import errno
@@ -22,7 +23,12 @@ from gpulease._model.settings import Settings
 from gpulease._model.variables import MAILBOX_VARIABLE
 
 _FLOCK = struct.Struct("hhqqi4x")  # struct flock: type, whence, start, length, pid
+_SPARE_DEVICE = "/dev/zero"
 _SPARE_FILE = "/tmp/gpulease.lock"
+_NO_DEFAULT_FILE = (
+    "There is no /dev/full here, so gpulease takes turns only with runs in containers like this one. It notices the "
+    "host's other runs only once they use a GPU. Bind /dev/full in, as with apptainer --bind /dev/full."
+)
 
 
 @lru_cache(maxsize=8192)
@@ -30,8 +36,13 @@ def _offset(name: str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
 
 
+def limits_of_locks(path: str) -> list[str]:
+    """Return a warning if the locks in this file will not be the whole host's."""
+    return [_NO_DEFAULT_FILE] if path == Settings.lock_file and not os.path.exists(path) else []
+
+
 def _open(path: str) -> int:
-    fd = os.open(path, os.O_RDWR)
+    fd = os.open(_SPARE_DEVICE if limits_of_locks(path) else path, os.O_RDWR)
     try:
         fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _offset("trial"), 1, 0))
     except OSError as error:

@@ -1,9 +1,7 @@
 """NVIDIA GPUs and MIG instances, through NVML."""
 
 import os
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import combinations, count
@@ -12,22 +10,14 @@ from typing import Any
 
 import pynvml
 
-from gpulease._devices import cuda_mask
+from gpulease._devices import cuda_mask, nvml
 from gpulease._devices.inventory import Inventory, LeftOut
+from gpulease._devices.nvml import fact, offered, optional, required
 from gpulease._model.errors import DriverError
 from gpulease._model.gpu import GPU, NVLINK
 
 _NO_DRIVER = "No NVIDIA driver is installed."
-_PATIENCE = 90  # Seconds. Without persistence mode, a driver takes several for each GPU.
-
-
-def optional(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The value of an NVML field, or None: any of them may be missing."""
-    try:
-        value = call(*args, **kwargs)
-    except (pynvml.NVMLError, UnicodeDecodeError):
-        return None
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+_UNNAMED = "NVIDIA GPU"
 
 
 @dataclass
@@ -43,32 +33,14 @@ class _Card:
 
 def find(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
     """The GPUs that CUDA would show to a process with this environment."""
-    found: Future[Inventory] = Future()
-
-    def ask() -> None:
-        try:
-            found.set_result(_ask_driver(environ, host, root))
-        except Exception as error:
-            found.set_exception(error)
-
-    threading.Thread(target=ask, daemon=True).start()  # An executor's thread would keep the program from exiting.
-    try:
-        return found.result(_PATIENCE)
-    except TimeoutError:
-        raise DriverError(
-            f"The NVIDIA driver on {host} has not answered for {_PATIENCE} s. Check with nvidia-smi; a driver that "
-            "hangs usually needs a reboot. To work without GPUs, use gpus=0 (--gpus 0)."
-        ) from None
+    return nvml.within_patience(lambda: _ask_driver(environ, host, root), host)
 
 
 def _ask_driver(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
     mask = environ.get("CUDA_VISIBLE_DEVICES")
     try:
-        pynvml.nvmlInit()
-        try:
-            return _find(mask, environ, host)
-        finally:
-            optional(pynvml.nvmlShutdown)
+        nvml.keep_open()
+        return _find(mask, environ, host)
     except pynvml.NVMLError as error:
         if cuda_mask.hides_all(mask):
             return Inventory(note=f"CUDA_VISIBLE_DEVICES={mask!r} hides every GPU.")
@@ -77,11 +49,14 @@ def _ask_driver(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
         # Login nodes often have the library, but neither a GPU nor the kernel module.
         if error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED and not _has_nvidia_hardware(root):
             return Inventory(note="No NVIDIA driver is loaded.")
-        raise DriverError(
-            f"The NVIDIA driver on {host} is installed but broken: NVML says {str(error)!r}. "
-            "Check with nvidia-smi; after a driver update, a reboot usually mends it. "
-            "To work without GPUs, use gpus=0 (--gpus 0)."
-        ) from None
+        if error.value == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+            problem = f"lacks the function {error.function}. Update the driver."
+        else:
+            problem = (
+                f"is installed but broken: NVML says {str(error)!r} to {error.function}. "
+                "Check with nvidia-smi; after a driver update, a reboot usually mends it."
+            )
+        raise DriverError(f"The NVIDIA driver on {host} {problem} {nvml.WITHOUT_GPUS}") from None
 
 
 def _has_nvidia_hardware(root: Path) -> bool:
@@ -99,9 +74,16 @@ def _find(mask: str | None, environ: Mapping[str, str], host: str) -> Inventory:
     usable = [card for card in cards if card.handle is not None]
     by_ordinal = [card.uuid for card in cards]
     # By default CUDA puts the fastest first, and it may skip a card that does not answer.
-    mixed = len({card.model for card in usable}) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    models = {card.uuid if card.model == _UNNAMED else card.model for card in usable}
+    mixed = len(models) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
     if mask and cuda_mask.uses_ordinals(mask) and (mixed or len(usable) < len(cards)):
-        by_ordinal = cuda_mask.order_by_cuda(environ) or by_ordinal
+        by_cuda = cuda_mask.order_by_cuda(environ)
+        if mixed and not by_cuda:  # A guess could take somebody else's card.
+            raise DriverError(
+                f"The NVIDIA driver on {host} does not say which of its different GPUs CUDA_VISIBLE_DEVICES={mask!r} "
+                "means. Set CUDA_DEVICE_ORDER=PCI_BUS_ID to count them as nvidia-smi does."
+            )
+        by_ordinal = by_cuda or by_ordinal
     shown = [card.uuid for card in cards] if mask is None else cuda_mask.resolve(mask, by_ordinal, names)
 
     by_name = {card.uuid: card.offered for card in cards}
@@ -128,7 +110,7 @@ def _find(mask: str | None, environ: Mapping[str, str], host: str) -> Inventory:
 
 def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], dict[str, str]]:
     """The cards that CUDA counts, those that it does not, and the UUID for each name a mask may use."""
-    total = pynvml.nvmlDeviceGetCount()
+    total = required("nvmlDeviceGetCount")
     cards: list[_Card] = []
     forbidden: list[LeftOut] = []
     names: dict[str, str] = {}
@@ -136,7 +118,9 @@ def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], di
     failure = None
     for index in range(total):
         try:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            handle = required("nvmlDeviceGetHandleByIndex", index)
+            # Not optional: runs that knew a card by different names would both lease it.
+            uuid = offered("nvmlDeviceGetUUID", handle) or f"{host}-{index}"
         except pynvml.NVMLError_NoPermission:
             forbidden.append(LeftOut(index, "unknown", "this process has no permission to use it"))
             continue
@@ -144,12 +128,11 @@ def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], di
             failure = error
             cards.append(_Card(index, None, f"{host}-{index}", "unknown", f"does not answer: {error}"))
             continue
-        uuid = optional(pynvml.nvmlDeviceGetUUID, handle) or f"{host}-{index}"
-        card = _Card(index, handle, uuid, optional(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU")
+        card = _Card(index, handle, uuid, fact("nvmlDeviceGetName", handle) or _UNNAMED)
         cards.append(card)
         names[uuid] = uuid
-        mode = optional(pynvml.nvmlDeviceGetComputeMode, handle)
-        card.has_mig = (optional(pynvml.nvmlDeviceGetMigMode, handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+        mode = fact("nvmlDeviceGetComputeMode", handle)
+        card.has_mig = (fact("nvmlDeviceGetMigMode", handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
         if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
             card.problem = "its compute mode is 'prohibited'"
         elif not card.has_mig:
@@ -158,7 +141,7 @@ def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], di
             card.offered = [GPU(index, uuid, card.model, _total(handle), host, exclusive_process=exclusive)]
         else:
             for instance, instance_uuid, old_name in _mig_instances(card):
-                model = optional(pynvml.nvmlDeviceGetName, instance) or f"{card.model} MIG"
+                model = fact("nvmlDeviceGetName", instance) or f"{card.model} MIG"
                 # Whole cards keep the index that nvidia-smi shows.
                 number = next(spare_indices) if card.offered else index
                 card.offered.append(GPU(number, instance_uuid, model, _total(instance), host))
@@ -172,28 +155,29 @@ def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], di
 def _mig_instances(card: _Card) -> list[tuple[Any, str, str]]:
     """Handle, UUID and the name that drivers before R470 use, for each."""
     instances = []
-    for slot in range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, card.handle) or 0):
-        handle = optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card.handle, slot)
+    for slot in range(fact("nvmlDeviceGetMaxMigDeviceCount", card.handle) or 0):
+        handle = fact("nvmlDeviceGetMigDeviceHandleByIndex", card.handle, slot)
         if handle is not None:
-            part = optional(pynvml.nvmlDeviceGetGpuInstanceId, handle)
-            compute = optional(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+            part = fact("nvmlDeviceGetGpuInstanceId", handle)
+            compute = fact("nvmlDeviceGetComputeInstanceId", handle)
             old_name = f"MIG-{card.uuid}/{part}/{compute}"
-            instances.append((handle, optional(pynvml.nvmlDeviceGetUUID, handle) or old_name, old_name))
+            instances.append((handle, offered("nvmlDeviceGetUUID", handle) or old_name, old_name))
     return instances
 
 
 def _total(handle: Any) -> int | None:
-    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    name = "nvmlDeviceGetMemoryInfo"
+    memory = fact(name, handle, pynvml.nvmlMemory_v2) or fact(name, handle)
     return (memory.total or None) if memory else None
 
 
 def _distances(cards: Sequence[_Card]) -> dict[tuple[str, str], int]:
     distances = {}
     for a, b in combinations(cards, 2):
-        link = optional(pynvml.nvmlDeviceGetP2PStatus, a.handle, b.handle, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        link = optional("nvmlDeviceGetP2PStatus", a.handle, b.handle, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
         if link == pynvml.NVML_P2P_STATUS_OK:
             distance = NVLINK
-        elif (level := optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, a.handle, b.handle)) is not None:
+        elif (level := optional("nvmlDeviceGetTopologyCommonAncestor", a.handle, b.handle)) is not None:
             distance = NVLINK + 10 + level
         else:
             continue

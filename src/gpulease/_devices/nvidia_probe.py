@@ -1,5 +1,6 @@
 """The state of NVIDIA GPUs: memory, processes and faults."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import pynvml
 
 from gpulease._devices.inventory import Reading
-from gpulease._devices.nvidia import optional
+from gpulease._devices.nvml import fact, offered, optional, required
 from gpulease._model.gpu import GPU
 
 _WHOLE_CARD = 0xFFFFFFFF  # In place of a MIG instance's id
@@ -24,8 +25,8 @@ _HARDWARE_XIDS = {
     140: "unrecovered ECC error",
 }
 _FATAL = {pynvml.NVML_ERROR_GPU_IS_LOST: "the driver has lost it", pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset"}
-_NOT_OFFERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _LONGEST_FAILURE = 5  # Seconds. A lost card may answer "unknown error" for good, and send no Xid.
+_NUMA_MODELS = re.compile(r"\bG[HB][23]00\b")  # For drivers that cannot be asked
 _SANDBOX_PID = 1  # gVisor lists all use under it, ours too.
 
 
@@ -38,6 +39,7 @@ class NvidiaProbe:
         self._events: Any = None
         self._handles: dict[str, Any] = {}
         self._members: dict[str, list[str]] = {}  # Our GPUs, by the UUID of the card that reports for them
+        self._numa_nodes: set[str] = set()
         self._faults: dict[str, str] = {}
         self._failing_since: dict[str, float] = {}
 
@@ -61,41 +63,43 @@ class NvidiaProbe:
                 fault = f"its driver has answered {str(error)!r} for {_LONGEST_FAILURE} s"
             return Reading(fault=self._faults.setdefault(gpu.uuid, fault)) if fault else Reading(error=str(error))
         self._failing_since.pop(gpu.uuid, None)
-        return reading
+        return reading._replace(keeps_pages=gpu.uuid in self._numa_nodes)
 
     def _handle(self, gpu: GPU) -> Any:
         """What fails here is tried again at the next reading."""
         if not self._started:
-            pynvml.nvmlInit()
-            self._started, self._events = True, optional(pynvml.nvmlEventSetCreate)
+            required("nvmlInit")
+            self._started, self._events = True, fact("nvmlEventSetCreate")
         if gpu.uuid not in self._handles:
-            handle = optional(pynvml.nvmlDeviceGetHandleByUUID, gpu.uuid)
+            handle = optional("nvmlDeviceGetHandleByUUID", gpu.uuid)
             if handle is None and gpu.is_mig:
-                handle = _offered(pynvml.nvmlDeviceGetHandleByUUID, gpu.uuid)
+                handle = offered("nvmlDeviceGetHandleByUUID", gpu.uuid)
             elif handle is None:
-                handle = pynvml.nvmlDeviceGetHandleByIndex(gpu.index)
+                handle = required("nvmlDeviceGetHandleByIndex", gpu.index)
             self._handles[gpu.uuid] = handle
             self._listen(gpu, handle)
+            if handle is not None and _is_numa_node(gpu, handle):
+                self._numa_nodes.add(gpu.uuid)
         return self._handles[gpu.uuid]
 
     def _listen(self, gpu: GPU, card: Any) -> None:
         if card is not None and gpu.is_mig:
-            card = optional(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, card)
+            card = optional("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", card)
         if card is not None and self._events is not None:
-            self._members.setdefault(optional(pynvml.nvmlDeviceGetUUID, card), []).append(gpu.uuid)
+            self._members.setdefault(optional("nvmlDeviceGetUUID", card), []).append(gpu.uuid)
             for kind in (pynvml.nvmlEventTypeXidCriticalError, pynvml.nvmlEventTypeDoubleBitEccError):
-                optional(pynvml.nvmlDeviceRegisterEvents, card, kind, self._events)  # One by one: a card may lack ECC.
+                fact("nvmlDeviceRegisterEvents", card, kind, self._events)  # One by one: a card may lack ECC.
 
     def _collect_events(self) -> None:
-        while self._members and (event := optional(pynvml.nvmlEventSetWait_v2, self._events, 0)):
+        while self._members and (event := optional("nvmlEventSetWait_v2", self._events, 0)):
             if event.eventType == pynvml.nvmlEventTypeDoubleBitEccError:
                 fault = "double-bit ECC error"
             elif event.eventData in _HARDWARE_XIDS:
                 fault = f"Xid {event.eventData} ({_HARDWARE_XIDS[event.eventData]})"
             else:
                 continue
-            for uuid in self._members.get(optional(pynvml.nvmlDeviceGetUUID, event.device), []):
-                instance = optional(pynvml.nvmlDeviceGetGpuInstanceId, self._handles[uuid])
+            for uuid in self._members.get(optional("nvmlDeviceGetUUID", event.device), []):
+                instance = optional("nvmlDeviceGetGpuInstanceId", self._handles[uuid])
                 if instance is None or event.gpuInstanceId in (instance, _WHOLE_CARD):
                     self._faults.setdefault(uuid, fault)
 
@@ -105,10 +109,9 @@ def _read(handle: Any) -> Reading:
         return Reading()
     before = _memory_used(handle)
     # A card that gives no figure for its memory has only this list to show that it is in use.
-    ask = _offered if before is None else _extra
-    processes = _sizes(ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle))
-    drawing = _sizes(_extra(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle))
-    rates = _extra(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    processes = _sizes("nvmlDeviceGetComputeRunningProcesses", handle, offered if before is None else optional)
+    drawing = _sizes("nvmlDeviceGetGraphicsRunningProcesses", handle, optional)
+    rates = optional("nvmlDeviceGetUtilizationRates", handle)
     only_drawing = [size or 0 for pid, size in (drawing or {}).items() if pid not in (processes or ())]
     return Reading(
         # Read twice, so that what a process allocates in between does not seem to be freed by others.
@@ -120,31 +123,20 @@ def _read(handle: Any) -> Reading:
 
 
 def _memory_used(handle: Any) -> int | None:
-    older = _offered(pynvml.nvmlDeviceGetMemoryInfo, handle)
     # The newer call leaves out what the driver keeps for itself.
-    memory = _extra(pynvml.nvmlDeviceGetMemoryInfo, handle, version=pynvml.nvmlMemory_v2) or older
+    name = "nvmlDeviceGetMemoryInfo"
+    memory = optional(name, handle, pynvml.nvmlMemory_v2) or offered(name, handle)
     return memory.used if memory else None
 
 
-def _sizes(processes: Any) -> dict[int, int | None] | None:
-    return None if processes is None else {each.pid: each.usedGpuMemory for each in processes}
+def _sizes(function: str, handle: Any, ask: Callable[[str, Any], Any]) -> dict[int, int | None] | None:
+    """Return the memory of each process, from the newest version of the list that answers."""
+    for version in ("_v3", "_v2"):
+        if (processes := ask(function + version, handle)) is not None:
+            return {each.pid: each.usedGpuMemory for each in processes}
+    return None
 
 
-def _offered(call: Callable[..., Any], *args: Any) -> Any:
-    """None if this card or driver has no such figure. Any other failure is raised."""
-    try:
-        return call(*args)
-    except pynvml.NVMLError as error:
-        if error.value not in _NOT_OFFERED:
-            raise
-        return None
-
-
-def _extra(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For a figure that we can do without. Under WSL2, healthy cards answer such calls with "unknown error"."""
-    try:
-        return call(*args, **kwargs)
-    except pynvml.NVMLError as error:
-        if error.value in _FATAL:
-            raise
-        return None
+def _is_numa_node(gpu: GPU, handle: Any) -> bool:
+    node = fact("nvmlDeviceGetNumaNodeId", handle)
+    return bool(_NUMA_MODELS.search(gpu.model)) if node is None else bool(node >= 0)

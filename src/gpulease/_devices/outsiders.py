@@ -28,12 +28,12 @@ class Outsiders:
         """We have no process on the GPU, so all use is theirs. `quiet`: nor have we had one lately."""
         processes = reading.processes
         listed = sum(size or 0 for size in (processes or {}).values())
-        self._unlisted = _unlisted(reading)
+        busy = quiet and (reading.utilisation or 0) >= _WORKING_PERCENT
+        self._unlisted = _unlisted(reading, may_be_left_over=bool(processes) or not busy)
         if processes is None:
             self._computing &= bool(reading.used)
         else:
             self._known = frozenset(processes)
-            busy = quiet and (reading.utilisation or 0) >= _WORKING_PERCENT
             self._computing = bool(processes) and (busy or self._gpu.exclusive_process)
             self._desktop = _LARGEST_DESKTOP
         if reading.graphics is not None:  # No desktop fills half a card, but a game or a renderer does.
@@ -46,7 +46,9 @@ class Outsiders:
             theirs = strangers | strays | self._known
             listed = sum(size or 0 for pid, size in reading.processes.items() if pid in theirs)
             # What is unlisted may be ours by now, so it can only have fallen.
-            unlisted = self._unlisted if reading.used is None else min(self._unlisted, _unlisted(reading))
+            unlisted = self._unlisted
+            if reading.used is not None:
+                unlisted = min(unlisted, _unlisted(reading, may_be_left_over=False))
             self._set(listed, unlisted, not strays.isdisjoint(reading.processes))
         elif reading.used is not None and reading.used < self.memory:
             self._set(0, reading.used, False)
@@ -54,14 +56,25 @@ class Outsiders:
     def _set(self, listed: int, unlisted: int, working: bool) -> None:
         if self._within:  # What works there is our own caller, or has another share.
             share = self._within.gpu_memory
-            self.memory = (self._gpu.memory or share) - share if share else -(-(listed + unlisted) // _STEP) * _STEP
+            self.memory = (self._gpu.memory or share) - share if share else _rounded(listed + unlisted)
             return
         self.working = working or listed + max(0, unlisted - self._desktop) > self._tolerance
         # Falling only by two steps keeps the size of a fraction steady beside a desktop.
-        rounded = -(-(listed + unlisted) // _STEP) * _STEP
+        rounded = _rounded(listed + unlisted)
         if rounded > self.memory or rounded < self.memory - _STEP or not rounded:
             self.memory = rounded
 
 
-def _unlisted(reading: Reading) -> int:
-    return max(0, (reading.used or 0) - sum(size or 0 for size in (reading.processes or {}).values()))
+def _rounded(size: int) -> int:
+    return 0 if size < _STEP else -(-size // _STEP) * _STEP  # An idle card shows a few MiB.
+
+
+def _unlisted(reading: Reading, *, may_be_left_over: bool) -> int:
+    """Return the memory in use that no listed process accounts for.
+
+    On a NUMA node that is free to take. But the list may be empty in a container, while others work there.
+    """
+    sizes = list((reading.processes or {}).values())
+    if reading.keeps_pages and may_be_left_over and reading.processes is not None and all(sizes):
+        return reading.graphics or 0
+    return max(0, (reading.used or 0) - sum(size or 0 for size in sizes))

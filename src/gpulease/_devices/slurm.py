@@ -43,6 +43,16 @@ def job_node_count(environ: Mapping[str, str]) -> int:
     return _number(environ, "SLURM_JOB_NUM_NODES")
 
 
+def as_in_component(environ: Mapping[str, str], part: int | None) -> dict[str, str]:
+    """Return a heterogeneous job's variables with those of one component in place of the first one's."""
+    if not part:
+        return dict(environ)
+    suffix = f"_HET_GROUP_{part}"
+    shared = {name: value for name, value in environ.items() if f"{name}_HET_GROUP_0" not in environ}
+    own = {name.removesuffix(suffix): value for name, value in environ.items() if name.endswith(suffix)}
+    return shared | own | {"SLURM_JOB_ID": job_id(environ)}
+
+
 def step_tasks(environ: Mapping[str, str]) -> int:
     """How many tasks srun has started with this one. 0 in a batch script, and in the shell of salloc."""
     return _number(environ, "SLURM_STEP_NUM_TASKS") if _number(environ, "SLURM_STEP_ID") < _SPECIAL_STEPS else 0
@@ -67,7 +77,9 @@ def job_end_time(environ: Mapping[str, str]) -> float | None:
 
 
 def parse_time(text: object) -> int:
-    """Seconds, from Slurm's own forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Seconds, from Slurm's own forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S. 0 is no limit."""
+    if str(text).lower() in ("infinite", "unlimited"):
+        return 0
     match = _TIME.fullmatch(str(text))
     if not match:
         raise InputError(f"walltime={text!r} is not a time that Slurm reads. Write it like '01:30:00'.")

@@ -4,6 +4,10 @@ import os
 import re
 import subprocess
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 from gpulease._model.errors import ClusterError
@@ -13,6 +17,8 @@ _PATIENCE = 60
 _USERS_FILTERS = ("SQUEUE_", "SINFO_", "SCANCEL_", "SCONTROL_")  # They would hide jobs from us, or change the output.
 _SHARE_OF_NODES = re.compile(r" Nodes=(\S+) CPU_IDs=\S+ Mem=\d+ GRES(?:_IDX)?=(\S*)")
 _GPU_INDICES = re.compile(r"(?:^|,)gpu\b[^(,]*\(IDX:([\d,-]+)\)")
+_FOR_SRUN = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_WORKING_CLUSTER")
+_MOST_STEPS_AT_ONCE = 16
 _ALIVE = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING")
 
 
@@ -26,19 +32,38 @@ class JobStatus(NamedTuple):
         return not self.is_alive or self.cause is EndCause.PREEMPTED
 
 
+class QueuedJob(NamedTuple):
+    state: str
+    partitions: str
+    time_limit: str
+    reason: str
+
+
 class JobNode(NamedTuple):
     name: str
     gpus: tuple[int, ...]  # Slurm's numbers for those that the job has there
+    part: int | None = None  # Which component of a heterogeneous job it belongs to
+
+    @property
+    def label(self) -> str:
+        """Its worker's name. Two components may have the same node."""
+        return f"{self.name}+{self.part}" if self.part else self.name
 
 
-def call_slurm(command: list[str], script: str = "", patience: float = _PATIENCE) -> str:
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_USERS_FILTERS)}
-    env["SLURM_TIME_FORMAT"] = "%s"
+def call_slurm(
+    command: list[str],
+    script: str = "",
+    patience: float = _PATIENCE,
+    *,
+    env: Mapping[str, str] | None = None,
+    may_fail: bool = False,
+) -> str:
+    """Run one of Slurm's commands, and return what it prints. With `may_fail`, its exit status is ignored."""
     try:
         done = subprocess.run(
             command,
             input=script,
-            env=os.environ if script else env,  # A job inherits its submitter's variables.
+            env=_for_queries() if env is None else env,
             capture_output=True,
             text=True,
             errors="surrogateescape",
@@ -48,20 +73,57 @@ def call_slurm(command: list[str], script: str = "", patience: float = _PATIENCE
         raise ClusterError(f"There is no {command[0]} here. Run this where you submit Slurm jobs.") from None
     except subprocess.TimeoutExpired:
         raise ClusterError(f"{command[0]} has not answered for {patience:g} s. Is Slurm running?") from None
-    if done.returncode:
+    if done.returncode and not may_fail:
         what = "Slurm refused the job" if script else f"{command[0]} failed"
         raise ClusterError(f"{what}:\n{done.stderr.strip() or done.stdout.strip()}")
     return done.stdout
 
 
-def job_states() -> dict[str, tuple[str, str]]:
-    """State and reason of this user's jobs, by id. Slurm forgets a job some minutes after its end."""
-    rows = _squeue(f"--user={os.getuid()}", "JobID State Reason", _PATIENCE)
-    return {job: (state, reason) for job, state, reason in rows}
+def _for_queries() -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_USERS_FILTERS)}
+    if "SLURMD_NODENAME" in env:  # A job's number means a job of its own cluster.
+        env.pop("SLURM_CLUSTERS", None)
+    return env | {"SLURM_TIME_FORMAT": "%s"}
+
+
+def on_cluster(cluster: str) -> list[str]:
+    """Return the option that reaches another cluster. Without it, a job's number names a different job."""
+    return [f"--clusters={cluster}"] if cluster else []
+
+
+def step_on(job: str, node: JobNode) -> tuple[list[str], dict[str, str]]:
+    """Return the start of a command that runs one process with all of the job's share of a node, and its variables."""
+    command = ["srun", f"--jobid={job}", f"--nodelist={node.name}", "--nodes=1", "--ntasks=1", "--quiet"]
+    command += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--job-name=gpulease"]
+    command += [] if node.part is None else [f"--het-group={node.part}"]
+    command += [f"--gpus={len(node.gpus)}"] if node.gpus else []
+    # srun would take the job's tasks, cores and GPUs for each task as its own options.
+    env = {name: value for name, value in _for_queries().items() if not name.startswith(("SLURM_", "SRUN_"))}
+    return command, env | {name: value for name, value in _for_queries().items() if name in _FOR_SRUN}
+
+
+def queued_jobs(cluster: str) -> dict[str, QueuedJob]:
+    """Return this user's jobs, by id. Slurm forgets a job some minutes after its end."""
+    selection = [f"--user={os.getuid()}", *on_cluster(cluster)]
+    rows = _squeue(selection, "JobID State Partition TimeLimit Reason", _PATIENCE)
+    return {job: QueuedJob(*fields) for job, *fields in rows}
+
+
+def partition_states(cluster: str) -> list[tuple[str, str, str]]:
+    """Return each partition's name and time limit, once for each state that its nodes are in."""
+    listed = call_slurm(["sinfo", "--all", "--noheader", "--format=%R|%l|%t", *on_cluster(cluster)])
+    return re.findall(r"(?m)^(.+)\|(.+)\|(.+)$", listed)
+
+
+def error_log(job: str, cluster: str) -> str:
+    """Return the path of a job's standard error."""
+    record = call_slurm(["scontrol", *on_cluster(cluster), "show", "job", job])
+    path = re.search(r"(?m)^ *StdErr=(.*?) *$", record)
+    return path[1] if path else ""
 
 
 def job_status(job: str, patience: float) -> JobStatus:
-    rows = _squeue(f"--jobs={job}", "JobID State EndTime PreemptTime Reason", patience)
+    rows = _squeue([f"--jobs={job}"], "JobID State EndTime PreemptTime Reason", patience)
     for id, state, end, preempted, reason in rows:
         if id == job:  # An array's id lists all its jobs.
             is_alive = state in _ALIVE
@@ -75,14 +137,46 @@ def job_status(job: str, patience: float) -> JobStatus:
 
 
 def job_nodes(job: str) -> list[JobNode]:
-    """Empty unless it is running."""
-    records = call_slurm(["scontrol", "--details", "--oneliner", "show", "job", job]).splitlines()
-    running = (each for each in records if each.startswith(f"JobId={job} ") and " JobState=RUNNING " in each)
-    return [
-        JobNode(name, tuple(index for ranges in _GPU_INDICES.findall(gres) for index in _expand(ranges)))
-        for names, gres in _SHARE_OF_NODES.findall(next(running, ""))
-        for name in node_names(names)
-    ]
+    """Return the nodes of a running job, those of all its components if it is heterogeneous."""
+    # Where PrivateData hides the nodes, it fails after printing all that we need.
+    records = call_slurm(["scontrol", "--details", "--oneliner", "show", "job", job], may_fail=True).splitlines()
+    if not any(record.startswith("JobId=") for record in records):
+        return _nodes_by_trial(job)
+    nodes = []
+    for record in records:
+        part = re.search(rf" HetJobId={re.escape(job)} HetJobOffset=(\d+)", record)
+        if (part or record.startswith(f"JobId={job} ")) and " JobState=RUNNING " in record:
+            for names, gres in _SHARE_OF_NODES.findall(record):
+                gpus = tuple(index for ranges in _GPU_INDICES.findall(gres) for index in _expand(ranges))
+                nodes += [JobNode(name, gpus, int(part[1]) if part else None) for name in node_names(names)]
+    return nodes
+
+
+def _nodes_by_trial(job: str) -> list[JobNode]:
+    """For Slurm 22.05, whose scontrol crashes under PrivateData. Nothing else says how many GPUs each node has."""
+    nodes = []
+    for id, state, leader, part, names in _squeue([f"--jobs={job}"], "JobID State HetJobID HetJobOffset NodeList", 60):
+        if job in (id, leader) and state == "RUNNING":
+            nodes += [JobNode(name, (), int(part) if part.isdigit() else None) for name in node_names(names)]
+    with ThreadPoolExecutor(_MOST_STEPS_AT_ONCE) as threads:
+        return list(threads.map(partial(_with_most_gpus, job), nodes))
+
+
+def _with_most_gpus(job: str, node: JobNode) -> JobNode:
+    """Ask for steps with ever more GPUs, until Slurm refuses."""
+    found = node
+    with suppress(ClusterError):
+        for number in count(1):
+            listed = _variable_on(job, node, "SLURM_STEP_GPUS", f"--gpus={number}", "--immediate=10")
+            if len(gpus := tuple(_expand(listed))) < number:
+                break
+            found = node._replace(gpus=gpus)
+    return found
+
+
+def _variable_on(job: str, node: JobNode, name: str, *options: str) -> str:
+    command, env = step_on(job, node)
+    return call_slurm([*command, *options, "printenv", name], env=env).strip()
 
 
 def node_names(hostlist: str) -> list[str]:
@@ -103,11 +197,16 @@ def node_address(name: str) -> str:
     return address[1] if address else name
 
 
-def hands_out_gpus(node: str = "") -> bool:
+def address_seen_from(job: str, node: JobNode) -> str:
+    """Return this host's address, as that node sees it. This takes a step, but works under PrivateData."""
+    return _variable_on(job, node, "SLURM_LAUNCH_NODE_IPADDR")
+
+
+def hands_out_gpus(node: str = "", cluster: str = "") -> bool:
     """Whether Slurm knows of GPUs on this node, or on any. At some sites, a job has all those of its nodes."""
     command = ["sinfo", "--all", "--noheader", "--format=%G", *([f"--nodes={node}"] if node else [])]
-    listed = call_slurm(command)
-    if not listed.strip():
+    listed = call_slurm([*command, *on_cluster(cluster)])
+    if not re.sub(r"(?m)^CLUSTER: .*", "", listed).strip():
         raise ClusterError("sinfo shows no node.")
     return bool(re.search(r"(?m)(^|,)gpu\b", listed))
 
@@ -120,12 +219,12 @@ def is_login_node() -> bool:
         return False
 
 
-def _squeue(selection: str, fields: str, patience: float) -> list[list[str]]:
+def _squeue(selection: list[str], fields: str, patience: float) -> list[list[str]]:
     """Only the last field may hold any text."""
     names = fields.split()
     columns = ",".join(f"{name}:|" for name in names)
     output = call_slurm(
-        ["squeue", "--all", "--noheader", "--states=all", selection, f"--Format={columns}"], "", patience
+        ["squeue", "--all", "--noheader", "--states=all", *selection, f"--Format={columns}"], "", patience
     )
     rows = (line.removesuffix("|").split("|", len(names) - 1) for line in output.splitlines())
     return [row for row in rows if len(row) == len(names)]

@@ -28,11 +28,11 @@ def outlast(folder: Path, grace: float, *, remote: bool) -> None:
         time.sleep(_POLL)
 
 
-def _marked(folder: Path) -> list[psutil.Process]:
+def _marked(folder: Path) -> list[int]:
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             is_ours = process.pid != os.getpid() and process.uids().real == os.getuid()
             if is_ours and process.environ().get(MARK) == str(folder):
-                found.append(process)
+                found.append(process.pid)
     return found

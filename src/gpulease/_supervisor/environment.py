@@ -48,7 +48,7 @@ def runner_environment(
     """What the attempt's runner adds to `users`, the environment that all tasks inherit."""
     lease, own = attempt.lease, dict(attempt.request.env)
     early = [name for name in own if _READ_AT_START.fullmatch(name) and own[name] != users.get(name)]
-    env, users = thread_limits(attempt.request.cpus) | own, {**users, **own}
+    env, users = _thread_variables(attempt, users) | own, {**users, **own}
     if early and not attempt.is_command:
         raise InputError(
             f"env: {early[0]} is read when Python starts, which is too early for a function. Set it before you start "
@@ -60,14 +60,24 @@ def runner_environment(
     return with_hook(env, users, settings, mailbox)
 
 
-def variables_at_import(attempt: Attempt) -> dict[str, str] | None:
+def variables_at_import(attempt: Attempt, users: Mapping[str, str]) -> dict[str, str] | None:
     """What a template must have to import PyTorch for this attempt. None if no template may."""
     submission = attempt.grant.submission
     return (
         None
         if attempt.request.env or (submission and not submission.may_preload)
-        else thread_limits(attempt.request.cpus)
+        else _thread_variables(attempt, users)
     )
+
+
+def _thread_variables(attempt: Attempt, users: Mapping[str, str]) -> dict[str, str]:
+    if attempt.request.cpus:
+        return thread_limits(attempt.request.cpus)
+    if not attempt.lease.group or "OMP_NUM_THREADS" in users:
+        return {}
+    # As under torchrun. Each of a host's ranks would take all its cores.
+    address = attempt.members[attempt.lease.group.rank].address
+    return {"OMP_NUM_THREADS": "1"} if sum(member.address == address for member in attempt.members) > 1 else {}
 
 
 def thread_limits(cpus: int) -> dict[str, str]:

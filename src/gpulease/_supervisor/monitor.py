@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from gpulease._devices.discovery import open_probes
 from gpulease._devices.inventory import Inventory, Probe, Reading
@@ -28,6 +29,13 @@ _DRIVER_PATIENCE = 10  # Seconds. A driver that hangs must not hang us.
 _UTILISATION_LAG = 2  # The driver averages over up to a second
 
 
+class _Look(NamedTuple):
+    began: float
+    absent: set[str]  # The GPUs on which gpulease had nothing then
+    attempts: dict[int, Attempt]  # By keeper
+    measuring: asyncio.Future[Sample]
+
+
 class Monitor:
     def __init__(
         self,
@@ -47,7 +55,8 @@ class Monitor:
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="gpulease-monitor")  # For the driver, and for RAM
         self._probes: list[Probe] | None = None
         self._other_probes = open_probes([gpu for gpu in inventory.on_host if gpu not in inventory.gpus], settings)
-        self._hanging: asyncio.Future[Sample] | None = None
+        self._hanging: _Look | None = None
+        self._has_told_of_hanging = False
         self._one_at_a_time = asyncio.Lock()
         self._outsiders = {gpu.uuid: Outsiders(settings.outside_tolerance, gpu, locks.within) for gpu in inventory.gpus}
         self._never_read = {gpu.uuid for gpu in inventory.gpus if not gpu.simulated}
@@ -78,14 +87,14 @@ class Monitor:
     async def look(self) -> None:
         """Bring `conditions` up to date, and stop the tasks that must stop."""
         async with self._one_at_a_time:
-            began = time.monotonic()
-            self._retire_idle_runners(began)
-            absent = {uuid for uuid in self.conditions if not self._is_used_by_gpulease(uuid)}
-            attempts = self._attempts_by_keeper()
-            if sample := await self._sample(attempts):
+            self._retire_idle_runners(time.monotonic())
+            began, absent, attempts, measuring = self._hanging or await self._measure()
+            if measuring.done():  # However late: a driver that is always slow must still be heard.
+                self._hanging = None
+                sample = measuring.result()
                 self.readings = {uuid: each for uuid, each in sample.readings.items() if uuid in self.conditions}
                 for pid, attempt in attempts.items():
-                    if attempt.runner and pid in sample.trees:
+                    if attempt in self._running and attempt.runner and pid in sample.trees:
                         self._check_use(attempt, sample, pid)
                 for gpu in self._inventory.gpus:
                     trees = [
@@ -147,8 +156,11 @@ class Monitor:
     def _attempts_by_keeper(self) -> dict[int, Attempt]:
         return {each.runner.pids.keeper: each for each in self._running if each.runner and each.runner.pids}
 
-    async def _sample(self, attempts: Mapping[int, Attempt]) -> Sample | None:
-        """None while the driver hangs."""
+    async def _measure(self) -> _Look:
+        """Start a sample, and wait for it. If the driver hangs, it is returned unfinished."""
+        began, loop = time.monotonic(), asyncio.get_running_loop()
+        absent = {uuid for uuid in self.conditions if not self._is_used_by_gpulease(uuid)}
+        attempts = self._attempts_by_keeper()
         keepers = dict.fromkeys(attempts, 0)
 
         def measure() -> Sample:
@@ -157,23 +169,23 @@ class Monitor:
                 self._probes = open_probes(self._inventory.gpus, self._settings)
             return take_sample(self._probes + (self._other_probes if keepers else []), keepers)
 
-        if self._hanging and not self._hanging.done():
-            return None
         if not attempts and self._probes == []:
-            return Sample({}, {}, frozenset())
-        measuring = asyncio.get_running_loop().run_in_executor(self._threads, measure)
+            look = _Look(began, absent, attempts, loop.create_future())
+            look.measuring.set_result(Sample({}, {}, frozenset()))
+            return look
+        look = _Look(began, absent, attempts, loop.run_in_executor(self._threads, measure))
         for _ in range(_DRIVER_PATIENCE):  # In ticks, so that a stall of our own is not held against the driver
-            if (await asyncio.wait([measuring], timeout=1))[0]:
-                self._hanging = None
-                return measuring.result()
-        if not self._hanging:
+            if (await asyncio.wait([look.measuring], timeout=1))[0]:
+                self._has_told_of_hanging = False
+                return look
+        if not self._has_told_of_hanging:
             self._tell(
                 None,
                 f"has had no answer from the GPU driver for {_DRIVER_PATIENCE} s. Until it has, the last figures "
                 "stand, and faults and shares of GPU memory go unchecked. Try nvidia-smi there.",
             )
-        self._hanging = measuring
-        return None
+        self._hanging, self._has_told_of_hanging = look, True
+        return look
 
     async def _check_ram(self) -> None:
         attempts = {pid: each for pid, each in self._attempts_by_keeper().items() if each.request.memory}

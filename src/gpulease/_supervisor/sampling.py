@@ -1,7 +1,7 @@
 """Measuring the GPUs and our processes. These calls block, so they run outside the event loop."""
 
+import os
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from gpulease._child import tree
 from gpulease._devices.inventory import Probe, Reading
 
 
@@ -45,33 +46,25 @@ def take_sample(probes: Sequence[Probe], memory_limits: Mapping[int, int]) -> Sa
     listed = {pid for reading in readings.values() for pid in reading.processes or ()}
     if not listed and not memory_limits:
         return Sample(readings, {}, frozenset())
-    children: defaultdict[int, list[psutil.Process]] = defaultdict(list)
-    ours = psutil.Process().children(recursive=True)
-    for process in ours:
-        with suppress(psutil.Error):
-            children[process.ppid()].append(process)
-    trees = {}
-    for keeper, limit in memory_limits.items():
-        members = list(children[keeper])
-        for member in members:
-            members += children[member.pid]
-        trees[keeper] = _measure(members, limit)
+    ours = tree.family(os.getpid())
+    trees = {keeper: _measure(tree.below(keeper, ours), limit) for keeper, limit in memory_limits.items()}
     # In a container the driver may give the host's ids, which mean nothing here.
-    others = frozenset(listed - {process.pid for process in ours})
-    strangers = frozenset(filter(psutil.pid_exists, others))
+    others = frozenset(listed.difference(tree.below(os.getpid(), ours)))
+    strangers = frozenset(filter(tree.exists, others))
     return Sample(readings, trees, strangers, others - strangers)
 
 
-def _measure(members: list[psutil.Process], limit: int) -> Tree:
+def _measure(members: list[int], limit: int) -> Tree:
     memory, cpu_time = 0, 0.0
-    for process in members:
+    for pid in members:
         with suppress(psutil.Error):
+            process = psutil.Process(pid)
             memory += process.memory_info().rss
             cpu_time += sum(process.cpu_times()[:4])
     if len(members) > 1 and memory > limit > 0:
         # Forked data loaders share most of their pages. Counting those once is slow, so only do it now.
         memory = 0
-        for process in members:
+        for pid in members:
             with suppress(psutil.Error):
-                memory += process.memory_full_info().pss
-    return Tree(frozenset(process.pid for process in members), memory, cpu_time)
+                memory += psutil.Process(pid).memory_full_info().pss
+    return Tree(frozenset(members), memory, cpu_time)

@@ -226,7 +226,7 @@ class Supervisor:
         return runner
 
     async def _template_for(self, attempt: Attempt) -> Template:
-        env = variables_at_import(attempt)
+        env = variables_at_import(attempt, self._environ)
         template = None if env is None else self.pool.templates.with_torch(attempt.function_id, env)
         while template and not template.usable.done() and not attempt.stop:
             await asyncio.wait([template.usable], timeout=_TEMPLATE_POLL)

@@ -10,11 +10,19 @@ from typing import NamedTuple
 
 GB = 10**9
 CONTEXT = 300 * 10**6
-HANG = -1  # In place of an error code
+HANG, CRASH = -1, -2  # In place of an error code
 
 
 def compile_library(source, target, *flags):
-    options = ["-O1", "-Wall", "-Wno-unused-function", "-shared", "-fPIC", f"-Wl,-soname,{target.name}"]
+    options = [
+        "-O1",
+        "-Wall",
+        "-Wno-unused-function",
+        "-shared",
+        "-fPIC",
+        "-Wl,-Bsymbolic",
+        f"-Wl,-soname,{target.name}",
+    ]
     command = [os.environ.get("CC", "cc"), *options, "-o", target, Path(__file__).with_name(source), *flags]
     subprocess.run(command, check=True)
     return target
@@ -25,6 +33,22 @@ def build(folder):
     compile_library("driver.c", folder / "libcuda.so.1")
     # LD_LIBRARY_PATH only reaches new processes. Once loaded here, the library is found by its name.
     ctypes.CDLL(str(folder / "libnvidia-ml.so.1"))
+    return folder
+
+
+def functions(library):
+    listed = subprocess.check_output(["nm", "--dynamic", "--defined-only", "--format=just-symbols", library], text=True)
+    return [name for name in listed.split() if name.startswith(("nvml", "cu"))]
+
+
+def without(libraries, folder, *names):
+    """Copy the libraries as an older driver would have them. A function is not found once its name is spoilt."""
+    folder.mkdir(parents=True)
+    for library in libraries.glob("lib*.so.1"):
+        content = library.read_bytes()
+        for name in names:
+            content = content.replace(b"\0%s\0" % name.encode(), b"\0%s\0" % name.upper().encode())
+        (folder / library.name).write_bytes(content)
     return folder
 
 
@@ -43,7 +67,7 @@ class Driver:
         self.uuids = []
         self.env = {"STANDIN_GPUS": str(folder), "LD_LIBRARY_PATH": str(libraries)}
         (folder / "fail").mkdir(parents=True)
-        for name in ("events", "records"):
+        for name in ("events", "records", "starts"):
             (folder / name).touch()
         self.add(0)
 
@@ -82,6 +106,9 @@ class Driver:
     def records(self):
         rows = map(str.split, (self.folder / "records").read_text().splitlines())
         return [Record(float(r[0]), int(r[1]), int(r[2]), r[3], int(r[4]), int(r[5])) for r in rows]
+
+    def starts(self):
+        return len((self.folder / "starts").read_text().split())
 
     def forget_records(self):
         (self.folder / "records").write_text("")

@@ -3,11 +3,13 @@
  * Its whole state is the folder $STANDIN_GPUS, so that all processes share it and tests can change it:
  *
  *   count                     how many cards there are; MIG instances are numbered after them
- *   fail/FUNCTION             the error code that this function returns; it hangs while that is -1
+ *   fail/FUNCTION             the error code that this function returns; it hangs while that is -1, and crashes at -2
  *   N/fail/FUNCTION           the same for one GPU
+ *   starts                    a line for each start of the GPUs, which stop when no process has the driver open
  *   N/lost, N/error           all of its functions answer "GPU is lost", or this error code
  *   N/FIELD                   uuid, name, memory, speed, mode, numa, nvlink, parent, ...
  *   N/graphics, N/unlisted    the bytes of a desktop, and those that no listed process holds
+ *   N/reserved, N/numa_node   the bytes that the driver keeps for itself; its number, if it is a NUMA node
  *   N/context                 what a process holds as soon as it opens the GPU
  *   N/pid_offset, N/as_pid    the process list as in a container; or all use under one id, as under MPS and gVisor
  *   N/use/PID                 the bytes that a process holds; it counts while that process locks the file
@@ -17,6 +19,7 @@
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,10 +29,10 @@
 #include <unistd.h>
 
 typedef unsigned long long u64;
-enum { MOST = 64, TEXT = 96, CONTEXT_BYTES = 300000000, DESKTOP_PID = 4999999, HANG = -1 };
+enum { MOST = 64, TEXT = 96, CONTEXT_BYTES = 300000000, DESKTOP_PID = 4999999, HANG = -1, CRASH = -2 };
 enum { NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, GPU_IS_LOST = 15 };
 enum { CU_OUT_OF_MEMORY = 2, CU_NOT_INITIALIZED = 3, CU_UNAVAILABLE = 46, CU_NO_DEVICE = 100,
-       CU_INVALID_DEVICE = 101, CU_UNKNOWN = 999 };
+       CU_INVALID_DEVICE = 101, CU_INVALID_CONTEXT = 201, CU_UNKNOWN = 999 };
 
 /* The folder */
 
@@ -64,9 +67,20 @@ static int exists(int gpu) { return field(gpu, "memory", -1) >= 0; }
 static int failure(int gpu, const char *function) {
     int code;
     while ((code = read_number(open_at(O_RDONLY, "fail/%s", function), 0)) == HANG) usleep(10000);
+    if (code == CRASH) raise(SIGSEGV);
     if (code || gpu < 0) return code;
     if (field(gpu, "lost", 0)) return GPU_IS_LOST;
     return field(gpu, "error", 0) ?: read_number(open_at(O_RDONLY, "%d/fail/%s", gpu, function), 0);
+}
+
+#define MAY_FAIL(gpu) do { int code = failure(gpu, __func__); if (code) return code; } while (0)
+
+/* As without persistence mode. Closing the descriptor closes the driver. */
+static int open_driver(void) {
+    int fd = open_at(O_RDWR | O_APPEND, "starts");
+    if (fd >= 0 && !flock(fd, LOCK_EX | LOCK_NB)) dprintf(fd, "%d\n", getpid());
+    flock(fd, LOCK_SH);
+    return fd;
 }
 
 struct process { unsigned pid; u64 bytes; unsigned instance, compute_instance; };
@@ -102,13 +116,22 @@ static u64 used_by(int gpu, const struct process *found, int count) {
 
 #define GPU(handle) ((int)(long)(handle) - 1)
 #define HANDLE(gpu) ((void *)(long)((gpu) + 1))
-#define MAY_FAIL(gpu) do { int code = failure(gpu, __func__); if (code) return code; } while (0)
 
-int nvmlInitWithFlags(unsigned flags) { (void)flags; MAY_FAIL(-1); return getenv("STANDIN_GPUS") ? 0 : 12; }
+static int starts, driver_fd;
+
+int nvmlInitWithFlags(unsigned flags) {
+    (void)flags;
+    MAY_FAIL(-1);
+    if (!getenv("STANDIN_GPUS")) return 12;
+    if (!starts++) driver_fd = open_driver();
+    return 0;
+}
+
 int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlInit(void) { return nvmlInitWithFlags(0); }
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "stand-in"); return 0; }
 int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 13000; return 0; }
-int nvmlShutdown(void) { return 0; }
+int nvmlShutdown(void) { MAY_FAIL(-1); if (!--starts) close(driver_fd); return 0; }
 const char *nvmlErrorString(int code) { (void)code; return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { MAY_FAIL(-1); *count = card_count(); return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned gpu, void **handle) { MAY_FAIL((int)gpu); *handle = HANDLE(gpu); return 0; }
@@ -117,6 +140,11 @@ int nvmlDeviceGetName(void *h, char *text, unsigned size) { (void)size; MAY_FAIL
 int nvmlDeviceGetComputeMode(void *h, int *mode) { MAY_FAIL(GPU(h)); *mode = field(GPU(h), "mode", 0); return 0; }
 int nvmlDeviceGetMaxMigDeviceCount(void *h, unsigned *count) { MAY_FAIL(GPU(h)); *count = 7; return 0; }
 int nvmlDeviceGetComputeInstanceId(void *h, unsigned *id) { MAY_FAIL(GPU(h)); *id = 0; return 0; }
+
+int nvmlDeviceGetNumaNodeId(void *h, int *node) {
+    MAY_FAIL(GPU(h));
+    return (*node = field(GPU(h), "numa_node", -1)) < 0 ? NOT_SUPPORTED : 0;
+}
 
 int nvmlDeviceGetHandleByUUID(const char *uuid, void **handle) {
     char text[TEXT];
@@ -153,8 +181,7 @@ int nvmlDeviceGetUtilizationRates(void *h, unsigned *rates) {
     return 0;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(void *h, unsigned *count, struct process *out) {
-    MAY_FAIL(GPU(h));
+static int computing(void *h, unsigned *count, struct process *out) {
     struct process found[MOST];
     unsigned room = *count;
     *count = holders(GPU(h), found, 0);
@@ -170,14 +197,19 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *h, unsigned *count, struct pro
     return 0;
 }
 
-int nvmlDeviceGetGraphicsRunningProcesses_v3(void *h, unsigned *count, struct process *out) {
-    MAY_FAIL(GPU(h));
+static int drawing(void *h, unsigned *count, struct process *out) {
     unsigned room = *count;
     *count = field(GPU(h), "graphics", 0) > 0;
     if (*count > room) return INSUFFICIENT_SIZE;
     if (*count) out[0] = (struct process){.pid = DESKTOP_PID, .bytes = field(GPU(h), "graphics", 0)};
     return 0;
 }
+
+#define LIST(name, list) int name(void *h, unsigned *count, struct process *out) { MAY_FAIL(GPU(h)); return list(h, count, out); }
+LIST(nvmlDeviceGetComputeRunningProcesses_v2, computing)
+LIST(nvmlDeviceGetComputeRunningProcesses_v3, computing)
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v2, drawing)
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, drawing)
 
 /* PyTorch insists that these exist. It uses them only to word an out-of-memory error. */
 int nvmlDeviceGetHandleByPciBusId_v2(const char *id, void **handle) { (void)id; *handle = HANDLE(0); return 0; }
@@ -192,13 +224,14 @@ int nvmlDeviceGetMigMode(void *h, unsigned *current, unsigned *pending) {
 }
 
 int nvmlDeviceGetMigDeviceHandleByIndex(void *h, unsigned slot, void **handle) {
+    MAY_FAIL(GPU(h));
     for (int gpu = card_count(); exists(gpu); gpu++)
         if (field(gpu, "parent", -1) == GPU(h) && !slot--) { *handle = HANDLE(gpu); return 0; }
     return NOT_FOUND;
 }
 
-int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(void *h, void **card) { *card = HANDLE(field(GPU(h), "parent", -1)); return 0; }
-int nvmlDeviceGetGpuInstanceId(void *h, unsigned *id) { *id = GPU(h); return field(GPU(h), "parent", -1) < 0 ? NOT_SUPPORTED : 0; }
+int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(void *h, void **card) { MAY_FAIL(GPU(h)); *card = HANDLE(field(GPU(h), "parent", -1)); return 0; }
+int nvmlDeviceGetGpuInstanceId(void *h, unsigned *id) { MAY_FAIL(GPU(h)); *id = GPU(h); return field(GPU(h), "parent", -1) < 0 ? NOT_SUPPORTED : 0; }
 
 static int share(void *a, void *b, const char *name) { return field(GPU(a), name, -1) == field(GPU(b), name, -2); }
 
@@ -230,6 +263,7 @@ int nvmlDeviceRegisterEvents(void *h, u64 kinds, struct event_set *set) { MAY_FA
 
 int nvmlEventSetWait_v2(struct event_set *set, struct event *event, unsigned milliseconds) {
     (void)milliseconds;
+    MAY_FAIL(-1);
     for (;;) {
         char line[TEXT] = {0};
         int gpu, fd = open_at(O_RDONLY, "events");
@@ -286,7 +320,8 @@ static void read_mask(void) {
 
 int cuInit(unsigned flags) {
     (void)flags;
-    if (visible_count < 0) { owner = getpid(); read_mask(); }
+    MAY_FAIL(-1);
+    if (visible_count < 0) { owner = getpid(); open_driver(); read_mask(); }
     return owner != getpid() ? CU_NOT_INITIALIZED : visible_count ? 0 : CU_NO_DEVICE;
 }
 
@@ -295,9 +330,11 @@ static int is_started(void) { return visible_count > 0 && owner == getpid(); }
 
 static int check(int ordinal) { return !is_started() ? CU_NOT_INITIALIZED : ordinal < visible_count ? 0 : CU_INVALID_DEVICE; }
 
+static u64 usable(int gpu) { return field(gpu, "memory", 0) - field(gpu, "reserved", 0); }
+
 int cuDeviceGetCount(int *count) { *count = is_started() ? visible_count : 0; return check(0); }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return check(ordinal); }
-int cuDeviceTotalMem_v2(u64 *bytes, int device) { return check(device) ?: (*bytes = field(visible[device], "memory", 0), 0); }
+int cuDeviceTotalMem_v2(u64 *bytes, int device) { return check(device) ?: (*bytes = usable(visible[device]), 0); }
 
 int cuDeviceGetUuid(unsigned char *bytes, int device) {
     char text[TEXT], *digit = text + 4;
@@ -315,7 +352,7 @@ static int change(int gpu, const char *event, u64 bytes) {
     int count = holders(gpu, others, getpid());
     if (field(gpu, "lost", 0) || field(gpu, "error", 0)) code = CU_UNKNOWN;
     else if (count && field(gpu, "mode", 0) == 3 && !field(gpu, "as_pid", 0)) code = CU_UNAVAILABLE;
-    else if (bytes > held[gpu] && used_by(gpu, others, count) + bytes > (u64)field(gpu, "memory", 0)) code = CU_OUT_OF_MEMORY;
+    else if (bytes > held[gpu] && used_by(gpu, others, count) + bytes > usable(gpu)) code = CU_OUT_OF_MEMORY;
     if (!code) {
         char text[TEXT];
         struct flock lock = {.l_type = F_WRLCK};
@@ -347,14 +384,16 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
     return change(gpu, "open", held[gpu] ?: (u64)field(gpu, "context", CONTEXT_BYTES));
 }
 
+static int check_context(void) { return !is_started() ? CU_NOT_INITIALIZED : current < 0 ? CU_INVALID_CONTEXT : 0; }
+
 /* The "address" of an allocation is its size. */
-int cuMemAlloc_v2(u64 *address, u64 bytes) { *address = bytes; return change(current, "alloc", held[current] + bytes); }
+int cuMemAlloc_v2(u64 *address, u64 bytes) { *address = bytes; return check_context() ?: change(current, "alloc", held[current] + bytes); }
 /* A launch returns at once. If `fails`, the next call that waits for the GPU says so, and all after it. */
 static int kernel_error;
 int standinLaunch(int fails) { kernel_error = fails ? 700 : kernel_error; return 0; }
-int cuCtxSynchronize(void) { return is_started() ? kernel_error : CU_NOT_INITIALIZED; }
+int cuCtxSynchronize(void) { return check_context() ?: kernel_error; }
 int cuGetErrorString(int code, const char **text) { *text = code == 700 ? "an illegal memory access was encountered" : "unknown error"; return 0; }
 
-int cuMemFree_v2(u64 address) { return change(current, "free", held[current] - address); }
+int cuMemFree_v2(u64 address) { return check_context() ?: change(current, "free", held[current] - address); }
 
 #endif

@@ -20,6 +20,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from gpulease._child import forwarding, sources, tree
+from gpulease._child.lazy_imports import LAZY, Origin, origin
 from gpulease._child.state.reads import Files, Reads, have_changed
 from gpulease._child.state.summary import summarise
 from gpulease._child.state.surroundings import Place, Setting, Surroundings
@@ -36,7 +37,7 @@ _START = (
 class Baseline(NamedTuple):
     """What importing one module gives."""
 
-    checksums: Mapping[str, Collection[int]]  # By path. With those from before its file was edited.
+    checksums: Mapping[str, Collection[int | Origin]]  # By path. With those from before its file was edited.
     source: int | None  # The checksum of its file
     spec: object  # Of the caller's module, which gets another when it is reloaded
 
@@ -112,7 +113,7 @@ def may_import(name: str) -> bool:
     return _MARK not in os.environ and not getattr(_spec_of(name), "_initializing", False)
 
 
-def _in_new_process(modules: list[str], surroundings: Surroundings) -> tuple[dict[str, dict[str, int]], Files]:
+def _in_new_process(modules: list[str], surroundings: Surroundings) -> tuple[dict[str, dict[str, int | Origin]], Files]:
     with tempfile.TemporaryFile() as answer:
         request = modules, surroundings._replace(variables={}), forwarding.present_logging(), answer.fileno()
         process = subprocess.Popen(
@@ -137,7 +138,7 @@ def _in_new_process(modules: list[str], surroundings: Surroundings) -> tuple[dic
     return {}, {}
 
 
-def _note_each_import() -> dict[str, dict[str, int]]:
+def _note_each_import() -> dict[str, dict[str, int | Origin]]:
     """The checksums of each module right after its own import. A plugin that fills its registry later is a change."""
     found, real = {}, SourceFileLoader.exec_module
 
@@ -145,10 +146,14 @@ def _note_each_import() -> dict[str, dict[str, int]]:
         real(loader, module)
         if sources.users_file(name := module.__name__):
             variables = module_variables(name).by_key
-            found[name] = {path: summarise(each.get()).checksum for (_, path), each in variables.items()}
+            found[name] = {path: _mark_of(each.get()) for (_, path), each in variables.items()}
 
     SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
     return found
+
+
+def _mark_of(value: object) -> int | Origin:
+    return origin(value) if type(value) is LAZY else summarise(value).checksum
 
 
 def main(modules: list[str], surroundings: Surroundings, callers_logging: forwarding.Logging, answer_fd: int) -> None:

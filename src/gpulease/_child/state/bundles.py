@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
+from gpulease._child.lazy_imports import is_value_of
 from gpulease._child.pickling import is_imported
 from gpulease._child.state.baseline import Baseline
 from gpulease._child.state.packing import CodePickler
@@ -104,7 +105,10 @@ def _is_all_in_checksum(summary: Summary, is_reached: bool) -> bool:
 
 
 def _differs(variable: Variable, summary: Summary, baseline: Baseline | None) -> bool:
-    return not baseline or summary.checksum not in baseline.checksums.get(variable.key[1], ())
+    marks = baseline.checksums.get(variable.key[1], ()) if baseline else ()
+    if summary.checksum in marks:
+        return False
+    return not any(type(mark) is tuple and is_value_of(variable.get(), mark) for mark in marks)
 
 
 _latest: dict[object, Bundle] = {}  # The small bundles of the last submission, by their variables and checksums

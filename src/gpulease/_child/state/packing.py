@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from gpulease._child import pickling, sources
 from gpulease._child.bytecode import closure_of, uses_in
+from gpulease._child.lazy_imports import resolve_imported
 from gpulease._child.pickling import CACHED, Pickler, is_imported, named_as
 from gpulease._child.state.generators import reduce_generator
 from gpulease._child.state.identities import identity
@@ -138,6 +139,7 @@ class CodePickler(Pickler):
 
     def _note_variables(self, function: types.FunctionType) -> None:
         names = sorted(uses_in(function.__code__).names & function.__globals__.keys())
+        resolve_imported(function.__globals__, names)
         named = [(name, function.__globals__[name]) for name in names]
         cells = closure_of(function)
         self.variables += [*named, *cells.items()]

@@ -12,6 +12,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from gpulease._child.bytecode import closure_of, uses_in
+from gpulease._child.lazy_imports import resolve_imported
 from gpulease._child.pickling import is_imported
 from gpulease._child.sources import is_users
 from gpulease._child.state.summary import Summary, search, summarise
@@ -69,6 +70,7 @@ class Reach:
 
     def _look_up_names(self) -> None:
         for name in list(self.modules):
+            resolve_imported(vars(sys.modules[name]), self.names)
             by_name = (module := module_variables(name)).by_name
             for each in list(by_name) if name in self._open_to_all else self.names & by_name.keys():
                 for variable in by_name[each]:
@@ -115,6 +117,7 @@ class Reach:
         imported = [module for name in uses.imports for module in _candidates(name, home)]
         for module in imported:
             self._touch(module)
+        resolve_imported(function.__globals__, uses.names)
         named = [function.__globals__.get(name, ABSENT) for name in uses.names]
         if not uses.names.isdisjoint(_ANY_NAME):
             modules = [each.__name__ for each in named if type(each) is types.ModuleType]

@@ -125,9 +125,12 @@ class Place:
         self._own_environ, self._own_path = dict(os.environ), list(sys.path)
         self._environ, self._entered = dict(_live), Surroundings()
         self._frameworks: list[str] = []
+        self._within_hydra: list[str] = []  # The frameworks that its import has imported
+        self._has_hydra = False
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
         for framework in MODES:
-            when_imported(framework, partial(self._note_framework, framework))
+            when_imported(framework, partial(self._note_import, framework))
+        when_imported("hydra", self._note_hydra)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         """Import a module from where the caller did, whatever the path has become since."""
@@ -256,7 +259,19 @@ class Place:
         sys.path[:] = dict.fromkeys([*entries, *self._own_path])
         PathFinder.invalidate_caches()
 
-    def _note_framework(self, framework: str, _: object) -> None:
+    def _note_import(self, framework: str, _: object) -> None:
+        """Setting a mode may import parts of Hydra, which fails while Hydra is half imported."""
+        if "hydra" in sys.modules and not self._has_hydra:
+            self._within_hydra.append(framework)
+        else:
+            self._note_framework(framework)
+
+    def _note_hydra(self, _: object) -> None:
+        self._has_hydra = True
+        while self._within_hydra:
+            self._note_framework(self._within_hydra.pop(0))
+
+    def _note_framework(self, framework: str) -> None:
         self._frameworks.append(framework)
         for setting, default in modes_of(framework).items():
             self._defaults[setting] = default

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
+from gpulease._child.lazy_imports import LAZY
 from gpulease._child.pickling import CACHED, is_imported, travels_by_value
 from gpulease._child.sources import users_file
 from gpulease._model.leased import Wrapper
@@ -61,7 +62,7 @@ class Variable:
         elif kind is types.CellType:
             delattr(self.owner, "cell_contents") if value is ABSENT else setattr(self.owner, "cell_contents", value)
         elif kind is types.FunctionType:
-            setattr(self.owner, self.name, value)
+            setattr(self.owner, self.name, _as_defaults(value, self.get()))
         elif value is ABSENT:
             type.__delattr__(self.owner, self.name)
         else:
@@ -73,6 +74,8 @@ def is_code(value: object) -> bool:
     kind = type(value)
     if kind is types.FunctionType or kind is CACHED:
         return is_imported(value)
+    if kind is LAZY:
+        return True
     return issubclass(kind, _CODE) or (hasattr(kind, "__get__") and kind.__module__ in ("builtins", "_collections"))
 
 
@@ -197,6 +200,15 @@ def _is_function_or_class(value: object) -> bool:
 
 def is_submodule(variable: Variable) -> bool:
     return variable.get() is sys.modules.get(variable.label, ABSENT)
+
+
+def _as_defaults(value: object, present: Any) -> object:
+    """What stands for defaults that could not travel is neither a tuple nor a dict. It takes the place of each."""
+    if type(value) in (tuple, dict, type(None)):
+        return value
+    if type(present) is dict:
+        return {name: each if is_constant(each) else value for name, each in present.items()}
+    return present and tuple(each if is_constant(each) else value for each in present)
 
 
 def _values(defaults: Any) -> Any:

@@ -8,7 +8,7 @@ import uuid
 from gpulease._cli.host import WORKER, Lookout, ledger_for
 from gpulease._cli.plain import tell
 from gpulease._devices.inventory import Inventory
-from gpulease._devices.locks import HostLocks
+from gpulease._devices.locks import HostLocks, limits_of_locks
 from gpulease._devices.turns import Turns, hear_all
 from gpulease._ledger.decisions import Grant, Refusal
 from gpulease._ledger.placement import is_obtainable
@@ -31,6 +31,8 @@ class Claim:
         run = uuid.uuid4().hex
         self.locks = HostLocks(settings.lock_file, run)
         real = [gpu.uuid for gpu in inventory.gpus if not gpu.simulated]
+        for warning in limits_of_locks(settings.lock_file) if real else ():
+            tell(f"gpulease: {warning}")
         self.turns = Turns(self.locks, run, real, os.getpid())
         self._lookout, self._ledger = Lookout(inventory, settings, self.locks), ledger_for(inventory, settings)
         self._request = self._ledger.fitted(Demand(request)).request

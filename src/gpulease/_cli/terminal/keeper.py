@@ -19,8 +19,6 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-import psutil
-
 from gpulease._child import tree
 from gpulease._child.stop_signal import StopSignal
 from gpulease._cli.terminal.claim import Claim
@@ -166,12 +164,11 @@ class _Keeper:
                 self._stop_signal.send()
 
     def _leave_running(self, code: int) -> None:
-        for process in tree.descendants()[:1]:
-            with suppress(psutil.Error):
-                left = f"left {process.name()} (pid {process.pid}) in the background. The lease lasts until that ends."
-                self._report(Ending(code, remark=left))
+        for pid in tree.descendants()[:1]:
+            left = f"left {tree.name_of(pid)} (pid {pid}) in the background. The lease lasts until that ends."
+            self._report(Ending(code, remark=left))
             if self._claim:
-                self._claim.turns.entry = self._claim.turns.entry._replace(pid=process.pid)
+                self._claim.turns.entry = self._claim.turns.entry._replace(pid=pid)
 
     def _look_for_reasons_to_stop(self) -> None:
         limit, pid = self._request.memory, os.getpid()

@@ -2,9 +2,6 @@
 
 import signal
 import threading
-from contextlib import suppress
-
-import psutil
 
 from gpulease._child import tree
 from gpulease._cli.plain import tell
@@ -67,8 +64,7 @@ class Watch:
 
     def _kill(self, keeper: int, reason: StopReason, remark: str) -> None:
         self.stop, self.remark = reason, remark
-        with suppress(psutil.Error):
-            tree.send(psutil.Process(keeper).children(recursive=True), signal.SIGKILL)
+        tree.send(tree.below(keeper, tree.family(keeper)), signal.SIGKILL)
 
     def _read_mail(self) -> None:
         for _, remark in self.mailbox.take():

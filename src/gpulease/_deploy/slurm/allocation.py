@@ -18,7 +18,7 @@ from gpulease._deploy.local import fail_if_abandoned, scheduler_options
 from gpulease._deploy.slurm.step import Step, StepPlan
 from gpulease._deploy.worker import LOOPBACK, make_folder, worker_config
 from gpulease._devices import slurm
-from gpulease._devices.slurm_queries import JobNode, job_nodes, node_address
+from gpulease._devices.slurm_queries import JobNode, address_seen_from, job_nodes, node_address
 from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import load_settings
 from gpulease._model.units import parse_count, plural
@@ -26,7 +26,8 @@ from gpulease._model.units import parse_count, plural
 
 def describe_nodes(job: str, nodes: Sequence[JobNode]) -> str:
     gpus = sum(len(node.gpus) for node in nodes)
-    return f"{plural(gpus, 'GPU') if gpus else 'the GPUs'} of Slurm job {job}, on {plural(len(nodes), 'node')}"
+    hosts = len({node.name for node in nodes})
+    return f"{plural(gpus, 'GPU') if gpus else 'the GPUs'} of Slurm job {job}, on {plural(hosts, 'node')}"
 
 
 class StepCluster(ProcessCluster):
@@ -55,7 +56,7 @@ class StepCluster(ProcessCluster):
             if interface:
                 scheduler["interface"] = interface
             else:
-                scheduler["host"] = LOOPBACK if own_pool else _address_towards(nodes[-1])
+                scheduler["host"] = LOOPBACK if own_pool else _address_towards(self._job, nodes[-1])
             self._marker = self._undo.enter_context(ExitStack())
             plan = StepPlan(
                 dict(os.environ),
@@ -70,7 +71,7 @@ class StepCluster(ProcessCluster):
                 lambda: fail_if_abandoned(self.broker, self.workers.values()),
                 self._undo.close,
                 scheduler={"cls": SchedulerWithoutGpuMetrics, "options": scheduler},
-                workers={node.name: {"cls": Step, "options": options | {"node": node}} for node in nodes},
+                workers={node.label: {"cls": Step, "options": options | {"node": node}} for node in nodes},
                 security=security,
                 asynchronous=asynchronous,
                 silence_logs=silence_logs,
@@ -133,9 +134,12 @@ class AllocationCluster(StepCluster):
         )
 
 
-def _address_towards(node: JobNode) -> str:
+def _address_towards(job: str, node: JobNode) -> str:
     """Ours, on the network that Slurm itself uses. Nothing is sent."""
-    address = node_address(node.name)
+    try:
+        address = node_address(node.name)
+    except ClusterError:
+        return address_seen_from(job, node)
     try:
         with socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect((address, 1))

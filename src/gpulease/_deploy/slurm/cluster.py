@@ -21,7 +21,7 @@ from gpulease._client.cluster_file import ClusterFile
 from gpulease._dask.adaptive import LOCAL_WORKER, GPUAdaptive
 from gpulease._dask.jobqueue import BaseCluster
 from gpulease._deploy.local import scheduler_options as default_scheduler_options
-from gpulease._deploy.slurm.directives import JobOptions, read_directives
+from gpulease._deploy.slurm.directives import JobOptions, directives_of_variables, read_directives
 from gpulease._deploy.slurm.job import SlurmJob
 from gpulease._deploy.slurm.watch import JobWatch
 from gpulease._deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe, make_folder
@@ -36,6 +36,7 @@ from gpulease._model.units import parse_count, parse_size, plural
 
 _CORES_PER_GPU, _GB_PER_GPU = 4, 16
 _START_UP_MS = 15_000  # Of a job's time, what passes before its worker takes tasks
+_SBATCH_VARIABLES = {"queue": "SBATCH_PARTITION", "account": "SBATCH_ACCOUNT", "walltime": "SBATCH_TIMELIMIT"}
 
 
 def _option(options: Mapping[str, Any], name: str) -> Any:
@@ -43,11 +44,25 @@ def _option(options: Mapping[str, Any], name: str) -> Any:
     return configured if options.get(name) is None else options[name]
 
 
+def with_sbatch_variables(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in the arguments that were not given from sbatch's own variables, which win over the configuration."""
+    found = {name: os.environ[variable] for name, variable in _SBATCH_VARIABLES.items() if os.environ.get(variable)}
+    given = {name: value for name, value in options.items() if value is not None}
+    directives = list(_option(options, "job_extra_directives") or ())
+    directives += directives_of_variables(
+        os.environ,
+        directives,
+        has_gpus=bool(given.keys() & {"gpus", "gpu_type"}),
+        has_cores=bool(given.keys() & {"cores", "job_cpu"}),
+        has_memory=bool(given.keys() & {"memory", "job_mem"}),
+    )
+    return {**options, **found, **given, "job_extra_directives": directives}
+
+
 def plan_job(options: Mapping[str, Any], settings: Settings) -> tuple[PlannedWorker, JobOptions]:
     """What each job will offer, and how it asks for that, from `SLURMCluster`'s arguments."""
-    job = read_directives(
-        _option(options, "job_extra_directives") or (), options.get("gpus", 1), options.get("gpu_type")
-    )
+    options = with_sbatch_variables(options)
+    job = read_directives(options["job_extra_directives"], options.get("gpus"), options.get("gpu_type"))
     gpus = job.gpus
     cores = parse_count(_option(options, "cores") or _CORES_PER_GPU * max(gpus, 1), "cores", least=1)
     memory = parse_size(_option(options, "memory") or f"{_GB_PER_GPU * max(gpus, 1)}GB", "memory")
@@ -61,9 +76,9 @@ def plan_job(options: Mapping[str, Any], settings: Settings) -> tuple[PlannedWor
     return PlannedWorker(gpus, cores, memory, lifetime, int(settings.grace * 1000)), job
 
 
-def _site_has_gres() -> bool:
+def _site_has_gres(job: JobOptions) -> bool:
     try:
-        return hands_out_gpus()
+        return hands_out_gpus(cluster=job.clusters or os.environ.get("SBATCH_CLUSTERS", ""))
     except ClusterError:
         return True  # sbatch will say what is wrong.
 
@@ -71,7 +86,7 @@ def _site_has_gres() -> bool:
 class SLURMCluster(BaseCluster):
     """dask-jobqueue's class and arguments, with one gpulease worker in each job.
 
-    `gpus` is how many each job asks for and must get, of `gpu_type` if given. `modules` are loaded
+    `gpus` is how many each job asks for and must get (default: 1), of `gpu_type` if given. `modules` are loaded
     in the job. With `require="tensorflow"`, a worker joins only if that framework can use its GPUs.
     `local_worker=True` adds the GPUs that this process may use.
     """
@@ -83,7 +98,7 @@ class SLURMCluster(BaseCluster):
         self,
         n_workers: int = 0,
         *,
-        gpus: int = 1,
+        gpus: int | None = None,
         gpu_type: str | None = None,
         modules: str | Sequence[str] | None = None,
         require: str | Sequence[str] = (),
@@ -91,7 +106,9 @@ class SLURMCluster(BaseCluster):
         **options: Any,
     ) -> None:
         settings, required = load_settings(), parse_required(require)
-        planned, job = plan_job(options | {"gpus": gpus, "gpu_type": gpu_type}, settings)
+        options = with_sbatch_variables(options | {"gpus": gpus, "gpu_type": gpu_type})
+        planned, job = plan_job(options, settings)
+        del options["gpus"], options["gpu_type"]
         self._local: WorkerProcess | None = None
         self._local_recipe: WorkerRecipe | None = None
         self._watching: asyncio.Task[None] | None = None
@@ -121,7 +138,7 @@ class SLURMCluster(BaseCluster):
             super().__init__(
                 n_workers,
                 scheduler_options=scheduler,
-                directives=job.directives(site_has_gres=_site_has_gres()),
+                directives=job.directives(site_has_gres=_site_has_gres(job)),
                 modules=modules.split() if isinstance(modules, str) else list(modules or ()),
                 worker_flags=flags,
                 **options,

@@ -1,6 +1,8 @@
 """One Slurm job: its script, its submission, and what Slurm says of it."""
 
 import asyncio
+import os
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -12,9 +14,12 @@ from distributed import Status
 
 from gpulease._child.shell import last_lines, read_tail
 from gpulease._dask.jobqueue import BaseJob
-from gpulease._devices.slurm_queries import call_slurm
+from gpulease._deploy.slurm.directives import as_arguments, environment_for_sbatch, quoted
+from gpulease._devices.slurm_queries import call_slurm, error_log, on_cluster
 from gpulease._model.errors import ClusterError
 
+_NO_START_TIME = "allocation failure"  # How --test-only says that it cannot tell when the job would start
+_NO_SUCH_NODE = "node configuration is not available"
 _FIND_MODULES = """\
 for init in /etc/profile.d/modules.sh /etc/profile.d/*lmod.sh /etc/profile; do
     type module >/dev/null 2>&1 || { [ -r "$init" ] && . "$init"; }
@@ -28,6 +33,8 @@ done"""
 
 
 class SlurmJob(BaseJob):
+    job_id: str
+
     def __init__(
         self,
         scheduler: str,
@@ -40,7 +47,14 @@ class SlurmJob(BaseJob):
         **options: Any,
     ) -> None:
         super().__init__(scheduler, name, python=python, **options)
+        # dask-jobqueue does not quote the paths of the logs.
+        self.job_header = re.sub(
+            rf"(?m)^#SBATCH (-[eo]) ({re.escape(self.log_directory)}/.*)$",
+            lambda line: f"#SBATCH {line[1]} {quoted(line[2])}",
+            self.job_header,
+        )
         self.problem = ""  # Why Slurm refused it
+        self.cluster = ""  # The one that has the job, if that was a choice
         lines = [f"python={shlex.quote(python or sys.executable)}"]
         if modules:
             lines += [_FIND_MODULES, *(_LOAD_MODULE.format(shlex.quote(module)) for module in modules)]
@@ -52,23 +66,59 @@ class SlurmJob(BaseJob):
         self.rewrite(list(directives), lines, command)
 
     def check(self) -> None:
-        """Raises if Slurm would refuse the job."""
-        call_slurm([*shlex.split(self.submit_command), "--test-only"], self.job_script())
+        """Raise if Slurm would refuse the job."""
+        try:
+            self._sbatch("--test-only")
+        except ClusterError as error:
+            if _NO_START_TIME not in str(error):
+                raise
+            # That also comes while nodes are down or a limit is reached. Only a submission tells.
+            _cancel(self.cancel_command, *_submitted(self._sbatch("--hold", "--mail-type=NONE")))
+
+    def fits(self, partition: str) -> bool:
+        """Whether the partition has a node for it that is in service, busy or not."""
+        try:
+            self._sbatch("--test-only", f"--partition={partition}")
+        except ClusterError as error:
+            return _NO_SUCH_NODE not in str(error)
+        return True
 
     async def start(self) -> None:
         try:
-            output = await asyncio.to_thread(call_slurm, shlex.split(self.submit_command), self.job_script())
-            self.note_submitted(output)
+            self.job_id, self.cluster = _submitted(await asyncio.to_thread(self._sbatch))
         except ClusterError as error:
             self.problem = str(error)  # Raised here, it would only be logged.
         self.status = Status.running
 
     async def close(self) -> None:
         if self.job_id and self.status != Status.closed:
-            with suppress(ClusterError):  # Not in a thread: this also runs at exit, when none can start.
-                call_slurm([*shlex.split(self.cancel_command), self.job_id])
+            _cancel(self.cancel_command, self.job_id, self.cluster)  # Not in a thread: at exit, none can start.
         self.status = Status.closed
 
     def log_tail(self) -> str:
-        path = Path(self.log_directory, f"{self.job_name}-{self.job_id}.err")
-        return f"The end of its log, {path}:\n{last_lines(read_tail(str(path)), 15) or '(empty)'}"
+        path = str(Path(self.log_directory, f"{self.job_name}-{self.job_id}.err"))
+        if not os.path.exists(path):  # The user may have named another.
+            with suppress(ClusterError):
+                path = error_log(self.job_id, self.cluster) or path
+        if not os.path.exists(path):
+            return f"It has left no log at {path}. The nodes must be able to write to that folder."
+        return f"The end of its log, {path}:\n{last_lines(read_tail(path), 15) or '(empty)'}"
+
+    def _sbatch(self, *options: str) -> str:
+        directives = [line.removeprefix("#SBATCH") for line in self.job_header.splitlines()]
+        command = [*shlex.split(self.submit_command), *as_arguments(directives), *options]
+        return call_slurm(command, self.job_script(), env=environment_for_sbatch(os.environ))
+
+
+def _submitted(output: str) -> tuple[str, str]:
+    """Return the job's id and cluster. A site's sbatch may print other numbers too."""
+    found = re.search(r"Submitted batch job (\d+)(?: on cluster (\S+))?", output)
+    found = found or re.search(r"^(\d+)(?:;(\S+))?\s*\Z", output, re.MULTILINE)  # With --parsable
+    if not found:
+        raise ClusterError(f"sbatch has named no job. It printed: {output.strip() or 'nothing'}")
+    return found[1], found[2] or ""
+
+
+def _cancel(command: str, job: str, cluster: str) -> None:
+    with suppress(ClusterError):
+        call_slurm([*shlex.split(command), f"--user={os.getuid()}", *on_cluster(cluster), job])

@@ -16,13 +16,12 @@ from gpulease._broker.broker import Broker
 from gpulease._client.cluster_file import ClusterFile
 from gpulease._deploy.launcher import python_command
 from gpulease._devices import slurm
-from gpulease._devices.slurm_queries import JobNode
+from gpulease._devices.slurm_queries import JobNode, step_on
 from gpulease._model.errors import ClusterError
 
 _POLL = 0.05
 _START_PATIENCE = 300  # Seconds. Importing Dask from a busy shared disk can take minutes.
 _END_PATIENCE = 60
-_FOR_SRUN = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_WORKING_CLUSTER")
 
 
 class StepPlan(NamedTuple):
@@ -42,6 +41,7 @@ class Step(ProcessInterface):
     ) -> None:
         super().__init__()
         self._node, self._broker = node, broker
+        plan = plan._replace(environ=slurm.as_in_component(plan.environ, node.part))
         self._message = pickle.dumps((name, ClusterFile.of(scheduler, security), plan))
         self._srun: subprocess.Popen[bytes] | None = None
         self.problem = ""  # Why it has no worker
@@ -60,15 +60,11 @@ class Step(ProcessInterface):
 
     async def _start_worker(self) -> None:
         node = self._node
-        command = ["srun", f"--jobid={slurm.job_id(os.environ)}", f"--nodelist={node.name}", "--nodes=1", "--ntasks=1"]
-        command += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--job-name=gpulease"]
-        command += ["--quiet", *([f"--gpus={len(node.gpus)}"] if node.gpus else [])]
-        # srun would take the job's tasks, cores and GPUs for each task as its own options.
-        env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "SRUN_"))}
+        command, env = step_on(slurm.job_id(os.environ), node)
         try:
             self._srun = subprocess.Popen(
                 [*command, *python_command("gpulease._deploy.slurm.step_main")],
-                env=env | {name: os.environ[name] for name in _FOR_SRUN if name in os.environ},
+                env=env,
                 stdin=subprocess.PIPE,  # The credentials need no shared disk, and leave no file.
                 start_new_session=True,  # Ctrl-C would make srun kill the step.
             )
@@ -79,8 +75,8 @@ class Step(ProcessInterface):
             await asyncio.to_thread(self._srun.stdin.write, self._message)
             await asyncio.to_thread(self._srun.stdin.flush)
         give_up = time.monotonic() + _START_PATIENCE
-        while not self._broker.has_worker(node.name):
-            if reason := self._broker.membership.withdrawn.get(node.name):
+        while not self._broker.has_worker(node.label):
+            if reason := self._broker.membership.withdrawn.get(node.label):
                 raise ClusterError(reason)
             if self.has_exited:
                 raise ClusterError(f"srun exited with status {self._srun.returncode}, and has printed why.")

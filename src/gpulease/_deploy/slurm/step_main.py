@@ -12,6 +12,7 @@ import dask.config
 
 from gpulease._client.cluster_file import ClusterFile
 from gpulease._client.connect import ask_once
+from gpulease._deploy.launcher import CANNOT_START
 from gpulease._deploy.slurm.step import StepPlan
 from gpulease._deploy.worker import WorkerProcess, WorkerRecipe
 from gpulease._devices.discovery import discover
@@ -36,7 +37,7 @@ def main() -> None:
     try:
         asyncio.run(_serve(name, found, plan))
     except GPULeaseError as error:
-        asyncio.run(ask_once(found, Question.WITHDRAW, message=str(error), name=name))
+        asyncio.run(ask_once(found, Question.WITHDRAW, message=str(error).removeprefix(CANNOT_START), name=name))
 
 
 async def _serve(name: str, found: ClusterFile, plan: StepPlan) -> None:
@@ -56,5 +57,5 @@ async def _serve(name: str, found: ClusterFile, plan: StepPlan) -> None:
     with closing(WorkerRecipe(discover(settings, **plan.pool), settings, remote=True, **options)) as recipe:
         async with WorkerProcess(found.address, name, recipe, found.security()) as worker:
             ends = [asyncio.create_task(each) for each in (unwanted.wait(), worker.until_exited())]
-            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            await next(asyncio.as_completed(ends))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm may signal twice.

@@ -2,13 +2,15 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from typing import Any
 
 from distributed import SchedulerPlugin
 
 from gpulease._deploy.slurm.job import SlurmJob
-from gpulease._devices.slurm_queries import job_states
-from gpulease._model.errors import ClusterError
+from gpulease._devices.slurm import parse_time
+from gpulease._devices.slurm_queries import QueuedJob, partition_states, queued_jobs
+from gpulease._model.errors import ClusterError, InputError
 
 _TICK = 0.25
 _QUICKEST_POLL, _SLOWEST_POLL = 1, 20  # Seconds. Slurm is shared, so ask less often while nothing changes.
@@ -24,15 +26,37 @@ _ENDED = {
     "PREEMPTED",
     "TIMEOUT",
 }
-_HOPELESS = (
-    "PartitionConfig",
-    "PartitionTimeLimit",
-    "PartitionNodeLimit",
-    "BadConstraints",
-    "InvalidAccount",
-    "InvalidQOS",
-    "DependencyNeverSatisfied",
-)
+_MISFITS = ("PartitionConfig", "PartitionTimeLimit", "BadConstraints")  # And any limit "PerJob"
+_IN_SERVICE = ("idle", "mix", "alloc", "comp", "plnd")  # With no mark for power saving, no answer or the like
+
+
+def can_never_start(job: SlurmJob, queued: QueuedJob) -> bool:
+    """Whether a pending job would wait for ever. In doubt it would not.
+
+    Slurm's reason is only what its last attempt met, in one partition. A node limit can also mean drained nodes.
+    """
+    if queued.reason == "DependencyNeverSatisfied":
+        return True
+    is_misfit = queued.reason.startswith(_MISFITS) or "PerJob" in queued.reason
+    if is_misfit and "," not in queued.partitions:
+        return True
+    if not is_misfit and queued.reason != "PartitionNodeLimit":
+        return False
+    try:
+        states = partition_states(job.cluster)
+    except ClusterError:
+        return False
+    return all(_is_barred_from(name, job, queued, states) for name in queued.partitions.split(","))
+
+
+def _is_barred_from(partition: str, job: SlurmJob, queued: QueuedJob, states: list[tuple[str, str, str]]) -> bool:
+    own = [(limit, state) for name, limit, state in states if name == partition]
+    if not own:
+        return False
+    with suppress(InputError):  # The job may have "Partition_Limit" for its time.
+        if parse_time(queued.time_limit) > parse_time(own[0][0]) > 0:
+            return True
+    return all(state in _IN_SERVICE for _, state in own) and not job.fits(partition)
 
 
 class JobWatch(SchedulerPlugin):
@@ -79,14 +103,18 @@ class JobWatch(SchedulerPlugin):
 
     async def _poll(self, jobs: dict[str, SlurmJob]) -> None:
         try:
-            states = await asyncio.to_thread(job_states)
+            clusters = {job.cluster for job in jobs.values() if job.job_id}
+            queues = {cluster: await asyncio.to_thread(queued_jobs, cluster) for cluster in clusters}
         except ClusterError as error:
             self._tell(f"Cannot ask Slurm about the jobs: {error}")
             return
-        for name in jobs.keys() & self._absent().keys():
-            job = jobs[name]
-            state, reason = states.get(job.job_id or "", ("", ""))
+        for name, job in jobs.items():
+            queued = queues.get(job.cluster, {}).get(job.job_id, QueuedJob("", "", "", ""))
+            state, reason = queued.state, queued.reason
+            is_hopeless = state == "PENDING" and await asyncio.to_thread(can_never_start, job, queued)
             has_ended = not state or state in _ENDED
+            if name not in self._absent():
+                continue
             if job.problem:
                 self._give_up(name, job.problem)
             elif state == "PREEMPTED" or (has_ended and name in self._joined):
@@ -94,7 +122,7 @@ class JobWatch(SchedulerPlugin):
             elif has_ended:
                 message = f"Slurm job {job.job_id} ended ({state or 'gone'}) before its worker joined."
                 self._give_up(name, f"{message} {job.log_tail()}")
-            elif state == "PENDING" and (reason.startswith(_HOPELESS) or "PerJob" in reason):
+            elif is_hopeless:
                 advice = "Ask for less time, or fewer cores or GPUs, or choose another partition."
                 self._give_up(name, f"Slurm job {job.job_id} can never start: {reason}. {advice}")
             elif state == "PENDING" and reason != "None":

@@ -1,0 +1,13 @@
+"""As a preload of a Dask worker, this makes the start of gpulease's part of it fail."""
+
+import errno
+import os
+
+from gpulease._supervisor.supervisor import Supervisor
+
+
+async def start(_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+Supervisor.start = start
