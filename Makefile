@@ -2,14 +2,18 @@
 PYTHON ?= python3
 OLDEST_DASK := $(shell sed -n 's/.*"distributed>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 OLDEST_JOBQUEUE := $(shell sed -n 's/.*"dask-jobqueue>=\([0-9.]*\),.*/\1/p' pyproject.toml)
+OLDEST_NVML := $(shell sed -n 's/.*"nvidia-ml-py>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 TASKS ?= 10000
-NEWEST_PYTHON := 3.14
+NEWEST_PYTHON := 3.15
+# The Debian releases whose Slurm is tested beside the host's
+NEWEST_SLURM := .venv/slurm-forky
+OLDER_SLURM := .venv/slurm-trixie
 PIP := .venv/bin/python -m pip install --quiet
 PYTEST := .venv/bin/python -m pytest -q
 SANDBOX := $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo tests/slurm/sandbox)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: compiled demo test test-gpu test-slurm test-heavy test-slow test-oldest test-cuda test-pythons lint chaos benchmark
+.PHONY: compiled demo test test-gpu test-slurm test-newest-slurm test-older-slurms test-heavy test-slow test-oldest test-cuda test-pythons lint chaos benchmark
 
 demo: .venv/has-demo
 	sh examples/demo.sh
@@ -29,27 +33,35 @@ test-heavy: .venv/has-test compiled
 	$(PYTEST) -n 3 --dist loadgroup -m slow
 
 # Without root and Slurm, these are skipped.
+SLURM_TESTS := $(SANDBOX) $(PYTEST) -p no:cacheprovider --disable-warnings tests/slurm
 test-slurm: .venv/has-test compiled
-	$(SANDBOX) $(PYTEST) -p no:cacheprovider --disable-warnings tests/slurm
+	$(SLURM_TESTS)
+
+test-newest-slurm: .venv/has-test compiled $(NEWEST_SLURM)/has-packages
+	GPULEASE_TEST_SLURM_BUILD=$(CURDIR)/$(NEWEST_SLURM) $(SLURM_TESTS)
+
+OLDEST := .venv/dask-$(OLDEST_DASK)-jobqueue-$(OLDEST_JOBQUEUE)-nvml-$(OLDEST_NVML)
+test-older-slurms: .venv/has-test compiled $(OLDER_SLURM)/has-packages $(OLDEST)
+	GPULEASE_TEST_SLURM_BUILD=$(CURDIR)/$(OLDER_SLURM) $(SLURM_TESTS) -m every_slurm
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(SLURM_TESTS) -m every_slurm
 
 test-gpu: .venv/has-test
 	$(PYTEST) -m real_gpu tests/real_gpu
 
-OLDEST := .venv/dask-$(OLDEST_DASK)-jobqueue-$(OLDEST_JOBQUEUE)
 test-oldest: .venv/has-test compiled $(OLDEST)
-	PYTHONPATH=$(CURDIR)/$(OLDEST) $(SANDBOX) $(PYTEST) -p no:cacheprovider -m "dask and slurm"
-	PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) -n 3 --dist loadgroup -m "dask and not slurm"
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(PYTEST) -n 3 --dist loadgroup -m oldest
 
 # PyTorch's CUDA build takes 5.5 GB.
 test-cuda: .venv-cuda/has-packages
 	.venv-cuda/bin/python -m pytest -q tests/cuda
 
 # The wheel on conda-forge's oldest and newest Python. How functions are searched depends on the bytecode of each.
-WHEEL_TESTS := -m pytest -q -p no:cacheprovider -o "pythonpath=tests tests/support" tests/pythons
+WHEEL_TESTS := -m pytest -q -p no:cacheprovider -o "pythonpath=tests tests/support" tests/pythons/test_pythons.py
 test-pythons: .venv-conda-3.11/has-packages .venv-conda-$(NEWEST_PYTHON)/has-packages
 	for each in $(^D); do $$each/bin/python -m pip install --quiet --no-deps --force-reinstall . || exit; done
 	.venv-conda-3.11/bin/python $(WHEEL_TESTS)
-	.venv-conda-$(NEWEST_PYTHON)/bin/python $(WHEEL_TESTS) tests/dask_compat/test_f[ai]*.py tests/unit/test_packing.py -k "not pytorch"
+	.venv-conda-$(NEWEST_PYTHON)/bin/python $(WHEEL_TESTS) tests/pythons/test_lazy_imports.py \
+		tests/dask_compat/test_f[ai]*.py tests/unit/test_packing.py tests/frameworks/test_hydra.py -k "not pytorch"
 
 lint: .venv/has-lint
 	.venv/bin/ruff check
@@ -87,5 +99,11 @@ benchmark: .venv/has-peers compiled
 	$(@D)/bin/python -m pip install --quiet . --group pythons
 	touch $@
 
+.venv/slurm-%/has-packages: tests/slurm/unpack | .venv/has-package
+	rm -rf $(@D)
+	tests/slurm/unpack $* $(@D)
+	touch $@
+
 $(OLDEST): | .venv/has-package
-	$(PIP) --no-deps --target $@ dask==$(OLDEST_DASK) distributed==$(OLDEST_DASK) dask-jobqueue==$(OLDEST_JOBQUEUE)
+	$(PIP) --no-deps --target $@ dask==$(OLDEST_DASK) distributed==$(OLDEST_DASK) dask-jobqueue==$(OLDEST_JOBQUEUE) \
+		nvidia-ml-py==$(OLDEST_NVML)

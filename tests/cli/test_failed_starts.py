@@ -50,7 +50,8 @@ def test_a_worker_tells_its_user_and_the_clients(driver, cli):
     cli.serve("scheduler", *HERE, until="On each machine")
     done = cli("worker", *FILE, env=NO_ROOM)
     assert (done.returncode, CAUSE in done.stderr) == (2, True)
-    assert f"does not join: {CAUSE}" in str(cli("status", *FILE))
+    with pytest.warns(gpulease.GPULeaseWarning, match="does not join: OSError.* No space left"):
+        gpulease.connect(cli.folder / "cluster.json").close()
 
 
 @pytest.mark.oldest

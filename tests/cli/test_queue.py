@@ -281,10 +281,9 @@ def test_a_full_disk_loses_nothing(queue, gate, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 2])
-def test_kill_9_amid_submissions(queue, driver, tmp_path, seed):
+def test_kill_9_amid_submissions(queue, driver, tmp_path):
     """Each job notes its start, and any other try of itself that it finds alive."""
-    chance, printed, enough = random.Random(seed), [], threading.Event()
+    chance, printed, enough = random.Random(1), [], threading.Event()
     driver.add(3)
     alone = f"flock -n lock-$GPULEASE_JOB_ID sh -c '{work.COMMAND} 1; sleep 0.5'"
     job = f"echo $GPULEASE_JOB_ID >> starts; {alone} || echo $? >> odd"

@@ -15,7 +15,9 @@ from hydra.core.hydra_config import HydraConfig
 register = "register_resolver" if omegaconf.__version__ >= "2.4" else "register_new_resolver"
 getattr(omegaconf.OmegaConf, register)("twice", lambda x: 2 * x)
 
-@hydra.main(config_path=".", config_name="config", version_base="1.3")
+base = {"version_base": "1.3"} if hydra.__version__ < "1.4" else {}
+
+@hydra.main(config_path=".", config_name="config", **base)
 def main(cfg):
     logging.getLogger("app").info("lr is %s", cfg.lr)
     job, lease = HydraConfig.get().job, gpulease.current_lease()

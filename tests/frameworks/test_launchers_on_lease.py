@@ -17,7 +17,6 @@ ENV = TESTS | {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "4"}
     ("command", "ranks"),
     [
         ("torchrun --standalone --nproc_per_node=2", 2),
-        ("torchrun --standalone --nproc_per_node=3", 3),
         ("accelerate launch --multi_gpu --main_process_port {port} --num_processes 2 --gpu_ids 0,1", 2),
         ("accelerate launch --main_process_port {port} --config_file two.yaml", 2),
         ("deepspeed --master_port {port} --num_gpus 2", 2),

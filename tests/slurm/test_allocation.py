@@ -98,6 +98,7 @@ def test_without_a_step_a_run_goes_on_and_a_grace_must_fit(slurm, cli, tmp_path)
     assert "Raise its --time, or lower --grace" in output and "status 2" in output
 
 
+@pytest.mark.every_slurm
 def test_a_shell_that_came_by_ssh_has_the_jobs_gpus(slurm, cli):
     def offered(job, *flags):
         found = json.loads(cli.here("devices", "--json", *flags, env={"SLURM_JOB_ID": job}).stdout)

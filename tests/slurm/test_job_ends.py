@@ -74,6 +74,7 @@ def test_a_long_grace_starts_early_and_work_without_end_is_bounded(slurm, gate, 
     assert open("long.saved").read() == "2"  # noqa: SIM115
 
 
+@pytest.mark.every_slurm
 def test_a_requeued_job_brings_its_group_back_with_no_retry(slurm, gate, train):
     client = slurm(1, gpus=2, queue="again")
     group = gpulease.run_group(client, command(train("rank$RANK", 1)), size=2)
@@ -84,7 +85,7 @@ def test_a_requeued_job_brings_its_group_back_with_no_retry(slurm, gate, train):
         assert [rank.stdout for rank in group.result()] == ["step 1, restarts 1\n"] * 2
 
 
-@pytest.mark.parametrize(("start", "nodes"), [("", 1), ("exec", 1), ("", 2)])
+@pytest.mark.parametrize(("start", "nodes"), [("", 1), ("exec", 1), pytest.param("", 2, marks=pytest.mark.every_slurm)])
 def test_scancel_reaches_the_tasks_with_their_grace(slurm, cli, gate, train, tmp_path, start, nodes):
     names = "ab"[:nodes]
     file = cli.file(*(train(name, 1) for name in names))
@@ -108,13 +109,13 @@ def test_the_manuals_script_requeues_itself_at_the_time_limit(slurm, cli, gate, 
     (tmp_path / "sweep.sh").write_text("\n".join(line if line.startswith("#") else f"{line} &" for line in lines))
     batch = Batch(script, "--partition=pair")
     gate.expect("a-0", *(f"endless{rank}-0" for rank in range(3)))
-    end_soon(batch.id)
+    end_soon(batch.id, 25)  # Less than the grace and its margin, but time enough for the script to end by itself
     start_again()
     assert f"Slurm job {batch.id} is at its time limit, so the work that is left" in batch.output
     gate.expect(*(f"endless{rank}-1" for rank in range(3)))
     (journal,) = tmp_path.glob("**/journal")
     wait_for(lambda: journal.read_text().count('"event":"succeeded"') == 2)
-    end_soon(batch.id)
+    end_soon(batch.id, 25)
     assert "was stopped by the end of 2 Slurm jobs, and has not finished. Raise --time" in batch.wait()
     assert own((journal.parent / "logs/line-0001.2.log").read_text()) == "step 1, restarts 1\n"
     assert (tmp_path / "once").read_text() == "once\n"

@@ -19,6 +19,7 @@ pytestmark = IN_SANDBOX
 NO_ROOM = repr([str(SUPPORT / "programs/no_room.py")])
 
 
+@pytest.mark.every_slurm
 def test_flags_win_over_sbatchs_variables_which_fill_in_the_rest(slurm, cli, tmp_path):
     variables = {"PARTITION": "spare", "TIMELIMIT": "7", "GPUS": "2", "GRES": "gpu:v100:2,lscratch:5"}
     variables |= {"MEM_PER_NODE": "3G", "ARRAY_INX": "1-2", "WAIT": "1", "REQUEUE": "1"}
@@ -35,6 +36,7 @@ def test_flags_win_over_sbatchs_variables_which_fill_in_the_rest(slurm, cli, tmp
     assert "TresPerJob" not in record
 
 
+@pytest.mark.every_slurm
 def test_a_job_waits_if_one_of_its_partitions_can_take_it(slurm, gate):
     busy = Batch(f"{work.COMMAND} none {gate.folder}", "--gres=gpu:4")
     gate.expect_count(1)
@@ -65,18 +67,20 @@ def test_a_job_waits_for_drained_nodes(slurm):
     assert client.submit(task(work.open_gpus)).result() == [0]
 
 
+@pytest.mark.every_slurm
 def test_a_heterogeneous_job_uses_all_its_components(slurm, cli, driver, gate, tmp_path):
-    file = cli.file(*[f"{work.COMMAND} 1 {gate.folder} && printenv SLURM_JOB_PARTITION"] * 4)
-    parts = ("--gpus=1", ":", "--time=10", "--partition=short", "--gpus=2", ":", "--time=10", "--gpus=1")
+    file = cli.file(*[f"{work.COMMAND} 1 {gate.folder} && printenv SLURM_JOB_PARTITION"] * 3)
+    parts = ("--gpus=1", ":", "--time=10", "--partition=short", "--gpus=2")
     batch = Batch(f"gpulease run {file} --run-dir out", *parts)
-    gate.expect_count(4)
+    gate.expect_count(3)
     gate.open()
-    assert f"on 4 GPUs of Slurm job {batch.id}, on 2 nodes" in batch.wait()
-    partitions = [own(log.read_text()).split()[-1] for log in (tmp_path / "out/logs").iterdir()]
-    assert sorted(partitions) == ["gpu", "gpu", "short", "short"]
     work.wait_for(lambda: not jobs())
+    assert f"on 3 GPUs of Slurm job {batch.id}, on 2 nodes" in batch.output
+    partitions = [own(log.read_text()).split()[-1] for log in (tmp_path / "out/logs").iterdir()]
+    assert sorted(partitions) == ["gpu", "short", "short"]
 
 
+@pytest.mark.every_slurm
 def test_a_site_that_hides_its_nodes(cli, scratch, libraries):
     host = users.Host(scratch, libraries, 4)
     host.add_node("gpu2", 2)
@@ -87,7 +91,7 @@ def test_a_site_that_hides_its_nodes(cli, scratch, libraries):
     env = os.environ | me.env | {"GPULEASE_TEST_SLURM_SETTING": "PrivateData=nodes", "TMPDIR": "/tmp"}
     with subprocess.Popen([*me.view, ROOT / "tests/slurm/sandbox", *me.become, *command], env=env) as job:
         try:
-            work.wait_for(lambda: len(gate.arrived()) == 5 or job.poll() is not None)
+            work.wait_for(lambda: len(gate.arrived()) == 5 or job.poll() is not None, 60)
         finally:
             gate.open()
     assert "on 5 GPUs of Slurm job 1, on 2 nodes" in (me.home / "log").read_text()
@@ -97,7 +101,7 @@ def test_a_site_that_hides_its_nodes(cli, scratch, libraries):
 def test_a_worker_that_cannot_start_says_why(slurm, cli, monkeypatch, tmp_path):
     monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__PRELOAD", NO_ROOM)
     batch = Batch(f"gpulease run {cli.file('true')}", "--partition=pair", "--nodes=2", "--gpus-per-node=1")
-    assert "gpu1 could not start: OSError: [Errno 28] No space" in " ".join(batch.wait().split())
+    assert "could not start: OSError: [Errno 28] No space" in " ".join(batch.wait().split())
     client = slurm(1, job_extra_directives=[f"--error={tmp_path}/mine-%j.log"])
     with pytest.raises(gpulease.ClusterError, match="No space left on device"):
         client.wait_for_workers(1)

@@ -103,7 +103,7 @@ def test_a_job_that_gives_no_worker_is_an_error(slurm, options, message):
             wait()
 
 
-@pytest.mark.oldest
+@pytest.mark.every_slurm
 def test_adapt_follows_gpu_demand_from_zero_and_back(slurm, driver, gate):
     client = slurm(gpus=2)
     client.cluster.adapt(**ADAPT)
@@ -138,7 +138,7 @@ def test_a_job_takes_no_task_whose_timeout_would_outlast_it(slurm):
     assert long.result() != first
 
 
-@pytest.mark.oldest
+@pytest.mark.every_slurm
 def test_a_cancelled_jobs_command_runs_again(slurm, gate):
     client = slurm(1, modules=None)
     assert "module load" not in client.cluster.job_script()

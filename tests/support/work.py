@@ -49,10 +49,12 @@ def open_gpus(gigabytes=0):
 
 def wait_for(condition, seconds=90):
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        asked = time.monotonic()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
-        time.sleep(0.01)
-    return result
+        time.sleep(min(0.01 + 3 * (time.monotonic() - asked), 0.5))  # Asking must not take the core from the work.
 
 
 def own(log):

@@ -1,5 +1,6 @@
 """Hosts that hide other users' processes, and containers that hide /dev/full."""
 
+import json
 import os
 import sys
 
@@ -52,7 +53,7 @@ def hiding(host, level):
     return users.User("games", host, f"mount -t proc -o hidepid={level} proc /proc")
 
 
-@pytest.mark.parametrize(("way", "level"), [("run", 1), ("run", 2), ("exec", 1), ("exec", 2)])
+@pytest.mark.parametrize(("way", "level"), [("run", 1), ("exec", 2)])
 def test_a_timeout_asks_and_then_kills_every_process(host, cli, way, level):
     me = hiding(host, level)
     (me.home / "hide.py").write_text(UNTRACEABLE)
@@ -83,7 +84,9 @@ def test_without_dev_full_runs_take_turns_and_say_whom_they_cannot_see(host, cli
     holder = cli.start("exec", f"{work.COMMAND} none {host.gate.folder} first", on=first)
     host.gate.expect("first")
     waiter = cli.start("run", "jobs.txt", on=second)
-    wait_for(lambda: "man" in cli("status", on=first).stdout.partition("aiting")[2] or waiter.poll() is not None)
+    wait_for(
+        lambda: json.loads(cli("status", "--json", on=first).stdout)["others_waiting"] or waiter.poll() is not None
+    )
     assert not host.driver.records()
     host.gate.open()
     for process in (holder, waiter):

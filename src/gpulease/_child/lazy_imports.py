@@ -17,9 +17,10 @@ LAZY: Any = getattr(types, "LazyImportType", None)
 def resolve_imported(namespace: dict[str, Any], names: Iterable[str]) -> None:
     """Give these names their values, where their modules are imported already, and may have been changed."""
     for name in names if LAZY else ():
-        if type(value := namespace.get(name)) is LAZY and origin(value)[0] in sys.modules:
+        value: Any = namespace.get(name)
+        if type(value) is LAZY and origin(value)[0] in sys.modules:
             with suppress(Exception):  # Its use will raise that again.
-                namespace[name] = LAZY.resolve(value)
+                namespace[name] = value.resolve()
 
 
 def origin(lazy: object) -> Origin:

@@ -1,6 +1,7 @@
 """A nanny that knows why its worker could not start, and does not try for ever."""
 
 import asyncio
+import logging
 from typing import Any
 
 from distributed import Nanny, Status, Worker
@@ -9,6 +10,7 @@ from gpulease._child.shell import describe_exit
 from gpulease._model.errors import ClusterError, GPULeaseError
 
 _MOST_FAILED_RESTARTS = 3  # In a row. One may be bad luck, such as a kill while it starts.
+_ABOUT_START = ("Failed to start", "Failed to initialize", "Failed to restart", "Worker failed to connect")
 
 
 def cause_of(error: BaseException) -> str:
@@ -16,6 +18,15 @@ def cause_of(error: BaseException) -> str:
     while isinstance(error, RuntimeError) and error.__cause__:
         error = error.__cause__
     return str(error) if isinstance(error, GPULeaseError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _is_not_about_start(record: logging.LogRecord) -> bool:
+    """The user gets the cause as an error, in place of Dask's tracebacks."""
+    return not str(record.msg).startswith(_ABOUT_START)
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+    return not record.exc_info
 
 
 class _Worker(Worker):
@@ -31,15 +42,20 @@ class _Worker(Worker):
             raise
 
     async def __aenter__(self) -> Any:
+        logging.getLogger("distributed.nanny").addFilter(_is_not_about_start)
+        logging.getLogger("distributed.worker").addFilter(_has_no_traceback)
         try:
             return await super().__aenter__()
         except Exception as error:
             raise ClusterError(self._problem or cause_of(error)) from None
+        finally:
+            logging.getLogger("distributed.worker").removeFilter(_has_no_traceback)
 
 
 class ExplainingNanny(Nanny):
     def __init__(self, scheduler: str, **options: Any) -> None:
         super().__init__(scheduler, worker_class=_Worker, **options)
+        logging.getLogger("distributed.nanny").addFilter(_is_not_about_start)
         self.reasons: list[str] = []  # For closing
         self.problem = ""  # Why the latest start of its worker failed
         self.has_given_up = asyncio.Event()

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import NamedTuple
 
@@ -96,10 +96,21 @@ def step_on(job: str, node: JobNode) -> tuple[list[str], dict[str, str]]:
     command = ["srun", f"--jobid={job}", f"--nodelist={node.name}", "--nodes=1", "--ntasks=1", "--quiet"]
     command += ["--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--export=ALL", "--job-name=gpulease"]
     command += [] if node.part is None else [f"--het-group={node.part}"]
-    command += [f"--gpus={len(node.gpus)}"] if node.gpus else []
+    command += [_asking_for(len(node.gpus))] if node.gpus else []
     # srun would take the job's tasks, cores and GPUs for each task as its own options.
     env = {name: value for name, value in _for_queries().items() if not name.startswith(("SLURM_", "SRUN_"))}
     return command, env | {name: value for name, value in _for_queries().items() if name in _FOR_SRUN}
+
+
+def _asking_for(gpus: int) -> str:
+    """Return srun's option. On uneven nodes, Slurm 24.11 hangs with the first, and 22.05 refuses the second."""
+    return f"--gpus={gpus}" if _major_version() < 23 else f"--gpus-per-node={gpus}"
+
+
+@cache
+def _major_version() -> int:
+    found = re.search(r"(\d+)\.\d+", call_slurm(["scontrol", "--version"]))
+    return int(found[1]) if found else 0
 
 
 def queued_jobs(cluster: str) -> dict[str, QueuedJob]:
@@ -167,7 +178,7 @@ def _with_most_gpus(job: str, node: JobNode) -> JobNode:
     found = node
     with suppress(ClusterError):
         for number in count(1):
-            listed = _variable_on(job, node, "SLURM_STEP_GPUS", f"--gpus={number}", "--immediate=10")
+            listed = _variable_on(job, node, "SLURM_STEP_GPUS", _asking_for(number), "--immediate=10")
             if len(gpus := tuple(_expand(listed))) < number:
                 break
             found = node._replace(gpus=gpus)

@@ -76,6 +76,7 @@ class Supervisor:
         self._bookings: dict[int, deque[Attempt]] = {}
         self._wanted: Counter[str] = Counter()  # How many attempts each GPU has, waiting ones too
         self._running: set[Attempt] = set()
+        self._chores: list[asyncio.Task[None]] = []
         self._closed = False
         self._send, masked = send, self._environ | mask_for(inventory)
         self.pool = RunnerPool(masked, settings, self._locks.fd, len(inventory.gpus), lambda copy: send(Unloaded(copy)))
