@@ -186,3 +186,5 @@ def test_ranks_that_share_a_host_get_one_thread_unless_told_otherwise(shared, mo
     assert threads(env={"OMP_NUM_THREADS": "3"}) == {"3"}
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     assert threads() == {"5"}
+    ranks = run_group(shared, command("printenv OMP_NUM_THREADS"), size=2).result()
+    assert {rank.stdout for rank in ranks} == {"5\n"}

@@ -9,7 +9,7 @@ from gpulease import InputError
 from gpulease._broker.store import GpuStore
 from gpulease._client.cluster_file import ClusterFile, left_behind
 from gpulease._deploy.slurm.cluster import plan_job
-from gpulease._deploy.slurm.directives import as_directive, read_directives
+from gpulease._deploy.slurm.directives import as_arguments, as_directive, read_directives
 from gpulease._model.gpu import OutOfService
 from gpulease._model.settings import Settings
 
@@ -40,6 +40,7 @@ def test_our_request_goes_together_with_the_users(own, gpus, count, ours, withou
         ("--nodes=2", "one worker on one node"),
         ("--array=1-5", "one worker on one node"),
         ("--comment='a", "cannot be read"),
+        ("--quiet", "no job can be followed"),
         ("--time", "expected one argument"),
         ("qos=long", "not an option"),
         ("--qos=a\nrm x", "not an option"),
@@ -60,6 +61,35 @@ def test_the_users_own_time_limit_counts_and_must_leave_time_for_tasks():
     assert plan_job(options, Settings())[0].lifetime_ms == (7200 - 25) * 1000
     with pytest.raises(InputError, match="Raise --time"):
         plan_job({"walltime": "1"}, Settings(grace=60))
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "gpus", "minutes", "directives"),
+    [
+        ({}, {"TIMELIMIT": "7", "GPUS_PER_NODE": "a100:2"}, 2, 7, []),
+        ({}, {"GRES": "gpu:a100:3"}, 3, 30, ["--gres=gpu:a100:3"]),
+        (
+            {"gpus": 1, "walltime": "9"},
+            {"TIMELIMIT": "7", "GPUS": "4", "GRES": "gpu,x:1"},
+            1,
+            9,
+            ["--gres=gpu:1,x:1"],
+        ),
+        ({"job_extra_directives": ["-G 2", "-t 9"]}, {"TIMELIMIT": "UNLIMITED", "GRES": "gpu:4"}, 2, 9, []),
+    ],
+)
+def test_sbatchs_variables_count_where_no_option_does(monkeypatch, options, variables, gpus, minutes, directives):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    planned, job = plan_job(options, Settings())
+    assert (planned.gpus, planned.lifetime_ms) == (gpus, (60 * minutes - 25) * 1000)
+    assert job.directives(site_has_gres=True) == directives
+
+
+def test_no_word_of_a_directive_can_be_taken_for_the_script():
+    assert as_arguments(["-p gpu", "--exclusive job.sh # why"]) == ["-pgpu", "--exclusive=job.sh"]
+    with pytest.raises(InputError, match=r"'job\.sh' is not an option"):
+        as_arguments(["--qos=long job.sh"])
 
 
 def test_what_is_out_of_service_is_stored_whole_or_refused(tmp_path):

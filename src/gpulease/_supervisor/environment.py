@@ -10,7 +10,7 @@ from gpulease._devices.masks import mask_for
 from gpulease._model.errors import InputError
 from gpulease._model.lease import Lease
 from gpulease._model.settings import Settings
-from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE
+from gpulease._model.variables import DEFAULT_VARIABLE, LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._supervisor.attempt import Attempt
 from gpulease._supervisor.hook import with_hook
 from gpulease._supervisor.rank import rank_environment
@@ -73,11 +73,12 @@ def variables_at_import(attempt: Attempt, users: Mapping[str, str]) -> dict[str,
 def _thread_variables(attempt: Attempt, users: Mapping[str, str]) -> dict[str, str]:
     if attempt.request.cpus:
         return thread_limits(attempt.request.cpus)
-    if not attempt.lease.group or "OMP_NUM_THREADS" in users:
+    if not attempt.lease.group or "OMP_NUM_THREADS" in users or "OMP_NUM_THREADS" in dict(attempt.request.env):
         return {}
     # As under torchrun. Each of a host's ranks would take all its cores.
     address = attempt.members[attempt.lease.group.rank].address
-    return {"OMP_NUM_THREADS": "1"} if sum(member.address == address for member in attempt.members) > 1 else {}
+    is_alone = sum(member.address == address for member in attempt.members) == 1
+    return {} if is_alone else {"OMP_NUM_THREADS": "1", DEFAULT_VARIABLE: "OMP_NUM_THREADS"}
 
 
 def thread_limits(cpus: int) -> dict[str, str]:

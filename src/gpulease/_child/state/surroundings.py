@@ -15,8 +15,8 @@ from gpulease._child.site.gpulease_caps import when_imported
 from gpulease._child.sources import is_library, users_file
 from gpulease._child.state.modes import MODES, NO_MATTER_TO_LOADS, modes_of
 from gpulease._child.state.variables import user_modules
-from gpulease._child.submitter import set_by_lease
-from gpulease._model.variables import CAP_VARIABLES, LEASE_VARIABLE, RESTARTS_VARIABLE, SET_BY_LEASE
+from gpulease._child.submitter import is_default, set_by_lease
+from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE, SET_BY_LEASE
 
 Environ = dict[bytes, bytes]
 Setting = tuple[str, str]  # One of those below, or a framework and one of its modes
@@ -219,12 +219,12 @@ class Place:
                     self._set(setting, self._at_start(setting))
 
     def _variable(self, name: str, surroundings: Surroundings) -> str | None:
-        """The lease has the last word, except on the caps of memory."""
+        """The lease has the last word, except on its defaults, such as the caps of memory."""
         if name not in surroundings.variables:
             return self._own_environ.get(name)
         if name == "PYTHONPATH" and set_by_lease.get(name) == "":
             return gpulease_hook.python_path(surroundings.variables[name])
-        if name in set_by_lease and not (name in CAP_VARIABLES and surroundings.variables[name]):
+        if name in set_by_lease and not (is_default(name) and surroundings.variables[name]):
             return self._own_environ.get(name)
         return surroundings.variables[name]
 

@@ -69,6 +69,7 @@ class JobWatch(SchedulerPlugin):
         self._failed_at = 0.0
         self._joined: set[str] = set()
         self._told: set[str] = set()
+        self._may_start: set[QueuedJob] = set()  # All jobs are alike, so Slurm is asked once for each reason.
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
         self._joined.add(self._cluster.broker.dask.worker_names()[worker])
@@ -111,7 +112,7 @@ class JobWatch(SchedulerPlugin):
         for name, job in jobs.items():
             queued = queues.get(job.cluster, {}).get(job.job_id, QueuedJob("", "", "", ""))
             state, reason = queued.state, queued.reason
-            is_hopeless = state == "PENDING" and await asyncio.to_thread(can_never_start, job, queued)
+            is_hopeless = state == "PENDING" and await self._is_hopeless(job, queued)
             has_ended = not state or state in _ENDED
             if name not in self._absent():
                 continue
@@ -127,6 +128,14 @@ class JobWatch(SchedulerPlugin):
                 self._give_up(name, f"Slurm job {job.job_id} can never start: {reason}. {advice}")
             elif state == "PENDING" and reason != "None":
                 self._tell(f"Waiting for Slurm to start a job. Its reason: {reason}.")
+
+    async def _is_hopeless(self, job: SlurmJob, queued: QueuedJob) -> bool:
+        if queued in self._may_start:
+            return False
+        if await asyncio.to_thread(can_never_start, job, queued):
+            return True
+        self._may_start.add(queued)
+        return False
 
     def _tell(self, message: str) -> None:
         if message not in self._told and self._cluster.broker.dask.clients():
