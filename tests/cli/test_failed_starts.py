@@ -1,7 +1,11 @@
 """Whatever keeps a worker from starting reaches the user, however it was started."""
 
 import os
+import subprocess
+import sys
+from contextlib import nullcontext
 
+import dask.config
 import pytest
 import work
 from conftest import FILE, HERE, SUPPORT
@@ -9,6 +13,7 @@ from standin import CRASH
 from work import wait_for
 
 import gpulease
+from gpulease._model.settings import load_settings
 
 CAUSE = "OSError: [Errno 28] No space left on device"
 NO_ROOM = {"DASK_DISTRIBUTED__WORKER__PRELOAD": repr([str(SUPPORT / "programs/no_room.py")])}
@@ -24,7 +29,7 @@ except gpulease.ClusterError as error:
 @pytest.mark.oldest
 def test_in_python(driver, script):
     driver.add(1)
-    assert script(CLUSTER, **NO_ROOM) == f"The worker could not start: {CAUSE}\n"
+    assert script(CLUSTER, **NO_ROOM).startswith(f"The worker could not start: {CAUSE}. Make room in /")
     assert "No module named 'nowhere'" in script(CLUSTER, DASK_DISTRIBUTED__NANNY__PRELOAD="['nowhere']")
     driver.fail("nvmlEventSetCreate", CRASH)
     assert "could not start: its process was killed by SIGSEGV" in script(CLUSTER)
@@ -37,6 +42,43 @@ def test_in_a_command(driver, cli, words):
     done = cli(*words, env=NO_ROOM)
     assert done.returncode
     assert CAUSE in done.stdout + done.stderr
+
+
+def test_a_driver_that_crashes_is_named(driver, cli):
+    driver.add(1).fail("nvmlDeviceGetUUID", CRASH)
+    assert "in nvmlDeviceGetUUID" in cli("exec", "true").stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_bad"),
+    [
+        ("comm.timeouts.connect", "soon", True),
+        ("comm.timeouts.connect", "2 minutes", False),
+        ("worker.memory.target", "4GB", True),
+        ("scheduler.worker-saturation", "inf", False),
+        ("scheduler.bandwidth", "1 GB", False),
+        ("worker.multiprocessing-method", "fork", False),
+    ],
+)
+def test_a_setting_that_dask_cannot_read_is_named(name, value, is_bad):
+    refusal = pytest.raises(gpulease.InputError, match=f"{name}='{value}' cannot be read")
+    with dask.config.set({f"distributed.{name}": value}), refusal if is_bad else nullcontext():
+        load_settings()
+
+
+@pytest.mark.skipif(os.getuid(), reason="It mounts.")
+@pytest.mark.parametrize(
+    ("mount", "cause"),
+    [("-o ro none /dev/shm", "a lock in /dev/shm: Read-only"), ("-o size=4k none $TMPDIR", "Make room in")],
+)
+def test_a_folder_that_cannot_be_written_is_named(driver, cli, scratch, mount, cause):
+    driver.add(1)
+    line = f"mount -t tmpfs {mount} && exec {sys.executable} -m gpulease run {cli.file('true')}"
+    env = os.environ | {"TMPDIR": str(scratch)}
+    done = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", line], cwd=cli.folder, env=env, capture_output=True, text=True
+    )
+    assert (done.returncode, cause in done.stderr, "Traceback" in done.stderr) == (2, True, False), done
 
 
 def test_in_the_queue(driver, queue):

@@ -22,10 +22,10 @@ NO_ROOM = repr([str(SUPPORT / "programs/no_room.py")])
 @pytest.mark.every_slurm
 def test_flags_win_over_sbatchs_variables_which_fill_in_the_rest(slurm, cli, tmp_path):
     variables = {"PARTITION": "spare", "TIMELIMIT": "7", "GPUS": "2", "GRES": "gpu:v100:2,lscratch:5"}
-    variables |= {"MEM_PER_NODE": "3G", "ARRAY_INX": "1-2", "WAIT": "1", "REQUEUE": "1"}
+    variables |= {"MEM_PER_NODE": "3G", "ARRAY_INX": "1-2", "WAIT": "1", "REQUEUE": "1", "EXPORT": "NONE"}
     folder = tmp_path / "my runs #1"
     folder.mkdir()
-    (folder / "jobs.txt").write_text("scontrol show job $SLURM_JOB_ID; printenv CUDA_VISIBLE_DEVICES")
+    (folder / "jobs.txt").write_text("scontrol show job $SLURM_JOB_ID; printenv SBATCH_EXPORT")
     flags = "--slurm --interface lo --partition gpu --time 30 --gpus 1 --sbatch=--no-requeue --run-dir out"
     done = cli("run", "jobs.txt", *flags.split(), cwd=folder, env={f"SBATCH_{k}": v for k, v in variables.items()})
     assert done.returncode == 0, done
@@ -96,6 +96,17 @@ def test_a_site_that_hides_its_nodes(cli, scratch, libraries):
             gate.open()
     assert "on 5 GPUs of Slurm job 1, on 2 nodes" in (me.home / "log").read_text()
     assert job.returncode == 0
+
+
+@pytest.mark.parametrize("in_job", [False, True])
+def test_an_interface_that_does_not_exist_is_named(slurm, cli, in_job):
+    words = ["run", str(cli.file("true")), "--interface", "ib9"]
+    if in_job:
+        said = Batch(shlex.join(["gpulease", *words]), "--partition=pair", "--nodes=2", "--gpus-per-node=1").wait()
+    else:
+        said = cli(*words, "--slurm").stderr
+    assert "'ib9' is not a valid network interface" in said
+    assert "Traceback" not in said
 
 
 def test_a_worker_that_cannot_start_says_why(slurm, cli, monkeypatch, tmp_path):

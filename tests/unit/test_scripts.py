@@ -56,6 +56,13 @@ def test_a_variable_reaches_a_job_whatever_its_name(tmp_path, name):
     assert bench.under_gpulease() == bench.under_bash()
 
 
+@pytest.mark.parametrize("name", ["SLURMD_NODENAME", "SLURM_GPUS_ON_NODE"])
+def test_a_job_keeps_the_variables_of_its_own_node(monkeypatch, name):
+    monkeypatch.setenv(name, "the-first-node")
+    for job in plan_of(f"for i in 1 2; do train $i ${name}; bash -c 'train ${name}'; done").jobs:
+        assert "the-first-node" not in str((job.text, job.set_up, job.shell))
+
+
 PIECES = ["$a", "$lr", "$1", "${b}", "${c:-x}", "$((b+1))", '"$a"', "$#", "'s'", "\\ y", *"/-.:_=,+@x1"]
 PATHS = ["$a/$lr/$b", "$a/lr$lr-s$b", "$a.$b.$lr.pt", "${a}/$b/$lr", "$1.$1", "$a\\ x", "o_`basename x/y`/z"]
 

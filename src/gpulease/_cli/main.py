@@ -1,6 +1,7 @@
 """The `gpulease` command."""
 
 import atexit
+import faulthandler
 import gc
 import signal
 import sys
@@ -13,6 +14,7 @@ BAD_INPUT, INTERRUPTED = 2, 130
 
 def main() -> None:
     atexit.register(gc.freeze)  # Collecting all that Dask has made would only delay the exit.
+    faulthandler.enable(2)  # If the GPU driver crashes, this names its function.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(INTERRUPTED))
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

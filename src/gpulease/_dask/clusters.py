@@ -1,7 +1,8 @@
 """Dask's own classes for starting clusters, with the changes that ours need."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import distributed.utils
@@ -10,7 +11,9 @@ from distributed.deploy.cluster import Cluster
 from distributed.diagnostics import nvml
 from tornado.ioloop import PeriodicCallback
 
+from gpulease._dask.nannies import cause_of
 from gpulease._dask.patches import Patches
+from gpulease._model.errors import ClusterError
 
 _WATCH_MS = 1000
 
@@ -27,6 +30,15 @@ class SchedulerWithoutGpuMetrics(Scheduler):
         with Patches() as patches:
             patches.replace(nvml, "device_get_count", lambda: 0)
             super().__init__(**options)
+
+
+@contextmanager
+def explaining_failed_start() -> Iterator[None]:
+    """Raise the cause of Dask's "Cluster failed to start" as a `ClusterError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise ClusterError(f"The scheduler could not start: {cause_of(error)}") from error
 
 
 def track_without_closing(cluster: Cluster, op: str, message: Any) -> None:
@@ -60,7 +72,8 @@ class ProcessCluster(SpecCluster):
 
     async def _start(self) -> None:
         self.periodic_callbacks.setdefault("gpulease", PeriodicCallback(self._watch, _WATCH_MS))
-        await super()._start()
+        with explaining_failed_start():
+            await super()._start()
 
     async def _close(self) -> None:
         try:

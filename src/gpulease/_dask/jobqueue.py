@@ -7,7 +7,7 @@ from typing import Any
 
 from distributed import Security, Status
 
-from gpulease._dask.clusters import SchedulerWithoutGpuMetrics, track_without_closing
+from gpulease._dask.clusters import SchedulerWithoutGpuMetrics, explaining_failed_start, track_without_closing
 from gpulease._dask.hooks import require
 from gpulease._model.errors import InputError
 
@@ -89,7 +89,8 @@ class BaseCluster(SLURMCluster):
                 self.status = Status.closed
                 self._clean_up()
                 raise
-        await super()._start()
+        with explaining_failed_start():
+            await super()._start()
         await self._started()
 
     async def _wait_for_workers(self, n_workers: int = 0, timeout: float | str | None = None) -> None:

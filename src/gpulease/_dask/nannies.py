@@ -1,7 +1,9 @@
 """A nanny that knows why its worker could not start, and does not try for ever."""
 
 import asyncio
+import errno
 import logging
+import tempfile
 from typing import Any
 
 from distributed import Nanny, Status, Worker
@@ -17,7 +19,12 @@ def cause_of(error: BaseException) -> str:
     """Describe what is behind Dask's "failed to start"."""
     while isinstance(error, RuntimeError) and error.__cause__:
         error = error.__cause__
-    return str(error) if isinstance(error, GPULeaseError) else f"{type(error).__name__}: {error}".removesuffix(": ")
+    if isinstance(error, GPULeaseError):
+        return str(error)
+    cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT) and not error.filename:
+        return f"{cause}. Make room in {tempfile.gettempdir()}, or set TMPDIR."
+    return cause
 
 
 def _is_not_about_start(record: logging.LogRecord) -> bool:

@@ -1,9 +1,12 @@
 """What the nanny and its fork server import before they start."""
 
+import faulthandler
 import gc
 import os
 import signal
 from importlib import import_module
+
+faulthandler.enable(2)  # If the GPU driver crashes, this names its function.
 
 # Slurm may signal every process of a job. With the fork server gone, the nanny would take its worker for dead.
 signal.signal(signal.SIGTERM, signal.SIG_IGN)

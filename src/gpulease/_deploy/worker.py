@@ -142,7 +142,8 @@ def make_folder(parent: str | None = None) -> str:
         os.makedirs(parent, exist_ok=True)
         return tempfile.mkdtemp(prefix="gpulease-", dir=parent)
     except OSError as error:
-        raise InputError(f"Cannot make a scratch folder in {parent}: {error.strerror}. Choose another.") from None
+        remedy = "Choose another, with TMPDIR, Dask's setting temporary-directory or a worker's --local-directory."
+        raise InputError(f"Cannot make a scratch folder in {parent}: {error.strerror}. {remedy}") from None
 
 
 def _environment(inventory: Inventory) -> dict[str, str]:

@@ -71,6 +71,11 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None
     from gpulease._agent.lifetime import CONNECTION_BROKEN, FORGOTTEN, LOST_CONTACT, SCHEDULER_CLOSED
     from gpulease._dask.nannies import ExplainingNanny, cause_of
 
+    try:
+        multiprocessing.Lock()  # The nanny needs some, and their error names no path.
+    except OSError as error:
+        _say(channel, f"Python cannot make a lock in /dev/shm: {error.strerror}. Mount a writable tmpfs there.")
+        return Exit.CANNOT_START
     loop, told_to_go = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, told_to_go.set)
 

@@ -68,6 +68,9 @@ SETTINGS = {each.name.replace("_", "-"): each for each in fields(Settings)}
 def load_settings() -> Settings:
     import dask.config
 
+    from gpulease._model.dask_settings import check_dask_settings
+
+    check_dask_settings()
     configured = dask.config.get("gpulease", None) or {}
     if not isinstance(configured, Mapping):
         raise InputError("The setting gpulease must hold other settings, such as gpulease.grace.")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpulease._model.variables import CAP_VARIABLES, SET_BY_LEASE
 
-_OF_THIS_HOST = ("SLURM_", "HOSTNAME", "TMPDIR", "XDG_RUNTIME_DIR")
+_OF_THIS_HOST = ("SLURM_", "SLURMD_", "HOSTNAME", "TMPDIR", "XDG_RUNTIME_DIR")
 
 
 def for_jobs(environ: Mapping[str, str]) -> dict[str, str]:

@@ -23,7 +23,9 @@ from gpulease._model.variables import MASK_VARIABLES
 Template = list[str | int]  # Text, and the numbers of the values that go between
 
 MENTION = re.compile(r"\$\{?[#!]?([A-Za-z_]\w*)", re.ASCII)
-_SET_FOR_A_JOB = re.compile(r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|SLURM_\w+|HOSTNAME|\w+_NUM_THREADS")
+_SET_FOR_A_JOB = re.compile(
+    r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|SLURMD?_\w+|HOSTNAME|\w+_NUM_THREADS"
+)
 _OWN_TO_A_SHELL = re.compile(r"\$\{?([-_?!]\}?$|BASHPID|BASH_SUBSHELL|PIPESTATUS)")
 _SETS_MASK = re.compile(rb"""_VISIBLE_DEVICES=["']?$""")
 _SECRET = re.compile(r"(\b|_)(KEY|TOKEN|SECRET|PASSWORD)\b", re.IGNORECASE)

@@ -21,6 +21,7 @@ _PARSER.add_argument("--array", "-a", "--gpus-per-socket", "--wrap", dest="unfit
 _PARSER.add_argument("--mem-per-cpu", "--mem-per-gpu", dest="memory")
 _PARSER.add_argument("--cpus-per-gpu")
 _PARSER.add_argument("--mem")
+_PARSER.add_argument("--export")
 _PARSER.add_argument("--clusters", "--cluster", "-M", default="")
 _PARSER.add_argument("--quiet", "-Q", "--wait", "-W", "--test-only", dest="hides_job", action="store_true")
 
@@ -99,7 +100,7 @@ def environment_for_sbatch(environ: Mapping[str, str]) -> dict[str, str]:
 def directives_of_variables(
     environ: Mapping[str, str], directives: Sequence[str], *, has_gpus: bool, has_cores: bool, has_memory: bool
 ) -> list[str]:
-    """Return directives for what SBATCH_ variables ask for, and neither the arguments nor `directives` do."""
+    """Return the directives that follow from SBATCH_ variables, where the arguments and `directives` are silent."""
     own, found = _parse(directives), []
     has_gpus = has_gpus or bool(own.gpus) or any(_is_gpu(each) or each == "none" for each in _gres_in(own.gres))
     gres = [] if own.gres else _gres_in([environ.get("SBATCH_GRES", "")])
@@ -110,6 +111,8 @@ def directives_of_variables(
         found += [f"{option}={environ[name]}" for name, option in _MEMORY_VARIABLES.items() if environ.get(name)][:1]
     if not (has_cores or own.cpus_per_gpu) and environ.get("SBATCH_CPUS_PER_GPU"):
         found.append(f"--cpus-per-gpu={environ['SBATCH_CPUS_PER_GPU']}")
+    if not own.export and not environ.get("SBATCH_EXPORT", "ALL").upper().startswith("ALL"):
+        found.append("--export=ALL")  # Or tasks would run without the user's PATH and variables.
     return found
 
 

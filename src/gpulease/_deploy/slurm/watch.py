@@ -124,7 +124,10 @@ class JobWatch(SchedulerPlugin):
                 message = f"Slurm job {job.job_id} ended ({state or 'gone'}) before its worker joined."
                 self._give_up(name, f"{message} {job.log_tail()}")
             elif is_hopeless:
-                advice = "Ask for less time, or fewer cores or GPUs, or choose another partition."
+                advice = (
+                    f"It asks for the time {queued.time_limit} in {queued.partitions}, whose limits sinfo shows. "
+                    "Ask for less --time (walltime), or fewer cores or GPUs, or choose another partition."
+                )
                 self._give_up(name, f"Slurm job {job.job_id} can never start: {reason}. {advice}")
             elif state == "PENDING" and reason != "None":
                 self._tell(f"Waiting for Slurm to start a job. Its reason: {reason}.")
