@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager
 
 import dask.array as da
+import dask.config
 import distributed
 import pytest
 import work
@@ -29,6 +30,8 @@ def test_three_workers_share_two_gpus(driver, gate):
             client.submit(task(gate.arrive), "never").result()
         with pytest.raises(gpulease.GPULeaseError, match="3 GPUs asked for"):
             gpulease.attach(client, gpus=3)
+        with dask.config.set({"gpulease.lock-file": "/no/such"}), pytest.raises(gpulease.GPULeaseError, match="lock"):
+            gpulease.attach(client)
         gpulease.attach(client)
         gpulease.attach(client)
         client.cluster.scale(3)

@@ -11,6 +11,7 @@ from gpulease._agent.agent import Agent
 from gpulease._devices.cuda_mask import is_cuda_open
 from gpulease._devices.discovery import discover
 from gpulease._devices.inventory import Inventory
+from gpulease._devices.locks import HostLocks
 from gpulease._devices.masks import mask_for
 from gpulease._model.settings import Settings
 
@@ -33,6 +34,7 @@ def process_identity() -> tuple[str, int]:
 
 
 def find_gpus(options: AttachOptions) -> Inventory:
+    HostLocks(options.settings.lock_file, "").close()  # A bad setting is refused before anything has changed.
     pool = options.gpus, options.devices, options.simulate
     return discover(options.settings, *pool, simulated_pool=options.simulated_pool)
 
