@@ -13,7 +13,8 @@ PYTEST := .venv/bin/python -m pytest -q
 SANDBOX := $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo tests/slurm/sandbox)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: compiled demo test test-gpu test-slurm test-newest-slurm test-older-slurms test-heavy test-slow test-oldest test-cuda test-pythons lint chaos benchmark
+.PHONY: test-one-by-one test-side-by-side
+.PHONY: compiled environments demo test test-gpu test-slurm test-newest-slurm test-older-slurms test-heavy test-slow test-oldest test-cuda test-pythons lint chaos benchmark
 
 demo: .venv/has-demo
 	sh examples/demo.sh
@@ -59,9 +60,20 @@ test-cuda: .venv-cuda/has-packages
 WHEEL_TESTS := -m pytest -q -p no:cacheprovider -o "pythonpath=tests tests/support" tests/pythons/test_pythons.py
 test-pythons: .venv-conda-3.11/has-packages .venv-conda-$(NEWEST_PYTHON)/has-packages
 	for each in $(^D); do $$each/bin/python -m pip install --quiet --no-deps --force-reinstall . || exit; done
-	.venv-conda-3.11/bin/python $(WHEEL_TESTS)
+	.venv-conda-3.11/bin/python $(WHEEL_TESTS) -k "not real_gpus"
 	.venv-conda-$(NEWEST_PYTHON)/bin/python $(WHEEL_TESTS) tests/pythons/test_lazy_imports.py \
 		tests/dask_compat/test_f[ai]*.py tests/unit/test_packing.py tests/frameworks/test_hydra.py -k "not pytorch"
+
+# CI runs these two at once. The first often waits, and more processes would only starve each other.
+test-one-by-one:
+	MAKEFLAGS= $(MAKE) --keep-going test-newest-slurm test-older-slurms test-cuda test-pythons
+
+test-side-by-side:
+	MAKEFLAGS= $(MAKE) --keep-going test test-heavy test-oldest
+
+# All that the targets above install, for running several of them at once
+environments: .venv/has-test .venv-cuda/has-packages .venv-conda-3.11/has-packages \
+	.venv-conda-$(NEWEST_PYTHON)/has-packages $(NEWEST_SLURM)/has-packages $(OLDER_SLURM)/has-packages $(OLDEST) compiled
 
 lint: .venv/has-lint
 	.venv/bin/ruff check

@@ -39,6 +39,7 @@ def with_fault(driver, libraries, folder, function, code):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 def test_any_one_function_may_be_missing_fail_or_hang(driver, libraries, outsider, tmp_path):
     driver.add(3).add(parent=2, memory=10 * GB)

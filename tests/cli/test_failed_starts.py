@@ -26,7 +26,7 @@ except gpulease.ClusterError as error:
 """
 
 
-@pytest.mark.oldest
+@pytest.mark.slow
 def test_in_python(driver, script):
     driver.add(1)
     assert script(CLUSTER, **NO_ROOM).startswith(f"The worker could not start: {CAUSE}. Make room in /")

@@ -224,6 +224,7 @@ def test_an_older_queue_is_named_and_then_replaced(queue, gate):
     assert (queue("wait").stderr, [each for each in before if is_alive(each.pid)]) == ("", [])
 
 
+@pytest.mark.slow
 def test_it_drives_a_cluster_and_outlasts_its_scheduler(queue, gate, tmp_path):
     assert "cannot start: Cannot read the cluster file" in queue("queue", "start", *FILE).stderr
     serve = ("scheduler", *HERE, "--with-worker", "--simulate", 1)

@@ -24,6 +24,7 @@ def patient(tmp_path_factory, libraries):
             yield client
 
 
+@pytest.mark.slow
 def test_a_data_loader_outlives_the_signal(patient, tmp_path):
     forms = {
         "function": lambda folder: task(lambda: runpy.run_path(LOADER)["train"](folder)),

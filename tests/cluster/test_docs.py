@@ -49,6 +49,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_examples_run(script):
     """In one process, each with globals of its own."""
     source = "\n".join(

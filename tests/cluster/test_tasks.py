@@ -237,8 +237,8 @@ NVML_FIELDS = "UUID Name MemoryInfo MemoryInfo_v2 ComputeMode MigMode Utilizatio
 def test_a_driver_that_gives_no_field_or_is_broken_stops_nothing(driver, script):
     driver.add(2)
     for name in [*NVML_FIELDS.split(), "P2PStatus", "TopologyCommonAncestor"]:
-        # A card that answers "unknown error" even about its memory and its processes is lost.
-        driver.fail(f"nvmlDeviceGet{name}", 3 if name.startswith(("MemoryInfo", "ComputeRunning")) else 999)
+        # A card that answers "unknown error" even about its UUID, its memory and its processes is lost.
+        driver.fail(f"nvmlDeviceGet{name}", 3 if name.startswith(("UUID", "MemoryInfo", "ComputeRunning")) else 999)
     driver.fail("nvmlEventSetCreate", 3)
     source = """
 import gpulease, work, distributed, os, pathlib

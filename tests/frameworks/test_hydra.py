@@ -54,7 +54,6 @@ def multirun(tmp_path, driver):
     assert driver.double_bookings() == []
 
 
-@pytest.mark.oldest
 def test_each_hydra_job_has_its_lease_folder_log_and_config(multirun):
     options = ("hydra.launcher.gpus_per_task=2", "+hydra.launcher.env.SEED=7", "hydra.sweeper.max_batch_size=3")
     done = multirun("lr=range(5)", *options)

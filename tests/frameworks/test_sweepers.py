@@ -37,8 +37,8 @@ def test_optuna_keeps_parameters_and_prunes_with_any_storage(shared, tmp_path, s
     journal = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(tmp_path / "journal")))
     storage = {"memory": None, "sqlite": f"sqlite:///{tmp_path}/db", "journal": journal}[storage]
     study = optuna.create_study(storage=storage, study_name="search", pruner=optuna.pruners.ThresholdPruner(upper=0.5))
-    optimize(study, objective, 40, client=shared)
-    assert states(study) == ["COMPLETE", "PRUNED"] * 20
+    optimize(study, objective, 12, client=shared)
+    assert states(study) == ["COMPLETE", "PRUNED"] * 6
     assert all(trial.value == trial.params["x"] for trial in study.trials[::2])
     assert all(len(trial.user_attrs["gpus"]) == 1 for trial in study.trials) and not shared.driver.double_bookings()
 

@@ -22,7 +22,7 @@ NO_ROOM = repr([str(SUPPORT / "programs/no_room.py")])
 @pytest.mark.every_slurm
 def test_flags_win_over_sbatchs_variables_which_fill_in_the_rest(slurm, cli, tmp_path):
     variables = {"PARTITION": "spare", "TIMELIMIT": "7", "GPUS": "2", "GRES": "gpu:v100:2,lscratch:5"}
-    variables |= {"MEM_PER_NODE": "3G", "ARRAY_INX": "1-2", "WAIT": "1", "REQUEUE": "1", "EXPORT": "NONE"}
+    variables |= {"MEM_PER_NODE": "3G", "ARRAY_INX": "1-2", "WAIT": "1", "REQUEUE": "", "EXPORT": "NONE"}
     folder = tmp_path / "my runs #1"
     folder.mkdir()
     (folder / "jobs.txt").write_text("scontrol show job $SLURM_JOB_ID; printenv SBATCH_EXPORT")

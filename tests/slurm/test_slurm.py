@@ -75,6 +75,7 @@ def test_a_job_that_was_granted_no_gpu_offers_none(slurm):
     assert "No GPUs" in done.stdout and "which was granted no GPU" in done.stdout
 
 
+@pytest.mark.every_slurm
 def test_sbatch_refusals_are_raised(slurm):
     with pytest.raises(gpulease.ClusterError, match="Invalid partition name"):
         slurm(queue="nope")

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import re
 import signal
+from collections.abc import Callable
 from typing import Any
 
 from distributed import Security, Status
@@ -27,9 +29,19 @@ require(HOOKS, "dask-jobqueue")
 
 
 class BaseJob(SLURMJob):
+    job_header: str
+
+    def directives(self) -> list[str]:
+        return [line.removeprefix("#SBATCH") for line in self.job_header.splitlines()]
+
+    def quote_log_paths(self, quote: Callable[[str], str]) -> None:
+        """dask-jobqueue writes them as they are, spaces and all."""
+        pattern = rf"(?m)^#SBATCH (-[eo]) ({re.escape(self.log_directory)}/.*)$"
+        self.job_header = re.sub(pattern, lambda line: f"#SBATCH {line[1]} {quote(line[2])}", self.job_header)
+
     def rewrite(self, directives: list[str], prologue: list[str], command: str) -> None:
         """Add to the script's directives, put `prologue` before the user's, and run `command` in the end."""
-        self.job_header: str = "\n".join([self.job_header, *(f"#SBATCH {each}" for each in directives)])
+        self.job_header = "\n".join([self.job_header, *(f"#SBATCH {each}" for each in directives)])
         self._job_script_prologue: list[str] = [*prologue, *(self._job_script_prologue or ())]
         self._command_template = command
 

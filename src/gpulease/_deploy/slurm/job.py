@@ -47,12 +47,7 @@ class SlurmJob(BaseJob):
         **options: Any,
     ) -> None:
         super().__init__(scheduler, name, python=python, **options)
-        # dask-jobqueue does not quote the paths of the logs.
-        self.job_header = re.sub(
-            rf"(?m)^#SBATCH (-[eo]) ({re.escape(self.log_directory)}/.*)$",
-            lambda line: f"#SBATCH {line[1]} {quoted(line[2])}",
-            self.job_header,
-        )
+        self.quote_log_paths(quoted)
         self.problem = ""  # Why Slurm refused it
         self.cluster = ""  # The one that has the job, if that was a choice
         lines = [f"python={shlex.quote(python or sys.executable)}"]
@@ -72,8 +67,8 @@ class SlurmJob(BaseJob):
         except ClusterError as error:
             if _NO_START_TIME not in str(error):
                 raise
-            # That also comes while nodes are down or a limit is reached. Only a submission tells.
-            _cancel(self.cancel_command, *_submitted(self._sbatch("--hold", "--mail-type=NONE")))
+            # That also comes while nodes are down or a limit is reached. Only a submission tells, and not a held one.
+            _cancel(self.cancel_command, *_submitted(self._sbatch("--begin=now+2minutes", "--mail-type=NONE")))
 
     def fits(self, partition: str) -> bool:
         """Whether the partition has a node for it that is in service, busy or not."""
@@ -105,8 +100,7 @@ class SlurmJob(BaseJob):
         return f"The end of its log, {path}:\n{last_lines(read_tail(path), 15) or '(empty)'}"
 
     def _sbatch(self, *options: str) -> str:
-        directives = [line.removeprefix("#SBATCH") for line in self.job_header.splitlines()]
-        command = [*shlex.split(self.submit_command), *as_arguments(directives), *options]
+        command = [*shlex.split(self.submit_command), *as_arguments(self.directives()), *options]
         return call_slurm(command, self.job_script(), env=environment_for_sbatch(os.environ))
 
 
