@@ -16,7 +16,7 @@ from gpulease._model.errors import InputError
 
 _SHORT = {"a": "array", "G": "gpus", "J": "job-name", "o": "output", "e": "error", "N": "nodes"}
 _READ = {*_SHORT.values(), "gres", "gpus-per-node"}
-_HEAD = re.compile(rb"(?:[ \t]*+(?:#[^\n]*+)?\n)*+")
+_HEAD = re.compile(rb"(?>[ \t]*+(?:#[^\n]*+)?\n)*+")
 _INDICES = re.compile(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?")
 
 

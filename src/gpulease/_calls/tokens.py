@@ -3,11 +3,12 @@
 import re
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=", re.ASCII)
-SUBSTITUTION = r"\$\((?:[^()]|\((?:[^()]|\([^()]*+\))*+\))*+\)|`[^`]*+`"
-BRACED = r"\$\{(?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+\}"
+# A group before *+ or ++ is atomic, (?>...). Python before 3.11.5 loses its place in any other.
+SUBSTITUTION = r"\$\((?>[^()]|\((?>[^()]|\([^()]*+\))*+\))*+\)|`[^`]*+`"
+BRACED = r"\$\{(?>[^{}]|\{(?>[^{}]|\{[^{}]*+\})*+\})*+\}"
 
-_QUOTED = rf'"(?:[^"\\$`]++|\\.|{SUBSTITUTION}|{BRACED}|[$`])*+"'
-_WORD = rf"""(?:[^\s"'\\;&|<>()`$]++|\\.|'[^']*+'|{_QUOTED}|{SUBSTITUTION}|{BRACED}|\$)++"""
+_QUOTED = rf'"(?>[^"\\$`]++|\\.|{SUBSTITUTION}|{BRACED}|[$`])*+"'
+_WORD = rf"""(?>[^\s"'\\;&|<>()`$]++|\\.|'[^']*+'|{_QUOTED}|{SUBSTITUTION}|{BRACED}|\$)++"""
 _REDIRECTION = r"(?:\d|&)?(?:>>|>[&|]?|<<<|<<-?|<&?)"
 _TOKEN = re.compile(rf"#[^\n]*|(\w+\+?=\([^()]*+\)|{_REDIRECTION}|{_WORD}|&&|\|[|&]?|\(\)|[;&()\n])", re.DOTALL)
 _HEREDOC = re.compile(r"""(?<!<)(<<-?[ \t]*["'\\]?([A-Za-z_]\w*)[^\n]*\n)(.*?)^[ \t]*\2$""", re.DOTALL | re.MULTILINE)

@@ -27,9 +27,6 @@ class Lease:
     group: Group | None = None  # In a rank of a group
     restarts: int = 0  # How many earlier tries the task has had, whatever ended them
 
-    def __setstate__(self, fields: list[Any]) -> None:
-        Lease.__init__(self, *fields)  # One that was pickled by an earlier version has fewer.
-
     def covers(self, request: Request) -> bool:
         """Whether a function with this request may run in place, under this lease."""
         suitable = [
@@ -46,6 +43,14 @@ class Lease:
             and round(self.fraction * WHOLE) >= request.fraction
             and (self.gpu_memory or 0) >= request.gpu_memory
         )
+
+
+def _restore(lease: Lease, fields: list[Any]) -> None:
+    Lease.__init__(lease, *fields)  # One that was pickled by an earlier version has fewer.
+
+
+# Before Python 3.11.4, @dataclass replaces a method of this name.
+Lease.__setstate__ = _restore  # type: ignore[attr-defined]
 
 
 def in_mask_order(items: Sequence[T], number: Callable[[T], int | None]) -> list[T]:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _MOST_ACCEPTED = 50
 _LONGEST_NAME = 200
 _LONGEST_HEAD = 1 << 16
-_SBATCH_HEAD = re.compile(rb"(\xef\xbb\xbf)?(?!#!.*(python|zsh|csh|fish))(\s*+(?!#SBATCH\s)#.*+)*+\s*#SBATCH\s")
+_SBATCH_HEAD = re.compile(rb"(\xef\xbb\xbf)?(?!#!.*(python|zsh|csh|fish))(?>\s*+(?!#SBATCH\s)#.*+)*+\s*#SBATCH\s")
 _NEEDS_THE_GRAMMAR = re.compile(r"_VISIBLE_DEVICES=|\btee\b")
 
 
