@@ -19,6 +19,8 @@ from types import SimpleNamespace
 
 # In every process, Dask and the ledger check their own state after all that is done to it.
 os.environ["DASK_DISTRIBUTED__SCHEDULER__VALIDATE"] = "true"
+# Idle threads of numpy and PyTorch would spin, on cores that other tests need.
+os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 import dask
 import namespaces
@@ -37,7 +39,7 @@ from gpulease._cli.main import main
 ROOT = Path(__file__).parents[1]
 SUPPORT = ROOT / "tests/support"
 MASKS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
-QUICK = {"grace": "0.3s", "poll-interval": "0.05s", "warn-after": "0.2s"}
+QUICK = {"grace": "0.3s", "poll-interval": "0.15s", "warn-after": "0.2s"}
 FILE = ("--cluster-file", "cluster.json")
 HERE = (*FILE, "--host", "127.0.0.1")
 TESTS = {"PYTHONPATH": os.pathsep.join([str(SUPPORT), os.environ.get("PYTHONPATH", "")])}

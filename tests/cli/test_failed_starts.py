@@ -97,6 +97,7 @@ def test_a_worker_tells_its_user_and_the_clients(driver, cli):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_a_worker_that_cannot_start_again_fails_its_tasks_with_the_cause(driver, start):
     driver.add(1)
     client = start()

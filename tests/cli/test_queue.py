@@ -65,6 +65,7 @@ def test_a_days_work(queue, driver, gate, tmp_path):
     wait_for(lambda: not queue.processes())
 
 
+@pytest.mark.slow
 def test_pause_drain_stop_and_start(queue, driver, gate):
     driver.add(3)
     assert "on 2 GPUs" in queue("queue", "start", "--devices", "1,2").stdout
@@ -93,6 +94,7 @@ def test_pause_drain_stop_and_start(queue, driver, gate):
     assert queue.here("wait").returncode == 0
 
 
+@pytest.mark.slow
 def test_short_jobs_show_where_they_ran_and_ranges_may_have_gaps(queue, driver):
     driver.add(2)
     queue("submit", "--param", "n=1..20", "--", ":", "{n}")
@@ -112,6 +114,7 @@ def test_status_shows_its_warnings_until_it_is_cleared(queue, driver):
     assert "The task sleep 1" not in queue.here("status", "--json").stdout
 
 
+@pytest.mark.slow
 def test_a_detached_script_keeps_its_order(queue, cli, tmp_path):
     script = cli.file(
         "export KIND=$1",
@@ -145,6 +148,7 @@ def test_a_detached_script_keeps_its_order(queue, cli, tmp_path):
     assert "\x1b" not in queue("jobs").stdout and len(queue.jobs()[int(id)]["gpus"]) == 2
 
 
+@pytest.mark.slow
 def test_the_same_commands_on_a_foreground_run(cli, driver, gate, tmp_path):
     driver.add(1)
     lines = [hold(gate, "first"), *(f"sh -c 'echo {n} | tee -a order'" for n in (2, 3, 4)), "wait", "sh -c true"]
@@ -208,6 +212,7 @@ def test_the_folder_is_a_setting_with_a_part_for_each_host(cli, tmp_path):
     assert [path.name.startswith(os.uname().nodename) for path in tmp_path.glob("by-*/*")] == [True, True]
 
 
+@pytest.mark.slow
 def test_an_older_queue_is_named_and_then_replaced(queue, gate):
     queue("queue", "start", "--simulate", 1)
     queue("submit", f"{work.COMMAND} none {gate.folder} first")

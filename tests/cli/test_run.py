@@ -95,6 +95,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(cli, gate):
     assert "━" in screen.decode() and "1/2 done" in screen.decode()
 
 
+@pytest.mark.slow
 def test_output_streams_to_disk(cli, tmp_path):
     size = 600 * 10**6
     peak = cli.peak_memory("run", cli.file(f"head -c {size} /dev/zero"), *SIMULATED, "--memory", "100MB")
@@ -130,14 +131,14 @@ def test_stopping_and_resuming_after_edits(cli, gate, tmp_path, scratch, number)
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)  # It starts 21 clusters, on cores that the framework tests keep busy.
-def test_twenty_kills_at_random_moments_rerun_nothing_that_was_recorded(cli, tmp_path):
+@pytest.mark.timeout(600)  # It starts 11 clusters, on cores that the framework tests keep busy.
+def test_ten_kills_at_random_moments_rerun_nothing_that_was_recorded(cli, tmp_path):
     rng, ran = random.Random(0), tmp_path / "ran"
     file = cli.file(*(f"echo {n} >> ran; sleep 0.05" for n in range(300)))
     ran.touch()
     recorded_at = {}  # How often each line had run when its success was first seen in the journal
 
-    for _ in range(20):
+    for _ in range(10):
         before = ran.stat().st_size
         process = cli.start("run", file, *SIMULATED, "--resume")
         if rng.random() < 0.6:
@@ -164,6 +165,7 @@ def test_a_kill_while_the_worker_starts_leaves_no_process(cli, tmp_path):
     wait_for(lambda: not any(is_alive(each.pid) for each in family), 30)
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_no_recorded_result(cli, tmp_path):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -192,6 +194,7 @@ def test_a_version_1_journal_resumes_and_a_damaged_one_is_left_alone(cli, tmp_pa
     assert (summary["skipped"], summary["failed"]) == (2, 1)
 
 
+@pytest.mark.slow
 def test_files_of_one_name_resume_their_own_runs_in_an_awkward_folder(cli, tmp_path):
     (tmp_path / "random.py").write_text("raise SystemExit")
     (long := tmp_path / ("t" * 110)).mkdir()

@@ -101,6 +101,7 @@ def test_slips_around_the_two_dashes(cli, words, message):
     assert done.returncode == 2 and message in done.stderr
 
 
+@pytest.mark.slow
 def test_a_dry_run_marks_nothing_as_done_and_a_summary_that_is_out_of_date_is_named(cli, tmp_path):
     loop = "for s; do", "[ -d $s ] || mkdir $s", "sh -c : $s", "done", "sh -c : plot"
     cli.here("run", cli.file(*loop), "a", "--dry-run")
@@ -132,6 +133,7 @@ def test_a_script_that_sets_pythonpath_keeps_the_cap_of_its_share(driver, cli, t
 
 
 @pytest.mark.parametrize("open_line", [os.pipe, pty.openpty])
+@pytest.mark.slow
 def test_a_dead_terminal_or_pipe_costs_no_job(cli, tmp_path, open_line):
     ours, theirs = open_line()
     file = cli.file(f"{until('gone')}; false", "touch last")
@@ -145,6 +147,7 @@ def test_a_dead_terminal_or_pipe_costs_no_job(cli, tmp_path, open_line):
     assert (resumed["skipped"], resumed["failed"]) == (1, 1)
 
 
+@pytest.mark.slow
 def test_the_earlier_flags_stand_unless_overridden(driver, cli, tmp_path):
     driver.add(4)
     file = cli.file(f"echo $({work.COMMAND} 1) $A $B >> seen; false")
@@ -169,6 +172,7 @@ def test_a_python_job_s_log_keeps_up(cli, tmp_path, monkeypatch):
     assert run.wait() == 130
 
 
+@pytest.mark.slow
 def test_runs_that_ask_for_some_gpus_take_free_ones_and_those_that_they_pin(driver, cli, gate, outsider, tmp_path):
     driver.add(8)
     outsider(0, 1)
@@ -183,6 +187,7 @@ def test_runs_that_ask_for_some_gpus_take_free_ones_and_those_that_they_pin(driv
     assert own((tmp_path / "gpulease-runs/c-1/logs/line-0003.log").read_text()) == "7\n"
 
 
+@pytest.mark.slow
 def test_input_that_does_not_end_is_mentioned(cli):
     run = cli.start("run", "-", *SIMULATED, stdin=subprocess.PIPE)
     assert run.stderr.readline().startswith("Reading standard input to its end")

@@ -186,6 +186,7 @@ def test_an_sbatch_array_in_the_queue(queue, cli, driver):
         "on() {{ CUDA_VISIBLE_DEVICES=$1 {0}; }}\n(on 0 & on 1 & wait)",
     ],
 )
+@pytest.mark.slow
 def test_programs_that_one_job_places_by_hand_get_a_card_each(cli, driver, text):
     driver.add(4)
     assert cli("run", cli.file(text.format(f"{COMMAND} 0")), "--devices", "2,3").returncode == 0

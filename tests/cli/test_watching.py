@@ -49,6 +49,7 @@ def painted_lanes(page):
     return page.locator("canvas").evaluate_all(script)
 
 
+@pytest.mark.slow
 def test_looking_at_and_steering_a_run(driver, cli, gate, outsider, tmp_path):
     driver.add(4, memory=80 * GB).set(0, utilisation=73)
     other = outsider(3, 30)
@@ -111,6 +112,7 @@ def test_looking_at_and_steering_a_run(driver, cli, gate, outsider, tmp_path):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_from_python_with_64_gpus(start, gate, tmp_path):
     with dask.config.set({"gpulease.history": 80}):
         client = start(simulate="32xA100:80GB,32xT4:16GB", dashboard_address="127.0.0.1:0")
@@ -143,6 +145,7 @@ def test_from_python_with_64_gpus(start, gate, tmp_path):
     client.gather(futures)
 
 
+@pytest.mark.slow
 def test_models_their_loads_and_equal_failures_are_shown(start_here, tmp_path):
     @gpulease.resident
     class Model:
@@ -186,6 +189,7 @@ def test_the_report_of_100_000_tasks_opens(cli, tmp_path):
         assert painted_lanes(page) == 8
 
 
+@pytest.mark.slow
 def test_explain_knows_continued_lines_and_keeps_to_its_own_run(cli, gate, tmp_path):
     file = ("--cluster-file", "cluster.json")
     cli.serve("scheduler", *file, "--host", "127.0.0.1", "--with-worker", "--simulate", 2, until="On each machine")

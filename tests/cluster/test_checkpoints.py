@@ -87,6 +87,7 @@ def test_what_is_left_at_the_end_of_the_grace_is_killed(patient, gate):
     wait_for(lambda: not any(map(is_alive, pids)), 60)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_waits_for_a_lines_own_grace(cli, gate, tmp_path):
     # It saves for longer than a worker with the tests' own grace is given to close.
     line = f"trap 'sleep 10; touch saved; exit' USR2; touch {gate.folder}/at-0; while :; do sleep 0.1; done"

@@ -58,6 +58,7 @@ def test_examples_run(script):
     assert len(EXAMPLES) >= 5 and script(f"{source}\nprint('done')").endswith("done\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page, blocks in SHELL_EXAMPLES.items() if blocks])
 def test_shell_examples_run(page, queue, driver, tmp_path):
     """A page's blocks run in order. One that starts with "# Run with:" is the file which that command names."""

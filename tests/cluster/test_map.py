@@ -98,6 +98,7 @@ def test_long_calls_after_short_ones_run_side_by_side_and_once(shared, gate, tmp
     assert sorted(map(int, (tmp_path / "calls").read_text().split())) == everything
 
 
+@pytest.mark.slow
 def test_a_call_in_a_batch_that_is_preempted_knows_of_its_earlier_try(start, gate):
     client = start({"least-run": 0}, simulate=1)
 

@@ -61,6 +61,7 @@ def test_preemptible_tasks_and_groups_give_way_and_run_again(start_here, driver,
 
 
 @pytest.mark.filterwarnings("ignore::gpulease.GPULeaseWarning")
+@pytest.mark.slow
 def test_a_group_gets_its_turn_beside_a_stream_of_short_tasks(start_here, driver, gate):
     driver.add(2)
     hog, other = start_here(), start_here()

@@ -125,6 +125,7 @@ def test_a_function_that_calls_two_residents_leases_room_for_both(shared, tmp_pa
     assert loads(tmp_path) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_model_makes_way_for_another_run_only_when_that_needs_its_gpu(driver, start_here, cli, tmp_path):
     driver.add(2)
     pid = pid_of(client := start_here(), Model(tmp_path))

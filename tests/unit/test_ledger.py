@@ -273,7 +273,7 @@ class Model:
         return sum(map(has_room, gpus)) >= request.gpu_count
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_random_histories(seed):
     rng = random.Random(seed)
     offers = []

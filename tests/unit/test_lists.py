@@ -138,6 +138,7 @@ def test_limits(monkeypatch):
         read_text(endless, "f")
 
 
+@pytest.mark.slow
 def test_huge_lines_and_many_small_ones():
     tracemalloc.start()
     with pytest.raises(ValueError, match="longer than Linux allows"):
