@@ -1,15 +1,21 @@
 from . import optuna as optuna
-from ._child.current import current_lease as current_lease
-from ._client.attach import attach as attach
-from ._client.connect import connect as connect
-from ._client.logs import logs as logs
-from ._client.queries import cancel_all as cancel_all
-from ._client.queries import report as report
-from ._client.queries import status as status
-from ._client.queries import usage as usage
-from ._deploy.local import LocalCluster as LocalCluster
-from ._deploy.slurm.allocation import AllocationCluster as AllocationCluster
-from ._deploy.slurm.cluster import SLURMCluster as SLURMCluster
+from ._dask.client.attach import attach as attach
+from ._dask.client.connect import connect as connect
+from ._dask.client.logs import logs as logs
+from ._dask.client.queries import cancel_all as cancel_all
+from ._dask.client.queries import report as report
+from ._dask.client.queries import status as status
+from ._dask.client.queries import usage as usage
+from ._dask.deploy.local import LocalCluster as LocalCluster
+from ._dask.deploy.slurm.allocation import AllocationCluster as AllocationCluster
+from ._dask.deploy.slurm.cluster import SLURMCluster as SLURMCluster
+from ._dask.sweeps.map import map as map
+from ._dask.tasks.command import command as command
+from ._dask.tasks.group import init_jax as init_jax
+from ._dask.tasks.group import run_group as run_group
+from ._dask.tasks.resident import resident as resident
+from ._dask.tasks.task import task as task
+from ._host.child.current import current_lease as current_lease
 from ._model.errors import ClusterError as ClusterError
 from ._model.errors import CommandFailedError as CommandFailedError
 from ._model.errors import DeadlockError as DeadlockError
@@ -24,11 +30,5 @@ from ._model.errors import TaskCrashedError as TaskCrashedError
 from ._model.errors import TaskTimeoutError as TaskTimeoutError
 from ._model.errors import TransferError as TransferError
 from ._model.errors import UnsatisfiableRequestError as UnsatisfiableRequestError
-from ._sweeps.map import map as map
-from ._tasks.command import command as command
-from ._tasks.group import init_jax as init_jax
-from ._tasks.group import run_group as run_group
-from ._tasks.resident import resident as resident
-from ._tasks.task import task as task
 
 __version__: str

@@ -2,6 +2,6 @@
 
 import sys
 
-from gpulease._client import queries
+from gpulease._dask.client import queries
 
 sys.modules[f"{__name__}.queries"] = queries

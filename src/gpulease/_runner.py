@@ -2,6 +2,6 @@
 
 import sys
 
-from gpulease._child import shell
+from gpulease._host.child import shell
 
 sys.modules[f"{__name__}.shell"] = shell

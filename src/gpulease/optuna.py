@@ -7,6 +7,6 @@ try:
 except ImportError:
     raise InputError("gpulease.optuna needs Optuna. Install gpulease with its extra: gpulease[optuna].") from None
 
-from gpulease._sweeps.study import optimize
+from gpulease._dask.sweeps.study import optimize
 
 __all__ = ["optimize"]

@@ -13,8 +13,8 @@ from conftest import SUPPORT
 from standin import GB, HANG
 
 import gpulease
-from gpulease._devices.discovery import discover
-from gpulease._devices.nvidia_probe import NvidiaProbe
+from gpulease._host.devices.discovery import discover
+from gpulease._host.devices.nvidia_probe import NvidiaProbe
 from gpulease._model.settings import Settings
 
 REQUIRED = {"nvmlInitWithFlags", "nvmlDeviceGetCount_v2", "nvmlDeviceGetHandleByIndex_v2"}
@@ -111,7 +111,7 @@ def test_a_driver_that_always_answers_late_is_heard(driver, start_here, monkeypa
     client = start_here()
     (worker,) = client.cluster.workers.values()
     monitor = worker.plugins["gpulease"].supervisor.monitor
-    monkeypatch.setattr("gpulease._supervisor.monitor._DRIVER_PATIENCE", 0)
+    monkeypatch.setattr("gpulease._host.supervisor.monitor._DRIVER_PATIENCE", 0)
     monkeypatch.setattr(NvidiaProbe, "read", late)
     with pytest.warns(gpulease.GPULeaseWarning, match="no answer"):
         work.wait_for(lambda: gpulease.status(client)["gpus"][0]["health"].startswith("unchecked"))

@@ -69,4 +69,4 @@ def test_a_papers_repository_runs_unchanged_from_the_wheel(driver, tmp_path):
     assert {path: path.read_bytes() for path in results} == results
     logs = "".join(path.read_text() for path in paper.glob("out/logs/*"))
     assert sorted(re.findall(r"on GPU (\d)", logs)) == ["0", "1", "2", "3"]
-    assert os.access(next(home.glob("lib/*/site-packages/gpulease/_child/bin/srun")), os.X_OK)
+    assert os.access(next(home.glob("lib/*/site-packages/gpulease/_host/child/bin/srun")), os.X_OK)

@@ -10,8 +10,8 @@ import pytest
 from conftest import SUPPORT
 
 import gpulease
-from gpulease._batch.report import report_data
-from gpulease._client.cluster_file import ClusterFile
+from gpulease._dask.client.cluster_file import ClusterFile
+from gpulease._jobs.run.report import report_data
 from gpulease._model.options import OPTIONS
 
 STORED = SUPPORT / "formats/0.1.0"

@@ -16,7 +16,7 @@ import work
 from conftest import ROOT
 from work import is_alive, own, wait_for
 
-from gpulease._batch.journal import read_journal
+from gpulease._jobs.plan.journal import read_journal
 
 SIMULATED = ("--simulate", "2", "--run-dir", "out")
 

@@ -16,8 +16,8 @@ from work import wait_for
 
 import gpulease
 from gpulease import command, task
-from gpulease._batch.journal import Journal
-from gpulease._batch.report import report_data
+from gpulease._jobs.plan.journal import Journal
+from gpulease._jobs.run.report import report_data
 from gpulease._model.tries import Try
 
 NASTY = "</script><img src=x onerror=alert(1)>[bold]\x1b[2J"

@@ -477,10 +477,10 @@ def test_stop_iteration_arrives_as_itself_with_its_item(shared):
 def test_a_resident_that_a_pool_calls_beside_a_client_warns(shared, tmp_path, monkeypatch):
     monkeypatch.setattr(work, "open_gpus", abs)
     sent = pickle.dumps(work.Model(tmp_path, "pooled").run)
-    monkeypatch.setattr("gpulease._tasks.guard.has_open_client", bool)  # As in a spawned process
+    monkeypatch.setattr("gpulease._dask.tasks.guard.has_open_client", bool)  # As in a spawned process
     with pytest.warns(GPULeaseWarning, match="no lease"):
         pickle.loads(sent)()
-    gpulease._child.state.residents.copies.clear()
+    gpulease._host.child.state.residents.copies.clear()
 
 
 def test_a_kernel_that_fails_after_the_return_fails_its_own_task(run):

@@ -7,8 +7,8 @@ import pytest
 
 import gpulease
 from gpulease import command
-from gpulease._files.server import file_server
-from gpulease._files.shipment import plan_shipment
+from gpulease._host.files.server import file_server
+from gpulease._host.files.shipment import plan_shipment
 from gpulease._model.messages import FileRequest
 
 

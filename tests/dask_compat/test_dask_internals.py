@@ -1,4 +1,4 @@
-"""One test for each assumption about Dask in `_dask`."""
+"""One test for each assumption about Dask in `_dask/private`."""
 
 import asyncio
 import os
@@ -19,8 +19,8 @@ from work import wait_for
 
 import gpulease
 from gpulease import task
-from gpulease._dask import execution, streams
-from gpulease._dask.patches import Patches
+from gpulease._dask.private import execution, streams
+from gpulease._dask.private.patches import Patches
 
 
 def test_this_dask_is_an_end_of_the_supported_range():
@@ -197,7 +197,7 @@ def test_a_worker_that_restarts_is_not_closed_as_lost(start):
 def test_a_lost_connection_is_logged_without_a_traceback(script):
     source = """
 import logging, sys, distributed.comm
-from gpulease._dask.logs import shorten_lost_connections
+from gpulease._dask.private.logs import shorten_lost_connections
 logger = logging.getLogger("distributed")
 logger.handlers[0].setStream(sys.stdout)
 shorten_lost_connections()

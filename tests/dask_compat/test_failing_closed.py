@@ -12,7 +12,7 @@ from conftest import until_warned
 
 import gpulease
 from gpulease import command, task
-from gpulease._dask.finder import Finder
+from gpulease._dask.private.finder import Finder
 
 
 def test_work_that_an_ordinary_task_hands_to_dask_is_leased(shared, gate):

@@ -10,7 +10,7 @@ from dask._task_spec import Task as DaskTask
 
 import gpulease
 from gpulease import task
-from gpulease._dask.finder import Finder
+from gpulease._dask.private.finder import Finder
 
 
 @task

@@ -13,7 +13,7 @@ from work import wait_for
 
 import gpulease
 from gpulease import task
-from gpulease._dask import hooks
+from gpulease._dask.private import hooks
 
 BEFORE_AND_AFTER = """
 import pickle, sys, dask, dask.array as da, dask.dataframe, distributed, joblib._dask

@@ -14,11 +14,11 @@ from standin import GB
 
 import gpulease
 from gpulease import command, task
+from gpulease._host.supervisor.environment import memory_caps
+from gpulease._host.supervisor.hook import with_hook
 from gpulease._model.gpu import GPU
 from gpulease._model.lease import Lease
 from gpulease._model.settings import Settings
-from gpulease._supervisor.environment import memory_caps
-from gpulease._supervisor.hook import with_hook
 
 
 def test_torch_results_arrive_on_the_host_and_data_loaders_work(shared):

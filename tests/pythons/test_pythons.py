@@ -17,7 +17,7 @@ from work import own
 
 import gpulease
 from gpulease import command, run_group, task
-from gpulease._dask.hooks import prepare_dask
+from gpulease._dask.private.hooks import prepare_dask
 
 
 def test_this_is_the_installed_wheel_on_a_conda_python():

@@ -19,7 +19,7 @@ from real_gpus import gpus, needs_compiler, needs_pytorch, report, uninstalled  
 
 import gpulease
 from gpulease import task
-from gpulease._devices.discovery import discover, open_probes
+from gpulease._host.devices.discovery import discover, open_probes
 from gpulease._model.settings import Settings
 
 pytestmark = pytest.mark.real_gpu

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from conftest import ROOT
 
-from gpulease._devices.discovery import discover
+from gpulease._host.devices.discovery import discover
 from gpulease._model.settings import Settings
 
 

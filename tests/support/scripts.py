@@ -7,9 +7,9 @@ from contextlib import chdir, suppress
 from pathlib import Path
 from unittest import mock
 
-from gpulease._batch.feed import Feed
-from gpulease._batch.options import CommandOptions
-from gpulease._batch.source import read_plan
+from gpulease._jobs.plan.feed import Feed
+from gpulease._jobs.plan.options import CommandOptions
+from gpulease._jobs.run.source import read_plan
 from gpulease._model.errors import CommandFailedError
 
 STUBS = ("python", "train", "score", "torchrun")

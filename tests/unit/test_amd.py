@@ -7,8 +7,8 @@ import pytest
 from standin import GB
 from standin.amd import hip_sees
 
-from gpulease._devices.discovery import discover
-from gpulease._devices.masks import mask_for
+from gpulease._host.devices.discovery import discover
+from gpulease._host.devices.masks import mask_for
 from gpulease._model.settings import Settings
 
 

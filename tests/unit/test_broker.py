@@ -9,10 +9,10 @@ import pytest
 from dask._task_spec import Task as DaskTask
 
 from gpulease import ClusterError, UnsatisfiableRequestError, task
-from gpulease._broker import broker as module
-from gpulease._dask import handshake
-from gpulease._dask.graph import Graph
-from gpulease._dask.scheduler import DaskScheduler
+from gpulease._dask.broker import broker as module
+from gpulease._dask.private import handshake
+from gpulease._dask.private.graph import Graph
+from gpulease._dask.private.scheduler import DaskScheduler
 from gpulease._ledger.leases import State
 from gpulease._ledger.tasks import LONGEST_STORY
 from gpulease._model.gpu import GPU, Offer
@@ -39,7 +39,7 @@ class Stage:
         dask.answer.side_effect, dask.welcome_worker.return_value = self.answers.update, (set(), {})
         patch.setattr(module, "DaskScheduler", lambda _: dask)
         for name in ("broker", "dispatcher", "endings"):
-            patch.setattr(f"gpulease._broker.{name}.now_ms", lambda: self.now)
+            patch.setattr(f"gpulease._dask.broker.{name}.now_ms", lambda: self.now)
         self.broker = module.Broker(Settings(), workers_may_join=False)
         loop.run_until_complete(self.broker.start(None))
         self.table = self.broker.table

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from gpulease._child.shell import ShellCommand
-from gpulease._files.scratch import CommandFiles, InputCache
-from gpulease._files.server import file_server
-from gpulease._files.shipment import Shipment
+from gpulease._host.child.shell import ShellCommand
+from gpulease._host.files.scratch import CommandFiles, InputCache
+from gpulease._host.files.server import file_server
+from gpulease._host.files.shipment import Shipment
 
 
 @pytest.mark.parametrize("was_written", [True, False])

@@ -10,9 +10,9 @@ from conftest import ROOT
 from standin import GB
 
 import gpulease
-from gpulease._devices.discovery import discover, open_probes
-from gpulease._devices.locks import HostLocks
-from gpulease._devices.masks import mask_for
+from gpulease._host.devices.discovery import discover, open_probes
+from gpulease._host.devices.locks import HostLocks
+from gpulease._host.devices.masks import mask_for
 from gpulease._model.settings import Settings
 
 

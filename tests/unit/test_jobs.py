@@ -14,8 +14,8 @@ from gpulease import InputError
 from gpulease._cli import quick
 from gpulease._cli.app import app
 from gpulease._cli.queue.ids import parse_ids
-from gpulease._jobs.database import FILE, Database, StorageError
-from gpulease._jobs.jobs import Ending, Jobs, NewJob, Running, State
+from gpulease._jobs.store.database import FILE, Database, StorageError
+from gpulease._jobs.store.jobs import Ending, Jobs, NewJob, Running, State
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import distributed
 import pytest
 
 import gpulease
-from gpulease._dask import handshake
-from gpulease._doctor.frameworks import judge
+from gpulease._dask.doctor.frameworks import judge
+from gpulease._dask.private import handshake
 
 
 @pytest.mark.parametrize(

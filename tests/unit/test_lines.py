@@ -5,7 +5,7 @@ import io
 import pytest
 from tqdm import tqdm
 
-from gpulease._child.lines import SettledLines, WholeLines
+from gpulease._host.child.lines import SettledLines, WholeLines
 
 
 def fed(lines, data, size):

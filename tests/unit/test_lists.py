@@ -5,10 +5,10 @@ import tracemalloc
 
 import pytest
 
-from gpulease._batch import plan as plan_module
-from gpulease._batch.options import CommandOptions
-from gpulease._batch.source import read_plan
-from gpulease._batch.text import read_text
+from gpulease._jobs.plan import plan as plan_module
+from gpulease._jobs.plan.options import CommandOptions
+from gpulease._jobs.plan.text import read_text
+from gpulease._jobs.run.source import read_plan
 
 TEXT = """# A list
 # A comment that ends in a backslash \\

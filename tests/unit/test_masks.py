@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from gpulease._child.site.gpulease_hook import translate
+from gpulease._host.child.site.gpulease_hook import translate
+from gpulease._host.supervisor.hook import Mailbox, with_hook
 from gpulease._model.lease import in_mask_order
 from gpulease._model.settings import Settings
-from gpulease._supervisor.hook import Mailbox, with_hook
 
 
 @pytest.mark.parametrize(

@@ -124,5 +124,5 @@ def test_settings_come_from_dask():
 
 
 def test_neither_the_package_nor_help_imports_dask():
-    code = "import sys, gpulease._cli.app, gpulease._child.template; print('dask' in sys.modules)"
+    code = "import sys, gpulease._cli.app, gpulease._host.child.template; print('dask' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

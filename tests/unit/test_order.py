@@ -3,9 +3,9 @@
 import pytest
 from scripts import plan_of, waves_of
 
-from gpulease._batch import feed as feed_module
-from gpulease._batch.feed import Feed
-from gpulease._batch.resume import Earlier, to_do
+from gpulease._jobs.plan import feed as feed_module
+from gpulease._jobs.plan.feed import Feed
+from gpulease._jobs.run.resume import Earlier, to_do
 
 LOOP = "for s in 1 2; do\na$s\nb$s\ndone"
 

@@ -11,8 +11,8 @@ from conftest import as_a_script
 
 import gpulease
 from gpulease import InputError, resident, task
-from gpulease._child.bytecode import uses_in
-from gpulease._child.state.summary import summarise
+from gpulease._host.child.bytecode import uses_in
+from gpulease._host.child.state.summary import summarise
 
 
 def test_the_content_of_a_cache_stays_behind():
@@ -46,7 +46,7 @@ def test_a_collection_that_is_only_added_to_is_no_load(body, is_read):
 
 def test_a_checksum_is_the_same_in_another_process_and_sees_every_change():
     source = "{'names': {str(n) for n in range(50)}, 'lock': __import__('threading').Lock(), 'deep': [[1.5], 'a' * 2]}"
-    program = f"from gpulease._child.state.summary import summarise; print(summarise({source}).checksum)"
+    program = f"from gpulease._host.child.state.summary import summarise; print(summarise({source}).checksum)"
     theirs = subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": "1"})
     value = eval(source)
     assert summarise(value).checksum == int(theirs)

@@ -10,10 +10,10 @@ from flow_maker import WIDTH, FlowMaker
 from script_maker import ARGUMENTS, FILES, ScriptMaker
 from scripts import Bench, plan_of, waves_of
 
-from gpulease._batch.options import CommandOptions
-from gpulease._batch.script import planner
-from gpulease._batch.source import read_plan
-from gpulease._calls.programs import is_query
+from gpulease._host.calls.programs import is_query
+from gpulease._jobs.plan.options import CommandOptions
+from gpulease._jobs.run.source import read_plan
+from gpulease._jobs.script import planner
 from gpulease._model.errors import InputError
 
 

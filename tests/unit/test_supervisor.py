@@ -14,18 +14,18 @@ import pytest
 import work
 from standin import GB
 
-from gpulease._child import pickling
-from gpulease._child.state.packing import pack_as_it_is
-from gpulease._devices.discovery import discover
+from gpulease._host.child import pickling
+from gpulease._host.child.state.packing import pack_as_it_is
+from gpulease._host.devices.discovery import discover
+from gpulease._host.supervisor.attempt import Attempt, State
+from gpulease._host.supervisor.process import Runner
+from gpulease._host.supervisor.supervisor import Supervisor
+from gpulease._host.supervisor.templates import Templates
 from gpulease._model.lease import Lease, StopReason
 from gpulease._model.leased import ModelSpec
 from gpulease._model.messages import Granted, Launch, Order
 from gpulease._model.options import parse_request
 from gpulease._model.settings import Settings
-from gpulease._supervisor.attempt import Attempt, State
-from gpulease._supervisor.process import Runner
-from gpulease._supervisor.supervisor import Supervisor
-from gpulease._supervisor.templates import Templates
 
 
 def in_a_loop(test):
@@ -112,7 +112,7 @@ async def test_the_next_call_lies_ready_for_the_runner_whatever_its_size(driver,
     driver.add(1)
     async with bench() as worker:
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("gpulease._supervisor.supervisor._BOOKING_PATIENCE", 600)
+            patch.setattr("gpulease._host.supervisor.supervisor._BOOKING_PATIENCE", 600)
             _, first = worker.start(hold_and_count, b"", booking=1)
             await until(gate.arrived)
             attempt, second = worker.start(hold_and_count, b"\1" * size, booking=1)

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from gpulease._batch.options import CommandOptions
-from gpulease._batch.sweep import plan_sweep
+from gpulease._jobs.plan.options import CommandOptions
+from gpulease._jobs.plan.sweep import plan_sweep
 from gpulease._model.errors import InputError
 
 AWKWARD = [

@@ -13,10 +13,10 @@ import pytest
 from test_ledger import Desk, offer
 from work import wait_for
 
-from gpulease._devices import board as boards
-from gpulease._devices import turns as turn_taking
-from gpulease._devices.board import Board
-from gpulease._devices.locks import HostLocks
+from gpulease._host.devices import board as boards
+from gpulease._host.devices import turns as turn_taking
+from gpulease._host.devices.board import Board
+from gpulease._host.devices.locks import HostLocks
 from gpulease._ledger.decisions import Grant
 from gpulease._ledger.leases import LeaseTable
 from gpulease._ledger.ledger import Ledger

@@ -1,4 +1,4 @@
-"""Only `_dask` uses the private parts of Dask and dask-jobqueue."""
+"""Only `_dask/private` uses the private parts of Dask and dask-jobqueue."""
 
 import ast
 import sys
@@ -8,7 +8,7 @@ import pytest
 from conftest import ROOT
 from dask_jobqueue.slurm import SLURMCluster, SLURMJob
 
-from gpulease._dask import hooks, jobqueue
+from gpulease._dask.private import hooks, jobqueue
 
 DOCUMENTED = {
     "dask": "config",
@@ -65,7 +65,7 @@ def owner_of(node):
 
 def test_no_other_folder_does():
     package = ROOT / "src/gpulease"
-    outside = [path for path in package.rglob("*.py") if path.parent != package / "_dask"]
+    outside = [path for path in package.rglob("*.py") if path.parent != package / "_dask/private"]
     assert len(outside) > 100
     assert [(path.name, name) for path in outside for name in breaches(path.read_text())] == []
 

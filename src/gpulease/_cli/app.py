@@ -8,7 +8,6 @@ import typer
 from typer.core import TyperCommand
 
 from gpulease import __version__
-from gpulease._batch.flags import NEED_A_CLUSTER
 from gpulease._cli.flags import (
     Devices,
     Gpus,
@@ -25,6 +24,7 @@ from gpulease._cli.flags import (
     with_flags,
 )
 from gpulease._cli.queue import commands
+from gpulease._jobs.plan.flags import NEED_A_CLUSTER
 from gpulease._model.errors import InputError
 
 app = typer.Typer(
@@ -113,10 +113,10 @@ def run(
     Exits with 0 if all succeeded, 1 if some failed, 2 on bad input (no job ran), 130 if interrupted, and 75 if
     its own Slurm job ran out of time or was pre-empted.
     """
-    from gpulease._batch.folder import DEFAULT_PARENT
-    from gpulease._batch.kept import RunFlags
     from gpulease._cli.run import Source, detach_source, run_source
     from gpulease._cli.srun_tasks import once_for_all_tasks
+    from gpulease._jobs.plan.kept import RunFlags
+    from gpulease._jobs.run.folder import DEFAULT_PARENT
 
     source = Source([file, *(arguments or ())], params or (), tables or ())
     if source.is_sweep and "--" in sys.argv and len(source.words) > len(sys.argv) - sys.argv.index("--") - 1:
@@ -155,7 +155,7 @@ app.add_typer(commands.queue, name="queue")
 def devices(gpus: Gpus = None, devices: Devices = None, simulate: Simulate = None, as_json: Json = False) -> None:
     """List the GPUs that this process may use, and why any other is left out."""
     from gpulease._cli.devices import show_devices
-    from gpulease._devices.discovery import discover
+    from gpulease._host.devices.discovery import discover
     from gpulease._model.settings import load_settings
 
     show_devices(discover(load_settings(), gpus, devices, simulate), as_json=as_json)
@@ -295,11 +295,11 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page about a run or your queue, and print its path."""
-    from gpulease._batch.folder import JOURNAL
-    from gpulease._batch.report import queue_report_data, report_data
     from gpulease._cli.output import say
     from gpulease._cli.queue.control import need_queue
-    from gpulease._jobs.database import FILE
+    from gpulease._jobs.run.folder import JOURNAL
+    from gpulease._jobs.run.report import queue_report_data, report_data
+    from gpulease._jobs.store.database import FILE
     from gpulease._report.page import write_report
 
     queue = None if run_dir else need_queue()

@@ -1,7 +1,7 @@
 """`gpulease devices`."""
 
 from gpulease._cli.output import notify, out, print_json, say, table
-from gpulease._devices.inventory import Inventory
+from gpulease._host.devices.inventory import Inventory
 from gpulease._model.gpu import GPU
 from gpulease._model.units import format_size
 

@@ -13,14 +13,14 @@ from distributed import Client
 from gpulease._cli.output import notify, print_json, say, show_warnings
 from gpulease._cli.pool_flags import LOCAL_OPTIONS, check_pool_flags
 from gpulease._cli.slurm_pools import job_options, own_job
-from gpulease._client.connect import connect
-from gpulease._deploy.local import LocalCluster
-from gpulease._deploy.slurm.allocation import StepCluster
-from gpulease._devices.discovery import discover
-from gpulease._devices.slurm import job_id
-from gpulease._devices.slurm_queries import JobNode, is_login_node
-from gpulease._doctor.checks import check_versions, check_workers
-from gpulease._doctor.frameworks import PROBE_SECONDS, Finding
+from gpulease._dask.client.connect import connect
+from gpulease._dask.deploy.local import LocalCluster
+from gpulease._dask.deploy.slurm.allocation import StepCluster
+from gpulease._dask.doctor.checks import check_versions, check_workers
+from gpulease._dask.doctor.frameworks import PROBE_SECONDS, Finding
+from gpulease._host.devices.discovery import discover
+from gpulease._host.devices.slurm import job_id
+from gpulease._host.devices.slurm_queries import JobNode, is_login_node
 from gpulease._model.errors import ClusterError, DriverError, GPULeaseWarning
 from gpulease._model.settings import load_settings
 from gpulease._model.units import plural
@@ -92,7 +92,7 @@ def _examine_allocation(nodes: Sequence[JobNode], interface: str | None) -> Repo
 
 
 def _examine_new_job(flags: Mapping[str, Any]) -> Reports:
-    from gpulease._deploy.slurm.cluster import SLURMCluster
+    from gpulease._dask.deploy.slurm.cluster import SLURMCluster
 
     with SLURMCluster(**job_options(flags)) as cluster, Client(cluster) as client:
         notify("Submitting a job, and waiting for it to start. Ctrl-C cancels it.")

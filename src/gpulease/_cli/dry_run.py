@@ -4,8 +4,8 @@ import os
 from itertools import groupby
 from typing import Any
 
-from gpulease._batch.plan import Job, Plan, Step, place
 from gpulease._cli.output import print_json
+from gpulease._jobs.plan.plan import Job, Plan, Step, place
 from gpulease._model.text import plain
 from gpulease._model.units import plural
 

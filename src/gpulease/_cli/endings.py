@@ -3,10 +3,10 @@
 import time
 from contextlib import suppress
 
-from gpulease._batch.plan import Plan
-from gpulease._batch.run import Run
 from gpulease._cli.output import notify
-from gpulease._devices.slurm_queries import job_status
+from gpulease._host.devices.slurm_queries import job_status
+from gpulease._jobs.plan.plan import Plan
+from gpulease._jobs.run.run import Run
 from gpulease._model.errors import ClusterError, InputError
 from gpulease._model.job_end import EndCause, JobEndedError
 from gpulease._model.settings import load_settings

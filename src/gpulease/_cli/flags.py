@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gpulease._batch.flags import FLAGS, spell
+from gpulease._jobs.plan.flags import FLAGS, spell
 
 Command = Callable[..., None]
 

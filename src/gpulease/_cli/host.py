@@ -7,12 +7,12 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from gpulease._devices.board import Board
-from gpulease._devices.discovery import discover, open_probes, read_probes
-from gpulease._devices.inventory import Inventory, Reading
-from gpulease._devices.locks import HostLocks, limits_of_locks
-from gpulease._devices.outsiders import Outsiders
-from gpulease._devices.turns import hear_all, holders_in, user_name, waiters_in
+from gpulease._host.devices.board import Board
+from gpulease._host.devices.discovery import discover, open_probes, read_probes
+from gpulease._host.devices.inventory import Inventory, Reading
+from gpulease._host.devices.locks import HostLocks, limits_of_locks
+from gpulease._host.devices.outsiders import Outsiders
+from gpulease._host.devices.turns import hear_all, holders_in, user_name, waiters_in
 from gpulease._ledger.ledger import Ledger
 from gpulease._model.gpu import Condition, Offer
 from gpulease._model.settings import Settings

@@ -13,16 +13,17 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from gpulease._batch.folder import CLUSTER_FILE, DEFAULT_PARENT, JOURNAL
-from gpulease._batch.journal import Record, read_journal
 from gpulease._cli.host import host_status
 from gpulease._cli.output import notify, out, print_json, say, table
 from gpulease._cli.queue import control
 from gpulease._cli.queue.manage import verdict as verdict_on
-from gpulease._client.cluster_file import ClusterFile
-from gpulease._client.connect import ask_once
-from gpulease._client.queries import as_lists
-from gpulease._jobs.jobs import State
+from gpulease._dask.client.cluster_file import ClusterFile
+from gpulease._dask.client.connect import ask_once
+from gpulease._dask.client.queries import as_lists
+from gpulease._jobs.plan.journal import Record, read_journal
+from gpulease._jobs.queue import home
+from gpulease._jobs.run.folder import CLUSTER_FILE, DEFAULT_PARENT, JOURNAL
+from gpulease._jobs.store.jobs import State
 from gpulease._model.errors import ClusterError, InputError
 from gpulease._model.messages import Question
 from gpulease._model.options import parse_gpu_list
@@ -30,7 +31,6 @@ from gpulease._model.settings import load_settings
 from gpulease._model.text import as_sentence
 from gpulease._model.tries import Try
 from gpulease._model.units import plural
-from gpulease._queue import home
 from gpulease._report.tables import headline, tables
 
 _WATCH_INTERVAL = 1

@@ -18,18 +18,18 @@ from typing import Any, NamedTuple
 import dask.config
 from distributed import Client
 
-from gpulease._agent.agent import make_offer
 from gpulease._cli.output import notify
 from gpulease._cli.pool_flags import LOCAL_OPTIONS
 from gpulease._cli.slurm_pools import OwnJob, job_options, own_job
-from gpulease._client.connect import connect
-from gpulease._deploy.local import LocalCluster
-from gpulease._deploy.slurm.allocation import StepCluster, describe_nodes
-from gpulease._devices import slurm
-from gpulease._devices.choice import choose
-from gpulease._devices.discovery import discover
-from gpulease._devices.locks import HostLocks
-from gpulease._devices.slurm_queries import JobNode, is_login_node
+from gpulease._dask.agent.agent import make_offer
+from gpulease._dask.client.connect import connect
+from gpulease._dask.deploy.local import LocalCluster
+from gpulease._dask.deploy.slurm.allocation import StepCluster, describe_nodes
+from gpulease._host.devices import slurm
+from gpulease._host.devices.choice import choose
+from gpulease._host.devices.discovery import discover
+from gpulease._host.devices.locks import HostLocks
+from gpulease._host.devices.slurm_queries import JobNode, is_login_node
 from gpulease._ledger.ledger import Ledger
 from gpulease._model.errors import ClusterError
 from gpulease._model.gpu import GPU
@@ -151,7 +151,7 @@ def _allocation_pool(nodes: Sequence[JobNode], interface: str | None, *, needs_f
 
 
 def _slurm_pool(options: Mapping[str, Any], jobs: int) -> Pool:
-    from gpulease._deploy.slurm.cluster import SLURMCluster, plan_job
+    from gpulease._dask.deploy.slurm.cluster import SLURMCluster, plan_job
 
     @asynccontextmanager
     async def start() -> AsyncIterator[Client]:

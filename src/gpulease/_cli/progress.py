@@ -7,8 +7,8 @@ import time
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from gpulease._batch.run import Failure, Tally
 from gpulease._cli.output import err, notify, say
+from gpulease._jobs.run.run import Failure, Tally
 from gpulease._model.text import as_sentence, without_colour
 from gpulease._model.units import format_duration, plural
 

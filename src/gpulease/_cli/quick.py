@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from gpulease._batch.flags import FLAGS, Flag, spell
+from gpulease._jobs.plan.flags import FLAGS, Flag, spell
 
 _VALUE, _VALUES, _SWITCH = Flag("X", ""), Flag("X", "", repeats=True), Flag("", "")
 _OF_A_TASK = {spell(name): (name, flag) for name, flag in FLAGS.items()} | {"--gpus": ("gpus", FLAGS["gpus"])}

@@ -13,17 +13,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from gpulease._batch import sweep
-from gpulease._batch.feed import Feed
-from gpulease._batch.folder import JOURNAL, RunFolder, earlier_folders, new_folder
-from gpulease._batch.journal import read_journal
-from gpulease._batch.kept import RunFlags, read_flags, write_flags
-from gpulease._batch.options import CommandOptions
-from gpulease._batch.plan import LineError, Plan
-from gpulease._batch.resume import Earlier
-from gpulease._batch.run import Run, Tally
-from gpulease._batch.source import read_plan
-from gpulease._batch.text import read_text
 from gpulease._cli.dry_run import show_plan
 from gpulease._cli.endings import (
     FAILED,
@@ -40,6 +29,17 @@ from gpulease._cli.progress import RunProgress, print_summary
 from gpulease._cli.queue.control import open_for_work
 from gpulease._cli.queue.submit import submit_plan
 from gpulease._cli.signals import until_interrupted
+from gpulease._jobs.plan import sweep
+from gpulease._jobs.plan.feed import Feed
+from gpulease._jobs.plan.journal import read_journal
+from gpulease._jobs.plan.kept import RunFlags, read_flags, write_flags
+from gpulease._jobs.plan.options import CommandOptions
+from gpulease._jobs.plan.plan import LineError, Plan
+from gpulease._jobs.plan.text import read_text
+from gpulease._jobs.run.folder import JOURNAL, RunFolder, earlier_folders, new_folder
+from gpulease._jobs.run.resume import Earlier
+from gpulease._jobs.run.run import Run, Tally
+from gpulease._jobs.run.source import read_plan
 from gpulease._model.errors import ClusterError, GPULeaseError, InputError
 from gpulease._model.job_end import JobEndedError
 from gpulease._model.units import plural

@@ -15,20 +15,20 @@ from typing import Any
 from distributed import Security
 from distributed.comm import get_address_host_port
 
-from gpulease._broker.broker import Broker
-from gpulease._broker.store import GpuStore
 from gpulease._cli.output import notify, show_logs
 from gpulease._cli.signals import until_interrupted
-from gpulease._client.cluster_file import ClusterFile, left_behind
-from gpulease._client.connect import ask_once, shake_hands
-from gpulease._dask.clusters import SchedulerWithoutGpuMetrics
-from gpulease._dask.logs import shorten_lost_connections
-from gpulease._deploy.launcher import CANNOT_START, Exit
-from gpulease._deploy.local import scheduler_options
-from gpulease._deploy.worker import WorkerProcess, WorkerRecipe, make_folder
-from gpulease._devices.discovery import check_pool_options, discover
-from gpulease._devices.inventory import Inventory
-from gpulease._doctor.frameworks import check_required, parse_required
+from gpulease._dask.broker.broker import Broker
+from gpulease._dask.broker.store import GpuStore
+from gpulease._dask.client.cluster_file import ClusterFile, left_behind
+from gpulease._dask.client.connect import ask_once, shake_hands
+from gpulease._dask.deploy.launcher import CANNOT_START, Exit
+from gpulease._dask.deploy.local import scheduler_options
+from gpulease._dask.deploy.worker import WorkerProcess, WorkerRecipe, make_folder
+from gpulease._dask.doctor.frameworks import check_required, parse_required
+from gpulease._dask.private.clusters import SchedulerWithoutGpuMetrics
+from gpulease._dask.private.logs import shorten_lost_connections
+from gpulease._host.devices.discovery import check_pool_options, discover
+from gpulease._host.devices.inventory import Inventory
 from gpulease._model.errors import ClusterError, GPULeaseError, InputError
 from gpulease._model.messages import Question
 from gpulease._model.settings import Settings, load_settings

@@ -9,12 +9,12 @@ import dask.config
 
 from gpulease._cli.output import notify
 from gpulease._cli.pool_flags import SLURM_OPTIONS
-from gpulease._deploy.slurm.directives import as_directive
-from gpulease._devices import slurm
-from gpulease._devices.slurm_queries import JobNode, job_nodes, node_names, own_node
+from gpulease._dask.deploy.slurm.directives import as_directive
+from gpulease._host.devices import slurm
+from gpulease._host.devices.slurm_queries import JobNode, job_nodes, node_names, own_node
+from gpulease._jobs.queue.home import is_under_lease
 from gpulease._model.errors import ClusterError
 from gpulease._model.units import parse_duration
-from gpulease._queue.home import is_under_lease
 
 
 def job_options(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import IO
 
 from gpulease._cli.plain import tell
-from gpulease._devices import slurm
+from gpulease._host.devices import slurm
+from gpulease._jobs.queue.home import is_under_lease
 from gpulease._model.errors import InputError
-from gpulease._queue.home import is_under_lease
 
 
 @contextmanager

@@ -6,9 +6,9 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from gpulease._batch.flags import FLAGS, spell
-from gpulease._batch.words import count_assignments
 from gpulease._cli.plain import tell
+from gpulease._jobs.plan.flags import FLAGS, spell
+from gpulease._jobs.plan.words import count_assignments
 from gpulease._model.errors import InputError
 
 _OUR_FLAGS = {*map(spell, FLAGS), "--gpus", "--after", "--name", "--param"}

@@ -1,1 +1,1 @@
-"""The only code that uses the private parts of Dask and dask-jobqueue."""
+"""Python tasks, and clusters of any size, on Dask distributed."""

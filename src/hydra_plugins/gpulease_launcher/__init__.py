@@ -16,7 +16,7 @@ class GPULeaseLauncher(Launcher):
         self._options = options
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        from gpulease._sweeps.multirun import Multirun
+        from gpulease._dask.sweeps.multirun import Multirun
 
         self._multirun = Multirun(hydra_context, task_function, config, self._options)
 

@@ -3,7 +3,7 @@
 import errno
 import os
 
-from gpulease._supervisor.supervisor import Supervisor
+from gpulease._host.supervisor.supervisor import Supervisor
 
 
 async def start(_):

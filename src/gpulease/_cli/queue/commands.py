@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from gpulease._batch.flags import priority_in
 from gpulease._cli.flags import Json, Params, Tables, pool_flags, task_flags, value, with_flags
 from gpulease._cli.queue.ids import parse_id, parse_ranges
+from gpulease._jobs.plan.flags import priority_in
 from gpulease._model.errors import InputError
 
 Words = Annotated[

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from gpulease import __version__
 from gpulease._cli.plain import tell
 from gpulease._cli.settings import queue_folder, read_settings
-from gpulease._jobs.jobs import Jobs, State
-from gpulease._jobs.locks import is_locked
+from gpulease._jobs.queue import home
+from gpulease._jobs.queue.environment import for_queue
+from gpulease._jobs.queue.home import Queue
+from gpulease._jobs.store.jobs import Jobs, State
+from gpulease._jobs.store.locks import is_locked
 from gpulease._model.errors import ClusterError, InputError
 from gpulease._model.units import plural
 from gpulease._model.variables import MASK_VARIABLES
-from gpulease._queue import home
-from gpulease._queue.environment import for_queue
-from gpulease._queue.home import Queue
 
 if TYPE_CHECKING:
     from gpulease._ledger.ledger import Ledger
@@ -84,7 +84,7 @@ def ledger_of(queue: Queue, pool: Mapping[str, Any], *, has_pins: bool = False) 
         with choose_pool(pool, ()) as chosen:
             return chosen.ledger, chosen.advice
     from gpulease._cli.host import ledger_for
-    from gpulease._devices.discovery import discover
+    from gpulease._host.devices.discovery import discover
 
     count = None if has_pins else pool.get("gpus")  # Which of them the queue has chosen is not known here.
     settings = read_settings()
@@ -201,7 +201,7 @@ def _stop(queue: Queue) -> None:
             tell_at = 0
         time.sleep(POLL)
     if queue.database.note(home.ENGINE):  # It was killed, and may have left processes.
-        from gpulease._queue.leftovers import outlast
+        from gpulease._jobs.queue.leftovers import outlast
 
         outlast(queue.folder, read_settings().grace, remote=False)
     if queue.jobs.counts()[State.RUNNING]:

@@ -8,9 +8,9 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from gpulease._jobs.database import FILE, StorageError
+from gpulease._jobs.queue import home
+from gpulease._jobs.store.database import FILE, StorageError
 from gpulease._model.errors import GPULeaseError
-from gpulease._queue import home
 
 TOLD_TO_END = 3  # An exit status of the engine
 _FIRST_PAUSE, _LONGEST_PAUSE, _POLL = 0.25, 60, 0.25

@@ -13,13 +13,13 @@ from typing import Any
 from gpulease._cli.plain import tell
 from gpulease._cli.queue import control
 from gpulease._cli.settings import queue_folder
-from gpulease._jobs import locks
-from gpulease._jobs.database import FILE, Database, StorageError
-from gpulease._jobs.jobs import Jobs, State
+from gpulease._jobs.queue import home
+from gpulease._jobs.store import locks
+from gpulease._jobs.store.database import FILE, Database, StorageError
+from gpulease._jobs.store.jobs import Jobs, State
 from gpulease._model.errors import InputError
 from gpulease._model.text import as_sentence, plain, without_colour
 from gpulease._model.units import format_duration, plural
-from gpulease._queue import home
 
 _MOST_SHOWN = 20  # Of the waiting jobs, of the failed ones, and of the other ended ones
 _POLL = 0.1

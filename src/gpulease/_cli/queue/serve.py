@@ -9,14 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpulease import __version__
-from gpulease._batch.engine import Engine
 from gpulease._cli.pools import Pool, choose_pool
 from gpulease._cli.signals import until_interrupted
-from gpulease._jobs.database import StorageError
+from gpulease._jobs.queue import home, leftovers
+from gpulease._jobs.queue.work import Work
+from gpulease._jobs.run.engine import Engine
+from gpulease._jobs.store.database import StorageError
 from gpulease._model.errors import GPULeaseError, GPULeaseWarning
 from gpulease._model.settings import Settings, load_settings
-from gpulease._queue import home, leftovers
-from gpulease._queue.work import Work
 
 _MOST_WARNINGS = 3
 

@@ -9,21 +9,21 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from gpulease._batch.flags import priority_in, spell
-from gpulease._batch.words import check_words, line_of
-from gpulease._calls.launchers import with_launchers
 from gpulease._cli.plain import tell
 from gpulease._cli.queue import control
 from gpulease._cli.queue.ids import parse_ids
 from gpulease._cli.typed import note_late_flags, refuse_unrunnable
-from gpulease._jobs.jobs import NewJob, State
+from gpulease._host.calls.launchers import with_launchers
+from gpulease._jobs.plan.flags import priority_in, spell
+from gpulease._jobs.plan.words import check_words, line_of
+from gpulease._jobs.queue import home
+from gpulease._jobs.queue.submission import job_of, jobs_of
+from gpulease._jobs.store.jobs import NewJob, State
 from gpulease._model.errors import InputError
 from gpulease._model.options import parse_request
-from gpulease._queue import home
-from gpulease._queue.submission import job_of, jobs_of
 
 if TYPE_CHECKING:
-    from gpulease._batch.plan import Plan
+    from gpulease._jobs.plan.plan import Plan
 
 _MOST_ACCEPTED = 50
 _LONGEST_NAME = 200
@@ -53,9 +53,9 @@ def submit(
     if not (script or home.is_remote(pool) or "inputs" in flags or sets_path):
         refuse_unrunnable(words, is_sweep=bool(params or tables))
     if script or params or tables or _NEEDS_THE_GRAMMAR.search(line := line_of(words)):
-        from gpulease._batch import sweep
-        from gpulease._batch.options import CommandOptions
-        from gpulease._batch.sbatch import read_sbatch
+        from gpulease._jobs.plan import sweep
+        from gpulease._jobs.plan.options import CommandOptions
+        from gpulease._jobs.plan.sbatch import read_sbatch
 
         options = CommandOptions(flags)
         if script:
@@ -103,7 +103,7 @@ def _check(queue: home.Queue, pool: Mapping[str, Any], flags: Mapping[str, Any])
     key = json.dumps({name: value for name, value in flags.items() if name not in ("env", "priority")}, sort_keys=True)
     if queue.is_running and key in queue.database.note(home.ACCEPTED, ()):
         return ""
-    from gpulease._batch.options import CommandOptions
+    from gpulease._jobs.plan.options import CommandOptions
 
     options = CommandOptions(flags)
     ledger, advice = control.ledger_of(queue, pool, has_pins=bool(options.request.pin))

@@ -7,9 +7,9 @@ import uuid
 
 from gpulease._cli.host import WORKER, Lookout, ledger_for
 from gpulease._cli.plain import tell
-from gpulease._devices.inventory import Inventory
-from gpulease._devices.locks import HostLocks, limits_of_locks
-from gpulease._devices.turns import Turns, hear_all
+from gpulease._host.devices.inventory import Inventory
+from gpulease._host.devices.locks import HostLocks, limits_of_locks
+from gpulease._host.devices.turns import Turns, hear_all
 from gpulease._ledger.decisions import Grant, Refusal
 from gpulease._ledger.placement import is_obtainable
 from gpulease._ledger.records import Demand, Ticket

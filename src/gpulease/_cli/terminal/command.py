@@ -6,11 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from gpulease._batch.flags import NEED_A_CLUSTER, read_values, spell
-from gpulease._batch.words import check_words, line_of, sets_mask
-from gpulease._calls.launchers import with_launchers
-from gpulease._child.current import lease_if_any
-from gpulease._child.srun import path_with_srun
 from gpulease._cli.host import ledger_for
 from gpulease._cli.plain import tell
 from gpulease._cli.settings import read_settings
@@ -18,9 +13,15 @@ from gpulease._cli.terminal import keeper
 from gpulease._cli.terminal.claim import Claim
 from gpulease._cli.terminal.watch import Watch
 from gpulease._cli.typed import note_late_flags
-from gpulease._devices.discovery import discover
-from gpulease._devices.inventory import Inventory
-from gpulease._devices.masks import as_leased, mask_for
+from gpulease._host.calls.launchers import with_launchers
+from gpulease._host.child.current import lease_if_any
+from gpulease._host.child.srun import path_with_srun
+from gpulease._host.devices.discovery import discover
+from gpulease._host.devices.inventory import Inventory
+from gpulease._host.devices.masks import as_leased, mask_for
+from gpulease._host.supervisor.hook import with_hook
+from gpulease._jobs.plan.flags import NEED_A_CLUSTER, read_values, spell
+from gpulease._jobs.plan.words import check_words, line_of, sets_mask
 from gpulease._ledger.records import Demand
 from gpulease._model.errors import InputError
 from gpulease._model.lease import Lease, StopReason, lease_to_json
@@ -28,7 +29,6 @@ from gpulease._model.options import parse_request
 from gpulease._model.request import WHOLE, Request
 from gpulease._model.settings import Settings
 from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE
-from gpulease._supervisor.hook import with_hook
 
 _TIMED_OUT, _BY_SIGNAL = 124, 128  # As `timeout` and the shell have it
 
@@ -82,10 +82,10 @@ def _arguments(words: Sequence[str]) -> Sequence[str]:
     line = line_of(words)
     if len(words) > 1 and line.partition(" ")[0] == words[0] and "=" not in words[0]:  # It needs no shell.
         return words
-    from gpulease._child.shell import find_shell
+    from gpulease._host.child.shell import find_shell
 
     if "tee" in line:
-        from gpulease._batch.grammar import ending_of_text
+        from gpulease._jobs.plan.grammar import ending_of_text
 
         line += ending_of_text(line)
     return [find_shell(), "-c", line]
@@ -113,7 +113,7 @@ def _lease_variables(
 ) -> dict[str, str]:
     variables = mask_for(inventory, lease.gpus) | {LEASE_VARIABLE: lease_to_json(lease)}
     if request.cpus or request.is_share:
-        from gpulease._supervisor.environment import memory_caps, thread_limits
+        from gpulease._host.supervisor.environment import memory_caps, thread_limits
 
         variables |= thread_limits(request.cpus) | dict(request.env) | memory_caps(lease, settings.context_memory, env)
     return variables

@@ -19,13 +19,13 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from gpulease._child import tree
-from gpulease._child.stop_signal import StopSignal
 from gpulease._cli.terminal.claim import Claim
 from gpulease._cli.terminal.watch import Watch
+from gpulease._host.child import tree
+from gpulease._host.child.stop_signal import StopSignal
+from gpulease._host.supervisor.sampling import take_sample
 from gpulease._model.lease import StopReason
 from gpulease._model.request import Request
-from gpulease._supervisor.sampling import take_sample
 
 _PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _STOPPING = (signal.SIGTERM, signal.SIGHUP)
@@ -137,7 +137,7 @@ class _Keeper:
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-        from gpulease._child.shell import find_shell
+        from gpulease._host.child.shell import find_shell
 
         # The shell runs a script without a shebang itself, and refuses a binary of another machine.
         return spawn(find_shell(), ["bash", "-c", '"$0" "$@"', path, *words[1:]], env)

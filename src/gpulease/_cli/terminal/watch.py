@@ -3,16 +3,16 @@
 import signal
 import threading
 
-from gpulease._child import tree
 from gpulease._cli.plain import tell
-from gpulease._devices.discovery import open_probes
-from gpulease._devices.inventory import Inventory
+from gpulease._host.child import tree
+from gpulease._host.devices.discovery import open_probes
+from gpulease._host.devices.inventory import Inventory
+from gpulease._host.supervisor.hook import Mailbox, off_lease
+from gpulease._host.supervisor.sampling import take_sample
 from gpulease._model.lease import Lease, StopReason
 from gpulease._model.settings import Settings
 from gpulease._model.text import plain
 from gpulease._model.units import format_size
-from gpulease._supervisor.hook import Mailbox, off_lease
-from gpulease._supervisor.sampling import take_sample
 
 _DRIVER_PATIENCE = 1  # Seconds
 

@@ -1,5 +1,0 @@
-"""Runs on the scheduler: it holds tasks until the ledger grants them a lease."""
-
-from gpulease._dask.hooks import prepare_dask
-
-prepare_dask()

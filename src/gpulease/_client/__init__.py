@@ -1,5 +1,0 @@
-"""Runs in the user's process: reaching a cluster, and asking it."""
-
-from gpulease._dask.hooks import prepare_dask
-
-prepare_dask()

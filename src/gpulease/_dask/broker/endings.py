@@ -1,0 +1,113 @@
+"""Workers that leave as planned, most of all at the end of a Slurm job. Their tasks stop in time, at no cost."""
+
+import asyncio
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from gpulease._dask.broker.clock import now_ms
+from gpulease._dask.broker.dispatcher import Dispatcher
+from gpulease._dask.private.scheduler import DaskScheduler
+from gpulease._ledger.leases import LeaseRecord, LeaseTable, State
+from gpulease._ledger.records import Node
+from gpulease._ledger.tasks import TaskRecord
+from gpulease._model.job_end import JobEndedError, too_many_ends
+from gpulease._model.lease import StopReason
+from gpulease._model.messages import Depart, WillLeave
+from gpulease._model.settings import Settings
+from gpulease._model.text import plain
+from gpulease._model.units import plural
+
+_POLL = 0.05
+
+
+@dataclass
+class _Worker:
+    ending: WillLeave
+    joined: int
+    has_stopped_tasks: bool = False
+    untold: list[TaskRecord] = field(default_factory=list)  # Stopped, and their clients have not heard why
+
+
+class Endings:
+    def __init__(self, dask: DaskScheduler, table: LeaseTable, dispatcher: Dispatcher, settings: Settings) -> None:
+        self._dask, self._table, self._ledger, self._dispatcher = dask, table, table.ledger, dispatcher
+        self._settings = settings
+        self._workers: dict[str, _Worker] = {}
+        self.own_job_ended: JobEndedError | None = None  # Once a worker has left the scheduler's own job at its end
+
+    def note(self, worker: str, ending: WillLeave) -> None:
+        self._workers.setdefault(worker, _Worker(ending, now_ms())).ending = ending
+        self._ledger.set_end(
+            worker, None if ending.seconds_left is None else now_ms() + int(ending.seconds_left * 1000)
+        )
+        self.tick()
+
+    def is_leaving(self, worker: str) -> bool:
+        ends_at = self._ledger.nodes[worker].offer.ends_at
+        return ends_at is not None and ends_at <= now_ms()
+
+    def forget(self, worker: str) -> None:
+        if not (record := self._workers.pop(worker, None)):
+            return
+        job, _, cause = record.ending
+        if cause and self.is_leaving(worker) and self._ledger.nodes[worker].offer.is_last:
+            self.own_job_ended = JobEndedError.of(job, cause)
+            self._ledger.workers_may_join = True  # What the remaining workers cannot run is no bad request.
+
+    def tick(self) -> None:
+        for worker, record in self._workers.items():
+            node = self._ledger.nodes[worker]
+            for lease in [self._table.leases[number] for booking in node.bookings for number in booking.leases]:
+                stops_at = min(node.stops_at(request) for request, _ in lease.task.demand.requests())
+                if not lease.reason and now_ms() >= stops_at:
+                    self._stop(lease, record)
+            if record.untold and record.ending.cause:
+                self._tell(record, is_last=node.offer.is_last)
+            if record.has_stopped_tasks and self._is_of_no_more_use(node):
+                record.has_stopped_tasks = False
+                self._dask.send(worker, Depart())
+
+    async def stop_all(self) -> None:
+        """For good. It returns once the tasks have had their grace."""
+        give_up = time.monotonic() + self.longest_grace() + self._settings.kill_timeout
+        for worker in self._ledger.nodes:
+            self.note(worker, WillLeave("", 0, None))
+        while self._table.leases and time.monotonic() < give_up:
+            await asyncio.sleep(_POLL)
+
+    def longest_grace(self) -> float:
+        requests = (each for lease in self._table.leases.values() for each, _ in lease.task.demand.requests())
+        return max([self._settings.grace, *(request.grace(0) for request in requests)])
+
+    def _stop(self, lease: LeaseRecord, record: _Worker) -> None:
+        task, now, job = lease.task, now_ms(), record.ending.job
+        self._dask.task(task.key).clear_suspicion()  # Slurm may kill the worker before the grace is over.
+        if job and lease.state is State.RUNNING:
+            record.untold.append(task)
+            for worker in self._workers.keys() & {self._table.leases[each].grant.worker for each in task.leases}:
+                self._workers[worker].has_stopped_tasks = True
+            # A try that began late in its job says nothing about the task.
+            if now - self._ledger.bookings[lease.grant.lease].since >= (now - record.joined) / 2:
+                task.job_ends += 1
+            if task.job_ends >= self._settings.max_job_ends:
+                task.error = too_many_ends(f"The task {task.name}", task.job_ends)
+        self._dispatcher.stop(task, StopReason.JOB_ENDING)
+
+    def _tell(self, record: _Worker, *, is_last: bool) -> None:
+        job, _, cause = record.ending
+        assert cause
+        by_owner: dict[str, dict[Hashable, TaskRecord]] = {}
+        for task in record.untold:
+            by_owner.setdefault(task.owner, {})[task.key] = task
+        record.untold.clear()
+        for owner, tasks in by_owner.items():
+            first, *others = tasks.values()
+            who = first.name + (f", with {plural(len(others), 'other')}," if others else "")
+            later = "" if is_last or first.error else " It will run again in another job, and no retry is used."
+            self._dask.warn(owner, plain(f"{cause.of(job)}. The task {who} gets its stop signal and grace.{later}"))
+
+    def _is_of_no_more_use(self, node: Node) -> bool:
+        queues = [queue for queue in self._ledger.waiting.queues.values() if queue.tickets]
+        are_too_long = (any(node.ends_before(request) for request, _ in each.demand.requests()) for each in queues)
+        return bool(queues) and not node.bookings and all(are_too_long)

@@ -1,0 +1,154 @@
+"""A worker with an agent, in a process of its own, for any kind of cluster."""
+
+import asyncio
+import logging
+import os
+import shutil
+import tempfile
+import warnings
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import dask.config
+from distributed import Security
+from distributed.deploy.spec import ProcessInterface
+
+from gpulease._dask.agent.agent import Agent, usable_cpus, usable_memory
+from gpulease._dask.deploy.launcher import Exit, Launcher, Plan, closing_patience
+from gpulease._host.child.shell import describe_exit
+from gpulease._host.devices import nvml
+from gpulease._host.devices.inventory import Inventory
+from gpulease._host.devices.locks import HostLocks, limits_of_locks
+from gpulease._host.devices.masks import mask_for
+from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
+from gpulease._model.settings import Settings
+from gpulease._model.units import parse_count
+
+logger = logging.getLogger("gpulease")
+
+LOOPBACK = "127.0.0.1"
+_POLL = 0.1
+_LEAST_TIME_TO_JOIN, _TIME_TO_JOIN_HERE = 120, 600  # Seconds
+
+
+class WorkerRecipe:
+    """All that is needed to start workers, but for the scheduler's address. Close it afterwards."""
+
+    def __init__(
+        self, inventory: Inventory, settings: Settings, threads: int | None, *, remote: bool, **nanny_options: Any
+    ) -> None:
+        """`remote`: the scheduler is not this process's own, so the worker may lose contact with it."""
+        threads = usable_cpus(os.environ) if threads is None else parse_count(threads, "threads", least=1)
+        HostLocks(settings.lock_file, "").close()  # A bad setting is better refused here than in the worker.
+        if any(not gpu.simulated for gpu in inventory.gpus):
+            for warning in limits_of_locks(settings.lock_file):
+                warnings.warn(warning, GPULeaseWarning, stacklevel=3)
+        self.folder = make_folder(nanny_options.pop("local_directory", None))
+        self._env = _environment(inventory)
+        self._spare = [Launcher(self._env, self.folder)]
+        self._patience = closing_patience(settings.grace)
+        self._nanny_options = {
+            "nthreads": threads,
+            "memory_limit": usable_memory(os.environ),
+            "local_directory": self.folder,
+            "plugins": [Agent(inventory, settings, dict(os.environ), remote=remote)],
+            "protocol": "tls",
+            "dashboard_address": f"{LOOPBACK}:0",
+            "dashboard": False,
+            "silence_logs": logging.WARNING,
+            "death_timeout": max(settings.contact_timeout, _LEAST_TIME_TO_JOIN) if remote else _TIME_TO_JOIN_HERE,
+        } | nanny_options
+
+    def prepare(self, scheduler: str, security: Security, name: object) -> tuple[Launcher, Plan]:
+        options = self._nanny_options | {"security": security, "name": name}
+        launcher = self._spare.pop() if self._spare else Launcher(self._env, self.folder)
+        return launcher, Plan(scheduler, options, worker_config(), self._patience)
+
+    def close(self) -> None:
+        while self._spare:
+            self._spare.pop().abandon()
+        shutil.rmtree(self.folder, ignore_errors=True)
+        nvml.let_go()
+
+
+class WorkerProcess(ProcessInterface):
+    """What `SpecCluster` starts and closes. A nanny restarts its worker, and this restarts a nanny that is killed."""
+
+    def __init__(self, scheduler: str, name: object, recipe: WorkerRecipe, security: Security) -> None:
+        super().__init__()
+        self._prepare = partial(recipe.prepare, scheduler, security, name)
+        self._launcher, self._plan = self._prepare()
+        self._watching: asyncio.Task[None] | None = None
+        self.problem = ""  # Why it could not start again
+
+    @property
+    def has_exited(self) -> bool:
+        return bool(self._watching and self._watching.done())
+
+    async def until_exited(self) -> Exit | None:
+        """Raises ClusterError if it died, and could not start again."""
+        assert self._watching
+        await asyncio.shield(self._watching)
+        if self.problem:
+            raise ClusterError(self.problem)
+        return next((each for each in Exit if each == self._launcher.process.returncode), None)
+
+    async def start(self) -> None:
+        try:
+            await asyncio.to_thread(self._launcher.start, self._plan)
+        except BaseException:
+            await self.close()
+            raise
+        self._watching = asyncio.create_task(self._watch())
+        await super().start()
+
+    async def _watch(self) -> None:
+        try:
+            await self._restart_if_killed()
+        except ClusterError as error:
+            self.problem = str(error)
+            logger.warning("%s", error)
+
+    async def _restart_if_killed(self) -> None:
+        while (status := self._launcher.process.poll()) is None or status < 0:
+            if status:
+                logger.warning("The worker's launcher %s. Starting the worker again.", describe_exit(status))
+                self._launcher.abandon()
+                self._launcher, self._plan = self._prepare()
+                await asyncio.to_thread(self._launcher.start, self._plan)
+            await asyncio.sleep(_POLL)
+        if status == Exit.CANNOT_START:
+            self._launcher.raise_problem()
+
+    async def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+            with suppress(asyncio.CancelledError):
+                await self._watching
+        await self._launcher.close(self._plan.patience)
+        await super().close()
+
+
+def worker_config() -> dict[str, Any]:
+    """A client puts itself in the configuration as the default scheduler."""
+    return {key: value for key, value in dask.config.config.items() if key not in ("scheduler", "shuffle")}
+
+
+def make_folder(parent: str | None = None) -> str:
+    """A private folder for spilled data and other scratch files."""
+    parent = parent or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+    try:
+        os.makedirs(parent, exist_ok=True)
+        return tempfile.mkdtemp(prefix="gpulease-", dir=parent)
+    except OSError as error:
+        remedy = "Choose another, with TMPDIR, Dask's setting temporary-directory or a worker's --local-directory."
+        raise InputError(f"Cannot make a scratch folder in {parent}: {error.strerror}. {remedy}") from None
+
+
+def _environment(inventory: Inventory) -> dict[str, str]:
+    """A worker sees no GPU, which is what hides them from ordinary tasks."""
+    dask_defaults = dask.config.get("distributed.nanny.pre-spawn-environ", {})
+    env = {name: os.environ.get(name, str(value)) for name, value in dask_defaults.items() if value is not None}
+    # Workers must agree on hashes; Dask's nanny uses this seed too.
+    return env | {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "6640"} | mask_for(inventory)

@@ -1,0 +1,134 @@
+"""The process that a `Launcher` starts: a Dask nanny, which restarts its worker when that dies."""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing import forkserver
+
+from gpulease._dask.deploy.launcher import Exit, Plan, closing_patience
+
+_PRELOAD = "gpulease._dask.deploy.preload"
+_PARENT_POLL = 1
+_ANSWER_PATIENCE = 2
+_LONGEST_TEMP_PATH = 70  # The fork server's socket goes in there, and its path may have 107 bytes.
+
+
+def main() -> None:
+    channel, parent, folder = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
+    channel.set_inheritable(False)
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_PATH:
+        tempfile.tempdir = "/tmp"
+    try:
+        # The fork server imports what the worker needs while this process does the same for the nanny.
+        multiprocessing.set_forkserver_preload([_PRELOAD])
+        forkserver.ensure_running()
+        import_module(_PRELOAD)
+        if plan := _prepare(channel):
+            sys.exit(asyncio.run(_serve(plan, channel, parent)))
+    except Exception as error:
+        _say(channel, f"{type(error).__name__}: {error}")
+        sys.exit(Exit.CANNOT_START)
+    finally:
+        if os.getppid() != parent:
+            shutil.rmtree(folder, ignore_errors=True)
+        _stop_helpers()
+
+
+def _say(channel: socket.socket, news: str | float) -> None:
+    with suppress(OSError):
+        channel.sendall(pickle.dumps(news))
+
+
+def _prepare(channel: socket.socket) -> Plan | None:
+    import dask.config
+
+    from gpulease._dask.private import logs
+    from gpulease._dask.private.clusters import keep_forkserver_preload
+
+    try:
+        with channel.makefile("rb") as stream:
+            plan: Plan = pickle.load(stream)
+    except (EOFError, OSError):
+        return None
+    dask.config.update(dask.config.config, plan.config)
+    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver", "distributed.diagnostics.nvml": False})
+    logging.getLogger("distributed").setLevel(plan.nanny_options["silence_logs"])
+    logs.shorten_lost_connections()
+    keep_forkserver_preload()
+    return plan
+
+
+async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None:
+    from gpulease._dask.agent.lifetime import CONNECTION_BROKEN, FORGOTTEN, LOST_CONTACT, SCHEDULER_CLOSED
+    from gpulease._dask.private.nannies import ExplainingNanny, cause_of
+
+    try:
+        multiprocessing.Lock()  # The nanny needs some, and their error names no path.
+    except OSError as error:
+        _say(channel, f"Python cannot make a lock in /dev/shm: {error.strerror}. Mount a writable tmpfs there.")
+        return Exit.CANNOT_START
+    loop, told_to_go = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGTERM, told_to_go.set)
+
+    def hung_up() -> None:
+        loop.remove_reader(channel)
+        told_to_go.set()
+
+    async def until_unwanted() -> None:
+        while os.getppid() == parent and not told_to_go.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(told_to_go.wait(), _PARENT_POLL)
+
+    async def run() -> None:
+        try:
+            await nanny
+        except Exception as error:
+            nanny.problem = nanny.problem or cause_of(error)
+            return
+        _say(channel, "")
+        await nanny.finished()
+
+    loop.add_reader(channel, hung_up)
+    nanny = ExplainingNanny(plan.scheduler, **plan.nanny_options)
+    ends = [asyncio.create_task(each()) for each in (run, until_unwanted, nanny.has_given_up.wait)]
+    await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+    if problem := nanny.problem:
+        _say(channel, problem)
+    # The worker goes first: if it is closing by itself, it would wait in vain for a nanny that has closed.
+    nanny.close_gracefully()
+    patience = plan.patience
+    with suppress(OSError, ValueError):  # It has not started, has gone, or is frozen.
+        if nanny.worker_address and nanny.is_alive():
+            asking = nanny.rpc(nanny.worker_address).gpulease_longest_grace()
+            patience = max(patience, closing_patience(await asyncio.wait_for(asking, _ANSWER_PATIENCE)))
+            _say(channel, patience)
+    killing = asyncio.create_task(nanny.kill(timeout=patience))
+    while not (await asyncio.wait([killing], timeout=_PARENT_POLL))[0]:
+        # Dask first waits for a starting worker to join, which it never does if the scheduler has gone.
+        if nanny.pid and not nanny.worker_address:
+            with suppress(ProcessLookupError):
+                os.kill(nanny.pid, signal.SIGKILL)
+    await killing
+    await nanny.close()
+    exits = {
+        LOST_CONTACT: Exit.LOST_CONTACT,
+        CONNECTION_BROKEN: Exit.CONNECTION_BROKEN,
+        FORGOTTEN: Exit.FORGOTTEN,
+        SCHEDULER_CLOSED: Exit.SCHEDULER_CLOSED,
+    }
+    return exits.get(nanny.reasons[0], Exit.CANNOT_START if problem else None)
+
+
+def _stop_helpers() -> None:
+    """They would notice that we are gone, but only after our parent has been told that all is over."""
+    with suppress(AttributeError, OSError):
+        forkserver._forkserver._stop()  # type: ignore[attr-defined]

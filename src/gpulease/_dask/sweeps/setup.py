@@ -1,0 +1,103 @@
+"""What `map`, Optuna and Hydra have in common: which cluster, and which task."""
+
+import functools
+import logging
+import pickle
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from distributed import Client, get_client
+
+from gpulease._dask.deploy.local import LocalCluster
+from gpulease._dask.private.client import ask
+from gpulease._dask.private.finder import Finder
+from gpulease._dask.private.submissions import capture_for
+from gpulease._dask.tasks.resident import Resident, ResidentClass
+from gpulease._dask.tasks.task import Task, name_of, task
+from gpulease._host.child.state.packing import pack
+from gpulease._host.child.state.residents import call_packed
+from gpulease._model.errors import GPULeaseWarning, InputError
+from gpulease._model.messages import Question, Submission
+from gpulease._model.options import merge_requests
+
+_DASK_OPTIONS = ("retries", "priority", "workers")
+
+
+@contextmanager
+def client_for(caller: str, client: Client | None, simulate: int | str | None) -> Iterator[Client]:
+    """That one, else the current one, else that of a local cluster that lasts as long."""
+    if client is None:
+        with suppress(ValueError):
+            client = get_client()
+    if client is None:
+        with own_cluster(simulate=simulate) as client:
+            yield client
+        return
+    if not isinstance(client, Client):
+        raise InputError(f"client= takes a distributed.Client, not {client!r}. For a cluster, pass Client(cluster).")
+    if client.asynchronous:
+        raise InputError(f"{caller} waits for its results, so it needs a client with asynchronous=False.")
+    if client.status != "running":
+        raise InputError(f"The client for {caller} is {client.status}. Make a new one.")
+    gpus = client.sync(ask, client, Question.STATUS)["gpus"]
+    if simulate is not None and simulate != sum(gpu["simulated"] for gpu in gpus):
+        message = f"simulate={simulate!r} has no effect: {caller} uses the cluster of the client that is open."
+        warnings.warn(message, GPULeaseWarning, stacklevel=4)
+    yield client
+
+
+@contextmanager
+def own_cluster(**pool: Any) -> Iterator[Client]:
+    with ExitStack() as stack:
+        # Where the program logs at INFO, as Hydra's do, so would the cluster.
+        dasks = logging.getLogger("distributed")
+        stack.callback(dasks.setLevel, dasks.level)
+        dasks.setLevel(max(logging.WARNING, dasks.getEffectiveLevel()))
+        logging.getLogger("gpulease").addFilter(_is_warning)
+        stack.callback(logging.getLogger("gpulease").removeFilter, _is_warning)
+        cluster = stack.enter_context(LocalCluster(dashboard_address=None, **pool))
+        if not (pool.get("simulate") or cluster._inventory.gpus):
+            warnings.warn("This machine has no GPU. To try things out, set simulate=4.", GPULeaseWarning, stacklevel=1)
+        yield stack.enter_context(Client(cluster, set_as_default=False))
+
+
+def _is_warning(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.WARNING
+
+
+def take_dask_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name in _DASK_OPTIONS if (value := options.pop(name, None)) is not None}
+
+
+def as_task(caller: str, function: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
+    """With these options on top of its own. A function that calls GPU tasks is left to take their lease."""
+    if isinstance(function, ResidentClass):
+        raise InputError(
+            f"{caller} takes a model, not its class. Write {function._class.__name__}(...) with its arguments."
+        )
+    if not callable(function):
+        raise InputError(f"{caller} takes a function, not {function!r}.")
+    if isinstance(function, functools.partial) and isinstance(function.func, Task | Resident):
+        function = functools.partial(_with_options(function.func, options), *function.args, **function.keywords)
+    elif options or isinstance(function, Task | Resident):
+        function = _with_options(function, options)
+    elif not any(each._request.gpu_count for each in Finder().find(function)):
+        helpers, function = Finder().find(function), task(function)
+        function._request = functools.reduce(merge_requests, [each._request for each in (function, *helpers)])
+    return function  # type: ignore[no-any-return]
+
+
+def _with_options(function: Any, options: Mapping[str, Any]) -> Any:
+    return function._with_options(options) if isinstance(function, Resident) else task(function, **options)
+
+
+def freeze(
+    client: Client, function: Callable[..., Any], arguments: object = ()
+) -> tuple[Callable[..., Any], Submission]:
+    """Pickle it now, and capture the caller's state, so that all its calls start alike. `arguments` are one call's."""
+    submission = capture_for(client, (function, arguments))
+    if not isinstance(function, Task | Resident):  # It calls tasks, and gets the lease that they ask for.
+        function = functools.partial(call_packed, pack(function, name_of(function)), Finder().find(function))
+    return pickle.loads(pickle.dumps(function)), submission

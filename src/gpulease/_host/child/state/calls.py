@@ -1,0 +1,323 @@
+"""Starting each call of a runner from what its caller had at submission, and clearing up after it."""
+
+import gc
+import os
+import pickle
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterable
+from numbers import Number
+from typing import Any
+
+from cachetools import LRUCache
+
+from gpulease._host.child.bytecode import uses_in
+from gpulease._host.child.forwarding import Mirror
+from gpulease._host.child.site.gpulease_caps import when_imported
+from gpulease._host.child.state import bundles, generators, residents
+from gpulease._host.child.state.capture import CallerState
+from gpulease._host.child.state.functions import OWN_OBJECTS, Function
+from gpulease._host.child.state.loads import Loads
+from gpulease._host.child.state.modules import ModuleData
+from gpulease._host.child.state.reach import Reach
+from gpulease._host.child.state.streams import Seeds, Streams
+from gpulease._host.child.state.summary import search
+from gpulease._host.child.state.surroundings import FOLDER, Place, present_umask
+from gpulease._host.child.state.variables import Key, Variable
+from gpulease._host.child.state.watch import Filling, LazyWatch, Watch
+from gpulease._model.messages import Call, Submission
+
+_QUICK_LOOK = 0.001  # Seconds. A look for changes that takes longer, and finds none, does not follow every call...
+_WORK_FOR_EACH_LOOK = 10  # ...but only so many times its length of work.
+_OUR_FRAMES = 1000  # Room on the stack for the runner, and for a frame of ours in each level of a cached recursion
+
+
+class Calls:
+    def __init__(self, folder: str, log_event: Callable[[str, object], None]) -> None:
+        self.remarks: dict[str, None] = {}  # For the client of the present task
+        self.place = Place(folder)
+        self._streams, self._mirror = Streams(), Mirror(log_event)
+        self._submission = Submission(b"", b"")
+        self._state, self._packed_state = CallerState(), b""
+        self._modules = ModuleData(self._is_named, self._after_import)
+        self._functions: LRUCache[bytes, Function] = LRUCache(16)
+        self._open: dict[bytes, Function] = {}  # The first is the task's own, and it calls the others.
+        self._loads: Loads | None = None  # Until its first function, for a runner of commands needs none
+        self._by_naming: tuple[list[Watch], list[Watch]] = [], []  # The modules' watches: unnamed, and named
+        self._sorted_at = -1  # The version of the modules for which that holds
+        self._generators = generators.Local()
+        self._searched: object = None  # The watches in which those were found
+        self._seeds = Seeds(0, 0, 0)
+        self._calls_of_submission = self._looked_after = 0
+        self._has_loaded = self._holds_leftovers = False
+        self._look_at = 0.0
+        self._files_checked_for = -1
+        self._own_umask = present_umask()
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether a load has changed the surroundings, so that no other function should meet them."""
+        return self._is_warm and bool(self.place.kept)
+
+    @property
+    def _is_warm(self) -> bool:
+        return self._has_loaded or bool(residents.copies or (self._loads and self._loads.caches))
+
+    def enter(self, call: Call) -> bool:
+        """Get ready for a task. False if this process cannot give it what a new one would."""
+        submission = call.submission or Submission(b"", b"")
+        if submission.state == self._packed_state:
+            state = self._state
+        else:
+            state = pickle.loads(submission.state) if submission.state else CallerState()
+        is_new = submission.token != self._submission.token or not submission.token
+        if self._loads and not self._suits(self._loads, state, call, is_new=is_new):
+            return False
+        is_other = state is not self._state
+        self._submission, self._state, self._packed_state = submission, state, submission.state
+        if not self.place.enter(state.surroundings):
+            folder = state.surroundings.settings[FOLDER]
+            self.remarks[f"runs in another folder: {socket.gethostname()} has no {folder}."] = None
+        os.umask(self._own_umask if state.umask is None else state.umask)
+        if not call.is_command:
+            self._enter_function(call, is_new=is_new, is_other=is_other)
+        return True
+
+    def _suits(self, loads: Loads, state: CallerState, call: Call, *, is_new: bool) -> bool:
+        if not self.place.suits(state.surroundings, is_warm=self._is_warm):
+            return False
+        if call.is_command or not is_new:
+            return True
+        self._look_at_all()
+        if call.submissions[0] > self._files_checked_for:
+            if loads.files_have_changed():
+                return False
+            self._files_checked_for = call.submissions[1]
+        return self._modules.suits(state.bundles) and loads.suit(state.marks, is_warm=self._is_warm)
+
+    def _enter_function(self, call: Call, *, is_new: bool, is_other: bool) -> None:
+        state = self._state
+        if not self._loads:
+            self._loads = residents.runner.loads = Loads(self.place, self._streams, self._modules.importing)
+            self._loads.suit(state.marks, is_warm=False)
+            residents.runner.function, residents.runner.open = self.function, self.open_for_life
+            when_imported("numpy.random", self._streams.seed_numpy)
+            when_imported("torch", self._streams.seed_torch)
+        self._loads.seeds, self._loads.callers_modules = state.load_seeds, state.modules
+        self._mirror.follow(state.logging, self._submission.owner)
+        self._seeds = Seeds(*self._submission.seeds or (int.from_bytes(os.urandom(7)) for _ in Seeds._fields))
+        if is_new:
+            self._calls_of_submission = self._looked_after = self._look_at = 0
+        if is_other or next(iter(self._open), None) != call.function:
+            self._close_functions()
+        if is_other:
+            sys.setrecursionlimit(state.recursion_limit + _OUR_FRAMES)
+            self._modules.give(state.bundles)
+            self._sorted_at = -1
+
+    def function(self, packed: bytes) -> Any:
+        """The task's function, or one that it calls."""
+        if packed not in self._open:
+            if packed not in self._functions:
+                self._functions[packed] = Function(packed, self._modules)
+            function = self._functions[packed]
+            function.open()
+            self._open[packed] = function
+            self._find_generators()
+        return self._open[packed].value
+
+    def open_for_life(self, packed: bytes) -> Any:
+        function = Function(packed, self._modules)
+        function.open()
+        return function.value
+
+    def begin(self, index: int) -> None:
+        """Start the random streams of the call with this index in its submission."""
+        assert self._loads
+        self._streams.begin(self._seeds, index)
+        if self._submission.generators:
+            generators.arrived.begin_call(self._submission.generators, index)
+        if self._searched != (self._modules.version, len(self._open)):
+            self._find_generators()
+        self._generators.begin_call(self._submission.serial, index)
+        self._loads.reads.clear()
+        bundles.used.clear()
+
+    def end(self, arguments: Iterable[object]) -> None:
+        """Undo what the call has changed, but for what it has loaded. Raises if it used what could not travel."""
+        assert self._loads
+        self._calls_of_submission += 1
+        filled = self._fillings()
+        if filled or self._loads.missed or residents.runner.has_built:
+            self._after_load(self._loads, filled, arguments)
+        elif time.monotonic() >= self._look_at:
+            self._set_back(self._changes(self._watches(named=True)))
+        self.place.set_back()
+        if bundles.used:
+            raise bundles.used[0]
+
+    def close(self) -> None:
+        """Drop what the user's code holds, so that it is finalised."""
+        self._close_functions()
+        self._functions.clear()
+        self._generators.replace([])
+        self._by_naming = [], []
+        self._modules.drop_data()
+        if self._loads:
+            self._loads.forget()
+
+    # What a call has changed
+
+    def _is_named(self, key: Key) -> bool:
+        return key in self._state.marks or key[0] not in self._state.modules
+
+    def _watches(self, *, named: bool) -> list[Watch]:
+        if self._sorted_at != self._modules.version:
+            self._sorted_at, self._by_naming = self._modules.version, ([], [])
+            for key, watch in self._modules.watches.items():
+                self._by_naming[self._is_named(key)].append(watch)
+        return self._by_naming[named]
+
+    def _changes(self, of_modules: Iterable[Watch]) -> list[Watch]:
+        """A resident may rely on what it has done to its modules, so that stays with it."""
+        began = time.monotonic()
+        changed = [each for function in self._open.values() for each in function.watches if each.has_changed()]
+        if not residents.copies:
+            changed += [each for each in of_modules if each.has_changed()]
+        took = time.monotonic() - began
+        self._look_at = 0 if changed or took < _QUICK_LOOK else began + took * _WORK_FOR_EACH_LOOK
+        self._looked_after = self._calls_of_submission
+        return changed
+
+    def _look_at_all(self) -> None:
+        """Between submissions, also at what the code did not seem to use, and at what was too slow to look at."""
+        if self._holds_leftovers:
+            self._forget_loads()
+        changed = [] if self._calls_of_submission == self._looked_after else self._changes(self._watches(named=True))
+        if not residents.copies:
+            changed += [each for each in self._watches(named=False) if each.has_changed()]
+        self._set_back(changed, with_remark=False)
+
+    def _set_back(self, changed: list[Watch], *, with_remark: bool = True) -> None:
+        if not changed:
+            return
+        of_modules = [each for each in changed if self._modules.watches.get(each.variable.key) is each]
+        variables = [each.variable for each in changed if each.variable.label != OWN_OBJECTS]
+        if with_remark and (variables or self._calls_of_submission > 1):
+            self._remark_on(variables[0] if variables else changed[0].variable)
+        if len(of_modules) < len(changed):
+            self._close_functions()
+        self._modules.set_back(each.variable.key for each in of_modules)
+
+    def _remark_on(self, variable: Variable, *, is_kept: bool = False) -> None:
+        if is_kept:
+            effect = "they do not reach you, and only some calls see them. Return what you need."
+        else:
+            effect = (
+                "they reach neither you nor another call. Return what you need. If it loads or prepares a model "
+                "there, every call does that again: use gpulease.resident."
+            )
+        self.remarks[f"changes {variable.label}. Such changes stay in the task: {effect}"] = None
+
+    def _close_functions(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+    # What a call has loaded
+
+    def _fillings(self) -> list[tuple[LazyWatch, Filling]]:
+        self._modules.note_new_names()
+        watches = list(self._modules.lazy.values())
+        for function in self._open.values():
+            function.note_new_names()
+            watches += function.lazy.values()
+        return [(each, filling) for each in watches if (filling := each.look())]
+
+    def _after_load(self, loads: Loads, filled: list[tuple[LazyWatch, Filling]], arguments: Iterable[object]) -> None:
+        caches, loads.missed = loads.missed, []
+        has_built, residents.runner.has_built = residents.runner.has_built, False
+        arguments = list(arguments)
+        reach = self._reach(arguments)
+        loaded = self._keep_fillings(filled, reach, is_constructors=has_built)
+        if loaded and not has_built:
+            self.place.keep(self.place.changes())
+        if not ((loaded and not has_built) or loads.has_unseen_reads):
+            loads.reads.clear()
+            arguments = []
+        if loaded or caches or has_built:
+            loads.reads.note_paths([*arguments, *reach.values()])
+            loads.files = loads.reads.take() | loads.files
+        loads.has_unseen_reads = False
+        self._has_loaded |= bool(loaded)
+        if loaded or caches:  # Code that was not followed may have its own part in the load.
+            self._modules.accept([each.variable.key for each in self._watches(named=False) if each.has_changed()])
+        changed = self._changes(self._watches(named=True))
+        if changed and not residents.copies and _may_belong_to_loads(changed, reach, loaded, caches):
+            self._forget_loads()
+        self._set_back(changed)
+
+    def _keep_fillings(
+        self, filled: list[tuple[LazyWatch, Filling]], reach: Reach, *, is_constructors: bool
+    ) -> list[str]:
+        """Empty the variables that collect results, and return the names of the others."""
+        names = {each.variable.name for each, _ in filled}
+        scores = {each.variable.name for each, _ in filled if _is_number(each.variable.get())}
+        collected = names & (reach.names - reach.read) if reach.is_whole else set()
+        for uses in (uses_in(each.__code__) for each in reach.functions):
+            if uses.compares and not uses.assigned.isdisjoint(scores):  # As in `if best is None or score > best`
+                collected |= uses.assigned
+        kept = []
+        for watch, filling in filled:
+            is_kept = watch.variable.name not in collected or bool(residents.copies)
+            if not is_constructors and (watch.variable.name in collected or filling is not Filling.LOADED):
+                self._remark_on(watch.variable, is_kept=is_kept)
+            if is_kept:
+                kept.append(watch.variable.name)
+                self._holds_leftovers |= filling is Filling.REPLACED and not residents.copies
+            else:
+                watch.empty()
+        return kept
+
+    def _reach(self, arguments: list[object]) -> Reach:
+        return Reach(search([*(each.value for each in self._open.values()), *arguments]).code, search)
+
+    def _forget_loads(self) -> None:
+        assert self._loads
+        self._loads.forget()
+        for function in self._functions.values():
+            function.forget_loads()
+        for each in self._modules.lazy.values():
+            each.empty()
+        self._has_loaded = self._holds_leftovers = False
+        gc.collect()
+
+    # What is imported or opened during a call
+
+    def _after_import(self) -> None:
+        for function in self._open.values():
+            function.share()
+        self._mirror.follow(self._state.logging, self._submission.owner, anew=True)
+        self._find_generators()
+
+    def _find_generators(self) -> None:
+        self._searched = self._modules.version, len(self._open)
+        watches = [
+            *self._modules.watches.values(),
+            *(each for opened in self._open.values() for each in opened.watches),
+        ]
+        self._generators.replace(each for watch in watches if watch.summary for each in watch.summary.generators)
+
+
+def _is_number(value: Any) -> bool:
+    return issubclass(type(value), Number) or (type(value).__name__ == "Tensor" and value.ndim == 0)
+
+
+def _may_belong_to_loads(changed: list[Watch], reach: Reach, loaded: list[str], caches: list[Any]) -> bool:
+    """Whether a changed variable is named by code that loads, as `size` in `model = load(); size = len(model)`."""
+    names = {each.variable.name for each in changed if each.variable.label != OWN_OBJECTS}
+    loaders = [
+        each for each in reach.functions if not {*each.__code__.co_names, *each.__code__.co_freevars}.isdisjoint(loaded)
+    ]
+    of_loaders = Reach([*loaders, *search(caches).code], search)
+    return bool(names) and not (reach.is_whole and of_loaders.is_whole and names.isdisjoint(of_loaders.names))

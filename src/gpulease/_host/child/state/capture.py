@@ -1,0 +1,135 @@
+"""Taking note, in the caller, of all that the calls of one submission start from."""
+
+import itertools
+import os
+import pickle
+import sys
+import threading
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
+from typing import NamedTuple
+
+from gpulease._host.child.current import lease_if_any
+from gpulease._host.child.forwarding import Logging, present_logging
+from gpulease._host.child.pickling import CACHED
+from gpulease._host.child.preload import may_be_read_at_import
+from gpulease._host.child.sources import Imports
+from gpulease._host.child.state import generators, identities
+from gpulease._host.child.state.baseline import Baselines, may_import
+from gpulease._host.child.state.bundles import Bundle, changed_data
+from gpulease._host.child.state.packing import digest
+from gpulease._host.child.state.reach import Reach
+from gpulease._host.child.state.reads import files_named
+from gpulease._host.child.state.streams import Seeds, draw_seeds, present_seeds
+from gpulease._host.child.state.surroundings import (
+    Environ,
+    Surroundings,
+    changed_variables,
+    present_surroundings,
+    present_umask,
+)
+from gpulease._host.child.state.variables import Key, is_constant, is_empty, user_modules
+from gpulease._model.errors import GPULeaseWarning
+from gpulease._model.messages import Submission
+from gpulease._model.units import format_size
+
+_SLOW_TO_READ = 10**8  # Bytes
+_ALL_DATA = ("", "")
+_PROCESS = os.urandom(8).hex()
+
+_baselines, _imports, _serials = Baselines(), Imports(), itertools.count()
+_one_at_a_time = threading.RLock()
+_prepared: set[str] = set()
+
+
+class CallerState(NamedTuple):
+    """The part of a submission that is mostly the same as in the one before."""
+
+    surroundings: Surroundings = Surroundings()
+    logging: Logging | None = None
+    modules: frozenset[str] = frozenset()  # The user's own that the caller has imported
+    bundles: tuple[Bundle, ...] = ()
+    marks: Mapping[Key, object] = {}  # For each variable that the code names, what changes when it does
+    load_seeds: Seeds = Seeds(0, 0, 0)
+    recursion_limit: int = 1000
+    umask: int | None = None
+
+
+def capture(code: Iterable[object], inherited: Environ | None) -> Submission:
+    """The state for calls of these functions, classes, tasks and residents. The caller's generators move on."""
+    with _one_at_a_time:
+        identities.forget_unused()
+        reach, surroundings = Reach(code), present_surroundings(inherited)
+        _warn_if_slow(reach)
+        bundles = changed_data(reach, _baselines.of(reach.modules, surroundings))
+        marks = _marks(reach)
+        if not reach.is_whole:  # Then a load may depend on any of the data.
+            marks[_ALL_DATA] = digest(repr([bundle.checksums for bundle in bundles]).encode())
+        state = CallerState(
+            surroundings,
+            present_logging(),
+            frozenset(user_modules()),
+            tuple(bundles),
+            marks,
+            _load_seeds(),
+            sys.getrecursionlimit(),
+            present_umask(),
+        )
+        folders = tuple(dict.fromkeys([*filter(None, surroundings.path), *surroundings.homes.values()]))
+        states = generators.hand_over(reach.generators)
+        may_preload = not any(map(may_be_read_at_import, surroundings.variables))
+        serial = next(_serials)
+        token = f"{_PROCESS} {os.getpid()} {serial}".encode()
+        return Submission(token, pickle.dumps(state), serial, tuple(draw_seeds()), states, folders, may_preload)
+
+
+def prepare(function: object) -> None:
+    """Begin to find the baseline of a function's or class's module, so that its first submission need not wait."""
+    module = str(getattr(function.func if type(function) is partial else function, "__module__", ""))
+    if module not in _prepared and module in user_modules() and may_import(module) and not lease_if_any():
+        _prepared.add(module)
+        threading.Thread(target=_baselines.of, args=([module], present_surroundings()), daemon=True).start()
+
+
+def capture_for_commands(inherited: Environ | None) -> Submission | None:
+    variables = changed_variables(inherited)
+    return Submission(b"", pickle.dumps(CallerState(Surroundings(variables)))) if variables else None
+
+
+def token_of_state(leased: object) -> str:
+    """Changes when a call of this task might give another result, for Dask runs calls with equal tokens once."""
+    reach, surroundings = Reach([leased]), present_surroundings()
+    states = map(generators.state_of, reach.generators)
+    if not reach.is_whole:  # It may depend on any of the data, so it equals no other.
+        return os.urandom(12).hex()
+    files = files_named(reach.values(), of_any_kind=True)
+    facts = surroundings[:3], _marks(reach), present_seeds(), _imports.edits(), files
+    return digest(repr(facts).encode(), *states)
+
+
+@cache
+def _load_seeds() -> Seeds:
+    """A cache is filled once in a plain program, so its content must not depend on which submission fills it."""
+    return present_seeds()
+
+
+def _marks(reach: Reach) -> dict[Key, object]:
+    marks: dict[Key, object] = {}
+    for key, (variable, summary) in sorted(reach.variables.items()):
+        value = variable.get()
+        may_be_filled = type(value) is CACHED or (is_empty(value) and not is_constant(value))
+        marks[key] = identities.identity(value) if may_be_filled else summary.checksum
+    return marks
+
+
+def _warn_if_slow(reach: Reach) -> None:
+    for variable, summary in reach.variables.values():
+        if summary.size > _SLOW_TO_READ:
+            warnings.warn(
+                f"Each submission reads the {format_size(summary.size)} of {variable.label}, to see whether you have "
+                "changed it. To save that time, submit many calls at once with map, or load it in a gpulease.resident "
+                "or behind functools.cache.",
+                GPULeaseWarning,
+                stacklevel=1,
+            )

@@ -1,0 +1,186 @@
+"""Looking through a value as pickle would, for its checksum and for what it holds."""
+
+import enum
+import functools
+import io
+import logging
+import pickle
+import types
+import weakref
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpulease._host.child.pickling import CACHED, Pickler, is_imported
+from gpulease._host.child.sources import is_users
+from gpulease._host.child.state.generators import is_generator
+from gpulease._host.child.state.variables import SCALARS
+from gpulease._model.leased import MARK, Wrapper
+
+SMALL = 1 << 16  # Bytes
+
+_WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+_SHARED_BY_ALL = (type, types.ModuleType, types.FunctionType, CACHED, logging.Logger, enum.Enum, Wrapper)
+
+
+@dataclass
+class Summary:
+    checksum: int = 0  # The same for equal values, in any process. It leaves out the state of random generators.
+    size: int = 0
+    is_whole: bool = True  # False if it was given up at its limit
+    can_travel: bool = True
+    parts: set[int] = field(default_factory=set)  # The ids of the objects in it that can change
+    code: list[Any] = field(default_factory=list)  # The user's functions, classes and modules; tasks and residents
+    generators: list[Any] = field(default_factory=list)
+    asks_for_gpus: bool = False  # It has a step of a graph that was annotated so.
+
+
+def summarise(value: object, limit: int | None = None, *, with_cells: bool = True) -> Summary:
+    """Functions count without their globals, and what cannot be pickled counts by its type alone."""
+    return _Summariser(limit, with_cells).run(value)
+
+
+def search(value: object) -> Summary:
+    """A summary with only `code` and `generators`, which is quicker."""
+    return _Searcher(None, with_cells=False).run(value)
+
+
+class _TooLarge(Exception):
+    pass
+
+
+class _Searcher(Pickler):
+    with_locals = True
+
+    def __init__(self, limit: int | None, with_cells: bool) -> None:
+        super().__init__(types.SimpleNamespace(write=self.count), protocol=5, buffer_callback=self.count)
+        self._limit, self._with_cells, self.summary = limit, with_cells, Summary()
+
+    def run(self, value: object) -> Summary:
+        try:
+            self.dump(value)
+        except _TooLarge:
+            self.summary.is_whole = False
+        except Exception:
+            self.summary.can_travel = False
+        finally:
+            self.forget()
+        return self.summary
+
+    def count(self, data: Any) -> None:
+        pass
+
+    def reads_array(self, array: Any) -> bool:
+        """Pickling one that is on a GPU copies it."""
+        return False
+
+    def forget(self) -> None:
+        """Let go of the user's objects at once. The pickler is on a cycle, so it lasts until a collection."""
+        self.clear_memo()
+        self._tensors = None
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is slice:
+            return NotImplemented
+        try:
+            return self._stand_in(value) or self._reduce(value)
+        except _TooLarge:
+            raise
+        except Exception:
+            self.summary.can_travel = False
+            return _standing_for(type(value).__qualname__)
+
+    def _stand_in(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, Wrapper):
+            self.summary.code.append(value)
+            return _standing_for(repr(value))
+        if kind is CACHED:
+            return _standing_for("cache", value.__wrapped__)
+        if issubclass(kind, type | types.FunctionType | types.ModuleType):
+            if is_users(value):
+                self.summary.code.append(value)
+            if kind is types.FunctionType and not is_imported(value):
+                constants = [each for each in value.__code__.co_consts if type(each) in SCALARS]
+                cells = value.__closure__ if self._with_cells or not is_users(value) else ()
+                own = value.__defaults__, value.__kwdefaults__, vars(value), cells
+                return _standing_for(value.__qualname__, value.__code__.co_code, constants, own)
+            return _standing_for(value.__name__ if issubclass(kind, types.ModuleType) else _full_name(value))
+        if is_generator(value):
+            self.summary.generators.append(value)
+            return _standing_for(kind.__name__)
+        if hasattr(kind, "__dlpack__") and not self.reads_array(value):
+            return _standing_for(kind.__name__)
+        if kind in _WEAK:  # Libraries keep their caches in these.
+            return _standing_for(kind.__name__)
+        if kind is functools.partial and hasattr(value, MARK):
+            self.summary.asks_for_gpus = True
+        if kind.__name__ == "memmap" and value.mode != "c" and value.filename and value._mmap is not None:
+            return _standing_for(str(value.filename), value.shape, value.strides, str(value.dtype))
+        if issubclass(kind, io.TextIOWrapper):
+            self.summary.can_travel &= value.closed or not value.writable()
+            return _standing_for(str(getattr(value, "name", "")))
+        return None
+
+    def _reduce(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented:
+            reducer = self.dispatch_table.get(type(value))
+            reduced = reducer(value) if reducer else value.__reduce_ex__(5)
+        return _standing_for(reduced) if type(reduced) is str else reduced
+
+
+class _Summariser(_Searcher):
+    """Pickle's own memo depends on which equal strings are one object, so this keeps another."""
+
+    to_host = True
+
+    def __init__(self, limit: int | None, with_cells: bool) -> None:
+        super().__init__(limit, with_cells)
+        self.fast = True
+        self._met: dict[int, tuple[int, object]] = {}
+
+    def count(self, data: Any) -> None:
+        raw = data.raw() if type(data) is pickle.PickleBuffer else data
+        self.summary.size += len(raw)
+        if self._limit and self.summary.size > self._limit:
+            raise _TooLarge
+        self.summary.checksum = zlib.crc32(raw, self.summary.checksum)
+
+    def reads_array(self, array: Any) -> bool:
+        with suppress(AttributeError, RuntimeError):  # A sparse tensor does not say.
+            if self._limit and array.nbytes > self._limit:
+                raise _TooLarge
+        return True
+
+    def forget(self) -> None:
+        super().forget()
+        self._met.clear()
+
+    def persistent_id(self, value: Any) -> object:
+        kind = type(value)
+        if kind in SCALARS or kind is tuple:
+            return None
+        if (address := id(value)) in self._met:
+            return self._met[address][0]
+        self._met[address] = len(self._met), value
+        if _can_change(kind):
+            self.summary.parts.add(address)
+        if (kind is set or kind is frozenset) and SCALARS.issuperset(map(type, value)):
+            return repr(sorted(map(repr, value)))  # Their order differs between processes.
+        return None
+
+
+def _can_change(kind: type) -> bool:
+    has_attributes = bool(kind.__dictoffset__) and not issubclass(kind, _SHARED_BY_ALL)
+    return has_attributes or kind in (list, dict, set, bytearray) or kind.__name__ == "ndarray"
+
+
+def _full_name(value: Any) -> str:
+    return f"{value.__module__}.{value.__qualname__}"
+
+
+def _standing_for(*parts: object) -> Any:
+    """A reduction that is never unpickled. Its parts are its state, so that they may refer back to the object."""
+    return slice, (), parts

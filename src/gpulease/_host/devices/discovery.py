@@ -1,0 +1,163 @@
+"""The pool of GPUs: everything that the sources find, narrowed by what the user asked for."""
+
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from gpulease._host.devices import amd, nvidia, nvml, simulated
+from gpulease._host.devices.inventory import Inventory, LeftOut, Probe, Reading
+from gpulease._host.devices.nvidia_probe import NvidiaProbe
+from gpulease._host.devices.slurm import is_job_without_mask, job_id
+from gpulease._host.devices.slurm_queries import hands_out_gpus, job_nodes, own_node
+from gpulease._model.errors import ClusterError, DriverError, InputError, UnsatisfiableRequestError
+from gpulease._model.gpu import GPU
+from gpulease._model.lease import lease_in
+from gpulease._model.options import parse_gpu_list
+from gpulease._model.settings import Settings
+from gpulease._model.units import parse_count, plural
+
+
+def discover(
+    settings: Settings,
+    gpus: object = None,
+    devices: object = None,
+    simulate: object = None,
+    *,
+    environ: Mapping[str, str] = os.environ,
+    simulated_pool: str = "",
+) -> Inventory:
+    count, names = check_pool_options(gpus, devices, simulate)
+    host = socket.gethostname()
+    lease = lease_in(environ)
+    if simulate is not None:
+        found = _beside_real(simulated.simulate(simulate, host, simulated_pool), host, Path(settings.system_root))
+    elif lease and lease.gpus and lease.gpus[0].simulated:
+        found = _beside_real(simulated.offering(lease.gpus), host, Path(settings.system_root))
+    else:
+        try:
+            found = _find_real(environ, host, Path(settings.system_root))
+        except DriverError:
+            if count != 0:
+                raise
+            found = Inventory(note="gpus=0 leaves out every GPU.", driver_ignored=True)
+        if found.gpus and names is None and is_job_without_mask(environ):
+            found = _granted_to_job(found, environ)
+    if names is not None:
+        chosen = [_named(found, name) for name in names]
+        if len(set(chosen)) < len(chosen):
+            raise InputError(f"devices={list(names)!r} names a GPU twice. Name each once.")
+        found = _narrowed(found, chosen, f"devices={list(names)!r}")
+    elif discrete := [gpu for gpu in found.gpus if gpu.uuid not in found.integrated]:
+        reason = "integrated, beside a discrete GPU; name it in devices to use it"
+        beside = [LeftOut(gpu.index, gpu.model, reason) for gpu in found.gpus if gpu not in discrete]
+        found = replace(found, gpus=tuple(discrete), left_out=tuple(sorted([*found.left_out, *beside])))
+    if count is not None:
+        if count > len(found.gpus):
+            raise UnsatisfiableRequestError(f"{plural(count, 'GPU')} asked for, but {_what_there_is(found)}")
+        found = _narrowed(found, list(found.gpus[:count]), f"gpus={count}")
+    return found
+
+
+def check_pool_options(
+    gpus: object, devices: object, simulate: object
+) -> tuple[int | None, tuple[int | str, ...] | None]:
+    """The count and the names. This needs no driver, so it can run where the options are written."""
+    if isinstance(gpus, list | tuple):
+        raise InputError(f"gpus={gpus!r}: gpus is a count. To choose GPUs, use devices={list(gpus)!r}.")
+    if isinstance(devices, int):
+        raise InputError(f"devices={devices!r}: devices is a list. Use devices=[{devices}] or gpus={devices}.")
+    if simulate is not None:
+        simulated.simulate(simulate, "")
+    return (
+        None if gpus is None else parse_count(gpus, "gpus"),
+        None if devices is None else parse_gpu_list(devices, "devices"),
+    )
+
+
+def open_probes(gpus: Sequence[GPU], settings: Settings) -> list[Probe]:
+    probes: list[Probe] = []
+    if own := [gpu for gpu in gpus if gpu.vendor == "nvidia"]:
+        probes.append(NvidiaProbe(own))
+    if own := [gpu for gpu in gpus if gpu.vendor == "amd"]:
+        probes.append(amd.AmdProbe(own, Path(settings.system_root)))
+    return probes
+
+
+def read_probes(probes: Sequence[Probe]) -> dict[str, Reading]:
+    """Return the state of their GPUs. For a caller that can do nothing meanwhile: a driver that hangs is an error."""
+
+    def read() -> dict[str, Reading]:
+        return {uuid: reading for probe in probes for uuid, reading in probe.read().items()}
+
+    return nvml.within_patience(read, socket.gethostname())
+
+
+def _beside_real(found: Inventory, host: str, root: Path) -> Inventory:
+    """In a mask, a simulated GPU's number would name a real one. Its UUID names none."""
+    with suppress(DriverError):
+        real = _find_real({}, host, root)
+        if not real.vendors:
+            return found
+        found = replace(found, vendors=real.vendors, on_host=real.on_host)
+    return replace(found, mask_entries={gpu.uuid: gpu.uuid for gpu in found.gpus})
+
+
+def _find_real(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
+    first = nvidia.find(environ, host, root)
+    indices = [gpu.index for gpu in first.gpus] + [entry.index for entry in first.left_out]
+    second = amd.find(environ, host, root, first_index=max(indices, default=-1) + 1)
+    notes = [source.note for source in (first, second) if source.vendors or not second.vendors]
+    return Inventory(
+        first.gpus + second.gpus,
+        first.left_out + second.left_out,
+        {**first.mask_entries, **second.mask_entries},
+        {**first.distances, **second.distances},
+        first.vendors | second.vendors,
+        " ".join(filter(None, notes)),
+        integrated=second.integrated,
+        on_host=first.on_host + second.on_host,
+    )
+
+
+def _granted_to_job(found: Inventory, environ: Mapping[str, str]) -> Inventory:
+    """The job has no GPU, or Slurm does not know of them, or this shell has joined the job by ssh."""
+    job, indices = job_id(environ), set[int]()
+    with suppress(ClusterError):
+        if node := own_node(environ, job_nodes(job)):
+            if not node.gpus and not hands_out_gpus(node.name):
+                return replace(found, note=f"{found.note} Slurm does not hand out this node's GPUs.".strip())
+            indices = set() if "SLURMD_NODENAME" in environ else set(node.gpus)  # A step may have asked for none.
+    if not indices:
+        none = _narrowed(found, [], f"Slurm job {job}, which was granted no GPU,")
+        return replace(none, note=f"{none.note} If some are yours all the same, name them in devices.")
+    if len(found.gpus) + sum(entry.masked for entry in found.left_out) <= len(indices):
+        return found  # A cgroup hides the others, and these count from 0.
+    return _narrowed(found, [gpu for gpu in found.gpus if gpu.index in indices], f"Slurm job {job}")
+
+
+def _named(found: Inventory, name: int | str) -> GPU:
+    matches = [gpu for gpu in found.gpus if gpu.is_named(name)]
+    if not matches:
+        raise UnsatisfiableRequestError(f"GPU {name} asked for, but {_what_there_is(found)}")
+    if len(matches) > 1:
+        raise InputError(f"{name!r} is the start of {len(matches)} UUIDs. Give more of it.")
+    return matches[0]
+
+
+def _what_there_is(found: Inventory) -> str:
+    if not found.gpus:
+        return f"this process may use none. {found.note}".strip()
+    indices = ", ".join(str(gpu.index) for gpu in found.gpus)
+    return f"this process may use only {plural(len(found.gpus), 'GPU')} (index {indices}). {found.note}".strip()
+
+
+def _narrowed(found: Inventory, chosen: list[GPU], option: str) -> Inventory:
+    dropped = [
+        LeftOut(gpu.index, gpu.model, f"left out by {option}".rstrip(",")) for gpu in found.gpus if gpu not in chosen
+    ]
+    note = f"{found.note} {option} leaves out {'the others' if chosen else 'every GPU'}.".strip()
+    left_out = tuple(sorted([*found.left_out, *dropped]))
+    return replace(found, gpus=tuple(chosen), left_out=left_out, note=note if dropped else found.note)

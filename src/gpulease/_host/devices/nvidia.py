@@ -1,0 +1,185 @@
+"""NVIDIA GPUs and MIG instances, through NVML."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import combinations, count
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from gpulease._host.devices import cuda_mask, nvml
+from gpulease._host.devices.inventory import Inventory, LeftOut
+from gpulease._host.devices.nvml import fact, offered, optional, required
+from gpulease._model.errors import DriverError
+from gpulease._model.gpu import GPU, NVLINK
+
+_NO_DRIVER = "No NVIDIA driver is installed."
+_UNNAMED = "NVIDIA GPU"
+
+
+@dataclass
+class _Card:
+    index: int
+    handle: Any
+    uuid: str
+    model: str
+    problem: str = ""
+    has_mig: bool = False
+    offered: list[GPU] = field(default_factory=list)  # The card itself, or its MIG instances
+
+
+def find(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
+    """The GPUs that CUDA would show to a process with this environment."""
+    return nvml.within_patience(lambda: _ask_driver(environ, host, root), host)
+
+
+def _ask_driver(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
+    mask = environ.get("CUDA_VISIBLE_DEVICES")
+    try:
+        nvml.keep_open()
+        return _find(mask, environ, host)
+    except pynvml.NVMLError as error:
+        if cuda_mask.hides_all(mask):
+            return Inventory(note=f"CUDA_VISIBLE_DEVICES={mask!r} hides every GPU.")
+        if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            return Inventory(note=_NO_DRIVER)
+        # Login nodes often have the library, but neither a GPU nor the kernel module.
+        if error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED and not _has_nvidia_hardware(root):
+            return Inventory(note="No NVIDIA driver is loaded.")
+        if error.value == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+            problem = f"lacks the function {error.function}. Update the driver."
+        else:
+            problem = (
+                f"is installed but broken: NVML says {str(error)!r} to {error.function}. "
+                "Check with nvidia-smi; after a driver update, a reboot usually mends it."
+            )
+        raise DriverError(f"The NVIDIA driver on {host} {problem} {nvml.WITHOUT_GPUS}") from None
+
+
+def _has_nvidia_hardware(root: Path) -> bool:
+    for device in (root / "sys/bus/pci/devices").glob("*"):
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
+            if vendor == "0x10de" and kind.startswith("0x03"):
+                return True
+    return False
+
+
+def _find(mask: str | None, environ: Mapping[str, str], host: str) -> Inventory:
+    mps = os.path.exists(os.path.join(environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control"))
+    cards, forbidden, names = _read_cards(host, mps=mps)
+    usable = [card for card in cards if card.handle is not None]
+    by_ordinal = [card.uuid for card in cards]
+    # By default CUDA puts the fastest first, and it may skip a card that does not answer.
+    models = {card.uuid if card.model == _UNNAMED else card.model for card in usable}
+    mixed = len(models) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    if mask and cuda_mask.uses_ordinals(mask) and (mixed or len(usable) < len(cards)):
+        by_cuda = cuda_mask.order_by_cuda(environ)
+        if mixed and not by_cuda:  # A guess could take somebody else's card.
+            raise DriverError(
+                f"The NVIDIA driver on {host} does not say which of its different GPUs CUDA_VISIBLE_DEVICES={mask!r} "
+                "means. Set CUDA_DEVICE_ORDER=PCI_BUS_ID to count them as nvidia-smi does."
+            )
+        by_ordinal = by_cuda or by_ordinal
+    shown = [card.uuid for card in cards] if mask is None else cuda_mask.resolve(mask, by_ordinal, names)
+
+    by_name = {card.uuid: card.offered for card in cards}
+    by_name |= {gpu.uuid: [gpu] for card in cards for gpu in card.offered}
+    gpus = tuple(dict.fromkeys(gpu for uuid in shown for gpu in by_name.get(uuid, ())))
+    hidden = f"hidden by CUDA_VISIBLE_DEVICES={mask!r}"
+    left_out = forbidden + [LeftOut(card.index, card.model, card.problem) for card in cards if card.problem]
+    left_out += (LeftOut(g.index, g.model, hidden, True) for card in cards for g in card.offered if g not in gpus)
+
+    # Integers suit most libraries, but they are only safe where CUDA is sure to count as NVML does.
+    by_uuid = mps or any(card.has_mig or card.problem for card in cards)
+    entries = {gpu.uuid: gpu.uuid for gpu in gpus}
+    for ordinal, card in enumerate(cards):
+        if card.uuid in entries and not (by_uuid and card.uuid.startswith("GPU-")):
+            entries[card.uuid] = str(ordinal)
+    note = "" if cards or forbidden else "The NVIDIA driver reports no GPU."
+    if any(entry.masked for entry in left_out):
+        note = f"CUDA_VISIBLE_DEVICES={mask!r} hides {'the others' if gpus else 'every GPU'}."
+    vendors = frozenset(["nvidia"] if cards else [])
+    distances = _distances([card for card in usable if card.uuid in entries])
+    on_host = tuple(gpu for card in cards for gpu in card.offered)
+    return Inventory(gpus, tuple(sorted(left_out)), entries, distances, vendors, note, on_host=on_host)
+
+
+def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], dict[str, str]]:
+    """The cards that CUDA counts, those that it does not, and the UUID for each name a mask may use."""
+    total = required("nvmlDeviceGetCount")
+    cards: list[_Card] = []
+    forbidden: list[LeftOut] = []
+    names: dict[str, str] = {}
+    spare_indices = count(total)
+    failure = None
+    for index in range(total):
+        try:
+            handle = required("nvmlDeviceGetHandleByIndex", index)
+            # Not optional: runs that knew a card by different names would both lease it.
+            uuid = offered("nvmlDeviceGetUUID", handle) or f"{host}-{index}"
+        except pynvml.NVMLError_NoPermission:
+            forbidden.append(LeftOut(index, "unknown", "this process has no permission to use it"))
+            continue
+        except pynvml.NVMLError as error:
+            failure = error
+            cards.append(_Card(index, None, f"{host}-{index}", "unknown", f"does not answer: {error}"))
+            continue
+        card = _Card(index, handle, uuid, fact("nvmlDeviceGetName", handle) or _UNNAMED)
+        cards.append(card)
+        names[uuid] = uuid
+        mode = fact("nvmlDeviceGetComputeMode", handle)
+        card.has_mig = (fact("nvmlDeviceGetMigMode", handle) or [0])[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+        if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
+            card.problem = "its compute mode is 'prohibited'"
+        elif not card.has_mig:
+            # Under MPS, the one process is its server.
+            exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS and not mps
+            card.offered = [GPU(index, uuid, card.model, _total(handle), host, exclusive_process=exclusive)]
+        else:
+            for instance, instance_uuid, old_name in _mig_instances(card):
+                model = fact("nvmlDeviceGetName", instance) or f"{card.model} MIG"
+                # Whole cards keep the index that nvidia-smi shows.
+                number = next(spare_indices) if card.offered else index
+                card.offered.append(GPU(number, instance_uuid, model, _total(instance), host))
+                names[instance_uuid] = names[old_name] = instance_uuid
+            card.problem = "" if card.offered else "in MIG mode, with no instance that we may use"
+    if failure and all(card.handle is None for card in cards):
+        raise failure
+    return cards, forbidden, names
+
+
+def _mig_instances(card: _Card) -> list[tuple[Any, str, str]]:
+    """Handle, UUID and the name that drivers before R470 use, for each."""
+    instances = []
+    for slot in range(fact("nvmlDeviceGetMaxMigDeviceCount", card.handle) or 0):
+        handle = fact("nvmlDeviceGetMigDeviceHandleByIndex", card.handle, slot)
+        if handle is not None:
+            part = fact("nvmlDeviceGetGpuInstanceId", handle)
+            compute = fact("nvmlDeviceGetComputeInstanceId", handle)
+            old_name = f"MIG-{card.uuid}/{part}/{compute}"
+            instances.append((handle, offered("nvmlDeviceGetUUID", handle) or old_name, old_name))
+    return instances
+
+
+def _total(handle: Any) -> int | None:
+    name = "nvmlDeviceGetMemoryInfo"
+    memory = fact(name, handle, pynvml.nvmlMemory_v2) or fact(name, handle)
+    return (memory.total or None) if memory else None
+
+
+def _distances(cards: Sequence[_Card]) -> dict[tuple[str, str], int]:
+    distances = {}
+    for a, b in combinations(cards, 2):
+        link = optional("nvmlDeviceGetP2PStatus", a.handle, b.handle, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        if link == pynvml.NVML_P2P_STATUS_OK:
+            distance = NVLINK
+        elif (level := optional("nvmlDeviceGetTopologyCommonAncestor", a.handle, b.handle)) is not None:
+            distance = NVLINK + 10 + level
+        else:
+            continue
+        distances[a.uuid, b.uuid] = distances[b.uuid, a.uuid] = distance
+    return distances

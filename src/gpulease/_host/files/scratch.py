@@ -1,0 +1,202 @@
+"""The worker's side: a scratch folder for each command, filled before it runs and sent back after."""
+
+import asyncio
+import itertools
+import os
+import shutil
+import socket
+import stat
+import uuid
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gpulease._host.child.shell import NEXT_TRY, ShellCommand
+from gpulease._host.files.server import SignedShipment, walk
+from gpulease._host.files.shipment import CHUNK, MOST_FILES, Entry, root_of
+from gpulease._model.errors import GPULeaseError, TransferError
+from gpulease._model.messages import FileRequest
+
+Ask = Callable[[FileRequest], Awaitable[Any]]
+
+_MOST_SEARCHED = 16 * CHUNK  # Other ranks write to the same log.
+_LOG_INTERVAL = 1
+
+
+def delivery_name(worker: str, lease: int) -> str:
+    return f"{worker} {lease}"
+
+
+class InputCache:
+    """One worker's inputs. Each version of a file is fetched once."""
+
+    def __init__(self, folder: Path, ask: Ask, cache_size: int) -> None:
+        self.folder, self.ask, self._cache_size = folder, ask, cache_size
+        self._cache: dict[tuple[str, str], tuple[Path, int, asyncio.Task[None]]] = {}  # Least recently used first
+        self._users: Counter[tuple[str, str]] = Counter()
+
+    async def copy(self, signed: SignedShipment, entry: Entry, target: Path) -> None:
+        key = signed.server, entry.version
+        path = self.folder / f"input-{uuid.uuid4().hex}"
+        cached = self._cache.pop(key, None) or (path, entry.size, asyncio.create_task(self._fetch(signed, entry, path)))
+        path, _, fetching = self._cache[key] = cached
+        self._users[key] += 1
+        try:
+            await asyncio.shield(fetching)  # Other commands may be waiting for it too.
+            # A copy, not a link: a command may change its inputs.
+            await asyncio.to_thread(shutil.copyfile, path, target)
+            target.chmod(entry.mode & 0o777)
+        finally:
+            self._users -= Counter([key])
+            if fetching.done() and (fetching.cancelled() or fetching.exception()):
+                self._evict(key)
+
+    def trim(self) -> None:
+        size = sum(size for _, size, _ in self._cache.values())
+        for key in [key for key in self._cache if key not in self._users][:-1]:
+            if size > self._cache_size:
+                size -= self._cache[key][1]
+                self._evict(key)
+
+    def _evict(self, key: tuple[str, str]) -> None:
+        if cached := self._cache.pop(key, None):
+            cached[2].cancel()
+            cached[0].unlink(missing_ok=True)
+
+    async def _fetch(self, signed: SignedShipment, entry: Entry, path: Path) -> None:
+        with open(path, "wb") as file:
+            for offset in range(0, entry.size, CHUNK):
+                data = await self.ask(FileRequest(signed, "read", (entry.name, entry.version, offset)))
+                await asyncio.to_thread(file.write, data)
+
+
+class CommandFiles:
+    """The files of one try of one command."""
+
+    def __init__(self, cache: InputCache, command: ShellCommand, rank: int | None, delivery: str) -> None:
+        """Of a group's ranks, only the first must make every output, and their leader moves all into place."""
+        self._rank = rank
+        self._cache, self._signed = cache, SignedShipment(*command.shipment or ())
+        self._shipment = shipment = self._signed.shipment()
+        self._id, name = delivery, uuid.uuid4().hex
+        self._scratch, self._log = cache.folder / f"scratch-{name}", cache.folder / f"log-{name}"
+        self._log_sent: int | None = None
+        self._unconfirmed: tuple[int, bytes] | None = None  # How long the caller's log was, and what was then sent
+        self._finished = asyncio.Event()
+        self._following_log: asyncio.Task[None] | None = None
+        self.command = replace(
+            command,
+            shipment=None,
+            cwd=str(self._scratch) if shipment.inputs or shipment.outputs else command.cwd,
+            log=str(self._log) if shipment.log else command.log,
+        )
+
+    async def fetch_inputs(self) -> None:
+        try:
+            await self._fetch_inputs()
+        except OSError as error:
+            if error.errno is None:
+                raise  # The connection, not the disk
+            raise TransferError(
+                f"The command's inputs cannot be written to {self._cache.folder} on {socket.gethostname()}: "
+                f"{error.strerror}. Make room there, or choose another folder with TMPDIR or --local-directory."
+            ) from None
+
+    async def _fetch_inputs(self) -> None:
+        shipment = self._shipment
+        self._cache.folder.mkdir(exist_ok=True)
+        for name in (*shipment.inputs, *shipment.outputs):
+            (self._scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        for entry in await self._ask("list") if shipment.inputs else ():
+            assert root_of(entry.name, shipment.inputs)
+            if stat.S_ISDIR(entry.mode):
+                (self._scratch / entry.name).mkdir(exist_ok=True)
+            else:
+                await self._cache.copy(self._signed, entry, self._scratch / entry.name)
+        self._cache.trim()
+        if shipment.log:
+            self._following_log = asyncio.create_task(self._follow_log())
+
+    async def finish_log(self) -> None:
+        self._finished.set()
+        if self._following_log and not self._following_log.cancelled():
+            await self._following_log
+
+    async def deliver_outputs(self) -> None:
+        entries = await asyncio.to_thread(self._list_outputs)
+        try:
+            for entry in entries:
+                for offset in range(0, max(entry.size, 1), CHUNK):
+                    data = await asyncio.to_thread(_read, self._scratch / entry.name, offset) if entry.size else b""
+                    await self._ask("write", self._id, entry.name, entry.mode, offset, data)
+            if entries and self._rank is None:
+                await self._ask("commit", self._id)
+        except BaseException:
+            with suppress(Exception):
+                await asyncio.wait_for(self._ask("discard", self._id), 5)
+            raise
+
+    def leave_log(self) -> None:
+        """What could not be sent is not lost, if this host shares the caller's disk."""
+        if self._following_log:
+            self._following_log.cancel()
+        with suppress(OSError), open(self._log, "rb") as own:
+            self._log.unlink()
+            self._confirm_from_disk()
+            if self._shipment.log and own.seek(0, os.SEEK_END) > own.seek(self._log_sent or 0):
+                with open(self._shipment.log, "ab") as callers:
+                    callers.write(NEXT_TRY * bool(callers.tell() and self._log_sent is None and self._rank is None))
+                    shutil.copyfileobj(own, callers)
+
+    def _confirm_from_disk(self) -> None:
+        """A caller that is closing may have written the last piece, and not lived to say so."""
+        if self._unconfirmed and self._shipment.log:
+            length, data = self._unconfirmed
+            with suppress(OSError), open(self._shipment.log, "rb") as callers:
+                callers.seek(length)
+                if data and data in callers.read(_MOST_SEARCHED):
+                    self._log_sent = (self._log_sent or 0) + len(data)
+
+    async def clean_up(self) -> None:
+        self.leave_log()
+        if self._scratch.exists():
+            await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
+
+    def _list_outputs(self) -> list[Entry]:
+        names = [name for name in self._shipment.outputs if not self._rank or (self._scratch / name).exists()]
+        if missing := [name for name in names if not (self._scratch / name).exists()]:
+            made = ", ".join(sorted(os.listdir(self._scratch))[:10]) or "nothing"
+            raise TransferError.about("The command", f"did not make its output {missing[0]}. Its folder holds: {made}.")
+        found = (walk(name, self._scratch / name, within=self._scratch.resolve()) for name in sorted(names))
+        entries = list(itertools.islice(itertools.chain(*found), MOST_FILES + 1))
+        if len(entries) > MOST_FILES:
+            raise GPULeaseError(f"The outputs hold more than {MOST_FILES:,} files. Pack them in an archive.")
+        return entries
+
+    async def _follow_log(self) -> None:
+        last = False
+        while not last:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._finished.wait(), _LOG_INTERVAL)
+            last = self._finished.is_set()
+            while self._log.exists() and ((data := _read(self._log, self._log_sent or 0)) or self._log_sent is None):
+                self._unconfirmed = _length(self._shipment.log), data
+                await self._ask("log", self._log_sent is None and self._rank is None, data)
+                self._log_sent, self._unconfirmed = (self._log_sent or 0) + len(data), None
+
+    async def _ask(self, action: Any, *arguments: Any) -> Any:
+        return await self._cache.ask(FileRequest(self._signed, action, arguments))
+
+
+def _read(path: Path, offset: int) -> bytes:
+    with open(path, "rb") as file:
+        return os.pread(file.fileno(), CHUNK, offset)
+
+
+def _length(path: str | None) -> int:
+    with suppress(OSError):  # This host may not share the caller's disk.
+        return os.path.getsize(path or "")
+    return 0

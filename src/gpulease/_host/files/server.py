@@ -1,0 +1,154 @@
+"""The caller's side: it serves a command's inputs, and takes in its outputs and its log.
+
+A worker shows the signed shipment with each request, and gets at nothing that the shipment does not name.
+"""
+
+import asyncio
+import atexit
+import hmac
+import os
+import pickle
+import secrets
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from gpulease._host.child.shell import NEXT_TRY
+from gpulease._host.files.shipment import CHUNK, MOST_FILES, Entry, Shipment, root_of
+from gpulease._model.errors import GPULeaseError
+from gpulease._model.messages import FileAnswer, FileRequest
+
+
+class SignedShipment(NamedTuple):
+    server: str
+    body: bytes
+    signature: bytes
+
+    def shipment(self) -> Shipment:
+        return pickle.loads(self.body)  # type: ignore[no-any-return]
+
+
+class FileServer:
+    def __init__(self) -> None:
+        self.id, self._key = secrets.token_hex(16), secrets.token_bytes(32)
+        # Outputs gather in a hidden folder beside their place, until all have arrived.
+        self._drafts: dict[tuple[str, str], Path] = {}  # By delivery and output
+        atexit.register(self._discard_all, os.getpid())
+
+    def sign(self, shipment: Shipment) -> SignedShipment:
+        body = pickle.dumps(shipment)
+        return SignedShipment(self.id, body, hmac.digest(self._key, body, "sha256"))
+
+    async def answer(self, request: bytes) -> bytes:
+        return pickle.dumps(await asyncio.to_thread(self.serve, pickle.loads(request)))
+
+    def serve(self, request: FileRequest) -> FileAnswer:
+        signed = SignedShipment(*request.shipment)
+        if not hmac.compare_digest(signed.signature, hmac.digest(self._key, signed.body, "sha256")):
+            return FileAnswer("These files were not offered.")
+        try:
+            return FileAnswer("", getattr(self, f"do_{request.action}")(signed.shipment(), *request.arguments))
+        except OSError as error:
+            return FileAnswer(f"{error.strerror}: {error.filename or 'while writing'} (on the side that submitted it).")
+        except GPULeaseError as error:
+            return FileAnswer(str(error))
+
+    def do_list(self, shipment: Shipment) -> list[Entry]:
+        entries = []
+        for name, path in shipment.inputs.items():
+            for entry in walk(name, Path(path)):
+                entries.append(entry)
+                if len(entries) > MOST_FILES:
+                    raise GPULeaseError(f"The inputs hold more than {MOST_FILES:,} files. Pack them in an archive.")
+        return entries
+
+    def do_read(self, shipment: Shipment, name: str, version: str, offset: int) -> bytes:
+        root = _root(name, shipment.inputs)
+        with open(shipment.inputs[root] + name[len(root) :], "rb") as file:
+            data = os.pread(file.fileno(), CHUNK, offset)
+            if _version(os.fstat(file.fileno())) != version:
+                raise GPULeaseError(f"The input {file.name} changed while it was being sent.")
+        return data
+
+    def do_log(self, shipment: Shipment, is_new_try: bool, data: bytes) -> None:
+        assert shipment.log
+        with open(shipment.log, "ab") as log:
+            log.write(NEXT_TRY * bool(log.tell() and is_new_try) + data)
+
+    def do_write(self, shipment: Shipment, delivery: str, name: str, mode: int, offset: int, data: bytes) -> None:
+        root = _root(name, shipment.outputs)
+        if (delivery, root) not in self._drafts:
+            parent = Path(shipment.outputs[root]).parent
+            parent.mkdir(parents=True, exist_ok=True)
+            self._drafts[delivery, root] = Path(tempfile.mkdtemp(prefix=".gpulease-", dir=parent))
+        draft = Path(f"{self._drafts[delivery, root]}/output{name[len(root) :]}")
+        if stat.S_ISDIR(mode):
+            draft.mkdir(exist_ok=True)
+            return
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode & 0o777 | 0o600), "wb") as file:
+            file.seek(offset)
+            file.write(data)
+
+    def do_commit(self, shipment: Shipment, delivery: str) -> None:
+        try:
+            drafts = ((self._drafts.get((delivery, root)), path) for root, path in shipment.outputs.items())
+            # Planned in full first, so that an obstacle moves nothing.
+            moves = [move for draft, path in drafts if draft for move in _moves(draft / "output", Path(path).resolve())]
+            for source, target in moves:
+                os.replace(source, target)
+        finally:
+            self.do_discard(shipment, delivery)
+
+    def do_discard(self, shipment: Shipment, delivery: str) -> None:
+        for root in shipment.outputs:
+            if draft := self._drafts.pop((delivery, root), None):
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def _discard_all(self, pid: int) -> None:
+        for draft in list(self._drafts.values()) if pid == os.getpid() else ():
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def walk(name: str, path: Path, *, within: Path | None = None, parents: tuple[str, ...] = ()) -> Iterator[Entry]:
+    """Parents come before their contents. Links are followed, but not out of `within`."""
+    if within and not path.resolve().is_relative_to(within):
+        raise GPULeaseError(f"The output {name} is a link that leads out of the command's folder. Copy the file.")
+    if not path.exists():
+        raise GPULeaseError(f"{name} cannot be sent: it is gone, or is a link to nothing.")
+    status = path.stat()
+    version = _version(status)
+    if stat.S_ISREG(status.st_mode):
+        yield Entry(name, status.st_mode, status.st_size, version)
+    elif not stat.S_ISDIR(status.st_mode) or version in parents:
+        raise GPULeaseError(f"{name} cannot be sent: it is a special file, or a link that loops.")
+    else:
+        yield Entry(name, status.st_mode)
+        for child in sorted(path.iterdir()):
+            yield from walk(f"{name}/{child.name}", child, within=within, parents=(*parents, version))
+
+
+def _version(status: os.stat_result) -> str:
+    return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def _root(name: str, roots: dict[str, str]) -> str:
+    if root := root_of(name, roots):
+        return root
+    raise GPULeaseError(f"{name!r} is not among the command's files.")
+
+
+def _moves(draft: Path, target: Path) -> Iterator[tuple[Path, Path]]:
+    """A folder is merged into one that exists, so that many commands can fill it."""
+    if not os.path.lexists(target) or not (draft.is_dir() or target.is_dir()):
+        yield draft, target
+    elif draft.is_dir() and target.is_dir() and not target.is_symlink():
+        for child in draft.iterdir():
+            yield from _moves(child, target / child.name)
+    else:
+        raise GPULeaseError(f"The output cannot replace {target}, which is a link or of another kind. Move it away.")
+
+
+file_server = FileServer()

@@ -1,0 +1,1 @@
+"""A run in the foreground: its folder, its journal, and resuming it."""

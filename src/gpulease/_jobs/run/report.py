@@ -1,0 +1,67 @@
+"""A report from a run's folder, or from the queue's jobs."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpulease._host.child.shell import last_lines, read_tail
+from gpulease._jobs.plan.journal import Record, identity_of, read_journal
+from gpulease._jobs.plan.plan import place
+from gpulease._jobs.run.folder import JOURNAL
+from gpulease._jobs.store.jobs import Jobs, State
+from gpulease._model.errors import InputError
+from gpulease._model.text import as_sentence, without_colour
+from gpulease._model.tries import Try
+from gpulease._report import page
+
+_MOST_LOGS_READ = 10_000
+
+
+def report_data(folder: Path) -> dict[str, Any]:
+    records, _ = read_journal(folder / JOURNAL)
+    if not records:
+        raise InputError(f"{folder} holds no run. Give the folder that `gpulease run` named.")
+    titles = [f"gpulease run {record['file']}" for record in records if record.get("event") == "started"]
+    endings = {identity_of(each): each for each in records if each.get("event") in ("succeeded", "failed")}
+    failed = [
+        (f"Line {place(each['line'], each.get('pass', ''))}", each | {"log": str(folder / each["log"])})
+        for each in endings.values()
+        if each["event"] == "failed"
+    ]
+    return _page_data("".join(titles[-1:]), records, len(endings) - len(failed), failed)
+
+
+def queue_report_data(jobs: Jobs) -> dict[str, Any]:
+    records = [json.loads(text) for (text,) in jobs.database.rows("SELECT record FROM history ORDER BY rowid")]
+    failed = [(f"Job {job['id']}", job) for job in jobs.listed("state = 'failed' ORDER BY id")]
+    return _page_data("gpulease queue", records, jobs.counts()[State.SUCCEEDED], failed)
+
+
+def _page_data(
+    title: str, records: Sequence[Record], succeeded: int, failed: Sequence[tuple[str, Record]]
+) -> dict[str, Any]:
+    gpus: dict[str, dict[str, Any]] = {}
+    lanes: dict[tuple[str, int, str], str] = {}
+    renamed: dict[str, str] = {}
+    tries = []
+    for record in records:
+        match record.get("event"):
+            case "gpu":
+                # Simulated GPUs get new UUIDs in each resumed run, and should still keep their lanes.
+                gpu = record["gpu"]
+                lane = gpu["host"], gpu["index"], "" if gpu["simulated"] else gpu["uuid"]
+                renamed[gpu["uuid"]] = lanes.setdefault(lane, gpu["uuid"])
+                gpus.setdefault(renamed[gpu["uuid"]], gpu)
+            case "tried":
+                tries.append(Try.from_record(record | {"gpus": [renamed.get(uuid, uuid) for uuid in record["gpus"]]}))
+    failures = page.equal_once(
+        (
+            f"{name}: {record['command'][:1000]}",
+            f"{as_sentence(record['reason'])}\n{without_colour(last_lines(read_tail(record['log'])))}",
+        )
+        for name, record in failed[:_MOST_LOGS_READ]
+    )
+    counts = {"succeeded": succeeded, "failed": len(failed)}
+    ordered = sorted(gpus.values(), key=lambda gpu: (gpu["host"], gpu["index"]))
+    return page.page_data(title, ordered, tries, failures=failures, counts=counts)

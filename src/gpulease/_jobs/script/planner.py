@@ -1,0 +1,300 @@
+"""Running a script's set-up, and making a plan of what it reports."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import PurePath
+
+from gpulease._host.child.shell import describe_exit
+from gpulease._jobs.plan.options import CommandOptions
+from gpulease._jobs.plan.plan import LONGEST_LABEL, Job, Plan, Shell
+from gpulease._jobs.plan.sbatch import Sbatch
+from gpulease._jobs.plan.text import read_text, with_plain_line_ends
+from gpulease._jobs.script import leaks
+from gpulease._jobs.script.bash import Bash, Ended
+from gpulease._jobs.script.changes import absolute
+from gpulease._jobs.script.draft import Draft
+from gpulease._jobs.script.files import Files, Look
+from gpulease._jobs.script.jobs import NO_NEEDS, Filled, ask_for_needs
+from gpulease._jobs.script.order import Kind, Order, Role
+from gpulease._jobs.script.placer import Frame, Placer
+from gpulease._jobs.script.rewrite import rewrite
+from gpulease._jobs.script.shell import States
+from gpulease._jobs.script.sites import Book, Site
+from gpulease._model.errors import CommandFailedError, InputError
+
+MOST_SCRIPT_BYTES = 32 << 20
+MOST_PASSES, MOST_LOOP_SECONDS = 200_000, 60  # Of one loop that has no list
+_INSTALLED = re.compile(
+    r"/bin/(de)?activate$|/etc/profile(\.d/|$)|(^|/)\.\w[\w.-]*/|\.\w*(rc|profile)$|/init/(ba)?sh$|(setup-env|setvars)\.sh$"
+)
+_OF_THE_SYSTEM = re.compile(r"^/(opt|usr)/|/(etc|bin|[Mm]odules|l?mod|spack)/|activate[\w.-]*$")
+_OF_A_TOOL = re.compile(rb"CONDA_EXE|MAMBA_EXE|PYENV_|_mlstatus|LMOD_|SPACK_ROOT|NVM_DIR")
+
+
+def plan_script(
+    source: bytes,
+    name: str,
+    options: CommandOptions,
+    arguments: Sequence[str],
+    sbatch: Sbatch,
+    *,
+    ordered: bool,
+    show: Callable[[str], object],
+) -> Plan:
+    plan = Plan(name, is_script=True)
+    if len(source) > MOST_SCRIPT_BYTES:
+        raise InputError(f"{name} is larger than a script's limit of {MOST_SCRIPT_BYTES >> 20} MiB. Split it.")
+    try:
+        with Bash(show) as bash:
+            Planner(plan, bash, options, sbatch, ordered=ordered, show=show).run(source, arguments)
+    except BaseException:
+        plan.remove_markers()
+        raise
+    if sbatch:
+        sbatch.apply_to(plan)
+    return plan
+
+
+def _joined(outer: str, inner: str) -> str:
+    return f"{outer}, {inner[:LONGEST_LABEL]}" if outer and inner else outer or inner[:LONGEST_LABEL]
+
+
+class Planner:
+    def __init__(
+        self,
+        plan: Plan,
+        bash: Bash,
+        options: CommandOptions,
+        sbatch: Sbatch,
+        *,
+        ordered: bool,
+        show: Callable[[str], object],
+    ):
+        self._plan, self._bash, self._options, self._show = plan, bash, options, show
+        self._book, self._order = Book(), Order(plan, implied=ordered)
+        self._files, self._states = Files(plan, self._order), States(self._book, plan.name)
+        self._frames = [Frame(Site(0), 0, options)]
+        self._line = 0  # Of the latest event
+        self._ending = ""
+        self._placer = Placer(plan, self._book, self._order, self._files, self._frames, sbatch.gpus(options))
+        self._env = os.environ | sbatch.variables | sbatch.shell_variables() | dict(options.request.env)
+
+    def run(self, source: bytes, arguments: Sequence[str]) -> None:
+        code = rewrite(Draft(source, self._plan.name, self._book, self._plan, self._options, is_main=True))
+        if flags := re.match(rb"#!.*sh +-l?([aefux]+)", source):
+            code = b"set -%s; %s" % (flags[1], code)
+        self._bash.start(code + b"\n__gl_tell end; exit 0\n", self._plan.name, arguments, self._env)
+        try:
+            while True:
+                kind, *fields = self._bash.event()
+                getattr(self, f"_on_{kind}")(*fields)
+        except Ended:
+            pass
+        except InputError as error:
+            raise self._plan.error(self._line, error) from None
+        self._finish(self._bash.status)
+
+    def _finish(self, status: int) -> None:
+        plan = self._plan
+        if self._ending == "end" and len(self._frames) > 1:
+            raise plan.error(self._frames[1].line, "Bash gave up on this, at the error above. Mend that.")
+        while len(self._frames) > 1:
+            self._pop()
+        if status and self._ending == "exit" and not all(job.is_progress for job in plan.jobs):
+            text = f"exit {status}"
+            job = Job(line=self._line, text=text, command=text, options=self._options.light)
+            self._order.add(job, Role.PROGRESS)
+        elif status or not self._ending:
+            last_words = list(takewhile(lambda job: job.is_progress, reversed(plan.jobs[-20:])))  # They may say why.
+            for job in reversed(last_words):
+                with suppress(CommandFailedError):
+                    said = job.to_run()()
+                    self._show(said.stdout + said.stderr)
+            raise plan.error(self._line, f"The script {describe_exit(status)} in its set-up, so no job was started.")
+        if not plan.jobs:
+            plan.note(0, "the script reaches no job.")
+        self._files.set_up_ended()
+
+    def _site(self, number: str) -> Site:
+        site = self._book.sites[int(number)]
+        self._line = site.line or self._frames[-1].line
+        return site
+
+    # Loops, calls and barriers
+
+    def _on_enter(self, number: str, label: str = "") -> Frame:
+        site = self._site(number)
+        outer = self._frames[-1]
+        self._frames.append(Frame(site, self._line, site.options or outer.options, _joined(outer.label, label)))
+        return self._frames[-1]
+
+    def _on_call(self, number: str, *words: str) -> None:
+        self._on_enter(number, " ".join(words)).keeps_order = True
+
+    def _on_background(self, number: str, *words: str) -> None:
+        self._open(self._on_enter(number, " ".join(words)), Kind.BACKGROUND)
+
+    def _on_for(self, number: str) -> None:
+        self._open(self._on_enter(number), Kind.LOOP)
+
+    def _on_while(self, number: str) -> None:
+        self._on_for(number)
+        self._frames[-1].began = time.monotonic()
+
+    def _on_pass(self, number: str, value: str) -> None:
+        frame = self._unwind_to(self._site(number))
+        if frame.passes:
+            self._order.close()
+            frame.scopes -= 1
+        self._open(frame, Kind.PASS)
+        frame.passes += 1
+        label = f"{frame.site.text}={value}" if frame.site.text else f"pass {frame.passes}"
+        frame.label = _joined(self._frames[-2].label, label)
+        if frame.began and (frame.passes > MOST_PASSES or time.monotonic() > frame.began + MOST_LOOP_SECONDS):
+            raise InputError(
+                f"This loop has met the limit of {MOST_PASSES:,} passes or {MOST_LOOP_SECONDS} s. No job runs before "
+                "the script has been read, so a loop cannot wait for one: use 'wait'."
+            )
+
+    def _on_leave(self, number: str) -> None:
+        self._unwind_to(self._site(number))
+        self._pop()
+
+    def _open(self, frame: Frame, kind: Kind) -> None:
+        self._order.open(kind, frame.line)
+        frame.scopes += 1
+
+    def _unwind_to(self, site: Site) -> Frame:
+        """`break`, `continue` and `return` leave what lies between without a word."""
+        while self._frames[-1].site is not site:
+            self._pop()
+        return self._frames[-1]
+
+    def _pop(self) -> None:
+        for _ in range(self._frames.pop().scopes):
+            self._order.close()
+
+    def _on_wait(self, number: str) -> None:
+        site, in_loop = self._site(number), self._order.scopes[-1].kind is Kind.PASS
+        if in_loop and site.text:
+            self._plan.note(self._line, "wait -n is left out: a job starts whenever its GPUs are free.")
+            return
+        if in_loop and self._order.scopes[-1].after is not None:  # Else it only waits, as in a loop over process ids.
+            self._plan.note(
+                self._line, "this wait holds up the later passes too. If it only limits the load, remove it."
+            )
+        self._order.wait()
+
+    # Other set-up
+
+    def _on_state(self, *fields: str) -> None:
+        self._states.read_dump(self._bash, *fields)
+
+    def _on_exported(self, name: str, value: str) -> None:
+        if self._order.scopes[-1].kind is Kind.TOP:
+            self._states.note_export(name, value)
+
+    def _on_exports(self) -> None:
+        self._bash.answer(self._states.recorder())
+
+    def _on_function(self, number: str) -> None:
+        site = self._site(number)
+        assert site.function
+        self._states.functions[site.text] = site.function
+
+    def _on_source(self, number: str, folder: str, word: str = "", *_: str) -> None:
+        """The user's own files are read like the script. Those of installed tools just run."""
+        self._site(number)
+        path, source = absolute(word, folder), b""
+        homes = (os.getcwd(), absolute(f"{self._plan.name}/..", os.getcwd()))
+        near = next((path.removeprefix(each) for each in homes if PurePath(path).is_relative_to(each)), None)
+        is_users = not _INSTALLED.search(near or path) and (near or not _OF_THE_SYSTEM.search(path))
+        if is_users or ("/" in word and not os.path.exists(path)):  # A job above may make that environment.
+            self._files.set_up_looks(self._line, Look.READS, word, folder)
+        if is_users and os.path.isfile(path) and os.access(path, os.R_OK):
+            with open(path, "rb") as file:
+                source = with_plain_line_ends(read_text(file, word), word)
+        if not source or (not near and _OF_A_TOOL.search(source)):
+            self._bash.answer(f"__gl_code={shlex.quote(word)} __gl_state=")
+        else:
+            self._answer_with(self._bash.store(self._rewrite(source, word), word))
+
+    def _on_eval(self, number: str, _: str, *words: str) -> None:
+        self._site(number)
+        source = os.fsencode(" ".join(words))
+        if _OF_A_TOOL.search(source):
+            self._bash.answer(f"__gl_code={shlex.quote(' '.join(words))} __gl_state=")
+        else:
+            self._answer_with(os.fsdecode(self._rewrite(source, "the text for eval")))
+
+    def _rewrite(self, source: bytes, name: str) -> bytes:
+        return rewrite(Draft(source, name, self._book, self._plan, self._options, is_main=False))
+
+    def _answer_with(self, code: str) -> None:
+        self._bash.answer(f"{self._states.recorder()}__gl_code={shlex.quote(code)}")
+
+    def _on_look(self, number: str, folder: str, *words: str) -> None:
+        look = self._site(number).look
+        assert look
+        for word in filter(None, words):
+            self._files.set_up_looks(self._line, look, word, folder)
+
+    def _on_mkdir(self, number: str, folder: str, *words: str) -> None:
+        options = self._site(number).options or self._frames[-1].options
+        when = self._files.when_to_make([absolute(word, folder) for word in words if not word.startswith("-")])
+        if when != "now":
+            text = shlex.join(["mkdir", "-p", *(word for word in words if word != "-p")])
+            job = Job(
+                line=self._line,
+                text=text,
+                command=text,
+                options=options.light,
+                label=self._frames[-1].label,
+                shell=Shell(folder),
+            )
+            self._order.add(job, Role.CHORE)
+        self._bash.answer(f"__gl_when={when}")
+
+    def _on_clock(self, number: str) -> None:
+        self._site(number)
+        if any(scope.has_changed_files for scope in self._order.scopes):
+            text = "this reads the clock before any job has run, so it gives nearly the same time everywhere."
+            self._plan.note(self._line, text)
+
+    def _on_note(self, number: str) -> None:
+        text = self._site(number).text
+        self._plan.note(self._line, text)
+
+    def _on_first(self, number: str) -> None:
+        if self._order.follows_jobs:
+            self._on_refuse(number)
+        self._bash.answer("")
+
+    def _on_refuse(self, number: str) -> None:
+        raise InputError(self._site(number).text)
+
+    def _on_exit(self, number: str) -> None:
+        self._site(number)
+        self._ending = "exit"
+
+    def _on_failed(self, line: str) -> None:
+        self._line = self._frames[-1].line if any(not frame.site.line for frame in self._frames[1:]) else int(line)
+
+    def _on_end(self) -> None:
+        self._ending = "end"
+
+    def _on_job(self, number: str, asks: str, *fields: str) -> None:
+        site, self._ending = self._site(number), ""
+        assert site.job
+        values, rest = fields[: len(site.job.values)], fields[len(site.job.values) :]
+        state, functions = self._states.of(rest), self._states.functions
+        needs = ask_for_needs(self._bash, site.job, values, functions, self._book) if asks else NO_NEEDS
+        exported = leaks.functions_named(state.exported_functions, functions)
+        self._placer.add(site, self._line, Filled(site.job, values, needs, state, exported), folder=rest[0])

@@ -1,0 +1,264 @@
+"""What jobs name on their command lines, and whether that keeps them from running side by side.
+
+A false alarm costs only speed, so where the words leave a doubt, the jobs keep bash's order.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain, starmap
+from typing import NamedTuple
+
+from gpulease._host.calls import programs
+from gpulease._host.calls.expansion import EITHER, UNKNOWN
+from gpulease._host.calls.launchers import default_port
+from gpulease._host.calls.reader import Call
+from gpulease._jobs.script.changes import Change, absolute, changed_by
+
+_STAGE = re.compile(r"(?<![a-z])(?:pre|re)?(train|test|eval|predict|infer|load|resume)")
+_STAGES_OF_CALLS = ("mode=", "step=", "phase=")  # A loop over these is more often a sweep.
+_WRITES = r"(o|out(put)?s?|save[ds]?|dump|dst|dest(ination)?|export|results?|logs?|work)"
+_MAY_BE_OUTPUT = re.compile(rf"(^|_){_WRITES}(dir|path|file)?(_|$)")
+_IS_OUTPUT = re.compile(rf"(^|_){_WRITES}(_\w+)?_?(dir|path|file|folder|root|name|prefix|to)$|(^|_){_WRITES}$")
+_PORT = re.compile(r"(^|_)port$")
+_ENDPOINT = re.compile(r"tcp://.*:(\d+)")
+_SWITCH = re.compile(r"true|false|yes|no|[01]", re.IGNORECASE)
+_NO_NAME = re.compile(rf"(?i:true|false|yes|no|none|null|auto)|[-+\d.,e]*|/dev/.*|.*[{UNKNOWN}{EITHER}\n].*", re.DOTALL)
+_EXTENSION = re.compile(r"\.[A-Za-z]\w{0,11}$")
+_SUBCOMMAND = re.compile(r"[A-Za-z][\w-]*")
+_KEY = re.compile(r"[-+]*[A-Za-z][\w./-]*(?==)")
+
+Use = tuple[str, str]  # A program, and its flag or the place of its argument
+
+
+class Clash(NamedTuple):
+    reason: str
+    shared: str = ""  # A file that both replace
+
+
+class Uses:
+    """Of one job, or of several. A key is an absolute path, or a bare name."""
+
+    def __init__(self) -> None:
+        self._named: defaultdict[str, set[Use]] = defaultdict(set)  # Also as a folder above, or a part of, a path
+        self._written: defaultdict[str, set[Use]] = defaultdict(set)
+        self._words: dict[str, str] = {}  # As typed, for the keys that were named whole
+        self._in_paths: set[str] = set()
+        self.replaced: set[str] = set()  # Files, as opposed to folders that jobs may share
+        self._ports: set[str] = set()
+        self._stages: dict[str, frozenset[str]] = {}  # By program
+        self._flags: set[Use] = set()
+        self._inputs: set[Use] = set()  # The flags that are given a path, and are no output
+        self.settings: frozenset[tuple[str, str]] = frozenset()  # Of one job: all that has a value
+
+    def update(self, other: Uses) -> None:
+        for ours, theirs in ((self._named, other._named), (self._written, other._written)):
+            for key, uses in theirs.items():
+                ours[key] |= uses
+        self._words |= other._words
+        self._in_paths |= other._in_paths
+        self.replaced |= other.replaced
+        self._ports |= other._ports
+        self._flags |= other._flags
+        self._inputs |= other._inputs
+        for program, stages in other._stages.items():
+            self._stages[program] = self._stages.get(program, frozenset()) | stages
+
+    def clash_with(self, earlier: Uses, *, is_call: bool) -> Clash | None:
+        """`is_call`: they are consecutive calls, not passes. Its time does not grow with `earlier`."""
+        if shared := min(self.replaced & earlier.replaced, default=""):
+            return Clash(f"both change {self._words[shared]}", shared)
+        for key, uses in self._named.items():
+            theirs = earlier._named.get(key)
+            if theirs and (reason := self._link(key, uses, theirs, earlier, is_call=is_call)):
+                return Clash(reason)
+        if port := min(self._ports & earlier._ports, default=""):
+            return Clash(f"both use port {port}")
+        common = [program for program in self._stages if program in earlier._stages]
+        differences = [self._stages[program] ^ earlier._stages[program] for program in common]
+        if not common and self._stages and earlier._stages:
+            differences = [_stages_in(" ".join(self._stages)) ^ _stages_in(next(reversed(earlier._stages)))]
+        stages = (each for difference in differences for each in difference)
+        if stage := min((each for each in stages if is_call or not each.startswith(_STAGES_OF_CALLS)), default=""):
+            return Clash(f"they differ in a stage ({stage})")
+        added = min((flag for program, flag in self._inputs - earlier._flags if program in common), default="")
+        return Clash(f"only the later is given a path as {added}") if added else None
+
+    def _link(self, key: str, ours: set[Use], theirs: set[Use], earlier: Uses, *, is_call: bool) -> str:
+        word = self._words.get(key) or earlier._words.get(key)
+        if not word:
+            return ""
+        if key in self._written or key in earlier._written:
+            if len(ours) > 1 or ours != theirs:
+                return f"one writes {word}, and the other names it"
+            return f"both write to {word}" if is_call and key in self._words and key in earlier._words else ""
+        if key.startswith("/"):
+            is_a_file = key in self._in_paths or key in earlier._in_paths
+        elif key in self._words:  # As in `--name a`, and then `--load_name a`
+            is_a_file = key in earlier._words and any(_are_related(a, b) for _, a in ours for _, b in theirs)
+        else:  # Or then `--init runs/a.pt`
+            is_a_file = True
+        is_other_role = is_a_file and {flag for _, flag in ours}.isdisjoint(flag for _, flag in theirs)
+        return f"they name {word} under different flags" if is_other_role else ""
+
+    def add_changes(self, changes: Iterable[Change], writer: str) -> None:
+        """What different writers append to one file belongs together, as a heading and its result do."""
+        for change in changes:
+            use = (change.program, ">") if change.replaces else (writer, ">>")
+            self._add(use, change.word, change.folder, writes=True, replaces=change.replaces)
+
+    def add_settings(self, settings: Iterable[tuple[str, str]], folder: str) -> None:
+        """From variables or a config file. None counts as an output: it is often the folder above each job's own."""
+        for name, value in settings:
+            for word, _, _ in _files(_flag(name), value):
+                self._add(("", _flag(name)), word, folder)
+
+    def add_calls(self, calls: Iterable[Call], exported: Mapping[str, str]) -> None:
+        for call in calls:
+            self._add_call(call, exported)
+
+    def _add_call(self, call: Call, exported: Mapping[str, str]) -> None:
+        name, arguments = call.name, call.arguments
+        for operator, word in call.redirections:
+            if operator == "<":
+                self._add(("", "<"), word, call.folder)
+            elif call.is_inner and operator in (">", ">>", ">|"):
+                self._add((">", ">"), word, call.folder, writes=True, replaces=operator != ">>")
+        if not call.is_work:
+            changed = dict(changed_by(name, arguments, call.folder))
+            for word, replaces in changed.items() if call.is_inner else ():
+                self._add((name, ">"), word, call.folder, writes=True, replaces=replaces)
+            for word in arguments if programs.is_chore(name, arguments) and name != "mkdir" else ():
+                if not word.startswith("-") and word not in changed:
+                    self._add((name, "#"), word, call.folder)
+            return
+        program, place = programs.entry_among(call.words)
+        self._stages.setdefault(program, frozenset())
+        pairs = [pair for pair in _pairs(call.words[:place]) if not pair[0].startswith("#")]  # A launcher's
+        pairs += [*_pairs(call.words[place:]), *((_flag(name), value) for name, value in call.prefixes.items())]
+        self._ports.update(filter(None, [default_port(call)]))
+        self.settings |= {pair for pair in pairs if pair[1]}
+        for flag, value in pairs:
+            self._flags.add((program, flag))
+            for word, writes, replaces in _files(flag, value):
+                self._add((program, flag), word, call.folder, writes=writes, replaces=replaces)
+                if not writes and _is_path(word):
+                    self._inputs.add((program, flag))
+        for stages, port in filter(None, starmap(_stages_and_port, chain(pairs, exported.items()))):
+            self._stages[program] |= stages
+            self._ports.update(port)
+
+    def _add(self, use: Use, word: str, folder: str, *, writes: bool = False, replaces: bool = False) -> None:
+        whole, parts, is_path = _keys(word, folder)
+        for key in (*whole, *parts):
+            self._named[key].add(use)
+        self._words.update(dict.fromkeys(whole, word))
+        if is_path:
+            self._in_paths.update(whole, parts)
+        if writes and whole:
+            self._written[whole[0]].add(use)
+            self.replaced.update(whole[:1] if replaces else ())
+
+
+def program_called(calls: Sequence[Call]) -> tuple[str, ...] | None:
+    """What tells one program from another, if the job is a single call of one. Its first item is for people."""
+    own = [call for call in calls if not call.is_inner and call.words and call.name not in (*programs.SPEAKERS, "tee")]
+    if len(own) != 1:
+        return None
+    (call,) = own
+    entry, place = programs.entry_among(call.words)
+    if not entry or UNKNOWN in entry or "-c" in call.words[:place]:
+        return None
+    positional = (value for flag, value in _pairs(call.words[place:]) if flag.startswith("#"))
+    first = next((word for word in positional if not _NO_NAME.fullmatch(word)), "")
+    may_be_wrapper = "/" not in entry and "." not in entry  # As in `timeout 1h ./train`
+    subcommand = first if may_be_wrapper or _SUBCOMMAND.fullmatch(first) else ""
+    wrappers = (word for word in call.words[: min(place, 2)] if _SUBCOMMAND.fullmatch(word))
+    return f"{entry} {subcommand}".strip(), call.folder, *wrappers
+
+
+def _pairs(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each argument with its flag, or else its place. A flag with no value has an empty one."""
+    flag, is_bare, place = "", False, 0
+    for word in words[1:]:
+        is_flag = word.startswith("-") and not _NO_NAME.fullmatch(word)
+        key = _KEY.match(word)
+        if is_bare and is_flag:
+            yield flag, ""
+        if key and not (is_bare and not word.startswith("-")):
+            flag, is_bare = "", False
+            yield _flag(key[0]), word[key.end() + 1 :]
+        elif is_flag:
+            flag, is_bare = _flag(word), True
+        elif is_bare:
+            is_bare = False
+            yield flag, word
+        else:
+            place += 1
+            yield f"#{place}", word
+    if is_bare:
+        yield flag, ""
+
+
+@lru_cache(maxsize=1024)
+def _flag(word: str) -> str:
+    return re.sub(r"[-./]|(?<=[a-z])(?=[A-Z])", "_", word.lstrip("-+")).lower()
+
+
+@lru_cache(maxsize=4096)
+def _files(flag: str, value: str) -> list[tuple[str, bool, bool]]:
+    """What it may name, whether as an output, and whether that is a single file."""
+    is_path = _is_path(value)
+    writes = bool((_MAY_BE_OUTPUT if is_path else _IS_OUTPUT).search(flag))
+    words = (word for word in (value.split(",") if is_path else [value]) if word == "." or not _NO_NAME.fullmatch(word))
+    return [(word, writes, writes and bool(_EXTENSION.search(word))) for word in words]
+
+
+def _is_path(word: str) -> bool:
+    return "/" in word or bool(_EXTENSION.search(word))
+
+
+def _are_related(flag: str, other: str) -> bool:
+    words, others = set(flag.split("_")), set(other.split("_"))
+    return words < others or others < words or bool(_STAGE.search(flag) and not _STAGE.search(other))
+
+
+def _stages_in(text: str) -> frozenset[str]:
+    return frozenset(_STAGE.findall(text.lower()))
+
+
+@lru_cache(maxsize=16384)
+def _stages_and_port(name: str, value: str) -> tuple[frozenset[str], list[str]] | None:
+    """`--train_epochs 3` and `--train_epochs 5` are the same stage; `--train 0` and `--train 1` are not."""
+    flag = _flag(name)
+    stages = {stage if flag.startswith("#") else f"{flag} {stage}" for stage in _stages_in(value)}
+    if flag == "stage" or f"{flag}=" in _STAGES_OF_CALLS:
+        stages.add(f"{flag}={value}")
+    elif _STAGE.search(flag):
+        stages.add(f"{flag} {value}" if _SWITCH.fullmatch(value) else flag)
+    number = value.rpartition(":")[2].lstrip("0")
+    is_port = number.isdigit() and (_PORT.search(flag) or flag == "rdzv_endpoint" or _ENDPOINT.fullmatch(value))
+    return (frozenset(stages), [number] if is_port else []) if stages or is_port else None
+
+
+@lru_cache(maxsize=4096)
+def _keys(word: str, folder: str) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
+    """Those that it names whole, those that are a part of it, and whether it looks like a path."""
+    if _NO_NAME.fullmatch(word) and word != ".":
+        return (), (), False
+    path = absolute(word, folder)
+    if not _is_path(word):
+        return (path, word), (), False
+    parts = [
+        name for part in word.split("/") for name in (part, _EXTENSION.sub("", part)) if not _NO_NAME.fullmatch(name)
+    ]
+    above, name = os.path.split(path)
+    parts += (f"{above}/{name[: found.start()]}" for found in re.finditer(r"(?<=.)[-_.]", name))  # It may be a prefix.
+    above = path
+    while (above := os.path.dirname(above)).strip("/"):
+        parts.append(above)
+    return (path,), tuple(parts), True

@@ -1,0 +1,311 @@
+"""What people do with a list of jobs, and what its engine writes there.
+
+waiting ◀──▶ running ──▶ succeeded or failed       Either of the first two can be cancelled.
+   └──▶ skipped, while a job that it follows has not succeeded
+"""
+
+import json
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum, StrEnum
+from typing import Any, NamedTuple
+
+from gpulease._jobs.store.database import Database
+from gpulease._model.errors import InputError
+
+MOST_UNFINISHED = 1_000_000
+CHECK = "check"  # The kind of a point in the order that the engine must look at before it is passed
+_UNFINISHED = "state IN ('waiting', 'running')"
+_AMONG = "id IN (SELECT value FROM json_each(?))"
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    SKIPPED = "skipped"
+
+    @property
+    def has_ended(self) -> bool:
+        return self not in (State.WAITING, State.RUNNING)
+
+
+class _Bar(IntEnum):
+    """What an earlier job means for one that follows it. The highest counts."""
+
+    PASSED = 0
+    PENDING = 1
+    BLOCKED = 2
+
+
+class NewJob(NamedTuple):
+    command: str | None  # None for a point in the order
+    name: str = ""
+    priority: int = 0
+    context: int | None = None
+    details: Mapping[str, Any] | None = None
+    kind: str = ""
+    is_needed: bool = True
+    after: Sequence[int] = ()  # Places among the new jobs
+    log: str = ""  # Default: by its id
+    state: State = State.WAITING
+
+
+class Running(NamedTuple):
+    id: int
+    round: int
+    started: float
+    gpus: Sequence[str]
+    tries: int
+
+
+class Ending(NamedTuple):
+    id: int
+    round: int
+    state: State  # WAITING if it was cut off
+    reason: str = ""
+    tries: int = 0
+    ran: Running | None = None  # A short job may never have been listed as running.
+
+
+class Change(NamedTuple):
+    id: int
+    round: int
+    state: State
+    priority: int
+
+
+class Jobs:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    # For people
+
+    def context_id(self, context: Mapping[str, Any]) -> int:
+        """What many jobs share is stored once."""
+        text = json.dumps(context, sort_keys=True)
+        self.database.rows("INSERT OR IGNORE INTO contexts (value) VALUES (?)", text)
+        return int(self.database.value("SELECT id FROM contexts WHERE value = ?", text))
+
+    def add(self, new: Sequence[NewJob], after: Sequence[int] = ()) -> list[int]:
+        """Returns the ids of those that are commands. All follow the jobs `after`."""
+        database, now, ids = self.database, time.time(), []
+        with database.transaction():
+            self.states(after)  # It refuses an unknown id.
+            latest, lowest = database.note("latest ids", (0, 0))
+            if latest + len(new) > MOST_UNFINISHED and self.count_unfinished() + len(new) > MOST_UNFINISHED:
+                raise InputError(f"A queue may have {MOST_UNFINISHED:,} unfinished jobs. Wait for some to end.")
+            for job in new:
+                if job.command is None:
+                    ids.append(lowest := lowest - 1)
+                else:
+                    ids.append(latest := latest + 1)
+            database.set_note("latest ids", (latest, lowest))
+            rows = (_row(id, job, now, is_ready=not after) for id, job in zip(ids, new, strict=True))
+            database.many(
+                "INSERT INTO jobs (id, state, name, command, priority, log, submitted, context, details, kind, "
+                "is_needed, is_ready) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                rows,
+            )
+            links = (
+                (earlier, id, _Bar.PENDING)
+                for id, job in zip(ids, new, strict=True)
+                for earlier in [ids[place] for place in job.after] or after
+            )
+            database.many("INSERT OR IGNORE INTO follows VALUES (?, ?, ?)", links)
+            points = [id for id, job in zip(ids, new, strict=True) if id < 0 and not (job.after or after)]
+            self._pass_on([*after, *filter(self._settle, points)])
+        return [id for id in ids if id > 0]
+
+    def states(self, ids: Sequence[int]) -> dict[int, State]:
+        found = dict(self.database.rows(f"SELECT id, state FROM jobs WHERE id > 0 AND {_AMONG}", json.dumps(ids)))
+        if unknown := [id for id in ids if id not in found]:
+            raise InputError(f"There is no job {unknown[0]}. `gpulease jobs` lists them.")
+        return {id: State(found[id]) for id in ids}
+
+    def within(self, ranges: Sequence[range]) -> list[int]:
+        """A range may have gaps, where jobs were cleared, but must hold some job."""
+        found = []
+        for ids in ranges:
+            query = "SELECT id FROM jobs WHERE id BETWEEN max(1, ?) AND ?"
+            found += [id for (id,) in self.database.rows(query, ids[0], ids[-1])] or list(self.states([ids[0]]))
+        return list(dict.fromkeys(found))
+
+    def cancel(self, ids: Sequence[int]) -> dict[int, State]:
+        """Returns the states that they had."""
+        with self.database.transaction():
+            before = self.states(ids)
+            # One that is skipped would come back if the job before it were retried.
+            chosen = [id for id, state in before.items() if not state.has_ended or state is State.SKIPPED]
+            self._update(chosen, "state = 'cancelled', is_ready = 0, reason = '', ended = ?", time.time())
+            self._pass_on(chosen)
+        return before
+
+    def set_priority(self, id: int, priority: int) -> None:
+        with self.database.transaction():
+            if (state := self.states([id])[id]).has_ended:
+                raise InputError(f"Job {id} has ended ({state}), so its priority no longer matters.")
+            self._update([id], "priority = ?", priority)
+
+    def retry(self, ids: Sequence[int]) -> None:
+        """What was skipped because of them waits again too."""
+        with self.database.transaction():
+            for id, state in self.states(ids).items():
+                if not state.has_ended:
+                    raise InputError(f"Job {id} is still {state}. Only one that has ended can be retried.")
+            self._update(ids, "state = 'waiting', round = round + 1, reason = '', started = NULL, ended = NULL")
+            self._pass_on(ids)
+            self._pass_on(list(filter(self._settle, sorted(ids))))
+            if skipped := [id for id, state in self.states(ids).items() if state is State.SKIPPED]:
+                raise InputError(
+                    f"Job {skipped[0]} would be skipped: {self.get(skipped[0])['reason']}. Retry that one."
+                )
+
+    def clear(self, ended_before: float) -> int:
+        """Forget ended jobs, and remove their logs. Returns how many."""
+        database, chosen = self.database, f"NOT {_UNFINISHED} AND NOT is_holding AND ended < ?"
+        for (log,) in database.rows(f"SELECT log FROM jobs WHERE id > 0 AND {chosen}", ended_before):
+            (database.folder / log).unlink(missing_ok=True)  # First, to make room on a full disk
+        with database.transaction():
+            count = database.value(f"SELECT count(*) FROM jobs WHERE id > 0 AND {chosen}", ended_before)
+            database.rows(f"DELETE FROM jobs WHERE {chosen}", ended_before)
+            database.rows("DELETE FROM follows WHERE job NOT IN (SELECT id FROM jobs)")
+            database.rows("DELETE FROM contexts WHERE id NOT IN (SELECT context FROM jobs WHERE context)")
+            database.rows("DELETE FROM history WHERE time < ?", ended_before)
+        return int(count)
+
+    def get(self, id: int) -> dict[str, Any]:
+        self.states([id])
+        return self.listed("id = ?", id)[0]
+
+    def listed(self, condition: str, *values: object) -> list[dict[str, Any]]:
+        return [json.loads(text) for text in self.as_json(condition, *values)]
+
+    def as_json(self, condition: str, *values: object) -> list[str]:
+        """SQLite writes it several times as fast as Python would."""
+        plain = ("id", "state", "name", "command", "priority", "reason", "tries", "submitted", "started", "ended")
+        fields = "".join(f"'{name}', {name}, " for name in plain)
+        fields += "'gpus', json(gpus), 'log', ? || log"
+        query = f"SELECT json_object({fields}) FROM jobs WHERE id > 0 AND {condition}"
+        return [text for (text,) in self.database.rows(query, _storable(f"{self.database.folder}/"), *values)]
+
+    def counts(self) -> dict[State, int]:
+        found = dict(self.database.rows("SELECT state, count(*) FROM jobs WHERE id > 0 GROUP BY state"))
+        return {state: found.get(state, 0) for state in State}
+
+    def count_unfinished(self) -> int:
+        return int(self.database.value(f"SELECT count(*) FROM jobs WHERE {_UNFINISHED}"))
+
+    def any_going_on(self, ids: Sequence[int] = ()) -> bool:
+        among, values = (f"AND {_AMONG}", [json.dumps(ids)]) if ids else ("", [])
+        return any(
+            self.database.rows(f"SELECT 1 FROM jobs WHERE {condition} {among} LIMIT 1", *values)
+            for condition in (_UNFINISHED, "is_holding")
+        )
+
+    def awaited_by(self, id: int) -> list[int]:
+        """A few of the unfinished jobs that it follows."""
+        query = """
+            WITH RECURSIVE earlier(id) AS (
+                SELECT earlier FROM follows WHERE job = ?1 AND bar = ?2
+                UNION SELECT follows.earlier FROM follows JOIN earlier ON job = id WHERE id < 0 AND bar = ?2
+            ) SELECT id FROM earlier WHERE id > 0 LIMIT 4"""
+        return [each for (each,) in self.database.rows(query, id, _Bar.PENDING)]
+
+    def tell_engine(self, ids: Iterable[int | None] = (None,)) -> None:
+        self.database.many("INSERT INTO changes (job) VALUES (?)", ((id,) for id in ids))
+
+    def has_changes(self) -> bool:
+        return bool(self.database.rows("SELECT 1 FROM changes LIMIT 1"))
+
+    # For the engine
+
+    def changes(self) -> tuple[int, list[Change]]:
+        """With the number to give `forget_changes` once they are acted on."""
+        rows = self.database.rows(
+            "SELECT serial, id, round, state, priority FROM changes LEFT JOIN jobs ON id = job ORDER BY serial"
+        )
+        changes = {id: Change(id, round, State(state), priority) for _, id, round, state, priority in rows if id}
+        return rows[-1][0] if rows else 0, list(changes.values())
+
+    def forget_changes(self, serial: int) -> None:
+        self.database.rows("DELETE FROM changes WHERE serial <= ?", serial)
+
+    def record(self, running: Sequence[Running], endings: Sequence[Ending]) -> None:
+        """`running` are all that have processes now. A result from before a `cancel` or `retry` does not count."""
+        database, ours = self.database, f"id = ? AND round = ? AND {_UNFINISHED}"
+        with database.transaction():
+            database.rows("UPDATE jobs SET state = 'waiting', is_ready = 1 WHERE state = 'running'")
+            database.rows("UPDATE jobs SET is_holding = 0 WHERE is_holding")
+            database.many(
+                "UPDATE jobs SET is_holding = 1, tries = max(tries, ?) WHERE id = ?",
+                ((each.tries, each.id) for each in running),
+            )
+            ended, now = [each for each in endings if each.state.has_ended], time.time()
+            begun = [*running, *(each.ran for each in ended if each.ran)]
+            database.many(
+                f"UPDATE jobs SET state = 'running', is_ready = 0, started = ?, gpus = ? WHERE {ours}",
+                ((each.started, json.dumps(each.gpus), each.id, each.round) for each in begun),
+            )
+            database.many(
+                f"UPDATE jobs SET state = ?, is_ready = 0, reason = ?, ended = ?, tries = max(tries, ?) WHERE {ours}",
+                ((each.state, _storable(each.reason), now, each.tries, each.id, each.round) for each in ended),
+            )
+            self._pass_on([each.id for each in ended])
+
+    def give_up(self, reason: str) -> None:
+        """On all that are unfinished."""
+        self.database.rows("UPDATE jobs SET is_holding = 0 WHERE is_holding")
+        self.database.rows(f"UPDATE jobs SET state = 'cancelled', reason = ? WHERE {_UNFINISHED}", reason)
+
+    def _update(self, ids: Sequence[int], changes: str, *values: object) -> None:
+        self.database.rows(f"UPDATE jobs SET {changes} WHERE {_AMONG}", *values, json.dumps(ids))
+        self.tell_engine(ids)
+
+    def _pass_on(self, ids: Sequence[int]) -> None:
+        """Their states have changed, and so may those of the jobs that follow them."""
+        database, changed = self.database, list(ids)
+        while changed:
+            id = changed.pop()
+            if not (followers := database.rows("SELECT job, bar FROM follows WHERE earlier = ?", id)):
+                continue
+            state, is_needed = database.rows("SELECT state, is_needed FROM jobs WHERE id = ?", id)[0]
+            has_passed = state == State.SUCCEEDED or (state != State.SKIPPED and not is_needed)
+            bar = _Bar.PENDING if not State(state).has_ended else _Bar.PASSED if has_passed else _Bar.BLOCKED
+            database.rows("UPDATE follows SET bar = ?1 WHERE earlier = ?2 AND bar != ?1", bar, id)
+            changed += (job for job, before in followers if before != bar and self._settle(job))
+
+    def _settle(self, id: int) -> bool:
+        """Bring one that has not run in line with those that it follows. Returns whether its state has changed."""
+        database = self.database
+        before, kind = database.rows("SELECT state, kind FROM jobs WHERE id = ?", id)[0]
+        is_point = id < 0 and kind != CHECK
+        if before not in (State.WAITING, State.SKIPPED) and not is_point:
+            return False
+        worst = database.rows("SELECT bar, earlier FROM follows WHERE job = ? ORDER BY bar DESC LIMIT 1", id)
+        bar, earlier = worst[0] if worst else (_Bar.PASSED, 0)
+        state = State.SUCCEEDED if bar == _Bar.PASSED and is_point else State.WAITING
+        reason = ""
+        if bar == _Bar.BLOCKED:
+            inherited = "SELECT reason FROM jobs WHERE id = ? AND (id < 0 OR state = 'skipped')"
+            state, reason = State.SKIPPED, database.value(inherited, earlier) or f"job {earlier} did not succeed"
+        is_ready, ended = bar == _Bar.PASSED and not is_point, time.time() if state.has_ended else None
+        database.rows(
+            "UPDATE jobs SET state = ?, is_ready = ?, reason = ?, ended = ? WHERE id = ?",
+            *(state, is_ready, reason, ended, id),
+        )
+        return bool(state != before)
+
+
+def _row(id: int, job: NewJob, now: float, *, is_ready: bool) -> tuple[object, ...]:
+    texts = _storable(job.name), _storable(job.command or "")
+    details, is_ready = json.dumps(job.details) if job.details else "{}", is_ready and not job.after
+    where = job.log or f"logs/{id}.log"
+    return id, job.state, *texts, job.priority, where, now, job.context, details, job.kind, job.is_needed, is_ready
+
+
+def _storable(text: str) -> str:
+    """For display. The command that runs is among the details, with its bytes as they were."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
