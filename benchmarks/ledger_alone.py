@@ -5,10 +5,9 @@ import heapq
 import random
 import time
 
-from gpulease._ledger.decisions import Grant
 from gpulease._ledger.ledger import Ledger
-from gpulease._ledger.models import Ran
-from gpulease._ledger.records import Demand, Ticket
+from gpulease._ledger.models import CallTiming
+from gpulease._ledger.records import Demand, Grant, Ticket
 from gpulease._model.gpu import GPU, Offer
 from gpulease._model.options import parse_request
 
@@ -37,7 +36,7 @@ def microseconds(hosts, demands, grants):
             heapq.heappush(ends, (now + rng.randrange(10_000, 100_000), grant.lease))
         now, lease = heapq.heappop(ends)
         start = time.perf_counter()
-        ledger.end(lease, now, Ran(50_000))
+        ledger.end(lease, now, CallTiming(50_000))
         decisions = [each for each in ledger.decide(now) if isinstance(each, Grant)]
         spent += time.perf_counter() - start
         granted += len(decisions)

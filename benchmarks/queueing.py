@@ -5,8 +5,10 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import standin
 import users
 import work
@@ -37,6 +39,41 @@ def queue_commands(_):
         figures["submit behind 100,000 jobs, s"] = seconds("submit", "true", repeats=21)
         for flags in ((), ("--all",), ("--json",)):
             figures[f"{' '.join(('jobs', *flags))} with 100,000 jobs, s"] = seconds("jobs", *flags, repeats=5)
+    finally:
+        seconds("queue", "stop")
+    return figures
+
+
+def quiet_queue(_):
+    """All of the queue's processes, without its job's, over 30 s from 10 s after that job's start."""
+
+    def processes():
+        found = []
+        for each in psutil.process_iter():
+            with suppress(psutil.Error):
+                if each.name() != "sleep" and each.cwd().startswith(f"{folder}/gpulease"):
+                    found.append(each)
+        return found
+
+    def cpu_time():
+        return sum(sum(each.cpu_times()[:2]) for each in ours)
+
+    folder = Path.cwd()
+    os.environ.update(standin.Driver(folder / "gpus", standin.build(folder)).add(4).env, XDG_STATE_HOME=str(folder))
+    try:
+        seconds("submit", "sleep", "1000")
+        time.sleep(10)
+        ours = processes()
+        before = cpu_time()
+        time.sleep(30)
+        figures = {"Queue with one long job: % of a core": (cpu_time() - before) / 30 * 100}
+        for kind in ("pss", "rss"):
+            size = sum(getattr(each.memory_full_info(), kind) for each in ours)
+            figures[f"Queue with one long job: {kind.upper()}, MB"] = size / 1e6
+        seconds("cancel", "1")
+        start = time.perf_counter()
+        work.wait_for(lambda: not processes())
+        figures["Queue with no job: s until it has no process"] = time.perf_counter() - start
     finally:
         seconds("queue", "stop")
     return figures

@@ -20,7 +20,8 @@ WORKS = {
     "changing_mix": ("models", (*SWAPPING, "ray-pools")),
     "pipeline": ("pipeline", ("ray-data", "dask-per-gpu")),
     "sweep": ("commands", ("parallel", "task-spooler")),
-    "trivial_commands": ("commands", ("parallel",)),
+    "one_job": ("commands", ()),
+    "trivial_commands": ("commands", ("parallel", "hyperqueue")),
     "mix": ("functions", ("dask", "ray-warm")),
     "small_tasks": ("functions", ("dask", "ray-warm", "parsl")),
     "mapped": ("functions", ("ray-warm",)),
@@ -28,6 +29,7 @@ WORKS = {
     "long_queue": ("functions", ("dask",)),
     "long_script": ("commands", ()),
     "queue_commands": ("queueing", ()),
+    "quiet_queue": ("queueing", ()),
     "behind_a_colleague": ("queueing", ()),
     "ledger": ("ledger_alone", ()),
 }

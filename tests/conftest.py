@@ -221,11 +221,29 @@ class Cli:
 
     def __init__(self, folder, stack):
         self.folder, self._stack = folder, stack
+        self.is_on_dask = self._has_cluster = False
+
+    def _for_pool(self, arguments):
+        """On Dask, a cluster gets the GPUs that the first run or queue asks for, and all of them use it."""
+        words = list(map(str, arguments))
+        if self.is_on_dask and words[0] == "submit" and not self._has_cluster:
+            assert self("queue", "start").returncode == 0
+        at = 1 if words[0] == "run" else 2 if words[:2] == ["queue", "start"] else 0
+        if not (self.is_on_dask and at):
+            return words
+        gpus = []
+        for flag in {"--simulate", "--devices"}.intersection(words):
+            gpus += [words.pop(words.index(flag) + 1), words.pop(words.index(flag))][::-1]
+        file = ("--cluster-file", str(self.folder.with_name(f"{self.folder.name}.json")))
+        if not self._has_cluster:
+            self._has_cluster = True
+            self.serve("scheduler", *file, "--host", "127.0.0.1", "--with-worker", *gpus, until="On each machine")
+        return [*words[:at], *file, *words[at:]]
 
     def start(self, *arguments, env=(), on=None, **options):
         settings = {f"DASK_GPULEASE__{name.upper().replace('-', '_')}": value for name, value in QUICK.items()}
         process = subprocess.Popen(
-            [*(on.prefix if on else ()), Path(sys.executable).with_name("gpulease"), *map(str, arguments)],
+            [*(on.prefix if on else ()), Path(sys.executable).with_name("gpulease"), *self._for_pool(arguments)],
             env=os.environ | settings | (on.env if on else {}) | dict(env),
             **{"cwd": self.folder, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options,
         )
@@ -244,7 +262,8 @@ class Cli:
         stdout, stderr = (io.TextIOWrapper(io.BytesIO(), write_through=True) for _ in range(2))
         with ExitStack() as stack:
             patch = stack.enter_context(pytest.MonkeyPatch.context())
-            patch.setattr(sys, "argv", ["gpulease", *map(str, arguments)])
+            patch.setattr(sys, "argv", ["gpulease", *self._for_pool(arguments)])
+            patch.setattr("gpulease._cli.run.fork_out_of_shells_job", int)  # A fork would go on with the tests.
             patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(input.encode())))
             for name, value in dict(env).items():
                 patch.setenv(name, value)
@@ -287,6 +306,13 @@ class Cli:
 def cli(tmp_path):
     with ExitStack() as stack:
         yield Cli(tmp_path, stack)
+
+
+@pytest.fixture(params=["local", pytest.param("dask", marks=pytest.mark.slow)])
+def pool(request, cli):
+    """The test runs twice: as it is written, and with its runs and its queue on a Dask cluster."""
+    cli.is_on_dask = request.param == "dask"
+    return request.param
 
 
 @pytest.fixture(autouse=True)

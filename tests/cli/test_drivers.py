@@ -14,7 +14,7 @@ from standin import GB, HANG
 
 import gpulease
 from gpulease._host.devices.discovery import discover
-from gpulease._host.devices.nvidia_probe import NvidiaProbe
+from gpulease._host.devices.nvidia import NvidiaProbe
 from gpulease._model.settings import Settings
 
 REQUIRED = {"nvmlInitWithFlags", "nvmlDeviceGetCount_v2", "nvmlDeviceGetHandleByIndex_v2"}

@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import subprocess
 import sys
+from itertools import pairwise
 
 import psutil
 import pytest
@@ -94,19 +96,25 @@ def test_it_says_what_it_waits_for_and_anyone_sees_both(cli, driver, gate, outsi
     assert "got GPU 1 after" in second.log.read_text()
 
 
-@pytest.mark.parametrize("victim", ["exec", "keeper", "both"])
-def test_after_kill_9_the_lease_lasts_exactly_as_long_as_the_last_process(cli, driver, gate, victim):
+@pytest.mark.parametrize(
+    "victims", ["exec", "holder", "template", "keeper", "exec holder", "template keeper", "exec holder template keeper"]
+)
+def test_after_kill_9_the_lease_lasts_exactly_as_long_as_the_last_process(cli, driver, gate, victims):
     driver.add(1)
     first = cli.start("exec", f"trap '' TERM; setsid {work.COMMAND} 1 {gate.folder} first & wait")
-    command, [keeper] = gate.pid("first"), psutil.Process(first.pid).children()
+    command = gate.pid("first")
+    ours = {"exec": psutil.Process(first.pid)}
+    for parent, child in pairwise(["exec", "holder", "template", "keeper"]):
+        [ours[child]] = ours[parent].children()
     second = cli.serve("exec", *hold(gate, "second"), until="waiting")
-    chosen = {"exec": [first.pid], "keeper": [keeper.pid], "both": [first.pid, keeper.pid]}[victim]
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in chosen:
-            os.kill(pid, number)
-    if victim == "both":
+        for name in victims.split():
+            os.kill(ours[name].pid, number)
+    if "template keeper" in victims:  # Nobody is left to end the command.
         wait_for(lambda: holders(cli) == [None])
-        assert is_alive(command) and "second" not in gate.arrived()
+    if "template" in victims:
+        assert is_alive(command)
+        assert "second" not in gate.arrived()
         gate.open("first")
     gate.expect("second")
     gate.open()
@@ -120,6 +128,46 @@ def test_background_work_keeps_the_lease(cli, driver, gate):
     wait_for(lambda: holders(cli)[0]["pid"] == gate.pid("left"))
     gate.open()
     assert (cli("exec", *hold(gate, "next")).returncode, driver.double_bookings()) == (0, [])
+
+
+def test_descriptors_are_inherited_and_no_reader_waits_for_background_work(cli, driver, gate):
+    driver.add(1)
+    line = f"cat $0 >&7; {work.COMMAND} 1 {gate.folder} left >/dev/null 2>&1 7>&- &"
+    script = f"{sys.executable} -m gpulease exec -- bash -c '{line}' <(echo through) 7>&1 | cat"
+    done = subprocess.run(["bash", "-c", script], env=os.environ | driver.env, capture_output=True, text=True)
+    assert done.stdout == "through\n"
+    assert is_alive(gate.pid("left"))
+    gate.open()
+
+
+def test_signals_are_passed_on_and_nohup_is_respected(cli, driver, gate):
+    driver.add(1)
+    line = f"trap 'touch {gate.folder}/at-told' USR1; {work.COMMAND} 1 {gate.folder} a & wait; wait"
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    running = cli.start("exec", line)
+    signal.signal(signal.SIGHUP, before)
+    command = gate.pid("a")
+    os.kill(command, signal.SIGHUP)
+    running.send_signal(signal.SIGHUP)
+    running.send_signal(signal.SIGUSR1)
+    gate.expect("told")
+    assert is_alive(command)
+    running.terminate()
+    assert running.wait() == 128 + signal.SIGTERM
+    assert not is_alive(command)
+
+
+def test_a_queue_that_its_command_wakes_outlives_it(queue, cli, driver, gate):
+    driver.add(2)
+    queue("submit", "true")
+    wait_for(lambda: not queue.processes())
+    done = cli("exec", sys.executable, "-m", "gpulease", "submit", *hold(gate, "queued"))
+    assert (done.returncode, "in the background" in done.stderr) == (0, False)
+    parents = psutil.Process(gate.pid("queued")).parents()
+    assert not any("exec" in each.cmdline() for each in parents)
+    gate.open()
+    assert queue("wait").returncode == 0
+    assert queue.jobs()[2]["tries"] == 1
 
 
 def test_a_frozen_waiter_blocks_nobody(cli, driver, gate):
@@ -169,6 +217,35 @@ def test_a_repl_with_ctrl_c_and_ctrl_z(terminal, driver):
     terminal.type("time.sleep(0.3); print('back'.upper())\n", expect="BACK")
     terminal.type("os._exit(6 * 7)\n", expect="PROMPT")
     terminal.type("echo status=$?\n", expect="status=42")
+
+
+def test_a_run_after_ctrl_z_frees_its_gpus_and_starts_no_more(terminal, cli, driver, gate):
+    driver.add(1)
+    jobs = cli.file(f"{work.COMMAND} 1 {gate.folder} first", f"sh -c 'touch {gate.folder}/at-second; exec sleep 200'")
+    terminal.type(f"gpulease run {jobs}\n")
+    gate.expect("first")
+    terminal.type("\x1a", expect="Stopped")
+    wait_for(lambda: "paused" in cli("explain", 2).stdout)
+    gate.open()
+    assert cli("exec", "true").returncode == 0
+    assert gate.arrived() == {"first"}
+    terminal.type("fg\n")
+    gate.expect("second")
+    terminal.type("\x03", expect="1 succeeded, 1 not finished")
+    terminal.type("echo status=$?\n", expect="status=130")
+    _, cut_off = json.loads(cli("jobs", "--json", "--run-dir", "gpulease-runs/jobs-1").stdout)
+    assert cut_off["started"] <= cut_off["ended"]
+
+
+def test_a_suspended_run_with_no_terminal_frees_its_gpu(cli, driver, gate):
+    driver.add(1)
+    run = cli.start("run", cli.file(f"{work.COMMAND} 1 {gate.folder} first"))
+    gate.expect("first")
+    run.send_signal(signal.SIGSTOP)
+    gate.open()
+    assert cli("exec", "true").returncode == 0
+    run.send_signal(signal.SIGCONT)
+    assert run.wait() == 0
 
 
 def test_ctrl_c_ends_a_wait_and_a_loop(terminal, cli, driver, gate):

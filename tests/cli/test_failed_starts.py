@@ -35,10 +35,9 @@ def test_in_python(driver, script):
     assert "could not start: its process was killed by SIGSEGV" in script(CLUSTER)
 
 
-@pytest.mark.parametrize("words", [("run", "jobs.txt"), ("doctor",), ("scheduler", *HERE, "--with-worker")])
+@pytest.mark.parametrize("words", [("doctor",), ("scheduler", *HERE, "--with-worker")])
 def test_in_a_command(driver, cli, words):
     driver.add(1)
-    cli.file("true")
     done = cli(*words, env=NO_ROOM)
     assert done.returncode
     assert CAUSE in done.stdout + done.stderr
@@ -73,18 +72,22 @@ def test_a_setting_that_dask_cannot_read_is_named(name, value, is_bad):
 )
 def test_a_folder_that_cannot_be_written_is_named(driver, cli, scratch, mount, cause):
     driver.add(1)
-    line = f"mount -t tmpfs {mount} && exec {sys.executable} -m gpulease run {cli.file('true')}"
-    env = os.environ | {"TMPDIR": str(scratch)}
-    done = subprocess.run(
-        ["unshare", "--mount", "sh", "-c", line], cwd=cli.folder, env=env, capture_output=True, text=True
-    )
+
+    def under_the_mount(*words):
+        line = f"mount -t tmpfs {mount} && exec {sys.executable} -m gpulease {' '.join(map(str, words))}"
+        env = os.environ | {"TMPDIR": str(scratch)}
+        command = ["unshare", "--mount", "sh", "-c", line]
+        return subprocess.run(command, cwd=cli.folder, env=env, capture_output=True, text=True)
+
+    done = under_the_mount("scheduler", *HERE, "--with-worker")
     assert (done.returncode, cause in done.stderr, "Traceback" in done.stderr) == (2, True, False), done
+    assert under_the_mount("run", cli.file("true")).returncode == 0  # It needs neither folder.
 
 
 def test_in_the_queue(driver, queue):
     driver.add(1)
-    queue("submit", "true", env=NO_ROOM)
-    wait_for(lambda: CAUSE in str(queue("status")))
+    queue("submit", "true", env={"DASK_GPULEASE__LOCK_FILE": "/nowhere/lock"})
+    wait_for(lambda: "Cannot use the lock file /nowhere/lock" in str(queue("status")))
 
 
 def test_a_worker_tells_its_user_and_the_clients(driver, cli):

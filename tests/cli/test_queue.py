@@ -22,10 +22,10 @@ def hold(gate, name):
     return f"{work.COMMAND} 1 {gate.folder} {name}"
 
 
-def test_a_days_work(queue, driver, gate, tmp_path):
+def test_a_days_work(queue, pool, driver, gate, tmp_path):
     driver.add(1)
     first = queue("submit", "--name", "first", "--retries", 3, "--", hold(gate, "first"), env={"ONLY_FIRST": "1"})
-    assert (first.stdout, "Started your queue" in first.stderr) == ("1\n", True)
+    assert (first.stdout, "Started your queue" in first.stderr) == ("1\n", pool == "local")
     (elsewhere := tmp_path / "else where").mkdir()
     line = 'echo "$PWD|$MINE|${ONLY_FIRST-}|$CUDA_VISIBLE_DEVICES|$GPULEASE_JOB_ID|$(umask)"'
     assert queue("submit", line, cwd=elsewhere, env={"MINE": "a\nb"}, umask=0o027).stdout == "2\n"
@@ -36,7 +36,7 @@ def test_a_days_work(queue, driver, gate, tmp_path):
     assert "It comes after job 1" in queue.here("explain", 6).stdout
     wait_for(lambda: "its turn, behind 3 tasks" in queue.here("explain", 5).stdout)
     status = json.loads(queue.here("status", "--json").stdout)
-    assert (status["running"], status["waiting"]) == (1, 6)
+    assert (status["running"], status["waiting"]) == (1, 6 if pool == "local" else 5)  # A cluster has only some.
     assert b"first" in urllib.request.urlopen(status["dashboard"] + ".json").read()
 
     assert (queue.here("priority", 5, 9).returncode, queue.here("priority", 3, -1).returncode) == (0, 0)
@@ -95,7 +95,7 @@ def test_pause_drain_stop_and_start(queue, driver, gate):
 
 
 @pytest.mark.slow
-def test_short_jobs_show_where_they_ran_and_ranges_may_have_gaps(queue, driver):
+def test_short_jobs_show_where_they_ran_and_ranges_may_have_gaps(queue, pool, driver):
     driver.add(2)
     queue("submit", "--param", "n=1..20", "--", ":", "{n}")
     assert queue.here("wait", "1-100").returncode == 0
@@ -106,7 +106,7 @@ def test_short_jobs_show_where_they_ran_and_ranges_may_have_gaps(queue, driver):
     assert queue.here("cancel", "1-100").stdout == "Cancelled 2 jobs.\n"
 
 
-def test_status_shows_its_warnings_until_it_is_cleared(queue, driver):
+def test_status_shows_its_warnings_until_it_is_cleared(queue, pool, driver):
     driver.add(1)
     queue("submit", "sleep 1")
     wait_for(lambda: "The task sleep 1 never opened" in queue.here("status", "--json").stdout)
@@ -115,7 +115,7 @@ def test_status_shows_its_warnings_until_it_is_cleared(queue, driver):
 
 
 @pytest.mark.slow
-def test_a_detached_script_keeps_its_order(queue, cli, tmp_path):
+def test_a_detached_script_keeps_its_order(queue, pool, cli, tmp_path):
     script = cli.file(
         "export KIND=$1",
         "note() { sh -c 'echo $KIND-$0 >> notes' $1; }",
@@ -149,7 +149,7 @@ def test_a_detached_script_keeps_its_order(queue, cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_same_commands_on_a_foreground_run(cli, driver, gate, tmp_path):
+def test_the_same_commands_on_a_foreground_run(cli, pool, driver, gate, tmp_path):
     driver.add(1)
     lines = [hold(gate, "first"), *(f"sh -c 'echo {n} | tee -a order'" for n in (2, 3, 4)), "wait", "sh -c true"]
     run, of_run = (

@@ -1,16 +1,19 @@
 """What was written against version 0.1.0, or stored with it, still works. That version made the files."""
 
+import argparse
 import json
 import pickle
+import pickletools
+import re
 import shutil
 
 import dask
 import interface
 import pytest
-from conftest import SUPPORT
+from conftest import ROOT, SUPPORT
 
 import gpulease
-from gpulease._dask.client.cluster_file import ClusterFile
+from gpulease._dask.client.connect import ClusterFile
 from gpulease._jobs.run.report import report_data
 from gpulease._model.options import OPTIONS
 
@@ -50,8 +53,42 @@ def test_a_cluster_file_opens_whole(tmp_path):
         gpulease.connect(STORED / "cluster.json")
 
 
-def test_pickled_results_load():
-    lease, result, error, status = pickle.loads((STORED / "results.pickle").read_bytes())
+def private_names(data):
+    """Also in a task's packed function, which is stored backwards."""
+    texts = (text for _, text, _ in pickletools.genops(data) if isinstance(text, str | bytes))
+    return [text for text in texts if re.search(r"gpulease\._|_\.esaelupg", repr(text))]
+
+
+def test_pickled_results_name_no_private_module_and_load_without_dask(shared, script, tmp_path):
+    lease = gpulease.run_group(shared, gpulease.current_lease, size=1).result()[0]
+    done, failed = (shared.submit(gpulease.command(text)) for text in ("echo one", "exit 3"))
+    results = [lease, done.result(), gpulease.usage(done), gpulease.status(shared)]
+    classes = (getattr(gpulease, name) for name in dir(gpulease) if name.endswith(("Error", "Warning")))
+    errors = [failed.exception().with_traceback(None), gpulease.JobEndedError.of("1", gpulease.EndCause.PREEMPTED)]
+    errors += [gpulease.Stopped(143), *(each("text") for each in classes)]
+    data = pickle.dumps((results, errors))
+    assert private_names(data) == []
+    assert pickle.loads(data)[0] == results
+    assert repr(pickle.loads(data)[1]) == repr(errors)
+    (tmp_path / "saved").write_bytes(data)
+    assert script("import pickle, sys; pickle.load(open('saved', 'rb')); print('dask' in sys.modules)") == "False\n"
+
+
+def test_pickled_tasks_name_no_private_module(module):
+    own = module("own", "import gpulease\n@gpulease.task\ndef double(x): return 2 * x")
+    model = gpulease.resident(argparse.ArgumentParser)
+    for each in (own.double, gpulease.command("true"), model, model().format_help):
+        data = pickle.dumps(each)
+        assert private_names(data) == []
+        assert repr(pickle.loads(data)) == repr(each)
+
+
+def test_the_changelogs_step_loads_results_that_the_release_pickled(monkeypatch):
+    step = re.search(r"```python\n(import pickle.*?)```", (ROOT / "CHANGELOG.md").read_text(), re.DOTALL)[1]
+    monkeypatch.chdir(STORED)
+    variables = {}
+    exec(step, variables)
+    lease, result, error, status = pickle.loads(pickle.dumps(variables["results"]))
     assert (lease.gpus[0].model, lease.group.size, lease.restarts) == ("Simulated GPU", 1, 0)
     assert (result.stdout, result.usage.wall_time > 0, status["workers"]) == ("one\n", True, 1)
     assert (type(error), error.returncode) == (gpulease.CommandFailedError, 3)
@@ -59,5 +96,6 @@ def test_pickled_results_load():
 
 def test_public_classes_show_under_the_packages_name():
     classes = [value for name in dir(gpulease) if isinstance(value := getattr(gpulease, name), type)]
-    assert len(classes) >= 15 and {each.__module__ for each in classes} == {"gpulease"}
+    assert len(classes) >= 15
+    assert {each.__module__ for each in classes} == {"gpulease"}
     assert all(pickle.loads(pickle.dumps(each)) is each for each in classes)

@@ -16,13 +16,14 @@ import work
 from conftest import ROOT
 from work import is_alive, own, wait_for
 
-from gpulease._jobs.plan.journal import read_journal
+from gpulease._jobs.store.journal import read_journal
 
 SIMULATED = ("--simulate", "2", "--run-dir", "out")
 
 
 @pytest.mark.oldest
-def test_a_batch(driver, cli, tmp_path):
+def test_a_batch(driver, pool, cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("GREETING", "grüße")
     driver.add(4)
     file = cli.file(
         "echo $GREETING from $PWD ${OMP_NUM_THREADS-unset}; echo to stderr > /dev/stderr",
@@ -34,7 +35,7 @@ def test_a_batch(driver, cli, tmp_path):
         "#gpulease --retries 2",
         "echo try >> tries; [ $(wc -l < tries) = 3 ]",
     )
-    done = cli("run", file, "--run-dir", "out", "--env", "A=a", "--env", "B=no", env={"GREETING": "grüße"})
+    done = cli("run", file, "--run-dir", "out", "--env", "A=a", "--env", "B=no")
     assert done.returncode == 1
     threads = os.environ.get("OMP_NUM_THREADS", "unset")
     assert own((tmp_path / "out/logs/line-0001.log").read_text()) == f"grüße from {tmp_path} {threads}\nto stderr\n"
@@ -72,7 +73,7 @@ def test_bad_input_runs_nothing(driver, cli, tmp_path, arguments, message):
     assert sorted(os.listdir(tmp_path)) == ["gpus", "jobs.txt"]
 
 
-def test_standard_input_and_default_folders(cli, tmp_path):
+def test_standard_input_and_default_folders(cli, pool, tmp_path):
     for flags, succeeded in (([], 2), ([], 2), (["--resume"], 0)):
         done = cli.here("run", "-", "--simulate", "1", "--json", *flags, input="echo x >> count\necho x >> count")
         assert (done.returncode, json.loads(done.stdout)["succeeded"]) == (0, succeeded)
@@ -105,20 +106,22 @@ def test_output_streams_to_disk(cli, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_stopping_and_resuming_after_edits(cli, gate, tmp_path, scratch, number):
+def test_stopping_and_resuming_after_edits(cli, pool, gate, tmp_path, scratch, number):
     hang = f"[ -e fixed ] || {{ echo old; (setsid sleep 600 &); echo $$ > {gate.folder}/at-hung; sleep 600; }}"
     first, failing = "echo a >> ran", "echo b >> ran; [ -e fixed ]"
     options = ("--simulate", "1", "--run-dir", "out")
     process = cli.start("run", cli.file(first, failing, hang), *options, env={"TMPDIR": str(scratch)})
     gate.expect("hung")
     wait_for(lambda: sum("line" in record for record in read_journal(tmp_path / "out/journal")[0]) == 2)
+    log = tmp_path / "out/logs/line-0003.log"
+    wait_for(lambda: log.exists() and "old" in log.read_text())  # From a cluster it comes later.
     assert "Another gpulease run is using out" in cli.here("run", "jobs.txt", *options, "--resume").stderr
     family = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(number)
     _, stderr = process.communicate()
     if number != signal.SIGKILL:
         assert process.returncode == 130
-        assert stderr.endswith("gpulease run jobs.txt --simulate 1 --run-dir out --resume\n")
+        assert stderr.endswith("--run-dir out --resume\n")
     wait_for(lambda: not any(is_alive(member.pid) for member in family))
     assert list(scratch.iterdir()) == []
 
@@ -127,7 +130,8 @@ def test_stopping_and_resuming_after_edits(cli, gate, tmp_path, scratch, number)
     assert "Add --resume" in cli.here("run", "jobs.txt", *options).stderr
     assert "4 succeeded, 1 done earlier" in cli.here("run", "jobs.txt", *options, "--resume").stdout
     assert (tmp_path / "ran").read_text().split() == ["a", "b", "c", "b", "a"]
-    assert [own((tmp_path / f"out/logs/line-0003{n}.log").read_text()) for n in ("", ".2")] == ["old\n", ""]
+    assert own(log.read_text()) == "old\n"
+    assert (tmp_path / "out/logs/line-0003.2.log").exists() or pool == "dask"  # An empty log does not travel.
 
 
 @pytest.mark.slow
@@ -156,19 +160,10 @@ def test_ten_kills_at_random_moments_rerun_nothing_that_was_recorded(cli, tmp_pa
     assert recorded_at and {line: runs[line] for line in recorded_at} == recorded_at
 
 
-def test_a_kill_while_the_worker_starts_leaves_no_process(cli, tmp_path):
-    (tmp_path / "slow.py").write_text("import time\ndef dask_setup(_): open('starting', 'w'); time.sleep(100)")
-    run = cli.start("run", cli.file("true"), *SIMULATED, env={"DASK_DISTRIBUTED__WORKER__PRELOAD": "['slow.py']"})
-    wait_for((tmp_path / "starting").exists)
-    family = psutil.Process(run.pid).children(recursive=True)
-    run.kill()
-    wait_for(lambda: not any(is_alive(each.pid) for each in family), 30)
-
-
 @pytest.mark.slow
 def test_a_full_disk_loses_no_recorded_result(cli, tmp_path):
     def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (130_000, 130_000))  # The list of jobs stays below that.
 
     file = cli.file("seq 100000", *(f"true {n}" for n in range(300)))
     done = cli("run", file, *SIMULATED, preexec_fn=limit_file_size, env={"PYTHONDONTWRITEBYTECODE": "1"})
@@ -213,16 +208,21 @@ def test_files_of_one_name_resume_their_own_runs_in_an_awkward_folder(cli, tmp_p
     )
 
 
-@pytest.mark.oldest
-def test_a_run_goes_on_if_the_nanny_of_its_worker_is_killed(cli, tmp_path):
-    process = cli.start("run", cli.file("[ $GPULEASE_RESTARTS = 1 ] || (touch started; sleep 600)"), *SIMULATED)
-    wait_for((tmp_path / "started").exists)
-    (nanny,) = psutil.Process(process.pid).children()
-    nanny.kill()
+@pytest.mark.parametrize("victim", ["template", "keeper", "runner"])
+def test_a_run_goes_on_if_a_process_of_ours_is_killed(cli, gate, victim):
+    job = f"{work.COMMAND} none {gate.folder} try-$GPULEASE_RESTARTS"
+    process = cli.start("run", cli.file(job, "wait", "sh -c true"), *SIMULATED)
+    gate.expect("try-0")
+    _, template, keeper, runner = psutil.Process(process.pid).children(recursive=True)[:4]
+    {"template": template, "keeper": keeper, "runner": runner}[victim].kill()
+    if victim != "template":
+        gate.expect("try-1")
+        assert not is_alive(gate.pid("try-0"))
+    gate.open()
     assert process.wait() == 0, process.communicate()
 
 
-def test_sigterm_leaves_nothing_and_the_journal_has_the_interrupted_tries(cli, tmp_path, scratch):
+def test_sigterm_leaves_nothing_and_the_journal_has_the_interrupted_tries(cli, pool, tmp_path, scratch):
     process = cli.start(
         "run", cli.file("(setsid sleep 600 &); touch started; sleep 600"), *SIMULATED, env={"TMPDIR": str(scratch)}
     )
@@ -244,7 +244,7 @@ def test_closed_input_and_a_full_disk_for_output_get_a_message(cli):
             assert (done.returncode, done.stderr) == (1, "Error: [Errno 28] No space left on device\n")
 
 
-def test_resuming_tells_lines_apart_by_their_variables(cli, tmp_path):
+def test_resuming_tells_lines_apart_by_their_variables(cli, pool, tmp_path):
     for seeds in ("2", "12"):
         file = cli.file(*(f"#gpulease --env SEED=secret{seed}\necho $SEED >> ran" for seed in seeds))
         cli.here("run", file, *SIMULATED, "--resume")

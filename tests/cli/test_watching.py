@@ -16,9 +16,9 @@ from work import wait_for
 
 import gpulease
 from gpulease import command, task
-from gpulease._jobs.plan.journal import Journal
 from gpulease._jobs.run.report import report_data
-from gpulease._model.tries import Try
+from gpulease._jobs.store.journal import Journal
+from gpulease._model.events import Try
 
 NASTY = "</script><img src=x onerror=alert(1)>[bold]\x1b[2J"
 SHOWN = NASTY.replace("\x1b", "\\x1b")
@@ -50,7 +50,7 @@ def painted_lanes(page):
 
 
 @pytest.mark.slow
-def test_looking_at_and_steering_a_run(driver, cli, gate, outsider, tmp_path):
+def test_looking_at_and_steering_a_run(driver, pool, cli, gate, outsider, tmp_path):
     driver.add(4, memory=80 * GB).set(0, utilisation=73)
     other = outsider(3, 30)
     hold = f"{work.COMMAND} 4.7 {gate.folder}"
@@ -167,7 +167,7 @@ def test_models_their_loads_and_equal_failures_are_shown(start_here, tmp_path):
             expect(page.locator("table", has_text="Time loading")).to_contain_text(f"Model('{NASTY[:30]}')")
 
 
-def test_equal_failures_of_a_run_are_shown_once(cli, tmp_path):
+def test_equal_failures_of_a_run_are_shown_once(cli, pool, tmp_path):
     file = cli.file(*(f"echo no data; exit 3  # {n}" for n in range(4)), "echo other; exit 3")
     done = cli("run", file, "--simulate", 1, "--run-dir", "out")
     assert done.stdout.count("| no data") == 1 and "3 more lines failed in the same way: 2, 3, 4" in done.stdout

@@ -11,7 +11,7 @@ from work import is_alive, wait_for
 
 import gpulease
 from gpulease import command, status, task
-from gpulease._host.supervisor.rank import free_ports
+from gpulease._host.agent.ranks import free_ports
 
 LOADER = str(ROOT / "tests/support/programs/loader.py")
 

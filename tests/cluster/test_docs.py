@@ -119,3 +119,5 @@ def test_the_architecture_page_names_real_files_and_every_folder():
     assert len(files) > 20 and [name for name in files if not (package / name).exists()] == []
     folders = [path.parent.name for path in (*package.glob("*/__init__.py"), *ROOT.glob("tests/*/test_*.py"))]
     assert [name for name in folders if f"| `{name}` |" not in page] == []
+    for walk in ("## One `submit`", "## One `map` call"):
+        assert 1 <= len(re.findall(r"(?m)^\d+\. ", page.partition(walk)[2].partition("\n## ")[0])) <= 10

@@ -8,8 +8,7 @@ import pytest
 import gpulease
 from gpulease import command
 from gpulease._host.files.server import file_server
-from gpulease._host.files.shipment import plan_shipment
-from gpulease._model.messages import FileRequest
+from gpulease._host.files.shipment import FileRequest, plan_shipment
 
 
 @pytest.fixture(autouse=True)

@@ -228,7 +228,7 @@ def test_another_run_is_named_and_neither_its_idle_processes_nor_its_death_block
 
 def test_a_task_that_opens_its_gpu_at_the_last_moment_is_not_accused(shared, gate):
     def looks(dask_worker):
-        return [each.measured.peak_gpu_memory for each in dask_worker.plugins["gpulease"].supervisor._running]
+        return [each.measured.peak_gpu_memory for each in dask_worker.plugins["gpulease"].supervisor.monitor.running]
 
     future = shared.submit(task(lambda: (gate.hold("a"), work.open_gpus()), fresh=True))
     wait_for(lambda: list(shared.run(looks).values()) == [[0]])

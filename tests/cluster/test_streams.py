@@ -10,7 +10,7 @@ from conftest import as_a_script
 
 import gpulease
 from gpulease import task
-from gpulease._host.child.state.streams import draw_seeds
+from gpulease._host.child.state.randomness import draw_seeds
 
 DRAWS = """
 import random, numpy

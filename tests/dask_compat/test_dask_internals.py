@@ -1,4 +1,4 @@
-"""One test for each assumption about Dask in `_dask/private`."""
+"""One test for each assumption about Dask in `_dask`."""
 
 import asyncio
 import os
@@ -19,8 +19,9 @@ from work import wait_for
 
 import gpulease
 from gpulease import task
-from gpulease._dask.private import execution, streams
+from gpulease._dask.private import streams
 from gpulease._dask.private.patches import Patches
+from gpulease._dask.private.worker import call_of
 
 
 def test_this_dask_is_an_end_of_the_supported_range():
@@ -96,8 +97,8 @@ def test_a_task_may_ask_to_be_rescheduled(shared, gate):
 
 def test_only_plain_data_is_evaluated_outside_the_runner():
     plain = Task("key", work.square, List(TaskRef("x"), 2), y=3)
-    assert execution.call_of(plain, {"x": 1}) == (work.square, ([1, 2],), {"y": 3})
-    function, args, _ = execution.call_of(Task("key", abs, Task(None, work.square, TaskRef("x"))), {"x": 3})
+    assert call_of(plain, {"x": 1}) == (work.square, ([1, 2],), {"y": 3})
+    function, args, _ = call_of(Task("key", abs, Task(None, work.square, TaskRef("x"))), {"x": 3})
     assert isinstance(args[0], Task) and function(*args) == 9
 
 
@@ -197,7 +198,7 @@ def test_a_worker_that_restarts_is_not_closed_as_lost(start):
 def test_a_lost_connection_is_logged_without_a_traceback(script):
     source = """
 import logging, sys, distributed.comm
-from gpulease._dask.private.logs import shorten_lost_connections
+from gpulease._dask.private.clusters import shorten_lost_connections
 logger = logging.getLogger("distributed")
 logger.handlers[0].setStream(sys.stdout)
 shorten_lost_connections()

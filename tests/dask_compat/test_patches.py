@@ -116,7 +116,7 @@ def test_a_missing_hook_is_named_with_the_versions(monkeypatch, hook):
 def test_the_command_says_so_at_its_start(cli, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import dask._expr, distributed\ndel dask._expr.HLGExpr")
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
-    done = cli("run", cli.file("true"), "--simulate", 1, env=env)
+    done = cli("doctor", "--simulate", 1, env=env)
     assert (done.returncode, "it needs dask._expr.HLGExpr" in done.stderr) == (2, True)
 
 

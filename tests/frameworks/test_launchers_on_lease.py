@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from conftest import SUPPORT, TESTS
 
-from gpulease._host.supervisor.rank import free_ports
+from gpulease._host.agent.ranks import free_ports
 
 PROGRAM = SUPPORT / "programs/own_mask.py"
 # With no CUDA build of PyTorch, DeepSpeed counts the host's devices by these.

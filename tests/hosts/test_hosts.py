@@ -15,7 +15,7 @@ from work import is_alive, wait_for
 
 import gpulease
 from gpulease import task
-from gpulease._dask.client.cluster_file import ClusterFile
+from gpulease._dask.client.connect import ClusterFile
 
 
 def older_install(folder, change):

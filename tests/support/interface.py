@@ -1,14 +1,14 @@
 """What programs can rely on, as a set of short lines. `formats/0.1.0/interface.txt` holds those of that release."""
 
 import dataclasses
-import importlib
 import inspect
 import json
 import sys
-
-import typer
+from contextlib import suppress
 
 import gpulease
+from gpulease._cli.flags import CommandParser
+from gpulease._cli.main import COMMANDS, find_command
 
 
 def python_names():
@@ -24,10 +24,13 @@ def python_names():
 
 
 def flags():
-    for name, command in typer.main.get_command(importlib.import_module("gpulease._cli.app").app).commands.items():
-        for each in command.params:
-            form = "switch" if getattr(each, "is_flag", False) else "values" if each.multiple else "value"
-            names = each.opts if each.param_type_name == "option" else ["argument"]
+    for name in COMMANDS:
+        parser = CommandParser(name, "", ["--no-such-flag"])
+        with suppress(SystemExit):
+            find_command(name)(parser)
+        for each in parser._actions:
+            form = "switch" if each.nargs == 0 else "values" if type(each).__name__ == "_AppendAction" else "value"
+            names = each.option_strings or ["argument"]
             yield from (f"gpulease {name} {flag}: {form}{', required' * each.required}" for flag in names)
 
 

@@ -3,12 +3,16 @@
 import os
 import random
 import subprocess
-from contextlib import chdir, suppress
+import tempfile
+from contextlib import chdir, closing, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
-from gpulease._jobs.plan.feed import Feed
-from gpulease._jobs.plan.options import CommandOptions
+from gpulease._jobs.feed import Result
+from gpulease._jobs.plan.plan import CommandOptions
+from gpulease._jobs.run.folder import RunFolder
+from gpulease._jobs.run.resume import find_done
+from gpulease._jobs.run.run import Run
 from gpulease._jobs.run.source import read_plan
 from gpulease._model.errors import CommandFailedError
 
@@ -43,29 +47,49 @@ def plan_of(text, *arguments, ordered=True, name="run.sh", **flags):
     return read_plan(text, name, CommandOptions(flags), arguments, ordered=ordered)
 
 
+class Player:
+    """Plays the engine and the pool of a run."""
+
+    def __init__(self, run, plan):
+        self.run, self._plan, self._items = run, plan, {}
+
+    def take(self):
+        """All jobs that may start now."""
+        new = {self._plan.jobs[item.id - 1]: item for batch in iter(self.run.take, None) for item in batch.items}
+        self._items |= new
+        return list(new)
+
+    def end(self, job, *, succeeded):
+        self.run.record([], [Result(self._items.pop(job), None if succeeded else CommandFailedError("It failed."))])
+
+
+@contextmanager
+def playing(plan, when_done=lambda job: 0):
+    with tempfile.TemporaryDirectory() as path, closing(RunFolder(Path(path), resume=False, notify=print)) as folder:
+        yield Player(Run(plan, find_done(plan, when_done), folder, remote=False), plan)
+
+
 def waves_of(plan, failing="", done=()):
     """What runs side by side, if all jobs take equally long."""
-    feed = Feed(plan, lambda job: job.text in done)
-    while wave := [job for jobs in iter(feed.take, []) for job in jobs]:
-        yield sorted(wave, key=lambda job: job.number)
-        for job in wave:
-            feed.ended(job, succeeded=job.text != failing)
+    with playing(plan, lambda job: job.text in done) as player:
+        while wave := player.take():
+            yield sorted(wave, key=lambda job: job.number)
+            for job in wave:
+                player.end(job, succeeded=job.text != failing)
 
 
 def in_a_random_order(plan, rng):
     """One job at a time, in any order that the plan allows. Returns the jobs that failed."""
-    feed, ready, failed = Feed(plan, lambda job: False), [], []
-    while True:
-        while jobs := feed.take():
-            ready += jobs
-        if not ready:
-            return failed + feed.objections
-        job = ready.pop(rng.choice([-1, rng.randrange(len(ready))]))
-        try:
-            job.to_run()()
-        except CommandFailedError:
-            failed.append(job)
-        feed.ended(job, succeeded=job not in failed)
+    ready, failed = [], []
+    with playing(plan) as player:
+        while ready := ready + player.take():
+            job = ready.pop(rng.choice([-1, rng.randrange(len(ready))]))
+            try:
+                job.to_run()()
+            except CommandFailedError:
+                failed.append(job)
+            player.end(job, succeeded=job not in failed)
+        return failed + player.run.objections
 
 
 class Bench:

@@ -5,14 +5,13 @@ import itertools
 import random
 from collections import Counter, defaultdict, deque
 
-from gpulease._ledger.decisions import Eviction, Grant, Recall
 from gpulease._ledger.ledger import Ledger
-from gpulease._ledger.models import Models, Ran
-from gpulease._ledger.records import Demand, Ticket
+from gpulease._ledger.models import CallTiming, Models
+from gpulease._ledger.records import Demand, Eviction, Grant, Recall, Ticket
 from gpulease._model.gpu import GPU, Offer
 from gpulease._model.lease import Kept
-from gpulease._model.leased import ModelKind, ModelSpec
 from gpulease._model.options import parse_request
+from gpulease._model.request import ModelKind, ModelSpec
 
 GB = 10**9
 LOAD_MS, CALL_MS, CALLS, GPUS = 2000, 50, 1200, 4
@@ -119,7 +118,7 @@ class Simulation:
         is_timed = self.kind is ModelKind.RESIDENT
         if is_first and is_timed:
             self._at(start + load, self.ledger.copies.note_loaded, grant.copy, start + load, load)
-        ran = Ran(ms + load * (is_first and not is_timed), is_first)
+        ran = CallTiming(ms + load * (is_first and not is_timed), is_first)
         self._at(start + ms + load * is_first, self._end, grant, ran)
 
     def _end(self, grant, ran):

@@ -3,7 +3,7 @@
 import pytest
 from standin import GB
 
-from gpulease._model.tries import Try
+from gpulease._model.events import Try
 from gpulease._report.advice import advise, advise_on_loads
 
 

@@ -8,7 +8,7 @@ from standin import GB
 from standin.amd import hip_sees
 
 from gpulease._host.devices.discovery import discover
-from gpulease._host.devices.masks import mask_for
+from gpulease._host.devices.inventory import mask_for
 from gpulease._model.settings import Settings
 
 

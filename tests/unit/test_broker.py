@@ -11,14 +11,13 @@ from dask._task_spec import Task as DaskTask
 from gpulease import ClusterError, UnsatisfiableRequestError, task
 from gpulease._dask.broker import broker as module
 from gpulease._dask.private import handshake
-from gpulease._dask.private.graph import Graph
+from gpulease._dask.private.scheduled import Graph
 from gpulease._dask.private.scheduler import DaskScheduler
-from gpulease._ledger.leases import State
-from gpulease._ledger.tasks import LONGEST_STORY
+from gpulease._ledger.leases import LONGEST_STORY, LeaseState
+from gpulease._model.errors import EndCause
 from gpulease._model.gpu import GPU, Offer
-from gpulease._model.job_end import EndCause
-from gpulease._model.lease import StopReason, Usage
-from gpulease._model.messages import Depart, Granted, Join, LeaseEnded, Pong, Question, Rerun, Revoke, WillLeave
+from gpulease._model.lease import Rerun, StopReason, Usage
+from gpulease._model.messages import Depart, Granted, Join, LeaseEnded, Pong, Question, Revoke, WillLeave
 from gpulease._model.settings import Settings
 
 GB = 10**9
@@ -38,8 +37,11 @@ class Stage:
         dask.send.side_effect = lambda _, message: self.sent.append(message)
         dask.answer.side_effect, dask.welcome_worker.return_value = self.answers.update, (set(), {})
         patch.setattr(module, "DaskScheduler", lambda _: dask)
-        for name in ("broker", "dispatcher", "endings"):
-            patch.setattr(f"gpulease._dask.broker.{name}.now_ms", lambda: self.now)
+        for name in (
+            "_dask.broker.broker",
+            *(f"_ledger.broker.{each}" for each in ("broker", "dispatcher", "roster")),
+        ):
+            patch.setattr(f"gpulease.{name}.now_ms", lambda: self.now)
         self.broker = module.Broker(Settings(), workers_may_join=False)
         loop.run_until_complete(self.broker.start(None))
         self.table = self.broker.table
@@ -106,9 +108,9 @@ def test_a_cancelled_tasks_gpu_is_handed_on_only_when_its_agent_says_so(stage):
     stage.submit("first", client="you")
     stage.submit("second")
     lease = stage.lease("first")
-    assert (lease.state, lease.owner, lease.reason) == (State.RUNNING, "you", None)
+    assert (lease.state, lease.owner, lease.reason) == (LeaseState.RUNNING, "you", None)
     stage.do(stage.move, "first", "released")
-    assert (lease.state, lease.reason) == (State.LEAVING, StopReason.CANCELLED)
+    assert (lease.state, lease.reason) == (LeaseState.LEAVING, StopReason.CANCELLED)
     assert stage.sent[-1] == Revoke(lease.grant.lease, StopReason.CANCELLED) and stage.granted() == ["first"]
     stage.end("first", "stopped")
     assert stage.granted() == ["first", "second"]
@@ -119,9 +121,9 @@ def test_a_lease_that_is_sent_ahead_runs_when_the_one_before_it_ends(stage):
     for key in "abc":
         stage.submit(key)
     stage.end("a", seconds=0.05)
-    assert [stage.lease(key).state for key in "bc"] == [State.RUNNING, State.GRANTED]
+    assert [stage.lease(key).state for key in "bc"] == [LeaseState.RUNNING, LeaseState.GRANTED]
     stage.end("b", seconds=0.05)
-    assert stage.lease("c").state is State.RUNNING and stage.story("c") == ["queued", "next in line on a:0"]
+    assert stage.lease("c").state is LeaseState.RUNNING and stage.story("c") == ["queued", "next in line on a:0"]
 
 
 def test_a_lost_workers_task_rests_for_its_grace(stage):

@@ -11,8 +11,8 @@ from standin import GB
 
 import gpulease
 from gpulease._host.devices.discovery import discover, open_probes
-from gpulease._host.devices.locks import HostLocks
-from gpulease._host.devices.masks import mask_for
+from gpulease._host.devices.inventory import mask_for
+from gpulease._host.turns.locks import HostLocks
 from gpulease._model.settings import Settings
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpulease._host.child.failures import is_out_of_memory
+from gpulease._host.child.shell import is_out_of_memory
 
 
 @pytest.mark.parametrize(

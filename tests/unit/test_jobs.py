@@ -1,21 +1,16 @@
-"""The stored list of jobs, and how the commands that use it read their arguments."""
+"""The stored list of jobs, and their ids."""
 
 import random
 import sqlite3
-import subprocess
-import sys
 import time
 from contextlib import closing
 
 import pytest
-import typer
 
 from gpulease import InputError
-from gpulease._cli import quick
-from gpulease._cli.app import app
-from gpulease._cli.queue.ids import parse_ids
+from gpulease._cli.flags import parse_ids
 from gpulease._jobs.store.database import FILE, Database, StorageError
-from gpulease._jobs.store.jobs import Ending, Jobs, NewJob, Running, State
+from gpulease._jobs.store.jobs import Ending, Jobs, JobState, NewJob, Running
 
 
 @pytest.fixture
@@ -32,7 +27,7 @@ def ready(jobs):
     return [id for (id,) in jobs.database.rows("SELECT id FROM jobs WHERE is_ready ORDER BY id")]
 
 
-def end(jobs, id, state=State.SUCCEEDED):
+def end(jobs, id, state=JobState.SUCCEEDED):
     jobs.record([], [Ending(id, jobs.database.value("SELECT round FROM jobs WHERE id = ?", id), state)])
 
 
@@ -41,7 +36,7 @@ def test_what_follows_a_failure_is_skipped_and_comes_back_with_a_retry(jobs):
     assert jobs.add([NewJob("d")], after=[3]) == [4]
     assert (ready(jobs), sorted(jobs.awaited_by(3))) == ([1, 2], [1, 2])
     end(jobs, 1)
-    end(jobs, 2, State.FAILED)
+    end(jobs, 2, JobState.FAILED)
     assert (states(jobs), jobs.get(4)["reason"]) == ("su fa sk sk", "job 2 did not succeed")
     with pytest.raises(InputError, match="Job 4 would be skipped: job 2"):
         jobs.retry([4])
@@ -56,10 +51,10 @@ def test_a_result_from_before_a_cancel_or_retry_does_not_count(jobs):
     jobs.add([NewJob("a")])
     jobs.record([running := Running(1, 0, time.time(), ["host:0"], 1)], [])
     jobs.cancel([1])
-    jobs.record([running], [Ending(1, 0, State.SUCCEEDED)])
+    jobs.record([running], [Ending(1, 0, JobState.SUCCEEDED)])
     assert (states(jobs), jobs.any_going_on(), jobs.clear(time.time())) == ("ca", True, 0)
     jobs.retry([1])
-    jobs.record([], [Ending(1, 0, State.FAILED)])
+    jobs.record([], [Ending(1, 0, JobState.FAILED)])
     assert (states(jobs), ready(jobs), jobs.get(1)["tries"]) == ("wa", [1], 1)
 
 
@@ -83,13 +78,13 @@ def test_clearing_keeps_what_is_unfinished_and_never_reuses_an_id(jobs, tmp_path
 def test_a_job_is_ready_exactly_when_all_that_it_follows_have_succeeded(jobs, seed):
     chance, after = random.Random(seed), {}
     for _ in range(300):
-        now = {job["id"]: State(job["state"]) for job in jobs.listed("true")}
+        now = {job["id"]: JobState(job["state"]) for job in jobs.listed("true")}
         for id, state in now.items():
             before = {now[each] for each in after[id]}
-            if state in (State.WAITING, State.SKIPPED):
-                assert (state is State.SKIPPED) == bool(before - {State.WAITING, State.SUCCEEDED})
-                assert (id in ready(jobs)) == (before <= {State.SUCCEEDED})
-        action, bad = chance.random(), [id for id in now if now[id] in (State.FAILED, State.CANCELLED)]
+            if state in (JobState.WAITING, JobState.SKIPPED):
+                assert (state is JobState.SKIPPED) == bool(before - {JobState.WAITING, JobState.SUCCEEDED})
+                assert (id in ready(jobs)) == (before <= {JobState.SUCCEEDED})
+        action, bad = chance.random(), [id for id in now if now[id] in (JobState.FAILED, JobState.CANCELLED)]
         if action < 0.15 or not now:
             earlier = chance.sample(list(now), min(len(now), chance.randint(0, 3)))
             after[jobs.add([NewJob("x")], earlier)[0]] = earlier
@@ -98,7 +93,7 @@ def test_a_job_is_ready_exactly_when_all_that_it_follows_have_succeeded(jobs, se
         elif action < 0.45 and bad:
             jobs.retry(bad)
         elif ids := ready(jobs):
-            end(jobs, chance.choice(ids), chance.choice([State.SUCCEEDED, State.SUCCEEDED, State.FAILED]))
+            end(jobs, chance.choice(ids), chance.choice([JobState.SUCCEEDED, JobState.SUCCEEDED, JobState.FAILED]))
 
 
 def test_a_full_disk_stores_nothing_of_a_change(jobs):
@@ -126,38 +121,3 @@ def test_ids():
     for bad in ("", "x", "-1", "3-", "5-3", "1-9999999", "9" * 30, "٣"):
         with pytest.raises(InputError):
             parse_ids([bad])
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "submit python train.py --gpus 2",
-        "submit --gpus 2 --name=a=b --after 1 --after 2,3 --env A=1 --env B=2 --preemptible --priority -1 -- -x --",
-        "exec --gpus-per-task 0.5 --devices 1,2 --timeout=1h --timeout 2h -- ls -l",
-        "jobs --json --all",
-    ],
-)
-def test_the_quick_way_reads_arguments_as_typer_does(line, monkeypatch):
-    calls = []
-
-    def note(*arguments, **named):
-        calls.append(
-            [list(each) if isinstance(each, tuple) else each for each in (*arguments, *map(named.get, sorted(named)))]
-        )
-
-    for name in ("queue.submit.submit", "terminal.command.execute", "queue.manage.show_jobs"):
-        monkeypatch.setattr(f"gpulease._cli.{name}", note)
-    quick.quick_command(line.split())()
-    typer.main.get_command(app).main(line.split(), standalone_mode=False)
-    assert calls[0] == calls[1]
-
-
-@pytest.mark.parametrize("line", ["submit", "submit --help", "submit --gpus", "exec --preemptible=no x", "jobs 3", ""])
-def test_all_else_goes_to_typer(line):
-    assert quick.quick_command(line.split()) is None
-
-
-def test_quick_commands_import_nothing_slow():
-    imports = "import sys, gpulease._cli.main, gpulease._cli.queue.submit, gpulease._cli.terminal.command"
-    code = f"{imports}; print(*sys.modules.keys() & {{'dask', 'typer', 'rich', 'asyncio', 'tree_sitter'}})"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "\n"

@@ -6,7 +6,7 @@ import distributed
 import pytest
 
 import gpulease
-from gpulease._dask.doctor.frameworks import judge
+from gpulease._dask.doctor.checks import judge
 from gpulease._dask.private import handshake
 
 

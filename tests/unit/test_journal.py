@@ -1,6 +1,6 @@
 """The journal of a run."""
 
-from gpulease._jobs.plan.journal import Journal, read_journal
+from gpulease._jobs.store.journal import Journal, read_journal
 
 
 def test_a_journal_cut_off_anywhere_keeps_its_whole_records(tmp_path):

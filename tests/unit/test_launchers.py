@@ -8,8 +8,8 @@ import pytest
 from scripts import in_a_random_order, plan_of
 
 import gpulease
-from gpulease._host.child.srun import path_with_srun
-from gpulease._jobs.plan.options import CommandOptions
+from gpulease._host.child.shell import path_with_srun
+from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.plan.sweep import plan_one, plan_sweep
 from gpulease._model.errors import InputError
 from gpulease._model.request import ALL

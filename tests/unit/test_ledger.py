@@ -7,17 +7,13 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from gpulease._ledger.decisions import Grant, Recall, Refusal
 from gpulease._ledger.ledger import Ledger
-from gpulease._ledger.models import Models, Ran
-from gpulease._ledger.records import Demand, Ticket
-from gpulease._model.gpu import GPU, Condition, Offer
+from gpulease._ledger.models import CallTiming, Models
+from gpulease._ledger.records import Demand, Grant, Recall, Refusal, Ticket
+from gpulease._model.gpu import GPU, Cause, Condition, Offer
 from gpulease._model.lease import Kept
-from gpulease._model.leased import ModelSpec
-from gpulease._model.matching import Cause
 from gpulease._model.options import parse_request
-from gpulease._model.request import Request
-from gpulease._model.roles import Role
+from gpulease._model.request import ModelSpec, Request, Role
 
 GB = 10**9
 
@@ -44,7 +40,7 @@ class Desk:
         return self.decide()
 
     def end(self, key, ran_ms=1000):
-        self.ledger.end(self.running.pop(key).lease, self.now, Ran(ran_ms), Kept.PROCESS)
+        self.ledger.end(self.running.pop(key).lease, self.now, CallTiming(ran_ms), Kept.PROCESS)
         return self.decide()
 
     def decide(self):
@@ -292,7 +288,7 @@ def test_random_histories(seed):
 
     def finish(lease, ran):
         grant = model.grants.pop(lease)
-        ledger.end(lease, now, Ran(rng.choice([2, 60, 3000])) if ran else None)
+        ledger.end(lease, now, CallTiming(rng.choice([2, 60, 3000])) if ran else None)
         endings.update([grant.key]) if ran else enqueue(grant.key)
 
     def set_outside(gpu, size):
@@ -409,7 +405,7 @@ def test_groups_among_single_tasks_are_never_overbooked_and_all_run(seed):
         assert max(booked.values(), default=0) <= 10_000
 
     def end_one():
-        ledger.end(running.pop(rng.choice(list(running))).lease, 0, Ran(1000))
+        ledger.end(running.pop(rng.choice(list(running))).lease, 0, CallTiming(1000))
         settle()
 
     for key in range(80):

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from gpulease._jobs.plan import plan as plan_module
-from gpulease._jobs.plan.options import CommandOptions
+from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.plan.text import read_text
 from gpulease._jobs.run.source import read_plan
 

@@ -6,7 +6,7 @@ import pytest
 from simulation import CALL_MS, LOAD_MS, Simulation, lower_bound, model_works
 
 from gpulease._model.gpu import Condition
-from gpulease._model.leased import ModelKind
+from gpulease._model.request import ModelKind
 
 TURN = 10 * LOAD_MS
 LATER = 100_000

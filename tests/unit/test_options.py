@@ -1,15 +1,18 @@
 import datetime
+import math
 import signal
 import subprocess
 import sys
 
 import dask
+import dask.utils
 import pytest
 
 import gpulease
 from gpulease._model.options import merge_requests, parse_request
 from gpulease._model.request import Request
 from gpulease._model.settings import load_settings
+from gpulease._model.text import parse_duration, parse_size
 
 
 @pytest.mark.parametrize(
@@ -124,5 +127,15 @@ def test_settings_come_from_dask():
 
 
 def test_neither_the_package_nor_help_imports_dask():
-    code = "import sys, gpulease._cli.app, gpulease._host.child.template; print('dask' in sys.modules)"
+    code = "import sys, gpulease._cli.main, gpulease._host.child.template; print('dask' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+def test_units_are_read_as_dask_reads_them():
+    for unit in dask.utils.byte_sizes.keys() - {""}:
+        assert parse_size(f"1.5 {unit.upper()}", "memory") == dask.utils.parse_bytes(f"1.5 {unit}")
+    for unit in dask.utils.timedelta_sizes:
+        assert parse_duration(f"2e2{unit}", "timeout") == math.ceil(
+            round(dask.utils.parse_timedelta(f"200{unit}") * 1000, 6)
+        )
+    assert parse_duration(".5h", "timeout") == 1_800_000  # Dask takes it for 1.5 hours.

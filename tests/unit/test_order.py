@@ -1,11 +1,10 @@
 """Which jobs wait for which, and which are handed to the cluster."""
 
 import pytest
-from scripts import plan_of, waves_of
+from scripts import plan_of, playing, waves_of
 
-from gpulease._jobs.plan import feed as feed_module
-from gpulease._jobs.plan.feed import Feed
-from gpulease._jobs.run.resume import Earlier, to_do
+from gpulease._jobs.feed import WINDOW
+from gpulease._jobs.run.resume import Earlier, find_done, to_do
 
 LOOP = "for s in 1 2; do\na$s\nb$s\ndone"
 
@@ -169,7 +168,7 @@ def test_a_failure_stops_what_waits_for_it(text, failing, expected):
 def test_resuming_keeps_the_order_of_what_is_left():
     text = f"x\n{LOOP}\ny\nwait\nz"
     assert waves(text, done={"x", "a1", "b1", "y"}) == "a2 | b2 | z"
-    assert [job.text for job in Feed(plan_of(text), lambda job: job.text in ("x", "a1", "y")).outdated] == ["y"]
+    assert [job.text for job in find_done(plan_of(text), lambda job: job.text in ("x", "a1", "y")).outdated] == ["y"]
 
 
 def test_passes_that_share_a_file_are_resumed_whole():
@@ -183,8 +182,8 @@ def test_a_job_runs_again_when_a_file_that_it_names_is_made_anew():
     assert waves(text, done=jobs) == ""
     assert waves(text, done=jobs[1:]) == "echo | b1 b2"
     assert waves(text, done=set(jobs) - {"make2 > c2"}) == "make2 | a2"
-    cut_off = Feed(plan_of(text), lambda job: 2 if job.text == "make2 > c2" else 1)
-    assert [job.text for job in cut_off.take()] == ["a2 --config=c2"]
+    with playing(plan_of(text), lambda job: 2 if job.text == "make2 > c2" else 1) as cut_off:
+        assert [job.text for job in cut_off.take()] == ["a2 --config=c2"]
 
 
 def test_a_new_pass_does_not_make_the_later_ones_run_again():
@@ -203,13 +202,12 @@ def warnings_after(*texts, failing=""):
     records = []
     for text in texts:
         plan, earlier = plan_of(text), Earlier(list(records))
-        feed = Feed(plan, earlier.when_done)
-        records.append({"event": "started", "to_do": to_do(plan, feed)})
-        for job in (job for jobs in iter(feed.take, []) for job in jobs):
-            feed.ended(job, succeeded=job.text != failing)
+        done = find_done(plan, earlier.when_done)
+        records.append({"event": "started", "to_do": to_do(plan, done)})
+        for job in (job for wave in waves_of(plan, failing, {job.text for job in done.jobs}) for job in wave):
             record = {"line": job.line, "pass": job.label, "command": job.text, "repeat": job.repeat, "env": job.digest}
             records.append(record | {"event": "failed" if job.text == failing else "succeeded"})
-    return list(earlier.warnings(plan, feed))
+    return list(earlier.warnings(plan, done))
 
 
 def test_unfinished_work_that_a_test_now_skips_is_named():
@@ -230,13 +228,13 @@ def test_files_that_another_form_of_a_line_has_left_are_mentioned():
 
 def test_many_jobs_of_one_kind_do_not_hide_another():
     text = "#gpulease --pin 0\n" + "a\n" * 11_000 + "#gpulease --pin 1\nb"
-    taken = [job.text for jobs in iter(Feed(plan_of(text, name="list"), lambda job: False).take, []) for job in jobs]
-    assert "b" in taken and len(taken) <= feed_module.WINDOW
+    with playing(plan_of(text, name="list")) as player:
+        assert [job.text for job in player.take()] == [*"a" * WINDOW, "b"]
 
 
 def test_a_high_priority_at_the_end_of_a_long_file_comes_first():
-    feed = Feed(plan_of("a\n" * 11_000 + "#gpulease --priority 1\nb", name="list"), lambda job: False)
-    assert [job.text for job in feed.take()] == ["b"]
+    with playing(plan_of("a\n" * 11_000 + "#gpulease --priority 1\nb", name="list")) as player:
+        assert player.take()[0].text == "b"
 
 
 def test_logs_of_one_line_have_different_names():

@@ -11,7 +11,7 @@ from conftest import as_a_script
 
 import gpulease
 from gpulease import InputError, resident, task
-from gpulease._host.child.bytecode import uses_in
+from gpulease._host.child.state.reach import uses_in
 from gpulease._host.child.state.summary import summarise
 
 

@@ -11,7 +11,7 @@ from script_maker import ARGUMENTS, FILES, ScriptMaker
 from scripts import Bench, plan_of, waves_of
 
 from gpulease._host.calls.programs import is_query
-from gpulease._jobs.plan.options import CommandOptions
+from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.run.source import read_plan
 from gpulease._jobs.script import planner
 from gpulease._model.errors import InputError

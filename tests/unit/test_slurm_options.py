@@ -6,10 +6,10 @@ import pytest
 from distributed import Security
 
 from gpulease import InputError
-from gpulease._dask.broker.store import GpuStore
-from gpulease._dask.client.cluster_file import ClusterFile, left_behind
+from gpulease._dask.client.connect import ClusterFile, left_behind
 from gpulease._dask.deploy.slurm.cluster import plan_job
 from gpulease._dask.deploy.slurm.directives import as_arguments, as_directive, read_directives
+from gpulease._host.out_of_service import GpuStore
 from gpulease._model.gpu import OutOfService
 from gpulease._model.settings import Settings
 

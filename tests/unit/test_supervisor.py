@@ -14,17 +14,16 @@ import pytest
 import work
 from standin import GB
 
-from gpulease._host.child import pickling
-from gpulease._host.child.state.packing import pack_as_it_is
+from gpulease._host.child import wire
+from gpulease._host.child.state.packing import pack_received_function
 from gpulease._host.devices.discovery import discover
-from gpulease._host.supervisor.attempt import Attempt, State
-from gpulease._host.supervisor.process import Runner
+from gpulease._host.supervisor.attempt import Attempt, AttemptState
+from gpulease._host.supervisor.process import Runner, Surroundings, Templates
 from gpulease._host.supervisor.supervisor import Supervisor
-from gpulease._host.supervisor.templates import Templates
 from gpulease._model.lease import Lease, StopReason
-from gpulease._model.leased import ModelSpec
-from gpulease._model.messages import Granted, Launch, Order
+from gpulease._model.messages import ConditionChanged, Granted, Launch, Order
 from gpulease._model.options import parse_request
+from gpulease._model.request import ModelSpec
 from gpulease._model.settings import Settings
 
 
@@ -44,13 +43,15 @@ async def until(condition):
 class Bench:
     def __init__(self, settings):
         self.inventory, self.conditions, self._ids = discover(settings), {}, itertools.count(1)
-        self.supervisor = Supervisor(self.inventory, settings, os.environ, "test", self._report, print, print, 600)
+        self.supervisor = Supervisor(self.inventory, settings, os.environ, print, self._hear, Surroundings("test", 600))
 
-    def _report(self, uuid, condition):
-        self.conditions[next(gpu.index for gpu in self.inventory.gpus if gpu.uuid == uuid)] = condition
+    def _hear(self, message):
+        if isinstance(message, ConditionChanged):
+            index = next(gpu.index for gpu in self.inventory.gpus if gpu.uuid == message.uuid)
+            self.conditions[index] = message.condition
 
     def start(self, function, *args, gpu=0, booking=None, **options):
-        number, gpus, packed = next(self._ids), (self.inventory.gpus[gpu],), pack_as_it_is(function)
+        number, gpus, packed = next(self._ids), (self.inventory.gpus[gpu],), pack_received_function(function)
         request, function_id, copy = parse_request(options), str(hash(packed)), hash((packed, gpu))
         grant = Granted(
             number,
@@ -71,7 +72,7 @@ class Bench:
         return await self.start(function, *args, **options)[1]
 
     async def result(self, function, *args, **options):
-        return pickling.load((await self.run(function, *args, **options)).buffers)
+        return wire.load((await self.run(function, *args, **options)).buffers)
 
 
 @asynccontextmanager
@@ -93,12 +94,12 @@ async def test_an_attempt_goes_through_its_states_and_keeps_its_reason(driver, g
         await until(gate.arrived)
         second, waiting = worker.start(work.hold, gate, "second", booking=1)
         await asyncio.sleep(0)
-        assert (first.state, second.state) == (State.RUNNING, State.WAITING)
+        assert (first.state, second.state) == (AttemptState.RUNNING, AttemptState.WAITING)
         worker.supervisor.recall(first)
         assert ((await waiting).stop, first.stop) == (StopReason.RECALLED, None)  # It had waited too long.
         worker.supervisor.stop(first, reason)
         outcome = await running
-        assert (outcome.stop, outcome.failed, first.state) == (reason, False, State.ENDED)
+        assert (outcome.stop, outcome.failed, first.state) == (reason, False, AttemptState.ENDED)
         assert gate.arrived() == {"first"} and not work.is_alive(gate.pid("first"))
 
 
@@ -118,8 +119,8 @@ async def test_the_next_call_lies_ready_for_the_runner_whatever_its_size(driver,
             attempt, second = worker.start(hold_and_count, b"\1" * size, booking=1)
             await until(lambda: attempt.posted_to)
         gate.open()
-        pid, _, descriptors = pickling.load((await first).buffers)
-        assert pickling.load((await second).buffers) == (pid, size, descriptors)
+        pid, _, descriptors = wire.load((await first).buffers)
+        assert wire.load((await second).buffers) == (pid, size, descriptors)
 
 
 @in_a_loop
@@ -205,7 +206,7 @@ async def test_in_a_container_a_tasks_gpu_memory_is_unknown(driver, gate):
 def test_a_process_that_its_keeper_has_not_yet_named_may_hold_gpu_memory():
     async def ask_at_once():
         with open(os.devnull) as lock:
-            templates = Templates(os.environ, lock.fileno())
+            templates = Templates(os.environ, lock.fileno(), Surroundings("test"))
         launch = Launch({}, sys.path, "/", grace=0, silence=600, label=b"")
         runner = Runner(templates.plain(), launch, frozenset(["GPU-0"]))
         answer = runner.may_hold_gpu_memory()

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from gpulease._jobs.plan.options import CommandOptions
+from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.plan.sweep import plan_sweep
 from gpulease._model.errors import InputError
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from conftest import ROOT
 
-from gpulease._host.calls.tokens import tokens_of
+from gpulease._host.calls.reader import tokens_of
 
 
 @pytest.mark.parametrize(

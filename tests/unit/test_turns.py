@@ -13,23 +13,19 @@ import pytest
 from test_ledger import Desk, offer
 from work import wait_for
 
-from gpulease._host.devices import board as boards
-from gpulease._host.devices import turns as turn_taking
-from gpulease._host.devices.board import Board
-from gpulease._host.devices.locks import HostLocks
-from gpulease._ledger.decisions import Grant
-from gpulease._ledger.leases import LeaseTable
-from gpulease._ledger.ledger import Ledger
+from gpulease._host.turns import board as boards
+from gpulease._host.turns import turns as turn_taking
+from gpulease._host.turns.board import Board
+from gpulease._host.turns.locks import HostLocks
+from gpulease._ledger.leases import LeaseTable, TaskRecord
+from gpulease._ledger.ledger import Ledger, wants_on
 from gpulease._ledger.preemption import to_preempt
-from gpulease._ledger.records import Demand
-from gpulease._ledger.tasks import TaskRecord
-from gpulease._ledger.wants import wants_on
+from gpulease._ledger.records import Demand, Grant
 from gpulease._model.gpu import Condition, Other, Standing
 from gpulease._model.lease import StopReason
-from gpulease._model.leased import ModelSpec
 from gpulease._model.options import parse_request
-from gpulease._model.turns import Deal, Entry, Hold, Want
-from gpulease._model.victims import fewest
+from gpulease._model.request import ModelSpec
+from gpulease._model.turns import Entry, Hold, TurnAssignment, Want, fewest
 
 NOW, ALL = 1000, "abcd"
 
@@ -45,11 +41,11 @@ def want(needs=1, tasks=1, since=500, gpus=ALL, **more):
 
 
 def kept(*entries, served=None, **more):
-    return {gpu: entry.run for gpu, entry in Deal(entries, NOW, served or {}, **more).kept.items()}
+    return {gpu: entry.run for gpu, entry in TurnAssignment(entries, NOW, served or {}, **more).kept.items()}
 
 
 def stopped(*entries):
-    return sorted("".join(each.hold.gpus) for each in Deal(entries, NOW, {}).to_stop)
+    return sorted("".join(each.hold.gpus) for each in TurnAssignment(entries, NOW, {}).to_stop)
 
 
 def test_the_user_who_holds_the_fewest_is_next_whatever_the_priority():
@@ -89,8 +85,8 @@ def test_no_wide_task_starves_among_streams_and_all_agree(seed):
         entries = [
             Entry(str(user), user, 1, holds=tuple(holds[user]), wants=(want(widths[user], 99, 0),)) for user in widths
         ]
-        deal = Deal(entries, now, served)
-        assert Deal(chance.sample(entries, len(entries)), now, served).kept == deal.kept
+        deal = TurnAssignment(entries, now, served)
+        assert TurnAssignment(chance.sample(entries, len(entries)), now, served).kept == deal.kept
         for user, width in widths.items():
             if len(gpus := [gpu for gpu, entry in deal.kept.items() if entry.user == user]) >= width:
                 holds[user].append(Hold(now, tuple(gpus[:width]), now))
@@ -128,8 +124,8 @@ def test_preemptible_work_does_not_swap_for_ever():
 
 def test_gpus_are_lent_only_while_the_wide_task_waits_for_work_that_cannot_be_stopped():
     wide = run("wide", 2, (), want(4))
-    assert Deal([run("firm", 1, "a"), wide], NOW, {}).lent == set("bcd")
-    assert Deal([run("filler", 1, "a", yields_at=NOW + 1), wide], NOW, {}).lent == set()
+    assert TurnAssignment([run("firm", 1, "a"), wide], NOW, {}).lent == set("bcd")
+    assert TurnAssignment([run("filler", 1, "a", yields_at=NOW + 1), wide], NOW, {}).lent == set()
 
 
 @pytest.mark.parametrize("count", [6, 60])

@@ -98,7 +98,7 @@ def test_a_suspended_run_blocks_nobodys_turn(host, cli):
     run = cli.start("run", "wide.txt", "--gpus-per-task", 2, on=sleeper)
     wait_for(lambda: is_seen_waiting(sleeper, me))
     cli.serve("exec", hold(host, "next"), on=me, until=f"({sleeper.name}, pid {run.pid}), whose turn it is")
-    run.send_signal(signal.SIGSTOP)  # As Ctrl-Z does. Its worker lives on.
+    run.send_signal(signal.SIGSTOP)
     gate.expect("next")
     run.send_signal(signal.SIGCONT)
     gate.open()

@@ -10,20 +10,18 @@ from typing import Any
 
 from distributed import Client
 
-from gpulease._cli.output import notify, print_json, say, show_warnings
-from gpulease._cli.pool_flags import LOCAL_OPTIONS, check_pool_flags
-from gpulease._cli.slurm_pools import job_options, own_job
 from gpulease._dask.client.connect import connect
 from gpulease._dask.deploy.local import LocalCluster
 from gpulease._dask.deploy.slurm.allocation import StepCluster
-from gpulease._dask.doctor.checks import check_versions, check_workers
-from gpulease._dask.doctor.frameworks import PROBE_SECONDS, Finding
+from gpulease._dask.doctor.checks import PROBE_SECONDS, Finding, check_versions, check_workers
 from gpulease._host.devices.discovery import discover
-from gpulease._host.devices.slurm import job_id
-from gpulease._host.devices.slurm_queries import JobNode, is_login_node
+from gpulease._host.devices.slurm import JobNode, is_login_node, job_id
+from gpulease._jobs.pools.flags import LOCAL_OPTIONS, check_pool_flags
+from gpulease._jobs.pools.slurm import job_options, own_job
 from gpulease._model.errors import ClusterError, DriverError, GPULeaseWarning
 from gpulease._model.settings import load_settings
-from gpulease._model.units import plural
+from gpulease._model.text import plural
+from gpulease._report.output import notify, print_json, say, show_warnings
 
 Reports = dict[str, list[Finding]]  # By worker
 

@@ -1,15 +1,39 @@
-"""The `gpulease` command."""
+"""The `gpulease` command. Each subcommand is a function of its name: it takes a parser, and gives the exit status."""
 
 import atexit
 import faulthandler
 import gc
 import signal
 import sys
+from importlib import import_module
 
-from gpulease._cli.quick import quick_command
+from gpulease import __version__
+from gpulease._cli.flags import BAD_INPUT, Command, CommandParser, run_command
 from gpulease._model.errors import GPULeaseError
+from gpulease._report.output import notify
 
-BAD_INPUT, INTERRUPTED = 2, 130
+INTERRUPTED = 130
+_MODULES = (
+    ("commands", "run"),
+    ("exec", "exec"),
+    ("submit", "submit"),
+    ("jobs", "jobs logs cancel retry wait priority"),
+    ("queue", "queue"),
+    ("commands", "scheduler worker doctor"),
+    ("status", "devices status explain drain undrain report"),
+)
+COMMANDS = {name: module for module, names in _MODULES for name in names.split()}
+
+
+def find_command(name: str) -> Command:
+    """Import a command's module, and no other's."""
+    return getattr(import_module(f"gpulease._cli.{COMMANDS[name]}"), name)  # type: ignore[no-any-return]
+
+
+def gpulease(parser: CommandParser) -> int | None:
+    """Lease each shell command or Python task its own GPUs."""
+    parser.add_flag("--version", "", "Print the version.", action="version", version=f"gpulease {__version__}")
+    return parser.run_subcommand(COMMANDS, find_command)
 
 
 def main() -> None:
@@ -19,18 +43,12 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        if command := quick_command(sys.argv[1:]):
-            sys.exit(command() or 0)
-        from gpulease._cli.app import app
-
-        app(prog_name="gpulease")
+        sys.exit(run_command(gpulease, "gpulease", sys.argv[1:]) or 0)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except BrokenPipeError:  # As in `gpulease jobs | head`
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.raise_signal(signal.SIGPIPE)
-    except (GPULeaseError, OSError) as error:  # The second, for one, when standard output is on a full disk
-        from gpulease._cli.output import notify
-
+    except (GPULeaseError, OSError) as error:  # An OSError may be a full disk under standard output.
         notify(f"Error: {error}", "bold red")
         sys.exit(BAD_INPUT if isinstance(error, GPULeaseError) else 1)

@@ -1,57 +1,105 @@
-"""How a run is going, and how it went."""
+"""What a run prints: its plan, its progress, and the summary that `gpulease wait` ends with too."""
 
 from __future__ import annotations
 
+import os
 import textwrap
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from itertools import groupby
+from typing import Any
 
-from rich.progress import BarColumn, Progress, TextColumn
-
-from gpulease._cli.output import err, notify, say
+from gpulease._jobs.plan.plan import Job, Plan, Step, place
 from gpulease._jobs.run.run import Failure, Tally
-from gpulease._model.text import as_sentence, without_colour
-from gpulease._model.units import format_duration, plural
+from gpulease._model.text import as_sentence, format_duration, plain, plural, without_colour
+from gpulease._report.output import notify, print_json, say, terminal_bar
 
+_WIDEST = 40
+_MOST_RANGES = 8
+_DEFAULT_REASON = "bash's order"
 _LINE_INTERVAL = 5  # Seconds between lines when there is no terminal
 _MOST_FAILURES_SHOWN = 20
 
 
-class RunProgress:
+def show_plan(plan: Plan, done_earlier: set[Job], *, as_json: bool) -> None:
+    steps = _numbered(plan, done_earlier)
+    if as_json:
+        print_json({"steps": steps})
+        return
+    rows = [("STEP", "LINE", "AFTER", "WHY", "ASKS FOR", "COMMAND"), *map(_row, steps)]
+    widths = [min(max(len(row[column]) for row in rows), _WIDEST) for column in range(5)]
+    for *cells, command in rows:  # A table of Rich's would take minutes for a long sweep.
+        start = "".join(f"{cell:{width}}  " for cell, width in zip(cells, widths, strict=True))
+        print(plain(start + command.replace("\n", "\n" + " " * len(start))))
+    print(f"{plural(len(plan.jobs) - len(done_earlier), 'command')} would run. None was started.", flush=True)
+
+
+def _numbered(plan: Plan, done_earlier: set[Job]) -> list[dict[str, Any]]:
+    """Return a numbered entry for each job, and for each point that waits for several jobs."""
+    steps: list[dict[str, Any]] = []
+    numbers: dict[Step, list[int]] = {}
+    reasons: dict[Step, str] = {}
+    awaited = {earlier for step in plan.steps for earlier in step.after}
+    for step in plan.steps:
+        after = numbers[step] = sorted({number for earlier in step.after for number in numbers[earlier]})
+        if len(after) == 2 and steps[after[1] - 1]["after"] == after[:1]:
+            del after[0]  # The second already waits for the first.
+        inherited = (reasons[earlier] for earlier in step.after if not isinstance(earlier, Job))
+        reasons[step] = step.why or next(filter(None, inherited), "")
+        if isinstance(step, Job):
+            entry = {"line": step.line, "pass": step.label, "command": step.text, "folder": step.shell.folder}
+            entry |= {"asks_for": step.options.demand.describe(), "done_earlier": step in done_earlier}
+        elif len(after) > 1 and step in awaited:
+            entry = {"command": None}
+        else:
+            continue
+        why = (reasons[step] or _DEFAULT_REASON) if after else None
+        steps.append({"step": len(steps) + 1, "after": after, "why": why, **entry})
+        numbers[step] = [len(steps)]
+    return steps
+
+
+def _row(step: dict[str, Any]) -> tuple[str, ...]:
+    number = str(step["step"])
+    after = _ranges(step["after"])
+    if step["command"] is None:
+        return number, "", after, step["why"] or "", "", "(all of these have ended)"
+    folder = f"(in {os.path.relpath(step['folder'])}) " if step["folder"] else ""
+    asks_for = "done earlier" if step["done_earlier"] else step["asks_for"]
+    return number, place(step["line"], step["pass"]), after, step["why"] or "", asks_for, folder + step["command"]
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    texts = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    return ",".join(texts if len(texts) <= _MOST_RANGES else [*texts[:3], "...", texts[-1]])
+
+
+class RunProgress(ExitStack):
     """A bar on a terminal, and plain lines anywhere else."""
 
     def __init__(self, tally: Tally) -> None:
+        super().__init__()
         self._tally = tally
         self._started = self._last_finish = time.monotonic()
         self._last_line = 0.0
-        self._bar = Progress(
-            BarColumn(bar_width=25),
-            TextColumn("{task.description}", markup=False),
-            console=err,
-            auto_refresh=False,
-            transient=True,
-            disable=not err.is_interactive,
-        )
-        self._task = self._bar.add_task("", total=tally.left)
 
     def __enter__(self) -> RunProgress:
-        self._bar.start()
+        self._draw = self.enter_context(terminal_bar(leave=False))
         return self
-
-    def __exit__(self, *_: object) -> None:
-        if err.is_interactive:
-            self._bar.stop()
 
     def finished_some(self, failures: list[Failure]) -> None:
         self._last_finish = now = time.monotonic()
         for failure in failures:
             notify(f"Line {failure.place} {failure.reason.splitlines()[0]}", "red")
-        if not err.is_interactive and (now - self._last_line >= _LINE_INTERVAL or not self._tally.left):
+        if not self._draw and (now - self._last_line >= _LINE_INTERVAL or not self._tally.left):
             self._last_line = now
             notify(self._status())
 
     def redraw(self) -> None:
-        done, left = self._tally.finished, self._tally.left
-        self._bar.update(self._task, completed=done, total=done + left, description=self._status(), refresh=True)
+        if self._draw:
+            self._draw(self._tally.finished, self._tally.finished + self._tally.left, self._status())
 
     def _status(self) -> str:
         tally = self._tally
@@ -65,31 +113,34 @@ class RunProgress:
         return ", ".join(parts)
 
 
-def print_summary(tally: Tally, seconds: float, folder: str) -> None:
-    failures = sorted(tally.failures)
+def print_failures(failures: list[Failure], noun: str, write: Callable[[str, str], None]) -> None:
+    """Print each failure with the end of its log, and equal ones once. `noun` is what their numbers count."""
     equal: dict[tuple[str, str], list[Failure]] = {}
-    for failure in failures:
+    for failure in sorted(failures):
         equal.setdefault((failure.reason, failure.output), []).append(failure)
     for failure, *alike in list(equal.values())[:_MOST_FAILURES_SHOWN]:
         command = textwrap.shorten(failure.command.replace("\\\n", ""), 300, placeholder=" ...")
-        say(f"Line {failure.place} failed: {command}", "bold red")
-        say(textwrap.indent(as_sentence(failure.reason), "  "))
-        for line in without_colour(failure.output).splitlines():
-            say(f"  | {line[:300]}")
-        if alike:
-            say(textwrap.indent(_lines_that_failed(alike, " in the same way"), "  "))
-        say(f"  Log: {failure.log}\n")
+        write(f"{noun.capitalize()} {failure.place} failed: {command}", "bold red")
+        lines = [as_sentence(failure.reason)]
+        lines += (f"| {line[:300]}" for line in without_colour(failure.output).splitlines())
+        lines += [_list_of(alike, noun, " in the same way")] if alike else []
+        write(textwrap.indent("\n".join([*lines, f"Log: {failure.log}\n"]), "  "), "")
     if more := sorted(failure for alike in list(equal.values())[_MOST_FAILURES_SHOWN:] for failure in alike):
-        say(_lines_that_failed(more) + "\n", "bold red")
+        write(_list_of(more, noun) + "\n", "bold red")
+
+
+def print_summary(tally: Tally, seconds: float, folder: str) -> None:
+    print_failures(tally.failures, "line", say)
     for advice in tally.advice:
         say(textwrap.fill(advice, 80, break_on_hyphens=False) + "\n", "yellow")
-    counts = [(len(failures), "failed"), (tally.not_run, "not run because of what came before")]
+    counts = [(len(tally.failures), "failed"), (tally.not_run, "not run because of what came before")]
     counts += [(tally.left, "not finished"), (tally.skipped, "done earlier")]
     others = "".join(f", {count:,} {what}" for count, what in counts if count)
     say(f"{tally.succeeded:,} succeeded{others}, in {format_duration(seconds)}. Logs: {folder}/logs", "bold")
 
 
-def _lines_that_failed(failures: list[Failure], how: str = "") -> str:
-    noun, most = ("more job", 20) if failures[0].label else ("more line", 200)
+def _list_of(failures: list[Failure], noun: str, how: str = "") -> str:
+    noun = "more job" if failures[0].label else f"more {noun}"
+    most = 20 if failures[0].label else 200
     numbers = ", ".join(failure.place for failure in failures[:most]) + (", ..." if len(failures) > most else "")
     return textwrap.fill(f"{plural(len(failures), noun)} failed{how}: {numbers}", 78)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import shlex
 import shutil
 import sys
@@ -13,36 +14,31 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from gpulease._cli.dry_run import show_plan
-from gpulease._cli.endings import (
-    FAILED,
-    INTERRUPTED,
-    SUCCEEDED,
-    raise_if_ending,
-    refuse_endless_grace,
-    status_at_job_end,
-)
-from gpulease._cli.output import notify, outliving_the_reader, pass_on, print_json, show_warnings
-from gpulease._cli.pool_flags import check_pool_flags, for_queue
-from gpulease._cli.pools import Pool, choose_pool, warn_of_missing_folder
-from gpulease._cli.progress import RunProgress, print_summary
-from gpulease._cli.queue.control import open_for_work
-from gpulease._cli.queue.submit import submit_plan
-from gpulease._cli.signals import until_interrupted
+from gpulease._cli import run_in_slurm
+from gpulease._cli.progress import RunProgress, print_summary, show_plan
+from gpulease._cli.run_in_slurm import FAILED, INTERRUPTED, SUCCEEDED
+from gpulease._cli.submit import submit_plan
+from gpulease._host.child import tree
+from gpulease._host.devices.slurm import job_id
+from gpulease._host.signals import fork_out_of_shells_job, until_interrupted
+from gpulease._jobs.engine import Engine
 from gpulease._jobs.plan import sweep
-from gpulease._jobs.plan.feed import Feed
-from gpulease._jobs.plan.journal import read_journal
-from gpulease._jobs.plan.kept import RunFlags, read_flags, write_flags
-from gpulease._jobs.plan.options import CommandOptions
-from gpulease._jobs.plan.plan import LineError, Plan
+from gpulease._jobs.plan.plan import CommandOptions, LineError, Plan
 from gpulease._jobs.plan.text import read_text
-from gpulease._jobs.run.folder import JOURNAL, RunFolder, earlier_folders, new_folder
-from gpulease._jobs.run.resume import Earlier
+from gpulease._jobs.pools.choice import choose_pool
+from gpulease._jobs.pools.flags import check_pool_flags, for_queue
+from gpulease._jobs.pools.pool import Choice
+from gpulease._jobs.queue.control import open_for_work
+from gpulease._jobs.queue.home import is_remote
+from gpulease._jobs.run.folder import JOURNAL, RunFlags, RunFolder, earlier_folders, new_folder, read_flags, write_flags
+from gpulease._jobs.run.resume import Earlier, find_done
 from gpulease._jobs.run.run import Run, Tally
 from gpulease._jobs.run.source import read_plan
-from gpulease._model.errors import ClusterError, GPULeaseError, InputError
-from gpulease._model.job_end import JobEndedError
-from gpulease._model.units import plural
+from gpulease._jobs.store.journal import read_journal
+from gpulease._model.errors import ClusterError, GPULeaseError, InputError, JobEndedError
+from gpulease._model.text import plural
+from gpulease._report.advice import advise
+from gpulease._report.output import notify, outliving_the_reader, pass_on, print_json, show_warnings
 
 _REDRAW_INTERVAL = 0.25
 _INPUT_PATIENCE = 1
@@ -78,22 +74,27 @@ def run_source(
         plan = _plan(source, flags)
         plan.remove_markers()
         done = Earlier(read_journal(earlier / JOURNAL)[0] if earlier else [])
-        show_plan(plan, Feed(plan, done.when_done).done_earlier, as_json=as_json)
+        show_plan(plan, find_done(plan, done.when_done).jobs, as_json=as_json)
         return SUCCEEDED
     with outliving_the_reader(), ExitStack() as unless_all_succeed:
         plan = _plan(source, flags)
         unless_all_succeed.callback(plan.remove_markers)
+        # A local pool must go on watching its commands, and free the GPUs of those that end.
+        is_local = not (is_remote(flags.pool) or job_id(os.environ))
+        front = fork_out_of_shells_job() if is_local else 0
         pins = {name for options in plan.options() for name in options.request.pin}
-        with choose_pool(flags.pool, pins, in_steps=True, needs_folder=_needs_folder(plan)) as pool:
+        needs_folder = not all(options.moves_files for options in plan.options())
+        with choose_pool(flags.pool, pins, in_steps=True, needs_folder=needs_folder, owner=front) as pool:
             plan.refuse_impossible(pool.ledger, pool.advice)
             if pool.job:
-                refuse_endless_grace(plan, pool.job)
-            path, started = run_dir or earlier or new_folder(source.name), time.monotonic()
+                run_in_slurm.refuse_endless_grace(plan, pool.job)
+            path = run_dir or earlier or new_folder(source.name)
+            started = time.monotonic()
             with closing(RunFolder(path, resume=resume, notify=notify)) as folder:
                 if resume and not folder.journal.records:
                     notify(f"There is nothing to resume in {path}, so all commands will run.", "yellow")
                 write_flags(path, flags)
-                tally, status = _run(plan, folder, pool)
+                tally, status = _run(plan, folder, pool, front)
         _sum_up(tally, path, time.monotonic() - started, as_json=as_json)
         if tally.unfinished or tally.failures:
             more = [*([] if run_dir else ["--run-dir", str(path)]), *([] if resume else ["--resume"])]
@@ -105,7 +106,8 @@ def run_source(
 
 
 def detach_source(source: Source, flags: RunFlags, *, as_json: bool) -> int:
-    pool, plan = for_queue(flags.pool), _plan(source, flags)
+    pool = for_queue(flags.pool)
+    plan = _plan(source, flags)
     try:
         name = "" if source.is_sweep else plan.job_name or Path(source.name).name
         ids = submit_plan(open_for_work(pool), plan, pool, name=name, is_file=not source.is_sweep)
@@ -119,12 +121,8 @@ def detach_source(source: Source, flags: RunFlags, *, as_json: bool) -> int:
     return SUCCEEDED
 
 
-def _needs_folder(plan: Plan) -> bool:
-    return not all(options.moves_files for options in plan.options())
-
-
 def _folder_to_resume(source: Source, given: RunFlags) -> Path | None:
-    """The latest that had the same arguments or command, or else the latest."""
+    """Return the latest folder that had the same arguments or command, or else the latest."""
     folders = earlier_folders(source.name)
     for folder in folders if given.arguments else ():
         with suppress(InputError):
@@ -135,7 +133,7 @@ def _folder_to_resume(source: Source, given: RunFlags) -> Path | None:
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """A long plan is millions of objects, none of them garbage."""
+    """Keep the garbage collector off a plan, which may be millions of objects and has no garbage."""
     gc.disable()
     try:
         yield
@@ -183,58 +181,63 @@ def _open(file: str) -> Iterator[BinaryIO]:
         reminder.cancel()
 
 
-def _run(plan: Plan, folder: RunFolder, pool: Pool) -> tuple[Tally, int]:
+def _run(plan: Plan, folder: RunFolder, pool: Choice, front: int) -> tuple[Tally, int]:
     show_warnings()
     logging.disable(logging.ERROR)  # What matters in Dask's logs also arrives as an error or a warning.
     earlier = Earlier(folder.journal.records)
-    feed = Feed(plan, earlier.when_done)
-    if earlier.successes and not plan.tests_files and all(job.is_progress for job in feed.done_earlier):
+    done = find_done(plan, earlier.when_done)
+    if earlier.successes and not plan.tests_files and all(job.is_progress for job in done.jobs):
         why = "If that is a surprise, look for a value or an exported variable that has changed, such as a date."
         notify(f"Note: none of these jobs is known to be done, so all will run. {why}", "yellow")
-    run, status = Run(plan, feed, folder, remote=pool.remote, in_slurm_job=bool(pool.job)), SUCCEEDED
+    run = Run(plan, done, folder, remote=pool.remote, in_slurm_job=bool(pool.job))
+    run.is_suspended = lambda: bool(front) and tree.is_stopped(front)
+    status = SUCCEEDED
     if run.tally.left:
         notify(f"Running {plural(run.tally.left, 'command')} on {pool.description}. Logs: {folder.path}/logs")
         try:
-            status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, plan, pool))) else SUCCEEDED
+            status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, plan, folder, pool))) else SUCCEEDED
             if status and pool.job:
-                raise_if_ending(pool.job)
+                run_in_slurm.raise_if_ending(pool.job)
         except LineError:
             raise
         except JobEndedError as error:
-            status = status_at_job_end(run, error)
+            status = run_in_slurm.status_at_job_end(run, error)
         except GPULeaseError as error:
-            has_run_any = run.engine.lost_cluster or folder.has_new_logs()
+            has_run_any = run.may_have_started or folder.has_new_logs()
             if isinstance(error, ClusterError) and not has_run_any:
                 raise
             notify(f"Error: {error}", "bold red")
             status = FAILED
-    for objection in dict.fromkeys(feed.objections) if run.tally.not_run else ():
+    for objection in dict.fromkeys(run.objections) if run.tally.not_run else ():
         notify(f"Error: {objection}", "bold red")
-    run.tally.advice += earlier.warnings(plan, feed)
+    run.tally.advice = [*advise(run.measured), *earlier.warnings(plan, done)]
     return run.tally, status
 
 
-async def _execute(run: Run, plan: Plan, pool: Pool) -> None:
+async def _execute(run: Run, plan: Plan, folder: RunFolder, choice: Choice) -> None:
     async def keep_drawing() -> None:
-        while True:
-            progress.redraw()
+        while sys.stderr.isatty():
+            if not run.is_suspended():
+                progress.redraw()
             await asyncio.sleep(_REDRAW_INTERVAL)
 
-    async with pool.open() as client:
-        if pool.remote:
-            plan.refuse_impossible(pool.ledger, pool.advice)
-            if _needs_folder(plan):
-                await warn_of_missing_folder(client)
+    async with choice.open(folder.path) as pool:
+        if choice.remote:
+            plan.refuse_impossible(choice.ledger, choice.advice)
         run.begin()
         with RunProgress(run.tally) as progress:
+            run.on_progress = progress.finished_some
+            run.show = pass_on
             drawing = asyncio.create_task(keep_drawing())
             try:
-                await run.execute(client, progress.finished_some, pass_on)
+                await Engine(pool, run).execute()
             except asyncio.CancelledError:
                 notify("Interrupted. Stopping the commands that still run. Each is killed at the end of its --grace.")
                 raise
             finally:
                 drawing.cancel()
+                run.may_have_started = pool.is_lost
+                folder.journal.sync()
 
 
 def _sum_up(tally: Tally, path: Path, seconds: float, *, as_json: bool) -> None:

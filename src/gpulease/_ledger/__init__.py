@@ -1,1 +1,1 @@
-"""Who gets which GPU. Events in, decisions out: no I/O, no clock and no Dask."""
+"""Who gets which GPU. Events in, decisions out: no I/O and no Dask."""

@@ -1,21 +1,25 @@
 """The processes that stay between calls: which a booking gets, and which must leave for it."""
 
-from gpulease._ledger.decisions import Eviction
-from gpulease._ledger.models import Model, Ran
-from gpulease._ledger.records import Booking, Copy, Node, Ticket, WorkerGpu
+from gpulease._ledger.models import CallTiming, Model
+from gpulease._ledger.records import Booking, Copy, Eviction, Node, Ticket, WorkerGpu
 from gpulease._model.lease import Kept
 
 
-def in_the_way(device: WorkerGpu, node: Node, size: int) -> list[Copy]:
-    """The idle copies that must leave if `size` more is booked here. No two workers have one GPU at once."""
+def copies_to_evict(device: WorkerGpu, node: Node, size: int) -> list[Copy]:
+    """Return the idle copies that must leave if `size` more is booked here. No two workers have one GPU at once."""
     state = device.state
-    leaving = [copy for copy in state.idle if copy.node is not node]
+    foreign = [copy for copy in state.idle if copy.node is not node]
     staying = {copy: held for copy, held in state.idle.items() if copy.node is node}
     excess = state.booked + size + sum(staying.values()) + device.outside - state.capacity
-    for copy, held in staying.items():
+    return foreign + _first_that_free(excess, staying) if excess > 0 else foreign
+
+
+def _first_that_free(excess: int, sizes: dict[Copy, int]) -> list[Copy]:
+    leaving = []
+    for copy, size in sizes.items():
         if excess > 0:
             leaving.append(copy)
-            excess -= held
+            excess -= size
     return leaving
 
 
@@ -28,24 +32,26 @@ class Copies:
         node = booking.node
         warm = (copy for copy in reversed(node.idle) if copy.model is model and copy.devices == booking.devices)
         copy = next(warm, None) or Copy(booking.id, node, booking.devices, since=now)
-        self._wake(copy)
+        self._remove_from_idle(copy)
         self._set_model(copy, model)
         self.by_id[copy.id] = booking.copy = copy
-        copy.booking, copy.ram = booking, booking.queue.demand.request.memory
+        copy.booking = booking
+        copy.ram = booking.queue.demand.request.memory
         evictions: list[Eviction] = []
         for device in booking.devices:
             if device.state.idle:
-                evictions += map(self._evict, in_the_way(device, node, 0))
+                evictions += map(self._evict, copies_to_evict(device, node, 0))
         if copy.ram:
             evictions += map(self._evict, _beyond_ram(node))
         if model and 0 < model.spec.replicas < len(model.copies):  # Then one is idle where it cannot be used.
             evictions.append(self._evict(next(each for each in model.copies if not each.booking)))
         return evictions
 
-    def note_call(self, copy: Copy, ticket: Ticket, ran: Ran, *, goes_on: bool) -> None:
-        """`goes_on`: its process has begun the next call, so its agent has not said what it holds."""
-        copy.priority, copy.has_run = ticket.order[0], True
-        if goes_on and not copy.is_loaded:
+    def note_call(self, copy: Copy, ticket: Ticket, ran: CallTiming, *, runs_next_call: bool) -> None:
+        """Record a call. If the process `runs_next_call` already, its agent has not said what it holds."""
+        copy.priority = ticket.order[0]
+        copy.has_run = True
+        if runs_next_call and not copy.is_loaded:
             copy.kept = Kept.PROCESS
         self._set_model(copy, ticket.model)
         if ticket.model:
@@ -53,12 +59,14 @@ class Copies:
             ticket.model.note_call(ran)
 
     def note_loaded(self, number: int, now: int, ms: int) -> None:
-        """A resident's constructor has returned in this copy. Its keeper says so, which calls may overtake."""
+        """Note that a resident's constructor has returned in this copy. Calls may overtake this news."""
         copy = self.by_id.get(number)
         if copy and copy.model and copy.model.is_resident:
             copy.model.note_load(ms)
             if copy.booking:
-                copy.kept, copy.since, copy.booking.since = Kept.MEMORY, now - ms, now
+                copy.kept = Kept.MEMORY
+                copy.since = now - ms
+                copy.booking.since = now
 
     def note_unloaded(self, number: int) -> None:
         if copy := self.by_id.get(number):
@@ -72,10 +80,11 @@ class Copies:
                 model.copies[copy] = None
             copy.model = model
 
-    def rest(self, booking: Booking, now: int) -> None:
-        """The booking has ended."""
+    def release(self, booking: Booking, now: int) -> None:
+        """Make the copy of a booking that has ended idle, or forget it if it keeps nothing."""
         copy = booking.copy
-        copy.booking, copy.last_used = None, now
+        copy.booking = None
+        copy.last_used = now
         if not copy.is_loaded:
             self.forget(copy)
             return
@@ -85,10 +94,10 @@ class Copies:
                 device.state.idle[copy] = size
 
     def forget(self, copy: Copy) -> None:
-        """Its process has gone. If it has a booking, that starts another."""
+        """Forget a copy whose process has gone. If it has a booking, that starts another."""
         copy.kept = Kept.NOTHING
         if not copy.booking:
-            self._wake(copy)
+            self._remove_from_idle(copy)
             if copy.model and copy.has_run:
                 copy.model.lost += 1
             self._set_model(copy, None)
@@ -98,7 +107,7 @@ class Copies:
         self.forget(copy)
         return Eviction(copy.id, copy.node.offer.worker)
 
-    def _wake(self, copy: Copy) -> None:
+    def _remove_from_idle(self, copy: Copy) -> None:
         copy.node.idle.pop(copy, None)
         for device in copy.devices:
             device.state.idle.pop(copy, None)
@@ -108,9 +117,5 @@ def _beyond_ram(node: Node) -> list[Copy]:
     counter = node.counters["memory"]
     sharing = (other for other in node.neighbours if other.counters["memory"] is counter)
     idle = sorted((copy for other in sharing for copy in other.idle if copy.ram), key=lambda copy: copy.last_used)
-    excess, leaving = counter.used + sum(copy.ram for copy in idle) - counter.total, []
-    for copy in idle:
-        if excess > 0:
-            leaving.append(copy)
-            excess -= copy.ram
-    return leaving
+    sizes = {copy: copy.ram for copy in idle}
+    return _first_that_free(counter.used + sum(sizes.values()) - counter.total, sizes)

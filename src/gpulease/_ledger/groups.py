@@ -26,41 +26,38 @@ class When(Enum):
 def plan_group(
     queue: DemandQueue, nodes: Iterable[Node], when: When, holds_on: Callable[[Node], Holds] = lambda _: NO_HOLDS
 ) -> list[Placement] | None:
-    """A placement for each rank, in order of rank."""
-    copies = _Copies(when)
-    spare = [copies.of(node, holds_on(node)) for node in nodes]
+    """Return a placement for each rank, in order of rank, or None if they do not all fit."""
+    clones = _Clones(when)
+    spare = [clones.of(node, holds_on(node)) for node in nodes]
     # Copies of the roles too, because a queue caches what it learns about each worker.
     roles = [replace(role, matches={}) for role, _ in queue.roles]
     ranks = [role for role, (_, count) in zip(roles, queue.roles, strict=True) for _ in range(count)]
-    left = sorted(range(len(ranks)), key=lambda rank: _choosiness(ranks[rank]), reverse=True)
+    left = sorted(range(len(ranks)), key=lambda rank: _strictness(ranks[rank]), reverse=True)
     placed: dict[int, Booking] = {}
 
-    def merit(node: Node) -> tuple[int, ...]:
+    def score(node: Node) -> tuple[int, ...]:
         bookings = _fill(node, ranks, left).values()
         for booking in bookings:
             booking.unbook()
         free = sum(not device.state.bookings for device in node.devices)
-        in_the_way = sum(
-            len(copies.devices[device].state.bookings) for booking in bookings for device in booking.devices
-        )
-        return sum(len(booking.devices) for booking in bookings), len(bookings), -in_the_way, -free
+        devices = [clones.devices[device] for booking in bookings for device in booking.devices]
+        return len(devices), len(bookings), -sum(len(device.state.bookings) for device in devices), -free
 
     while left:
-        best = max(spare, key=merit, default=None)
-        if best is None or not (bookings := _fill(best, ranks, left)):
+        best = max(spare, key=score, default=None)
+        bookings = _fill(best, ranks, left) if best else {}
+        if not (best and bookings):
             return None
         spare.remove(best)
         placed |= bookings
         left = [rank for rank in left if rank not in bookings]
     return [
-        Placement(
-            (), copies.nodes[booking.node], tuple(copies.devices[device] for device in booking.devices), booking.sizes
-        )
-        for _, booking in sorted(placed.items())
+        Placement((), clones.nodes[each.node], tuple(clones.devices[device] for device in each.devices), each.sizes)
+        for _, each in sorted(placed.items())
     ]
 
 
-def _choosiness(role: DemandQueue) -> tuple[int, ...]:
+def _strictness(role: DemandQueue) -> tuple[int, ...]:
     request = role.demand.request
     return bool(request.pin or request.host), bool(request.model), request.gpus, request.gpu_memory, request.fraction
 
@@ -70,7 +67,7 @@ def _fill(node: Node, ranks: list[DemandQueue], left: list[int]) -> dict[int, Bo
     bookings: dict[int, Booking] = {}
     for role, alike in groupby(left, ranks.__getitem__):
         wanted = list(alike)
-        holds = _all_but_the_best(role, len(wanted), node)
+        holds = _hold_all_but_the_best(role, len(wanted), node)
         booked: list[Booking] = []
         while len(booked) < len(wanted) and (placement := place(role, _TICKET, node, holds)):
             booked.append(placement.planned_for(role))
@@ -81,8 +78,8 @@ def _fill(node: Node, ranks: list[DemandQueue], left: list[int]) -> dict[int, Bo
     return bookings
 
 
-def _all_but_the_best(role: DemandQueue, count: int, node: Node) -> Holds:
-    """Keeps a role's ranks to the best connected set of GPUs, chosen as if for one wide task."""
+def _hold_all_but_the_best(role: DemandQueue, count: int, node: Node) -> Holds:
+    """Hold all but the best connected set of GPUs, chosen as if the role's ranks were one wide task."""
     request = role.demand.request
     if request.gpus and 1 < count * request.gpus < len(node.devices):
         demand = role.demand._replace(request=request._replace(gpus=count * request.gpus))
@@ -91,7 +88,13 @@ def _all_but_the_best(role: DemandQueue, count: int, node: Node) -> Holds:
     return NO_HOLDS
 
 
-class _Copies:
+def _wait_for(device: WorkerGpu) -> tuple[int, ...]:
+    is_another_runs = device.condition.other_run or bool(device.condition.standing.kept_for)
+    bookings = device.state.bookings
+    return is_another_runs, max((each.deadline for each in bookings), default=0), len(bookings)
+
+
+class _Clones:
     def __init__(self, when: When) -> None:
         self._when = when
         self._gpu_states: dict[GpuState, GpuState] = {}
@@ -100,26 +103,19 @@ class _Copies:
         self.devices: dict[WorkerGpu, WorkerGpu] = {}
 
     def of(self, node: Node, holds: Holds) -> Node:
-        now, ever = self._when is When.NOW, self._when is When.EVER
+        now = self._when is When.NOW
+        ever = self._when is When.EVER
         copy = replace(node, bookings=set(node.bookings if now else ()), neighbours=[])
         copy.exclusive = now and (node.exclusive or node in holds.whole_nodes)
         if ever:
-            copy.paused, copy.offer = False, replace(node.offer, ends_at=None)
+            copy.paused = False
+            copy.offer = replace(node.offer, ends_at=None)
         copy.counters = {}
         for name, counter in node.counters.items():
             used = counter.used + holds.amounts.get(counter, 0) if now else 0
             copy.counters[name] = self._counters.setdefault(counter, Counter(counter.total, used))
-        # Where all count as free, those that will be free soonest come first.
-        by_wait = sorted(
-            node.devices,
-            key=lambda s: (
-                s.condition.other_run or bool(s.condition.standing.kept_for),
-                max((x.deadline for x in s.state.bookings), default=0),
-                len(s.state.bookings),
-            ),
-        )
         devices = []
-        for device in by_wait:
+        for device in sorted(node.devices, key=_wait_for):  # Where all count as free, the soonest free come first.
             state = device.state
             blank = GpuState(state.capacity, fault=state.fault, drained=state.drained and not ever)
             if now:

@@ -4,20 +4,19 @@ Between calls of `decide`, no waiting task can start. So a decision looks only a
 gained room, the queues whose first task is new, and those of loaded models. Times are milliseconds on any one clock.
 """
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from gpulease._ledger import affinity, refusals
+from gpulease._ledger import affinity, reasons
 from gpulease._ledger.books import Books
-from gpulease._ledger.decisions import Decision, GroupGrant, Refusal
 from gpulease._ledger.groups import When, plan_group
 from gpulease._ledger.models import Model
 from gpulease._ledger.placement import NO_HOLDS, Holds, Placement, matching_devices, place, queue_of
-from gpulease._ledger.reasons import Explanation, explain
-from gpulease._ledger.records import Demand, DemandQueue, Head, Node
+from gpulease._ledger.records import Decision, Demand, DemandQueue, GroupGrant, Head, Node, Refusal, Ticket
 from gpulease._ledger.reservations import Passing
 from gpulease._ledger.scaling import PlannedWorker
+from gpulease._model.turns import Want
 
 _MOST_CANDIDATES = 32  # Workers compared for one task
 
@@ -31,7 +30,7 @@ class Ledger(Books):
         self.workers_may_join = workers_may_join
         self.planned = planned  # What every worker that may join is like, if that is known
         self.deferred: set[DemandQueue] = set()  # They wait for busy copies of their models, and want no other GPU.
-        self._lingering: set[DemandQueue] = set()  # They wait a moment before they throw out a model.
+        self._delayed: set[DemandQueue] = set()  # They wait a moment before they throw out a model.
 
     def decide(self, now: int) -> list[Decision]:
         self._clock.now = now
@@ -43,30 +42,31 @@ class Ledger(Books):
                 self._decisions.append(Refusal(keys, message))
             elif queue.tickets:
                 self.waiting.note_possible(queue)
-        self._new |= self._lingering
-        self._lingering.clear()
+        self._new |= self._delayed
+        self._delayed.clear()
         self.deferred = {queue for queue in self.deferred if queue.tickets}
         for queue in [queue for _, queue in self.waiting.heads if queue.model]:
-            if queue.model and queue.model.matters:
+            if queue.model and queue.model.is_worth_keeping:
                 self._start_on_idle_copies(queue, queue.model, now)
             if queue.tickets:
                 self._defer_if_it_waits(queue, now)
-        self._settle(now)
+        self._start_all_that_fit(now)
         self._send_ahead(now)
-        self._settle(now)
-        decisions, self._decisions = self._decisions, []
+        self._start_all_that_fit(now)
+        decisions = self._decisions
+        self._decisions = []
         return decisions
 
     def depends_on_time(self) -> bool:
-        """Whether a GPU is free that a waiting task may come to take, with no event to say so."""
-        return bool(self._lingering or (self.deferred and self._roomy))
+        """Return whether a GPU is free that a waiting task may come to take, with no event to say so."""
+        return bool(self._delayed or (self.deferred and self._with_room))
 
     def refusal(self, demand: Demand) -> str | None:
-        """Why a task with this demand would be refused, if it would."""
+        """Return why a task with this demand would be refused, if it would."""
         return self._refusal(queue_of(self.fitted(demand)))
 
     def fitted(self, demand: Demand) -> Demand:
-        """With no more GPUs than one worker has, if it takes fewer."""
+        """Return the demand with no more GPUs than one worker has, if it takes fewer."""
         if not demand.request.takes_fewer:
             return demand
         of_one = queue_of(demand._replace(request=demand.request._replace(gpus=1)))
@@ -74,25 +74,25 @@ class Ledger(Books):
         most = max(1, *counts, self.planned.gpus if self.planned else 0)
         return demand._replace(request=demand.request._replace(gpus=min(demand.request.gpus, most)))
 
-    def explain(self, key: Hashable, now: int) -> Explanation:
-        """What stands in the way of a waiting task."""
+    def explain(self, key: Hashable, now: int) -> reasons.Explanation:
         ticket, queue = self.waiting.tickets[key]
-        ahead = [head for head in self._wanting(self.waiting.ahead_of(ticket)) if head[1] is not queue]
-        passing, nodes = Passing(ahead, ticket, queue.demand.request, self.most_passes, now), self.nodes.values()
-        return explain(queue, ((node, passing.holds_on(node, nodes, may_reserve=False)) for node in nodes))
+        ahead = [head for head in self._not_deferred(self.waiting.ahead_of(ticket)) if head[1] is not queue]
+        passing = Passing(ahead, ticket, queue.demand.request, self.most_passes, now)
+        nodes = self.nodes.values()
+        return reasons.explain(queue, ((node, passing.holds_on(node, nodes, may_reserve=False)) for node in nodes))
 
     def waits_only_its_turn(self, queue: DemandQueue) -> bool:
-        return queue in self.deferred or refusals.waits_only_its_turn(queue, self.nodes.values())
+        return queue in self.deferred or reasons.waits_only_its_turn(queue, self.nodes.values())
 
-    def _settle(self, now: int) -> None:
+    def _start_all_that_fit(self, now: int) -> None:
         while self._changed or self._new or self.waiting.newly_shown:
             self._start_what_fits(now)
 
     def _refusal(self, queue: DemandQueue) -> str | None:
-        return refusals.refusal(queue, self.nodes.values(), self.planned, workers_may_join=self.workers_may_join)
+        return reasons.refusal(queue, self.nodes.values(), self.planned, workers_may_join=self.workers_may_join)
 
-    def _wanting(self, heads: list[Head]) -> list[Head]:
-        """Those that wait for a busy copy are in nobody's way."""
+    def _not_deferred(self, heads: list[Head]) -> list[Head]:
+        """Leave out the queues that wait for a busy copy, which are in nobody's way."""
         return [head for head in heads if head[1] not in self.deferred] if self.deferred else heads
 
     def _defer_if_it_waits(self, queue: DemandQueue, now: int) -> bool:
@@ -105,28 +105,32 @@ class Ledger(Books):
         return queue in self.deferred
 
     def _start_on_idle_copies(self, queue: DemandQueue, model: Model, now: int) -> None:
-        """Before any task that would throw them out."""
+        """Start calls on the idle copies of their model, before any task that would evict those."""
         for copy in sorted((each for each in model.copies if not each.booking), key=lambda each: -each.last_used):
             if not queue.tickets:
                 return
             ticket = queue.tickets[0]
             others = Holds({device.state for device in copy.node.devices if device not in copy.devices})
             if copy.model is model and (at := place(queue, ticket, copy.node, others)):
-                ahead = self._wanting(self.waiting.ahead_of(ticket))
+                ahead = self._not_deferred(self.waiting.ahead_of(ticket))
                 if affinity.may_pass(ticket, at.planned_for(queue), copy, ahead, now):
                     self._decisions.append(self._grant(self._open(queue, at, ticket, now), ticket, now))
 
     def _start_what_fits(self, now: int) -> None:
-        new, self._new = self._new, set()
+        new = self._new
+        self._new = set()
         changed: dict[Node, None] = {}
-        free, heads, shown, position = self._free, self.waiting.heads, self.waiting.newly_shown, 0
+        heads = self.waiting.heads
+        position = 0
+        free = self._free
         free.clear()
         while True:
             changed |= self._changed  # Also within the loop: a reservation that ends frees room for those behind.
             while self._changed:
-                self._measure(self._changed.popitem()[0])
-            while shown:
-                if (queue := shown.pop()).tickets:
+                self._measure_room(self._changed.popitem()[0])
+            while self.waiting.newly_shown:
+                queue = self.waiting.newly_shown.pop()
+                if queue.tickets:
                     new.add(queue)
                     position = min(position, self.waiting.position(queue.tickets[0]))
             most_parts, most_room = map(max, zip((0, 0), *free.values(), strict=True)) if free else (0, 0)
@@ -140,14 +144,15 @@ class Ledger(Books):
             if not queue.room:
                 nodes = self.nodes.values() if queue in new else changed
             elif queue in new:
-                nodes = self._roomy
+                nodes = self._with_room
             else:
                 nodes = [node for node, (parts, room) in free.items() if queue.parts <= parts and queue.room <= room]
             ticket = heads[position][0]
-            ahead, fillers_wait = self._wanting(heads[:position]), bool(self.waiting.preemptible)
-            passing = Passing(ahead, ticket, queue.demand.request, self.most_passes, now, fillers_wait)
+            ahead = self._not_deferred(heads[:position])
+            passing = Passing(ahead, ticket, queue.demand.request, self.most_passes, now, self.waiting.preemptible > 0)
             is_deferred = queue.model and self._defer_if_it_waits(queue, now)
-            if nodes and not is_deferred and (decision := self._start(queue, passing, nodes)):
+            decision = self._start(queue, passing, nodes) if nodes and not is_deferred else None
+            if decision:
                 self._decisions.append(decision)
                 position = self.waiting.position(ticket)
             else:
@@ -170,28 +175,30 @@ class Ledger(Books):
                     passing.reserve_best([option.node for option in batch])
                 batch = list(filter(None, (self._around_reservations(queue, passing, option) for option in batch)))
             if batch:
-                return self._start_at(
-                    queue, passing, min(batch, key=lambda placement: placement.cost), may_yield=may_yield
-                )
+                best = min(batch, key=lambda placement: placement.cost)
+                return self._start_at(queue, passing, best, may_yield=may_yield)
         return None
 
     def _start_at(
         self, queue: DemandQueue, passing: Passing, placement: Placement, *, may_yield: bool
     ) -> Decision | None:
-        ticket, now = passing.ticket, passing.now
-        if ticket.model and ticket.model.matters and not placement.is_warm:
-            behind = self._wanting(self.waiting.heads[self.waiting.position(ticket) + 1 :])
-            for other, rival in affinity.needier(queue, behind, now) if may_yield else ():
+        ticket = passing.ticket
+        now = passing.now
+        model = ticket.model_worth_keeping
+        if model and not placement.is_warm:
+            behind = self._not_deferred(self.waiting.heads[self.waiting.position(ticket) + 1 :])
+            for other, rival in affinity.busier_models(queue, behind, now) if may_yield else ():
+                if self._defer_if_it_waits(rival, now):
+                    continue
                 in_its_place = replace(passing, ticket=other, request=rival.demand.request)
-                if not self._defer_if_it_waits(rival, now) and (
-                    decision := self._start(rival, in_its_place, [placement.node], may_yield=False)
-                ):
+                if decision := self._start(rival, in_its_place, [placement.node], may_yield=False):
                     return decision
-            if affinity.must_settle(ticket, behind, now) or affinity.must_linger(queue, placement, now):
-                self._lingering.add(queue)
+            must_wait = affinity.waits_for_other_models(ticket, behind, now)
+            if must_wait or affinity.evicts_a_needed_copy(queue, placement, now):
+                self._delayed.add(queue)
                 return None
-        if ticket.model and ticket.model.matters and not ticket.model.has_queues:
-            self._give_queues(ticket.model)
+        if model and not model.has_queues:
+            self._give_queues(model)
             queue = self.waiting.tickets[ticket.key][1]
         booking = self._open(queue, placement, ticket, now)
         passing.count([booking])
@@ -205,7 +212,9 @@ class Ledger(Books):
         return place(queue, passing.ticket, option.node, holds) if holds.nodes else option
 
     def _start_group(self, queue: DemandQueue, passing: Passing) -> Decision | None:
-        nodes, ticket, now = list(self.nodes.values()), passing.ticket, passing.now
+        nodes = self.nodes.values()
+        ticket = passing.ticket
+        now = passing.now
         places = plan_group(queue, nodes, When.NOW)
         if places and passing.ahead:
             places = plan_group(queue, nodes, When.NOW, lambda node: passing.holds_on(node, nodes))
@@ -230,3 +239,13 @@ class Ledger(Books):
                     grant = self._grant(booking, ticket, now)
                     self._lookahead.note_sent(grant.lease, booking, ticket)
                     self._decisions.append(grant)
+
+
+def wants_on(ledger: Ledger, node: Node, since: Callable[[Ticket], float]) -> Iterator[Want]:
+    """Yield the wants of the tasks that only GPUs keep waiting, since a GPU that is kept for any other would idle."""
+    for ticket, queue in ledger.waiting.heads:
+        gpus, needs = reasons.gpus_wanted(queue, node, ledger.nodes.values())
+        if 0 < needs <= len(gpus) and queue not in ledger.deferred:
+            # Those of a lower priority are not shown until these have started.
+            tasks = queue.tickets.bisect_left(Ticket((ticket.order[0], float("inf")), None))
+            yield Want(gpus, needs, tasks, since(ticket), -ticket.order[0], queue.demand.request.preemptible)

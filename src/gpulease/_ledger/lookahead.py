@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from cachetools import FIFOCache
 
 from gpulease._ledger.affinity import may_pass
-from gpulease._ledger.decisions import Recall
 from gpulease._ledger.placement import competes, outside_obstacle
-from gpulease._ledger.records import NEVER, Booking, DemandQueue, Head, Ticket
+from gpulease._ledger.records import NEVER, Booking, DemandQueue, Head, Recall, Ticket
 
 _SHORT_MS = 200  # A task this short gets its successor sent ahead
 _ROUND_TRIP_MS = 40  # Shorter tasks get enough successors to bridge this...
@@ -25,7 +24,8 @@ class Lookahead:
         self._sent.setdefault(ticket.order[0], {})[lease] = booking
 
     def note_end(self, lease: int, booking: Booking, ticket: Ticket, ran_ms: int | None) -> None:
-        if (sent := self._sent.get(ticket.order[0])) is not None:
+        sent = self._sent.get(ticket.order[0])
+        if sent is not None:
             sent.pop(lease, None)
             if not sent:
                 del self._sent[ticket.order[0]]
@@ -56,7 +56,10 @@ class Lookahead:
 
     def may_follow(self, booking: Booking, ticket: Ticket, ahead: Iterable[Head], now: int) -> bool:
         work = sum(self._durations.get(earlier.function_id, NEVER) for earlier in booking.leases.values())
-        request, devices = booking.queue.demand.request, booking.devices
+        request = booking.queue.demand.request
+        devices = booking.devices
+        copy = booking.copy
+        model_matters = copy.is_worth_keeping or ticket.model_worth_keeping
         return (
             work <= (_SHORT_MS if len(booking.leases) == 1 else _ROUND_TRIP_MS)
             and len(booking.leases) < _LONGEST_BOOKING
@@ -64,14 +67,6 @@ class Lookahead:
             and not (booking.node.paused or booking.node.ends_before(request) or request.exclusive)
             and (not ticket.near or booking.node.offer.host in ticket.near)
             and not any(d.state.fault or d.condition.outside_work or outside_obstacle(request, d) for d in devices)
-            and _has_its_model(booking, ticket)
-            and may_pass(ticket, booking, booking.copy, ahead, now)
+            and (not model_matters or (copy.model is ticket.model and copy.is_loaded))
+            and may_pass(ticket, booking, copy, ahead, now)
         )
-
-
-def _has_its_model(booking: Booking, ticket: Ticket) -> bool:
-    """Or neither of the two has one that matters."""
-    copy = booking.copy
-    if copy.matters or (ticket.model and ticket.model.matters):
-        return copy.model is ticket.model and copy.is_loaded
-    return True

@@ -10,8 +10,7 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from gpulease._model.leased import ModelKind, ModelSpec
-from gpulease._model.request import Request
+from gpulease._model.request import ModelKind, ModelSpec, Request
 
 if TYPE_CHECKING:
     from gpulease._ledger.records import Copy
@@ -19,12 +18,12 @@ if TYPE_CHECKING:
 _MOST_REMEMBERED = 1000
 _LOADS_COMPARED = 3
 _WORTH_AVOIDING_MS = 200
-_LEAST_MEMORY_MS = 1000
+_LEAST_WINDOW_MS = 1000
 # A function's load is only inferred, from a first call that may have been long for other reasons.
 _LONGEST_INFERRED_MS = {ModelKind.FUNCTION: 10_000, ModelKind.MIXED: 300_000}
 
 
-class Ran(NamedTuple):
+class CallTiming(NamedTuple):
     """One call, as its agent timed it."""
 
     ms: int  # Without a resident's load
@@ -57,53 +56,55 @@ class Model:
 
     @property
     def load_ms(self) -> int:
-        """Until a function has been called twice in a process, all of its first call may be a load."""
+        """The time of a load. Until a function has been called twice in a process, all its first call may be one."""
         if self.is_resident:
             return min(self.latest_loads, default=0)
         extra = min(self.latest_loads, default=0) - (self.call_ms or 0)
         return max(0, min(extra, _LONGEST_INFERRED_MS[self.spec.kind]))
 
     @property
-    def matters(self) -> bool:
-        """Whether its loads are worth changing where and when anything runs."""
+    def is_worth_keeping(self) -> bool:
+        """True if its loads are worth changing where and when anything runs."""
         return self.spec.kind is not ModelKind.FUNCTION or (self.holds_memory and self.load_ms >= _WORTH_AVOIDING_MS)
 
     @property
     def is_load_sure(self) -> bool:
-        """Sure enough to leave a GPU idle for it."""
+        """True if `load_ms` is sure enough to leave a GPU idle for it."""
         if self.is_resident:
             return bool(self.latest_loads)
         enough = len(self.latest_loads) > (self.spec.kind is ModelKind.FUNCTION)
-        return enough and self.matters and self.call_ms is not None and self.load_ms >= 4 * self.call_ms
+        return enough and self.is_worth_keeping and self.call_ms is not None and self.load_ms >= 4 * self.call_ms
 
     @property
     def loading_ms(self) -> int:
-        """Of `total_ms`."""
+        """The part of `total_ms` that went to loading."""
         if self.is_resident:
             return self._all_loads_ms
         return 0 if self.call_ms is None else max(0, self._all_loads_ms - self.loads * self.call_ms)
 
     def calls_per_ms(self, now: int) -> float:
-        """How fast they have been coming of late."""
-        return self._pace * math.exp((self.latest_call_came - now) / self._memory_ms)
+        """Return how fast calls have been coming of late."""
+        return self._pace * math.exp((self.latest_call_came - now) / self._window_ms)
 
     @property
-    def _memory_ms(self) -> int:
-        return max(self.load_ms // 2, _LEAST_MEMORY_MS)
+    def _window_ms(self) -> int:
+        return max(self.load_ms // 2, _LEAST_WINDOW_MS)
 
     def note_arrival(self, now: int) -> None:
         if now >= self.latest_call_came:  # Else it only moves to another queue.
-            self._pace, self.latest_call_came = self.calls_per_ms(now) + 1 / self._memory_ms, now
+            self._pace = self.calls_per_ms(now) + 1 / self._window_ms
+            self.latest_call_came = now
 
     def note_load(self, ms: int) -> None:
         self.latest_loads = (*self.latest_loads[1 - _LOADS_COMPARED :], ms)
         self.loads += 1
         if self.lost:
-            self.lost, self.reloads = self.lost - 1, self.reloads + 1
+            self.lost -= 1
+            self.reloads += 1
         self._all_loads_ms += ms
         self.total_ms += ms
 
-    def note_call(self, ran: Ran) -> None:
+    def note_call(self, ran: CallTiming) -> None:
         self.calls += 1
         if ran.is_typical and ran.was_first and not self.is_resident:
             self.note_load(ran.ms)
@@ -119,15 +120,9 @@ class Models:
         self._latest: LRUCache[Hashable, Model] = LRUCache(_MOST_REMEMBERED)  # These outlive their tasks and copies.
 
     def get(self, spec: ModelSpec, request: Request) -> Model:
-        """A process keeps its mask, caps and variables for life, so under others the same code is another model."""
-        key = (
-            spec.id,
-            request.gpus,
-            request.fraction,
-            request.is_share and request.gpu_memory,
-            request.cpus,
-            request.env,
-        )
+        """Return the model. A process keeps its mask, caps and variables for life, so those tell models apart too."""
+        share = request.gpu_memory if request.is_share else 0
+        key = (spec.id, request.gpus, request.fraction, share, request.cpus, request.env)
         model = self._latest.get(key) or self._all.get(key) or Model(spec)
         self._latest[key] = self._all[key] = model
         return model

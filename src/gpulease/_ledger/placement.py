@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import NamedTuple
 
-from gpulease._ledger.copies import in_the_way
+from gpulease._ledger.copies import copies_to_evict
 from gpulease._ledger.models import Model
 from gpulease._ledger.records import NEVER, Booking, Counter, Demand, DemandQueue, GpuState, Node, Ticket, WorkerGpu
-from gpulease._model.gpu import FAR
-from gpulease._model.matching import Cause, is_host, mismatch
+from gpulease._model.gpu import FAR, Cause, is_host, mismatch
 from gpulease._model.request import WHOLE, Request
 
 _MOST_COMBINATIONS = 100  # Past this, GPU sets are grown from each GPU instead of all being compared
@@ -24,7 +23,7 @@ class Placement(NamedTuple):
     is_warm: bool = False  # An idle copy of a model that matters is there.
 
     def planned_for(self, queue: DemandQueue) -> Booking:
-        """One that is only tried out, and has no lease."""
+        """Return a booking that is only tried out, and has no lease."""
         return Booking(0, queue, self.node, self.devices, self.sizes, since=0)
 
 
@@ -50,13 +49,13 @@ class Holds:
     leaves_no_gpu: bool = False  # For this task, or any that is behind it
 
     def add(self, reservation: Reservation) -> None:
-        queue, node = reservation.queue, reservation.node
+        node = reservation.node
         self.gpu_states.update(reservation.gpu_states)
         self.nodes.add(node)
-        for name, amount in queue.needs:
+        for name, amount in reservation.queue.needs:
             counter = node.counters[name]
             self.amounts[counter] = self.amounts.get(counter, 0) + amount
-        if queue.demand.request.exclusive:
+        if reservation.queue.demand.request.exclusive:
             self.whole_nodes.add(node)
 
 
@@ -65,26 +64,22 @@ NO_HOLDS = Holds()
 
 def queue_of(demand: Demand, model: Model | None = None, *, is_rank: bool = False) -> DemandQueue:
     request = demand.request
-    parts, room = request.gpus * WHOLE or request.fraction, request.gpu_memory or min(request.gpu_count, 1)
-    queue = DemandQueue(demand, _needs(demand, is_rank), parts, room, model)
+    parts = request.gpus * WHOLE or request.fraction
+    room = request.gpu_memory or min(request.gpu_count, 1)
+    slots = int(not (request.gpu_count or request.cpus or is_rank))  # A group's size is limit enough.
+    needs = [("cpus", request.cpus), ("memory", request.memory), ("slots", slots)]
+    needs += ((f"resource {name}", amount) for name, amount in demand.resources)
+    queue = DemandQueue(demand, tuple((name, amount) for name, amount in needs if amount), parts, room, model)
     queue.roles = [(queue_of(Demand(role.request, demand.workers), is_rank=True), role.size) for role in demand.roles]
     return queue
 
 
-def _needs(demand: Demand, is_rank: bool) -> tuple[tuple[str, int], ...]:
-    request = demand.request
-    slots = int(not (request.gpu_count or request.cpus or is_rank))  # A group's size is limit enough.
-    own = (("cpus", request.cpus), ("memory", request.memory), ("slots", slots))
-    others = ((f"resource {name}", amount) for name, amount in demand.resources)
-    return tuple((name, amount) for name, amount in (*own, *others) if amount)
-
-
 def node_mismatch(queue: DemandQueue, node: Node) -> tuple[Cause, str] | None:
-    """Why this worker can never run the task, its GPUs aside; with the counter's name, if one is short."""
-    demand, offer = queue.demand, node.offer
-    if demand.request.host and not is_host(offer.host, demand.request.host):
+    """Return why this worker can never run the task, its GPUs aside, with the counter's name if one is short."""
+    demand = queue.demand
+    if demand.request.host and not is_host(node.offer.host, demand.request.host):
         return Cause.OTHER_HOST, ""
-    if demand.workers and demand.workers.isdisjoint(offer.aliases):
+    if demand.workers and demand.workers.isdisjoint(node.offer.aliases):
         return Cause.OTHER_WORKER, ""
     for name, amount in queue.needs:
         if name not in node.counters or node.counters[name].total < amount:
@@ -93,7 +88,7 @@ def node_mismatch(queue: DemandQueue, node: Node) -> tuple[Cause, str] | None:
 
 
 def device_mismatches(request: Request, node: Node) -> dict[WorkerGpu, Cause | None]:
-    """For each of the worker's GPUs, why it can never serve the request."""
+    """Return each of the worker's GPUs with why it can never serve the request, or with None."""
     causes = {
         device: mismatch(request, device.gpu) or (Cause.QUARANTINED if device.state.fault else None)
         for device in node.devices
@@ -107,7 +102,7 @@ def device_mismatches(request: Request, node: Node) -> dict[WorkerGpu, Cause | N
 
 
 def matching_devices(queue: DemandQueue, node: Node) -> tuple[WorkerGpu, ...] | None:
-    """The GPUs here that could serve the task, or None if it can never run here."""
+    """Return the GPUs here that could serve the task, or None if it can never run here."""
     if node not in queue.matches:
         request = queue.demand.request
         causes = device_mismatches(request, node) if request.gpu_count else {}
@@ -118,31 +113,30 @@ def matching_devices(queue: DemandQueue, node: Node) -> tuple[WorkerGpu, ...] | 
 
 
 def size_on(request: Request, device: WorkerGpu) -> int:
-    """How much of this GPU the request books."""
-    capacity, condition = device.state.capacity, device.condition
+    capacity = device.state.capacity
     if request.gpus or device.gpu.exclusive_process:
         return capacity
     # A desktop's tolerated share comes off the top, so that two halves still fit beside it.
-    base = capacity if condition.outside_work else capacity - device.outside
+    base = capacity if device.condition.outside_work else capacity - device.outside
     asked = max(request.gpu_memory, base * request.fraction // WHOLE, 1)
     # A tiny share keeps half of itself for its own allocations, and its context still has to fit.
     return max(asked, min(base, asked // 2 + device.context))
 
 
 def outside_obstacle(request: Request, device: WorkerGpu) -> Cause | None:
-    """What would keep the task off this GPU even if all our own tasks ended."""
-    condition, standing = device.condition, device.condition.standing
+    """Return what would keep the task off this GPU even if all our own tasks ended."""
+    standing = device.condition.standing
     if device.state.drained:
         return Cause.DRAINED
-    if condition.stuck:
+    if device.condition.stuck:
         return Cause.STUCK
-    if condition.other_run or (standing.kept_for and not (standing.is_lent and request.preemptible)):
+    if device.condition.other_run or (standing.kept_for and not (standing.is_lent and request.preemptible)):
         return Cause.OTHER_RUN
     return Cause.OUTSIDE_USE if _is_used_outside(request, device) else None
 
 
 def is_obtainable(request: Request, device: WorkerGpu) -> bool:
-    """Whether only tasks are in the way: our own, or another run's."""
+    """Return whether only tasks are in the way: our own, or another run's."""
     return not (device.state.drained or device.condition.stuck or _is_used_outside(request, device))
 
 
@@ -153,7 +147,7 @@ def _is_used_outside(request: Request, device: WorkerGpu) -> bool:
 
 
 def has_own_copy(queue: DemandQueue, device: WorkerGpu) -> bool:
-    """Two copies of a resident on one GPU would share its time, so only `replicas` allows that."""
+    """Return whether the resident runs on this GPU. Two copies would share its time, so that needs `replicas`."""
     model = queue.model
     if not (model and model.is_resident and queue.demand.request.is_share) or model.spec.replicas:
         return False
@@ -164,9 +158,8 @@ def device_obstacle(request: Request, device: WorkerGpu, node: Node, holds: Hold
     if cause := outside_obstacle(request, device):
         return cause
     state = device.state
-    if state.bookings and (
-        state.user is not node or state.booked + size_on(request, device) > state.capacity - device.outside
-    ):
+    room = state.capacity - device.outside - state.booked
+    if state.bookings and (state.user is not node or size_on(request, device) > room):
         return Cause.LEASED
     return Cause.RESERVED if state in holds.gpu_states else None
 
@@ -191,31 +184,26 @@ def node_obstacle(queue: DemandQueue, node: Node, holds: Holds) -> tuple[Cause, 
 
 
 def place(queue: DemandQueue, ticket: Ticket, node: Node, holds: Holds) -> Placement | None:
-    """The best way to start the task on this worker now."""
+    """Return the best way to start the task on this worker now."""
     devices = matching_devices(queue, node)
     if devices is None:
         return None
     request = queue.demand.request
     if request.gpus:  # Most GPUs are busy most of the time; this spares them the full check.
-        devices = tuple([device for device in devices if not device.state.bookings])
+        with_room = [device for device in devices if not device.state.bookings]
     else:
-        devices = tuple(
-            [
-                device
-                for device in devices
-                if device.state.booked + request.gpu_memory <= device.state.capacity > device.state.booked
-            ]
-        )
-    if len(devices) < request.gpu_count or node_obstacle(queue, node, holds):
+        size = request.gpu_memory or 1
+        with_room = [device for device in devices if device.state.booked + size <= device.state.capacity]
+    if len(with_room) < request.gpu_count or node_obstacle(queue, node, holds):
         return None
-    free = [device for device in devices if not device_obstacle(request, device, node, holds)]
+    free = [device for device in with_room if not device_obstacle(request, device, node, holds)]
     if queue.model:
         free = [device for device in free if not has_own_copy(queue, device)]
     if len(free) < request.gpu_count:
         return None
     far = node.offer.host not in ticket.near
     warm = [copy for copy in node.idle if copy.model is ticket.model and all(each in free for each in copy.devices)]
-    if warm and warm[-1].matters:
+    if warm and warm[-1].is_worth_keeping:
         chosen = warm[-1].devices
         sizes = tuple(size_on(request, device) for device in chosen)
         return Placement((-1, far, -warm[-1].last_used), node, chosen, sizes, is_warm=True)
@@ -245,19 +233,20 @@ _Choice = tuple[tuple[int, ...], int, tuple[WorkerGpu, ...]]
 def _loss(request: Request, device: WorkerGpu, node: Node) -> _Loss:
     if not device.state.idle:
         return _Loss(1, 1) if device.condition.other_idle else _NO_LOSS
-    leaving = in_the_way(device, node, size_on(request, device))
+    leaving = copies_to_evict(device, node, size_on(request, device))
     return _Loss(
-        max((copy.last_used + 2 for copy in leaving if copy.matters), default=0),
+        max((copy.last_used + 2 for copy in leaving if copy.is_worth_keeping), default=0),
         max((copy.last_used + 2 for copy in leaving), default=1),
     )
 
 
 def _best_share(free: Sequence[WorkerGpu], losses: Mapping[WorkerGpu, _Loss]) -> _Choice:
-    """Where no model must leave: the fullest GPU that is no longer whole; failing that, an empty one, the smallest."""
+    """Choose where no model must leave, then the fullest GPU that is no longer whole, then the smallest empty one."""
 
     def rate(device: WorkerGpu) -> _Choice:
-        state, condition, loss = device.state, device.condition, losses[device]
-        whole = not state.bookings and not condition.outside_work
+        state = device.state
+        loss = losses[device]
+        whole = not state.bookings and not device.condition.outside_work
         room = state.capacity - (0 if whole else state.booked + device.outside)
         beside_others = whole and device.outside > 0
         return (loss.of_models, whole, device.gpu.exclusive_process, beside_others, room), loss.of_processes, (device,)
@@ -266,15 +255,14 @@ def _best_share(free: Sequence[WorkerGpu], losses: Mapping[WorkerGpu, _Loss]) ->
 
 
 def _best_whole(free: Sequence[WorkerGpu], count: int, node: Node, losses: Mapping[WorkerGpu, _Loss]) -> _Choice:
-    """One make, then the closest connected, then where no model must leave, then empty, then the smallest."""
+    """Choose one make, then the closest connected, then where no model must leave, then empty, then the smallest."""
     distances = node.offer.distances
 
     def spread(devices: Sequence[WorkerGpu]) -> tuple[int, int, int]:
         if len(devices) == 1:
             return 1, 0, 0
-        links = (
-            [distances.get((a.gpu.uuid, b.gpu.uuid), FAR) for a, b in combinations(devices, 2)] if distances else [FAR]
-        )
+        pairs = combinations(devices, 2)
+        links = [distances.get((a.gpu.uuid, b.gpu.uuid), FAR) for a, b in pairs] if distances else [FAR]
         return len({device.gpu.model for device in devices}), max(links), sum(links)
 
     def grown_from(first: WorkerGpu) -> tuple[WorkerGpu, ...]:
@@ -302,9 +290,9 @@ def _best_whole(free: Sequence[WorkerGpu], count: int, node: Node, losses: Mappi
 
 
 def reserve(queue: DemandQueue, node: Node, holds: Holds, *, in_turn: bool = True) -> Reservation | None:
-    """The part of this worker that is closest to being free for the task.
+    """Return the part of this worker that is closest to being free for the task.
 
-    None where waiting for our own tasks would not help: no GPU idles for a task that waits on outsiders. With
+    It is None where waiting for our own tasks is no help: no GPU idles for a task that waits on outsiders. With
     `in_turn`, a wide task counts on other runs' GPUs too, or our own narrow tasks would use up each of its turns.
     """
     devices = matching_devices(queue, node)
@@ -341,12 +329,12 @@ def reservation_of(queue: DemandQueue, node: Node, gpu_states: Sequence[GpuState
 
 
 def is_harmless(request: Request, reservation: Reservation, now: int) -> bool:
-    """Whether the task's timeout ends it before the reservation's guaranteed start."""
+    """Return whether the task's timeout ends it before the reservation's guaranteed start."""
     return bool(request.timeout_ms) and now + request.timeout_ms <= reservation.start < NEVER
 
 
 def competes(queue: DemandQueue, booking: Booking) -> bool:
-    """Whether the booking holds anything that a task of this queue could use."""
+    """Return whether the booking holds anything that a task of this queue could use."""
     if queue.roles:
         return any(competes(role, booking) for role, _ in queue.roles)
     if booking.devices and len(queue.matches.get(booking.node) or ()) == len(booking.node.devices):

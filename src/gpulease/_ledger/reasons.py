@@ -1,13 +1,16 @@
-"""Why a task waits, or can never run: the placement rules' own answers, as data and as text."""
+"""Why a task waits or is refused: the placement rules' own answers, as data and as text."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from gpulease._ledger.placement import Holds, device_mismatches, device_obstacle, node_mismatch, node_obstacle
+from gpulease._ledger import placement
+from gpulease._ledger.groups import When, plan_group
+from gpulease._ledger.placement import NO_HOLDS, Holds, device_obstacle, matching_devices, node_obstacle
 from gpulease._ledger.records import DemandQueue, Node, WorkerGpu
-from gpulease._model.matching import Cause
-from gpulease._model.request import WHOLE, Request
-from gpulease._model.units import format_size, plural
+from gpulease._ledger.scaling import PlannedWorker
+from gpulease._model.gpu import Cause
+from gpulease._model.request import WHOLE
+from gpulease._model.text import format_size, plural
 
 _MOST_LINES = 12
 
@@ -36,8 +39,6 @@ class Obstacle(NamedTuple):
 
 
 class Explanation(NamedTuple):
-    request: Request
-    possible: bool  # Some present worker can run it, one day
     obstacles: tuple[Obstacle, ...]
 
     def describe(self) -> str:
@@ -55,19 +56,17 @@ def explain(queue: DemandQueue, nodes: Iterable[tuple[Node, Holds]]) -> Explanat
         return _explain_group(queue, list(nodes))
     request = queue.demand.request
     obstacles: list[Obstacle] = []
-    possible = False
     for node, holds in nodes:
         host = node.offer.host
-        if never := node_mismatch(queue, node):
+        if never := placement.node_mismatch(queue, node):
             obstacles.append(Obstacle(host, "", never[0], _node_detail(node, *never)))
             continue
-        mismatches = device_mismatches(request, node) if request.gpu_count else {}
+        mismatches = placement.device_mismatches(request, node) if request.gpu_count else {}
         suitable = sum(cause is None for cause in mismatches.values())
         if suitable < request.gpu_count:
             obstacles.append(Obstacle(host, "", Cause.TOO_FEW_GPUS, _capacity(node, suitable)))
             causes = mismatches
         else:
-            possible = True
             causes = {s: cause or device_obstacle(request, s, node, holds) for s, cause in mismatches.items()}
             if now := node_obstacle(queue, node, holds):
                 obstacles.append(Obstacle(host, "", now[0], _node_detail(node, *now)))
@@ -76,7 +75,7 @@ def explain(queue: DemandQueue, nodes: Iterable[tuple[Node, Holds]]) -> Explanat
             for device, cause in causes.items()
             if cause
         )
-    return Explanation(request, possible, tuple(obstacles))
+    return Explanation(tuple(obstacles))
 
 
 def _explain_group(queue: DemandQueue, nodes: list[tuple[Node, Holds]]) -> Explanation:
@@ -87,7 +86,7 @@ def _explain_group(queue: DemandQueue, nodes: list[tuple[Node, Holds]]) -> Expla
     if any(role.demand.request.exclusive for role, _ in queue.roles):
         sizes += (Obstacle(node.offer.host, "", Cause.EXCLUSIVE, "can run one exclusive rank") for node, _ in nodes)
     by_role = (obstacle for role, _ in queue.roles for obstacle in explain(role, nodes).obstacles)
-    return Explanation(queue.demand.request, queue.possible, (*([] if queue.possible else sizes), *by_role))
+    return Explanation((*([] if queue.possible else sizes), *by_role))
 
 
 def _capacity(node: Node, suitable: int) -> str:
@@ -113,7 +112,8 @@ def _node_detail(node: Node, cause: Cause, name: str) -> str:
 
 
 def _device_detail(device: WorkerGpu, cause: Cause) -> str:
-    state, condition = device.state, device.condition
+    state = device.state
+    condition = device.condition
     match cause:
         case Cause.QUARANTINED:
             return f"quarantined: {state.fault}"
@@ -130,3 +130,61 @@ def _device_detail(device: WorkerGpu, cause: Cause) -> str:
         case Cause.LEASED:
             return f"{state.booked / state.capacity:.0%} leased, to {plural(len(state.bookings), 'task')}"
     return _PLAIN[cause]
+
+
+def refusal(
+    queue: DemandQueue, nodes: Collection[Node], planned: PlannedWorker | None, *, workers_may_join: bool
+) -> str | None:
+    """Return why the queue's tasks are refused, if they are, and set `queue.possible`."""
+    request = queue.demand.request
+    matching = (node for node in nodes if matching_devices(queue, node) is not None)
+    if queue.roles:
+        queue.possible = queue.possible or bool(plan_group(queue, nodes, When.EVER))
+    elif pins_index(queue):
+        hosts = sorted({node.offer.host for node in matching})
+        queue.possible = bool(hosts)
+        if len(hosts) > 1:
+            return (
+                f"The task asks for {request.describe()}, but {len(hosts)} hosts have that index "
+                f"({', '.join(hosts[:8])}). Add host=, or pin by UUID."
+            )
+    else:
+        queue.possible = queue.possible or any(matching)
+    if planned and not planned.could_run(queue.demand) and not waits_only_its_turn(queue, nodes):
+        return refusal_message(queue, nodes, planned.describe())
+    return None if queue.possible or workers_may_join or not nodes else refusal_message(queue, nodes)
+
+
+def refusal_message(queue: DemandQueue, nodes: Collection[Node], capacity: str = "") -> str:
+    capacity = capacity or explain(queue, ((node, NO_HOLDS) for node in nodes)).describe()
+    return f"The task asks for {queue.demand.describe()}, which this cluster can never give:\n{capacity}"
+
+
+def waits_only_its_turn(queue: DemandQueue, nodes: Collection[Node]) -> bool:
+    """Return whether the queue's tasks would start if enough of our own ended."""
+    if queue.roles:
+        return bool(plan_group(queue, nodes, When.ONCE_OURS_END))
+    return any(placement.reserve(queue, node, NO_HOLDS, in_turn=False) for node in nodes)
+
+
+def pins_index(queue: DemandQueue) -> bool:
+    request = queue.demand.request
+    return not request.host and any(isinstance(name, int) for name in request.pin)
+
+
+def gpus_wanted(queue: DemandQueue, node: Node, nodes: Collection[Node]) -> tuple[tuple[str, ...], int]:
+    """Return the UUIDs of this worker's GPUs that the queue's tasks could get in turn, and how many each needs."""
+    if queue.roles:
+        places = plan_group(queue, [node], When.IN_TURN) or plan_group(queue, nodes, When.IN_TURN) or []
+        needs = len({device for place in places if place.node is node for device in place.devices})
+    elif matching_devices(queue, node) is None or node_obstacle(queue, node, NO_HOLDS):
+        return (), 0
+    else:
+        needs = queue.demand.request.gpu_count
+    usable = {
+        device.gpu.uuid: None
+        for role, _ in queue.roles or [(queue, 1)]
+        for device in matching_devices(role, node) or ()
+        if placement.is_obtainable(role.demand.request, device)
+    }
+    return tuple(usable), needs

@@ -11,8 +11,7 @@ from sortedcontainers import SortedList
 from gpulease._ledger.models import Model
 from gpulease._model.gpu import GPU, Condition, Offer
 from gpulease._model.lease import Kept
-from gpulease._model.request import WHOLE, Request
-from gpulease._model.roles import Role, describe_roles
+from gpulease._model.request import WHOLE, Request, Role, describe_roles
 
 NEVER = 2**62  # The deadline of a task with no timeout
 NOMINAL_MEMORY = 10**10  # Stands in for a size that the driver does not give, so that fractions work
@@ -32,7 +31,7 @@ class Demand(NamedTuple):
         return describe_roles(self.roles) if self.roles else self.request.describe()
 
     def requests(self) -> list[tuple[Request, int]]:
-        """Each with how many processes need it."""
+        """Return each request with the number of processes that need it."""
         return [(role.request, role.size) for role in self.roles] or [(self.request, 1)]
 
 
@@ -45,6 +44,10 @@ class Ticket(NamedTuple):
     near: frozenset[str] = frozenset()  # The hosts that hold most of its inputs
     model: Model | None = None  # None if it can use no earlier process, and leaves none
     since: int = 0
+
+    @property
+    def model_worth_keeping(self) -> Model | None:
+        return self.model if self.model and self.model.is_worth_keeping else None
 
 
 @dataclass(eq=False, slots=True)
@@ -101,7 +104,7 @@ class Node:
     paused: bool = False
 
     def stops_at(self, request: Request) -> int:
-        """When such a task must get its stop signal, to have all its grace."""
+        """Return when such a task must get its stop signal, to have all its grace."""
         offer = self.offer
         return NEVER if offer.ends_at is None else offer.ends_at - max(0, (request.grace_ms or 0) - offer.grace_ms)
 
@@ -131,7 +134,7 @@ class DemandQueue:
     reserved: list[Booking] = field(default_factory=list)  # What a group's first task waits for; never booked
 
     def ranks(self) -> list[DemandQueue]:
-        """Of a group, the role of each rank."""
+        """Return the role of each rank of a group."""
         return [role for role, size in self.roles for _ in range(size)]
 
 
@@ -159,8 +162,8 @@ class Copy:
         return self.kept is not Kept.NOTHING
 
     @property
-    def matters(self) -> bool:
-        return bool(self.model and self.model.matters)
+    def is_worth_keeping(self) -> bool:
+        return bool(self.model and self.model.is_worth_keeping)
 
 
 @dataclass(eq=False, slots=True)
@@ -179,11 +182,12 @@ class Booking:
     copy: Copy = field(init=False, repr=False)  # One that is only planned has none.
 
     def share(self) -> tuple[int, int]:
-        """Of each GPU: its fraction in parts of WHOLE, and the size of a share if that is known."""
+        """Return its fraction of each GPU in parts of WHOLE, and the size of a share if that is known."""
         request = self.queue.demand.request
         if not request.is_share or self.devices[0].gpu.exclusive_process:
             return WHOLE, 0
-        device, size = self.devices[0], self.sizes[0]
+        device = self.devices[0]
+        size = self.sizes[0]
         return max(request.fraction, size * WHOLE // device.state.capacity, 1), size if device.gpu.memory else 0
 
     def book(self) -> None:
@@ -204,3 +208,45 @@ class Booking:
             self.node.counters[name].used -= amount
         self.node.bookings.remove(self)
         self.node.exclusive = False
+
+
+class Grant(NamedTuple):
+    """An order to run this task on these GPUs, once the earlier leases of its booking have ended."""
+
+    key: Hashable
+    lease: int
+    booking: int
+    worker: str
+    gpus: tuple[GPU, ...]
+    fraction: int  # Of each GPU, in parts of WHOLE
+    gpu_memory: int  # The size of a share, if known
+    copy: int = 0  # The process to use. If there is none of this number, one is started.
+
+
+class GroupGrant(NamedTuple):
+    key: Hashable
+    ranks: tuple[Grant, ...]
+
+
+class Recall(NamedTuple):
+    """An order to give this lease back, unless its task has started."""
+
+    lease: int
+    worker: str
+
+
+class Eviction(NamedTuple):
+    """An order to end this idle process. It comes before the grant that needs its room."""
+
+    copy: int
+    worker: str
+
+
+class Refusal(NamedTuple):
+    """A notice that these tasks can never run, and no longer wait."""
+
+    keys: tuple[Hashable, ...]
+    message: str
+
+
+Decision = Grant | GroupGrant | Recall | Eviction | Refusal

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpulease._ledger.placement import matching_devices
 from gpulease._ledger.records import Demand, DemandQueue, Node
 from gpulease._model.request import WHOLE, Request
-from gpulease._model.units import format_duration, format_size, plural
+from gpulease._model.text import format_duration, format_size, plural
 
 
 class PlannedWorker(NamedTuple):
@@ -21,19 +21,17 @@ class PlannedWorker(NamedTuple):
     most: float = math.inf  # How many there may be at once
 
     def could_run(self, demand: Demand) -> bool:
+        longest = self.lifetime_ms + self.grace_ms
         return self._least_needed(demand) <= self.most and all(
             request.gpu_count <= self.gpus
             and request.cpus <= self.cpus
             and request.memory <= self.memory
-            and (not self.lifetime_ms or request.timeout_ms + self._extra_grace(request) <= self.lifetime_ms)
+            and (not self.lifetime_ms or request.timeout_ms + max(request.grace_ms or 0, self.grace_ms) <= longest)
             for request, _ in demand.requests()
         )
 
-    def _extra_grace(self, request: Request) -> int:
-        return max(0, (request.grace_ms or 0) - self.grace_ms)
-
     def _least_needed(self, demand: Demand) -> float:
-        """For all ranks of a group at once, however large the GPUs turn out to be."""
+        """Return the fewest workers that run all ranks of a group at once, however large the GPUs turn out to be."""
         if not demand.roles:
             return 0
         requests = [each for each in demand.requests() if each[0].gpu_count or each[0].cpus]
@@ -41,7 +39,7 @@ class PlannedWorker(NamedTuple):
         return max([*by_role, sum(request.gpus * count for request, count in requests) / max(self.gpus, 1)])
 
     def at_once(self, request: Request, gpu_memory: int) -> int:
-        """How many such tasks one worker runs side by side, if its GPUs have this size."""
+        """Return how many such tasks one worker runs side by side, if its GPUs have this size."""
         share = max(request.fraction, request.gpu_memory * WHOLE // gpu_memory if gpu_memory else 0) or WHOLE
         by_gpus = self.gpus // request.gpus if request.gpus else self.gpus * (WHOLE // share)
         limits = [by_gpus if request.gpu_count else self.cpus, *([1] if request.exclusive else [])]
@@ -63,7 +61,7 @@ def workers_needed(
     exempt: Sequence[Node],
     unfed: Callable[[Hashable], int] = lambda _: 0,
 ) -> float:
-    """To run all that runs or waits at once. `exempt` are workers that are not of the planned kind.
+    """Return how many workers would run all that runs or waits at once. `exempt` are not of the planned kind.
 
     `unfed` says how many more like a task there would be, if their inputs were not held back.
     """
@@ -77,9 +75,8 @@ def workers_needed(
             requests = [each for each in queue.demand.requests() if each[0].gpu_count or each[0].cpus]
             requests = requests or queue.demand.requests()[:1]
             per_task = sum(count / planned.at_once(asked, size) for asked, count in requests)
-            bookings = queue.booking_count - sum(
-                (booking.group or booking.queue) is queue for node in exempt for booking in node.bookings
-            )
+            elsewhere = (booking.group or booking.queue for node in exempt for booking in node.bookings)
+            bookings = queue.booking_count - sum(each is queue for each in elsewhere)
             tasks = len(queue.tickets) + bookings / sum(count for _, count in queue.demand.requests())
             if queue.tickets:
                 tasks += unfed(queue.tickets[0].key)

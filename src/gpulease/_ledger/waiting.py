@@ -21,7 +21,7 @@ _AMOUNTS = ("fraction", "gpu_memory", "cpus", "memory", "timeout_ms")
 
 
 def family_of(demand: Demand) -> Demand:
-    """Only what decides where it can run, and which amounts it asks for."""
+    """Reduce a demand to what decides where it can run, and which amounts it asks for."""
     request = demand.request
     where = {name: getattr(request, name) for name in ("gpus", "pin", "host", "model", "exclusive", "preemptible")}
     amounts: dict[str, Any] = {name: bool(getattr(request, name)) for name in _AMOUNTS}
@@ -92,7 +92,7 @@ class Waiting:
         self.drop_if_unused(queue)
 
     def note_possible(self, queue: DemandQueue) -> None:
-        """One that cannot run must not hide those that can."""
+        """Set the queue aside while it cannot run, so that it does not hide those that can."""
         if queue.possible == (queue in self.set_aside):
             if queue.possible:
                 del self.set_aside[queue]
@@ -101,7 +101,7 @@ class Waiting:
             self._rank(queue)
 
     def position(self, ticket: Ticket) -> int:
-        """How many of `heads` are ahead of this task."""
+        """Return how many of `heads` are ahead of this task."""
         return bisect_left(self.heads, (ticket,))
 
     def ahead_of(self, ticket: Ticket) -> list[Head]:
@@ -110,13 +110,21 @@ class Waiting:
     def all_heads(self) -> list[Head]:
         return sorted((queue.tickets[0], queue) for queue in self.queues.values() if queue.tickets)
 
+    def validate(self) -> None:
+        runnable = [head for head in self.all_heads() if head[1] not in self.set_aside]
+        shown = {queue for _, queue in self.heads}
+        assert self.heads == [head for head in runnable if head[1] in shown], "the order is wrong"
+        assert self.heads[:1] == runnable[:1], "the first task is not seen"
+        assert len(self.tickets) == sum(len(each.tickets) for each in self.queues.values()), "a task is in no queue"
+
     def drop_if_unused(self, queue: DemandQueue) -> None:
         if not queue.tickets and not queue.booking_count:
             del self.queues[queue.demand, queue.model]
 
     def _rank(self, queue: DemandQueue) -> None:
-        """Its first task has changed."""
-        family, stays = self._family_of.get(queue), bool(queue.tickets) and queue not in self.set_aside
+        """Put the queue in its place in its family, after its first task has changed."""
+        family = self._family_of.get(queue)
+        stays = bool(queue.tickets) and queue not in self.set_aside
         if family:
             ticket, serial = family.members.pop(queue)
             family.by_age.remove((ticket, queue))
@@ -125,7 +133,8 @@ class Waiting:
                 for name, least in family.by_amount.items():
                     least.remove((getattr(queue.demand.request, name), serial, queue))
         elif stays:
-            key, serial = (family_of(queue.demand), queue.model), next(self._serial)
+            key = family_of(queue.demand), queue.model
+            serial = next(self._serial)
             family = self._families.get(key) or self._families.setdefault(key, _Family(key))
             self._family_of[queue] = family
             for name, least in family.by_amount.items():
@@ -138,7 +147,8 @@ class Waiting:
         self._show(family)
 
     def _show(self, family: _Family) -> None:
-        before, family.shown = family.shown, family.to_show()
+        before = family.shown
+        family.shown = family.to_show()
         for queue, ticket in before.items():
             if family.shown.get(queue) is not ticket:
                 del self.heads[self.position(ticket)]

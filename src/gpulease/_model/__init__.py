@@ -1,1 +1,1 @@
-"""The words that all processes share, and every message between them. No I/O, and no clock."""
+"""The types that all processes share, and every message between them. No I/O, and no clock."""

@@ -1,6 +1,7 @@
-"""Every error that gpulease raises."""
+"""The errors and the warning that gpulease raises."""
 
-from typing import Any, Self
+from enum import StrEnum
+from typing import Any, NamedTuple, Self
 
 
 class GPULeaseError(Exception):
@@ -11,7 +12,7 @@ class GPULeaseError(Exception):
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__:
-            cls.__module__ = "gpulease"  # As tracebacks show it
+            cls.__module__ = "gpulease"  # As tracebacks and pickles name it
 
     @classmethod
     def about(cls, subject: str, reason: str, details: str = "") -> Self:
@@ -83,3 +84,43 @@ class GPULeaseWarning(UserWarning):
     """Something that a user would want to know, such as why a task waits."""
 
     __module__ = "gpulease"
+
+
+class EndCause(StrEnum):
+    """Why a Slurm job ends, in words that can follow its name."""
+
+    __module__ = "gpulease"
+    TIME_LIMIT = "is at its time limit"
+    PREEMPTED = "is pre-empted"
+    CANCELLED = "was cancelled"
+
+    def of(self, job: str) -> str:
+        return f"Slurm job {job} {self}"
+
+
+class JobEndedError(ClusterError):
+    """The cluster has no workers but those of its own job, which is ending."""
+
+    cause: EndCause
+
+    @classmethod
+    def of(cls, job: str, cause: EndCause) -> "JobEndedError":
+        error = cls(f"{cause.of(job)}, so the work that is left cannot run in it.")
+        error.cause = cause
+        return error
+
+
+def too_many_ends(subject: str, count: int) -> TaskTimeoutError:
+    return TaskTimeoutError.about(
+        subject,
+        f"was stopped by the end of {count} Slurm jobs, and has not finished. Raise --time (walltime= in Python), or "
+        "have it go on from a checkpoint. If it does that already, raise the setting gpulease.max-job-ends.",
+    )
+
+
+class PickledError(NamedTuple):
+    """An error as Dask's clients take it. The scheduler need not be able to open it."""
+
+    exception: bytes
+    traceback: bytes
+    text: str

@@ -1,10 +1,12 @@
-"""GPUs, and what a worker tells the ledger about itself."""
+"""GPUs, what a worker tells the ledger about itself, and why a GPU cannot serve a request."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import NamedTuple
 
-from gpulease._model.units import format_size
+from gpulease._model.request import Request
+from gpulease._model.text import format_size
 
 NVLINK = 0
 FAR = 100  # The distance between two GPUs whose connection is unknown
@@ -14,6 +16,7 @@ FAR = 100  # The distance between two GPUs whose connection is unknown
 class GPU:
     """One GPU, or one MIG instance."""
 
+    __module__ = "gpulease"
     index: int
     uuid: str
     model: str
@@ -31,7 +34,7 @@ class GPU:
         return self.uuid.startswith("MIG-")
 
     def is_named(self, name: int | str) -> bool:
-        """Whether `name` is this GPU's index, its UUID, or the start of its UUID."""
+        """Return whether `name` is this GPU's index, its UUID, or the start of its UUID."""
         return self.index == name if isinstance(name, int) else self.uuid.lower().startswith(name.lower())
 
     def as_data(self) -> dict[str, object]:
@@ -106,13 +109,13 @@ class Condition(NamedTuple):
 
     @property
     def comes_in_turn(self) -> bool:
-        """If another run has it, that one takes turns."""
+        """Return whether the GPU is free of other runs, or held by one that takes turns."""
         holder = self.standing.holder
         return not self.other_run or bool(holder and not holder.is_frozen)
 
 
 class OutOfService(NamedTuple):
-    """What lasts until `undrain`."""
+    """A GPU's drain and quarantine, which last until `undrain`."""
 
     drained: bool
     fault: str
@@ -137,3 +140,59 @@ class Offer:
     context_memory: int = 0  # What a process takes of a real GPU before it allocates anything
     is_last: bool = False  # The scheduler ends with it, so no task need wait for a worker with more time.
     note: str = ""  # Why there are no GPUs, or no more
+
+
+class Cause(StrEnum):
+    """What can stand between a task and a GPU or a worker."""
+
+    # These never pass.
+    NOT_PINNED = "not-pinned"
+    OTHER_MODEL = "other-model"
+    TOO_SMALL = "too-small"
+    SIZE_UNKNOWN = "size-unknown"
+    MIG_ALONE = "mig-alone"
+    OTHER_VENDOR = "other-vendor"
+    OTHER_HOST = "other-host"
+    OTHER_WORKER = "other-worker"
+    TOO_FEW_GPUS = "too-few-gpus"
+    TOO_LITTLE = "too-little"
+    QUARANTINED = "quarantined"
+    # These pass when someone else acts.
+    DRAINED = "drained"
+    STUCK = "stuck"
+    OTHER_RUN = "other-run"
+    OUTSIDE_USE = "outside-use"
+    PAUSED = "paused"
+    ENDING = "ending"
+    # These pass as our own tasks end: the task only waits its turn.
+    LEASED = "leased"
+    RESERVED = "reserved"
+    USED_UP = "used-up"
+    EXCLUSIVE = "exclusive"
+
+    @property
+    def is_temporary(self) -> bool:
+        return list(Cause).index(self) >= list(Cause).index(Cause.DRAINED)
+
+
+CAUSED_BY_OWN_TASKS = frozenset({Cause.LEASED, Cause.RESERVED, Cause.USED_UP, Cause.EXCLUSIVE})
+
+
+def mismatch(request: Request, gpu: GPU) -> Cause | None:
+    if request.pin and not any(map(gpu.is_named, request.pin)):
+        return Cause.NOT_PINNED
+    if request.model and not any(part in gpu.model.lower() for part in request.model):
+        return Cause.OTHER_MODEL
+    if request.gpu_memory and gpu.memory is None:
+        return Cause.SIZE_UNKNOWN
+    if request.gpu_memory > (gpu.memory or 0):
+        return Cause.TOO_SMALL
+    if request.gpus > 1 and gpu.is_mig:
+        return Cause.MIG_ALONE
+    return None
+
+
+def is_host(host: str, wanted: str) -> bool:
+    """Return whether `wanted` names `host`, either of them with or without its domain."""
+    host = host.lower()
+    return host == wanted or host.startswith(f"{wanted}.") or wanted.startswith(f"{host}.")

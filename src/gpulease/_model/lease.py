@@ -1,25 +1,51 @@
-"""What a running task holds, and what it used."""
+"""What a running task holds, the environment variables that say so, and what it used."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from enum import Enum, StrEnum, auto
 from functools import cache, lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from gpulease._model.gpu import GPU
-from gpulease._model.matching import is_host, mismatch
+from gpulease._model.gpu import GPU, is_host, mismatch
 from gpulease._model.request import WHOLE, Request
-from gpulease._model.roles import Group
-from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE
 
+# In the environment, so that it reaches commands and the processes that a task starts.
+LEASE_VARIABLE = "GPULEASE_LEASE"
+RESTARTS_VARIABLE = "GPULEASE_RESTARTS"
+MAILBOX_VARIABLE = "GPULEASE_MAILBOX"
+MASK_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+SET_BY_LEASE = (*MASK_VARIABLES, "CUDA_DEVICE_ORDER")
+DEFAULT_VARIABLE = "GPULEASE_DEFAULT"  # Names one more that the lease has set only for want of the user's value
+CAP_VARIABLES = (  # A share sets these, unless the user has.
+    "CUPY_GPU_MEMORY_LIMIT",
+    "TF_FORCE_GPU_ALLOW_GROWTH",
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_CLIENT_MEM_FRACTION",
+)
+QUEUE_MAIN = "gpulease._jobs.queue.daemon"  # The module of the queue's processes
 T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """What a rank knows about its group."""
+
+    __module__ = "gpulease"
+    rank: int
+    size: int
+    local_rank: int  # Among the ranks of its host
+    role: str
+    role_index: int  # Among the ranks of its role
+    peers: tuple[str, ...]  # "address:port" for each rank. The port is free for that rank to listen on.
 
 
 @dataclass(frozen=True, slots=True)
 class Lease:
     """One try of one task's hold on its GPUs."""
 
+    __module__ = "gpulease"
     id: int
     gpus: tuple[GPU, ...]  # In the order that CUDA numbers them inside the task
     fraction: float = 1.0  # Of each GPU
@@ -28,7 +54,7 @@ class Lease:
     restarts: int = 0  # How many earlier tries the task has had, whatever ended them
 
     def covers(self, request: Request) -> bool:
-        """Whether a function with this request may run in place, under this lease."""
+        """Return whether a function with this request may run in place, under this lease."""
         suitable = [
             gpu
             for gpu in self.gpus
@@ -45,16 +71,8 @@ class Lease:
         )
 
 
-def _restore(lease: Lease, fields: list[Any]) -> None:
-    Lease.__init__(lease, *fields)  # One that was pickled by an earlier version has fewer.
-
-
-# Before Python 3.11.4, @dataclass replaces a method of this name.
-Lease.__setstate__ = _restore  # type: ignore[attr-defined]
-
-
 def in_mask_order(items: Sequence[T], number: Callable[[T], int | None]) -> list[T]:
-    """Each number below their count at its own position, so that it means the same GPU in the host and in the lease."""
+    """Put each number below the count at its own position, so that it means one GPU in the host and in the lease."""
     placed = {number(each): each for each in reversed(items) if number(each) in range(len(items))}
     others = (each for each in items if placed.get(number(each)) is not each)
     return [placed[position] if position in placed else next(others) for position in range(len(items))]
@@ -81,12 +99,12 @@ class StopReason(StrEnum):
 
     @property
     def fails_task(self) -> bool:
-        """After any other, the task runs again at no cost, if it is still wanted."""
+        """Return whether the task fails. If not, it runs again at no cost, if it is still wanted."""
         return self.harms_others or self in (StopReason.TIMEOUT, StopReason.LOAD_TIMEOUT)
 
     @property
     def harms_others(self) -> bool:
-        """Then the task gets no grace."""
+        """Return whether the task endangers others, and so gets no grace."""
         return self in (StopReason.RAM, StopReason.GPU_MEMORY, StopReason.OFF_LEASE)
 
 
@@ -98,6 +116,13 @@ class Kept(Enum):
     MEMORY = auto()
 
 
+class Rerun(Enum):
+    """How to try again after running out of GPU memory."""
+
+    FRESH = auto()
+    LARGER = auto()
+
+
 class Usage(NamedTuple):
     """What one try of a task used. Times are in seconds, sizes in bytes."""
 
@@ -107,17 +132,21 @@ class Usage(NamedTuple):
     peak_gpu_memory: int | None = None  # None where the driver gave no figure
 
 
+Usage.__module__ = "gpulease"
+
+
 _gpu_fields = cache(asdict)
 
 
 def lease_to_json(lease: Lease) -> str:
-    gpus, group = [_gpu_fields(gpu) for gpu in lease.gpus], lease.group and asdict(lease.group)
+    gpus = [_gpu_fields(gpu) for gpu in lease.gpus]
+    group = lease.group and asdict(lease.group)
     share = {"fraction": lease.fraction, "gpu_memory": lease.gpu_memory}
     return json.dumps({"id": lease.id, "gpus": gpus, **share, "group": group})
 
 
 def lease_in(environ: Mapping[str, str]) -> Lease | None:
-    """The lease that a process with this environment runs under."""
+    """Return the lease that a process with this environment runs under."""
     text = environ.get(LEASE_VARIABLE)
     return _from_json(text, int(environ.get(RESTARTS_VARIABLE, 0))) if text else None
 

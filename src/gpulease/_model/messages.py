@@ -1,18 +1,16 @@
-"""Every message between gpulease's processes, by who sends it to whom. All travel pickled."""
+"""The pickled messages between gpulease's processes, by sender and receiver. `shipment.py` has those about files."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from enum import Enum, StrEnum, auto
-from typing import Any, Literal, NamedTuple
+from enum import Enum, StrEnum
+from typing import Any, NamedTuple
 
+from gpulease._model.errors import EndCause, PickledError
 from gpulease._model.gpu import Condition, Offer, Waiter
-from gpulease._model.job_end import EndCause
-from gpulease._model.lease import Kept, StopReason, Usage
-from gpulease._model.leased import ModelSpec
-from gpulease._model.request import Request
-from gpulease._model.roles import Member
+from gpulease._model.lease import Kept, Rerun, StopReason, Usage
+from gpulease._model.request import Member, ModelSpec, Request
 from gpulease._model.turns import Want
 
-PROTOCOL = "11"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "13"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 TASKS_CLIENT = "gpulease-task"  # The name of a client inside a lease
@@ -26,7 +24,7 @@ KEPT_OUTPUT = 1 << 20  # Bytes of each task, from their end
 
 
 class WillLeave(NamedTuple):
-    """When the worker will stop its tasks and leave. It is sent again if that changes."""
+    """The time at which the worker will stop its tasks and leave. It is sent again if that changes."""
 
     job: str  # Its Slurm job, if it is in one
     seconds_left: float | None
@@ -41,21 +39,6 @@ class Join(NamedTuple):
 class ConditionChanged(NamedTuple):
     uuid: str
     condition: Condition
-
-
-class Rerun(Enum):
-    """How to try again after running out of GPU memory."""
-
-    FRESH = auto()
-    LARGER = auto()
-
-
-class PickledError(NamedTuple):
-    """As Dask's clients take it. The scheduler need not be able to open it."""
-
-    exception: bytes
-    traceback: bytes
-    text: str
 
 
 class LeaseEnded(NamedTuple):
@@ -109,10 +92,17 @@ class Printed(NamedTuple):
 
 
 class Reached(NamedTuple):
-    """A batch has closed, or was cut short. Only so many of its calls can have begun. From its keeper."""
+    """A keeper's count of the calls that can have begun, in a batch that has closed or was cut short."""
 
     lease: int
     calls: int
+
+
+class Exited(NamedTuple):
+    """A command in a terminal has ended, and has left other processes running. From its keeper."""
+
+    keeper: int
+    code: int
 
 
 class Rivals(NamedTuple):
@@ -120,42 +110,29 @@ class Rivals(NamedTuple):
 
 
 class GiveWay(NamedTuple):
-    """It is being stopped for another run, and the other ranks of its group must go too."""
+    """A lease is being stopped for another run, and the other ranks of its group must go too."""
 
     lease: int
 
 
 class Ping(NamedTuple):
-    """Sent only where the scheduler is on its own, and could be lost."""
+    """A check that the scheduler lives, sent only where that is on its own and could be lost."""
 
 
 class Leave(NamedTuple):
     """The agent was removed from a worker that stays."""
 
 
-ToBroker = (
-    Join
-    | WillLeave
-    | ConditionChanged
-    | LeaseEnded
-    | Loaded
-    | Unloaded
-    | Readings
-    | Remark
-    | Printed
-    | Reached
-    | Rivals
-    | GiveWay
-    | Ping
-    | Leave
-)
+_AboutWorker = Join | WillLeave | ConditionChanged | Readings | Rivals | Ping | Leave
+_AboutTasks = LeaseEnded | Loaded | Unloaded | Remark | Printed | Reached | Exited | GiveWay
+ToBroker = _AboutWorker | _AboutTasks
 
 
 # Broker to agent, likewise
 
 
 class Granted(NamedTuple):
-    """It comes just before Dask sends the task."""
+    """A lease for a task. It comes just before the task itself."""
 
     key: Hashable | None  # None for a rank of a group
     lease: int
@@ -177,7 +154,7 @@ class Granted(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """Only to a worker that has rivals. It lapses unless it is sent again."""
+    """The wants of the waiting tasks, for a worker that has rivals. They lapse unless they are sent again."""
 
     wants: tuple[Want, ...]
 
@@ -193,13 +170,13 @@ class Revoke(NamedTuple):
 
 
 class Unload(NamedTuple):
-    """It comes before the grant that needs this idle process's room."""
+    """An order to end an idle process. It comes before the grant that needs its room."""
 
     copy: int
 
 
 class Lead(NamedTuple):
-    """In place of a grant, for the one Dask task that stands for a group."""
+    """An order to lead a group. It replaces the grant of the one Dask task that stands for the group."""
 
     key: Hashable
     members: list[Member]
@@ -218,7 +195,7 @@ class Pong(NamedTuple):
 
 
 class Depart(NamedTuple):
-    """No task that waits fits into the rest of its job, so it need not stay."""
+    """No waiting task fits into the rest of the worker's job, so the worker need not stay."""
 
 
 class Dismiss(NamedTuple):
@@ -282,20 +259,6 @@ class RunRank(NamedTuple):
 ToRank = FindPorts | RunRank | Revoke
 
 
-# Agent to the client that submitted a command, through the broker
-
-
-class FileRequest(NamedTuple):
-    shipment: tuple[str, bytes, bytes]  # As that client signed it
-    action: Literal["list", "read", "log", "write", "commit", "discard"]
-    arguments: tuple[Any, ...] = ()
-
-
-class FileAnswer(NamedTuple):
-    problem: str
-    value: Any = None
-
-
 # Anyone to the broker. Arguments and answers are plain data, so that other versions can at least shake hands.
 
 
@@ -308,8 +271,7 @@ class Question(StrEnum):
     DRAIN = "gpulease_drain"
     HISTORY = "gpulease_history"
     USAGE = "gpulease_usage"
-    RUNNING = "gpulease_running"
-    RAN = "gpulease_ran"
+    FOLLOW = "gpulease_follow"
     LOGS = "gpulease_logs"
     REACHED = "gpulease_reached"
     CANCEL_ALL = "gpulease_cancel_all"
@@ -426,7 +388,7 @@ class Reply(NamedTuple):
     failure: str = ""  # The traceback as text, if the task raised
     plain: bool = False  # Unpickling imports nothing
     out_of_memory: bool = False
-    spoiled: bool = False  # The process must run no other task
+    must_retire: bool = False  # The process must run no other task
     personal: bool = False  # ...or no other function's
     wall_time: float = 0
     load_time: float = 0  # The part of that in residents' constructors

@@ -1,11 +1,15 @@
-"""What a task asks for."""
+"""What a task asks for, the roles and ranks of a group, and the objects that carry a request in a graph."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
 
-from gpulease._model.units import format_duration, format_size, plural
+from gpulease._model.text import format_duration, format_size, plural
 
 WHOLE = 10_000  # Fractions are counted in parts of this, so that they add up exactly.
 ALL = 1_000_000  # More GPUs than any host has
+MOST_RANKS = 4096
+MARK = "gpulease_gpus"  # The attribute by which a `partial` asks for GPUs
 
 
 class Request(NamedTuple):
@@ -36,7 +40,7 @@ class Request(NamedTuple):
 
     @property
     def gpu_count(self) -> int:
-        """How many GPUs the task sees."""
+        """The number of GPUs that the task sees."""
         return self.gpus or int(self.is_share)
 
     def grace(self, default: float) -> float:
@@ -67,6 +71,82 @@ class Request(NamedTuple):
         return ", ".join(parts + [text for asked, text in optional if asked])
 
 
+Request.__module__ = "gpulease"
+
+
 def fewer_than_wanted(request: Request, count: int) -> str:
-    """In words that can follow a task's name."""
+    """Say that a task gets fewer GPUs than it asks for, in words that can follow its name."""
     return f"would use {request.gpus} GPUs, but gets {count}, which is all that one host has."
+
+
+class Role(NamedTuple):
+    name: str
+    size: int
+    request: Request  # Of each rank
+    serves: bool = False  # Its ranks are stopped when the others have returned
+    visible: str = ""  # "own" or "host". Empty: the host's part of the group, but for TensorFlow.
+
+
+Role.__module__ = "gpulease"
+
+
+class Member(NamedTuple):
+    """One rank, as the group's leader knows it."""
+
+    role: Role
+    worker: str
+    lease: int
+    gpus: tuple[str, ...]
+    address: str = ""  # Of its host
+    ports: tuple[int, ...] = ()  # Its own. Rank 0 also has PyTorch's and JAX's.
+
+
+def describe_roles(roles: Sequence[Role]) -> str:
+    parts = (f"{plural(role.size, 'rank')} with {role.request.describe()}" for role in roles)
+    return f"a group of {'; '.join(parts)}"
+
+
+class ModelKind(IntEnum):
+    """How much is known of what a task keeps in its process."""
+
+    FUNCTION = auto()  # Nothing, but a slow first call may be a load.
+    MIXED = auto()  # A task's steps have a resident among them.
+    RESIDENT = auto()  # Its constructor is timed, and its calls are not.
+
+
+class ModelSpec(NamedTuple):
+    """What a task needs loaded. Tasks with the same id can use each other's processes."""
+
+    id: str
+    name: str = ""
+    kind: ModelKind = ModelKind.FUNCTION
+    replicas: int = 0  # Or no limit
+
+
+class Leased:
+    """Something that runs only under a lease. Its members are private, because users hold such objects."""
+
+    _request: Request
+    _is_command = False
+
+    def _function_id(self) -> str:
+        """Return an id that is the same for all that run the same function."""
+        raise NotImplementedError
+
+    def _model(self) -> ModelSpec | None:
+        """Return the model that it needs loaded, or None if it is a function."""
+        return None
+
+
+class Wrapper:
+    """What a decorator of ours leaves under the name of a function or class."""
+
+    def _unwrap(self) -> Any:
+        raise NotImplementedError
+
+    def _contents(self) -> object:
+        """Return all that it may run, as far as this process has that."""
+        return self._unwrap()
+
+    def _reduce_within_a_task(self) -> tuple[Any, ...]:
+        raise NotImplementedError

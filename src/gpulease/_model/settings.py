@@ -1,25 +1,22 @@
 """The settings under `gpulease.*` in Dask's configuration."""
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
 
 from gpulease._model.errors import InputError
-from gpulease._model.units import parse_count, parse_duration, parse_folder, parse_size
+from gpulease._model.text import parse_count, parse_duration, parse_folder, parse_size
 
 
-def _seconds(value: object, name: str) -> float:
-    return parse_duration(value, name) / 1000
+def _seconds(value: object, name: str, *, allow_zero: bool = False) -> float:
+    return parse_duration(value, name, allow_zero=allow_zero) / 1000
 
 
-def _seconds_or_zero(value: object, name: str) -> float:
-    return parse_duration(value, name, allow_zero=True) / 1000
-
-
-def _size(value: object, name: str) -> int:
-    return parse_size(value, name, allow_zero=True)
+_seconds_or_zero = partial(_seconds, allow_zero=True)
+_size = partial(parse_size, allow_zero=True)
 
 
 def _path(value: object, name: str) -> str:
@@ -40,7 +37,7 @@ def _setting(default: Any, parse: Callable[[object, str], Any]) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """Times are in seconds and sizes in bytes. docs/reference.md says what each one does."""
+    """The settings, in seconds and bytes. docs/reference.md says what each one does."""
 
     grace: float = _setting(3, _seconds_or_zero)
     kill_timeout: float = _setting(10, _seconds)
@@ -68,10 +65,11 @@ SETTINGS = {each.name.replace("_", "-"): each for each in fields(Settings)}
 def load_settings() -> Settings:
     import dask.config
 
-    from gpulease._model.dask_settings import check_dask_settings
-
     check_dask_settings()
-    configured = dask.config.get("gpulease", None) or {}
+    return parse_settings(dask.config.get("gpulease", None) or {})
+
+
+def parse_settings(configured: object) -> Settings:
     if not isinstance(configured, Mapping):
         raise InputError("The setting gpulease must hold other settings, such as gpulease.grace.")
     values = {}
@@ -83,3 +81,37 @@ def load_settings() -> Settings:
         if value is not None:
             values[SETTINGS[name].name] = SETTINGS[name].metadata["parse"](value, f"gpulease.{name}")
     return Settings(**values)
+
+
+def check_dask_settings() -> None:
+    """Refuse text that is not a number, size or time where Dask's default is one. Needs `distributed` imported.
+
+    A setting that Dask cannot read ends in an error that does not name it, or in a hang.
+    """
+    import dask.config
+    from dask.utils import parse_bytes, parse_timedelta
+
+    for defaults in dask.config.defaults:
+        for name, default in _flatten("distributed", defaults.get("distributed", {})):
+            value = dask.config.get(name, None)
+            if not isinstance(value, str) or value == default or "environ" in name:
+                continue
+            parsers: list[Any] = [float] if isinstance(default, float) else [float, parse_bytes, parse_timedelta]
+            fitting = [parse for parse in parsers if _can_read(parse, default)]
+            if fitting and not any(_can_read(parse, value) for parse in fitting):
+                raise InputError(f"Dask's setting {name}={value!r} cannot be read. Write it like {default!r}.")
+
+
+def _flatten(prefix: str, settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(f"{prefix}.{key}", value)
+        else:
+            yield f"{prefix}.{key}", value
+
+
+def _can_read(parse: Callable[[str], object], value: object) -> bool:
+    with suppress(ValueError, LookupError):
+        parse(str(value))
+        return True
+    return False

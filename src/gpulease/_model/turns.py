@@ -1,4 +1,4 @@
-"""Whose turn it is, among the runs of one host.
+"""Whose turn it is among the runs of one host, and which tasks stop to make room.
 
 Each run shows the others what it holds and wants, and all apply this one rule to the same entries. So they agree
 with nobody in charge. The host's locks, not this rule, are what keeps two runs off one GPU. Times are Unix seconds.
@@ -6,10 +6,13 @@ with nobody in charge. The host's locks, not this rule, are what keeps two runs 
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import combinations
+from typing import NamedTuple, TypeVar
 
-from gpulease._model.victims import fewest
+Victim = TypeVar("Victim")
+
+_MOST_TRIED = 300  # Sets of one size
 
 
 class Hold(NamedTuple):
@@ -52,8 +55,8 @@ class Held(NamedTuple):
     hold: Hold
 
 
-class Deal:
-    """Gives each GPU that is free, or can be freed, to the next in turn."""
+class TurnAssignment:
+    """An assignment of each GPU that is free, or can be freed, to the next run in turn."""
 
     def __init__(
         self,
@@ -63,11 +66,14 @@ class Deal:
         locked: Collection[str] = (),
         lost: Collection[str] = (),
     ) -> None:
-        """`served` is by user. `lost` are the GPUs whose holders take no turns, so that nothing waits for them."""
+        """Make the assignment. `served` is by user. Nothing waits for `lost` GPUs, whose holders take no turns."""
         self.kept: dict[str, Entry] = {}
         self.lent: set[str] = set()  # Kept for a wide task that has long to wait, so preemptible work may use them
         self.to_stop: list[Held] = []
-        self._now, self._served, self._locked, self._lost = now, served, locked, lost
+        self._now = now
+        self._served = served
+        self._locked = locked
+        self._lost = lost
         self._holders: defaultdict[str, list[Held]] = defaultdict(list)
         self._by_user: Counter[int] = Counter()
         self._by_run: Counter[str] = Counter()
@@ -80,7 +86,7 @@ class Deal:
             if entry.wants and not entry.is_frozen:
                 waiting.append((entry, deque(entry.wants)))
         wanted = {uuid for entry, wants in waiting for want in wants for uuid in want.gpus}
-        obtainable = {uuid for uuid in wanted if self._is_coming(uuid) or self._may_yield(uuid)}
+        obtainable = {uuid for uuid in wanted if self._will_be_free(uuid) or self._is_preemptible(uuid)}
         while waiting and not obtainable <= self.kept.keys():
             entry, wants = turn = self._next(waiting)
             want = wants.popleft()
@@ -90,21 +96,21 @@ class Deal:
                 waiting.remove(turn)
 
     def _next(self, waiting: Sequence[tuple[Entry, deque[Want]]]) -> tuple[Entry, deque[Want]]:
-        """The user who holds the fewest, then who has waited longest. Of that user's runs, priority comes first."""
+        """Pick the user who holds the fewest, then who has waited longest. Of that user's runs, priority is first."""
 
         def of_user(turn: tuple[Entry, deque[Want]]) -> tuple[float, ...]:
-            user, want = turn[0].user, turn[1][0]
-            return self._by_user[user], max(self._served.get(user, 0), want.since), user
+            entry, wants = turn
+            return self._by_user[entry.user], max(self._served.get(entry.user, 0), wants[0].since), entry.user
 
         def of_run(turn: tuple[Entry, deque[Want]]) -> tuple[float, int, float, str]:
-            entry, want = turn[0], turn[1][0]
-            return -want.priority, self._by_run[entry.run], max(entry.served, want.since), entry.run
+            entry, wants = turn
+            return -wants[0].priority, self._by_run[entry.run], max(entry.served, wants[0].since), entry.run
 
         user = min(waiting, key=of_user)[0].user
         return min((turn for turn in waiting if turn[0].user == user), key=of_run)
 
     def _serve(self, entry: Entry, want: Want) -> bool:
-        """Returns whether one task has all that it needs, or soon will."""
+        """Keep GPUs for one task, and return whether it has all that it needs, or soon will."""
         options = [uuid for uuid in want.gpus if uuid not in self.kept and uuid not in self._lost]
         if len(options) < want.needs:
             return False
@@ -113,7 +119,7 @@ class Deal:
         for victim in victims or ():
             self.to_stop.append(victim)
             self._count(victim.entry, -len(victim.hold.gpus))
-        chosen = [uuid for uuid in options if self._is_coming(uuid)][: want.needs]
+        chosen = [uuid for uuid in options if self._will_be_free(uuid)][: want.needs]
         if victims is None and self._victims(entry, want, options, math.inf) is None:
             self.lent.update(chosen)
         self.kept |= dict.fromkeys(chosen, entry)
@@ -122,30 +128,33 @@ class Deal:
 
     def _victims(self, entry: Entry, want: Want, options: Sequence[str], by: float) -> list[Held] | None:
         def suffice(stopped: Sequence[Held]) -> bool:
-            return sum(self._is_coming(uuid, stopped) for uuid in options) >= want.needs
+            return sum(self._will_be_free(uuid, stopped) for uuid in options) >= want.needs
 
         if suffice([]):
             return []
-        holders = dict.fromkeys(held for uuid in options if self._may_yield(uuid) for held in self._holders[uuid])
-        ripe = [held for held in holders if held.hold.yields_at <= by and not self._is_leaving(held)]
-        ripe.sort(key=lambda held: (-self._by_user[held.entry.user], held.hold.priority, -held.hold.since))
-        outranked = [held for held in ripe if held.entry.user == entry.user and held.hold.priority < want.priority]
+        holders = dict.fromkeys(held for uuid in options if self._is_preemptible(uuid) for held in self._holders[uuid])
+        stoppable = [held for held in holders if held.hold.yields_at <= by and not self._is_leaving(held)]
+        stoppable.sort(key=lambda held: (-self._by_user[held.entry.user], held.hold.priority, -held.hold.since))
+        outranked = [held for held in stoppable if held.entry.user == entry.user and held.hold.priority < want.priority]
         # Its own run's tasks go first, because its scheduler would stop them anyway.
         own = [held for held in outranked if held.entry.run == entry.run]
-        return fewest(own, suffice) or fewest([*outranked, *self._beyond_their_turn(ripe, entry, want)], suffice)
+        return fewest(own, suffice) or fewest([*outranked, *self._beyond_their_turn(stoppable, entry, want)], suffice)
 
-    def _beyond_their_turn(self, ripe: Iterable[Held], entry: Entry, want: Want) -> list[Held]:
-        """Preemptible work stops other such work only to even things out, or two would swap for ever."""
-        mine, theirs, found = self._by_user[entry.user], self._by_user.copy(), []
-        for held in (each for each in ripe if each.entry.user != entry.user):
-            user, size = held.entry.user, sum(1 / len(self._holders[uuid]) for uuid in held.hold.gpus)
+    def _beyond_their_turn(self, stoppable: Iterable[Held], entry: Entry, want: Want) -> list[Held]:
+        """Return other users' excess holds. Preemptible work may only even things out, or two would swap for ever."""
+        mine = self._by_user[entry.user]
+        theirs = self._by_user.copy()
+        found = []
+        for held in (each for each in stoppable if each.entry.user != entry.user):
+            user = held.entry.user
+            size = sum(1 / len(self._holders[uuid]) for uuid in held.hold.gpus)
             if mine + want.needs <= theirs[user] - size if want.preemptible else mine < theirs[user]:
                 theirs[user] -= size  # type: ignore[assignment]
                 found.append(held)
         return found
 
-    def _is_coming(self, uuid: str, stopped: Sequence[Held] = ()) -> bool:
-        """Whether it is free, or will be once those that are told to stop have."""
+    def _will_be_free(self, uuid: str, stopped: Sequence[Held] = ()) -> bool:
+        """Return whether the GPU is free, or will be once the tasks that are told to stop have."""
         if holders := self._holders[uuid]:
             return all(self._is_leaving(held) or held in stopped for held in holders)
         return uuid not in self._locked
@@ -153,10 +162,29 @@ class Deal:
     def _is_leaving(self, held: Held) -> bool:
         return held.hold.is_leaving or held in self.to_stop
 
-    def _may_yield(self, uuid: str) -> bool:
+    def _is_preemptible(self, uuid: str) -> bool:
         holders = self._holders[uuid]
         return bool(holders) and all(each.hold.yields_at < math.inf or each.hold.is_leaving for each in holders)
 
     def _count(self, entry: Entry, gpus: int) -> None:
         self._by_user[entry.user] += gpus
         self._by_run[entry.run] += gpus
+
+
+def fewest(candidates: Sequence[Victim], suffice: Callable[[Sequence[Victim]], bool]) -> list[Victim] | None:
+    """Return the fewest candidates that suffice, preferring earlier ones, or None if all together do not."""
+    if not suffice(candidates):
+        return None
+    for size in range(len(candidates)):
+        if math.comb(len(candidates), size) > _MOST_TRIED:
+            break
+        for found in combinations(candidates, size):
+            if suffice(found):
+                return list(found)
+    # Too many to compare: take the shortest start of the list that does, and spare whoever is not needed.
+    chosen = next(list(candidates[:end]) for end in range(len(candidates) + 1) if suffice(candidates[:end]))
+    for victim in reversed(chosen):
+        rest = [each for each in chosen if each is not victim]
+        if suffice(rest):
+            chosen = rest
+    return chosen

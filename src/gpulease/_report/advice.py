@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from gpulease._model.events import UNOPENED_REMEDY, Try
 from gpulease._model.settings import Settings
-from gpulease._model.tries import UNOPENED_REMEDY, Try
-from gpulease._model.units import format_duration, format_size, plural
+from gpulease._model.text import format_duration, format_size, plural
 
 _GB = 10**9
 _MOST_ADVICE = 10
@@ -15,7 +15,7 @@ _WORTH_KEEPING = 5  # Seconds
 
 
 def by_label(tries: Iterable[Try]) -> list[tuple[str, list[Try]]]:
-    """The commonest first."""
+    """Return the tries grouped by label, the largest group first."""
     labels: dict[str, list[Try]] = {}
     for each in tries:
         labels.setdefault(each.label, []).append(each)
@@ -30,7 +30,7 @@ def advise(tries: Collection[Try]) -> list[str]:
             their = "its" if len(unopened) == 1 else "their"
             who = f"{plural(len(unopened), 'task')} never opened {their} GPU, such as: {unopened[0].name}."
             advice.append(f"{who} {UNOPENED_REMEDY}")
-        if sharing := _sharing([each for each in measured if each.peak_gpu_memory], label):
+        if sharing := _advise_on_sharing([each for each in measured if each.peak_gpu_memory], label):
             advice.append(sharing)
     return advice[:_MOST_ADVICE]
 
@@ -40,7 +40,8 @@ def advise_on_loads(models: Iterable[Mapping[str, Any]]) -> list[str]:
     for model in models:
         wasted = model["loading_seconds"] * model["reloads"] / max(model["loads"], 1)
         if model["reloads"] > 1 and wasted >= max(_WORTH_KEEPING, model["working_seconds"] / 4):
-            lost, work = format_duration(round(wasted)), format_duration(round(model["working_seconds"], 1))
+            lost = format_duration(round(wasted))
+            work = format_duration(round(model["working_seconds"], 1))
             advice.append(
                 f"{model['name']} was loaded again {model['reloads']} times, which took {lost}, against {work} at "
                 "work. If models take turns, give each a gpu_memory so that several fit on a GPU, or submit more "
@@ -58,13 +59,12 @@ def _remarks(tries: Iterable[Try]) -> list[str]:
     advice = []
     for remark, tasks in names.items():
         first, *others = tasks.values()
-        advice.append(
-            f"The task {first}" + (f", like {plural(len(others), 'other')}," if others else "") + f" {remark}"
-        )
+        like = f", like {plural(len(others), 'other')}," if others else ""
+        advice.append(f"The task {first}{like} {remark}")
     return advice
 
 
-def _sharing(tries: list[Try], label: str) -> str:
+def _advise_on_sharing(tries: list[Try], label: str) -> str:
     if not tries or any(len(each.gpus) > 1 or not each.leased_memory for each in tries):
         return ""
     if max(each.start for each in tries) - min(each.start for each in tries) < _WORTH_SAVING:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from gpulease._model.errors import InputError
+from gpulease._model.events import Try
 from gpulease._model.text import plain
-from gpulease._model.tries import Try
 from gpulease._report.advice import advise, advise_on_loads, by_label
 
 _MOST_FAILURES = 200
@@ -25,29 +25,22 @@ def page_data(
     lanes = {gpu["uuid"]: number for number, gpu in enumerate(gpus)}
     names: dict[str, int] = {}
     origin = min((each.start for each in tries), default=0)
-    rows = [
-        [
-            lanes[uuid],
-            round(each.start - origin, 3),
-            round(each.end - origin, 3),
-            each.fraction,
-            each.result,
-            names.setdefault(each.name, len(names)),
-            round(each.load, 3),
-        ]
-        for each in tries
-        for uuid in each.gpus
-        if uuid in lanes
-    ]
+    rows = []
+    for each in tries:
+        start = round(each.start - origin, 3)
+        end = round(each.end - origin, 3)
+        for uuid in each.gpus:
+            if uuid in lanes:
+                name = names.setdefault(each.name, len(names))
+                rows.append([lanes[uuid], start, end, each.fraction, each.result, name, round(each.load, 3)])
+    counts = {result: sum(each.result == result for each in tries) for result in ("succeeded", "failed", "stopped")}
     return {
         "title": title,
         "origin": origin,
         "gpus": list(gpus),
         "names": list(names),
         "rows": rows,
-        "counts": {
-            result: sum(each.result == result for each in tries) for result in ("succeeded", "failed", "stopped")
-        },
+        "counts": counts,
         "failures": equal_once((each.name, each.detail) for each in tries if each.result == "failed"),
         "sorts": _label_rows(tries),
         "models": list(models),
@@ -57,7 +50,7 @@ def page_data(
 
 
 def equal_once(failures: Iterable[tuple[str, str]]) -> list[list[Any]]:
-    """From names and texts: the first name of each text, that text, and how many have it."""
+    """Return a row for each distinct failure text: the first name that has it, the text, and its count."""
     rows: dict[str, list[Any]] = {}
     for name, text in failures:
         rows.setdefault(text, [name, text, 0])[2] += 1

@@ -4,12 +4,28 @@ import html
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpulease._model.text import plain
-from gpulease._model.units import format_duration, plural
+from gpulease._model.text import format_duration, plain, plural
 
 Table = tuple[Sequence[str], list[list[str]]]
 
 _MOST_HOLDERS = 3
+
+
+class Status(dict[str, Any]):
+    """What `gpulease status --json` prints. A notebook shows it as tables."""
+
+    __module__ = "gpulease"
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: Sequence[str]) -> str:
+            style = "text-align: left; white-space: pre-line"
+            inner = "".join(f'<{tag} style="{style}">{html.escape(plain(cell))}</{tag}>' for cell in cells)
+            return f"<tr>{inner}</tr>"
+
+        contents = (row("th", names) + "".join(row("td", cells) for cells in rows) for names, rows in tables(self))
+        body = "".join(f"<table>{rows}</table>" for rows in contents)
+        # The class keeps Jupyter from reading dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{headline(self)}</p>{body}</div>'
 
 
 def headline(status: Mapping[str, Any]) -> str:
@@ -22,54 +38,32 @@ def headline(status: Mapping[str, Any]) -> str:
 
 def tables(status: Mapping[str, Any]) -> list[Table]:
     several_hosts = len({gpu["host"] for gpu in status["gpus"]}) > 1
-    gpus = [
-        [
-            f"{gpu['host']}:{gpu['index']}" if several_hosts else str(gpu["index"]),
-            gpu["model"].removeprefix("NVIDIA ") + (" (simulated)" if gpu["simulated"] else ""),
-            f"{_gigabytes(gpu['leased'])}/{_gigabytes(gpu['memory'])}"
-            if gpu["memory"]
-            else f"{gpu['leased_fraction']:.0%}",
-            _gigabytes(gpu["used"]),
-            "-" if gpu["utilisation"] is None else f"{gpu['utilisation']}%",
-            "\n".join(_remarks(gpu)) or "free",
-        ]
-        for gpu in status["gpus"]
-    ]
+    gpus = []
+    for gpu in status["gpus"]:
+        name = f"{gpu['host']}:{gpu['index']}" if several_hosts else str(gpu["index"])
+        model = gpu["model"].removeprefix("NVIDIA ") + (" (simulated)" if gpu["simulated"] else "")
+        sizes = f"{_gigabytes(gpu['leased'])}/{_gigabytes(gpu['memory'])}"
+        leased = sizes if gpu["memory"] else f"{gpu['leased_fraction']:.0%}"
+        load = "-" if gpu["utilisation"] is None else f"{gpu['utilisation']}%"
+        gpus.append([name, model, leased, _gigabytes(gpu["used"]), load, "\n".join(_remarks(gpu)) or "free"])
     queue = [[f"{group['count']:,}", group["asks_for"], group["reason"]] for group in status["queue"]]
-    models = [
-        [
-            model["name"],
-            *(f"{model[name]:,}" for name in ("copies", "loads")),
-            format_duration(round(model["loading_seconds"], 1)),
-            f"{model['calls']:,}",
-            format_duration(round(model["working_seconds"], 1)),
-        ]
-        for model in status["models"]
-    ]
+    models = []
+    for model in status["models"]:
+        copies, loads, calls = (f"{model[name]:,}" for name in ("copies", "loads", "calls"))
+        loading, working = (format_duration(round(model[name], 1)) for name in ("loading_seconds", "working_seconds"))
+        models.append([model["name"], copies, loads, loading, calls, working])
     others = [
         [_who(each), f"{each['tasks']:,}", str(each["gpus"]), format_duration(round(each["seconds"]))]
         for each in status.get("others_waiting", ())
     ]
-    every = (
+    all_tables = (
         (("GPU", "Model", "Leased GB", "Used", "Load", "Holders and health"), gpus),
         (("Tasks", "Ask for", "Waiting for"), queue),
         (("Others who wait", "Tasks", "GPUs each", "For"), others),
         (("Loaded model", "Copies", "Loads", "Loading", "Calls", "At work"), models),
         (("Advice",), [[text] for text in status["advice"]]),
     )
-    return [(headings, rows) for headings, rows in every if rows]
-
-
-def to_html(status: Mapping[str, Any]) -> str:
-    def row(tag: str, cells: Sequence[str]) -> str:
-        style = "text-align: left; white-space: pre-line"
-        inner = "".join(f'<{tag} style="{style}">{html.escape(plain(cell))}</{tag}>' for cell in cells)
-        return f"<tr>{inner}</tr>"
-
-    made = (row("th", headings) + "".join(row("td", cells) for cells in rows) for headings, rows in tables(status))
-    body = "".join(f"<table>{rows}</table>" for rows in made)
-    # The class keeps Jupyter from reading dollar signs as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore"><p>{headline(status)}</p>{body}</div>'
+    return [(headings, rows) for headings, rows in all_tables if rows]
 
 
 def _gigabytes(size: int | None) -> str:
@@ -92,6 +86,6 @@ def _remarks(gpu: Mapping[str, Any]) -> list[str]:
         remarks.append(f"{name[:57] + '...' if len(name) > 60 else name} ({format_duration(round(holder['seconds']))})")
     if len(holders) > _MOST_HOLDERS:
         remarks.append(f"and {len(holders) - _MOST_HOLDERS} more")
-    return remarks + [
-        f"{each['name']}: {'loaded, idle' if each['state'] == 'idle' else each['state']}" for each in gpu["loaded"]
-    ]
+    for each in gpu["loaded"]:
+        remarks.append(f"{each['name']}: {'loaded, idle' if each['state'] == 'idle' else each['state']}")
+    return remarks

@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from gpulease._host.child.kernels import wait_for_kernels
+from gpulease._host.child.call_checks import wait_for_kernels
 from gpulease._host.devices import nvml
-from gpulease._host.devices.cuda_mask import is_cuda_open
 from gpulease._host.devices.discovery import discover, open_probes, read_probes
+from gpulease._host.devices.inventory import is_cuda_open
 from gpulease._model.errors import DriverError
 from gpulease._model.settings import Settings
 

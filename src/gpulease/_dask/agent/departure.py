@@ -1,4 +1,4 @@
-"""Leaving in good order: the tasks have their grace and are handed back, and only then does Dask close the worker."""
+"""When and why a worker closes. Its tasks first have their grace and are handed back, and only then does Dask close."""
 
 import asyncio
 import logging
@@ -10,66 +10,101 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 
-from gpulease._dask.agent.leases import WorkerLeases
-from gpulease._dask.agent.lifetime import CONNECTION_BROKEN, FORGOTTEN, HANDOVER, JOB_ENDS, LOST_CONTACT, closing_time
+import dask.config
+from dask.utils import parse_timedelta
+
 from gpulease._dask.private.worker import DaskWorker
+from gpulease._host.agent.leases import WorkerLeases
 from gpulease._host.devices import slurm
-from gpulease._host.devices.slurm_queries import JobStatus, job_status
+from gpulease._host.devices.slurm import JobStatus, job_status
 from gpulease._host.supervisor.attempt import Outcome
-from gpulease._model.errors import ClusterError
-from gpulease._model.job_end import EndCause
-from gpulease._model.messages import Question, WillLeave
+from gpulease._model.errors import ClusterError, EndCause
+from gpulease._model.messages import PINGS_PER_TIMEOUT, Ping, Question, WillLeave
 from gpulease._model.settings import Settings
 
 logger = logging.getLogger("gpulease")
 
 _SIGNAL_SPREAD = 0.3  # Seconds within which Slurm signals all processes of a job
-_SLURM_PATIENCE, _PARTING_PATIENCE = 20, 2
+_SLURM_TIMEOUT = 20
+_PARTING_TIMEOUT = 2
+_HANDOVER = 5  # Seconds for moving results to other workers
 _POLL = 0.02
+
+# Reasons for closing. The last three are Dask's.
+JOB_ENDS = "gpulease-job-ends"
+LOST_CONTACT = "gpulease-lost-contact"
+SCHEDULER_CLOSED = "scheduler-close"
+CONNECTION_BROKEN = "worker-handle-scheduler-connection-broken"
+FORGOTTEN = "worker-heartbeat-missing"
+
+
+def longest_silence(contact_timeout: float | None) -> float:
+    """Return how long a worker may be frozen before the broker, or Dask itself, could give its tasks to another."""
+    ttl = parse_timedelta(dask.config.get("distributed.scheduler.worker-ttl", None))
+    return min(contact_timeout or math.inf, 0.9 * ttl if ttl else math.inf)
+
+
+def closing_time(settings: Settings) -> float:
+    """Return how long before its job's end a worker leaves, so that Slurm's own signal reaches no task."""
+    return _HANDOVER + settings.grace + 2
 
 
 class Departure:
     def __init__(self, dask: DaskWorker, settings: Settings, environ: Mapping[str, str]) -> None:
-        self._dask, self._settings, self._environ = dask, settings, environ
+        self._dask = dask
+        self._settings = settings
+        self._environ = environ
         self.job = slurm.job_id(environ)
         self._end: float | None = None  # Of the job, in Unix seconds
         self._cause = EndCause.TIME_LIMIT
         self._was_alive = False
-        self._has_signal, self._warned_at = False, -math.inf
+        self._has_signal = False
+        self._warned_at = -math.inf
         self._is_leaving = False
         self._closing: asyncio.Future[None] | None = None
+        self.missed_pings = 0  # Counted, not timed: a task that hogs the GIL must not look like a lost scheduler.
+
+    async def keep_contact(self) -> None:
+        timeout = self._settings.contact_timeout
+        while self.missed_pings < PINGS_PER_TIMEOUT:
+            self.missed_pings += 1
+            self._dask.send(Ping())
+            await asyncio.sleep(timeout / PINGS_PER_TIMEOUT)
+        logger.error("The scheduler has not answered for %g s. Killing this worker's tasks, and closing.", timeout)
+        await asyncio.shield(self._dask.close(LOST_CONTACT))
 
     # The job's end
 
-    async def first_look(self) -> WillLeave | None:
+    async def read_job_end(self) -> WillLeave | None:
         if not self.job:
             return None
-        if status := await self._ask(_SLURM_PATIENCE):
+        if status := await self._ask(_SLURM_TIMEOUT):
             self._learn(status)
         elif (end := slurm.job_end_time(self._environ)) and end > time.time():
             self._end = end
         return self._ending()
 
     async def follow_job(self) -> None:
-        """An administrator may move its end, and so does a pre-emption that has a grace time."""
+        """Poll Slurm until it is time to leave. An administrator may move the end, as does a pre-emption with grace."""
         while (left := self._seconds_left()) is None or left > 0:
             await asyncio.sleep(min(left or math.inf, self._settings.slurm_poll))
-            is_urgent = left is not None and left < self._settings.slurm_poll + _SLURM_PATIENCE
+            is_urgent = left is not None and left < self._settings.slurm_poll + _SLURM_TIMEOUT
             before = self._end, self._cause
-            if status := await self._ask(1 if is_urgent else _SLURM_PATIENCE):
+            if status := await self._ask(1 if is_urgent else _SLURM_TIMEOUT):
                 self._learn(status)
             if (self._end, self._cause) != before and not self._is_leaving:
                 self._dask.send(self._ending())
         logger.info("%s. Its worker is leaving.", self._cause.of(self.job))
-        self.go()
+        self.leave_at_job_end()
 
     def _learn(self, status: JobStatus) -> None:
         if status.is_alive:  # Else Slurm's signal is on its way, or this shell has outlived its job.
             self._was_alive = True
             if self._end or (status.end and status.end > time.time()):  # Else the site has let it run over.
-                self._end, self._cause = status.end, status.cause
+                self._end = status.end
+                self._cause = status.cause
 
-    def go(self) -> None:
+    def leave_at_job_end(self) -> None:
         self._close(JOB_ENDS)
 
     def _seconds_left(self) -> float | None:
@@ -78,16 +113,17 @@ class Departure:
     def _ending(self) -> WillLeave:
         return WillLeave(self.job, self._seconds_left(), self._cause)
 
-    async def _ask(self, patience: float) -> JobStatus | None:
+    async def _ask(self, timeout: float) -> JobStatus | None:
         with suppress(ClusterError):
-            return await asyncio.to_thread(job_status, self.job, patience)
+            return await asyncio.to_thread(job_status, self.job, timeout)
         return None
 
     # Slurm's signals
 
     def catch_signals(self, undo: ExitStack) -> None:
-        """Some sites signal every process of a job, this one too: first with SIGCONT, then with SIGTERM."""
-        loop, pid = asyncio.get_running_loop(), os.getpid()
+        """Handle SIGCONT and then SIGTERM, which some sites send to every process of a job, this one too."""
+        loop = asyncio.get_running_loop()
+        pid = os.getpid()
 
         # Not the event loop's handlers: these must have run before a task's answer is looked at.
         def note_continue(*_: object) -> None:
@@ -110,7 +146,7 @@ class Departure:
                 undo.callback(restore, number)
 
     async def has_cut_short(self, outcome: Outcome) -> bool:
-        """Whether Slurm's signal may be what has ended a task just now, which could pass for a success."""
+        """Return True if Slurm's signal may be what has ended a task just now, which could pass for a success."""
         is_in_doubt = outcome.failed or time.monotonic() < self._warned_at + _SIGNAL_SPREAD
         if self.job and is_in_doubt and not self._has_signal:
             await asyncio.sleep(_SIGNAL_SPREAD)
@@ -124,18 +160,20 @@ class Departure:
     # Closing
 
     def extra_time(self) -> float:
-        """What closing may take beyond the tasks' grace."""
-        return _PARTING_PATIENCE + HANDOVER * bool(self.job)
+        """Return what closing may take beyond the tasks' grace."""
+        return _PARTING_TIMEOUT + _HANDOVER * bool(self.job)
 
-    async def wind_down(self, leases: WorkerLeases, reason: str) -> str:
+    async def stop_and_hand_over(self, leases: WorkerLeases, reason: str) -> str:
         self._announce(self._cause if reason == JOB_ENDS else None)
         leases.stop_all()
-        if self._was_alive and reason != JOB_ENDS and (cause := await self._cause_of_signal()):
-            self._dask.send(WillLeave(self.job, 0, cause))
+        status = await self._ask(_PARTING_TIMEOUT) if self._was_alive and reason != JOB_ENDS else None
+        if status and status.is_ending and status.cause:
+            self._dask.send(WillLeave(self.job, 0, status.cause))
         while leases.leases:  # Each ends, even if its process cannot be killed.
             await asyncio.sleep(_POLL)
-        handing_over, give_up = asyncio.create_task(self._hand_over(leases)), time.monotonic() + self.extra_time()
-        while reason != LOST_CONTACT and self._dask.is_connected() and time.monotonic() < give_up:
+        handing_over = asyncio.create_task(self._hand_over(leases))
+        deadline = time.monotonic() + self.extra_time()
+        while reason != LOST_CONTACT and self._dask.is_connected() and time.monotonic() < deadline:
             if (await asyncio.wait([handing_over], timeout=_POLL))[0]:
                 break
         handing_over.cancel()
@@ -143,10 +181,10 @@ class Departure:
         return CONNECTION_BROKEN if reason == FORGOTTEN and await self._was_cut_off() else reason
 
     async def _was_cut_off(self) -> bool:
-        """As after a freeze. Such a worker is to join again, unlike one that somebody has removed."""
+        """Return True if it was cut off, as after a freeze. It is then to join again, unlike one that was removed."""
         with suppress(OSError):
             asking = self._dask.ask_broker(Question.WAS_CUT_OFF, worker=self._dask.address)
-            return bool(await asyncio.wait_for(asking, _PARTING_PATIENCE))
+            return bool(await asyncio.wait_for(asking, _PARTING_TIMEOUT))
         return False
 
     async def _hand_over(self, leases: WorkerLeases) -> None:
@@ -160,7 +198,3 @@ class Departure:
         if not self._is_leaving:
             self._is_leaving = True
             self._dask.send(WillLeave(self.job, 0, cause))
-
-    async def _cause_of_signal(self) -> EndCause | None:
-        status = await self._ask(_PARTING_PATIENCE)
-        return status.cause if status and status.is_ending else None

@@ -3,21 +3,20 @@
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from gpulease._dask.broker.clock import now_ms
-from gpulease._dask.broker.dispatcher import Dispatcher
-from gpulease._dask.broker.notices import Notices
 from gpulease._dask.private.scheduler import DaskScheduler
-from gpulease._ledger.leases import LeaseTable
+from gpulease._ledger.broker.dispatcher import Dispatcher
+from gpulease._ledger.broker.notices import Notices
+from gpulease._ledger.broker.scheduler import now_ms
+from gpulease._ledger.leases import LeaseTable, TaskRecord
 from gpulease._ledger.placement import competes
-from gpulease._ledger.tasks import TaskRecord
 from gpulease._model.errors import DeadlockError
+from gpulease._model.gpu import Cause
 from gpulease._model.lease import StopReason
-from gpulease._model.matching import Cause
 from gpulease._model.messages import Waiting
 from gpulease._model.text import plain
 
 _SURE_AFTER_MS = 1000  # Twice the time between a task's reports
-_PATIENCE_MS = 10_000  # Where a task may be waiting for something else
+_UNSURE_WAIT_MS = 10_000  # Where a task may be waiting for something else
 _MAY_PASS = (Cause.OTHER_RUN, Cause.OUTSIDE_USE, Cause.PAUSED, Cause.ENDING)
 _REMEDY = (
     "Submit GPU work from a task that holds no GPU: give it gpus=0. "
@@ -37,8 +36,11 @@ class _Parent:
 
 class Nesting:
     def __init__(self, dask: DaskScheduler, table: LeaseTable, dispatcher: Dispatcher, notices: Notices) -> None:
-        self._dask, self._table, self._ledger = dask, table, table.ledger
-        self._dispatcher, self._notices = dispatcher, notices
+        self._dask = dask
+        self._table = table
+        self._ledger = table.ledger
+        self._dispatcher = dispatcher
+        self._notices = notices
         self._parents: dict[int, _Parent] = {}  # By lease
         self._by_client: dict[str, _Parent] = {}
         self._suspect: tuple[object, int] | None = None
@@ -49,16 +51,19 @@ class Nesting:
 
     def note_waiting(self, report: Waiting) -> None:
         if parent := self._parent(report.lease):
-            parent.report, parent.since = report, now_ms()
+            parent.report = report
+            parent.since = now_ms()
 
     def remove_client(self, client: str) -> None:
         self._by_client.pop(client, None)
 
     def adopt(self, task: TaskRecord) -> None:
-        """A task's children are its owner's, and take its place in the queue: it holds a GPU until they end."""
+        """Give a task's child its owner and its place in the queue, because the parent holds a GPU until that ends."""
         if parent := self._by_client.get(task.owner):
-            (own_priority, *_, serial), (priority, age, place, _) = task.order, parent.task.order
-            task.owner, task.order = parent.task.owner, (own_priority or priority, age, place, serial)
+            own_priority, *_, serial = task.order
+            priority, age, place, _ = parent.task.order
+            task.owner = parent.task.owner
+            task.order = (own_priority or priority, age, place, serial)
             parent.children.append(task.key)
 
     def tick(self, expects_workers: Callable[[], bool]) -> None:
@@ -68,8 +73,7 @@ class Nesting:
             return
         for parent in self._parents.values():
             parent.children = [key for key in parent.children if key in self._table.tasks and self._is_to_run(key)]
-        awaited = {each.task: keys for each in self._parents.values() if (keys := self._awaited_by(each))}
-        stuck = self._stuck(awaited)
+        stuck = self._deadlocked({each.task: self._awaited_by(each) for each in self._parents.values()})
         # The latest to start has the least to lose, and its GPU may be all that the others need.
         victim = next((each.task for _, each in sorted(self._parents.items())[::-1] if stuck.get(each.task)), None)
         suspect = victim, [each.report for each in self._parents.values() if each.task in stuck]
@@ -96,34 +100,38 @@ class Nesting:
         # At a Queue or an Event, we take it to wait for its children once nothing else has run for long.
         if self._dask.runs_ordinary_tasks() or not self._all_are_blocked():
             parent.since = now_ms()
-        return parent.children if now_ms() >= parent.since + _PATIENCE_MS else ()
+        return parent.children if now_ms() >= parent.since + _UNSURE_WAIT_MS else ()
 
     def _all_are_blocked(self) -> bool:
         blocked = {each.task for each in self._parents.values() if each.report and each.report.serial}
         return all(lease.task in blocked for lease in self._table.occupants())
 
-    def _stuck(self, awaited: dict[TaskRecord, Collection[Hashable]]) -> dict[TaskRecord, list[Hashable]]:
-        """Those of which nothing that they wait for can run, each with the tasks that wait for a lease."""
-        needs = {task: self._next_to_run(keys) for task, keys in awaited.items()}
-        while free := [task for task, keys in needs.items() if not keys or not self._are_held_up(keys, needs)]:
+    def _deadlocked(self, awaited: dict[TaskRecord, Collection[Hashable]]) -> dict[TaskRecord, list[Hashable]]:
+        """Return the deadlocked tasks, each with the tasks that it waits for and that wait for a lease."""
+        needs = {task: self._next_to_run(keys) for task, keys in awaited.items() if keys}
+        while free := [task for task, keys in needs.items() if not keys or not self._are_blocked_by(keys, needs)]:
             needs = {task: keys for task, keys in needs.items() if task not in free}
         running = {task.key for task in needs}
         return {task: [key for key in keys if key not in running] for task, keys in needs.items()}
 
     def _next_to_run(self, keys: Iterable[Hashable]) -> list[Hashable]:
-        """These, or in their place the inputs that they wait for."""
-        found, seen, left = [], set(), list(keys)
+        """Return these tasks, or in their place the inputs that they wait for."""
+        found = []
+        seen = set()
+        left = list(keys)
         while left:
-            if (key := left.pop()) not in seen and self._is_to_run(key):
+            key = left.pop()
+            if key not in seen and self._is_to_run(key):
                 seen.add(key)
                 inputs = self._dask.task(key).missing_inputs()
                 left += inputs
                 found += [] if inputs else [key]
         return found
 
-    def _are_held_up(self, keys: Collection[Hashable], stuck: Collection[TaskRecord]) -> bool:
-        """Whether none of them can run until one of the `stuck` ends."""
-        tickets, occupants = self._ledger.waiting.tickets, self._table.occupants()
+    def _are_blocked_by(self, keys: Collection[Hashable], stuck: Collection[TaskRecord]) -> bool:
+        """Return True if none of these tasks can run until one of the `stuck` ends."""
+        tickets = self._ledger.waiting.tickets
+        occupants = self._table.occupants()
         all_stuck = all(lease.task in stuck for lease in occupants)
         for key in keys:
             is_fed_later = all_stuck and key in self._dask.graph.held
@@ -144,16 +152,15 @@ class Nesting:
         return f"it waits for {needs}. All that could be leased for that is held by tasks that wait too. {_REMEDY}"
 
     def _warn_of_doubtful_waits(self) -> None:
-        """A task may also wait in a loop or a thread of its own, or for what another client has submitted."""
-        assert self._suspect
-        parents, heads = list(self._parents.values()), self._ledger.waiting.heads
-        holders = {each.task for each in parents}
+        """Warn of a task that may be waiting in a loop or thread of its own, or for another client's task."""
+        heads = self._ledger.waiting.heads
+        holders = {each.task for each in self._parents.values()}
         if not heads or any(lease.task not in holders for lease in self._table.occupants()):
             return
-        for parent in parents:
+        for parent in list(self._parents.values()):
             child = next((key for key in parent.children if key in self._ledger.waiting.tickets), None)
             is_at_event = parent.report and parent.report.keys is None and self._all_are_blocked()
             waiter = self._table.tasks[heads[0][0].key if child is None else child]
-            if (child is not None or is_at_event) and now_ms() >= parent.since + _PATIENCE_MS / 2:
+            if (child is not None or is_at_event) and now_ms() >= parent.since + _UNSURE_WAIT_MS / 2:
                 text = f"holds what {waiter.name} needs. If it waits for that task, it will wait for ever. {_REMEDY}"
                 self._notices.remark(parent.task, text, topic="nesting")

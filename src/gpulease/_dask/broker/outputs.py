@@ -11,15 +11,16 @@ from cachetools import LRUCache
 from gpulease._dask.private.scheduler import DaskScheduler
 from gpulease._host.child.lines import labelled
 from gpulease._host.child.shell import NEXT_TRY, TAIL_BYTES, last_lines
-from gpulease._ledger.leases import LeaseTable
-from gpulease._ledger.tasks import TaskRecord
+from gpulease._ledger.leases import LeaseTable, TaskRecord
 from gpulease._model.messages import KEPT_OUTPUT, Printed, Question
 from gpulease._model.text import without_colour
 
 _KEPT_IN_ALL = 64 << 20
 _OVERHEAD = 1000  # Bytes for each task
-_LONGEST_WAIT, _POLL = 5, 0.05
-_MOST_SHOWN, _LINES_SHOWN = 64, 5
+_LONGEST_WAIT = 5
+_POLL = 0.05
+_MOST_SHOWN = 64
+_LINES_SHOWN = 5
 
 
 @dataclass
@@ -35,7 +36,8 @@ class _Output:
 
 class Outputs:
     def __init__(self, dask: DaskScheduler, table: LeaseTable) -> None:
-        self._dask, self._table = dask, table
+        self._dask = dask
+        self._table = table
         # By key, so that what a cancelled task has printed outlives it
         self._kept: LRUCache[Hashable, _Output] = LRUCache(_KEPT_IN_ALL, lambda each: len(each.lines) + _OVERHEAD)
         dask.answer({Question.LOGS: self._read})
@@ -52,7 +54,9 @@ class Outputs:
         output = self._kept.get(task.key) or _Output(lease.restarts, task.printed)
         lines = labelled(printed.lines, printed.label)
         if lease.restarts > output.restarts:
-            output.restarts, output.unfinished, lines = lease.restarts, {}, NEXT_TRY.lstrip() + lines
+            output.restarts = lease.restarts
+            output.unfinished = {}
+            lines = NEXT_TRY.lstrip() + lines
         if printed.follows_gap:
             output.lines.clear()
             output.end += 1
@@ -63,7 +67,7 @@ class Outputs:
         self._kept[task.key] = output
 
     def of_running_tasks(self) -> list[dict[str, Any]]:
-        """The end of each one's output."""
+        """Return the end of each running task's output."""
         places: dict[TaskRecord, list[str]] = {}
         for lease in self._table.occupants():
             places.setdefault(lease.task, []).extend(lease.places())
@@ -75,7 +79,7 @@ class Outputs:
         return rows
 
     async def _read(self, key: Hashable, offset: int, wait: bool) -> dict[str, Any]:
-        """From `offset` on. With `wait`, it answers once there is more, or the task has ended."""
+        """Return a task's output from `offset` on. With `wait`, first wait for more, or for the task's end."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_LONGEST_WAIT):
                 while wait and self._output_of(key).end == offset and self._state_of(key) == "unfinished":

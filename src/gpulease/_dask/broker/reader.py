@@ -3,79 +3,54 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import lru_cache, partial, reduce
 
-from gpulease._dask.private.annotated import Annotated, is_gpu_resource
-from gpulease._dask.private.finder import Finder
-from gpulease._dask.private.scheduled import ScheduledTask
+from gpulease._dask.private.finder import Annotated, Finder
+from gpulease._dask.private.gpu_steps import is_gpu_resource
+from gpulease._dask.private.scheduled import ScheduledTask, in_parts
 from gpulease._dask.tasks.command import command
 from gpulease._dask.tasks.task import Task
 from gpulease._host.child.shell import ShellCommand
+from gpulease._ledger.leases import TaskRecord
 from gpulease._ledger.records import Demand, Node
-from gpulease._ledger.tasks import TaskRecord
 from gpulease._model.errors import GPULeaseError, InputError
-from gpulease._model.leased import Leased, ModelKind, ModelSpec
 from gpulease._model.messages import Submission
-from gpulease._model.options import merge_requests
-from gpulease._model.request import WHOLE, Request
+from gpulease._model.options import group_request, merge_requests
+from gpulease._model.request import WHOLE, Leased, ModelKind, ModelSpec, Request
 from gpulease._model.text import plain
 
 _NEAR_BYTES = 10**6  # Smaller inputs are not worth a choice of host
 _NOWHERE: frozenset[str] = frozenset()
 
 
-def in_parts(resources: Mapping[str, float]) -> dict[str, int]:
-    """Dask's other resources, in the ledger's integers."""
-    return {name: round(amount * WHOLE) for name, amount in resources.items() if not is_gpu_resource(name)}
-
-
-class Callers:
-    """The state that each client has sent ahead of its next graph."""
-
-    def __init__(self) -> None:
-        self._next: dict[str, Submission] = {}
-        self._latest_state = b""
-
-    def note(self, client: str, submission: Submission) -> None:
-        if submission.state != self._latest_state:  # Else one object serves both, and there may be millions.
-            self._latest_state = submission.state
-        self._next[client] = submission._replace(state=self._latest_state, owner=client)
-
-    def take(self, client: str) -> Submission | None:
-        return self._next.pop(client, None)
-
-    def remove_client(self, client: str) -> None:
-        self._next.pop(client, None)
-        self._latest_state = b""
-
-
 class TaskReader:
-    """Reads the tasks of one graph."""
+    """A reader for the tasks of one graph."""
 
     def __init__(self, client: str, submission: Submission | None = None) -> None:
-        self._client, self._submission, self._finder = client, submission, Finder()
+        self._client = client
+        self._submission = submission
+        self._finder = Finder()
         self._function_ids: dict[Leased, str] = {}
-        self._models: dict[Leased, ModelSpec | None] = {}
+        self._specs: dict[Leased, ModelSpec] = {}
 
     def read(self, task: ScheduledTask) -> TaskRecord | None:
-        """None for an ordinary task. Dask would swallow an exception, and run the task with no lease."""
+        """Return the task's record, or None if it is ordinary. Never raise: Dask would run it with no lease."""
         try:
             return self._read(task)
         except GPULeaseError as problem:
-            return self._doomed(task.key, problem)
+            return self._failing_record(task.key, problem)
         except Exception as problem:
             message = f"gpulease could not tell what the task {task.key} asks for: {problem!r}."
-            return self._doomed(task.key, GPULeaseError(message))
+            return self._failing_record(task.key, GPULeaseError(message))
 
     def _read(self, task: ScheduledTask) -> TaskRecord | None:
-        function, resources = task.function, task.resources
+        function = task.function
+        resources = task.resources
         if (function.func if type(function) is partial else function) is command:
             raise InputError(
                 "gpulease.command makes a task, and runs nothing. Submit what it makes: "
                 "[client.submit(gpulease.command(line)) for line in lines]."
             )
         if type(function) is Task and function._roles:
-            timeouts = [role.request.timeout_ms for role in function._roles if not role.serves]
-            preemptible = all(role.request.preemptible for role in function._roles)
-            request = Request(timeout_ms=max(timeouts) if all(timeouts) else 0, preemptible=preemptible)
+            request = group_request(function._roles)
             return self._record(task, Demand(request, task.workers(), roles=function._roles), "group", None)
         found = self._finder.find(task.node)
         amounts = [amount for name, amount in resources.items() if is_gpu_resource(name)]
@@ -88,37 +63,42 @@ class TaskReader:
             raise InputError("An actor cannot have a lease. Use gpulease.resident for a model that stays loaded.")
         for each in found:
             if each not in self._function_ids:
-                self._function_ids[each], self._models[each] = each._function_id(), each._model()
+                self._function_ids[each] = each._function_id()
+                self._specs[each] = each._model() or ModelSpec(self._function_ids[each])
         request = reduce(merge_requests, (each._request for each in (*found, *by_resource)))
-        specs = [self._models[each] or ModelSpec(self._function_ids[each]) for each in found]
-        residents = {
-            spec.id: each._request for spec, each in zip(specs, found, strict=True) if spec.kind is ModelKind.RESIDENT
-        }
+        specs = [self._specs[each] for each in found]
+        pairs = zip(specs, found, strict=True)
+        residents = {spec.id: each._request for spec, each in pairs if spec.kind is ModelKind.RESIDENT}
         if len(residents) > 1:
             request = _with_room_for_all(request, residents.values())
         function_id = "+".join(self._function_ids[each] for each in found) or by_resource[0]._function_id()
         demand = Demand(request, task.workers(), tuple(sorted(in_parts(resources).items())))
-        return self._record(task, demand, function_id, _together(specs))
+        return self._record(task, demand, function_id, _joint_spec(specs))
 
     def _record(self, task: ScheduledTask, demand: Demand, function_id: str, spec: ModelSpec | None) -> TaskRecord:
-        name, prefix, function, demand = str(task.key), task.prefix, task.function, _shared(demand)
+        name = str(task.key)
+        prefix = task.prefix
+        function = task.function
+        demand = _shared(demand)
         if type(function) is Task and function._is_command:
             lines = (each for each in (function._load(), *task.arguments()) if isinstance(each, ShellCommand))
             # Dask's messages cannot carry the bytes of a command that is not UTF-8.
-            name, prefix = next((plain(line.describe()) for line in lines), name), "command"
-        spec = spec or _unseen(function_id, prefix)
+            name = next((plain(line.describe()) for line in lines), name)
+            prefix = "command"
+        spec = spec or _shared_spec(function_id, prefix)
         record = TaskRecord(task.key, self._client, name, _label(prefix, demand), function_id, demand, demand, spec)
         if self._submission:
-            record.start, record.call_index = self._submission, self._submission.first + int(task.priority[-1])
+            record.start = self._submission
+            record.call_index = self._submission.first + int(task.priority[-1])
         return record
 
-    def _doomed(self, key: Hashable, error: GPULeaseError) -> TaskRecord:
+    def _failing_record(self, key: Hashable, error: GPULeaseError) -> TaskRecord:
         demand = _shared(Demand(Request()))
         return TaskRecord(key, self._client, str(key), str(key), "", demand, demand, ModelSpec(""), error=error)
 
 
-def _together(specs: Sequence[ModelSpec]) -> ModelSpec | None:
-    """What the steps of one task need loaded, if any of them is a resident."""
+def _joint_spec(specs: Sequence[ModelSpec]) -> ModelSpec | None:
+    """Return what the steps of one task need loaded, or None if none of them is a resident."""
     shown = sorted({spec for spec in specs if spec.kind is not ModelKind.FUNCTION})
     if len(set(specs)) == 1 or not shown:
         return shown[0] if shown else None
@@ -132,22 +112,23 @@ def _together(specs: Sequence[ModelSpec]) -> ModelSpec | None:
 
 
 def _with_room_for_all(request: Request, residents: Collection[Request]) -> Request:
-    """Steps take turns, but residents all stay loaded, so their shares add up."""
+    """Enlarge a request to the sum of its residents. Steps take turns, but residents all stay loaded."""
     request = request._replace(memory=max(request.memory, sum(each.memory for each in residents)))
     if not request.is_share:
         return request
-    size, fraction = sum(each.gpu_memory for each in residents), sum(each.fraction for each in residents)
+    size = sum(each.gpu_memory for each in residents)
+    fraction = sum(each.fraction for each in residents)
     if fraction >= WHOLE or (size and fraction):  # A size and a fraction have no sum until the GPU is known.
         return request._replace(gpus=1, fraction=0, gpu_memory=max(request.gpu_memory, size))
     return request._replace(fraction=max(request.fraction, fraction), gpu_memory=max(request.gpu_memory, size))
 
 
-_unseen = lru_cache(maxsize=1024)(ModelSpec)
+_shared_spec = lru_cache(maxsize=1024)(ModelSpec)
 
 
 @lru_cache(maxsize=1024)
 def _shared(demand: Demand) -> Demand:
-    """One object for equal demands, of which there may be millions."""
+    """Return one object for all equal demands, of which there may be millions."""
     return demand
 
 
@@ -157,7 +138,7 @@ def _label(function: str, demand: Demand) -> str:
 
 
 def hosts_near(task: ScheduledTask, nodes: Mapping[str, Node]) -> frozenset[str]:
-    """Those that hold most of the task's inputs."""
+    """Return the hosts that hold most of the task's inputs."""
     held: dict[str, int] = {}
     for size, workers in task.inputs():
         for host in {nodes[worker].offer.host for worker in workers if worker in nodes}:

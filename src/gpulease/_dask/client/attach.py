@@ -8,11 +8,10 @@ from typing import Any
 import cloudpickle
 from distributed import Client
 
-from gpulease._dask.agent.attached import AttachOptions, process_identity
+from gpulease._dask.agent.agent import AttachOptions, process_identity
 from gpulease._dask.broker.broker import Broker
 from gpulease._dask.client import bootstrap
-from gpulease._dask.client.files import serve_files
-from gpulease._dask.private.client import patch_until_closed
+from gpulease._dask.private.client import patch_and_serve_files
 from gpulease._host.devices.discovery import check_pool_options
 from gpulease._model.errors import GPULeaseError, GPULeaseWarning
 from gpulease._model.messages import PLUGIN_NAME
@@ -34,7 +33,8 @@ def attach(
     that see the same GPUs share them. With an asynchronous client, await it.
     """
     check_pool_options(gpus, devices, simulate)
-    options = AttachOptions(load_settings(), gpus, devices, simulate, uuid.uuid4().hex, process_identity())
+    pool = {"gpus": gpus, "devices": devices, "simulate": simulate, "simulated_pool": uuid.uuid4().hex}
+    options = AttachOptions(load_settings(), pool, process_identity())
 
     def warn(remarks: list[str]) -> None:
         for remark in remarks:
@@ -51,17 +51,15 @@ async def _attach(client: Client, options: AttachOptions) -> list[str]:
     if missing:
         raise GPULeaseError(missing)
     if has_broker:
-        patch_until_closed(client)
-        await serve_files(client)
+        await patch_and_serve_files(client)
         return []
     plugin = bootstrap.Bootstrap(cloudpickle.dumps(options), present=set(await client.nthreads()))
     # Every worker looks for its GPUs first, so that a refusal leaves the cluster as it was.
-    problems = await client.run(plugin.rehearse)
+    problems = await client.run(plugin.check_gpus)
     if any(problems.values()):
         raise GPULeaseError("\n".join(filter(None, problems.values())))
     await client.register_plugin(Broker(options.settings, workers_may_join=True))
     await client.register_plugin(plugin)
-    patch_until_closed(client)
-    await serve_files(client)
+    await patch_and_serve_files(client)
     remarks = await client.run(bootstrap.remarks_of, workers=list(plugin.present), on_error="ignore")
     return [remark for each in remarks.values() for remark in each]

@@ -26,14 +26,15 @@ class Bootstrap(WorkerPlugin):
     idempotent = True
 
     def __init__(self, options: bytes, present: set[str]) -> None:
-        self.options, self.present = options, present
+        self.options = options
+        self.present = present
         self.remarks: list[str] = []
 
-    def rehearse(self, dask_worker: Any) -> str:
-        """Why this worker's GPUs cannot be used as asked, if they cannot."""
+    def check_gpus(self, dask_worker: Any) -> str:
+        """Return why this worker's GPUs cannot be used as asked, or ""."""
         if _missing(""):
             return ""
-        from gpulease._dask.agent.attached import find_gpus
+        from gpulease._dask.agent.agent import find_gpus
 
         try:
             find_gpus(pickle.loads(self.options))
@@ -47,9 +48,9 @@ class Bootstrap(WorkerPlugin):
             self.remarks = [f"{missing} Until then it runs no GPU tasks."]
         else:
             try:
-                from gpulease._dask.agent.attached import join
+                from gpulease._dask.agent.agent import add_agent
 
-                self.remarks = [f"{who} {remark}" for remark in await join(worker, pickle.loads(self.options))]
+                self.remarks = [f"{who} {remark}" for remark in await add_agent(worker, pickle.loads(self.options))]
             except Exception as error:
                 self.remarks = [f"{who} runs no GPU tasks: {error}"]
         if worker.address not in self.present:  # `attach` itself reports on those.

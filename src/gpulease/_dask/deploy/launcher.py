@@ -6,6 +6,7 @@ Dask's own way, a nanny in the user's process, changes that process's environmen
 import asyncio
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 
 from gpulease._host.child.shell import describe_exit
 from gpulease._model.errors import ClusterError
-from gpulease._model.variables import LEASE_VARIABLE
+from gpulease._model.lease import LEASE_VARIABLE
 
 CANNOT_START = "The worker could not start: "
 _MARGIN = 5  # Seconds
@@ -33,15 +34,29 @@ class Exit(IntEnum):
     CANNOT_START = 7  # It has sent the cause.
 
 
-def closing_patience(grace: float) -> float:
-    """How long a worker may take to close. A nanny kills it at 80% of this."""
+def closing_timeout(grace: float) -> float:
+    """Return how long a worker may take to close. A nanny kills it at 80% of this."""
     return 1.25 * grace + 3
 
 
 def python_command(module: str) -> list[str]:
-    """It calls the module's `main`, and imports from where this process does."""
+    """Return a command that calls the module's `main`, and imports from where this process does."""
     code = f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; from {module} import main; main()"
     return [sys.executable, "-P", "-c", code]  # -P keeps a user's random.py, say, from breaking multiprocessing.
+
+
+def hang_up_event(stream: Any) -> asyncio.Event:
+    """Return an event that is set at the end of the stream from the starting process, or by SIGTERM."""
+    loop = asyncio.get_running_loop()
+    event = asyncio.Event()
+
+    def hung_up() -> None:
+        loop.remove_reader(stream)
+        event.set()
+
+    loop.add_reader(stream, hung_up)
+    loop.add_signal_handler(signal.SIGTERM, event.set)
+    return event
 
 
 class Plan(NamedTuple):
@@ -50,14 +65,14 @@ class Plan(NamedTuple):
     scheduler: str
     nanny_options: dict[str, Any]
     config: dict[str, Any]
-    patience: float  # How long the worker may take to close
+    timeout: float  # How long the worker may take to close
 
 
 class Launcher:
-    """Starts importing at once, so that this overlaps with the scheduler's start."""
+    """The process of a worker's nanny. It starts importing at once, to overlap with the scheduler's start."""
 
     def __init__(self, worker_env: Mapping[str, str], folder: str) -> None:
-        """It removes `folder` if this process dies."""
+        """Start the process, which removes `folder` if this one dies."""
         self._socket, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -69,7 +84,7 @@ class Launcher:
             )
 
     def start(self, plan: Plan) -> None:
-        """Returns when the worker has joined."""
+        """Start the worker, and return when it has joined."""
         with suppress(OSError):  # It has gone, and may have said why.
             self._socket.sendall(pickle.dumps(plan))
         self.raise_problem()
@@ -84,16 +99,16 @@ class Launcher:
         if problem:
             raise ClusterError(f"{CANNOT_START}{problem}")
 
-    async def close(self, patience: float) -> None:
+    async def close(self, timeout: float) -> None:
         # Not just close(): a child that the user forked may hold a copy of this socket.
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
         # Polled, because clusters are also closed at exit, when no thread can be started.
         began = time.monotonic()
-        while self.process.poll() is None and time.monotonic() < began + patience + _MARGIN:
+        while self.process.poll() is None and time.monotonic() < began + timeout + _MARGIN:
             with suppress(OSError, EOFError):  # It asks for more if a task has a longer grace of its own.
                 asked = pickle.loads(self._socket.recv(1 << 16, socket.MSG_DONTWAIT))
-                patience = asked if isinstance(asked, float | int) else patience
+                timeout = asked if isinstance(asked, float | int) else timeout
             await asyncio.sleep(0.01)
         self.abandon()
 

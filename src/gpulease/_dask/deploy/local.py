@@ -3,24 +3,23 @@
 import logging
 import os
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from distributed import Security
 
 from gpulease._dask.broker.broker import Broker
-from gpulease._dask.broker.forgotten import held_by_earlier_clusters
+from gpulease._dask.broker.notebook_warnings import held_by_earlier_clusters
 from gpulease._dask.deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe
-from gpulease._dask.private.clusters import ProcessCluster, SchedulerWithoutGpuMetrics
+from gpulease._dask.private.clusters import ProcessCluster
 from gpulease._host.child.current import lease_if_any
 from gpulease._host.devices import slurm
 from gpulease._host.devices.discovery import discover
-from gpulease._model.errors import ClusterError, GPULeaseWarning
+from gpulease._model.errors import GPULeaseWarning
 from gpulease._model.settings import load_settings
 
 
 def scheduler_options(broker: Broker, security: Security, folder: str, dashboard: str | None) -> dict[str, Any]:
-    """For a scheduler in this process."""
     return {
         "protocol": "tls",
         "port": 0,
@@ -32,15 +31,9 @@ def scheduler_options(broker: Broker, security: Security, folder: str, dashboard
     }
 
 
-def fail_if_abandoned(broker: Broker, workers: Collection[Any]) -> None:
-    if workers and all(worker.has_exited for worker in workers):
-        problems = " ".join(worker.problem for worker in workers).strip()
-        error = broker.endings.own_job_ended or ClusterError(problems or "The cluster's worker was killed or closed.")
-        broker.fail_stranded(error, groups=True)
-
-
 def _warn_of_other_nodes() -> None:
-    if (count := slurm.job_node_count(os.environ)) > 1 and not (slurm.step_tasks(os.environ) or lease_if_any()):
+    count = slurm.job_node_count(os.environ)
+    if count > 1 and not (slurm.step_tasks(os.environ) or lease_if_any()):
         message = f"This uses one of the {count} nodes of its Slurm job. gpulease.AllocationCluster() uses them all."
         warnings.warn(message, GPULeaseWarning, stacklevel=3)
 
@@ -73,32 +66,17 @@ class LocalCluster(ProcessCluster):
             _warn_of_other_nodes()
         if held := held_by_earlier_clusters({gpu.uuid for gpu in self._inventory.gpus}):
             warnings.warn(held, GPULeaseWarning, stacklevel=2)
-        self._recipe = WorkerRecipe(
-            self._inventory,
-            settings,
-            threads,
-            remote=False,
-            host=LOOPBACK,
-            resources=resources,
-            silence_logs=silence_logs,
-        )
-        try:
-            security, self._broker = Security.temporary(), Broker(settings, workers_may_join=False)
-            scheduler = scheduler_options(self._broker, security, self._recipe.folder, dashboard_address)
-            worker = {"cls": WorkerProcess, "options": {"recipe": self._recipe, "security": security}}
+        options = {"host": LOOPBACK, "resources": resources, "silence_logs": silence_logs}
+        recipe = WorkerRecipe(self._inventory, settings, threads, remote=False, **options)
+        with self._setting_up() as undo:
+            undo.callback(recipe.close)
+            security = Security.temporary()
+            broker = Broker(settings, workers_may_join=False)
+            scheduler = scheduler_options(broker, security, recipe.folder, dashboard_address) | {"host": LOOPBACK}
+            spec = {"cls": WorkerProcess, "options": {"recipe": recipe, "security": security}}
             super().__init__(
-                lambda: fail_if_abandoned(self._broker, self.workers.values()),
-                self._recipe.close,
-                scheduler={"cls": SchedulerWithoutGpuMetrics, "options": scheduler | {"host": LOOPBACK}},
-                workers={0: worker},
-                worker=worker,
-                security=security,
-                asynchronous=asynchronous,
-                silence_logs=silence_logs,
+                scheduler, workers={0: spec}, worker=spec, asynchronous=asynchronous, silence_logs=silence_logs
             )
-        except BaseException:
-            self._recipe.close()
-            raise
 
     def __repr__(self) -> str:
         gpus = ", ".join(gpu.describe() for gpu in self._inventory.gpus)

@@ -14,22 +14,23 @@ import dask.config
 from distributed import Security
 from distributed.deploy.spec import ProcessInterface
 
-from gpulease._dask.agent.agent import Agent, usable_cpus, usable_memory
-from gpulease._dask.deploy.launcher import Exit, Launcher, Plan, closing_patience
+from gpulease._dask.agent.agent import Agent
+from gpulease._dask.deploy.launcher import Exit, Launcher, Plan, closing_timeout
 from gpulease._host.child.shell import describe_exit
 from gpulease._host.devices import nvml
-from gpulease._host.devices.inventory import Inventory
-from gpulease._host.devices.locks import HostLocks, limits_of_locks
-from gpulease._host.devices.masks import mask_for
+from gpulease._host.devices.inventory import Inventory, mask_for
+from gpulease._host.offer import usable_cpus, usable_memory
+from gpulease._host.turns.locks import HostLocks, limits_of_locks
 from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import Settings
-from gpulease._model.units import parse_count
+from gpulease._model.text import parse_count
 
 logger = logging.getLogger("gpulease")
 
 LOOPBACK = "127.0.0.1"
 _POLL = 0.1
-_LEAST_TIME_TO_JOIN, _TIME_TO_JOIN_HERE = 120, 600  # Seconds
+_LEAST_TIME_TO_JOIN = 120  # Seconds
+_TIME_TO_JOIN_HERE = 600  # Seconds
 
 
 class WorkerRecipe:
@@ -38,7 +39,7 @@ class WorkerRecipe:
     def __init__(
         self, inventory: Inventory, settings: Settings, threads: int | None, *, remote: bool, **nanny_options: Any
     ) -> None:
-        """`remote`: the scheduler is not this process's own, so the worker may lose contact with it."""
+        """Prepare a worker. If `remote`, the scheduler is another process's, so the worker may lose contact with it."""
         threads = usable_cpus(os.environ) if threads is None else parse_count(threads, "threads", least=1)
         HostLocks(settings.lock_file, "").close()  # A bad setting is better refused here than in the worker.
         if any(not gpu.simulated for gpu in inventory.gpus):
@@ -47,7 +48,7 @@ class WorkerRecipe:
         self.folder = make_folder(nanny_options.pop("local_directory", None))
         self._env = _environment(inventory)
         self._spare = [Launcher(self._env, self.folder)]
-        self._patience = closing_patience(settings.grace)
+        self._close_timeout = closing_timeout(settings.grace)
         self._nanny_options = {
             "nthreads": threads,
             "memory_limit": usable_memory(os.environ),
@@ -63,7 +64,7 @@ class WorkerRecipe:
     def prepare(self, scheduler: str, security: Security, name: object) -> tuple[Launcher, Plan]:
         options = self._nanny_options | {"security": security, "name": name}
         launcher = self._spare.pop() if self._spare else Launcher(self._env, self.folder)
-        return launcher, Plan(scheduler, options, worker_config(), self._patience)
+        return launcher, Plan(scheduler, options, worker_config(), self._close_timeout)
 
     def close(self) -> None:
         while self._spare:
@@ -87,7 +88,7 @@ class WorkerProcess(ProcessInterface):
         return bool(self._watching and self._watching.done())
 
     async def until_exited(self) -> Exit | None:
-        """Raises ClusterError if it died, and could not start again."""
+        """Wait for its end, and return why. Raise `ClusterError` if it died and could not start again."""
         assert self._watching
         await asyncio.shield(self._watching)
         if self.problem:
@@ -100,43 +101,40 @@ class WorkerProcess(ProcessInterface):
         except BaseException:
             await self.close()
             raise
-        self._watching = asyncio.create_task(self._watch())
+        self._watching = asyncio.create_task(self._restart_if_killed())
         await super().start()
 
-    async def _watch(self) -> None:
+    async def _restart_if_killed(self) -> None:
         try:
-            await self._restart_if_killed()
+            while (status := self._launcher.process.poll()) is None or status < 0:
+                if status:
+                    logger.warning("The worker's launcher %s. Starting the worker again.", describe_exit(status))
+                    self._launcher.abandon()
+                    self._launcher, self._plan = self._prepare()
+                    await asyncio.to_thread(self._launcher.start, self._plan)
+                await asyncio.sleep(_POLL)
+            if status == Exit.CANNOT_START:
+                self._launcher.raise_problem()
         except ClusterError as error:
             self.problem = str(error)
             logger.warning("%s", error)
-
-    async def _restart_if_killed(self) -> None:
-        while (status := self._launcher.process.poll()) is None or status < 0:
-            if status:
-                logger.warning("The worker's launcher %s. Starting the worker again.", describe_exit(status))
-                self._launcher.abandon()
-                self._launcher, self._plan = self._prepare()
-                await asyncio.to_thread(self._launcher.start, self._plan)
-            await asyncio.sleep(_POLL)
-        if status == Exit.CANNOT_START:
-            self._launcher.raise_problem()
 
     async def close(self) -> None:
         if self._watching:
             self._watching.cancel()
             with suppress(asyncio.CancelledError):
                 await self._watching
-        await self._launcher.close(self._plan.patience)
+        await self._launcher.close(self._plan.timeout)
         await super().close()
 
 
 def worker_config() -> dict[str, Any]:
-    """A client puts itself in the configuration as the default scheduler."""
+    """Return Dask's configuration without the default scheduler, which a client sets to itself."""
     return {key: value for key, value in dask.config.config.items() if key not in ("scheduler", "shuffle")}
 
 
 def make_folder(parent: str | None = None) -> str:
-    """A private folder for spilled data and other scratch files."""
+    """Make a private folder for spilled data and other scratch files."""
     parent = parent or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
     try:
         os.makedirs(parent, exist_ok=True)
@@ -147,7 +145,7 @@ def make_folder(parent: str | None = None) -> str:
 
 
 def _environment(inventory: Inventory) -> dict[str, str]:
-    """A worker sees no GPU, which is what hides them from ordinary tasks."""
+    """Return a worker's variables. It sees no GPU, which is what hides them from ordinary tasks."""
     dask_defaults = dask.config.get("distributed.nanny.pre-spawn-environ", {})
     env = {name: os.environ.get(name, str(value)) for name, value in dask_defaults.items() if value is not None}
     # Workers must agree on hashes; Dask's nanny uses this seed too.

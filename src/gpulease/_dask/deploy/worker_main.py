@@ -14,16 +14,18 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing import forkserver
 
-from gpulease._dask.deploy.launcher import Exit, Plan, closing_patience
+from gpulease._dask.deploy.launcher import Exit, Plan, closing_timeout, hang_up_event
 
 _PRELOAD = "gpulease._dask.deploy.preload"
 _PARENT_POLL = 1
-_ANSWER_PATIENCE = 2
+_ANSWER_TIMEOUT = 2
 _LONGEST_TEMP_PATH = 70  # The fork server's socket goes in there, and its path may have 107 bytes.
 
 
 def main() -> None:
-    channel, parent, folder = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3]
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    parent = int(sys.argv[2])
+    folder = sys.argv[3]
     channel.set_inheritable(False)
     if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_PATH:
         tempfile.tempdir = "/tmp"
@@ -35,15 +37,16 @@ def main() -> None:
         if plan := _prepare(channel):
             sys.exit(asyncio.run(_serve(plan, channel, parent)))
     except Exception as error:
-        _say(channel, f"{type(error).__name__}: {error}")
+        _report(channel, f"{type(error).__name__}: {error}")
         sys.exit(Exit.CANNOT_START)
     finally:
         if os.getppid() != parent:
             shutil.rmtree(folder, ignore_errors=True)
-        _stop_helpers()
+        with suppress(AttributeError, OSError):  # It would notice our end only after our parent has heard of that.
+            forkserver._forkserver._stop()  # type: ignore[attr-defined]
 
 
-def _say(channel: socket.socket, news: str | float) -> None:
+def _report(channel: socket.socket, news: str | float) -> None:
     with suppress(OSError):
         channel.sendall(pickle.dumps(news))
 
@@ -51,8 +54,7 @@ def _say(channel: socket.socket, news: str | float) -> None:
 def _prepare(channel: socket.socket) -> Plan | None:
     import dask.config
 
-    from gpulease._dask.private import logs
-    from gpulease._dask.private.clusters import keep_forkserver_preload
+    from gpulease._dask.private.clusters import shorten_lost_connections
 
     try:
         with channel.makefile("rb") as stream:
@@ -62,26 +64,20 @@ def _prepare(channel: socket.socket) -> Plan | None:
     dask.config.update(dask.config.config, plan.config)
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver", "distributed.diagnostics.nvml": False})
     logging.getLogger("distributed").setLevel(plan.nanny_options["silence_logs"])
-    logs.shorten_lost_connections()
-    keep_forkserver_preload()
+    shorten_lost_connections()
     return plan
 
 
 async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None:
-    from gpulease._dask.agent.lifetime import CONNECTION_BROKEN, FORGOTTEN, LOST_CONTACT, SCHEDULER_CLOSED
-    from gpulease._dask.private.nannies import ExplainingNanny, cause_of
+    from gpulease._dask.agent.departure import CONNECTION_BROKEN, FORGOTTEN, LOST_CONTACT, SCHEDULER_CLOSED
+    from gpulease._dask.private.clusters import ExplainingNanny, cause_of
 
     try:
         multiprocessing.Lock()  # The nanny needs some, and their error names no path.
     except OSError as error:
-        _say(channel, f"Python cannot make a lock in /dev/shm: {error.strerror}. Mount a writable tmpfs there.")
+        _report(channel, f"Python cannot make a lock in /dev/shm: {error.strerror}. Mount a writable tmpfs there.")
         return Exit.CANNOT_START
-    loop, told_to_go = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_signal_handler(signal.SIGTERM, told_to_go.set)
-
-    def hung_up() -> None:
-        loop.remove_reader(channel)
-        told_to_go.set()
+    told_to_go = hang_up_event(channel)
 
     async def until_unwanted() -> None:
         while os.getppid() == parent and not told_to_go.is_set():
@@ -94,24 +90,24 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None
         except Exception as error:
             nanny.problem = nanny.problem or cause_of(error)
             return
-        _say(channel, "")
+        _report(channel, "")
         await nanny.finished()
 
-    loop.add_reader(channel, hung_up)
     nanny = ExplainingNanny(plan.scheduler, **plan.nanny_options)
     ends = [asyncio.create_task(each()) for each in (run, until_unwanted, nanny.has_given_up.wait)]
     await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-    if problem := nanny.problem:
-        _say(channel, problem)
+    problem = nanny.problem
+    if problem:
+        _report(channel, problem)
     # The worker goes first: if it is closing by itself, it would wait in vain for a nanny that has closed.
     nanny.close_gracefully()
-    patience = plan.patience
+    timeout = plan.timeout
     with suppress(OSError, ValueError):  # It has not started, has gone, or is frozen.
         if nanny.worker_address and nanny.is_alive():
             asking = nanny.rpc(nanny.worker_address).gpulease_longest_grace()
-            patience = max(patience, closing_patience(await asyncio.wait_for(asking, _ANSWER_PATIENCE)))
-            _say(channel, patience)
-    killing = asyncio.create_task(nanny.kill(timeout=patience))
+            timeout = max(timeout, closing_timeout(await asyncio.wait_for(asking, _ANSWER_TIMEOUT)))
+            _report(channel, timeout)
+    killing = asyncio.create_task(nanny.kill(timeout=timeout))
     while not (await asyncio.wait([killing], timeout=_PARENT_POLL))[0]:
         # Dask first waits for a starting worker to join, which it never does if the scheduler has gone.
         if nanny.pid and not nanny.worker_address:
@@ -126,9 +122,3 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None
         SCHEDULER_CLOSED: Exit.SCHEDULER_CLOSED,
     }
     return exits.get(nanny.reasons[0], Exit.CANNOT_START if problem else None)
-
-
-def _stop_helpers() -> None:
-    """They would notice that we are gone, but only after our parent has been told that all is over."""
-    with suppress(AttributeError, OSError):
-        forkserver._forkserver._stop()  # type: ignore[attr-defined]

@@ -1,27 +1,56 @@
-"""Going through everything that stands between a framework and a GPU."""
+"""Checks of everything that stands between a framework and a GPU, with what to do if one fails."""
 
 import importlib.util
-from collections.abc import Mapping
-from typing import Any
+import json
+import re
+import socket
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from distributed import Client, wait
 
-from gpulease._dask.doctor.frameworks import FRAMEWORKS, PROBE_ENV, PROBE_SECONDS, Finding, judge, probe_command
 from gpulease._dask.private import handshake
 from gpulease._dask.tasks.task import Task
-from gpulease._host.child.shell import ShellCommand
-from gpulease._host.devices.inventory import Inventory
+from gpulease._host.child.shell import ShellCommand, describe_exit, last_lines
+from gpulease._host.devices.inventory import Inventory, mask_for
 from gpulease._host.devices.slurm import is_job_without_mask, job_gpus, job_id
 from gpulease._model import messages
-from gpulease._model.errors import CommandFailedError
-from gpulease._model.units import plural
-from gpulease._model.variables import MASK_VARIABLES
+from gpulease._model.errors import ClusterError, CommandFailedError, InputError
+from gpulease._model.lease import MASK_VARIABLES
+from gpulease._model.text import plural
 
-_BUSY_PATIENCE = 60
+_BUSY_TIMEOUT = 60
+_FRAMEWORKS = {
+    "torch": ("PyTorch", "Install a CUDA or ROCm build of torch"),
+    "tensorflow": ("TensorFlow", "Install 'tensorflow[and-cuda]'"),
+    "jax": ("JAX", "Install JAX with its CUDA extra, such as 'jax[cuda12]'"),
+    "cupy": ("CuPy", "Install the CuPy for your CUDA version, such as cupy-cuda12x"),
+}
+PROBE_SECONDS = 300
+_PROBE_ENV = {
+    "TF_CPP_MIN_LOG_LEVEL": "0",
+    "TF_CPP_VMODULE": "dso_loader=2",  # Only then does TensorFlow name the library that it could not load.
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
+_MISSING_LIBRARY = re.compile(
+    r"(lib(?:cu|nv|nccl|amd|hip|roc)[\w.+-]*?\.so[.\d]*)'?(?:: cannot open|; dlerror|.{0,9} not found)"
+)
+
+
+class Finding(NamedTuple):
+    check: str
+    ok: bool | None  # None: nothing to judge
+    text: str
+    remedy: str = ""
 
 
 def check_host(inventory: Inventory, environ: Mapping[str, str]) -> list[Finding]:
-    total, offered = len(inventory.gpus) + len(inventory.left_out), len(inventory.gpus)
+    offered = len(inventory.gpus)
+    total = offered + len(inventory.left_out)
     if any(gpu.simulated for gpu in inventory.gpus):
         driver = Finding("Driver", None, f"not used: {plural(offered, 'simulated GPU')}")
     elif total:
@@ -57,12 +86,12 @@ def _look_at_worker(dask_worker: Any) -> tuple[dict[str, str], int, list[Finding
     agent = dask_worker.plugins.get(messages.PLUGIN_NAME)
     if agent is None:
         return None
-    installed = [name for name in FRAMEWORKS if importlib.util.find_spec(name)]
+    installed = [name for name in _FRAMEWORKS if importlib.util.find_spec(name)]
     return handshake.identity(), len(agent.inventory.gpus), check_host(agent.inventory, agent.environ), installed
 
 
 def check_workers(client: Client, timeout: float = PROBE_SECONDS) -> dict[str, list[Finding]]:
-    """By worker. Each framework is tried in a leased process, just as a task would meet it."""
+    """Return the findings by worker. Each framework is tried in a leased process, just as a task would meet it."""
     reports: dict[str, list[Finding]] = {}
     probes = []
     for address, seen in client.run(_look_at_worker).items():
@@ -73,20 +102,80 @@ def check_workers(client: Client, timeout: float = PROBE_SECONDS) -> dict[str, l
         reports[f"{identity['host']} ({address})"] = findings
         options = {"gpus": min(gpus, 1), "timeout": min(timeout, PROBE_SECONDS)}
         for name in installed:
-            command = ShellCommand(tuple(probe_command(identity["executable"], name)), PROBE_ENV)
+            command = ShellCommand(tuple(_probe_command(identity["executable"], name)), _PROBE_ENV)
             probe = Task(command, options, is_command=True)
             probes.append((client.submit(probe, workers=[address], priority=2**40), name, identity, gpus, findings))
     for future, name, identity, gpus, findings in probes:
         try:
-            wait(future, timeout=_BUSY_PATIENCE)
+            wait(future, timeout=_BUSY_TIMEOUT)
         except TimeoutError:
             if not any(future.key in keys for keys in client.processing().values()):
                 future.cancel()
-                findings.append(Finding(FRAMEWORKS[name][0], None, "not checked: no GPU came free"))
+                findings.append(Finding(_FRAMEWORKS[name][0], None, "not checked: no GPU came free"))
                 continue
         ended = future.exception() or future.result()
         if isinstance(ended, Exception) and not isinstance(ended, CommandFailedError):
-            findings.append(Finding(FRAMEWORKS[name][0], False, str(ended)))
+            findings.append(Finding(_FRAMEWORKS[name][0], False, str(ended)))
         else:
             findings.append(judge(name, identity["executable"], gpus, ended.returncode, ended.stdout, ended.stderr))
     return reports
+
+
+def parse_required(require: object) -> tuple[str, ...]:
+    given = [require] if isinstance(require, str) else require or []
+    words = [word for each in given for word in str(each).split(",")] if isinstance(given, Iterable) else [str(given)]
+    names = tuple({"pytorch": "torch", "tf": "tensorflow"}.get(w.strip().lower(), w.strip().lower()) for w in words)
+    if unknown := [name for name in names if name not in _FRAMEWORKS]:
+        raise InputError(f"require: {unknown[0]!r} is not one of {', '.join(_FRAMEWORKS)}.")
+    return names
+
+
+def _probe_command(python: str, name: str) -> list[str]:
+    return [python, "-c", Path(__file__).with_name("framework_probe.py").read_text(), name]
+
+
+def judge(
+    name: str, python: str, gpus: int, returncode: int, stdout: str, stderr: str, *, required: bool = False
+) -> Finding:
+    """Return the verdict on a probe that ran with one of the worker's `gpus` GPUs, if it has any."""
+    title, install = _FRAMEWORKS[name]
+    install = f"{install} for {python}, or load the module that provides it."
+    if returncode:
+        return Finding(title, False, f"checking it {describe_exit(returncode)}: {last_lines(stderr, 3)}", install)
+    report = json.loads(next(line for line in reversed(stdout.splitlines()) if line.startswith('{"installed"')))
+    if not report["installed"]:
+        return Finding(title, False if required else None, f"{title} is not installed", install)
+    if report["gpus"]:
+        return Finding(title, True, f"version {report['version']} can use its GPU")
+    if not report["gpu_build"]:
+        shown = f"the driver shows {plural(gpus, 'GPU')}, but " if gpus else ""
+        text = f"{shown}this {title} is a CPU build ({report['version']})"
+        return Finding(title, False if gpus else None, text, install)
+    if library := _MISSING_LIBRARY.search(f"{report['error']}\n{stderr}"):
+        remedy = "Load the CUDA module, or add the library's folder to LD_LIBRARY_PATH."
+        return Finding(title, False, f"{title} cannot load {library[1]}", remedy)
+    if not gpus and report["version"]:
+        return Finding(title, None, f"version {report['version']} is a GPU build, and has no GPU here")
+    cause = report["error"][:500] or last_lines(stderr, 3) or "it gives no reason"
+    remedy = "Check that the driver is new enough for the CUDA version that it was built with."
+    return Finding(title, False, f"the driver shows {plural(gpus, 'GPU')}, but {title} can use none: {cause}", remedy)
+
+
+def check_required(names: Iterable[str], inventory: Inventory, environ: Mapping[str, str]) -> None:
+    """Raise unless each framework can use this worker's GPUs. Without any, being installed is enough."""
+    env = {**environ, **_PROBE_ENV, **mask_for(inventory, inventory.gpus[:1])}
+    for name in names:
+        command = _probe_command(sys.executable, name)
+        try:
+            done = subprocess.run(
+                command, env=env, capture_output=True, text=True, errors="replace", timeout=PROBE_SECONDS
+            )
+            ending = done.returncode, done.stdout, done.stderr
+            finding = judge(name, sys.executable, len(inventory.gpus), *ending, required=True)
+        except subprocess.TimeoutExpired:
+            finding = Finding(name, False, f"it did not start within {PROBE_SECONDS} s")
+        if finding.ok is False:
+            raise ClusterError(
+                f"The worker on {socket.gethostname()} requires {name}, and does not join: "
+                f"{finding.text}. {finding.remedy}"
+            )

@@ -1,4 +1,4 @@
-"""Run as a program, with a framework's name: it prints, as JSON, whether that framework can use a GPU."""
+"""A program that takes a framework's name, and prints as JSON whether that framework can use a GPU."""
 
 import importlib
 import importlib.util
@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 
-def _look(name: str, module: Any) -> tuple[bool, int]:
-    """Whether it was built for GPUs, and how many it can compute on."""
+def _probe(name: str, module: Any) -> tuple[bool, int]:
+    """Return whether it was built for GPUs, and how many it can compute on."""
     if name == "torch":
         is_gpu_build = bool(module.version.cuda or module.version.hip)
         if is_gpu_build:
@@ -31,7 +31,7 @@ def _main(name: str) -> dict[str, Any]:
     try:
         module = importlib.import_module(name)
         report["version"] = module.__version__
-        report["gpu_build"], report["gpus"] = _look(name, module)
+        report["gpu_build"], report["gpus"] = _probe(name, module)
     except Exception as error:
         report["error"] = f"{type(error).__name__}: {error}"
     return report

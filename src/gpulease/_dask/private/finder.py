@@ -2,6 +2,7 @@
 
 import functools
 import types
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeGuard, TypeVar
@@ -9,22 +10,44 @@ from typing import Any, TypeGuard, TypeVar
 from dask._task_spec import DataNode, GraphNode
 from dask._task_spec import Task as DaskTask
 
-from gpulease._dask.private.annotated import Annotated
-from gpulease._host.child.bytecode import closure_of, uses_in
 from gpulease._host.child.sources import is_library
-from gpulease._model.leased import MARK, Leased
+from gpulease._host.child.state.reach import closure_of, uses_in
+from gpulease._model.options import parse_request
+from gpulease._model.request import MARK, Leased
 
 _LEAVES = frozenset({int, float, complex, bool, str, bytes, type(None), slice, range})
 _LONGEST_SEARCHED = 1000  # A longer container that starts with a number or text is data
 _GETS_A_CLIENT = frozenset({"worker_client", "get_client"})
-_SMALL, _SHALLOW, _DEEPEST = 8, 3, 40
+_SMALL = 8
+_SHALLOW = 3
+_DEEPEST = 40
 
 T = TypeVar("T")
 Found = tuple[Leased, ...]
 
 
+class Annotated(Leased):
+    """A plain function that asks for GPUs in Dask's own way."""
+
+    def __init__(self, function: object, gpus: float) -> None:
+        self._function = function
+        self._request = _request_for(gpus)
+
+    def _function_id(self) -> str:
+        function = self._function
+        while isinstance(function, functools.partial):
+            function = function.func
+        code = getattr(function, "__code__", None)
+        body = zlib.crc32(repr((code.co_code, code.co_names, code.co_firstlineno)).encode()) if code else ""
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        return f"{getattr(function, '__module__', '')}.{name}:{body}"
+
+
+_request_for = functools.lru_cache(maxsize=64)(lambda gpus: parse_request({"gpus": gpus}))
+
+
 class Finder:
-    """Looks through partials, closures, methods, containers, and the globals that a function names.
+    """A search through partials, closures, methods, containers, and the globals that a function names.
 
     Use one for each graph: it remembers the functions that it has seen. No code of the user's runs meanwhile,
     so it goes by `type`, where `isinstance` would ask a proxy for its `__class__`.
@@ -55,7 +78,8 @@ class Finder:
             return self.find(value.value, depth + 1)
         if issubclass(kind, list | tuple | dict):
             base: Any = next(base for base in (list, tuple, dict) if issubclass(kind, base))
-            size, parts = base.__len__(value), dict.values(value) if base is dict else value
+            size = base.__len__(value)
+            parts = dict.values(value) if base is dict else value
             items = iter if base is dict else base.__iter__
             if size > _LONGEST_SEARCHED and type(next(items(parts))) in _LEAVES:
                 return ()
@@ -83,7 +107,8 @@ class Finder:
             if self._met_cycle:  # What lies on a cycle has missed all that the rest of the cycle leads to.
                 for each in self._since_outermost:
                     self._seen.pop(each, None)
-            self._since_outermost, self._met_cycle = [], False
+            self._since_outermost = []
+            self._met_cycle = False
         return found
 
     def _find_in(self, values: Iterable[object], depth: int) -> Found:
@@ -99,7 +124,7 @@ def _is_a(value: object, kind: type[T]) -> TypeGuard[T]:
 
 
 def _is_users(function: types.FunctionType) -> bool:
-    """Following a library's globals would lead through the whole library."""
+    """Return True for a function whose globals are worth following. A library's would lead through all of it."""
     return (
         not is_library(str(function.__globals__.get("__name__")), function.__code__.co_filename)
         or "gpulease" in function.__globals__
@@ -108,21 +133,22 @@ def _is_users(function: types.FunctionType) -> bool:
 
 
 def _hands_work_to_dask(function: object, seen: set[object] | None = None) -> bool:
-    """Itself, or through a function that it calls. The tasks that it passes around then get leases of their own."""
+    """Return True if it or a callee submits work. The tasks that it passes around then get leases of their own."""
     if type(function) is not types.FunctionType:
         return False
     if not _is_users(function):
         return _gets_a_client(function)
-    uses, seen = uses_in(function.__code__), seen or set()
+    uses = uses_in(function.__code__)
     if _gets_a_client(function) or uses.runs_a_graph:
         return True
+    seen = seen or set()
     seen.add(function)
     callees = (each for each in _named_by(function, uses.called) if type(each) is types.FunctionType)
     return any(each not in seen and _hands_work_to_dask(each, seen) for each in callees)
 
 
 def _gets_a_client(function: types.FunctionType) -> bool:
-    """Dask's own, for many other things have a `get_client`."""
+    """Return True if it gets Dask's own client. Many other things have a `get_client`."""
     uses = uses_in(function.__code__)
     if uses.starts_a_sweep:
         return True
@@ -143,7 +169,7 @@ def _calls_an_argument(function: types.FunctionType) -> bool:
 
 
 def _parts(function: object) -> Iterator[object]:
-    """What a callable might call in turn."""
+    """Yield what a callable might call in turn."""
     if _is_a(function, functools.partial):
         if type(function) is functools.partial and (gpus := getattr(function, MARK, 0)):
             yield Annotated(function.func, gpus)
@@ -155,36 +181,36 @@ def _parts(function: object) -> Iterator[object]:
         yield from _method_parts(function.__func__, function.__self__, set())
     elif type(function) is types.FunctionType:
         yield from _function_parts(function)
-    elif _is_a(call := _attribute(function, "__call__"), Leased) or type(call) is types.FunctionType:
-        yield from _method_parts(call, function, set())
+    else:
+        call = _attribute(function, "__call__")
+        if _is_a(call, Leased) or type(call) is types.FunctionType:
+            yield from _method_parts(call, function, set())
 
 
 def _function_parts(function: types.FunctionType) -> Iterator[object]:
     hands_over = _hands_work_to_dask(function)
     if not _is_users(function):
-        yield from (
-            () if hands_over else (function.__defaults__, function.__kwdefaults__, *closure_of(function).values())
-        )
-        return
-    uses = uses_in(function.__code__)
-    if _gets_a_client(function):
-        return  # It would hold a GPU while it waits for the tasks that it names.
-    if not hands_over:
+        if not hands_over:
+            yield from (function.__defaults__, function.__kwdefaults__, *closure_of(function).values())
+    elif not hands_over:
         yield from (function.__defaults__, function.__kwdefaults__)
-    yield from _named_by(function, uses.called if hands_over else uses.used, members=Leased)
+        yield from _named_by(function, uses_in(function.__code__).used, members=Leased)
+    elif not _gets_a_client(function):  # Else it would hold a GPU while it waits for the tasks that it names.
+        yield from _named_by(function, uses_in(function.__code__).called, members=Leased)
 
 
 def _named_by(
     function: types.FunctionType, names: frozenset[str], members: type = types.FunctionType
 ) -> Iterator[object]:
-    """Its globals and cells of these names, and their `members`, as in `module.train(x)` or `model.predict(x)`."""
+    """Yield its globals and cells of these names, and their `members`, as in `module.train` or `model.predict`."""
     cells = closure_of(function)
     for name in names:
         value = cells.get(name, function.__globals__.get(name))
         if type(value) not in _LEAVES:
             yield value
             if type(value) is not types.FunctionType:
-                yield from (part for each in names if _is_a(part := _attribute(value, each), members))
+                parts = (_attribute(value, each) for each in names)
+                yield from (part for part in parts if _is_a(part, members))
 
 
 def _method_parts(function: object, instance: object, seen: set[str]) -> Iterator[object]:
@@ -197,7 +223,7 @@ def _method_parts(function: object, instance: object, seen: set[str]) -> Iterato
 
 
 def _attribute(owner: Any, name: str) -> object:
-    """As `getattr`, but no property or `__getattr__` of the user's runs on the scheduler."""
+    """Get an attribute without running a property or `__getattr__` of the user's on the scheduler."""
     is_class = _is_a(owner, type)
     kind = owner if is_class else type(owner)
     members = [vars(base) for base in kind.__mro__]

@@ -1,4 +1,4 @@
-"""Whether two processes can work together. It is all plain text, so that any two versions can tell."""
+"""The check that two processes can work together. It is all plain text, so that any two versions can make it."""
 
 import platform
 import socket
@@ -25,7 +25,7 @@ def identity() -> dict[str, str]:
 
 
 def incompatibility(role: str, theirs: Mapping[str, str], scheduler: Mapping[str, str]) -> str:
-    """Why a worker or client cannot work with the scheduler, or nothing. Patch releases may differ."""
+    """Return why a worker or client cannot work with the scheduler, or "". Patch releases may differ."""
     differing = [name for name in _MUST_AGREE if theirs.get(name, "").split(".")[:2] != scheduler[name].split(".")[:2]]
     if not differing:
         return ""

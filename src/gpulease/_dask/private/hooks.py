@@ -1,14 +1,16 @@
 """The private parts that this folder relies on. Each process checks for them before it imports any."""
 
 import inspect
+import ssl
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from importlib import import_module, metadata
 from pkgutil import resolve_name
 
 import dask.config
+from tornado.iostream import SSLIOStream
 
-from gpulease._dask.private.tls import forget_errors_of_closed_streams
 from gpulease._model.errors import ClusterError
 from gpulease._model.settings import SETTINGS
 
@@ -68,6 +70,23 @@ def _exists(owner: str, name: str) -> bool:
         return False
     # An instance's attribute shows among the names that its constructors use.
     constructors = (inspect.unwrap(base.__init__) for base in getattr(found, "__mro__", ())[:-1])
-    return hasattr(found, name) or any(
-        name in each.__code__.co_names for each in constructors if inspect.isfunction(each)
-    )
+    functions = filter(inspect.isfunction, constructors)
+    return hasattr(found, name) or any(name in each.__code__.co_names for each in functions)
+
+
+@cache
+def forget_errors_of_closed_streams() -> None:
+    """Keep one broken TLS connection from breaking all others of its thread, such as all of a scheduler's workers.
+
+    With a recent OpenSSL, as conda's, Python leaves a broken pipe in the thread's queue of errors, and reports it again
+    for each healthy connection that has nothing to read (CPython's gh-148594).
+    """
+    close = SSLIOStream.close_fd
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    def close_and_forget(stream: SSLIOStream) -> None:
+        with suppress(ssl.SSLError):
+            context.set_ciphers("none")  # Python has no call to empty that queue, but this refusal does so.
+        close(stream)
+
+    SSLIOStream.close_fd = close_and_forget  # type: ignore[method-assign,assignment]

@@ -1,16 +1,18 @@
 """dask-jobqueue's classes for Slurm, with the changes that ours need."""
 
 import asyncio
-import os
+import itertools
+import math
 import re
 import signal
 from collections.abc import Callable
 from typing import Any
 
-from distributed import Security, Status
+from distributed import Adaptive, Security, Status
 
-from gpulease._dask.private.clusters import SchedulerWithoutGpuMetrics, explaining_failed_start, track_without_closing
+from gpulease._dask.private.clusters import OwnCluster
 from gpulease._dask.private.hooks import require
+from gpulease._dask.private.scheduled import is_leased
 from gpulease._model.errors import InputError
 
 _on_interrupt = signal.getsignal(signal.SIGINT)
@@ -21,6 +23,7 @@ except ImportError:
 if signal.getsignal(signal.SIGINT) is not _on_interrupt:  # That import makes Ctrl-C exit with status 0.
     signal.signal(signal.SIGINT, _on_interrupt)
 
+LOCAL_WORKER = "local"
 HOOKS = {
     "dask_jobqueue.slurm:SLURMCluster": "_adaptive _dummy_job _get_worker_security _i _wait_for_workers",
     "dask_jobqueue.slurm:SLURMJob": "_command_template _job_script_prologue job_header",
@@ -35,7 +38,7 @@ class BaseJob(SLURMJob):
         return [line.removeprefix("#SBATCH") for line in self.job_header.splitlines()]
 
     def quote_log_paths(self, quote: Callable[[str], str]) -> None:
-        """dask-jobqueue writes them as they are, spaces and all."""
+        """Quote the paths of the logs, which dask-jobqueue writes as they are, spaces and all."""
         pattern = rf"(?m)^#SBATCH (-[eo]) ({re.escape(self.log_directory)}/.*)$"
         self.job_header = re.sub(pattern, lambda line: f"#SBATCH {line[1]} {quote(line[2])}", self.job_header)
 
@@ -46,28 +49,19 @@ class BaseJob(SLURMJob):
         self._command_template = command
 
 
-class BaseCluster(SLURMCluster):
+class BaseCluster(OwnCluster, SLURMCluster):
     _adaptive: Any
     loop: Any
     status: Status
-    _update_worker_status = track_without_closing  # The jobs that have ended are replaced by our own watch.
-
-    def __init__(self, n_workers: int, **options: Any) -> None:
-        options.setdefault("scheduler_cls", SchedulerWithoutGpuMetrics)
-        self._inherited = dict(os.environb)  # By its workers
-        super().__init__(n_workers, **options)
 
     async def _started(self) -> None:
-        """It may be called again."""
+        """Act on the start of the cluster. It may be called again."""
 
     async def _closing(self) -> None:
-        """While the scheduler still runs."""
-
-    def _clean_up(self) -> None:
-        """After closing, or failing to start."""
+        """Begin to close, while the scheduler still runs."""
 
     def _why_never(self, n_workers: int) -> Exception | None:
-        """Why there will not be so many workers, if that is known."""
+        """Return why there will never be so many workers, if that is known."""
 
     @property
     def is_adaptive(self) -> bool:
@@ -91,7 +85,7 @@ class BaseCluster(SLURMCluster):
         return super().new_worker_spec()
 
     def _get_worker_security(self, security: Security) -> None:
-        """The credentials go in the cluster file instead."""
+        """Do nothing: the credentials go in the cluster file instead."""
 
     async def _start(self) -> None:
         if self.status == Status.created:
@@ -99,10 +93,9 @@ class BaseCluster(SLURMCluster):
                 await asyncio.to_thread(self._dummy_job.check)
             except BaseException:
                 self.status = Status.closed
-                self._clean_up()
+                self._undo.close()
                 raise
-        with explaining_failed_start():
-            await super()._start()
+        await super()._start()
         await self._started()
 
     async def _wait_for_workers(self, n_workers: int = 0, timeout: float | str | None = None) -> None:
@@ -114,10 +107,47 @@ class BaseCluster(SLURMCluster):
         await waiting
 
     async def _close(self) -> None:
-        try:
+        with self._undo:
             if self._adaptive:
                 self._adaptive.stop()
             await self._closing()
             await super()._close()
-        finally:
-            self._clean_up()
+
+
+class GPUAdaptive(Adaptive):
+    """Scaling on GPU demand, without cancelling a job that works or losing a result."""
+
+    cluster: Any
+
+    async def target(self) -> int:
+        scheduler = self.cluster.scheduler
+        wanted: int = math.ceil(self.cluster.broker.workers_needed(exempt=LOCAL_WORKER))
+        running = (ts for ws in scheduler.workers.values() for ts in ws.processing)
+        if scheduler.queued or not all(map(is_leased, itertools.chain(running, scheduler.unrunnable))):
+            wanted = max(wanted, scheduler.adaptive_target(self.target_duration) - (LOCAL_WORKER in scheduler.aliases))
+        return wanted
+
+    async def safe_target(self) -> int:
+        target = await super().safe_target()
+        return min(target, len(self.plan)) if self.cluster.watch.holds_back() else target
+
+    def _is_idle(self, ws: Any) -> bool:
+        return not ws.processing and not self.cluster.broker.is_busy(ws.address)
+
+    async def workers_to_close(self, target: int) -> list[str]:
+        workers = [ws for ws in self.cluster.scheduler.workers.values() if ws.name in self.plan]
+        idle = sorted(filter(self._is_idle, workers), key=lambda ws: ws.nbytes)
+        closing = idle[: max(0, len(workers) - target)]
+        if len(closing) == len(self.cluster.scheduler.workers) and closing and closing[-1].has_what:
+            closing.pop()  # Its results would have nowhere to go.
+        return [ws.name for ws in closing]
+
+    async def scale_down(self, workers: Any) -> None:
+        scheduler = self.cluster.scheduler
+        names = set(workers)
+        if idle := [ws.address for ws in scheduler.workers.values() if ws.name in names and self._is_idle(ws)]:
+            self.cluster.watch.retiring |= names
+            await scheduler.retire_workers(idle, remove=True, close_workers=True)
+        # Dask keeps a worker whose results it could not move. Its job must stay too.
+        await self.cluster.scale_down(names - {ws.name for ws in scheduler.workers.values()})
+        self.cluster.watch.retiring -= names

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
+from logging import Filterer, LogRecord
 from typing import Any
 
 from gpulease._host.child.site.gpulease_caps import when_imported
@@ -12,7 +13,7 @@ _ABSENT = object()
 
 
 class Patches(ExitStack):
-    """Closing it undoes them."""
+    """A set of patches, which closing it undoes."""
 
     def replace(self, owner: Any, name: str, new: object) -> None:
         getattr(owner, name)  # It must exist.
@@ -32,16 +33,22 @@ class Patches(ExitStack):
         self.callback(setattr, instance, "__class__", type(instance))
         instance.__class__ = new
 
+    def filter_logs(self, target: Filterer, keep: Callable[[LogRecord], bool]) -> None:
+        target.addFilter(keep)
+        self.callback(target.removeFilter, keep)
+
     def on_import(self, module: str, action: Callable[[Any], None]) -> None:
         if hook := when_imported(module, action):
             self.callback(sys.meta_path.remove, hook)
 
 
 class SharedPatches:
-    """For the whole process, from when the first cluster needs them until the last has closed."""
+    """Patches for the whole process, from when the first cluster needs them until the last has closed."""
 
     def __init__(self, install: Callable[[Patches], None]) -> None:
-        self._install, self._patches, self._lock = install, Patches(), threading.RLock()
+        self._install = install
+        self._patches = Patches()
+        self._lock = threading.RLock()
         self.clusters: list[str] = []  # By the id of the scheduler or worker
 
     @contextmanager

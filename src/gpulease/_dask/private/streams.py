@@ -1,25 +1,37 @@
-"""Making Dask's streams answer at once while little goes through them.
+"""Changes to how Dask sends things.
 
-Dask holds each message back for 2 to 10 ms in case more follow. A GPU idles meanwhile.
+It holds each message back for 2 to 10 ms in case more follow, while a GPU idles. And it sends PyTorch's tensors through
+NumPy, which knows neither bfloat16, fp8 nor sparse tensors, and unties tied weights.
 """
 
 import math
 import pickle
+import sys
 import time
+from contextlib import suppress
+from contextvars import ContextVar
+from importlib import import_module
+from typing import Any
 from weakref import WeakSet
 
 from distributed import Client, Scheduler
 from distributed.batched import BatchedSend
 
-from gpulease._dask.private.patches import Patches
+from gpulease._dask.private.patches import Patches, SharedPatches
+from gpulease._host.child import pickling
 from gpulease._model.messages import PLUGIN_NAME, FromClient
 
 _FEW_MESSAGES = 40  # Within about _WINDOW
 _WINDOW = 0.04  # Seconds
+_serialize: Any = import_module("distributed.protocol.serialize")  # A function of the same name hides it.
+_PACKAGES = ("torch", "torchvision")
+
+scattering = ContextVar("gpulease_scattering", default=False)  # In a client, to a cluster that has gpulease
 
 
 class _PromptSend(BatchedSend):
-    _counted, _counted_at, _recent = 0, 0.0, 0.0
+    _counted = 0
+    _counted_at = _recent = 0.0
     _paused_until: float | None = None
 
     @property
@@ -28,10 +40,11 @@ class _PromptSend(BatchedSend):
 
     @next_deadline.setter
     def next_deadline(self, deadline: float | None) -> None:
-        """Dask sets it as it sends each batch. The pause saves work only while many messages come."""
+        """Keep Dask's pause after a batch only while many messages come, because only then does it save work."""
         now = time.monotonic()
         self._recent = self._recent * math.exp((self._counted_at - now) / _WINDOW) + self.message_count - self._counted
-        self._counted, self._counted_at = self.message_count, now
+        self._counted = self.message_count
+        self._counted_at = now
         self._paused_until = deadline if self._recent > _FEW_MESSAGES else None
 
 
@@ -46,9 +59,9 @@ class PromptStreams:
             self._streams.add(stream)
 
     def add_client(self, scheduler: Scheduler, client: str) -> None:
-        """Both ways, if the client is in this process."""
-        if type(stream := scheduler.client_comms.get(client)) is BatchedSend:
-            self.add(stream)
+        """Speed up a client's stream, and both ways if the client is in this process."""
+        if type(scheduler.client_comms.get(client)) is BatchedSend:
+            self.add(scheduler.client_comms[client])
             for each in list(Client._instances):
                 if getattr(each, "id", None) == client:
                     self.add(each.scheduler_comm)
@@ -59,5 +72,36 @@ class PromptStreams:
 
 
 def tell_broker(client: Client, message: FromClient) -> None:
-    """In order with Dask's own messages."""
+    """Send a message to the broker, in order with Dask's own."""
     client._send_to_scheduler({"op": PLUGIN_NAME, "message": pickle.dumps(message)})
+
+
+@SharedPatches
+def whole_tensors_when_scattering(patches: Patches) -> None:
+    dispatch = _serialize.dask_serialize.dispatch
+
+    def dispatch_others(kind: type) -> Any:
+        if _sends_tensors_whole() and any(base.__module__.partition(".")[0] in _PACKAGES for base in kind.__mro__):
+            raise TypeError(f"{kind} is pickled")  # Then Dask also keeps a dict of tensors in one piece.
+        return dispatch(kind)
+
+    patches.replace(_serialize.dask_serialize, "dispatch", dispatch_others)
+    patches.update(_serialize.families, {"pickle": (_dumps, _serialize.families["pickle"][1], True)})
+
+
+@SharedPatches
+def whole_tensors_always(patches: Patches) -> None:
+    """Patch a process that has an agent."""
+    patches.enter_context(whole_tensors_when_scattering.held_by(""))
+
+
+def _sends_tensors_whole() -> bool:
+    return bool(whole_tensors_always.clusters) or scattering.get()
+
+
+def _dumps(value: object, context: Any = None) -> Any:
+    if "torch" in sys.modules and _sends_tensors_whole():
+        with suppress(Exception):  # Dask knows how to pickle a few more things, and how to report the rest.
+            frames = [memoryview(frame) for frame in pickling.dump(value)[0]]
+            return {"serializer": "pickle", "writeable": tuple(not each.readonly for each in frames[1:])}, frames
+    return _serialize.pickle_dumps(value, context)

@@ -16,16 +16,16 @@ import distributed.client
 from dask.tokenize import tokenize
 from distributed import Client, futures_of
 
-from gpulease._dask.private.annotated import gpus_in
+from gpulease._dask.private.gpu_steps import gpus_in
 from gpulease._dask.private.patches import Patches
 from gpulease._dask.private.streams import tell_broker
 from gpulease._host.child.state.capture import capture, capture_for_commands
+from gpulease._host.child.state.loads import files_named
 from gpulease._host.child.state.reach import Reach
-from gpulease._host.child.state.reads import files_named
 from gpulease._host.child.state.summary import search
 from gpulease._host.child.state.surroundings import Environ
-from gpulease._model.leased import Leased
 from gpulease._model.messages import LOG_TOPIC, Submission
+from gpulease._model.request import Leased
 
 _MOST_ARGUMENTS = 100
 _DRAW_FROM_RANDOM = ("dask.sizeof", "distributed.utils_comm", "distributed.comm.core", "distributed.scheduler")
@@ -35,7 +35,7 @@ _captured: ContextVar[Submission | None] = ContextVar("gpulease_submission", def
 
 @contextmanager
 def part_of(submission: Submission | None, first: int) -> Iterator[None]:
-    """What is submitted meanwhile belongs to a submission that was captured before, from that index on."""
+    """Count what is submitted meanwhile as part of a submission that was captured before, from that index on."""
     token = _captured.set(submission and submission._replace(first=first))
     try:
         yield
@@ -44,7 +44,6 @@ def part_of(submission: Submission | None, first: int) -> Iterator[None]:
 
 
 def capture_for(client: Client, value: object) -> Submission:
-    """The state for calls of all the code that this value holds."""
     return capture(search(value).code, _inherited_in(client))
 
 
@@ -74,11 +73,12 @@ def send_callers_state(patches: Patches, has_gpulease: Callable[[Client], bool])
     real = Client._graph_to_futures
 
     def graph_to_futures(client: Client, expr: Any, *args: Any, **kwargs: Any) -> Any:
-        if has_gpulease(client) and (submission := _captured.get() or _capture_graph(client, expr, kwargs)):
-            with client._refcount_lock:  # So that no other thread's graph comes between the two
-                _send(client, submission)
-                return real(client, expr, *args, **kwargs)
-        return real(client, expr, *args, **kwargs)
+        submission = (_captured.get() or _capture_graph(client, expr, kwargs)) if has_gpulease(client) else None
+        if not submission:
+            return real(client, expr, *args, **kwargs)
+        with client._refcount_lock:  # So that no other thread's graph comes between the two
+            _send(client, submission)
+            return real(client, expr, *args, **kwargs)
 
     patches.replace(Client, "_graph_to_futures", graph_to_futures)
     patches.replace(distributed.client, "tokenize", _tokenize_with_files)
@@ -87,11 +87,11 @@ def send_callers_state(patches: Patches, has_gpulease: Callable[[Client], bool])
 
 
 class _LeasedToken(str):
-    """`Client.map` makes each call's token from the function's."""
+    """The token of a task's function, from which `Client.map` makes each call's."""
 
 
 def _tokenize_with_files(function: object, *others: Any, **options: Any) -> str:
-    """Dask runs equal calls once. Calls of a task are not equal if a file that their arguments name has changed."""
+    """Tokenize a call with the state of the files that its arguments name, because Dask runs equal calls once."""
     if not isinstance(function.func if type(function) is partial else function, Leased | _LeasedToken):
         return tokenize(function, *others, **options)
     bound = [function.args, function.keywords] if type(function) is partial else []
@@ -115,7 +115,7 @@ def _capture_graph(client: Client, expr: object, options: dict[str, Any]) -> Sub
 
 
 def _handle_record(subscriptions: dict[str, Any], fields: dict[str, Any]) -> None:
-    """Unless `client.forward_logging` brings it too."""
+    """Pass a task's log record to our handlers, unless `client.forward_logging` brings it too."""
     parts = fields["name"].split(".")
     loggers = ["<root>", *(".".join(parts[: length + 1]) for length in range(len(parts)))]
     if not any(f"forwarded-log-record-forward-logging-{name}" in subscriptions for name in loggers):

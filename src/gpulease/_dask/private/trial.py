@@ -15,7 +15,8 @@ _TRIAL_CALLERS = {
 def trial_caller() -> tuple[str, str] | None:
     frame = sys._getframe(1) if "dask" in sys.modules else None
     while frame:
-        if (caller := (frame.f_globals.get("__name__", ""), frame.f_code.co_name)) in _TRIAL_CALLERS:
+        caller = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if caller in _TRIAL_CALLERS:
             return caller
         frame = frame.f_back
     return None

@@ -1,33 +1,48 @@
-"""Dask's worker, as the agent uses it."""
+"""Dask's worker, as the agent uses it. Leased tasks are taken out of its threads."""
 
 import asyncio
 import logging
+import operator
 import pickle
 import sys
 import types
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from typing import Any
 
 import distributed.protocol.core
 import distributed.protocol.pickle
+from dask._task_spec import GraphNode, NestedContainer
 from dask._task_spec import Task as DaskTask
-from distributed import Status
-from distributed.comm import CommClosedError
+from dask.typing import Key
+from dask.utils import key_split
+from distributed import Reschedule, Status, Worker
+from distributed import worker_state_machine as machine
+from distributed.comm import CommClosedError, get_address_host
 from distributed.diagnostics.plugin import ForwardLoggingPlugin
 from distributed.protocol import to_serialize
-from distributed.worker_state_machine import UnpauseEvent
+from distributed.sizeof import safe_sizeof
 
-from gpulease._dask.private import in_lease, logs, tensors
-from gpulease._dask.private.execution import Run, Unopened, take_over_leased_tasks
+from gpulease._dask.private import in_lease
+from gpulease._dask.private.clusters import shorten_lost_connections
 from gpulease._dask.private.patches import Patches
 from gpulease._dask.private.scheduled import is_leased, stimulus
-from gpulease._dask.private.streams import PromptStreams
+from gpulease._dask.private.streams import PromptStreams, whole_tensors_always
+from gpulease._host.agent.transfer import Returned, RunAgain, TaskFailed
+from gpulease._host.child.pickling import fail_to_unpickle
+from gpulease._host.child.runner import call_each
+from gpulease._model.errors import InputError
 from gpulease._model.messages import PLUGIN_NAME, Forwarded, Question, ToAgent, ToBroker, ToRank
 
 _MOST_FOLDERS = 100
+_SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+
+Call = tuple[Any, tuple[object, ...], dict[str, object]]  # A function with its arguments
+Run = Callable[[Key, Callable[[], Call], int], Awaitable[Returned]]
 
 
 class CallersFolders:
@@ -45,10 +60,11 @@ class CallersFolders:
 
 class DaskWorker:
     def __init__(self, worker: Any) -> None:
-        self._worker, self._patches = worker, Patches()
+        self._worker = worker
+        self._patches = Patches()
         self.address: str = worker.address
         self.scheduler_address: str = worker.scheduler.address
-        self.folder: str = worker.local_directory
+        self.host_address = "127.0.0.1" if self.address.startswith("inproc") else get_address_host(self.address)
         self.threads: int = worker.state.nthreads
         self.callers_folders = CallersFolders()
 
@@ -61,15 +77,15 @@ class DaskWorker:
             finally:
                 after_upload()
 
-        take_over_leased_tasks(self._patches, self._worker, run, may_use_threads)
+        _take_over_leased_tasks(self._patches, self._worker, run, may_use_threads)
         self._patches.replace(self._worker, "upload_file", upload_and_tell)
-        self._patches.enter_context(tensors.always.held_by(self.address))
+        self._patches.enter_context(whole_tensors_always.held_by(self.address))
         sys.meta_path.append(self.callers_folders)
         self._patches.callback(sys.meta_path.remove, self.callers_folders)
         PromptStreams(self._patches).add(self._worker.batched_stream)
 
     def take_over_process(self) -> None:
-        """Dask closes a worker for good when a task that it is sent cannot be unpickled. Fail that task instead."""
+        """Fail a task that cannot be unpickled, where Dask would close the worker for good."""
         real = distributed.protocol.pickle
 
         def loads(*args: Any, **kwargs: Any) -> Any:
@@ -79,13 +95,13 @@ class DaskWorker:
                 return DaskTask(None, Unopened(repr(error), partial(real.loads, *args, **kwargs)))
 
         self._patches.replace(distributed.protocol.core, "pickle", types.SimpleNamespace(dumps=real.dumps, loads=loads))
-        logs.shorten_lost_connections(undo := Patches())
+        undo = shorten_lost_connections()
         self._patches.callback(lambda: None if self.is_closing() else undo.close())  # A last heartbeat may yet fail.
 
     def listen(
         self, receive: Callable[[ToAgent], None], answer: Callable[[ToRank], Awaitable[Any]], grace: Callable[[], float]
     ) -> None:
-        """To the broker, to the leaders of groups, and to the nanny, which asks for the longest grace."""
+        """Listen to the broker, to the leaders of groups, and to the nanny, which asks for the longest grace."""
 
         async def answer_leader(request: bytes) -> Any:
             return to_serialize(pickle.dumps(await answer(pickle.loads(request))))
@@ -95,8 +111,8 @@ class DaskWorker:
         self._patches.update(streams, {PLUGIN_NAME: lambda message: receive(pickle.loads(message))})
         self._patches.update(self._worker.handlers, {"gpulease_rank": answer_leader, "gpulease_longest_grace": grace})
 
-    def way_in(self) -> bytes:
-        """A pickled function that gives a runner Dask's client features."""
+    def pickled_client_installer(self) -> bytes:
+        """Return a pickled function that gives a runner Dask's client features."""
         return pickle.dumps(partial(in_lease.install, self.scheduler_address, self._worker.security))
 
     def log_event(self, event: bytes) -> None:
@@ -119,8 +135,8 @@ class DaskWorker:
         self._patches.update(self._worker.handlers, {"call_stack": of_all})
 
     def before_closing(self, action: Callable[[str], Awaitable[str]]) -> None:
-        """While tasks can still report, `action` gets the reason and may correct it. Only the first close counts."""
-        worker, close = self._worker, self._worker.close
+        """Run `action` at the first close, while tasks can still report. It may correct the reason that it gets."""
+        close = self._worker.close
         closing: asyncio.Task[Any] | None = None
 
         async def act_and_close(*args: Any, reason: str = "worker-close", **options: Any) -> Any:
@@ -135,15 +151,15 @@ class DaskWorker:
             closing = closing or asyncio.create_task(act_and_close(*args, **options))
             return await asyncio.shield(closing)
 
-        self._patches.replace(worker, "close", close_once)
-        self._patches.update(worker.stream_handlers, {"close": close_once})
-        self._patches.update(worker.handlers, {"terminate": close_once})
+        self._patches.replace(self._worker, "close", close_once)
+        self._patches.update(self._worker.stream_handlers, {"close": close_once})
+        self._patches.update(self._worker.handlers, {"terminate": close_once})
 
-    def let_go(self) -> None:
+    def undo_patches(self) -> None:
         self._patches.close()
 
     def send(self, message: ToBroker, **plain: Mapping[str, str]) -> None:
-        """In order with Dask's own messages. Before the worker has registered, it is kept until then."""
+        """Send a message in order with Dask's own. Until the worker has registered, it is kept."""
         with suppress(CommClosedError):  # The worker is closing, and the scheduler forgets its leases.
             self._worker.batched_stream.send({"op": PLUGIN_NAME, "message": pickle.dumps(message), **plain})
 
@@ -152,6 +168,12 @@ class DaskWorker:
 
     async def ask_agent(self, worker: str, request: ToRank) -> Any:
         return pickle.loads(await self._worker.rpc(worker).gpulease_rank(request=to_serialize(pickle.dumps(request))))
+
+    def make_folder(self) -> Path:
+        return Path(self._worker.local_directory)
+
+    def name_of(self, key: Hashable) -> str:
+        return str(key_split(key))
 
     def scheduler_time(self, local: float) -> float:
         return local + self._worker.scheduler_delay  # type: ignore[no-any-return]
@@ -166,13 +188,13 @@ class DaskWorker:
         return self._worker.status in (Status.closing, Status.closed)
 
     def ordinary_tasks_running(self) -> list[Any]:
-        """Their keys. Not those that have seceded: they wait for other tasks."""
+        """Return the keys of the running ordinary tasks, without those that have seceded to wait for others."""
         return [ts.key for ts in self._worker.state.executing if not is_leased(ts)]
 
     def resume_threads(self) -> None:
         """Start the ordinary tasks that `may_use_threads` held back."""
         if self._worker.state.running:
-            self._worker.handle_stimulus(UnpauseEvent(stimulus_id=stimulus()))
+            self._worker.handle_stimulus(machine.UnpauseEvent(stimulus_id=stimulus()))
 
     async def hand_over_results(self) -> None:
         await self._worker.scheduler.retire_workers(workers=[self.address], close_workers=False, remove=False)
@@ -182,5 +204,155 @@ class DaskWorker:
             await self._worker.plugin_remove(PLUGIN_NAME)
 
     async def close(self, reason: str, *, nanny: bool = True) -> None:
-        """A nanny that stays starts the worker again."""
+        """Close the worker. A nanny that stays starts it again."""
         await self._worker.close(reason=reason, timeout=2, nanny=nanny)
+
+
+def _take_over_leased_tasks(patches: Patches, worker: Worker, run: Run, may_use_threads: Callable[[], bool]) -> None:
+    """Have `run(key, make_call, input_bytes)` execute leased tasks, at once and without a thread."""
+    patches.change_class(worker.state, _without_threads(type(worker.state), may_use_threads))
+    execute = worker.execute
+    finish = worker._finish_async_instruction
+
+    async def execute_any(key: Key, *, stimulus_id: str) -> Any:
+        ts = worker.state.tasks[key]
+        if not is_leased(ts):
+            return await execute(key, stimulus_id=stimulus_id)
+        # If the key is cancelled and submitted anew meanwhile, Dask changes `ts` and goes on waiting for this call.
+        run_id = ts.run_id
+        node = ts.run_spec
+        error = None
+        assert node is not None
+        try:
+            size = sum(dependency.get_nbytes() for dependency in ts.dependencies)
+            value, start, stop = await run(key, partial(call_of, node, _inputs_of(worker, ts)), size)
+        except Exception as caught:
+            error = caught.error if isinstance(caught, TaskFailed) else caught
+        if isinstance(error, Reschedule | RunAgain) or ts.run_id != run_id:
+            return machine.RescheduleEvent(key=key, stimulus_id=stimulus())
+        if error is not None:
+            return _failure(error, ts)
+        return machine.ExecuteSuccessEvent(
+            key=key,
+            run_id=run_id,
+            value=value,
+            start=start,
+            stop=stop,
+            nbytes=safe_sizeof(value),
+            type=type(value),
+            stimulus_id=stimulus(),
+        )
+
+    def finish_quietly(task: asyncio.Task[Any], **details: Any) -> None:
+        if task.cancelled():  # The worker is closing, which Dask would log as a warning for each running task.
+            worker._async_instructions.remove(task)
+        else:
+            finish(task, **details)
+
+    patches.replace(worker, "execute", execute_any)
+    patches.replace(worker, "_finish_async_instruction", finish_quietly)
+
+
+def _inputs_of(worker: Worker, ts: Any) -> dict[Key, object]:
+    if any(dependency.key in worker.state.actors for dependency in ts.dependencies):
+        raise InputError(
+            "An actor cannot be an argument of a leased task, which runs outside its Dask worker. Use the actor in "
+            "an ordinary task, and pass on what it gives."
+        )
+    if any(dependency.key not in worker.data for dependency in ts.dependencies):
+        raise Reschedule  # It was submitted anew, with other inputs, before it could start.
+    return {dependency.key: worker.data[dependency.key] for dependency in ts.dependencies}
+
+
+def _failure(error: BaseException, ts: Any) -> Any:
+    try:
+        raise error  # Dask takes the traceback from the exception being handled.
+    except BaseException:
+        assert error.__traceback__
+        error.__traceback__ = error.__traceback__.tb_next
+        return machine.ExecuteFailureEvent.from_exception(error, key=ts.key, run_id=ts.run_id, stimulus_id=stimulus())
+
+
+def _without_threads(base: Any, may_use_threads: Callable[[], bool]) -> type:
+    table = base._TRANSITIONS_TABLE
+    constrained: dict[Any, None] = {}  # Leased tasks that also wait for one of Dask's resources
+
+    def start(self: Any, ts: Any, stimulus_id: str) -> Any:
+        ts.state = "long-running"
+        self.long_running.add(ts)
+        return {}, [machine.Execute(key=ts.key, stimulus_id=stimulus_id)]
+
+    def waiting_to_ready(self: Any, ts: Any, *, stimulus_id: str) -> Any:
+        if is_leased(ts) and not ts.resource_restrictions:
+            self.waiting.remove(ts)
+            return start(self, ts, stimulus_id)
+        if is_leased(ts):
+            constrained[ts] = None
+        return table["waiting", "ready"](self, ts, stimulus_id=stimulus_id)
+
+    def constrained_to_executing(self: Any, ts: Any, *, stimulus_id: str) -> Any:
+        if not is_leased(ts):
+            return table["constrained", "executing"](self, ts, stimulus_id=stimulus_id)
+        self.executing.discard(ts)
+        return self._ensure_computing()[0], start(self, ts, stimulus_id)[1]
+
+    def cancelled_to_waiting(self: Any, ts: Any, *, stimulus_id: str) -> Any:
+        recommendations, messages = table["cancelled", "waiting"](self, ts, stimulus_id=stimulus_id)
+        # The scheduler must not be told a second time that the task takes no thread.
+        return recommendations, [] if is_leased(ts) else messages
+
+    def ensure_computing(self: Any) -> Any:
+        recommendations = {}
+        for ts in list(constrained):
+            if ts in self.constrained and self._resource_restrictions_satisfied(ts):
+                self.constrained.discard(ts)
+                self._acquire_resources(ts)
+                recommendations[ts] = "executing"
+            elif ts.state not in ("waiting", "constrained"):
+                del constrained[ts]
+        if may_use_threads():
+            recommendations |= base._ensure_computing(self)[0]
+        return recommendations, []
+
+    changes = {
+        ("waiting", "ready"): waiting_to_ready,
+        ("cancelled", "waiting"): cancelled_to_waiting,
+        ("constrained", "executing"): constrained_to_executing,
+    }
+    members = {"__slots__": (), "_TRANSITIONS_TABLE": {**table, **changes}, "_ensure_computing": ensure_computing}
+    return type(base.__name__, (base,), members)
+
+
+@dataclass
+class Unopened:
+    """A placeholder for a task that could not be unpickled. It may be later: its lease brings its caller's folders."""
+
+    problem: str
+    open: Callable[[], GraphNode]
+
+    def __call__(self) -> None:
+        fail_to_unpickle(self.problem)
+
+
+def call_of(node: GraphNode, inputs: dict[Key, object]) -> Call:
+    """Return the function and arguments that the node stands for. Only plain data is looked at here."""
+    if type(node) is DaskTask and type(node.func) is Unopened:
+        try:
+            node = node.func.open()
+        except Exception as error:
+            return fail_to_unpickle, (repr(error),), {}
+    if type(node) is DaskTask and not node.kwargs and _SCALARS.issuperset(map(type, node.args)):
+        return node.func, node.args, {}
+    if type(node) is DaskTask and all(map(_is_data, (*node.args, *node.kwargs.values()))):
+        args, kwargs = DaskTask(node.key, lambda *args, **kwargs: (args, kwargs), *node.args, **node.kwargs)(inputs)
+        if type(getattr(node.func, "func", node.func)).__module__ == "joblib._dask":
+            # Joblib's own loop needs a client, which a runner does not have.
+            return call_each, (kwargs["tasks"],), {}
+        return node.func, args, kwargs
+    return operator.call, (node, inputs), {}
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, NestedContainer):
+        return all(map(_is_data, value.args))
+    return not isinstance(value, DaskTask)

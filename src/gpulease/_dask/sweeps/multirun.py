@@ -21,14 +21,13 @@ from omegaconf import DictConfig, open_dict
 
 from gpulease._dask.client.connect import connect
 from gpulease._dask.private.submissions import capture_for, part_of
-from gpulease._dask.sweeps import hydra_job
+from gpulease._dask.sweeps import task_side
 from gpulease._dask.sweeps.setup import own_cluster, take_dask_options
 from gpulease._dask.tasks.task import task
 from gpulease._host.child.state.packing import pack
 from gpulease._model.errors import InputError, UnsatisfiableRequestError
 from gpulease._model.options import parse_request
-from gpulease._model.text import plain
-from gpulease._model.units import plural
+from gpulease._model.text import plain, plural
 
 logger = logging.getLogger("gpulease.hydra")
 
@@ -43,17 +42,20 @@ class Multirun:
     def __init__(
         self, context: HydraContext, function: Callable[..., Any], config: DictConfig, options: Mapping[str, Any]
     ) -> None:
-        self._context, self._function, self._config = context, function, config
+        self._context = context
+        self._function = function
+        self._config = config
         given = {name: value for name, value in options.items() if value is not None}
         self._pool = {name: given.pop(name) for name in _POOL if name in given}
-        self._cluster_file, self._for_dask = given.pop("cluster_file", None), take_dask_options(given)
+        self._cluster_file = given.pop("cluster_file", None)
+        self._for_dask = take_dask_options(given)
         if self._cluster_file and self._pool:
             raise InputError(f"hydra.launcher.{min(self._pool)} is for this machine, so leave out cluster_file or it.")
         if isinstance(self._pool.get("gpus"), float):
             raise InputError("hydra.launcher.gpus is how many GPUs to use in all. For each job, set gpus_per_task.")
         given["gpus"] = given.pop("gpus_per_task", None)
         parse_request(given, lambda name: f"hydra.launcher.{'gpus_per_task' if name == 'gpus' else name}")
-        self._task = task(hydra_job.run, **given)
+        self._task = task(task_side.run, **given)
         self._client: Client | None = None
 
     def launch(self, job_overrides: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
@@ -64,7 +66,8 @@ class Multirun:
         configs = [self._config_of(number, overrides) for number, overrides in enumerate(job_overrides, first)]
         client = self._connect()
         packed = pack((Singleton.get_state(), self._context, self._function), "of Hydra")
-        submission, common = capture_for(client, self._function), (os.getcwd(), packed)
+        submission = capture_for(client, self._function)
+        common = os.getcwd(), packed
         jobs: dict[Future[Any], DictConfig] = {}
         try:
             for config in configs:
@@ -84,7 +87,8 @@ class Multirun:
         if config.hydra.launcher != self._config.hydra.launcher:
             raise InputError("hydra.launcher must be the same for all jobs. Start a multirun for each of its values.")
         with open_dict(config):
-            config.hydra.job.id, config.hydra.job.num = str(number), number
+            config.hydra.job.id = str(number)
+            config.hydra.job.num = number
         return config
 
     def _connect(self) -> Client:
@@ -103,7 +107,8 @@ def _ended(future: Future[Any], config: DictConfig) -> JobReturn:
     except UnsatisfiableRequestError:  # So are all the others.
         raise
     except Exception as error:
-        overrides, own = list(config.hydra.overrides.task), copy.deepcopy(config)
+        overrides = list(config.hydra.overrides.task)
+        own = copy.deepcopy(config)
         with open_dict(own):
             del own["hydra"]
         # A sweeper raises only the first.

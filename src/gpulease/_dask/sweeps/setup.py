@@ -5,7 +5,7 @@ import logging
 import pickle
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from distributed import Client, get_client
@@ -13,6 +13,7 @@ from distributed import Client, get_client
 from gpulease._dask.deploy.local import LocalCluster
 from gpulease._dask.private.client import ask
 from gpulease._dask.private.finder import Finder
+from gpulease._dask.private.patches import Patches
 from gpulease._dask.private.submissions import capture_for
 from gpulease._dask.tasks.resident import Resident, ResidentClass
 from gpulease._dask.tasks.task import Task, name_of, task
@@ -27,7 +28,7 @@ _DASK_OPTIONS = ("retries", "priority", "workers")
 
 @contextmanager
 def client_for(caller: str, client: Client | None, simulate: int | str | None) -> Iterator[Client]:
-    """That one, else the current one, else that of a local cluster that lasts as long."""
+    """Yield that client, else the current one, else that of a local cluster that lasts as long."""
     if client is None:
         with suppress(ValueError):
             client = get_client()
@@ -50,29 +51,25 @@ def client_for(caller: str, client: Client | None, simulate: int | str | None) -
 
 @contextmanager
 def own_cluster(**pool: Any) -> Iterator[Client]:
-    with ExitStack() as stack:
+    with Patches() as stack:
         # Where the program logs at INFO, as Hydra's do, so would the cluster.
         dasks = logging.getLogger("distributed")
         stack.callback(dasks.setLevel, dasks.level)
         dasks.setLevel(max(logging.WARNING, dasks.getEffectiveLevel()))
-        logging.getLogger("gpulease").addFilter(_is_warning)
-        stack.callback(logging.getLogger("gpulease").removeFilter, _is_warning)
+        stack.filter_logs(logging.getLogger("gpulease"), lambda record: record.levelno >= logging.WARNING)
         cluster = stack.enter_context(LocalCluster(dashboard_address=None, **pool))
         if not (pool.get("simulate") or cluster._inventory.gpus):
             warnings.warn("This machine has no GPU. To try things out, set simulate=4.", GPULeaseWarning, stacklevel=1)
         yield stack.enter_context(Client(cluster, set_as_default=False))
 
 
-def _is_warning(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.WARNING
-
-
 def take_dask_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name in _DASK_OPTIONS if (value := options.pop(name, None)) is not None}
+    taken = {name: options.pop(name, None) for name in _DASK_OPTIONS}
+    return {name: value for name, value in taken.items() if value is not None}
 
 
 def as_task(caller: str, function: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
-    """With these options on top of its own. A function that calls GPU tasks is left to take their lease."""
+    """Return it as a task, with these options on top. A function that calls GPU tasks is left to take their lease."""
     if isinstance(function, ResidentClass):
         raise InputError(
             f"{caller} takes a model, not its class. Write {function._class.__name__}(...) with its arguments."
@@ -84,7 +81,8 @@ def as_task(caller: str, function: Any, options: Mapping[str, Any]) -> Callable[
     elif options or isinstance(function, Task | Resident):
         function = _with_options(function, options)
     elif not any(each._request.gpu_count for each in Finder().find(function)):
-        helpers, function = Finder().find(function), task(function)
+        helpers = Finder().find(function)
+        function = task(function)
         function._request = functools.reduce(merge_requests, [each._request for each in (function, *helpers)])
     return function  # type: ignore[no-any-return]
 

@@ -24,10 +24,10 @@ from distributed import Client, Future, KilledWorker, Queue
 
 from gpulease._dask.private.submissions import part_of
 from gpulease._dask.sweeps.setup import as_task, client_for, freeze, take_dask_options
-from gpulease._dask.sweeps.trials import Ask, Kind, TrialCaller, present_study
+from gpulease._dask.sweeps.task_side import Ask, Kind, TrialCaller, present_study
 from gpulease._dask.tasks.task import name_of
 from gpulease._model.errors import InputError, MemoryLimitError, TaskCrashedError, TaskTimeoutError, TransferError
-from gpulease._model.units import parse_count
+from gpulease._model.text import parse_count
 
 _KILLED = (TaskTimeoutError, TaskCrashedError, MemoryLimitError, KilledWorker)
 _MOST_WAITING = 32  # Tasks that have no trial yet
@@ -88,7 +88,9 @@ class _Task:
 
 class _Search:
     def __init__(self, study: optuna.Study, one_trial: Callable[..., None], client: Client) -> None:
-        self._study, self._one_trial, self._client = study, one_trial, client
+        self._study = study
+        self._one_trial = one_trial
+        self._client = client
         self._requests = Queue(client=client)
         self._tasks: dict[str, _Task] = {}
         self._news: queue.SimpleQueue[Ask | None] = queue.SimpleQueue()  # None: something has ended.
@@ -98,7 +100,8 @@ class _Search:
 
     def run(self, submit: Callable[[int, TrialCaller], Future[Any]], name: str, count: float) -> None:
         numbers = itertools.takewhile(lambda number: number < count, itertools.count())
-        (listener := threading.Thread(target=self._listen, daemon=True)).start()
+        listener = threading.Thread(target=self._listen, daemon=True)
+        listener.start()
         try:
             while not self._errors:
                 waiting = [key for key, task in self._tasks.items() if not task.thread]
@@ -118,7 +121,7 @@ class _Search:
             self._end_all(listener)
 
     def _listen(self) -> None:
-        """With no timeout, at which Dask's scheduler would log an error."""
+        """Pass the tasks' requests on. It waits with no timeout, at which Dask's scheduler would log an error."""
         try:
             while data := self._requests.get():
                 self._news.put(pickle.loads(data))
@@ -170,7 +173,7 @@ class _Search:
         self._news.put(None)
 
     def _serve(self, task: _Task, trial: optuna.Trial) -> Any:
-        """A task that runs again, as after a pre-emption, goes on with the same trial."""
+        """Answer a task until it ends. One that runs again, as after a pre-emption, goes on with the same trial."""
         replies: dict[str, Queue] = {}  # One for each try
         try:
             while ask := self._next_ask(task):

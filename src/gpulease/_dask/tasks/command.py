@@ -26,7 +26,7 @@ def command(
     cwd: PathLike | None = None,
     **options: Any,
 ) -> Task[[], CommandResult]:
-    """A task that runs `cmd`: a string through a shell, a list without one.
+    """Return a task that runs `cmd`: a string through a shell, a list without one.
 
     `env` adds to the worker's environment. `cwd` defaults to the current folder. The result has
     `returncode`, `stdout`, `stderr` and `usage`; a status other than 0 raises `CommandFailedError`.
@@ -37,7 +37,7 @@ def command(
     folder = os.path.abspath(cwd or ".")
     shipment = plan_shipment(inputs, outputs, folder)
     job = ShellCommand(
-        check_command(cmd),
+        _check_command(cmd),
         parse_variables(env or {}, "env"),
         cwd=None if cwd is None else folder,
         caller_cwd=folder,
@@ -47,7 +47,7 @@ def command(
     return Task(job, with_launchers(options, text, folder, job.env), is_command=True)
 
 
-def check_command(cmd: object) -> str | tuple[str, ...]:
+def _check_command(cmd: object) -> str | tuple[str, ...]:
     if isinstance(cmd, str):
         words: tuple[str, ...] = (cmd,)
     elif isinstance(cmd, list | tuple) and all(isinstance(w, str | os.PathLike | int | float) for w in cmd):

@@ -4,16 +4,21 @@ import os
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
+from typing import Any
 
+from gpulease._dask.private.trial import OPTIONAL, trial_caller
 from gpulease._host.child.current import lease_if_any
 from gpulease._model.errors import GPULeaseWarning, NoLeaseError
 from gpulease._model.request import Request
-from gpulease._model.units import plural
+from gpulease._model.text import plural
 
 agents: dict[object, bool] = {}  # Those in this process, and whether it is a worker and nothing else
 _warned_of: set[tuple[str, int]] = set()
+_TRIAL_TIMEOUT = 60
+_TRIAL_PRIORITY = 2**40
 
 
 def check_lease(name: str, request: Request) -> None:
@@ -40,7 +45,7 @@ def check_lease(name: str, request: Request) -> None:
 
 
 def leaves_for_a_cluster() -> bool:
-    """Whether a task that is pickled now may be on its way to one. Any client of one is patched for that."""
+    """Return True if a task that is pickled now may be on its way to a cluster, and patch any client of one."""
     if "distributed" in sys.modules and not agents and not lease_if_any():
         import_module("gpulease._dask.private.client").adopt_plain_clients()
     return has_open_client()
@@ -52,7 +57,7 @@ def has_open_client() -> bool:
 
 
 def warn_of_direct_call(name: str, request: Request, code: object, *, came_from_client: bool) -> None:
-    """With a cluster at hand, it is more likely a slip than a try-out. So it is in a pool that the client started."""
+    """Warn if a cluster is at hand, or was in the client that started this pool. Then it is likely a slip."""
     if request.gpu_count and (name, id(code)) not in _warned_of and (came_from_client or has_open_client()):
         _warned_of.add((name, id(code)))
         warnings.warn(
@@ -71,3 +76,26 @@ def _in_dask_task() -> bool:
             distributed.get_worker()
             return True
     return False
+
+
+def trial_caller_of(request: Request) -> tuple[str, str] | None:
+    return trial_caller() if request.gpu_count and not lease_if_any() else None
+
+
+def run_trial(caller: tuple[str, str], name: str, call: Callable[[], Any]) -> Any:
+    """Run on the cluster the call by which Dask learns a result's type. Dask makes it here, on tiny made-up data."""
+    client = None
+    with suppress(KeyError, ValueError):
+        client = None if caller == OPTIONAL else sys.modules["distributed"].default_client()
+    if client and not client.asynchronous:
+        future = client.submit(call, pure=False, priority=_TRIAL_PRIORITY)
+        try:
+            sys.modules["distributed"].wait(future, timeout=_TRIAL_TIMEOUT)
+        except TimeoutError:
+            future.cancel()
+        else:
+            return future.result()
+    raise NoLeaseError(
+        f"Dask tried to call {name} here to learn the type of its result, and no GPU could be leased for that. "
+        "Tell Dask the type, with dtype= or meta= (in xarray, template=)."
+    )

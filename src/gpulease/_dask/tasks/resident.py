@@ -11,30 +11,27 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, overload
 
-from gpulease._dask.private.trial import trial_caller
-from gpulease._dask.tasks.guard import check_lease, leaves_for_a_cluster, warn_of_direct_call
-from gpulease._dask.tasks.trial import run_trial
+from gpulease._dask.tasks import guard
 from gpulease._host.child.current import lease_if_any
 from gpulease._host.child.state import residents
 from gpulease._host.child.state.capture import prepare, token_of_state
 from gpulease._host.child.state.packing import digest, pack
-from gpulease._host.child.state.streams import present_seeds
+from gpulease._host.child.state.randomness import present_seeds
 from gpulease._host.child.state.summary import search
 from gpulease._model.errors import InputError
-from gpulease._model.leased import Leased, ModelKind, ModelSpec, Wrapper
 from gpulease._model.options import parse_request
-from gpulease._model.request import Request
-from gpulease._model.text import plain
-from gpulease._model.units import parse_count, parse_duration
+from gpulease._model.request import Leased, ModelKind, ModelSpec, Request, Wrapper
+from gpulease._model.text import parse_count, parse_duration, plain
 
-_one_at_a_time = threading.RLock()
+_lock = threading.RLock()
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
 
 
 class ResidentClass(Wrapper):
-    """Calling it makes a resident, and loads nothing. Attributes that users set go to the class that it wraps."""
+    """A class whose call makes a resident, and loads nothing. Attributes that users set go to the wrapped class."""
 
+    __module__ = "gpulease"
     _class: type
 
     def __init__(self, kind: type, options: Mapping[str, Any]) -> None:
@@ -45,7 +42,7 @@ class ResidentClass(Wrapper):
         )
 
     def options(self, **options: Any) -> ResidentClass:
-        """A copy with these options changed. `None` unsets one."""
+        """Return a copy with these options changed. `None` unsets one."""
         return ResidentClass(self._class, self._options | options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Resident:
@@ -83,8 +80,10 @@ class ResidentClass(Wrapper):
 
 def _split(options: Mapping[str, Any]) -> tuple[Request, int, float]:
     of_tasks = dict(options)
-    replicas, timeout = of_tasks.pop("replicas", None), of_tasks.pop("load_timeout", None)
-    if (request := parse_request(of_tasks)).fresh:
+    replicas = of_tasks.pop("replicas", None)
+    timeout = of_tasks.pop("load_timeout", None)
+    request = parse_request(of_tasks)
+    if request.fresh:
         raise InputError("A resident stays in its process, so fresh cannot apply. Remove it, or use gpulease.task.")
     return (
         request,
@@ -97,7 +96,8 @@ class _Recipe:
     """What the methods of one resident have in common, in the process that made it. It travels as `packed`."""
 
     def __init__(self, made_by: ResidentClass, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.made_by, kind = made_by, made_by._class
+        self.made_by = made_by
+        kind = made_by._class
         shown = [*map(_short.repr, args), *(f"{name}={_short.repr(value)}" for name, value in kwargs.items())]
         self.name = plain(f"{kind.__name__}({', '.join(shown)})")
         try:
@@ -108,20 +108,23 @@ class _Recipe:
             pass
         else:  # So that an argument means one model, whether it is given by name, by place or by default
             bound.apply_defaults()
-            args, kwargs = bound.args, dict(sorted(bound.kwargs.items()))
-        self._arguments, self._packed_arguments = (args, kwargs), pack((args, kwargs), self.name, as_data=True)
+            args = bound.args
+            kwargs = dict(sorted(bound.kwargs.items()))
+        self._arguments = (args, kwargs)
+        self._packed_arguments = pack((args, kwargs), self.name, as_data=True)
         members = (name for base in kind.__mro__[:-1] for name in vars(base))
         public = (name for name in members if name == "__call__" or not name.startswith("_"))
         self.methods = frozenset(name for name in public if callable(getattr(kind, name, None)))
         self._instance: object = None
-        self._seeds, self.token = present_seeds(), uuid.uuid4().hex
+        self._seeds = present_seeds()
+        self.token = uuid.uuid4().hex
 
     def packed(self) -> residents.Recipe:
         # Not cached: in a notebook, what the class refers to changes between submissions.
-        made_by, packed = self.made_by, pack(self.made_by._class, self.name)
-        options = repr((made_by._request, made_by._replicas, made_by._load_timeout))
-        model = digest(packed, self._packed_arguments, options.encode())
-        timeout, replicas = made_by._load_timeout, made_by._replicas
+        packed = pack(self.made_by._class, self.name)
+        options = self.made_by._request, self.made_by._replicas, self.made_by._load_timeout
+        model = digest(packed, self._packed_arguments, repr(options).encode())
+        _, replicas, timeout = options
         return residents.Recipe(
             model, self.name, packed, self._packed_arguments, timeout, replicas, self.methods, self._seeds
         )
@@ -130,7 +133,7 @@ class _Recipe:
         return self.made_by._class, search(self._arguments).code
 
     def instance(self) -> object:
-        with _one_at_a_time:
+        with _lock:
             if self._instance is None and lease_if_any():
                 self._instance = self.packed().instance()
             elif self._instance is None:
@@ -141,21 +144,24 @@ class _Recipe:
 class Resident(Leased, Wrapper):
     """One method of a model, at first `__call__`. Its attributes are the others."""
 
+    __module__ = "gpulease"
     _came_from_client = False  # It was pickled by a process that had a cluster open.
 
     def __init__(self, recipe: _Recipe | residents.Recipe, request: Request, method: str = "__call__") -> None:
-        self._recipe, self._request, self._method = recipe, request, method
+        self._recipe = recipe
+        self._request = request
+        self._method = method
         self.__name__ = recipe.name.partition("(")[0] + ("" if method == "__call__" else f".{method}")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._method not in self._recipe.methods:
             raise InputError(f"{self._recipe.name} has no __call__. Use one of its methods: {self._list_methods()}.")
-        if self._request.gpu_count and not lease_if_any() and (caller := trial_caller()):
-            return run_trial(caller, self.__name__, functools.partial(self, *args, **kwargs))
-        check_lease(self.__name__, self._request)
+        if caller := guard.trial_caller_of(self._request):
+            return guard.run_trial(caller, self.__name__, functools.partial(self, *args, **kwargs))
+        guard.check_lease(self.__name__, self._request)
         if not lease_if_any():
             kind = self._recipe.made_by._class if isinstance(self._recipe, _Recipe) else None
-            warn_of_direct_call(self._recipe.name, self._request, kind, came_from_client=self._came_from_client)
+            guard.warn_of_direct_call(self._recipe.name, self._request, kind, came_from_client=self._came_from_client)
         return getattr(self._recipe.instance(), self._method)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Resident:
@@ -183,7 +189,7 @@ class Resident(Leased, Wrapper):
 
     @property
     def __signature__(self) -> inspect.Signature:
-        """By this Dask sees, for one, whether it takes `block_info`."""
+        """The method's signature, by which Dask sees, for one, whether it takes `block_info`."""
         if not isinstance(self._recipe, _Recipe) or self._method not in self._recipe.methods:
             raise AttributeError("__signature__")
         kind = self._recipe.made_by._class
@@ -196,14 +202,14 @@ class Resident(Leased, Wrapper):
         return f"<gpulease resident {self._recipe.name}{method}: {self._request.describe()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"_came_from_client": self._came_from_client or leaves_for_a_cluster()}
+        state = {"_came_from_client": self._came_from_client or guard.leaves_for_a_cluster()}
         return *self._reduce_within_a_task(), state
 
     def _reduce_within_a_task(self) -> tuple[Any, ...]:
         return Resident, (self._recipe.packed(), self._request, self._method)
 
     def __dask_tokenize__(self) -> object:
-        """A new resident's calls run again, even if they equal an earlier one's: its files may have changed."""
+        """Return a token that differs for each new resident, whose calls must run again: its files may have changed."""
         return self._function_id(), getattr(self._recipe, "token", ""), token_of_state(self)
 
     def _contents(self) -> object:
@@ -226,7 +232,7 @@ class Resident(Leased, Wrapper):
         return Resident(changed._recipe, changed._request, self._method)
 
     def _unwrap(self) -> None:
-        """It stands for no function."""
+        """Return None, because it stands for no function."""
 
     def _list_methods(self) -> str:
         return textwrap.shorten(", ".join(sorted(self._recipe.methods)), 200) or "none"

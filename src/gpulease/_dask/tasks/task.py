@@ -1,30 +1,31 @@
-"""`task`: a function together with what it asks for."""
+"""`task`: a function together with what it asks for. `run_group` runs one in several processes that start together."""
 
 from __future__ import annotations
 
 import copy
 import functools
-import socket
-import sys
+import os
 import types
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overload
 
-from gpulease._dask.private.trial import trial_caller
-from gpulease._dask.tasks.guard import check_lease, leaves_for_a_cluster, warn_of_direct_call
-from gpulease._dask.tasks.trial import run_trial
-from gpulease._host.child.current import lease_if_any
+from gpulease._dask.tasks import guard
+from gpulease._host.child.current import current_lease, lease_if_any
 from gpulease._host.child.state import residents
 from gpulease._host.child.state.capture import prepare, token_of_state
-from gpulease._host.child.state.packing import digest, pack
-from gpulease._model.errors import InputError, TransferError
-from gpulease._model.leased import Leased, Wrapper
-from gpulease._model.options import parse_request
-from gpulease._model.roles import Role
+from gpulease._host.child.state.packing import digest, pack, unpickling_error
+from gpulease._model.errors import InputError, NoLeaseError
+from gpulease._model.options import parse_request, parse_roles
+from gpulease._model.request import Leased, Role, Wrapper
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_DASK_OPTIONS = ("retries", "priority", "workers", "key")
 
 
 class Task(Leased, Wrapper, Generic[P, R]):
@@ -34,6 +35,7 @@ class Task(Leased, Wrapper, Generic[P, R]):
     The function itself travels as bytes, so that only the process that calls it imports what it needs.
     """
 
+    __module__ = "gpulease"
     __name__: str
     _roles: tuple[Role, ...] = ()  # If it stands for a group
     _came_from_client = False  # It was pickled by a process that had a cluster open.
@@ -48,19 +50,19 @@ class Task(Leased, Wrapper, Generic[P, R]):
         self.__name__ = "command" if is_command else name_of(function)
 
     def options(self, **options: Any) -> Self:
-        """A copy with these options changed. `None` unsets one."""
+        """Return a copy with these options changed. `None` unsets one."""
         changed = copy.copy(self)
         changed._options = self._options | options
         changed._request = parse_request(changed._options)
         return changed
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self._request.gpu_count and not lease_if_any() and (caller := trial_caller()):
-            return run_trial(caller, self.__name__, functools.partial(self, *args, **kwargs))  # type: ignore[no-any-return]
-        check_lease(self.__name__, self._request)
+        if caller := guard.trial_caller_of(self._request):
+            return guard.run_trial(caller, self.__name__, functools.partial(self, *args, **kwargs))  # type: ignore[no-any-return]
+        guard.check_lease(self.__name__, self._request)
         if not lease_if_any():
             code = None if self._packed else getattr(self._function, "__code__", self._function)
-            warn_of_direct_call(self.__name__, self._request, code, came_from_client=self._came_from_client)
+            guard.warn_of_direct_call(self.__name__, self._request, code, came_from_client=self._came_from_client)
         return self._load()(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Task[..., R]:
@@ -76,8 +78,9 @@ class Task(Leased, Wrapper, Generic[P, R]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: getattr(self, name) for name in ("__name__", "_options", "_request", "_is_command", "_roles")}
-        state["_came_from_client"] = self._came_from_client or leaves_for_a_cluster()
-        return _new, (), state | {"_function": None, "_packed": self._packed or _disguise(self._pack())}
+        state["_came_from_client"] = self._came_from_client or guard.leaves_for_a_cluster()
+        state |= {"_function": None, "_packed": self._packed or _reverse_bytes(self._pack())}
+        return object.__new__, (Task,), state
 
     def _unwrap(self) -> Any:
         return self._load()
@@ -86,8 +89,8 @@ class Task(Leased, Wrapper, Generic[P, R]):
         return None if self._is_command else self._function
 
     def _reduce_within_a_task(self) -> tuple[Any, ...]:
-        """Not packed separately, because tasks may refer to each other."""
-        return _new, (), self.__dict__
+        """Reduce it without packing its function separately, because tasks may refer to each other."""
+        return object.__new__, (Task,), self.__dict__
 
     def __dask_tokenize__(self) -> object:
         # Dask runs tasks with equal tokens once, but equal commands must both run.
@@ -100,7 +103,7 @@ class Task(Leased, Wrapper, Generic[P, R]):
 
     def _pack(self) -> bytes:
         # Not cached: in a notebook, the function's globals change between submissions.
-        return _disguise(self._packed) if self._packed else pack(self._function, self.__name__)
+        return _reverse_bytes(self._packed) if self._packed else pack(self._function, self.__name__)
 
     def _load(self) -> Callable[P, R]:
         if self._function is not None:
@@ -110,19 +113,12 @@ class Task(Leased, Wrapper, Generic[P, R]):
                 return residents.runner.function(self._pack())  # type: ignore[no-any-return]
             self._function = function = residents.runner.open(self._pack())
         except Exception as error:
-            raise TransferError(
-                f"The task {self.__name__} could not be unpickled on {socket.gethostname()}: {error!r}. "
-                f"All that it uses must be importable by {sys.executable}."
-            ) from error
+            raise unpickling_error(f"The task {self.__name__}", error) from error
         return function  # type: ignore[no-any-return]
 
 
-def _new() -> Task[Any, Any]:
-    return object.__new__(Task)
-
-
-def _disguise(packed: bytes) -> bytes:
-    """Its own inverse. Dask pickles a message again, with slow cloudpickle, if it finds "__main__" in it."""
+def _reverse_bytes(packed: bytes) -> bytes:
+    """Hide "__main__" in a pickle, or undo that. Dask pickles a message again, slowly, if it finds that in it."""
     return packed[::-1]
 
 
@@ -151,3 +147,45 @@ def task(function: Any = None, /, **options: Any) -> Any:
         raise InputError(f"task() takes a function, not {function!r}. Name the options, as in task(gpus=2).")
     prepare(function)
     return Task(function, options)
+
+
+def run_group(
+    client: Client,
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    size: int | None = None,
+    roles: Mapping[str, int | Mapping[str, Any]] | None = None,
+    **options: Any,
+) -> Future[list[Any]]:
+    """Call `function(*args)`, or run a `command`, in `size` processes that all start together or not at all.
+
+    Returns one future of the list of results by rank. The options are those of `task`, for each rank, and
+    Dask's `retries`, `priority`, `workers` and `key`. In place of `size`, `roles` gives each role its own
+    size and options: `{"ps": {"size": 2, "gpus": 0}, "worker": {"size": 4, "gpus": 0.5}}`.
+    """
+    for_dask = {name: options.pop(name) for name in _DASK_OPTIONS if name in options}
+    if not callable(function):
+        raise InputError(f"run_group takes a function or a gpulease.command, not {function!r}.")
+    if size is None and roles is None:
+        raise InputError("run_group needs size=, or roles=.")
+    if not isinstance(roles, Mapping | None) or roles == {}:
+        raise InputError("roles must be a dict, such as {'ps': {'size': 2, 'gpus': 0}, 'worker': 4}.")
+    if isinstance(function, functools.partial) and isinstance(inner := function.func, Task):
+        function = Task(functools.partial(inner._load(), *function.args, **function.keywords), inner._options)
+    group = function.options() if isinstance(function, Task) else Task(function, {})
+    group._roles = parse_roles(size, roles, {**group._options, **options})
+    return client.submit(group, *args, pure=False, **for_dask)
+
+
+def init_jax() -> None:
+    """Join the ranks of a group into one JAX cluster. Call it in each rank, before JAX computes anything."""
+    group = current_lease().group
+    if group is None:
+        raise NoLeaseError("init_jax() was called outside a group. Start the function with gpulease.run_group.")
+    import_module("jax").distributed.initialize(
+        os.environ["JAX_COORDINATOR_ADDRESS"],
+        num_processes=group.size,
+        process_id=group.rank,
+        cluster_detection_method="deactivate",  # Under Slurm, JAX would guess from the job's variables.
+    )

@@ -7,8 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from gpulease._host.calls import programs
-from gpulease._host.calls.expansion import EITHER, UNKNOWN
-from gpulease._host.calls.reader import Call, calls_in
+from gpulease._host.calls.reader import EITHER, UNKNOWN, Call, calls_in
 from gpulease._model.request import ALL
 
 _MAY_LAUNCH = r"torchrun|torch\.distributed|accelerate|deepspeed|srun"
@@ -24,7 +23,7 @@ Options = Mapping[str, str]  # By name, without dashes, and with _ for -
 
 
 def with_launchers(options: Mapping[str, Any], text: str, folder: str, variables: Mapping[str, str]) -> dict[str, Any]:
-    """The user's options for this command, with the GPUs that it needs if they leave that open."""
+    """Return the user's options for this command, with the GPUs that it needs if they leave that open."""
     count = gpus_needed(text, options, folder, variables)
     return {**options, "gpus": as_option(count)} if count > 1 else dict(options)
 
@@ -32,7 +31,7 @@ def with_launchers(options: Mapping[str, Any], text: str, folder: str, variables
 def gpus_needed(
     text: str, options: Mapping[str, Any], folder: str, variables: Mapping[str, str], mask_size: int = 0
 ) -> int:
-    """0 if nothing in it says, or if the user's `options` do. `mask_size`: of the mask that it starts under."""
+    """Return the count, or 0 if the text gives none or `options` do. It starts under a mask of `mask_size` GPUs."""
     if says_how_many(options) or not _WORTH_READING.search(text):
         return 0
     return gpus_for(calls_in(text, folder, variables, ",".join(map(str, range(mask_size)))))
@@ -43,12 +42,13 @@ def says_how_many(options: Mapping[str, Any]) -> bool:
 
 
 def as_option(count: int) -> str:
-    """Under bash, a job on a smaller host would have had all there are, and no refusal."""
+    """Return a count as the `gpus` option. As under bash, a job on a smaller host gets all there are."""
     return "all" if count >= ALL else f"up to {count}"
 
 
 def gpus_for(calls: Iterable[Call]) -> int:
-    counts, side_by_side = [0], set[str]()
+    counts = [0]
+    side_by_side: set[str] = set()
     for call in calls:
         if not call.is_work:
             continue
@@ -67,20 +67,22 @@ def gpus_for(calls: Iterable[Call]) -> int:
 
 
 def launcher_of(call: Call) -> tuple[str, Options]:
-    """The last before its program, with its options. There may be wrappers, as in `srun uv run torchrun`."""
-    launcher, start, end = "", 0, len(call.words)
-    first = end - len(call.arguments) - 1
+    """Return the last launcher before the program, with its options. Wrappers may precede: `srun uv run torchrun`."""
     if call.name in programs.ELSEWHERE or not re.search(_MAY_LAUNCH, " ".join(call.words)):
         return "", {}
+    launcher = ""
+    start = 0
+    end = len(call.words)
+    first = end - len(call.arguments) - 1
     for place, word in enumerate(call.words):
         is_module = place > 0 and call.words[place - 1] in ("-m", "--module")
         name = _MODULES.get(word, word.partition(".")[0]) if is_module else os.path.basename(word)
         is_value = place > 0 and call.words[place - 1].startswith("--") and launcher not in ("", "srun")
+        is_program = place == first and "/" in word and not programs.is_interpreter(word)
         if name in _LAUNCHERS and not is_value:
-            launcher, start = name, place + 1
-        elif (
-            word.endswith(".py") or is_module or (place == first and "/" in word and not programs.is_interpreter(word))
-        ):
+            launcher = name
+            start = place + 1
+        elif word.endswith(".py") or is_module or is_program:
             end = place
             break
     if launcher == "accelerate" and not re.search("launch", " ".join(call.words[start - 1 : start + 1])):
@@ -98,7 +100,7 @@ def options_in(words: Sequence[str]) -> dict[str, str]:
 
 
 def default_port(call: Call) -> str:
-    """The one that its launcher takes if it is given none. torchrun finds a free one."""
+    """Return the port that the call's launcher takes if it is given none. torchrun finds a free one."""
     launcher, options = launcher_of(call)
     takes_one = launcher == "deepspeed" or (launcher == "accelerate" and _accelerate(options, call) > 1)
     is_given = any("port" in name for name in options)
@@ -106,7 +108,7 @@ def default_port(call: Call) -> str:
 
 
 def gpus_of_slurm(options: Options) -> int | None:
-    """Per node. Such values as `2`, `a100:2`, `gpu` and `gpu:a100:2,tmp:5G`."""
+    """Return the GPUs per node, from such values as `2`, `a100:2`, `gpu` and `gpu:a100:2,tmp:5G`."""
     values = [options.get(name, "") for name in ("gpus", "G", "gpus_per_node")]
     values += (each.removeprefix("gres/") for each in options.get("gres", "").split(",") if "gpu" in each)
     counts = [value.rpartition(":")[2] for value in values if value]
@@ -114,7 +116,7 @@ def gpus_of_slurm(options: Options) -> int | None:
 
 
 def _count(value: object) -> int:
-    """What is no number, such as `gpu` or `$(nvidia-smi -L | wc -l)`, goes by what the host has."""
+    """Read a count. What is no number, such as `gpu` or `$(nvidia-smi -L | wc -l)`, means all that the host has."""
     return max(int(each) if re.fullmatch(r"[0-9]{1,6}", each) else ALL for each in str(value).split(EITHER))
 
 
@@ -143,7 +145,8 @@ def _accelerate(options: Options, call: Call) -> int:
     listed = _length(given.get("gpu_ids"))
     if "num_processes" not in given:
         return 1 if given.get("distributed_type") == "NO" and "multi_gpu" not in options else listed
-    count, machines = _count(given["num_processes"]), _count(given.get("num_machines", 1))
+    count = _count(given["num_processes"])
+    machines = _count(given.get("num_machines", 1))
     ranks = count if count >= ALL or not 0 < machines < ALL else -(-count // machines)
     return ranks if listed >= ALL else listed
 
@@ -158,8 +161,8 @@ def _accelerate_config(named: str | None, call: Call) -> dict[str, Any]:
     import yaml  # Late, for the sake of `gpulease submit`
 
     with suppress(OSError, yaml.YAMLError), open(path, "rb") as file:
-        if isinstance(config := yaml.safe_load(file.read(_LARGEST_CONFIG)), dict):
-            return config
+        config = yaml.safe_load(file.read(_LARGEST_CONFIG))
+        return config if isinstance(config, dict) else {}
     return {}
 
 

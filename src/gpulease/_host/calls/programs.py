@@ -15,20 +15,17 @@ SET_SHELL = _names("cd pushd popd set shopt umask ulimit source . trap alias una
 RESERVED = _names("do done then elif else fi esac for while until if case coproc { }")
 NEUTRAL = _names(": true false test [ jobs disown dirs")
 TESTS = _names(": true false test [")
-SPEAKERS = _names("echo printf date")
+PRINTERS = _names("echo printf date")
 READERS = _names(
     "cat head tail ls find grep egrep fgrep wc stat du diff cmp sed awk gawk cut sort uniq paste shuf tac nl column "
     "jq yq md5sum sha1sum sha256sum readlink realpath tree file"
 )
-QUERIES = (
-    SPEAKERS
-    | READERS
-    | _names(
-        "seq tr rev bc expr basename dirname pwd hostname uname whoami id nproc free df lscpu which type whereis "
-        "command printenv env getconf getopt compgen tput clear uuidgen base64 od xxd fold nvidia-smi rocm-smi nvcc "
-        "scontrol squeue ps pgrep"
-    )
+_OTHER_QUERIES = _names(
+    "seq tr rev bc expr basename dirname pwd hostname uname whoami id nproc free df lscpu which type whereis command "
+    "printenv env getconf getopt compgen tput clear uuidgen base64 od xxd fold nvidia-smi rocm-smi nvcc scontrol "
+    "squeue ps pgrep"
 )
+QUERIES = PRINTERS | READERS | _OTHER_QUERIES
 FILE_TOOLS = _names(
     "rm rmdir mv cp ln mkdir touch chmod chown tee truncate rsync scp tar zip unzip gzip gunzip wget curl git pip pip3 "
     "mktemp sync kill pkill killall"
@@ -51,8 +48,10 @@ _INTERPRETER = re.compile(r"python[\d.]*|torchrun|deepspeed|accelerate|bash|sh|R
 
 
 def name_among(words: Iterable[str]) -> tuple[str, int]:
-    """The program that they run, past `env A=1` and the like, and its place. It keeps a `$` if only bash can tell."""
-    name, place, prefix = ":", 0, ""
+    """Return the program that the words run, past `env A=1` and such, and its place. A `$` means only bash can tell."""
+    name = ":"
+    place = 0
+    prefix = ""
     for number, word in enumerate(words):
         if prefix and word.startswith("-"):
             return prefix if prefix == "command" else f"{prefix} {word}", place
@@ -65,7 +64,7 @@ def name_among(words: Iterable[str]) -> tuple[str, int]:
 
 
 def _name_of(word: str) -> str:
-    """With a folder, it is the user's own, whatever it is called: `./build/test` is `./test`."""
+    """Return a program's name. With a folder it is the user's own, whatever its name: `./build/test` is `./test`."""
     folder, slash, name = word.rpartition("/")
     if not slash or "$" in name:
         return word
@@ -73,7 +72,7 @@ def _name_of(word: str) -> str:
 
 
 def sets_environment(name: str, arguments: Iterable[str]) -> bool:
-    """As `conda activate` and `module load` do."""
+    """Return whether the command changes the environment, as `conda activate` and `module load` do."""
     if name in ENVIRONMENT_TOOLS:
         return not _ACTIVATING.isdisjoint(islice(arguments, 2))
     return name in ("module", "ml", "workon", "deactivate")
@@ -86,7 +85,7 @@ def changes_shell(name: str, arguments: Iterable[str]) -> bool:
 
 
 def is_query(name: str, arguments: Sequence[str]) -> bool:
-    """Whether it changes no file and starts no other program."""
+    """Return whether the command changes no file and starts no other program."""
     if name == "find":
         return not any(word.startswith(("-exec", "-delete", "-ok", "-fprint")) for word in arguments)
     if name in ("sed", "yq"):
@@ -133,11 +132,10 @@ def is_interpreter(word: str) -> bool:
 
 
 def entry_among(words: Sequence[str]) -> tuple[str, int]:
-    """The user's file, module or program that they run, and its place: `train.py` in `python -u train.py --lr 1`."""
+    """Return the user's file, module or program, and its place: `train.py` in `python -u train.py --lr 1`."""
     for place, word in enumerate(words):
-        is_module = (
-            place > 0 and words[place - 1] == "-m" and any(map(is_interpreter, words[:place])) and "/" not in word
-        )
+        follows_m = place > 0 and words[place - 1] == "-m"
+        is_module = follows_m and any(map(is_interpreter, words[:place])) and "/" not in word
         if (is_module and not word.startswith(_LAUNCHERS)) or (word.endswith(_SCRIPT_ENDINGS) and "=" not in word):
             return word, place
         if "/" in word and place == 0 and not is_interpreter(word) and _name_of(word) not in PREFIXES:
@@ -150,6 +148,6 @@ def entry_among(words: Sequence[str]) -> tuple[str, int]:
 
 
 def program_of(text: str) -> str:
-    """Roughly, for telling the user that two jobs differ."""
+    """Return the program that the text runs, well enough to tell the user that two jobs differ."""
     words = [word.strip("\"'();") for word in text.rpartition("&&")[2][:1000].split()]
     return entry_among(list(dropwhile(lambda word: "=" in word, words)))[0]

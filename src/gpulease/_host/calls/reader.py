@@ -1,4 +1,4 @@
-"""Listing the calls in shell text, and in the scripts that it runs.
+"""Listing the calls in shell text and in the scripts that it runs, with variables filled in where nothing need run.
 
 It reads every branch and loop once, from top to bottom, so a variable holds each value that it may have. That is near
 enough for counting GPUs and comparing paths, and quick enough for `submit`, which cannot wait for a grammar.
@@ -14,16 +14,37 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpulease._host.calls import programs
-from gpulease._host.calls.expansion import EITHER, UNKNOWN, Expander
-from gpulease._host.calls.tokens import ASSIGNMENT, is_operator, is_redirection, tokens_of
-from gpulease._model.variables import MASK_VARIABLES
+from gpulease._model.lease import MASK_VARIABLES
 
-_LARGEST_SCRIPT, _DEEPEST, _MOST_CALLS = 1 << 20, 6, 10_000
+_LARGEST_SCRIPT = 1 << 20
+_DEEPEST = 6
+_MOST_CALLS = 10_000
 _LONGEST_VALUE = 10_000
 _OPENERS = programs.RESERVED - {"for", "case", "{", "}"} | {"!"}
 _DECLARING = ("export", "declare", "typeset", "local", "readonly")
 _SOURCING = ("source", ".")
 _FOR_A_SHELL = re.compile(rb"#!.*\b(ba|da|z|k)?sh\b")
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=", re.ASCII)
+# A group before *+ or ++ is atomic, (?>...). Python before 3.11.5 loses its place in any other.
+SUBSTITUTION = r"\$\((?>[^()]|\((?>[^()]|\([^()]*+\))*+\))*+\)|`[^`]*+`"
+BRACED = r"\$\{(?>[^{}]|\{(?>[^{}]|\{[^{}]*+\})*+\})*+\}"
+
+_QUOTED = rf'"(?>[^"\\$`]++|\\.|{SUBSTITUTION}|{BRACED}|[$`])*+"'
+_WORD = rf"""(?>[^\s"'\\;&|<>()`$]++|\\.|'[^']*+'|{_QUOTED}|{SUBSTITUTION}|{BRACED}|\$)++"""
+_REDIRECTION = r"(?:\d|&)?(?:>>|>[&|]?|<<<|<<-?|<&?)"
+_TOKEN = re.compile(rf"#[^\n]*|(\w+\+?=\([^()]*+\)|{_REDIRECTION}|{_WORD}|&&|\|[|&]?|\(\)|[;&()\n])", re.DOTALL)
+_HEREDOC = re.compile(r"""(?<!<)(<<-?[ \t]*["'\\]?([A-Za-z_]\w*)[^\n]*\n)(.*?)^[ \t]*\2$""", re.DOTALL | re.MULTILINE)
+OPERATORS = frozenset({"&&", "||", "|", "|&", "()", ";", "&", "(", ")", "\n"})
+
+UNKNOWN = "\x00"  # Stands for what only bash can tell
+EITHER = "\x01"  # Between the values that a variable may have
+_EXPANSION = rf"{SUBSTITUTION}|{BRACED}|\$(?:[A-Za-z_]\w*|[\d@*#?!$])"
+_PART = re.compile(rf"""\\.|["']|{_EXPANSION}|[^\\"'$`]+|.""", re.DOTALL)
+_SPECIAL = re.compile(r"""[\\"'$`]|^~""")
+_REFERENCE = re.compile(r"\$\{?(#?)([A-Za-z_]\w*|\d+|[@*])(?:\[(.*?)\])?(?::?([-=?])(.*?))?\}?", re.DOTALL)
+_SETTING = re.compile(r"\b(\w+) *[:=] *([^\s,]+)")
+_RANGE = re.compile(r"\{(\d{1,3})\.\.(\d{1,3})\}")
+_OWN_FOLDER = re.compile(r"\$\((cd|dirname|realpath|readlink)\b.*\bdirname\b|\$\(dirname\b")
 
 
 class Call(NamedTuple):
@@ -41,7 +62,7 @@ class Call(NamedTuple):
 
 
 def calls_in(text: str, folder: str, variables: Mapping[str, str], mask: str = "") -> list[Call]:
-    """`variables` add to this process's. `mask` is the one that the text starts under."""
+    """Return the text's calls. `variables` add to this process's, and `mask` is the one that it starts under."""
     own = dict.fromkeys(MASK_VARIABLES, "") | {MASK_VARIABLES[0]: mask, "PWD": folder}
     reader = _Reader(ChainMap({}, own, variables, os.environ), [UNKNOWN], folder, [], 0)  # type: ignore[arg-type]
     reader.read(tokens_of(text), is_inner=False)
@@ -52,20 +73,26 @@ class _Reader:
     def __init__(
         self, variables: ChainMap[str, str], arguments: list[str], folder: str, calls: list[Call], depth: int
     ) -> None:
-        self._variables, self._folder, self.calls, self._depth = variables, folder, calls, depth
+        self._variables = variables
+        self._folder = folder
+        self.calls = calls
+        self._depth = depth
         self._expander = Expander(variables, arguments)
         self._in_function = self._braces = 0
 
     def read(self, tokens: Sequence[str], *, is_inner: bool) -> None:
-        self._is_inner, words, folders = is_inner, list[str](), list[str]()
+        self._is_inner = is_inner
+        words: list[str] = []
+        folders: list[str] = []
         has_background = "&" in tokens  # What is in the background may be a whole loop or function.
         for token in (*tokens, "\n"):
-            if not is_operator(token):
+            if token not in OPERATORS:
                 words.append(token)
                 continue
             if token == "()":
-                self._in_function, words = self._in_function or self._braces + 1, []
-            self._statement(words, is_background=has_background)
+                self._in_function = self._in_function or self._braces + 1
+            else:
+                self._statement(words, is_background=has_background)
             words = []
             if token == "(":
                 folders.append(self._folder)
@@ -82,9 +109,10 @@ class _Reader:
         redirections: list[tuple[str, str]] = []
         remaining = iter(tokens)
         for token in remaining:
+            may_assign = not words or words[0] in (*_DECLARING, "env")
             if is_redirection(token):
                 redirections.append((token.lstrip("0123456789&"), self._expander.value(next(remaining, ""))))
-            elif (not words or words[0] in (*_DECLARING, "env")) and (found := ASSIGNMENT.match(token)):
+            elif may_assign and (found := ASSIGNMENT.match(token)):
                 earlier = f"{self._variables.get(found[1], '')} " if found[2] else ""
                 prefixes[found[1]] = earlier + self._expander.value(token[found.end() :])
             else:
@@ -92,14 +120,16 @@ class _Reader:
         if not words or words[0] in _DECLARING:
             for name, value in prefixes.items():
                 self._assign(name, value)
-            words, prefixes = [], {}
+            words = []
+            prefixes = {}
         if (words or redirections) and not (words and self._changes_shell(words)):
             self._call(words, prefixes, redirections, is_background=is_background)
 
     def _without_keywords(self, tokens: list[str]) -> list[str]:
         while tokens:
             if tokens[0] == "function":
-                self._in_function, tokens = self._in_function or self._braces + 1, tokens[1:]
+                self._in_function = self._in_function or self._braces + 1
+                tokens = tokens[1:]  # Its name goes too.
             elif tokens[0] in ("{", "}"):
                 self._braces += 1 if tokens[0] == "{" else -1
                 self._in_function = self._in_function if self._braces >= self._in_function else 0
@@ -109,7 +139,7 @@ class _Reader:
         return tokens
 
     def _assign(self, name: str, value: str) -> None:
-        """A branch may have skipped this, so the earlier value stays possible."""
+        """Add a possible value. A branch may have skipped this assignment, so the earlier value stays possible."""
         earlier = self._variables.maps[0].get(name)
         if earlier is not None and earlier not in value:
             value = f"{earlier}{EITHER}{value}"
@@ -126,7 +156,7 @@ class _Reader:
         elif name == "cd":
             self._folder = os.path.normpath(os.path.join(self._folder, arguments[0] if arguments else UNKNOWN))
         elif name in _SOURCING and arguments and self._depth < _DEEPEST:
-            if tokens := _script(os.path.join(self._folder, arguments[0]), is_named_one=True):
+            if tokens := _script(os.path.join(self._folder, arguments[0]), shell_is_given=True):
                 sourced = _Reader(self._variables, self._expander.arguments, self._folder, self.calls, self._depth + 1)
                 sourced.read(tokens, is_inner=True)
         else:
@@ -139,7 +169,8 @@ class _Reader:
         sources = (prefixes, *self._variables.maps[:-2])  # The last two are the environment, whose mask is the pool.
         mask = next((source[name] for source in sources for name in MASK_VARIABLES if source.get(name)), "")
         name, place = programs.name_among(words)
-        arguments, is_work = words[place + 1 :], programs.is_work(name, words[place + 1 :])
+        arguments = words[place + 1 :]
+        is_work = programs.is_work(name, arguments)
         surroundings = prefixes, self._variables, redirections, self._folder, mask
         call = Call(words, name, arguments, is_work, *surroundings, is_background, self._is_inner)
         self.calls.append(call)
@@ -150,13 +181,14 @@ class _Reader:
                 inner.read(tokens, is_inner=is_file or self._is_inner)
 
     def _texts_run_by(self, call: Call) -> Iterator[tuple[Sequence[str], list[str], bool]]:
-        """Each with its $0 and arguments, and whether it is a file."""
+        """Yield the tokens of the shell text that a call runs, its $0 and arguments, and whether it is a file."""
         if call.name in programs.ELSEWHERE:
             return
         if call.name == "eval":
             yield tokens_of(" ".join(call.arguments)), self._expander.arguments, False
             return
-        has_shell, start = False, len(call.words) - len(call.arguments) - 1
+        has_shell = False
+        start = len(call.words) - len(call.arguments) - 1
         for place, word in enumerate(call.words):
             if has_shell and re.fullmatch(r"-[a-z]*c", word):
                 text, *arguments = call.words[place + 1 :] or [""]
@@ -168,23 +200,112 @@ class _Reader:
                 return
             elif not word.startswith("-") and (has_shell or place == start or word.endswith(".sh")):
                 path = os.path.join(self._folder, word)
-                if (has_shell or "/" in word) and (tokens := _script(path, is_named_one=has_shell)):
+                tokens = _script(path, shell_is_given=has_shell) if has_shell or "/" in word else ()
+                if tokens:
                     yield tokens, call.words[place:], True
                     return
 
 
-def _script(path: str, *, is_named_one: bool) -> Sequence[str]:
-    """Its tokens, if it is a shell script."""
+def _script(path: str, *, shell_is_given: bool) -> Sequence[str]:
+    """Return the file's tokens, if it is a shell script."""
     with suppress(OSError, ValueError):
         status = os.stat(path)
         if stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_SCRIPT:
-            return _read(path, status.st_ino, status.st_mtime_ns, is_named_one)
+            return _read(path, status.st_ino, status.st_mtime_ns, shell_is_given)
     return ()
 
 
 @lru_cache(maxsize=256)
-def _read(path: str, inode: int, changed: int, is_named_one: bool) -> Sequence[str]:
+def _read(path: str, inode: int, changed: int, shell_is_given: bool) -> Sequence[str]:
     with open(path, "rb") as file:
         data = file.read()
-    is_for_another = data.startswith(b"#!") and not (is_named_one or _FOR_A_SHELL.match(data))
+    is_for_another = data.startswith(b"#!") and not (shell_is_given or _FOR_A_SHELL.match(data))
     return () if is_for_another or b"\0" in data else tokens_of(os.fsdecode(data.replace(b"\r\n", b"\n")))
+
+
+def tokens_of(text: str) -> list[str]:
+    """Return the words and operators, without comments and the bodies of heredocs."""
+    text = text.replace("\\\n", "")
+    return list(filter(None, _TOKEN.findall(_HEREDOC.sub(r"\1", text) if "<<" in text else text)))
+
+
+def is_redirection(token: str) -> bool:
+    return token[-1] in "<>&|-" and bool(re.fullmatch(_REDIRECTION, token))
+
+
+def settings_in_heredocs(text: str, variables: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Return the settings in the text's heredocs, as in a config file that it writes: `init: runs/1`."""
+    heredocs = _HEREDOC.finditer(text) if "<<" in text else ()
+    lines = (line for heredoc in heredocs for line in heredoc[3].splitlines())
+    return [pair for line in lines for pair in _SETTING.findall(Expander(variables, [UNKNOWN]).value(line))]
+
+
+class Expander:
+    def __init__(self, variables: Mapping[str, str], arguments: list[str]) -> None:
+        self._variables = variables
+        self.arguments = arguments  # They start with $0.
+        self.knows_arguments = True
+
+    def shift(self) -> None:
+        """Forget the arguments, since in a loop any may come to any place."""
+        self.arguments = [self.arguments[0], *[UNKNOWN] * 9]
+
+    def words(self, token: str) -> list[str]:
+        if ends := _RANGE.fullmatch(token):
+            return list(map(str, range(int(ends[1]), int(ends[2]) + 1)))
+        if not _SPECIAL.search(token):
+            return [token]
+        value = self.value(token)
+        is_one = ('"' in token or "'" in token or "$" not in token) and not re.search(r"\$\{?@|\[@\]", token)
+        return [value] if is_one else [word.strip("\"'") for word in value.split()]
+
+    def value(self, token: str) -> str:
+        if token.startswith("("):
+            return " ".join(word for each in tokens_of(token[1:-1]) if each != "\n" for word in self.words(each))
+        parts = []
+        quote = ""
+        for part in _PART.findall(os.path.expanduser(token) if token.startswith("~/") else token):
+            if part in "\"'" and quote in ("", part):
+                quote = "" if quote else part
+            elif quote == "'" or len(part) == 1 or part[0] not in "\\$`":
+                parts.append(part)
+            else:
+                parts.append(part[1] if part[0] == "\\" else self._expanded(part))
+        return "".join(parts)
+
+    def _expanded(self, text: str) -> str:
+        if text.startswith("$(("):
+            return self._sum(text[3:-2])
+        if text == "$(pwd)":
+            return self._variables["PWD"]
+        if _OWN_FOLDER.match(text) and re.search(r"\$\{?(0|BASH_SOURCE)", text) and ".." not in text:
+            return os.path.dirname(self.arguments[0]) or "."
+        found = _REFERENCE.fullmatch(text)
+        if not found:
+            return UNKNOWN
+        counts, name, index, operator, default = found.groups()
+        value = self._look_up(name)
+        if UNKNOWN in value:
+            return value
+        if counts:
+            return str(len(value.split())) if index in ("@", "*") and EITHER not in value else UNKNOWN
+        if index and index not in ("@", "*"):
+            place = self._sum(index)
+            items = value.split()
+            value = "".join(items[int(place) :][:1]) if place.isdigit() else EITHER.join(items)
+        return value or (self.value(default) if operator in ("-", "=") else "")
+
+    def _look_up(self, name: str) -> str:
+        if not (name.isdigit() or name in "@*"):
+            return UNKNOWN if name == "RANDOM" else self._variables.get(name, "")
+        if not self.knows_arguments:
+            return UNKNOWN
+        return "".join(self.arguments[int(name) :][:1]) if name.isdigit() else " ".join(self.arguments[1:])
+
+    def _sum(self, text: str) -> str:
+        """Work out sums and differences, which is enough for `$((i - 1))`."""
+        text = re.sub(r"[A-Za-z_]\w*", lambda name: self._variables.get(name[0]) or UNKNOWN, self.value(text))
+        text = text.replace(" ", "")
+        if not re.fullmatch(r"-?\d{1,18}([-+]\d{1,18})*", text):
+            return UNKNOWN
+        return str(sum(map(int, re.findall(r"[-+]?\d+", text))))

@@ -3,22 +3,24 @@
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpulease._host.child import pickling
-from gpulease._host.child.caller import Caller, Dumped, Invoke
 from gpulease._host.child.link import Link
-from gpulease._model.variables import RESTARTS_VARIABLE
+from gpulease._host.child.wire import Buffer
+from gpulease._model.lease import RESTARTS_VARIABLE
 
 OPEN_FOR = 0.25  # Seconds. Calls that it has not begun by then go elsewhere, so that none waits behind a long one.
 
 Pickled = list[bytearray]
+Dumped = tuple[list[Buffer], bool]  # As `pickling.dump` gives it
+Invoke = Callable[[tuple[Any, ...], dict[str, Any], int], Dumped]  # Takes arguments, and the call's place in the task
 
 
 def pickled(buffers: Sequence[Any]) -> Pickled:
-    """A copy, because a generator or a function may fill the same array again."""
+    """Copy the buffers, because a generator or a function may fill the same array again."""
     return [bytearray(buffer) for buffer in buffers]
 
 
@@ -33,6 +35,16 @@ class BatchResult:
     restarts: int = 0  # If it has made no call, because an earlier try was cut short
 
 
+class Caller:
+    """An object that, as a task's only argument, is given the function to call.
+
+    The scheduler thus sees the user's own task, with its request and its model.
+    """
+
+    def call(self, invoke: Invoke, link: Link) -> Dumped:
+        raise NotImplementedError
+
+
 @dataclass
 class Batch(Caller):
     name: str
@@ -41,12 +53,11 @@ class Batch(Caller):
     earlier_tries: int = 0  # Of its one call, in another batch
 
     def call(self, invoke: Invoke, link: Link) -> Dumped:
-        return pickling.dump_result(self._call_all(invoke, link))
-
-    def _call_all(self, invoke: Invoke, link: Link) -> BatchResult:
-        began, restarts, done = time.monotonic(), int(os.environ[RESTARTS_VARIABLE]), BatchResult()
+        began = time.monotonic()
+        restarts = int(os.environ[RESTARTS_VARIABLE])
+        done = BatchResult()
         if restarts and len(self.calls) > 1:  # Some of its calls may have gone elsewhere since.
-            return BatchResult(restarts=restarts)
+            return pickling.dump_result(BatchResult(restarts=restarts))
         if self.earlier_tries:
             os.environ[RESTARTS_VARIABLE] = str(restarts + self.earlier_tries)
         link.begin_batch(began + OPEN_FOR)
@@ -58,7 +69,7 @@ class Batch(Caller):
                 break
             done.results.append(self._call(invoke, arguments, position, link))
         done.seconds = time.monotonic() - began
-        return done
+        return pickling.dump_result(done)
 
     def _call(self, invoke: Invoke, arguments: Pickled, position: int, link: Link) -> Pickled:
         index = self.first + position

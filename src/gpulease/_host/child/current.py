@@ -3,7 +3,11 @@
 import os
 
 from gpulease._model.errors import NoLeaseError
-from gpulease._model.lease import Lease, lease_in
+from gpulease._model.lease import LEASE_VARIABLE, Lease, lease_in
+
+
+def is_under_lease() -> bool:
+    return LEASE_VARIABLE in os.environ
 
 
 def lease_if_any() -> Lease | None:
@@ -11,7 +15,7 @@ def lease_if_any() -> Lease | None:
 
 
 def current_lease() -> Lease:
-    """The lease of the running task. Also works in the processes and commands that it starts."""
+    """Return the lease of the running task. Also works in the processes and commands that it starts."""
     if lease := lease_if_any():
         return lease
     raise NoLeaseError(

@@ -14,22 +14,19 @@ LogEvent = Callable[[str, object], None]
 _handlers: dict[Forwarded, logging.Handler] = {}
 
 
-def _fields(handler: logging.Handler, record: logging.LogRecord) -> dict[str, object]:
-    handler.format(record)  # This fills in its message, and its traceback as text.
-    fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None, "message": None}
-    return {name: value if type(value) in _PLAIN else repr(value) for name, value in fields.items()}
-
-
 class _Forwarder(logging.Handler):
     def __init__(self, send: Callable[[dict[str, object]], None], level: int = logging.NOTSET) -> None:
         super().__init__(level)
-        self._send, self._latest = send, None
+        self._send = send
+        self._latest = None
 
     def emit(self, record: Any) -> None:
         if record is not self._latest:  # It may be on several loggers of the record's way.
             self._latest = record
             try:
-                self._send(_fields(self, record))
+                self.format(record)  # This fills in its message, and its traceback as text.
+                fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None, "message": None}
+                self._send({name: value if type(value) in _PLAIN else repr(value) for name, value in fields.items()})
             except Exception:
                 self.handleError(record)
 
@@ -61,14 +58,12 @@ class Logging(NamedTuple):
 def present_logging() -> Logging:
     loggers = {"": _state_of(logging.root)}
     for name, logger in logging.root.manager.loggerDict.copy().items():
-        is_set_up = type(logger) is not logging.PlaceHolder and _is_set_up(logger)
+        if isinstance(logger, logging.PlaceHolder):
+            continue
+        is_set_up = logger.level or logger.handlers or logger.disabled or not logger.propagate
         if is_set_up and not name.startswith(_SET_UP_ELSEWHERE):
             loggers[name] = _state_of(logger)
     return Logging(loggers, logging.root.manager.disable)
-
-
-def _is_set_up(logger: Any) -> bool:
-    return bool(logger.level or logger.handlers or logger.disabled or not logger.propagate)
 
 
 def _state_of(logger: Any) -> LoggerState:
@@ -80,17 +75,19 @@ def _describe(handler: logging.Handler) -> tuple[str, str | None]:
     return type(handler).__name__, getattr(handler, "baseFilename", None)
 
 
-class Mirror:
-    """Gives a runner its caller's levels, and one forwarder in place of the caller's handlers. Make only one."""
+class LogMirror:
+    """The caller's levels in a runner, with one forwarder in place of the caller's handlers. Make only one."""
 
     def __init__(self, log_event: LogEvent) -> None:
         self._forwarder = _Forwarder(lambda fields: log_event(LOG_TOPIC, (self._owner, fields)))
         self._logging: Logging | None = None
-        self._owner, self._files = "", set[str | None]()
-        add_handler, open_file = logging.Logger.addHandler, logging.FileHandler._open
+        self._owner = ""
+        self._files = set[str | None]()
+        add_handler = logging.Logger.addHandler
+        open_file = logging.FileHandler._open
 
-        def add_unless_doubled(logger: logging.Logger, hdlr: logging.Handler) -> None:
-            if not self._is_double(logger, hdlr):
+        def add_unless_duplicate(logger: logging.Logger, hdlr: logging.Handler) -> None:
+            if not self._is_duplicate(logger, hdlr):
                 add_handler(logger, hdlr)
 
         def open_without_emptying(handler: logging.FileHandler) -> Any:
@@ -99,15 +96,15 @@ class Mirror:
             return open_file(handler)
 
         # Importing the user's modules sets up the caller's handlers a second time.
-        logging.Logger.addHandler = add_unless_doubled  # type: ignore[method-assign,assignment]
+        logging.Logger.addHandler = add_unless_duplicate  # type: ignore[method-assign,assignment]
         logging.FileHandler._open = open_without_emptying  # type: ignore[method-assign,assignment]
 
     def follow(self, wanted: Logging | None, owner: str, *, anew: bool = False) -> None:
-        """`anew`: an import may have set levels of its own."""
-        self._owner, before = owner, self._logging
-        if wanted is before and not anew:
+        """Set the loggers up as `wanted`. Pass `anew` after an import, which may have set levels of its own."""
+        self._owner = owner
+        if wanted is self._logging and not anew:
             return
-        self._logging = wanted
+        before, self._logging = self._logging, wanted
         loggers = wanted.loggers if wanted else {}
         self._files = {file for each in loggers.values() for _, file in each.outputs}
         for name in {*loggers, *(before.loggers if before else ())}:
@@ -117,14 +114,15 @@ class Mirror:
     def _set_up(self, logger: logging.Logger, state: LoggerState) -> None:
         if logger.level != state.level:
             logger.setLevel(state.level)
-        logger.propagate, logger.disabled = state.propagates, state.is_disabled
+        logger.propagate = state.propagates
+        logger.disabled = state.is_disabled
         if state.outputs:
             logger.addHandler(self._forwarder)
-            logger.handlers = [each for each in logger.handlers if not self._is_double(logger, each)]
+            logger.handlers = [each for each in logger.handlers if not self._is_duplicate(logger, each)]
         else:
             logger.removeHandler(self._forwarder)
 
-    def _is_double(self, logger: logging.Logger, handler: logging.Handler) -> bool:
+    def _is_duplicate(self, logger: logging.Logger, handler: logging.Handler) -> bool:
         if handler is self._forwarder or not self._logging or self._forwarder not in logger.handlers:
             return False
         state = self._logging.loggers.get("" if logger is logging.root else logger.name)

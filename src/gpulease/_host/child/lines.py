@@ -15,24 +15,25 @@ def labelled(lines: bytes, label: bytes) -> bytes:
 
 
 class WholeLines:
-    """It passes every byte on, but only up to the last newline or carriage return."""
+    """A filter that passes every byte on, but only up to the last newline or carriage return."""
 
     def __init__(self, label: bytes) -> None:
-        self._label, self._rest = label, b""
+        self._label = label
+        self._rest = b""
 
     def feed(self, data: bytes) -> bytes:
-        """Empty `data` marks the end."""
+        """Return the lines that are now whole. Empty `data` marks the end."""
         text = self._rest + data
         end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
         if data and len(text) - end < _LONGEST_LINE:
-            text, self._rest = text[:end], text[end:]
-        else:
-            text, self._rest = text + b"\n" * bool(self._label and text[end:]), b""
-        return labelled(text, self._label)
+            self._rest = text[end:]
+            return labelled(text[:end], self._label)
+        self._rest = b""
+        return labelled(text + b"\n" if self._label and text[end:] else text, self._label)
 
 
 class SettledLines:
-    """It passes lines on as a terminal would leave them: of a progress bar, only its last state."""
+    """A filter that passes lines on as a terminal would leave them: of a progress bar, only its last state."""
 
     def __init__(self) -> None:
         self._rest = b""
@@ -40,13 +41,14 @@ class SettledLines:
         self.is_bar = False  # The unfinished line has been redrawn.
 
     def feed(self, data: bytes) -> bytes:
-        """Empty `data` marks the end."""
+        """Return the lines that are now settled. Empty `data` marks the end."""
         text = self._rest + data
         if not data or len(text) - text.rfind(b"\n") > _LONGEST_LINE:
             text += b"\n" if _last_state(text.rpartition(b"\n")[2]).strip() else b""
         whole, newline, rest = text.rpartition(b"\n")
         self._rest = b"".join(_split(rest)[-5:]) if data else b""
-        self.unfinished, self.is_bar = _last_state(self._rest), len(_split(self._rest)) > 1
+        self.unfinished = _last_state(self._rest)
+        self.is_bar = len(_split(self._rest)) > 1
         if not _may_redraw(whole):
             return whole + newline
         # After a bar has moved up, a newline only leads down to it again.
@@ -58,7 +60,7 @@ def _may_redraw(text: bytes) -> bool:
 
 
 def _split(line: bytes) -> list[bytes]:
-    """Its states, with the moves between them."""
+    """Split a line into its states, with the cursor's moves between them."""
     return _REDRAW.split(line) if _may_redraw(line) else [line]
 
 

@@ -56,7 +56,7 @@ class Link:
 
     @property
     def began(self) -> float:
-        """From when the timeout counts."""
+        """Return the time from which the timeout counts."""
         return max(self._began, self._numbers[_BEGAN])
 
     @property
@@ -75,13 +75,16 @@ class Link:
         return self._runners_end.fileno(), self._runners_notes.fileno(), self.stacks.sink, *self.output_sources.values()
 
     def set_limits(self, limits: Limits | None, began: float | None = None) -> None:
-        self.limits, self._began = limits, began or time.monotonic()
+        self.limits = limits
+        self._began = began or time.monotonic()
         self._runners_end.send(pickle.dumps((self.limits, self._began)))
 
     @contextmanager
     def timeout_paused(self, limits: Limits | None = None) -> Iterator[None]:
-        """Meanwhile these limits hold, or the call's own without their timeout."""
-        own, began, paused = self.limits, self.began, time.monotonic()
+        """Apply these limits for a while, or the call's own without their timeout."""
+        own = self.limits
+        began = self.began
+        paused = time.monotonic()
         self.set_limits(limits or (own and own._replace(timeout=0)))
         try:
             yield
@@ -90,7 +93,8 @@ class Link:
 
     @contextmanager
     def loading(self, timeout: float, usual: Limits) -> Iterator[None]:
-        began, seconds = time.monotonic(), None
+        began = time.monotonic()
+        seconds = None
         self._runners_end.send(pickle.dumps(Loading(began=True)))
         try:
             with self.timeout_paused((self.limits or usual)._replace(timeout=timeout)):
@@ -105,8 +109,9 @@ class Link:
         self._numbers[_ITEM] = 0
 
     def begin_item(self, position: int) -> None:
-        """Each has the whole timeout."""
-        self._numbers[_ITEM], self._numbers[_BEGAN] = position + 1, time.monotonic()
+        """Start the next call of a batch, which gets the whole timeout."""
+        self._numbers[_ITEM] = position + 1
+        self._numbers[_BEGAN] = time.monotonic()
 
     def is_stopping(self) -> bool:
         try:
@@ -118,12 +123,13 @@ class Link:
         _PRESENT_CALL.pack_into(self._present, 0, self.lease, label)
 
     def record_output(self, stream: int, data: bytes) -> None:
-        """A command's, which is not printed."""
+        """Record a command's output without printing it."""
         self._note(CommandOutput(stream, data))
 
     def log_event(self, topic: str, message: object) -> None:
-        """As `Worker.log_event`. Any thread or forked process may call it."""
-        packed, sender = pickle.dumps((topic, message)), threading.get_native_id()
+        """Log an event, as `Worker.log_event` does. Any thread or forked process may call it."""
+        packed = pickle.dumps((topic, message))
+        sender = threading.get_native_id()
         for start in range(0, len(packed), _LARGEST_PIECE):
             self._note(EventPiece(sender, packed[start : start + _LARGEST_PIECE], len(packed) - start))
 
@@ -132,7 +138,7 @@ class Link:
         self.log_event("warn", {"message": pickle.dumps(text), "category": pickle.dumps(GPULeaseWarning)})
 
     def flush_output(self) -> bool:
-        """Returns whether there was any, once the worker has been sent it."""
+        """Wait until the worker has been sent all output, and return whether there was any."""
         if not (any(events & select.POLLIN for _, events in self._unread.poll(0)) or self.has_output):
             return False
         self._runners_notes.send(pickle.dumps(None))
@@ -154,8 +160,9 @@ class Link:
                 self.limits, self._began = message
 
     def close_batch(self, pass_on: Callable[[Loading | Reached], None]) -> None:
-        """Say which of its calls runs, or ran last."""
-        batch, count = self.batch, int(self._numbers[_ITEM])
+        """Report which call of the batch runs, or ran last."""
+        batch = self.batch
+        count = int(self._numbers[_ITEM])
         self.listen(pass_on)  # After the count, which may be that of the next batch
         if batch and batch is self.batch:
             self.batch = None

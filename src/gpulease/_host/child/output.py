@@ -28,11 +28,15 @@ _ERASE_LINE = b"\r\x1b[K"  # A progress bar of the user's own process may stand 
 
 class Output:
     def __init__(self, link: Link, launch: Launch, control: socket.socket) -> None:
-        self._link, self._control = link, control
+        self._link = link
+        self._control = control
         self._screens = {source: _Screen(target, launch) for target, source in link.output_sources.items()}
-        self._rank_label, self._lease, self._label = launch.label, 0, b""
+        self._rank_label = launch.label
+        self._lease = 0
+        self._label = b""
         self._streams: defaultdict[int, SettledLines] = defaultdict(SettledLines)  # By descriptor
-        self._unreported, self._dropped = bytearray(), False
+        self._unreported = bytearray()
+        self._dropped = False
         self._of_command: deque[CommandOutput] = deque()
         self._of_command_bytes = 0
         self._report_at = math.inf
@@ -43,7 +47,7 @@ class Output:
         self._thread.start()
 
     def finish(self) -> None:
-        """Once the runner and all that it started are gone."""
+        """Pass on the last output, once the runner and all that it started are gone."""
         self._link.keepers_notes.shutdown(socket.SHUT_RD)
         self._thread.join(1)
         if self._thread.is_alive():
@@ -90,15 +94,17 @@ class Output:
         lease, label = self._link.present_call()
         if lease != self._lease:
             self._end_lines()
-        self._lease, self._label = lease, label
+        self._lease = lease
+        self._label = label
 
     def _put_by(self, output: CommandOutput) -> None:
-        """Until the next report, so that what a command writes in bulk is mostly dropped unread."""
+        """Keep output until the next report, so that what a command writes in bulk is mostly dropped unread."""
         self._of_command.append(output)
         self._of_command_bytes += len(output.data)
         while self._of_command_bytes > 2 * KEPT_OUTPUT:
             self._of_command_bytes -= len(self._of_command.popleft().data)
-            self._unreported, self._dropped = bytearray(), True
+            self._unreported = bytearray()
+            self._dropped = True
         self._report_at = min(self._report_at, time.monotonic() + _REPORT_EVERY)
 
     def _record_commands(self) -> None:
@@ -146,7 +152,7 @@ class Output:
                 return
 
     def _send(self, message: Printed | EventPiece, patience: float | None) -> bool:
-        """Linux calls a socket writable only while it is mostly empty, which leaves room for the keeper's own news."""
+        """Send once the socket is writable. On Linux it is then mostly empty, which leaves room for the keeper."""
         poller = select.poll()
         poller.register(self._control, select.POLLOUT)
         if not poller.poll(patience):
@@ -160,25 +166,29 @@ class _Screen:
     """The worker's standard output or error. Where people read it, each line names its task."""
 
     def __init__(self, fd: int, launch: Launch) -> None:
-        self._fd, self._is_read = fd, launch.in_notebook or os.isatty(fd)
+        self._fd = fd
+        self._is_read = launch.in_notebook or os.isatty(fd)
         self._erase = _ERASE_LINE if os.isatty(fd) and os.environ.get("TERM") != "dumb" else b""
         self._plain = WholeLines(launch.label)
-        self._bar_pause, self._bar_due = 0.0, 0.0
+        self._bar_pause = 0.0
+        self._bar_due = 0.0
         self._mixes_long_writes = False
         with suppress(OSError):
             self._mixes_long_writes = stat.S_ISFIFO(mode := os.fstat(fd).st_mode) or stat.S_ISSOCK(mode)
 
     def show(self, data: bytes, lines: bytes, stream: SettledLines, label: bytes) -> None:
-        """`lines` are what `stream` has made of `data`."""
+        """Write output. `lines` are what `stream` has made of `data`."""
         if not self._is_read:
             self._write(self._plain.feed(data))
             return
         now = time.monotonic()
         if not data or not self._bar_pause:
-            self._bar_pause, self._bar_due = _FIRST_BAR_PAUSE * bool(data), now + _FIRST_BAR_PAUSE
+            self._bar_pause = _FIRST_BAR_PAUSE * bool(data)
+            self._bar_due = now + _FIRST_BAR_PAUSE
         if stream.is_bar and stream.unfinished.strip() and now >= self._bar_due:
             self._bar_pause = min(1.5 * self._bar_pause, _LONGEST_BAR_PAUSE)
-            lines, self._bar_due = lines + stream.unfinished + b"\n", now + self._bar_pause
+            lines = lines + stream.unfinished + b"\n"
+            self._bar_due = now + self._bar_pause
         if lines:
             self._write(self._erase + labelled(lines, label))
 

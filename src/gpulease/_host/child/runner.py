@@ -16,42 +16,29 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from gpulease._host.child import (
-    failures,
-    forwarding,
-    multiprocess,
-    no_script,
-    optuna_copies,
-    pickling,
-    preload,
-    shell,
-    sources,
-    tree,
-    unwinding,
-    wire,
-)
-from gpulease._host.child.caller import Caller, Dumped
-from gpulease._host.child.kernels import wait_for_kernels
-from gpulease._host.child.leftovers import Leftovers
+from gpulease._host.child import call_checks, forwarding, no_script, pickling, preload, shell, sources, unwinding, wire
+from gpulease._host.child.batch import Caller, Dumped
+from gpulease._host.child.call_checks import Leftovers, left_processes, wait_for_kernels
+from gpulease._host.child.command_runner import evidence_in, outlive_the_command, prepare_process
 from gpulease._host.child.link import Link
 from gpulease._host.child.site import gpulease_caps, gpulease_hook
 from gpulease._host.child.state import residents
 from gpulease._host.child.state.calls import Calls
-from gpulease._host.child.submitter import note_lease_variables
 from gpulease._model.errors import CommandFailedError, TransferError
+from gpulease._model.lease import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._model.messages import Call, Launch, Limits, Reply
-from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE
 
-_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_OUR_FOLDER = __file__.rpartition("_host")[0]
 
 
 def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoReturn:
-    code, calls, unwinder = 1, None, unwinding.Unwinder(link, launch.grace)
+    code = 1
+    calls = None
+    unwinder = unwinding.Unwinder(link, launch.grace)
     try:
-        _prepare(launch, link)
+        prepare_process(launch, link, channel_fd, mailbox_fd)
+        _prepare_python(launch, link)
         calls = Calls(launch.folder, link.log_event)
-        for fd in (channel_fd, mailbox_fd):
-            os.set_inheritable(fd, False)
         _serve(socket.socket(fileno=channel_fd), socket.socket(fileno=mailbox_fd), link, launch, calls, unwinder)
         code = 0
     except SystemExit as request:
@@ -75,26 +62,20 @@ def _leave(calls: Calls | None, unwinder: unwinding.Unwinder) -> None:
         if calls:
             calls.close()
     _flush()
-    unwinder.die()
+    unwinder.exit_by_signal()
 
 
-def _prepare(launch: Launch, link: Link) -> None:
-    os.setsid()
-    tree.die_with_parent(signal.SIGKILL)
-    tree.adopt_orphans()
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("500")  # When RAM runs out, the kernel should pick a task before the worker.
-    note_lease_variables(launch.env)
-    os.environ.update(launch.env)
+def _prepare_python(launch: Launch, link: Link) -> None:
     sys.path[:] = launch.path
     sys.argv[:] = [no_script.__file__]
     sys.modules["__main__"].__spec__ = no_script.__spec__
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     link.stacks.serve()
-    shell.supervision.is_stopping, shell.supervision.on_output = link.is_stopping, link.record_output
+    shell.supervision.on_output = link.record_output
+    shell.supervision.left_processes = left_processes
     if launch.on_dask_import:
         gpulease_caps.when_imported("distributed", lambda _: pickle.loads(launch.on_dask_import)(link))
-    multiprocess.pickle_script_by_value()
+    pickling.pickle_script_by_value()
     gpulease_hook.install()
     gpulease_caps.install()
 
@@ -107,8 +88,11 @@ def _serve(
     calls: Calls,
     unwinder: unwinding.Unwinder,
 ) -> None:
-    pid, leftovers, imports = os.getpid(), Leftovers(unwinder.is_handler), sources.Imports(ignored=sys.modules)
-    peak_reset, following = None, None
+    pid = os.getpid()
+    leftovers = Leftovers(unwinder.is_handler)
+    imports = sources.Imports(ignored=sys.modules)
+    peak_reset = None
+    following = None
     advice = preload.Advice()
     with suppress(OSError):
         peak_reset = os.open("/proc/self/clear_refs", os.O_WRONLY)
@@ -116,9 +100,10 @@ def _serve(
     with suppress(EOFError, ConnectionError):
         while True:
             call, arguments = following() if following else wire.receive(channel)
-            os.environ[LEASE_VARIABLE], os.environ[RESTARTS_VARIABLE] = call.lease, str(call.restarts)
+            os.environ[LEASE_VARIABLE] = call.lease
+            os.environ[RESTARTS_VARIABLE] = str(call.restarts)
             if not (imports.suit(*call.submissions) and calls.enter(call)):
-                wire.send(channel, Reply(outdated=True, spoiled=True), [])
+                wire.send(channel, Reply(outdated=True, must_retire=True), [])
                 return
             if peak_reset is not None:
                 os.write(peak_reset, b"5")
@@ -137,10 +122,11 @@ def _serve(
                 return  # The function has caught its stop, and is unfinished all the same.
             if call.limits:  # A resident has its grace for closing too.
                 link.set_limits(call.limits._replace(timeout=0) if residents.copies else None)
-            stopped, printed = link.is_stopping(), link.flush_output()
+            stopped = link.is_stopping()
+            printed = link.flush_output()
             for action in link.after_call:
                 action()
-            may_go_on = not (reply.failure or reply.spoiled or stopped or (printed and link.is_stopping()))
+            may_go_on = not (reply.failure or reply.must_retire or stopped or (printed and link.is_stopping()))
             following = wire.take_call(mailbox) if may_go_on else None
             reply = reply._replace(
                 stopped=stopped, printed=printed, continues=bool(following), imports_torch=advice.take()
@@ -154,11 +140,13 @@ def _serve(
 def _answer(
     call: Call, arguments: list[wire.Buffer], calls: Calls, leftovers: Leftovers, link: Link
 ) -> tuple[Reply, list[wire.Buffer]]:
-    started, cpu_before = time.monotonic(), _cpu_time()
+    started = time.monotonic()
+    cpu_before = _cpu_time()
     if call.is_command:
-        previous = signal.signal(signal.SIGTERM, _outlive_the_command)
+        previous = signal.signal(signal.SIGTERM, outlive_the_command)
     failure = evidence = ""
-    load_failed, residents.runner.seconds = False, 0
+    load_failed = False
+    residents.runner.seconds = 0
     try:
         buffers, plain = _call(call, arguments, calls, link)
     except (SystemExit, KeyboardInterrupt):
@@ -168,12 +156,13 @@ def _answer(
         load_failed = error is residents.runner.error
         if isinstance(error, CommandFailedError):
             failure = str(error)
-            evidence = "\n".join([failure, error.stdout[-shell.TAIL_BYTES :], error.stderr[-shell.TAIL_BYTES :]])
+            evidence = evidence_in(error)
         else:
-            if hint := failures.hint_for("".join(traceback.format_exception_only(error))):
+            if hint := shell.hint_for("".join(traceback.format_exception_only(error))):
                 error.add_note(hint)
             failure = evidence = "".join(traceback.format_exception(error))
-        buffers, plain = _pack_error(error, failure), False
+        buffers = _pack_error(error, failure)
+        plain = False
     residents.runner.error = None
     signal.setitimer(signal.ITIMER_REAL, 0)
     _flush()
@@ -182,18 +171,18 @@ def _answer(
         signal.signal(signal.SIGTERM, previous)
         peak = shell.supervision.peak_memory
     edited = (f"ran with {path} as it is now, which differs from what was submitted." for path in sources.edited)
-    remarks = (*edited, *optuna_copies.remarks, *calls.remarks)
+    remarks = (*edited, *call_checks.remarks, *calls.remarks)
     sources.edited.clear()
-    optuna_copies.remarks.clear()
+    call_checks.remarks.clear()
     calls.remarks.clear()
     reply = Reply(
         failure=failure,
         plain=plain or (call.is_command and not failure),
-        out_of_memory=bool(evidence) and failures.is_out_of_memory(evidence),
-        spoiled=load_failed
+        out_of_memory=bool(evidence) and shell.is_out_of_memory(evidence),
+        must_retire=load_failed
         or leftovers.bar_all()
-        or (bool(evidence) and not call.is_command and failures.spoils_process(evidence)),
-        personal=leftovers.bar_other_functions() or calls.is_personal,
+        or (bool(evidence) and not call.is_command and shell.spoils_process(evidence)),
+        personal=leftovers.bar_other_functions() or calls.is_bound_to_function,
         wall_time=time.monotonic() - started,
         load_time=residents.runner.seconds,
         load_failed=load_failed,
@@ -202,10 +191,6 @@ def _answer(
         remarks=remarks,
     )
     return reply, buffers
-
-
-def _outlive_the_command(*_: object) -> None:
-    """Slurm signals every process of a job, and the command's last output must still be read."""
 
 
 def _call(call: Call, arguments: list[wire.Buffer], calls: Calls, link: Link) -> Dumped:
@@ -241,7 +226,7 @@ def _call(call: Call, arguments: list[wire.Buffer], calls: Calls, link: Link) ->
 
 def _call_to_the_end(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
     if "optuna" in sys.modules:
-        with optuna_copies.watching([*args, *kwargs.values()]):
+        with call_checks.watching_studies([*args, *kwargs.values()]):
             result = function(*args, **kwargs)
     else:
         result = function(*args, **kwargs)
@@ -277,7 +262,8 @@ def _pack_error(error: BaseException, text: str) -> list[wire.Buffer]:
 
 
 def _cpu_time() -> float:
-    own, children = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    own = resource.getrusage(resource.RUSAGE_SELF)
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
 
 

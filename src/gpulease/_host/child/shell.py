@@ -1,8 +1,8 @@
-"""Running one shell command and collecting its output in bounded memory."""
+"""Running one shell command in its submitter's environment, and collecting its output in bounded memory."""
 
 import errno
-import fcntl
 import os
+import re
 import select
 import shutil
 import signal
@@ -12,19 +12,25 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
-from gpulease._host.child import failures
 from gpulease._host.child.current import lease_if_any
-from gpulease._host.child.leftovers import left_processes
 from gpulease._host.child.lines import WholeLines, rank_label
 from gpulease._host.child.site import gpulease_hook
-from gpulease._host.child.srun import path_with_srun
-from gpulease._host.child.submitter import Submitter
+from gpulease._host.file_locks import SHARED, hold_lock
 from gpulease._model.errors import CommandFailedError, GPULeaseError
-from gpulease._model.lease import Usage
-from gpulease._model.variables import RESTARTS_VARIABLE, SET_BY_LEASE
+from gpulease._model.lease import (
+    CAP_VARIABLES,
+    DEFAULT_VARIABLE,
+    LEASE_VARIABLE,
+    RESTARTS_VARIABLE,
+    SET_BY_LEASE,
+    Usage,
+)
+from gpulease._model.text import plural
 
+set_by_lease: dict[str, str] = {}
 KEPT_BYTES = 16 << 20  # Of each stream, from its end
 TAIL_BYTES = 4000
 NEXT_TRY = b"\n--- gpulease: next try ---\n"
@@ -32,12 +38,54 @@ COMMANDS_BYTE = 1  # Of a lock file
 _LINGER = 0.2  # How long output is still read after the shell exits, as from `cmd > >(tee log)`
 _BACKGROUND_PATIENCE = 2  # For helpers that end by themselves soon after their program, as loggers do
 _POLL_MS = 50
+_SHIMS = os.path.join(os.path.dirname(__file__), "bin")
+_OUT_OF_MEMORY = re.compile(
+    r"(CUDA|HIP)(( driver)? error:|\]:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|Cuda failure (2 )?'out of memory'"
+    r"|CU\w+_STATUS_(ALLOC|INTERNAL_ERROR_DEVICE_ALLOCATION)_FAILED"
+    r"|(cuda|hip)Error(MemoryAllocation|OutOfMemory)|OOM when allocating|Dst tensor is not initialized"
+    r"|RESOURCE_EXHAUSTED.*(memory|allocat)|Out of memory allocating|ResourceExhaustedError"
+    r"|torch\.(cuda\.)?OutOfMemoryError"
+)
+# Any error of the CUDA runtime counts: most are sticky, and a new process costs less than a wrong guess.
+_CUDA_ERROR = re.compile(
+    r"(CUDA|HIP)( driver)? error|Triton Error \[|CUDA_ERROR_|cudaError[A-Z]|hipError[A-Z]|CU\w+_STATUS_"
+    r"|AcceleratorError|illegal memory access|device-side assert|unspecified launch failure|misaligned address"
+)
+
+
+def note_lease_variables(variables: Mapping[str, str]) -> None:
+    """Remember the variables that a runner is about to set."""
+    set_by_lease.update(variables)
+    if variables.get("PYTHONPATH") == gpulease_hook.python_path(os.environ.get("PYTHONPATH")):
+        set_by_lease["PYTHONPATH"] = ""  # Only the hook was added, and it will go before the submitter's.
+
+
+def is_default(name: str) -> bool:
+    """Return whether the user's own value of this variable wins over the lease's."""
+    return name in CAP_VARIABLES or name == set_by_lease.get(DEFAULT_VARIABLE)
+
+
+class Submitter(NamedTuple):
+    environ: Mapping[str, str]
+    umask: int
+    is_here: bool  # On another host, the variables are added to the worker's.
+
+    def environment(self) -> dict[str, str]:
+        """Return the job's environment. As anywhere, the user's own caps on memory stand."""
+        users = {**({} if self.is_here else os.environ), **self.environ}
+        ours = {name: value for name, value in set_by_lease.items() if not (is_default(name) and name in users)}
+        if "XLA_CLIENT_MEM_FRACTION" in users:  # JAX refuses to start if both spellings are set.
+            ours.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
+        if ours.get("PYTHONPATH") == "":
+            ours["PYTHONPATH"] = gpulease_hook.python_path(users.get("PYTHONPATH"))
+        return users | ours | {name: os.environ[name] for name in (LEASE_VARIABLE, RESTARTS_VARIABLE)}
 
 
 @dataclass
 class CommandResult:
     """What a command that succeeded gives."""
 
+    __module__ = "gpulease"
     returncode: int
     stdout: str
     stderr: str
@@ -49,7 +97,8 @@ class Supervision:
     """How a runner takes part in the commands that it runs."""
 
     is_stopping: Callable[[], bool] = bool  # The command has been told to end, and may be writing a checkpoint
-    on_output: Callable[[int, bytes], None] = field(default=lambda stream, data: None)
+    on_output: Callable[[int, bytes], None] = lambda stream, data: None
+    left_processes: Callable[[], list[str]] = list
     peak_memory: int = 0
 
 
@@ -58,6 +107,8 @@ supervision = Supervision()
 
 class LogFullError(GPULeaseError):
     """The disk has no room for a command's log."""
+
+    __module__ = "gpulease"
 
 
 class BatchJob(NamedTuple):
@@ -74,6 +125,7 @@ class BatchJob(NamedTuple):
 class ShellCommand:
     """A command, ready to be called."""
 
+    __module__ = "gpulease"
     command: str | tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: str | None = None
@@ -90,7 +142,7 @@ class ShellCommand:
         with ExitStack() as stack:
             if self.lock_file:
                 with suppress(OSError):  # If the folder is gone, the log says so.
-                    fcntl.lockf(stack.enter_context(open(self.lock_file, "rb")), fcntl.LOCK_SH, 1, COMMANDS_BYTE)
+                    stack.enter_context(hold_lock(Path(self.lock_file), COMMANDS_BYTE, SHARED))
             log = stack.enter_context(_open_log(self.log)) if self.log else None
             process = stack.enter_context(self._start())
             try:
@@ -100,7 +152,7 @@ class ShellCommand:
                 process.kill()
                 raise
             code = process.returncode = os.waitstatus_to_exitcode(status)
-            hint = failures.hint_for(stdout[-TAIL_BYTES:] + stderr[-TAIL_BYTES:]) if code else ""
+            hint = hint_for(stdout[-TAIL_BYTES:] + stderr[-TAIL_BYTES:]) if code else ""
             reason = describe_exit(code) if code else _unfinished_background() if self.batch else ""
             if hint and log:
                 log(f"{hint}\n".encode())
@@ -111,7 +163,8 @@ class ShellCommand:
         output = last_lines(stderr or stdout)
         message = f"The command {reason}: {self.describe()}"
         error = CommandFailedError(f"{message}\n{output}\n{hint}".rstrip(), code, stdout, stderr)
-        error.usage, error.reason = usage, reason
+        error.usage = usage
+        error.reason = reason
         raise error
 
     def describe(self) -> str:
@@ -156,9 +209,16 @@ class ShellCommand:
             raise failure from None
 
 
+def path_with_srun(command: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return a PATH whose `srun` stays on the lease. Not every job gets one: libraries take it for a sign of Slurm."""
+    if "SLURM_JOB_ID" in environ or "SLURM_SUBMIT_DIR" in environ or re.search(r"\bsrun\b", command):
+        return {"PATH": os.pathsep.join([_SHIMS, environ.get("PATH", os.defpath)])}
+    return {}
+
+
 def _unfinished_background() -> str:
     give_up = time.monotonic() + _BACKGROUND_PATIENCE
-    while names := left_processes():
+    while names := supervision.left_processes():
         if time.monotonic() > give_up:
             return f"left {names[0]} running in the background, which was killed. End the job with 'wait'."
         time.sleep(_POLL_MS / 1000)
@@ -207,23 +267,36 @@ def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | No
     poller = select.poll()
     for fd in kept:
         poller.register(fd, select.POLLIN)
-    open_pipes, exited_at = len(kept), None
-    while open_pipes:
-        for fd, _ in poller.poll(_POLL_MS):
-            if not (data := os.read(fd, 1 << 16)):
-                poller.unregister(fd)
-                open_pipes -= 1
-                continue
-            if log:
-                log(data)
-            kept[fd] += data
-            del kept[fd][: -limit - 1]
-            supervision.on_output(1 + list(kept).index(fd), data)
-        if exited_at is None:
-            if open_pipes and os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+    open_pipes = len(kept)
+    exited_at = None
+    wait_ms: int | None = _POLL_MS
+    with ExitStack() as stack:
+        while open_pipes:
+            ready = [fd for fd, _ in poller.poll(wait_ms)]
+            for fd in kept.keys() & ready:
+                if not (data := os.read(fd, 1 << 16)):
+                    poller.unregister(fd)
+                    open_pipes -= 1
+                    continue
+                if log:
+                    log(data)
+                kept[fd] += data
+                del kept[fd][: -limit - 1]
+                supervision.on_output(1 + list(kept).index(fd), data)
+            if exited_at is not None:
+                if time.monotonic() > exited_at + linger and not supervision.is_stopping():
+                    break
+            elif open_pipes and os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 exited_at = time.monotonic()
-        elif time.monotonic() > exited_at + linger and not supervision.is_stopping():
-            break
+                wait_ms = _POLL_MS
+                stack.close()
+            elif not ready:
+                with suppress(OSError, AttributeError):  # Without pidfd, as before Linux 5.3, this keeps polling.
+                    exit_fd = os.pidfd_open(process.pid)
+                    stack.callback(os.close, exit_fd)
+                    poller.register(exit_fd, select.POLLIN)
+                    stack.callback(poller.unregister, exit_fd)
+                    wait_ms = None
     texts = [
         "[earlier output dropped]\n" * (len(data) > limit) + data[-limit:].decode(errors="replace")
         for data in kept.values()
@@ -232,7 +305,7 @@ def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | No
 
 
 def add_to_log(path: str, line: str) -> None:
-    """On a line of its own. A log that is full or gone is reported by its command."""
+    """Append a line of its own to a log. One that is full or gone is reported by its command."""
     with suppress(OSError), open(os.open(path, os.O_RDWR | os.O_APPEND), "r+b") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - 1))
         start = "" if log.read(1) in (b"", b"\n") else "\n"
@@ -249,7 +322,7 @@ def read_tail(path: str) -> str:
 
 
 def last_lines(output: str, count: int = 20) -> str:
-    """The end of some output, with each progress bar in its final state."""
+    """Return the end of some output, with each progress bar in its final state."""
     lines = output[-TAIL_BYTES:].rstrip().split("\n")[-count:]
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
@@ -259,3 +332,20 @@ def describe_exit(code: int) -> str:
         return f"exited with status {code}"
     names = {number.value: number.name for number in signal.Signals}
     return f"was killed by {names.get(-code, 'a signal')} (signal {-code})"
+
+
+def is_out_of_memory(text: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(text))
+
+
+def spoils_process(text: str) -> bool:
+    return is_out_of_memory(text) or bool(_CUDA_ERROR.search(text))
+
+
+def hint_for(text: str) -> str:
+    """Return what a lease has to do with this failure, if anything."""
+    if "invalid device ordinal" not in text or not (lease := lease_if_any()):
+        return ""
+    count = len(lease.gpus)
+    remedy = "Ask for more GPUs, or use a lower number." if count != 1 else "Use cuda or cuda:0, whichever GPU it got."
+    return f"gpulease: this task has {plural(count, 'GPU')}, and a lease's GPUs count from 0. {remedy}"

@@ -26,7 +26,6 @@ def is_library(module_name: str, path: str) -> bool:
 
 
 def users_file(module_name: str) -> str | None:
-    """The file of an imported module, unless it is a library's."""
     if module_name == "__main__":
         return None
     try:  # Plain getattr would make a lazy module load.
@@ -37,7 +36,7 @@ def users_file(module_name: str) -> str | None:
 
 
 def is_users(value: Any) -> bool:
-    """Whether this module, class or function is the user's own. A library's wrapper of such a function is too."""
+    """Return True for the user's own module, class or function, and for a library's wrapper of such a function."""
     if isinstance(value, types.ModuleType):
         return bool(users_file(value.__name__))
     module = str(getattr(value, "__module__", ""))
@@ -76,19 +75,19 @@ class Imports:
 
     def __init__(self, ignored: Iterable[str] = ()) -> None:
         self._seen = set(ignored)
-        self._count = len(self._seen)
         self._files: dict[str, FileState | None] = {}
         self._current_for = -1  # The latest submission that was made before we last found nothing edited
         self._noted_at = time.time_ns()
         self._doubtful = False
 
     def edits(self) -> list[tuple[str, FileState | None]]:
-        """The files that have changed since they were first noted, with their present state."""
+        """Return the files that have changed since they were first noted, with their present state."""
         self._note()
-        return [(path, now) for path, state in list(self._files.items()) if (now := file_state(path)) != state]
+        states = ((path, file_state(path)) for path in list(self._files))
+        return [(path, now) for path, now in states if now != self._files[path]]
 
     def suit(self, submission: int, latest_submission: int) -> bool:
-        """Whether no file had been edited when that submission was made."""
+        """Return True if no file had been edited when that submission was made."""
         if submission > self._current_for:
             if self.edits() or self._doubtful:
                 return False
@@ -97,11 +96,11 @@ class Imports:
 
     def _note(self) -> None:
         began = time.time_ns()
-        if len(sys.modules) != self._count:
+        if len(sys.modules) != len(self._seen):
             names = list(sys.modules)
             for path in filter(None, (users_file(name) for name in names if name not in self._seen)):
                 self._files[path] = state = file_state(path)
                 # We cannot tell whether it changed before its import or after.
                 self._doubtful |= state is not None and state[0] >= self._noted_at
-            self._seen, self._count = set(names), len(names)
+            self._seen = set(names)
         self._noted_at = began

@@ -22,8 +22,10 @@ _RUN_ID = "TORCHELASTIC_RUN_ID"
 
 class StopSignal:
     def __init__(self, number: int, runner: int, *, spare_runner: bool, left_out: Container[int | None] = ()) -> None:
-        """The processes that are `left_out` get no signal, nor do their children."""
-        self._number, self._runner, self._spare_runner = number, runner, spare_runner
+        """Prepare to send a signal. The processes that are `left_out` get none, nor do their children."""
+        self._number = number
+        self._runner = runner
+        self._spare_runner = spare_runner
         self._left_out = left_out
         self._is_over = False  # Nobody else gets it.
         self._told: set[int] = set()
@@ -32,7 +34,7 @@ class StopSignal:
         self._children: defaultdict[int, list[int]] = defaultdict(list)
 
     def send(self) -> None:
-        """Call it again and again. No process is told twice."""
+        """Signal the main processes that have not been told yet. Call this again and again."""
         self._children.clear()
         for parent, children in tree.family(os.getpid()).items() if tree.has_children() else ():
             self._children[parent] = [pid for pid in children if pid not in self._left_out and not tree.is_zombie(pid)]
@@ -55,11 +57,11 @@ class StopSignal:
         self._is_over = True
 
     def is_being_handled(self, ancestor: int) -> bool:
-        """Whether, at the last `send`, a descendant that handles the signal was still running."""
+        """Return whether, at the last `send`, a descendant that handles the signal was still running."""
         return any(each in self._handlers or self.is_being_handled(each) for each in self._children[ancestor])
 
     def _main_processes(self, parent: int) -> Iterator[int]:
-        """A shell comes before its children, so that it starts no further command."""
+        """Yield the processes to signal. A shell comes before its children, so that it starts no further command."""
         for process in self._children[parent]:
             if process in self._told:
                 continue  # What it starts from now on is part of its checkpoint.
@@ -72,7 +74,7 @@ class StopSignal:
                 yield from self._main_processes(process)
 
     def _is_passed_over(self, process: int) -> bool:
-        """torchrun and timeout would pass the signal on to whole process groups."""
+        """Return whether to signal its children in its place. torchrun and timeout would signal whole groups."""
         if process == self._runner:
             return self._spare_runner
         children = self._children[process]
@@ -82,7 +84,7 @@ class StopSignal:
         return bool(children) and _program(process) == "timeout"
 
     def _is_filter(self, process: int) -> bool:
-        """As in `train | tee log`. It ends with its input, and its writer would die of its going first."""
+        """Return whether it only reads a pipe, as `tee` does. Its writer would die if it went first."""
         if self._children[process] or _program(process) in _SHELLS:
             return False
         try:

@@ -10,6 +10,7 @@ the worker knows that the whole tree is gone.
 import math
 import os
 import pickle
+import shutil
 import signal
 import socket
 import sys
@@ -17,16 +18,32 @@ import traceback
 from collections.abc import Collection
 from contextlib import suppress
 
-from gpulease._host.child import keeper, preload, tree
+from gpulease._host.child import keeper, tree
+from gpulease._host.child.terminal import Terminal
 
 _MOST_REQUEST_BYTES = 1 << 17
 
 
 def main() -> None:
-    requests = socket.socket(fileno=int(sys.argv[1]))
-    lock_fd = int(sys.argv[2])
-    if sys.argv[3:] and not preload.preload(sys.argv[3:]):
-        return
+    """Serve a worker. With a search path after the other arguments, import PyTorch from that first."""
+    requests_fd, lock_fd, kind, scratch, *path = sys.argv[1:]
+    if kind == "commands":
+        from gpulease._host.child.command_runner import run
+    else:
+        from gpulease._host.child import preload
+        from gpulease._host.child.runner import run
+
+        if path and not preload.preload(path):
+            return
+    serve(socket.socket(fileno=int(requests_fd)), int(lock_fd), run)
+    if os.path.isdir(scratch):
+        shutil.rmtree(scratch, ignore_errors=True)
+    if kind == "commands":  # It has nothing to finalise, and the end of a run waits for it.
+        os._exit(0)
+
+
+def serve(requests: socket.socket, lock_fd: int, run: keeper.Run | Terminal) -> None:
+    """Fork a keeper for each request, until no more can come and all keepers have ended."""
     with suppress(OSError):
         requests.send(b"ready")
     tree.adopt_orphans()
@@ -53,27 +70,31 @@ def main() -> None:
             try:
                 request, fds, _, _ = socket.recv_fds(requests, _MOST_REQUEST_BYTES, 3)
             except ConnectionResetError:  # The worker went without reading our greeting.
-                request, fds = b"", []
+                request = b""
+                fds = []
             if not request:
                 sources.remove(requests.fileno())
-            elif forked := _fork_keeper(request, fds, [requests.fileno(), *controls.values(), *abandoned], lock_fd):
-                controls[forked] = fds.pop(0)
+            elif pid := _fork_keeper(request, fds, [requests.fileno(), *controls.values(), *abandoned], lock_fd, run):
+                controls[pid] = fds.pop(0)
+                if isinstance(run, Terminal):  # A terminal has only this one command.
+                    run.leave()
             for fd in fds:
                 os.close(fd)
 
 
-def _fork_keeper(request: bytes, fds: list[int], ours: list[int], lock_fd: int) -> int | None:
+def _fork_keeper(request: bytes, fds: list[int], ours: list[int], lock_fd: int, run: keeper.Run | Terminal) -> int:
+    """Return the new keeper's pid, or 0 if there is none. It closes the descriptors in `ours`."""
     try:
         pid = os.fork()
     except OSError as error:
         print(f"gpulease: cannot start a process: {error.strerror}", file=sys.stderr)
-        return None
+        return 0
     if pid:
         return pid
     try:
         for fd in ours:
             os.close(fd)
-        keeper.keep(pickle.loads(request), *fds, lock_fd=lock_fd)
+        keeper.keep(pickle.loads(request), fds, lock_fd, run)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
@@ -81,7 +102,7 @@ def _fork_keeper(request: bytes, fds: list[int], ours: list[int], lock_fd: int) 
 
 
 def _kill_orphans(keepers: Collection[int]) -> bool:
-    """Returns whether there were any. Their own children become ours in turn."""
+    """Kill all children but the keepers, and return whether there were any. Their own children become ours in turn."""
     orphans = [child for child in tree.family(os.getpid())[os.getpid()] if child not in keepers]
     tree.send(orphans, signal.SIGKILL)
     return bool(orphans)

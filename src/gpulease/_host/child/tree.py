@@ -67,8 +67,12 @@ def is_zombie(pid: int) -> bool:
     return _status(pid)[:1] == [b"Z"]
 
 
+def is_stopped(pid: int) -> bool:
+    return _status(pid)[:1] == [b"T"]
+
+
 def exists(pid: int) -> bool:
-    """Whether a process has this id, even one that /proc hides."""
+    """Return whether a process has this id, even one that /proc hides."""
     try:
         os.kill(pid, 0)
     except PermissionError:
@@ -85,6 +89,10 @@ def name_of(pid: int) -> str:
         return "a process"
 
 
+def names_of_descendants() -> list[str]:
+    return [name_of(pid) for pid in descendants() if not is_zombie(pid)]
+
+
 def send(pids: Iterable[int], *signal_numbers: int) -> None:
     for pid in pids:
         with suppress(OSError):
@@ -93,7 +101,7 @@ def send(pids: Iterable[int], *signal_numbers: int) -> None:
 
 
 def reap() -> dict[int, int]:
-    """The exit codes of the children that have ended."""
+    """Collect the children that have ended, and return their exit codes."""
     codes = {}
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -101,8 +109,19 @@ def reap() -> dict[int, int]:
     return codes
 
 
+def open_descriptors() -> list[int]:
+    listed = os.listdir("/proc/self/fd")  # One is the listing's own, which is closed again.
+    return [int(name) for name in listed if os.path.lexists(f"/proc/self/fd/{name}")]
+
+
+def close_all_but(*kept: int) -> None:
+    for fd in open_descriptors():
+        if fd > 2 and fd not in kept:
+            os.close(fd)
+
+
 def _status(pid: int) -> list[bytes]:
-    """Return its state and its parent, or nothing if it is gone or hidden."""
+    """Return the process's state and parent, or nothing if it is gone or hidden."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             return file.read(512).rpartition(b")")[2].split()[:2]

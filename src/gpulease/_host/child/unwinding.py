@@ -12,28 +12,30 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from gpulease._host.child.leftovers import helpers
+from gpulease._host.child.call_checks import helpers
 from gpulease._host.child.link import Link
 from gpulease._host.child.state import residents
-from gpulease._host.child.state.reads import open_for_writing
+from gpulease._host.child.state.loads import open_for_writing
 from gpulease._host.child.stop_signal import StopSignal
 
 _MOST_OF_THE_GRACE = 0.9
 _POLL = 0.02
-_LAYERS: dict[type, int] = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2, io.FileIO: 3}
+# Wrappers such as gzip's have the place 1.
+_CLOSING_ORDER: dict[type, int] = {io.TextIOWrapper: 0, io.BufferedWriter: 2, io.BufferedRandom: 2, io.FileIO: 3}
 
 
 class Unwinder:
     def __init__(self, link: Link, usual_grace: float) -> None:
-        self._link, self._usual_grace = link, usual_grace
+        self._link = link
+        self._usual_grace = usual_grace
         self.stopped_by: int | None = None
         self.is_leaving = False  # Then a stop would only cut its closing short.
         self._handled: set[int] = set()
         self._open_at_start = open_for_writing()
-        os.register_at_fork(after_in_child=self._let_go)
+        os.register_at_fork(after_in_child=self._reset_handlers)
 
     def handle(self, number: int) -> None:
-        """From now on, unless a task sets a handler of its own."""
+        """Unwind on this signal from now on, unless a task sets a handler of its own."""
         if number not in self._handled and signal.getsignal(number) is signal.SIG_DFL:
             self._handled.add(number)
             signal.signal(number, self._stop)
@@ -41,7 +43,7 @@ class Unwinder:
     def is_handler(self, handler: object) -> bool:
         return handler == self._stop
 
-    def _let_go(self) -> None:
+    def _reset_handlers(self) -> None:
         for number in self._handled:
             if self.is_handler(signal.getsignal(number)):
                 signal.signal(number, signal.SIG_DFL)
@@ -55,9 +57,9 @@ class Unwinder:
         raise residents.Stopped(128 + number)
 
     def _let_programs_save(self, number: int) -> None:
-        """`subprocess.run` kills its program on any exception. The workers of a data loader or pool live on."""
+        """Signal and await its programs, which `subprocess.run` would kill. Workers of a loader or pool live on."""
         workers = {each.pid for each in multiprocessing.active_children() if each.daemon} | helpers()
-        until = time.monotonic() + self._patience()
+        until = time.monotonic() + self._time_allowed()
         stop = StopSignal(number, os.getpid(), spare_runner=True, left_out=workers)
         if not self._link.is_stopping():  # It came from Slurm, which has signalled every process.
             stop.count_all_as_told()
@@ -67,7 +69,7 @@ class Unwinder:
                 return
             time.sleep(_POLL)
 
-    def _patience(self) -> float:
+    def _time_allowed(self) -> float:
         return _MOST_OF_THE_GRACE * (self._link.limits.grace if self._link.limits else self._usual_grace)
 
     def close_residents(self) -> None:
@@ -75,7 +77,7 @@ class Unwinder:
         while residents.copies:
             _, copy = residents.copies.popitem()
             late = f"{copy.name} was still closing at the end of its grace, and is killed. Raise its grace."
-            alarm = threading.Timer(self._patience(), self._tell, [late])
+            alarm = threading.Timer(self._time_allowed(), self._tell, [late])
             alarm.start()
             try:
                 copy.close()
@@ -87,7 +89,7 @@ class Unwinder:
         print(f"gpulease: {text}", file=sys.stderr)  # Its client may have closed.
         self._link.tell(text)
 
-    def die(self) -> None:
+    def exit_by_signal(self) -> None:
         """End by the signal, if one has stopped the function."""
         if self.stopped_by is not None:
             signal.signal(self.stopped_by, signal.SIG_DFL)
@@ -107,7 +109,7 @@ class Unwinder:
             if is_needed:
                 gc.collect()
         finally:
-            for file in sorted(files, key=_layer):
+            for file in sorted(files, key=lambda file: _CLOSING_ORDER.get(type(file), 1)):
                 with suppress(Exception):
                     if file.writable() and not _is_standard(file):
                         file.close()
@@ -117,11 +119,6 @@ def _file_objects() -> list[io.IOBase]:
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
     return [each for each in objects if type(each) in kinds]
-
-
-def _layer(file: object) -> int:
-    """Text comes first, then such as gzip, then buffers, and last the file itself."""
-    return _LAYERS.get(type(file), 1)
 
 
 def _is_standard(file: io.IOBase) -> bool:

@@ -18,11 +18,26 @@ Buffer = bytes | bytearray | memoryview | mmap.mmap
 _LENGTH = struct.Struct("!Q")
 _DESCRIPTOR = struct.Struct("i")
 _AT_ONCE = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
-LARGE, _HUGE = 1 << 16, 1 << 24
+LARGE = 1 << 16
+_HUGE = 1 << 24
+
+
+class Unpickled:
+    """An object that unpickles as `function(*arguments)`, once however often it occurs."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        self._parts = function, arguments
+
+    def __reduce__(self) -> Any:
+        return self._parts
+
+
+def load(buffers: Sequence[Buffer]) -> Any:
+    return pickle.loads(buffers[0], buffers=buffers[1:])
 
 
 def encode(head: object, buffers: Sequence[Buffer]) -> list[Buffer]:
-    """The pieces to send, one after the other. Small buffers travel inside the head."""
+    """Return the pieces to send, one after the other. Small buffers travel inside the head."""
     parts = [len(buffer) if len(buffer) >= LARGE else bytearray(buffer) for buffer in buffers]
     packed = pickle.dumps((head, parts), protocol=5)
     return [_LENGTH.pack(len(packed)) + packed, *(buffer for buffer in buffers if len(buffer) >= LARGE)]
@@ -56,7 +71,7 @@ def _allocate(size: int) -> bytearray | mmap.mmap:
 
 
 def make_mailbox() -> socket.socket:
-    """A socket that sends to itself, and so hears nobody else. That takes one descriptor, where a pair takes two."""
+    """Return a socket that sends to itself, and so hears nobody else. It takes one descriptor, and a pair two."""
     mailbox = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     mailbox.bind("")
     mailbox.connect(mailbox.getsockname())
@@ -66,7 +81,7 @@ def make_mailbox() -> socket.socket:
 
 
 def take_from(mailbox: socket.socket) -> bytes | None:
-    """The mailbox holds at most one call, sent ahead. Worker and runner can both take it, but only one does."""
+    """Take the one call that may have been sent ahead. Worker and runner can both try, but only one gets it."""
     try:
         return mailbox.recv(LARGE, socket.MSG_DONTWAIT)
     except BlockingIOError:
@@ -74,7 +89,7 @@ def take_from(mailbox: socket.socket) -> bytes | None:
 
 
 def make_parcel(head: object, buffers: Sequence[Buffer]) -> IO[bytes] | None:
-    """A message that is too large for the mailbox, as a file in memory that has no name. None if there is no room."""
+    """Write a message too large for the mailbox to a nameless file in memory. Return None if there is no room."""
     try:
         with ExitStack() as stack:
             parcel = stack.enter_context(tempfile.TemporaryFile(dir="/dev/shm"))
@@ -87,7 +102,7 @@ def make_parcel(head: object, buffers: Sequence[Buffer]) -> IO[bytes] | None:
 
 
 def take_call(mailbox: socket.socket) -> Callable[[], tuple[Any, list[Buffer]]] | None:
-    """What opens the call that was in the mailbox, if one was."""
+    """Take the call that is in the mailbox, if any, and return a function that opens it."""
     try:
         letter, parts, _, _ = mailbox.recvmsg(LARGE, socket.CMSG_LEN(_DESCRIPTOR.size), _AT_ONCE)
     except BlockingIOError:
@@ -116,7 +131,8 @@ def _read(read_into: Callable[[memoryview], int]) -> tuple[Any, list[Buffer]]:
         while True:
             space = next(decoder)
             while space:
-                if not (count := read_into(space)):
+                count = read_into(space)
+                if not count:
                     raise EOFError
                 space = space[count:]
     except StopIteration as done:

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpulease._host.devices.inventory import Inventory, LeftOut, Reading
+from gpulease._host.devices.inventory import PARTITION_MARK, Inventory, LeftOut, Reading
 from gpulease._host.devices.slurm import job_id
 from gpulease._model.errors import DriverError
 from gpulease._model.gpu import GPU, NVLINK
 
-PARTITION_MARK = "-node"
 _KFD = "sys/class/kfd/kfd"
 _XGMI_LINK = 11
 # The driver's files do not say which GPUs are part of a CPU, so these go by `gfx_target_version`, or by size.
@@ -51,7 +50,7 @@ def _cards(host: str, root: Path) -> list[_Card]:
             render = f"renderD{properties.get('drm_render_minor')}"
             unique = properties.get("unique_id")
             uuid = f"GPU-{unique:016x}" if unique else f"{host}-amd-{node.name}"
-            cards.append(_Card(node, uuid, root / "sys/class/drm" / render / "device", _opens(root, render)))
+            cards.append(_Card(node, uuid, root / "sys/class/drm" / render / "device", _can_open(root, render)))
     # Before ROCm 7.0.1, the partitions of a card share its id.
     shared = Counter(card.uuid for card in cards)
     return [c._replace(uuid=f"{c.uuid}{PARTITION_MARK}{c.node.name}") if shared[c.uuid] > 1 else c for c in cards]
@@ -65,7 +64,7 @@ def _is_integrated(card: _Card) -> bool:
     return _properties(card.node).get("gfx_target_version") in _INTEGRATED or 0 < _size(card) < _SMALLEST_DISCRETE
 
 
-def _opens(root: Path, render: str) -> bool:
+def _can_open(root: Path, render: str) -> bool:
     try:  # Only opening tells: a device cgroup does not show in the file's permissions.
         os.close(os.open(root / "dev/dri" / render, os.O_RDWR))
     except OSError:
@@ -89,7 +88,7 @@ def _filtered(mask: str | None, cards: list[_Card]) -> list[_Card]:
 
 
 def find(environ: Mapping[str, str], host: str, root: Path, first_index: int) -> Inventory:
-    """The GPUs that HIP would show to a process with this environment."""
+    """Return the GPUs that HIP would show to a process with this environment."""
     cards = _cards(host, root)
     if not cards:
         return Inventory()
@@ -149,18 +148,18 @@ class AmdProbe:
         return {card.uuid: self._read(card) for card in self._cards}
 
     def forget_fault(self, uuid: str) -> None:
-        """It keeps none: a fault shows for as long as it lasts."""
+        """Do nothing: a fault shows for as long as it lasts."""
 
     def _read(self, card: _Card) -> Reading:
         if not card.node.exists():
             return Reading(fault="the driver has lost it")
         files = self._processes.glob(f"[0-9]*/vram_{_text(card.node / 'gpu_id')}")
-        sizes = {int(file.parent.name): size for file in files if (size := _number(file))}
+        sizes = {int(file.parent.name): _number(file) for file in files}
         used = _number(card.drm / "mem_info_vram_used")
         if used is None and (card.drm / "mem_info_vram_used").exists():
             return Reading(error="mem_info_vram_used cannot be read")
         return Reading(
             used=used,
             utilisation=_number(card.drm / "gpu_busy_percent"),
-            processes=sizes if self._processes.exists() else None,
+            processes={pid: size for pid, size in sizes.items() if size} if self._processes.exists() else None,
         )

@@ -1,23 +1,31 @@
-"""The pool of GPUs: everything that the sources find, narrowed by what the user asked for."""
+"""The pool of GPUs: those that the drivers find, or simulated ones, narrowed by what the user asked for."""
 
 import os
+import re
 import socket
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gpulease._host.devices import amd, nvidia, nvml, simulated
+from gpulease._host.devices import amd, nvidia, nvml
 from gpulease._host.devices.inventory import Inventory, LeftOut, Probe, Reading
-from gpulease._host.devices.nvidia_probe import NvidiaProbe
-from gpulease._host.devices.slurm import is_job_without_mask, job_id
-from gpulease._host.devices.slurm_queries import hands_out_gpus, job_nodes, own_node
+from gpulease._host.devices.slurm import hands_out_gpus, is_job_without_mask, job_id, job_nodes, own_node
 from gpulease._model.errors import ClusterError, DriverError, InputError, UnsatisfiableRequestError
 from gpulease._model.gpu import GPU
 from gpulease._model.lease import lease_in
 from gpulease._model.options import parse_gpu_list
 from gpulease._model.settings import Settings
-from gpulease._model.units import parse_count, plural
+from gpulease._model.text import parse_count, parse_size, plural
+
+if TYPE_CHECKING:
+    from gpulease._host.turns.locks import HostLocks
+
+_MOST_SIMULATED = 1024
+_SIMULATED_MEMORY = 16 * 10**9
+_SIMULATED_GROUP = re.compile(r"(?:(\d{1,9})\s*(?:[x*]\s*(?=\S)|$))?([^:]*?)\s*(?::(.+))?", re.IGNORECASE)
 
 
 def discover(
@@ -31,14 +39,15 @@ def discover(
 ) -> Inventory:
     count, names = check_pool_options(gpus, devices, simulate)
     host = socket.gethostname()
+    root = Path(settings.system_root)
     lease = lease_in(environ)
     if simulate is not None:
-        found = _beside_real(simulated.simulate(simulate, host, simulated_pool), host, Path(settings.system_root))
+        found = _beside_real(_simulate(simulate, host, simulated_pool), host, root)
     elif lease and lease.gpus and lease.gpus[0].simulated:
-        found = _beside_real(simulated.offering(lease.gpus), host, Path(settings.system_root))
+        found = _beside_real(_inventory_of(lease.gpus), host, root)
     else:
         try:
-            found = _find_real(environ, host, Path(settings.system_root))
+            found = _find_real(environ, host, root)
         except DriverError:
             if count != 0:
                 raise
@@ -64,30 +73,28 @@ def discover(
 def check_pool_options(
     gpus: object, devices: object, simulate: object
 ) -> tuple[int | None, tuple[int | str, ...] | None]:
-    """The count and the names. This needs no driver, so it can run where the options are written."""
+    """Return the count and the names. This needs no driver, so it can run where the options are written."""
     if isinstance(gpus, list | tuple):
         raise InputError(f"gpus={gpus!r}: gpus is a count. To choose GPUs, use devices={list(gpus)!r}.")
     if isinstance(devices, int):
         raise InputError(f"devices={devices!r}: devices is a list. Use devices=[{devices}] or gpus={devices}.")
     if simulate is not None:
-        simulated.simulate(simulate, "")
-    return (
-        None if gpus is None else parse_count(gpus, "gpus"),
-        None if devices is None else parse_gpu_list(devices, "devices"),
-    )
+        _simulate(simulate, "")
+    count = None if gpus is None else parse_count(gpus, "gpus")
+    return count, None if devices is None else parse_gpu_list(devices, "devices")
 
 
 def open_probes(gpus: Sequence[GPU], settings: Settings) -> list[Probe]:
     probes: list[Probe] = []
     if own := [gpu for gpu in gpus if gpu.vendor == "nvidia"]:
-        probes.append(NvidiaProbe(own))
+        probes.append(nvidia.NvidiaProbe(own))
     if own := [gpu for gpu in gpus if gpu.vendor == "amd"]:
         probes.append(amd.AmdProbe(own, Path(settings.system_root)))
     return probes
 
 
 def read_probes(probes: Sequence[Probe]) -> dict[str, Reading]:
-    """Return the state of their GPUs. For a caller that can do nothing meanwhile: a driver that hangs is an error."""
+    """Return the state of the probes' GPUs. The caller waits, so a driver that hangs is an error."""
 
     def read() -> dict[str, Reading]:
         return {uuid: reading for probe in probes for uuid, reading in probe.read().items()}
@@ -96,7 +103,7 @@ def read_probes(probes: Sequence[Probe]) -> dict[str, Reading]:
 
 
 def _beside_real(found: Inventory, host: str, root: Path) -> Inventory:
-    """In a mask, a simulated GPU's number would name a real one. Its UUID names none."""
+    """Mask simulated GPUs by UUID where there are real ones, since their numbers would name those."""
     with suppress(DriverError):
         real = _find_real({}, host, root)
         if not real.vendors:
@@ -123,8 +130,9 @@ def _find_real(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
 
 
 def _granted_to_job(found: Inventory, environ: Mapping[str, str]) -> Inventory:
-    """The job has no GPU, or Slurm does not know of them, or this shell has joined the job by ssh."""
-    job, indices = job_id(environ), set[int]()
+    """Narrow to what a job with no mask has: it has no GPU, Slurm knows of none, or this shell came by ssh."""
+    job = job_id(environ)
+    indices: set[int] = set()
     with suppress(ClusterError):
         if node := own_node(environ, job_nodes(job)):
             if not node.gpus and not hands_out_gpus(node.name):
@@ -155,9 +163,50 @@ def _what_there_is(found: Inventory) -> str:
 
 
 def _narrowed(found: Inventory, chosen: list[GPU], option: str) -> Inventory:
-    dropped = [
-        LeftOut(gpu.index, gpu.model, f"left out by {option}".rstrip(",")) for gpu in found.gpus if gpu not in chosen
-    ]
+    reason = f"left out by {option}".rstrip(",")
+    dropped = [LeftOut(gpu.index, gpu.model, reason) for gpu in found.gpus if gpu not in chosen]
     note = f"{found.note} {option} leaves out {'the others' if chosen else 'every GPU'}.".strip()
     left_out = tuple(sorted([*found.left_out, *dropped]))
     return replace(found, gpus=tuple(chosen), left_out=left_out, note=note if dropped else found.note)
+
+
+def _simulate(spec: object, host: str, pool: str = "") -> Inventory:
+    """Make up GPUs from `4` or `"2xA100:80GB,2xT4:16GB"`. Without `pool`, nobody else has the same ones."""
+    pool = uuid.uuid5(uuid.NAMESPACE_DNS, pool + host).hex[:8] if pool else uuid.uuid4().hex[:8]
+    gpus: list[GPU] = []
+    for text in str(spec).split(","):
+        group = _SIMULATED_GROUP.fullmatch(text.strip()) if type(spec) in (int, str) else None
+        if not group or not (group[1] or (group[2] and group[3])) or group[2].startswith("-"):
+            raise InputError(f"simulate={spec!r} is neither a count nor a list like '2xA100:80GB,2xT4:16GB'.")
+        count = int(group[1] or 1)
+        if len(gpus) + count > _MOST_SIMULATED:
+            raise InputError(f"simulate={spec!r} is too many. The limit is {_MOST_SIMULATED:,} GPUs.")
+        memory = parse_size(group[3] or _SIMULATED_MEMORY, "simulate: memory")
+        gpus += (
+            GPU(index, f"SIM-{pool}-{index:04}", group[2] or "Simulated GPU", memory, host, "simulated")
+            for index in range(len(gpus), len(gpus) + count)
+        )
+    return _inventory_of(gpus)
+
+
+def _inventory_of(gpus: Sequence[GPU]) -> Inventory:
+    return Inventory(tuple(gpus), mask_entries={gpu.uuid: str(gpu.index) for gpu in gpus})
+
+
+def choose(
+    inventory: Inventory, count: int, pins: Collection[int | str], locks: "HostLocks", settings: Settings
+) -> list[GPU]:
+    """Choose `count` GPUs: the pinned ones, then free ones. Other runs avoid them until `locks` is closed."""
+    busy = {gpu.uuid for gpu in inventory.gpus if locks.claimed_by_another(gpu.uuid)}
+    readings = read_probes(open_probes(inventory.gpus, settings))
+    busy.update(uuid for uuid, reading in readings.items() if reading.processes or reading.fault)
+    pinned = [gpu for gpu in inventory.gpus if any(map(gpu.is_named, pins))][:count]
+    others = [gpu for gpu in inventory.gpus if gpu not in pinned]
+    chosen = list(pinned)
+    for gpu in pinned:
+        locks.choose(gpu.uuid)
+    for gpu in sorted(others, key=lambda gpu: gpu.uuid in busy):
+        if len(chosen) < count and locks.choose(gpu.uuid):
+            chosen.append(gpu)
+    chosen += [gpu for gpu in others if gpu not in chosen][: count - len(chosen)]
+    return [gpu for gpu in inventory.gpus if gpu in chosen]

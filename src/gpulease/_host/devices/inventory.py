@@ -1,10 +1,30 @@
-"""What a source of GPUs reports: once about what exists, and again and again about its state."""
+"""What a source of GPUs reports about them, and the masks that show a process some of them."""
 
-from collections.abc import Mapping
+import ctypes
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from gpulease._model.gpu import GPU
+from gpulease._model.lease import in_mask_order
+
+PARTITION_MARK = "-node"  # In the UUID that we make up for a partition of an AMD card
+_LEADING_INTEGER = re.compile(r"\s*\+?(\d+)")
+
+# Run in a process of its own, because CUDA reads its mask once and must not be opened in ours.
+_LIST_UUIDS = """
+import ctypes, uuid
+cuda = ctypes.CDLL("libcuda.so.1")
+count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+assert not cuda.cuInit(0) and not cuda.cuDeviceGetCount(ctypes.byref(count))
+for ordinal in range(count.value):
+    assert not cuda.cuDeviceGet(ctypes.byref(device), ordinal) and not cuda.cuDeviceGetUuid(raw, device)
+    print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+"""
 
 
 @dataclass(frozen=True, order=True)
@@ -42,6 +62,92 @@ class Reading(NamedTuple):
 
 class Probe(Protocol):
     def read(self) -> dict[str, Reading]:
-        """The state of each GPU, by UUID."""
+        """Return the state of each GPU, by UUID."""
 
     def forget_fault(self, uuid: str) -> None: ...
+
+
+def in_lease_order(inventory: Inventory, gpus: Sequence[GPU]) -> tuple[GPU, ...]:
+    """Return the GPUs in the order for their mask."""
+    entries = inventory.mask_entries
+    numbers = {gpu: int(entries[gpu.uuid]) for gpu in gpus if entries[gpu.uuid].isdigit()}
+    return tuple(in_mask_order(gpus, numbers.get))
+
+
+def mask_for(inventory: Inventory, gpus: Sequence[GPU] = (), *, by_uuid: bool = False) -> dict[str, str]:
+    """Show `gpus`, which are of one vendor, and hide all others.
+
+    `by_uuid` is for a host that has lost a GPU, after which CUDA may count differently.
+    """
+    by_uuid = by_uuid and all(gpu.uuid.startswith("GPU-") and PARTITION_MARK not in gpu.uuid for gpu in gpus)
+    entries = ",".join(gpu.uuid if by_uuid else inventory.mask_entries[gpu.uuid] for gpu in gpus)
+    mask = {"CUDA_VISIBLE_DEVICES": entries}
+    if gpus and gpus[0].vendor == "amd":
+        # HIP's mask counts within what ROCr's leaves.
+        within = ",".join(map(str, range(len(gpus))))
+        return {
+            "ROCR_VISIBLE_DEVICES": entries,
+            "HIP_VISIBLE_DEVICES": within,
+            "GPU_DEVICE_ORDINAL": within,
+            "CUDA_VISIBLE_DEVICES": "-1" if "nvidia" in inventory.vendors else within,
+        }
+    if gpus:
+        mask["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    if "amd" in inventory.vendors:
+        mask |= {"ROCR_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "CUDA_VISIBLE_DEVICES": entries or "-1"}
+    return mask
+
+
+def uses_ordinals(mask: str) -> bool:
+    return bool(_LEADING_INTEGER.match(mask))
+
+
+def hides_all(mask: str | None) -> bool:
+    """Return whether the mask leaves nothing, whatever GPUs there are."""
+    return mask is not None and not uses_ordinals(mask) and not mask.strip().startswith(("GPU-", "MIG-"))
+
+
+def resolve(mask: str, by_ordinal: Sequence[str], names: Mapping[str, str]) -> list[str]:
+    """Return the UUIDs that the mask shows, in its order. `names` gives the UUID for each spelling of one."""
+    shown: list[str] = []
+    ordinals = uses_ordinals(mask)
+    for entry in mask.split(","):
+        if ordinals:
+            number = _LEADING_INTEGER.match(entry)
+            matches = set(by_ordinal[int(number[1]) :][:1]) if number else set()
+        else:
+            prefix = entry.strip()
+            named = prefix.startswith(("GPU-", "MIG-"))
+            matches = {uuid for name, uuid in names.items() if named and name.startswith(prefix)}
+            matches = {names[prefix]} if prefix in names else matches
+        if len(matches) != 1:
+            break  # An invalid entry ends the list.
+        if matches.issubset(shown):
+            return []  # A repeated one voids it.
+        shown += matches
+    return shown
+
+
+def loaded_cuda() -> ctypes.CDLL | None:
+    """Return CUDA's driver library, if this process has loaded it."""
+    try:
+        return ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
+
+def is_cuda_open() -> bool:
+    """Return whether CUDA has started in this process. A start that found no GPU does not show."""
+    count = getattr(loaded_cuda(), "cuDeviceGetCount", None)
+    return count is not None and not count(ctypes.byref(ctypes.c_int()))
+
+
+def order_by_cuda(environ: Mapping[str, str]) -> list[str] | None:
+    """Return all UUIDs, as CUDA itself numbers them in this environment. None if it cannot tell us."""
+    unmasked = {name: value for name, value in environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    command = [sys.executable, "-I", "-S", "-c", _LIST_UUIDS]
+    try:
+        listed = subprocess.run(command, env=unmasked, capture_output=True, text=True, timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return listed.stdout.split()

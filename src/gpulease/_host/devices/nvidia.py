@@ -1,7 +1,9 @@
-"""NVIDIA GPUs and MIG instances, through NVML."""
+"""NVIDIA GPUs and MIG instances, through NVML: which there are, and their memory, processes and faults."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import combinations, count
@@ -10,14 +12,31 @@ from typing import Any
 
 import pynvml
 
-from gpulease._host.devices import cuda_mask, nvml
-from gpulease._host.devices.inventory import Inventory, LeftOut
+from gpulease._host.devices import inventory, nvml
+from gpulease._host.devices.inventory import Inventory, LeftOut, Reading
 from gpulease._host.devices.nvml import fact, offered, optional, required
 from gpulease._model.errors import DriverError
 from gpulease._model.gpu import GPU, NVLINK
 
 _NO_DRIVER = "No NVIDIA driver is installed."
 _UNNAMED = "NVIDIA GPU"
+_WHOLE_CARD = 0xFFFFFFFF  # In place of a MIG instance's id
+# Any other Xid is the application's doing, or harmless.
+_HARDWARE_XIDS = {
+    48: "double-bit ECC error",
+    62: "internal micro-controller halt",
+    64: "memory row remapping failed",
+    74: "NVLink error",
+    79: "fallen off the bus",
+    95: "uncontained ECC error",
+    119: "GSP timeout",
+    120: "GSP error",
+    140: "unrecovered ECC error",
+}
+_FATAL = {pynvml.NVML_ERROR_GPU_IS_LOST: "the driver has lost it", pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset"}
+_LONGEST_FAILURE = 5  # Seconds. A lost card may answer "unknown error" for good, and send no Xid.
+_NUMA_MODELS = re.compile(r"\bG[HB][23]00\b")  # For drivers that cannot be asked
+_SANDBOX_PID = 1  # gVisor lists all use under it, ours too.
 
 
 @dataclass
@@ -32,7 +51,7 @@ class _Card:
 
 
 def find(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
-    """The GPUs that CUDA would show to a process with this environment."""
+    """Return the GPUs that CUDA would show to a process with this environment."""
     return nvml.within_patience(lambda: _ask_driver(environ, host, root), host)
 
 
@@ -42,7 +61,7 @@ def _ask_driver(environ: Mapping[str, str], host: str, root: Path) -> Inventory:
         nvml.keep_open()
         return _find(mask, environ, host)
     except pynvml.NVMLError as error:
-        if cuda_mask.hides_all(mask):
+        if inventory.hides_all(mask):
             return Inventory(note=f"CUDA_VISIBLE_DEVICES={mask!r} hides every GPU.")
         if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
             return Inventory(note=_NO_DRIVER)
@@ -76,15 +95,15 @@ def _find(mask: str | None, environ: Mapping[str, str], host: str) -> Inventory:
     # By default CUDA puts the fastest first, and it may skip a card that does not answer.
     models = {card.uuid if card.model == _UNNAMED else card.model for card in usable}
     mixed = len(models) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-    if mask and cuda_mask.uses_ordinals(mask) and (mixed or len(usable) < len(cards)):
-        by_cuda = cuda_mask.order_by_cuda(environ)
+    if mask and inventory.uses_ordinals(mask) and (mixed or len(usable) < len(cards)):
+        by_cuda = inventory.order_by_cuda(environ)
         if mixed and not by_cuda:  # A guess could take somebody else's card.
             raise DriverError(
                 f"The NVIDIA driver on {host} does not say which of its different GPUs CUDA_VISIBLE_DEVICES={mask!r} "
                 "means. Set CUDA_DEVICE_ORDER=PCI_BUS_ID to count them as nvidia-smi does."
             )
         by_ordinal = by_cuda or by_ordinal
-    shown = [card.uuid for card in cards] if mask is None else cuda_mask.resolve(mask, by_ordinal, names)
+    shown = [card.uuid for card in cards] if mask is None else inventory.resolve(mask, by_ordinal, names)
 
     by_name = {card.uuid: card.offered for card in cards}
     by_name |= {gpu.uuid: [gpu] for card in cards for gpu in card.offered}
@@ -109,7 +128,7 @@ def _find(mask: str | None, environ: Mapping[str, str], host: str) -> Inventory:
 
 
 def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], dict[str, str]]:
-    """The cards that CUDA counts, those that it does not, and the UUID for each name a mask may use."""
+    """Return the cards that CUDA counts, those that it does not, and the UUID for each name a mask may use."""
     total = required("nvmlDeviceGetCount")
     cards: list[_Card] = []
     forbidden: list[LeftOut] = []
@@ -138,13 +157,13 @@ def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], di
         elif not card.has_mig:
             # Under MPS, the one process is its server.
             exclusive = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS and not mps
-            card.offered = [GPU(index, uuid, card.model, _total(handle), host, exclusive_process=exclusive)]
+            card.offered = [GPU(index, uuid, card.model, _total_memory(handle), host, exclusive_process=exclusive)]
         else:
             for instance, instance_uuid, old_name in _mig_instances(card):
                 model = fact("nvmlDeviceGetName", instance) or f"{card.model} MIG"
                 # Whole cards keep the index that nvidia-smi shows.
                 number = next(spare_indices) if card.offered else index
-                card.offered.append(GPU(number, instance_uuid, model, _total(instance), host))
+                card.offered.append(GPU(number, instance_uuid, model, _total_memory(instance), host))
                 names[instance_uuid] = names[old_name] = instance_uuid
             card.problem = "" if card.offered else "in MIG mode, with no instance that we may use"
     if failure and all(card.handle is None for card in cards):
@@ -153,7 +172,7 @@ def _read_cards(host: str, *, mps: bool) -> tuple[list[_Card], list[LeftOut], di
 
 
 def _mig_instances(card: _Card) -> list[tuple[Any, str, str]]:
-    """Handle, UUID and the name that drivers before R470 use, for each."""
+    """Return each instance's handle, UUID and the name that drivers before R470 use."""
     instances = []
     for slot in range(fact("nvmlDeviceGetMaxMigDeviceCount", card.handle) or 0):
         handle = fact("nvmlDeviceGetMigDeviceHandleByIndex", card.handle, slot)
@@ -165,7 +184,7 @@ def _mig_instances(card: _Card) -> list[tuple[Any, str, str]]:
     return instances
 
 
-def _total(handle: Any) -> int | None:
+def _total_memory(handle: Any) -> int | None:
     name = "nvmlDeviceGetMemoryInfo"
     memory = fact(name, handle, pynvml.nvmlMemory_v2) or fact(name, handle)
     return (memory.total or None) if memory else None
@@ -176,10 +195,119 @@ def _distances(cards: Sequence[_Card]) -> dict[tuple[str, str], int]:
     for a, b in combinations(cards, 2):
         link = optional("nvmlDeviceGetP2PStatus", a.handle, b.handle, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
         if link == pynvml.NVML_P2P_STATUS_OK:
-            distance = NVLINK
-        elif (level := optional("nvmlDeviceGetTopologyCommonAncestor", a.handle, b.handle)) is not None:
-            distance = NVLINK + 10 + level
-        else:
+            distances[a.uuid, b.uuid] = distances[b.uuid, a.uuid] = NVLINK
             continue
-        distances[a.uuid, b.uuid] = distances[b.uuid, a.uuid] = distance
+        level = optional("nvmlDeviceGetTopologyCommonAncestor", a.handle, b.handle)
+        if level is not None:
+            distances[a.uuid, b.uuid] = distances[b.uuid, a.uuid] = NVLINK + 10 + level
     return distances
+
+
+class NvidiaProbe:
+    """Reads the memory, processes and faults of NVIDIA GPUs. Use it from one thread."""
+
+    def __init__(self, gpus: Sequence[GPU]) -> None:
+        self._gpus = gpus
+        self._started = False
+        self._events: Any = None
+        self._handles: dict[str, Any] = {}
+        self._members: dict[str, list[str]] = {}  # Our GPUs, by the UUID of the card that reports for them
+        self._numa_nodes: set[str] = set()
+        self._faults: dict[str, str] = {}
+        self._failing_since: dict[str, float] = {}
+
+    def read(self) -> dict[str, Reading]:
+        self._collect_events()
+        return {gpu.uuid: self._read_or_explain(gpu) for gpu in self._gpus}
+
+    def forget_fault(self, uuid: str) -> None:
+        self._faults.pop(uuid, None)
+        self._failing_since.pop(uuid, None)
+
+    def _read_or_explain(self, gpu: GPU) -> Reading:
+        if gpu.uuid in self._faults:
+            return Reading(fault=self._faults[gpu.uuid])
+        try:
+            reading = _read(self._handle(gpu))
+        except pynvml.NVMLError as error:
+            fault = _FATAL.get(error.value)
+            failing_for = time.monotonic() - self._failing_since.setdefault(gpu.uuid, time.monotonic())
+            if error.value == pynvml.NVML_ERROR_UNKNOWN and failing_for > _LONGEST_FAILURE:
+                fault = f"its driver has answered {str(error)!r} for {_LONGEST_FAILURE} s"
+            return Reading(fault=self._faults.setdefault(gpu.uuid, fault)) if fault else Reading(error=str(error))
+        self._failing_since.pop(gpu.uuid, None)
+        return reading._replace(keeps_pages=gpu.uuid in self._numa_nodes)
+
+    def _handle(self, gpu: GPU) -> Any:
+        """Return the GPU's handle. What fails here is tried again at the next reading."""
+        if not self._started:
+            required("nvmlInit")
+            self._events = fact("nvmlEventSetCreate")
+            self._started = True
+        if gpu.uuid not in self._handles:
+            handle = optional("nvmlDeviceGetHandleByUUID", gpu.uuid)
+            if handle is None and gpu.is_mig:
+                handle = offered("nvmlDeviceGetHandleByUUID", gpu.uuid)
+            elif handle is None:
+                handle = required("nvmlDeviceGetHandleByIndex", gpu.index)
+            self._handles[gpu.uuid] = handle
+            self._listen(gpu, handle)
+            if handle is not None:
+                node = fact("nvmlDeviceGetNumaNodeId", handle)
+                if _NUMA_MODELS.search(gpu.model) if node is None else node >= 0:
+                    self._numa_nodes.add(gpu.uuid)
+        return self._handles[gpu.uuid]
+
+    def _listen(self, gpu: GPU, card: Any) -> None:
+        if card is not None and gpu.is_mig:
+            card = optional("nvmlDeviceGetDeviceHandleFromMigDeviceHandle", card)
+        if card is not None and self._events is not None:
+            self._members.setdefault(optional("nvmlDeviceGetUUID", card), []).append(gpu.uuid)
+            for kind in (pynvml.nvmlEventTypeXidCriticalError, pynvml.nvmlEventTypeDoubleBitEccError):
+                fact("nvmlDeviceRegisterEvents", card, kind, self._events)  # One by one: a card may lack ECC.
+
+    def _collect_events(self) -> None:
+        while self._members and (event := optional("nvmlEventSetWait_v2", self._events, 0)):
+            if event.eventType == pynvml.nvmlEventTypeDoubleBitEccError:
+                fault = "double-bit ECC error"
+            elif event.eventData in _HARDWARE_XIDS:
+                fault = f"Xid {event.eventData} ({_HARDWARE_XIDS[event.eventData]})"
+            else:
+                continue
+            for uuid in self._members.get(optional("nvmlDeviceGetUUID", event.device), []):
+                instance = optional("nvmlDeviceGetGpuInstanceId", self._handles[uuid])
+                if instance is None or event.gpuInstanceId in (instance, _WHOLE_CARD):
+                    self._faults.setdefault(uuid, fault)
+
+
+def _read(handle: Any) -> Reading:
+    if handle is None:
+        return Reading()
+    before = _memory_used(handle)
+    # A card that gives no figure for its memory has only this list to show that it is in use.
+    processes = _sizes("nvmlDeviceGetComputeRunningProcesses", handle, offered if before is None else optional)
+    drawing = _sizes("nvmlDeviceGetGraphicsRunningProcesses", handle, optional)
+    rates = optional("nvmlDeviceGetUtilizationRates", handle)
+    only_drawing = [size or 0 for pid, size in (drawing or {}).items() if pid not in (processes or ())]
+    return Reading(
+        # Read twice, so that what a process allocates in between does not seem to be freed by others.
+        used=None if before is None else max(before, _memory_used(handle) or 0),
+        utilisation=rates.gpu if rates else None,
+        processes=None if _SANDBOX_PID in (processes or ()) else processes,
+        graphics=None if drawing is None else sum(only_drawing),
+    )
+
+
+def _memory_used(handle: Any) -> int | None:
+    # The newer call leaves out what the driver keeps for itself.
+    name = "nvmlDeviceGetMemoryInfo"
+    memory = optional(name, handle, pynvml.nvmlMemory_v2) or offered(name, handle)
+    return memory.used if memory else None
+
+
+def _sizes(function: str, handle: Any, ask: Callable[[str, Any], Any]) -> dict[int, int | None] | None:
+    """Return the memory of each process, from the newest version of the list that answers."""
+    for version in ("_v3", "_v2"):
+        if (processes := ask(function + version, handle)) is not None:
+            return {each.pid: each.usedGpuMemory for each in processes}
+    return None

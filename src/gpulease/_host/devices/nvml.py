@@ -18,7 +18,8 @@ T = TypeVar("T")
 WITHOUT_GPUS = "To work without GPUs, use gpus=0 (--gpus 0)."
 _NOT_OFFERED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _PATIENCE = 90  # Seconds. Without persistence mode, a driver takes several to start each GPU.
-_PATIENCE_FOR_OPTIONAL, _PATIENCE_FOR_FACTS = 2, 20
+_PATIENCE_FOR_OPTIONAL = 2
+_PATIENCE_FOR_FACTS = 20
 
 _overdue: dict[tuple[str, int], Future[Any]] = {}  # For each function, the latest call that we stopped waiting for
 _is_kept_open = False

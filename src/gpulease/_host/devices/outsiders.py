@@ -13,11 +13,12 @@ class Outsiders:
     """One GPU's outside use. `strays` are the processes of our own tasks that were leased other GPUs."""
 
     def __init__(self, tolerance: int, gpu: GPU, within: Lease | None) -> None:
-        """`within`: the lease that we run under ourselves."""
+        # The lease that we run under ourselves
         self._within = within if within and any(gpu.uuid == each.uuid for each in within.gpus) else None
         self.memory = 0
         self.working = False
-        self._tolerance, self._gpu = tolerance, gpu
+        self._tolerance = tolerance
+        self._gpu = gpu
         # As last seen while we had nothing on the GPU
         self._known: frozenset[int] = frozenset()
         self._unlisted = 0  # What no compute process accounted for
@@ -25,7 +26,7 @@ class Outsiders:
         self._computing = False
 
     def update_while_absent(self, reading: Reading, strays: frozenset[int], *, quiet: bool) -> None:
-        """We have no process on the GPU, so all use is theirs. `quiet`: nor have we had one lately."""
+        """Count all use as theirs, since we have no process on the GPU. `quiet`: nor have we had one lately."""
         processes = reading.processes
         listed = sum(size or 0 for size in (processes or {}).values())
         busy = quiet and (reading.utilisation or 0) >= _WORKING_PERCENT
@@ -41,7 +42,7 @@ class Outsiders:
         self._set(listed, self._unlisted, self._computing or not strays.isdisjoint(processes or ()))
 
     def update_while_present(self, reading: Reading, strangers: frozenset[int], strays: frozenset[int]) -> None:
-        """We have processes there too, so count only what is certainly theirs."""
+        """Count only what is certainly theirs, since we have processes there too."""
         if reading.processes is not None:
             theirs = strangers | strays | self._known
             listed = sum(size or 0 for pid, size in reading.processes.items() if pid in theirs)

@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from gpulease._host.child.shell import NEXT_TRY, ShellCommand
-from gpulease._host.files.server import SignedShipment, walk
-from gpulease._host.files.shipment import CHUNK, MOST_FILES, Entry, root_of
-from gpulease._model.errors import GPULeaseError, TransferError
-from gpulease._model.messages import FileRequest
+from gpulease._host.files.server import SignedShipment, list_within_limit, walk
+from gpulease._host.files.shipment import CHUNK, Entry, FileRequest, root_of
+from gpulease._model.errors import TransferError
 
 Ask = Callable[[FileRequest], Awaitable[Any]]
 
@@ -34,7 +33,9 @@ class InputCache:
     """One worker's inputs. Each version of a file is fetched once."""
 
     def __init__(self, folder: Path, ask: Ask, cache_size: int) -> None:
-        self.folder, self.ask, self._cache_size = folder, ask, cache_size
+        self.folder = folder
+        self.ask = ask
+        self._cache_size = cache_size
         self._cache: dict[tuple[str, str], tuple[Path, int, asyncio.Task[None]]] = {}  # Least recently used first
         self._users: Counter[tuple[str, str]] = Counter()
 
@@ -74,15 +75,16 @@ class InputCache:
 
 
 class CommandFiles:
-    """The files of one try of one command."""
-
     def __init__(self, cache: InputCache, command: ShellCommand, rank: int | None, delivery: str) -> None:
-        """Of a group's ranks, only the first must make every output, and their leader moves all into place."""
+        """Plan the files. Of a group's ranks, only the first must make every output, and the leader commits all."""
         self._rank = rank
-        self._cache, self._signed = cache, SignedShipment(*command.shipment or ())
+        self._cache = cache
+        self._signed = SignedShipment(*command.shipment or ())
         self._shipment = shipment = self._signed.shipment()
-        self._id, name = delivery, uuid.uuid4().hex
-        self._scratch, self._log = cache.folder / f"scratch-{name}", cache.folder / f"log-{name}"
+        self._id = delivery
+        name = uuid.uuid4().hex
+        self._scratch = cache.folder / f"scratch-{name}"
+        self._log = cache.folder / f"log-{name}"
         self._log_sent: int | None = None
         self._unconfirmed: tuple[int, bytes] | None = None  # How long the caller's log was, and what was then sent
         self._finished = asyncio.Event()
@@ -95,8 +97,18 @@ class CommandFiles:
         )
 
     async def fetch_inputs(self) -> None:
+        shipment = self._shipment
         try:
-            await self._fetch_inputs()
+            self._cache.folder.mkdir(exist_ok=True)
+            for name in (*shipment.inputs, *shipment.outputs):
+                (self._scratch / name).parent.mkdir(parents=True, exist_ok=True)
+            for entry in await self._ask("list") if shipment.inputs else ():
+                assert root_of(entry.name, shipment.inputs)
+                if stat.S_ISDIR(entry.mode):
+                    (self._scratch / entry.name).mkdir(exist_ok=True)
+                else:
+                    await self._cache.copy(self._signed, entry, self._scratch / entry.name)
+            self._cache.trim()
         except OSError as error:
             if error.errno is None:
                 raise  # The connection, not the disk
@@ -104,19 +116,6 @@ class CommandFiles:
                 f"The command's inputs cannot be written to {self._cache.folder} on {socket.gethostname()}: "
                 f"{error.strerror}. Make room there, or choose another folder with TMPDIR or --local-directory."
             ) from None
-
-    async def _fetch_inputs(self) -> None:
-        shipment = self._shipment
-        self._cache.folder.mkdir(exist_ok=True)
-        for name in (*shipment.inputs, *shipment.outputs):
-            (self._scratch / name).parent.mkdir(parents=True, exist_ok=True)
-        for entry in await self._ask("list") if shipment.inputs else ():
-            assert root_of(entry.name, shipment.inputs)
-            if stat.S_ISDIR(entry.mode):
-                (self._scratch / entry.name).mkdir(exist_ok=True)
-            else:
-                await self._cache.copy(self._signed, entry, self._scratch / entry.name)
-        self._cache.trim()
         if shipment.log:
             self._following_log = asyncio.create_task(self._follow_log())
 
@@ -140,7 +139,7 @@ class CommandFiles:
             raise
 
     def leave_log(self) -> None:
-        """What could not be sent is not lost, if this host shares the caller's disk."""
+        """Append what could not be sent to the caller's log, which works if this host shares the caller's disk."""
         if self._following_log:
             self._following_log.cancel()
         with suppress(OSError), open(self._log, "rb") as own:
@@ -152,7 +151,7 @@ class CommandFiles:
                     shutil.copyfileobj(own, callers)
 
     def _confirm_from_disk(self) -> None:
-        """A caller that is closing may have written the last piece, and not lived to say so."""
+        """Look for the last piece in the caller's log. A closing caller may have written it, and not said so."""
         if self._unconfirmed and self._shipment.log:
             length, data = self._unconfirmed
             with suppress(OSError), open(self._shipment.log, "rb") as callers:
@@ -171,10 +170,7 @@ class CommandFiles:
             made = ", ".join(sorted(os.listdir(self._scratch))[:10]) or "nothing"
             raise TransferError.about("The command", f"did not make its output {missing[0]}. Its folder holds: {made}.")
         found = (walk(name, self._scratch / name, within=self._scratch.resolve()) for name in sorted(names))
-        entries = list(itertools.islice(itertools.chain(*found), MOST_FILES + 1))
-        if len(entries) > MOST_FILES:
-            raise GPULeaseError(f"The outputs hold more than {MOST_FILES:,} files. Pack them in an archive.")
-        return entries
+        return list_within_limit(itertools.chain(*found), "outputs")
 
     async def _follow_log(self) -> None:
         last = False
@@ -182,10 +178,14 @@ class CommandFiles:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._finished.wait(), _LOG_INTERVAL)
             last = self._finished.is_set()
-            while self._log.exists() and ((data := _read(self._log, self._log_sent or 0)) or self._log_sent is None):
+            while self._log.exists():
+                data = _read(self._log, self._log_sent or 0)
+                if not data and self._log_sent is not None:
+                    break
                 self._unconfirmed = _length(self._shipment.log), data
                 await self._ask("log", self._log_sent is None and self._rank is None, data)
-                self._log_sent, self._unconfirmed = (self._log_sent or 0) + len(data), None
+                self._log_sent = (self._log_sent or 0) + len(data)
+                self._unconfirmed = None
 
     async def _ask(self, action: Any, *arguments: Any) -> Any:
         return await self._cache.ask(FileRequest(self._signed, action, arguments))

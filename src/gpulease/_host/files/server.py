@@ -6,6 +6,7 @@ A worker shows the signed shipment with each request, and gets at nothing that t
 import asyncio
 import atexit
 import hmac
+import itertools
 import os
 import pickle
 import secrets
@@ -17,9 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpulease._host.child.shell import NEXT_TRY
-from gpulease._host.files.shipment import CHUNK, MOST_FILES, Entry, Shipment, root_of
+from gpulease._host.files.shipment import CHUNK, MOST_FILES, Entry, FileAnswer, FileRequest, Shipment, root_of
 from gpulease._model.errors import GPULeaseError
-from gpulease._model.messages import FileAnswer, FileRequest
 
 
 class SignedShipment(NamedTuple):
@@ -33,7 +33,8 @@ class SignedShipment(NamedTuple):
 
 class FileServer:
     def __init__(self) -> None:
-        self.id, self._key = secrets.token_hex(16), secrets.token_bytes(32)
+        self.id = secrets.token_hex(16)
+        self._key = secrets.token_bytes(32)
         # Outputs gather in a hidden folder beside their place, until all have arrived.
         self._drafts: dict[tuple[str, str], Path] = {}  # By delivery and output
         atexit.register(self._discard_all, os.getpid())
@@ -57,13 +58,8 @@ class FileServer:
             return FileAnswer(str(error))
 
     def do_list(self, shipment: Shipment) -> list[Entry]:
-        entries = []
-        for name, path in shipment.inputs.items():
-            for entry in walk(name, Path(path)):
-                entries.append(entry)
-                if len(entries) > MOST_FILES:
-                    raise GPULeaseError(f"The inputs hold more than {MOST_FILES:,} files. Pack them in an archive.")
-        return entries
+        found = (entry for name, path in shipment.inputs.items() for entry in walk(name, Path(path)))
+        return list_within_limit(found, "inputs")
 
     def do_read(self, shipment: Shipment, name: str, version: str, offset: int) -> bytes:
         root = _root(name, shipment.inputs)
@@ -113,7 +109,7 @@ class FileServer:
 
 
 def walk(name: str, path: Path, *, within: Path | None = None, parents: tuple[str, ...] = ()) -> Iterator[Entry]:
-    """Parents come before their contents. Links are followed, but not out of `within`."""
+    """Yield the entries, parents before their contents. Links are followed, but not out of `within`."""
     if within and not path.resolve().is_relative_to(within):
         raise GPULeaseError(f"The output {name} is a link that leads out of the command's folder. Copy the file.")
     if not path.exists():
@@ -130,6 +126,13 @@ def walk(name: str, path: Path, *, within: Path | None = None, parents: tuple[st
             yield from walk(f"{name}/{child.name}", child, within=within, parents=(*parents, version))
 
 
+def list_within_limit(found: Iterator[Entry], what: str) -> list[Entry]:
+    entries = list(itertools.islice(found, MOST_FILES + 1))
+    if len(entries) > MOST_FILES:
+        raise GPULeaseError(f"The {what} hold more than {MOST_FILES:,} files. Pack them in an archive.")
+    return entries
+
+
 def _version(status: os.stat_result) -> str:
     return f"{status.st_dev}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
@@ -141,7 +144,7 @@ def _root(name: str, roots: dict[str, str]) -> str:
 
 
 def _moves(draft: Path, target: Path) -> Iterator[tuple[Path, Path]]:
-    """A folder is merged into one that exists, so that many commands can fill it."""
+    """Yield the moves that put a draft in place. A folder is merged into one that exists, for many commands to fill."""
     if not os.path.lexists(target) or not (draft.is_dir() or target.is_dir()):
         yield draft, target
     elif draft.is_dir() and target.is_dir() and not target.is_symlink():

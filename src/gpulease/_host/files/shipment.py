@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpulease._model.errors import InputError
 
@@ -26,8 +26,21 @@ class Shipment(NamedTuple):
     log: str | None = None
 
 
+class FileRequest(NamedTuple):
+    """An agent's request to the client that submitted a command. It goes through the broker, under `PROTOCOL`."""
+
+    shipment: tuple[str, bytes, bytes]  # As that client signed it
+    action: Literal["list", "read", "log", "write", "commit", "discard"]
+    arguments: tuple[Any, ...] = ()
+
+
+class FileAnswer(NamedTuple):
+    problem: str
+    value: Any = None
+
+
 def plan_shipment(inputs: object, outputs: object, base: str) -> Shipment:
-    """Relative paths keep their shape in the scratch folder. Any other gets its last part as its name."""
+    """Name the files. Relative paths keep their shape in the scratch folder; others keep their last part."""
     shipment = Shipment(_by_name(inputs, "inputs", base), _by_name(outputs, "outputs", base))
     for path in shipment.inputs.values():
         if not os.path.exists(path):
@@ -38,7 +51,7 @@ def plan_shipment(inputs: object, outputs: object, base: str) -> Shipment:
 
 
 def root_of(name: str, roots: Iterable[str]) -> str | None:
-    """The input or output that `name` is, or lies in."""
+    """Return the input or output that `name` is, or lies in."""
     path = PurePath(name)
     safe = not path.is_absolute() and ".." not in path.parts
     return next((root for root in roots if safe and path.is_relative_to(root)), None)

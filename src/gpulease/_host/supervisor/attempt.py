@@ -11,22 +11,22 @@ from typing import IO, NamedTuple
 
 from gpulease._host.child.lines import rank_label
 from gpulease._host.child.shell import describe_exit, last_lines
-from gpulease._host.child.stacks import for_error
+from gpulease._host.child.stacks import format_for_error
 from gpulease._host.child.wire import Buffer
 from gpulease._host.supervisor.process import Runner
-from gpulease._host.supervisor.rank import group_of
 from gpulease._model.errors import GPULeaseError, MemoryLimitError, TaskCrashedError, TaskTimeoutError
-from gpulease._model.lease import Lease, StopReason, Usage, lease_to_json
-from gpulease._model.messages import Call, Forwarded, Granted, Limits, Order, Reply
-from gpulease._model.roles import Member
-from gpulease._model.units import format_duration, format_size
+from gpulease._model.events import NO_RESULT
+from gpulease._model.lease import Group, Lease, StopReason, Usage, lease_to_json
+from gpulease._model.messages import Call, Forwarded, Granted, Limits, Reply
+from gpulease._model.request import Member
+from gpulease._model.text import format_duration, format_size
 
 _CALLS_FOR_EACH_RANK = 1 << 20  # So that each rank of a group has random streams of its own
 
 
-class State(Enum):
+class AttemptState(Enum):
     WAITING = auto()  # For its arguments, or behind another attempt of its booking
-    STARTING = auto()  # It is its turn, and its GPUs and its runner are being got ready.
+    STARTING = auto()  # Its turn has come, and it waits for its GPUs and its runner.
     RUNNING = auto()
     ENDED = auto()
 
@@ -54,7 +54,7 @@ class Attempt:
     forwarded: tuple[Forwarded, ...] = ()
     members: Sequence[Member] = ()  # Of its group
     # ...which alone changes these.
-    state: State = State.WAITING
+    state: AttemptState = AttemptState.WAITING
     stop: StopReason | None = None
     call: Call | None = None
     arguments: Sequence[Buffer] = ()
@@ -63,20 +63,34 @@ class Attempt:
     follower: Attempt | None = None  # The attempt that lies in its own runner's mailbox
     runner: Runner | None = None  # While it is RUNNING
     was_first: bool = False  # Of its model's calls in that runner
+    code: int | None = None  # The exit code of a command in a terminal
     started: float = 0
     ended: float = 0
 
     def __post_init__(self) -> None:
-        self.request, self.function_id = self.grant.request, self.grant.function_id
-        self.gpus, self.priority = frozenset(self.grant.gpus), self.grant.priority
-        self.turn, self.measured = asyncio.Event(), Measured()
+        self.request = self.grant.request
+        self.function_id = self.grant.function_id
+        self.gpus = frozenset(self.grant.gpus)
+        self.priority = self.grant.priority
+        self.turn = asyncio.Event()
+        self.measured = Measured()
 
     def become_rank(self, members: Sequence[Member], rank: int) -> None:
-        self.members, self.lease = members, replace(self.lease, group=group_of(members, rank))
+        own = members[rank]
+        group = Group(
+            rank=rank,
+            size=len(members),
+            local_rank=sum(other.worker == own.worker for other in members[:rank]),
+            role=own.role.name,
+            role_index=sum(other.role.name == own.role.name for other in members[:rank]),
+            peers=tuple(endpoint(member, 0) for member in members),
+        )
+        self.members = members
+        self.lease = replace(self.lease, group=group)
 
     @property
     def allowed_gpus(self) -> frozenset[str]:
-        """A rank may also open those of the others."""
+        """Return the GPUs that the task may open. A rank may also open those of the other ranks."""
         return self.gpus.union(*(member.gpus for member in self.members))
 
     @property
@@ -88,9 +102,44 @@ class Attempt:
         # A command always gets one of its own, but a rank's runner is of no use to anyone else.
         return self.request.fresh and (not self.is_command or bool(self.members))
 
+    def make_call(self, function: bytes, usual_grace: float) -> Call:
+        lease = self.lease
+        request = self.request
+        limits = None
+        if self.is_command or request.timeout_ms or request.stop_signal or request.grace_ms is not None:
+            number = signal.Signals[f"SIG{request.stop_signal or 'TERM'}"].value
+            limits = Limits(lease.id, request.timeout_ms / 1000, request.grace(usual_grace), number, self.is_command)
+        return Call(
+            function,
+            lease_to_json(lease),
+            lease.restarts,
+            self.is_command,
+            limits,
+            self.grant.submissions,
+            lease.id,
+            rank_label(lease.group.rank) if lease.group else f"[{self.label}] ".encode(),
+            self.forwarded,
+            self.grant.submission,
+            self.grant.call_index + (lease.group.rank * _CALLS_FOR_EACH_RANK if lease.group else 0),
+            self.has_real_gpus,
+        )
+
+    def checkpoint_trouble(self, runner: Runner, reply: Reply | None) -> str:
+        """Return why an attempt that was told to stop may have left no checkpoint."""
+        if runner.ended and runner.ended.grace_ran_out:
+            grace = format_duration(self.request.grace(runner.launch.grace))
+            return f"was still running at the end of its grace of {grace}. If it was saving, raise grace."
+        if reply and reply.failure and reply.stopped and not self.is_command:
+            return f"raised an exception after its stop signal:\n{reply.failure.rstrip()[-4000:]}"
+        return ""
+
+    def describe_excess(self) -> str:
+        used = format_size(self.measured.peak_gpu_memory or 0)
+        return f"it used {used} of GPU memory, and its share is {format_size(self.lease.gpu_memory or 0)}"
+
 
 class Outcome(NamedTuple):
-    """With neither `reply` nor `error`, the task should run again under another lease."""
+    """The end of an attempt. With neither `reply` nor `error`, the task should run again under another lease."""
 
     usage: Usage | None = None  # None if it never started
     reply: Reply | None = None
@@ -105,7 +154,7 @@ class Outcome(NamedTuple):
 
     @property
     def account(self) -> str:
-        """What went wrong, as text."""
+        """Return what went wrong, as text."""
         return str(self.error) if self.error else self.reply.failure if self.reply else ""
 
     @property
@@ -113,48 +162,13 @@ class Outcome(NamedTuple):
         return bool(self.account)
 
 
-def make_call(attempt: Attempt, function: bytes, usual_grace: float) -> Call:
-    lease, request, limits = attempt.lease, attempt.request, None
-    if attempt.is_command or request.timeout_ms or request.stop_signal or request.grace_ms is not None:
-        number = signal.Signals[f"SIG{request.stop_signal or 'TERM'}"].value
-        grace = request.grace(usual_grace)
-        limits = Limits(lease.id, request.timeout_ms / 1000, grace, number, attempt.is_command)
-    return Call(
-        function,
-        lease_to_json(lease),
-        lease.restarts,
-        attempt.is_command,
-        limits,
-        attempt.grant.submissions,
-        lease.id,
-        rank_label(lease.group.rank) if lease.group else f"[{attempt.label}] ".encode(),
-        attempt.forwarded,
-        attempt.grant.submission,
-        attempt.grant.call_index + (lease.group.rank * _CALLS_FOR_EACH_RANK if lease.group else 0),
-        attempt.has_real_gpus,
-    )
-
-
-def order_for(stop: StopReason) -> Order:
-    return Order.KILL if stop.harms_others else Order.STOP_WITH_STACK if stop is StopReason.TIMEOUT else Order.STOP
-
-
-def checkpoint_trouble(attempt: Attempt, runner: Runner, reply: Reply | None) -> str:
-    """Why an attempt that was told to stop may have left no checkpoint."""
-    if runner.ended and runner.ended.grace_ran_out:
-        grace = format_duration(attempt.request.grace(runner.launch.grace))
-        return f"was still running at the end of its grace of {grace}. If it was saving, raise grace."
-    if reply and reply.failure and reply.stopped and not attempt.is_command:
-        return f"raised an exception after its stop signal:\n{reply.failure.rstrip()[-4000:]}"
-    return ""
-
-
 def error_for(
     attempt: Attempt, runner: Runner, stop: StopReason | None, trouble: str, *, ram_ran_out: bool
 ) -> GPULeaseError:
-    """The error for an attempt that was killed, or that crashed."""
-    request, measured, ended = attempt.request, attempt.measured, runner.ended
-    stack = "" if attempt.is_command else _section("It was here:", for_error(ended.stack if ended else ""))
+    """Return the error for an attempt that was killed, or that crashed."""
+    request = attempt.request
+    ended = runner.ended
+    stack = "" if attempt.is_command else _section("It was here:", format_for_error(ended.stack if ended else ""))
     details = stack + _section("Its last output:", last_lines(runner.last_output(attempt.lease.id)))
     if not runner.gone.done():
         details += "\nIts process cannot be killed, so its GPUs are out of service until that is gone."
@@ -166,21 +180,26 @@ def error_for(
             reason = f"was killed: {attempt.grant.model.name} did not load within its load_timeout."
             return TaskTimeoutError.about(attempt.name, reason, details)
         case StopReason.RAM:
-            used, asked = format_size(measured.peak_memory), format_size(request.memory)
+            used = format_size(attempt.measured.peak_memory)
+            asked = format_size(request.memory)
             reason = f"was killed: it used {used} of RAM, and asked for {asked}. Raise memory."
             return MemoryLimitError.about(attempt.name, reason, details)
         case StopReason.GPU_MEMORY:
-            used, share = format_size(measured.peak_gpu_memory or 0), format_size(attempt.lease.gpu_memory or 0)
-            reason = f"was killed: it used {used} of GPU memory, and its share is {share}."
-            return MemoryLimitError.about(attempt.name, f"{reason} Ask for more, or set grow_on_oom.", details)
+            reason = f"was killed: {attempt.describe_excess()}. Ask for more, or set grow_on_oom."
+            return MemoryLimitError.about(attempt.name, reason, details)
         case StopReason.OFF_LEASE:
-            return TaskCrashedError.about(attempt.name, f"was killed: it {measured.off_lease}", details)
+            return TaskCrashedError.about(attempt.name, f"was killed: it {attempt.measured.off_lease}", details)
     code = ended.code if ended else None
     how = "lost the process that watched over it" if code is None else describe_exit(code)
     killed_for_ram = ram_ran_out and code == -signal.SIGKILL
     hint = " The kernel has killed a process on this host for lack of RAM meanwhile." if killed_for_ram else ""
     when = f" while it loaded {attempt.grant.model.name}" if runner.is_loading else ""
-    return TaskCrashedError.about(attempt.name, f"gave no result: its process {how}{when}.{hint}", details)
+    return TaskCrashedError.about(attempt.name, f"{NO_RESULT}: its process {how}{when}.{hint}", details)
+
+
+def endpoint(member: Member, which: int) -> str:
+    address = f"[{member.address}]" if ":" in member.address else member.address
+    return f"{address}:{member.ports[which]}"
 
 
 def _section(title: str, body: str) -> str:

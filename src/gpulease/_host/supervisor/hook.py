@@ -3,22 +3,26 @@
 import json
 import os
 import socket
+import subprocess
+import sys
+import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
+from subprocess import DEVNULL
 
 from gpulease._host.child.site import gpulease_hook
 from gpulease._model.gpu import GPU
-from gpulease._model.lease import Lease
+from gpulease._model.lease import QUEUE_MAIN, SET_BY_LEASE, Lease
 from gpulease._model.settings import Settings
-from gpulease._model.variables import SET_BY_LEASE
 
 _LONGEST_LETTER = 8192
 _MOST_AT_ONCE = 1000  # Leases of one worker
 
 
 def with_hook(env: Mapping[str, str], users: Mapping[str, str], settings: Settings, mailbox: str) -> dict[str, str]:
-    """Adds what keeps every Python of a task on the masks in `env`."""
+    """Return `env` with the variables that keep every Python of a task on its masks."""
     names = (*SET_BY_LEASE, "GPU_DEVICE_ORDINAL") if settings.keep_on_lease else ()
     # First, or under another lease, that one's hook would translate the masks as they are set.
     first = {gpulease_hook.MASKS_VARIABLE: " ".join(f"{name}={env[name]}" for name in names if name in env)}
@@ -32,7 +36,7 @@ def with_hook(env: Mapping[str, str], users: Mapping[str, str], settings: Settin
 
 
 def off_lease(lease: Lease, opened: GPU) -> str:
-    """For a task that the hook did not reach, in words that can follow its name."""
+    """Describe a task that the hook did not reach, in words that can follow its name."""
     leased = " and ".join(f"GPU {own.index}" for own in lease.gpus if not own.simulated) or "no real GPU"
     return (
         f"opened GPU {opened.index}, but leased {leased}. Remove its own CUDA_VISIBLE_DEVICES, and use pin to choose a "
@@ -40,11 +44,19 @@ def off_lease(lease: Lease, opened: GPU) -> str:
     )
 
 
+def ask_to_wake(queue: Path) -> None:
+    """From inside a task, have the holder of its lease start the sleeping queue in this folder."""
+    name, _, password = os.environ.get(gpulease_hook.MAILBOX_VARIABLE, "").partition(" ")
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+        sender.sendto(json.dumps([password, str(queue)]).encode(), f"\0{name}")
+
+
 class Mailbox:
-    """Where the hook says that it has translated a mask."""
+    """The socket on which the hook says that it has translated a mask, and a task asks to wake its user's queue."""
 
     def __init__(self) -> None:
-        name, self._password = f"gpulease-mail-{os.urandom(8).hex()}", os.urandom(16).hex()
+        name = f"gpulease-mail-{os.urandom(8).hex()}"
+        self._password = os.urandom(16).hex()
         self.address = f"{name} {self._password}"  # Every user can list the name.
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._told: deque[int] = deque(maxlen=_MOST_AT_ONCE)
@@ -54,17 +66,25 @@ class Mailbox:
         return self._socket.fileno()
 
     def take(self) -> Iterator[tuple[int, str]]:
-        """Each lease once, with a remark in words that can follow its task's name."""
+        """Yield each lease once, with a remark in words that can follow its task's name."""
         with suppress(OSError):
             while True:
                 with suppress(ValueError, TypeError):
-                    password, lease, name, wanted, kept = json.loads(self._socket.recv(_LONGEST_LETTER))
-                    if password == self._password and lease not in self._told:
-                        self._told.append(lease)
-                        yield lease, _remark(name, wanted, kept)
+                    match json.loads(self._socket.recv(_LONGEST_LETTER)):
+                        case [self._password, str(queue)]:
+                            threading.Thread(target=_wake, args=(queue,), daemon=True).start()
+                        case [self._password, lease, name, wanted, kept] if lease not in self._told:
+                            self._told.append(lease)
+                            yield lease, _remark(name, wanted, kept)
 
     def close(self) -> None:
         self._socket.close()
+
+
+def _wake(queue: str) -> None:
+    """Start the queue, away from our terminal, our pipes and the signals for our process group."""
+    command = [sys.executable, "-P", "-m", QUEUE_MAIN, "wake", queue]
+    subprocess.run(command, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True, check=False)
 
 
 def _remark(name: str, wanted: str, kept: str) -> str:

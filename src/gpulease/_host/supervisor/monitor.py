@@ -1,23 +1,31 @@
-"""Watching a worker's GPUs and running tasks: health, outside use, and memory limits."""
+"""Measuring a worker's GPUs and running tasks: health, outside use, and memory limits."""
 
 import asyncio
 import logging
+import os
+import re
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
+from gpulease._host.child import tree
 from gpulease._host.devices.discovery import open_probes
 from gpulease._host.devices.inventory import Inventory, Probe, Reading
-from gpulease._host.devices.locks import HostLocks
 from gpulease._host.devices.outsiders import Outsiders
 from gpulease._host.supervisor.attempt import Attempt
 from gpulease._host.supervisor.hook import off_lease
 from gpulease._host.supervisor.pool import RunnerPool
-from gpulease._host.supervisor.sampling import Sample, count_oom_kills, take_sample
+from gpulease._host.turns.locks import HostLocks
+from gpulease._host.turns.turns import Turns
 from gpulease._model.gpu import GPU, Condition, Standing
 from gpulease._model.lease import StopReason
-from gpulease._model.messages import UNOPENED_AFTER
+from gpulease._model.messages import UNOPENED_AFTER, ConditionChanged
 from gpulease._model.settings import Settings
 
 logger = logging.getLogger("gpulease")
@@ -25,8 +33,29 @@ logger = logging.getLogger("gpulease")
 Tell = Callable[[int | None, str], None]  # Warns the client of that lease's task, or with None all clients
 
 _LOOKS_TO_BE_SURE = 3
+_YOUNG = 5  # Seconds in which a task may yet end, and must be seen often enough to tell if it opened its GPU
+_CALM_POLLS = 7  # How many are left out while only older tasks run, on whole GPUs
 _DRIVER_PATIENCE = 10  # Seconds. A driver that hangs must not hang us.
 _UTILISATION_LAG = 2  # The driver averages over up to a second
+
+
+class Tree(NamedTuple):
+    pids: frozenset[int]
+    memory: int = 0
+    cpu_time: float = 0
+
+
+class Sample(NamedTuple):
+    readings: dict[str, Reading]
+    trees: dict[int, Tree]  # By keeper
+    strangers: frozenset[int]  # Processes on the GPUs that are certainly not ours
+    unknown: frozenset[int] = frozenset()  # Those that may be
+
+    def held_by(self, keeper: int, uuid: str) -> int | None:
+        """Return how much of this GPU the keeper's processes hold, or None if they have not opened it."""
+        processes = self.readings.get(uuid, Reading()).processes or {}
+        sizes = [size or 0 for pid, size in processes.items() if pid in self.trees[keeper].pids]
+        return sum(sizes) if sizes else None
 
 
 class _Look(NamedTuple):
@@ -36,44 +65,75 @@ class _Look(NamedTuple):
     measuring: asyncio.Future[Sample]
 
 
+@dataclass(eq=False)
 class Monitor:
-    def __init__(
-        self,
-        inventory: Inventory,
-        settings: Settings,
-        pool: RunnerPool,
-        locks: HostLocks,
-        running: Collection[Attempt],
-        stop: Callable[[Attempt, StopReason], None],
-        report: Callable[[str, Condition], None],
-        tell: Tell,
-        standing: Callable[[str], Standing],
-    ) -> None:
-        self._standing = standing
-        self._inventory, self._settings, self._pool, self._locks = inventory, settings, pool, locks
-        self._running, self._stop, self._report, self._tell = running, stop, report, tell
+    _inventory: Inventory
+    _settings: Settings
+    _pool: RunnerPool
+    _locks: HostLocks
+    _turns: Turns
+    _stop: Callable[[Attempt, StopReason], None]
+    _tell: Tell
+    _send: Callable[[ConditionChanged], None]
+
+    def __post_init__(self) -> None:
+        gpus = self._inventory.gpus
+        self.running: set[Attempt] = set()
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="gpulease-monitor")  # For the driver, and for RAM
         self._probes: list[Probe] | None = None
-        self._other_probes = open_probes([gpu for gpu in inventory.on_host if gpu not in inventory.gpus], settings)
+        self._other_probes = open_probes([gpu for gpu in self._inventory.on_host if gpu not in gpus], self._settings)
         self._hanging: _Look | None = None
         self._has_told_of_hanging = False
         self._one_at_a_time = asyncio.Lock()
-        self._outsiders = {gpu.uuid: Outsiders(settings.outside_tolerance, gpu, locks.within) for gpu in inventory.gpus}
-        self._never_read = {gpu.uuid for gpu in inventory.gpus if not gpu.simulated}
-        self.conditions = {gpu.uuid: Condition() for gpu in inventory.gpus}
+        self._outsiders = {
+            gpu.uuid: Outsiders(self._settings.outside_tolerance, gpu, self._locks.within) for gpu in gpus
+        }
+        self._never_read = {gpu.uuid for gpu in gpus if not gpu.simulated}
+        self.conditions = {gpu.uuid: Condition() for gpu in gpus}
         self.last_used = dict.fromkeys(self.conditions, 0.0)
         self.readings: dict[str, Reading] = {}
         self.oom_kills = 0  # As last counted
+        self.is_awaited: Callable[[], bool] = lambda: True  # A task may be waiting for a GPU that others use.
+        self.after_look: Callable[[], None] = lambda: None
+        self._has_dozed = False
+        self._marked: set[str] = set()  # The GPUs that may still have our mark
+        self._sleepers: list[asyncio.Event] = []
+
+    def wake(self) -> None:
+        """Have the loops think again about how long to sleep, because a task has come, started or ended."""
+        for woken in self._sleepers:
+            woken.set()
 
     async def watch(self) -> None:
-        await self._repeat(self.look)
+        await self._repeat(self.look, self._pause_between_looks)
 
     async def watch_ram(self) -> None:
-        """Apart from `watch`, so that limits on RAM hold whatever the driver does."""
-        await self._repeat(self._check_ram)
+        """Hold tasks to their limits on RAM. This loop is apart from `watch`, because the driver may hang."""
 
-    async def _repeat(self, check: Callable[[], Awaitable[None]]) -> None:
+        def pause() -> float | None:
+            return 0 if any(each.request.memory for each in self.running) else None
+
+        await self._repeat(self._check_ram, pause)
+
+    async def catch_up(self) -> None:
+        """Look now, if the loop has been asleep for so long that outsiders may have come."""
+        if self._probes and self._has_dozed:
+            await self.look()
+
+    def _pause_between_looks(self) -> float | None:
+        """Return how much longer than the poll interval to sleep. None is until woken."""
+        young = time.monotonic() - _YOUNG
+        needs_care = any(each.started > young or each.request.is_share for each in self.running)
+        is_leaving = any(not self._locks.is_ours(uuid) for uuid in self._marked)  # Other runs wait for that.
+        self._has_dozed = not (needs_care or is_leaving or self.is_awaited())
+        if not self._has_dozed:
+            return 0
+        return _CALM_POLLS * self._settings.poll_interval if self.running or self._pool.idle else None
+
+    async def _repeat(self, check: Callable[[], Awaitable[None]], pause: Callable[[], float | None]) -> None:
         told = ""
+        woken = asyncio.Event()
+        self._sleepers.append(woken)
         while True:
             await asyncio.sleep(self._settings.poll_interval)
             try:
@@ -83,10 +143,14 @@ class Monitor:
                     told = repr(error)
                     logger.exception("Could not check on the GPUs and tasks")
                     self._tell(None, f"cannot check on its GPUs and tasks, so limits on memory may not hold: {told}")
+            woken.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(woken.wait(), pause())
 
     async def look(self) -> None:
         """Bring `conditions` up to date, and stop the tasks that must stop."""
         async with self._one_at_a_time:
+            self._has_dozed = False
             self._retire_idle_runners(time.monotonic())
             began, absent, attempts, measuring = self._hanging or await self._measure()
             if measuring.done():  # However late: a driver that is always slow must still be heard.
@@ -94,25 +158,27 @@ class Monitor:
                 sample = measuring.result()
                 self.readings = {uuid: each for uuid, each in sample.readings.items() if uuid in self.conditions}
                 for pid, attempt in attempts.items():
-                    if attempt in self._running and attempt.runner and pid in sample.trees:
+                    if attempt in self.running and attempt.runner and pid in sample.trees:
                         self._check_use(attempt, sample, pid)
                 for gpu in self._inventory.gpus:
                     trees = [
                         sample.trees.get(pid) for pid, each in attempts.items() if gpu.uuid in each.measured.stray_gpus
                     ]
-                    strays = frozenset(pid for tree in trees if tree for pid in tree.pids)
+                    strays = frozenset(pid for use in trees if use for pid in use.pids)
                     self._update_outsiders(gpu, sample, strays, began, was_absent=gpu.uuid in absent)
             for uuid in self.conditions:
                 self.publish(uuid)
-            for attempt in list(self._running):
+            for attempt in list(self.running):
                 if any(self.conditions[uuid].fault for uuid in attempt.gpus):
                     self._stop(attempt, StopReason.GPU_FAULT)
+            self.after_look()
 
     def publish(self, uuid: str) -> None:
-        before, outsiders, standing = self.conditions[uuid], self._outsiders[uuid], self._standing(uuid)
+        before = self.conditions[uuid]
+        standing = self._turns.standings.get(uuid) or Standing()
         condition = Condition(
-            outside_memory=outsiders.memory,
-            outside_work=outsiders.working,
+            outside_memory=self._outsiders[uuid].memory,
+            outside_work=self._outsiders[uuid].working,
             other_run=bool(standing.holder) or self._locks.claimed_by_another_run(uuid),
             stuck=self._why_out_of_service(uuid),
             fault=before.fault or self.readings.get(uuid, Reading()).fault,
@@ -122,7 +188,7 @@ class Monitor:
         )
         if condition != before:
             self.conditions[uuid] = condition
-            self._report(uuid, condition)
+            self._send(ConditionChanged(uuid, condition))
 
     def is_failing(self, uuid: str) -> bool:
         return bool(self.conditions[uuid].fault or self.readings.get(uuid, Reading()).error)
@@ -134,11 +200,15 @@ class Monitor:
                 probe.forget_fault(uuid)
             self.readings.pop(uuid, None)
             self.conditions[uuid] = self.conditions[uuid]._replace(fault="")
-            self._report(uuid, self.conditions[uuid])
+            self._send(ConditionChanged(uuid, self.conditions[uuid]))
         await self.look()
 
     def count_oom_kills(self) -> int:
-        self.oom_kills = count_oom_kills(self._settings.system_root)
+        """Count the processes that the kernel has killed for lack of RAM, the host's or a cgroup's."""
+        with suppress(OSError):
+            statistics = Path(self._settings.system_root, "proc/vmstat").read_text()
+            if found := re.search(r"^oom_kill (\d+)", statistics, re.MULTILINE):
+                self.oom_kills = int(found[1])
         return self.oom_kills
 
     def close(self) -> None:
@@ -154,12 +224,15 @@ class Monitor:
         return "its driver has not said what runs on it" if uuid in self._never_read and not reading.fault else ""
 
     def _attempts_by_keeper(self) -> dict[int, Attempt]:
-        return {each.runner.pids.keeper: each for each in self._running if each.runner and each.runner.pids}
+        return {each.runner.pids.keeper: each for each in self.running if each.runner and each.runner.pids}
 
     async def _measure(self) -> _Look:
         """Start a sample, and wait for it. If the driver hangs, it is returned unfinished."""
-        began, loop = time.monotonic(), asyncio.get_running_loop()
-        absent = {uuid for uuid in self.conditions if not self._is_used_by_gpulease(uuid)}
+        began = time.monotonic()
+        loop = asyncio.get_running_loop()
+        absent = {
+            uuid for uuid in self.conditions if not (self._pool.holders_of(uuid) or self._locks.marked_by_another(uuid))
+        }
         attempts = self._attempts_by_keeper()
         keepers = dict.fromkeys(attempts, 0)
 
@@ -184,7 +257,8 @@ class Monitor:
                 f"has had no answer from the GPU driver for {_DRIVER_PATIENCE} s. Until it has, the last figures "
                 "stand, and faults and shares of GPU memory go unchecked. Try nvidia-smi there.",
             )
-        self._hanging, self._has_told_of_hanging = look, True
+        self._hanging = look
+        self._has_told_of_hanging = True
         return look
 
     async def _check_ram(self) -> None:
@@ -212,17 +286,15 @@ class Monitor:
             )
         )
         self._pool.templates.close_unused(now - self._settings.idle_timeout)
-        for uuid in self.conditions:
-            if not self._locks.is_ours(uuid) and not self._pool.holders_of(uuid):
-                self._locks.unmark(uuid)
-
-    def _is_used_by_gpulease(self, uuid: str) -> bool:
-        return bool(self._pool.holders_of(uuid)) or self._locks.marked_by_another(uuid)
+        self._marked = {uuid for uuid in self.conditions if self._locks.is_ours(uuid) or self._pool.holders_of(uuid)}
+        for uuid in self.conditions.keys() - self._marked:
+            self._locks.unmark(uuid)
 
     def _update_outsiders(
         self, gpu: GPU, sample: Sample, strays: frozenset[int], began: float, *, was_absent: bool
     ) -> None:
-        reading, outsiders = sample.readings.get(gpu.uuid), self._outsiders[gpu.uuid]
+        reading = sample.readings.get(gpu.uuid)
+        outsiders = self._outsiders[gpu.uuid]
         if reading is None or reading.error or reading.fault:
             return  # The last figure stands.
         self._never_read.discard(gpu.uuid)
@@ -236,17 +308,18 @@ class Monitor:
             outsiders.update_while_present(reading, sample.strangers, strays)
 
     def _check_use(self, attempt: Attempt, sample: Sample, keeper: int) -> None:
-        seen, tree = attempt.measured, sample.trees[keeper]
-        seen.cpu_time = tree.cpu_time
+        seen = attempt.measured
+        use = sample.trees[keeper]
+        seen.cpu_time = use.cpu_time
         if not attempt.request.memory:  # With a limit, it is measured more carefully.
-            seen.peak_memory = max(seen.peak_memory, tree.memory)
+            seen.peak_memory = max(seen.peak_memory, use.memory)
         self._check_for_other_gpus(attempt, sample, keeper)
         share = attempt.lease.gpu_memory
         unopened = bool(attempt.gpus) and not seen.stray_gpus
         for uuid in attempt.gpus:
             processes = sample.readings.get(uuid, Reading()).processes
             unopened &= (
-                processes is not None and sample.unknown.isdisjoint(processes) and tree.pids.isdisjoint(processes)
+                processes is not None and sample.unknown.isdisjoint(processes) and use.pids.isdisjoint(processes)
             )
             if size := sample.held_by(keeper, uuid):
                 seen.peak_gpu_memory = max(seen.peak_gpu_memory or 0, size)
@@ -257,7 +330,7 @@ class Monitor:
             seen.peak_gpu_memory = 0 if seen.unopened_looks >= _LOOKS_TO_BE_SURE else None
 
     def _check_for_other_gpus(self, attempt: Attempt, sample: Sample, keeper: int) -> None:
-        """A lease is only a variable, and a program that is not Python may have changed that."""
+        """Stop or warn a task that has opened a GPU outside its lease, as a program that is not Python can."""
         seen = attempt.measured
         for gpu in self._inventory.on_host:
             if gpu.uuid not in attempt.allowed_gpus | seen.stray_gpus and sample.held_by(keeper, gpu.uuid) is not None:
@@ -269,6 +342,37 @@ class Monitor:
                     self._tell(attempt.lease.id, seen.off_lease)
 
     def unopened(self) -> list[int]:
-        """The leases of tasks that have run for long without opening their GPUs."""
-        old = (each for each in self._running if each.started < time.monotonic() - UNOPENED_AFTER)
+        """Return the leases of tasks that have run for long without opening their GPUs."""
+        old = (each for each in self.running if each.started < time.monotonic() - UNOPENED_AFTER)
         return [each.lease.id for each in old if each.measured.peak_gpu_memory == 0]
+
+
+def take_sample(probes: Sequence[Probe], memory_limits: Mapping[int, int]) -> Sample:
+    """Measure GPUs and tasks, which blocks. `memory_limits` has each task's keeper, with its limit on RAM or 0."""
+    readings = {uuid: reading for probe in probes for uuid, reading in probe.read().items()}
+    listed = {pid for reading in readings.values() for pid in reading.processes or ()}
+    if not listed and not memory_limits:
+        return Sample(readings, {}, frozenset())
+    ours = tree.family(os.getpid())
+    trees = {keeper: _measure_tree(tree.below(keeper, ours), limit) for keeper, limit in memory_limits.items()}
+    # In a container the driver may give the host's ids, which mean nothing here.
+    others = frozenset(listed.difference(tree.below(os.getpid(), ours)))
+    strangers = frozenset(filter(tree.exists, others))
+    return Sample(readings, trees, strangers, others - strangers)
+
+
+def _measure_tree(members: list[int], limit: int) -> Tree:
+    memory = 0
+    cpu_time = 0.0
+    for pid in members:
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            memory += process.memory_info().rss
+            cpu_time += sum(process.cpu_times()[:4])
+    if len(members) > 1 and memory > limit > 0:
+        # Forked data loaders share most of their pages. Counting those once is slow, so only do it now.
+        memory = 0
+        for pid in members:
+            with suppress(psutil.Error):
+                memory += psutil.Process(pid).memory_full_info().pss
+    return Tree(frozenset(members), memory, cpu_time)

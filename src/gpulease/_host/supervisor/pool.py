@@ -4,15 +4,15 @@ import asyncio
 import errno
 import resource
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpulease._host.supervisor.process import Runner
-from gpulease._host.supervisor.templates import Template, Templates
+from gpulease._host.supervisor.process import Runner, Template, Templates
 from gpulease._model.errors import GPULeaseError
 from gpulease._model.lease import Kept
-from gpulease._model.leased import ModelKind, ModelSpec
 from gpulease._model.messages import Launch, Order
+from gpulease._model.request import ModelKind, ModelSpec
 from gpulease._model.settings import Settings
 
 _SPARE_IDLE_RUNNERS = 16  # On top of two for each GPU
@@ -28,26 +28,21 @@ class Use(NamedTuple):
     since: float = 0  # When it became idle
 
 
+@dataclass(eq=False)
 class RunnerPool:
-    def __init__(
-        self,
-        environ: Mapping[str, str],
-        settings: Settings,
-        lock_fd: int,
-        gpu_count: int,
-        unloaded: Callable[[int], None],
-    ) -> None:
-        """`unloaded` hears of each copy that stops being idle here, other than for a call of its own."""
-        self._settings, self._unloaded = settings, unloaded
-        self._most_idle = _SPARE_IDLE_RUNNERS + 2 * gpu_count
-        self.templates = Templates(environ, lock_fd)
+    templates: Templates
+    _settings: Settings
+    _gpu_count: int
+    _unloaded: Callable[[int], None]  # Hears of each copy that stops being idle, other than for a call of its own
+
+    def __post_init__(self) -> None:
         self._outdated: set[Runner] = set()
         self.busy: dict[Runner, Use] = {}
         self.idle: dict[Runner, Use] = {}  # Oldest first
         self.leaving: dict[Runner, float] = {}  # With the time by which each must be gone
 
     def take(self, launch: Launch, gpus: frozenset[str], use: Use, fresh_from: Template | None) -> Runner:
-        """A runner for the task. Wait for `leaving_from` before using it."""
+        """Return a runner for the task. Wait for `leaving_from` before using it."""
         own = self._idle_copy(use.copy)
         alike = [] if fresh_from else [r for r in reversed(self.idle) if r.gpus == gpus and r.launch == launch]
         runner = own if own and own in alike and self._suits(own, use) else None
@@ -72,11 +67,11 @@ class RunnerPool:
         else:
             self.idle[runner] = use._replace(since=time.monotonic())
             counted = [r for r, each in self.idle.items() if not (r.gpus and each.model.kind is ModelKind.RESIDENT)]
-            if len(counted) > self._most_idle:
+            if len(counted) > _SPARE_IDLE_RUNNERS + 2 * self._gpu_count:
                 self.retire(counted[0])
 
     def kept_of(self, copy: int) -> Kept | None:
-        """None while it is at work."""
+        """Return what stays of this copy's process, or None while it is at work."""
         if runner := self._idle_copy(copy):
             return Kept.MEMORY if runner.gpus and runner.may_hold_gpu_memory() else Kept.PROCESS
         return None if any(use.copy == copy for use in self.busy.values()) else Kept.NOTHING
@@ -93,8 +88,7 @@ class RunnerPool:
         self._stop_idling(runner)
         if not runner.gone.done():
             runner.end(order)
-            patience = runner.grace + self._settings.kill_timeout
-            self.leaving.setdefault(runner, time.monotonic() + patience)
+            self.leaving.setdefault(runner, time.monotonic() + runner.grace + self._settings.kill_timeout)
 
     def retire_idle(self, condition: Callable[[Runner, Use], bool]) -> None:
         for runner, use in list(self.idle.items()):
@@ -102,21 +96,21 @@ class RunnerPool:
                 self.retire(runner)
 
     def reassure(self) -> None:
-        """A keeper that does not hear this for long takes the worker for frozen."""
+        """Tell the keepers that the worker is alive. One that does not hear so for long stops its task."""
         for runner in (*self.busy, *self.idle):
             runner.tell_keeper(Order.ALIVE)
 
     def outdate_all(self) -> None:
-        """No present runner takes another task, because the code that it has imported has changed."""
+        """Give no present runner another task, because the code that it has imported has changed."""
         self._outdated = set(self.busy)
         self.retire_idle(lambda *_: True)
 
     def leaving_from(self, gpus: frozenset[str]) -> list[Runner]:
-        """Not those that are still busy: a neighbour in its grace period is within its own share."""
+        """Return the runners that must leave these GPUs first. A busy one in its grace is within its own share."""
         return [r for r in self.leaving if not r.gpus.isdisjoint(gpus) and r not in self.busy]
 
     async def wait_until_gone(self, runners: Iterable[Runner]) -> bool:
-        """False if one of them cannot be killed."""
+        """Wait for the runners to end. Return False if one cannot be killed."""
         for runner in runners:
             if runner in self.leaving and not runner.gone.done():
                 await asyncio.wait([runner.gone], timeout=max(0, self.leaving[runner] - time.monotonic()))
@@ -129,7 +123,7 @@ class RunnerPool:
         return [runner for runner, deadline in self.leaving.items() if deadline <= now]
 
     def holders_of(self, uuid: str) -> list[Runner]:
-        """The runners that may have memory on this GPU."""
+        """Return the runners that may have memory on this GPU."""
         idle = (runner for runner in self.idle if uuid in runner.gpus and runner.may_hold_gpu_memory())
         return [*(runner for runner in (*self.busy, *self.leaving) if uuid in runner.gpus), *idle]
 

@@ -4,63 +4,67 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from gpulease._host.devices.board import FROZEN_AFTER
-from gpulease._host.devices.turns import Turns, hear_all, waiters_in
 from gpulease._host.supervisor.attempt import Attempt
-from gpulease._model.gpu import Standing, Waiter
+from gpulease._host.turns.board import FROZEN_AFTER
+from gpulease._host.turns.turns import Turns, waiters_in
+from gpulease._model.gpu import Waiter
 from gpulease._model.lease import StopReason
 from gpulease._model.messages import GiveWay, Rivals, Wanted
-from gpulease._model.settings import Settings
 from gpulease._model.turns import Hold
 
 _TICK = 0.2
 _TENURE = 5  # Seconds for which a run of functions keeps a GPU that it has taken over, since that restarts processes
 
 
+@dataclass(eq=False)
 class Sharing:
-    def __init__(
-        self,
-        turns: Turns,
-        settings: Settings,
-        publish: Callable[[str], None],
-        stop: Callable[[Attempt, StopReason], None],
-        send: Callable[[Rivals | GiveWay], None],
-    ) -> None:
-        self._turns, self._least_run, self._publish = turns, settings.least_run, publish
-        self._stop, self._send = stop, send
+    _turns: Turns
+    _least_run: float
+    _stop: Callable[[Attempt, StopReason], None]
+    _send: Callable[[Rivals | GiveWay], None]
+    on_change: Callable[[str], object] = len  # Hears of each GPU whose standing may have changed
+
+    def __post_init__(self) -> None:
         self._granted: dict[Attempt, float] = {}  # With the time
-        self._wanted, self._wanted_at = Wanted(()), -math.inf
+        self._wanted = Wanted(())
+        self._wanted_at = -math.inf
         self._told: tuple[Waiter, ...] | None = None
         self._taken_over: dict[str, float] = {}  # When each GPU last came to us from another run
         self._with_others: set[str] = set()
         self._runs_functions = self._is_closed = False
+        self._next_tick: asyncio.TimerHandle | None = None
 
     async def start(self) -> None:
-        await asyncio.to_thread(hear_all, self._turns.board)
+        if self._turns.board.has_peers:
+            await asyncio.to_thread(self._turns.board.hear_all)
         asyncio.get_running_loop().add_reader(self._turns.board, self._update)
         self._update()
-
-    async def keep_up(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK)
-            self._update()
 
     def close(self) -> None:
         self._is_closed = True
         asyncio.get_running_loop().remove_reader(self._turns.board)
         self._turns.board.close()
 
-    def standing(self, uuid: str) -> Standing:
-        return self._turns.standings.get(uuid) or Standing()
+    def show_owner(self, pid: int) -> None:
+        self._turns.entry = self._turns.entry._replace(pid=pid)
+
+    def freeze_while(self, is_stopped: Callable[[], bool]) -> None:
+        """Block the event loop while our owner is stopped, and lose our turn when a silent run would."""
+        frozen_at = time.monotonic() + FROZEN_AFTER
+        while is_stopped():
+            self._turns.board.receive(_TICK)
+            self._turns.board.show(self._turns.entry._replace(is_frozen=time.monotonic() > frozen_at))
 
     def want(self, wanted: Wanted) -> None:
         if self._told is not None:  # Else it is a late answer, which the scheduler will not keep up to date.
-            self._wanted, self._wanted_at = wanted, time.monotonic()
+            self._wanted = wanted
+            self._wanted_at = time.monotonic()
             self._update()
 
     def add(self, attempt: Attempt) -> None:
-        """From its grant on, so that nobody takes a GPU whose task is still on its way."""
+        """Show the attempt's GPUs as held from its grant on, or another run might take them before it starts."""
         if attempt.has_real_gpus:
             self._granted[attempt] = now = time.time()
             self._taken_over |= dict.fromkeys(attempt.gpus & self._with_others, now)
@@ -76,8 +80,13 @@ class Sharing:
             if self._turns.rivals:
                 self._update()
 
+    def _tick(self) -> None:
+        self._next_tick = None
+        self._update()
+
     def _update(self) -> None:
-        turns, before = self._turns, self._turns.standings
+        turns = self._turns
+        before = self._turns.standings
         if self._is_closed:
             return
         # The scheduler says it again and again. If it falls silent, as after Ctrl-Z, nothing is kept for it.
@@ -85,13 +94,17 @@ class Sharing:
         holds, tasks = self._holds()
         recent = time.time() - _TENURE
         settled = [uuid for uuid, at in self._taken_over.items() if at > recent and wants and self._runs_functions]
-        holds += (Hold(0, (uuid,), self._taken_over[uuid]) for uuid in settled if not _is_in(holds, uuid))
+        held = {uuid for hold in holds for uuid in hold.gpus}
+        holds += (Hold(0, (uuid,), self._taken_over[uuid]) for uuid in settled if uuid not in held)
         turns.update(holds, wants, settled=settled)
+        if turns.board.has_peers and not self._next_tick:  # They take silence for a freeze. A newcomer wakes us.
+            self._next_tick = asyncio.get_running_loop().call_later(_TICK, self._tick)
         self._with_others.update(uuid for uuid, standing in turns.standings.items() if standing.holder)
         for uuid in before.keys() | turns.standings.keys():
-            self._publish(uuid)
+            self.on_change(uuid)
         # The scheduler works out its wants only while somebody listens.
-        if (waiters := waiters_in(turns.rivals) if turns.rivals or turns.board.unheard() else None) != self._told:
+        waiters = waiters_in(turns.rivals) if turns.rivals or turns.board.unheard() else None
+        if waiters != self._told:
             self._told = waiters
             if waiters is None:
                 self._wanted_at = -math.inf
@@ -106,12 +119,9 @@ class Sharing:
             tasks.setdefault((attempt.members[0].lease if attempt.members else attempt.lease.id), []).append(attempt)
         holds = []
         for number, attempts in tasks.items():
-            first, gpus = attempts[0], tuple(sorted({uuid for attempt in attempts for uuid in attempt.gpus}))
+            first = attempts[0]
+            gpus = tuple(sorted({uuid for attempt in attempts for uuid in attempt.gpus}))
             since = self._granted[first]
             yields_at = since + self._least_run if first.grant.preemptible else math.inf
             holds.append(Hold(number, gpus, since, first.priority, yields_at, bool(first.stop)))
         return holds, tasks
-
-
-def _is_in(holds: list[Hold], uuid: str) -> bool:
-    return any(uuid in hold.gpus for hold in holds)

@@ -1,48 +1,29 @@
 """Running one worker's attempts: each in its turn, on GPUs that their last holders have left."""
 
 import asyncio
+import math
 import os
 import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import islice
 
 from gpulease._host.child import keeper, wire
 from gpulease._host.child.lines import rank_label
-from gpulease._host.devices.inventory import Inventory
-from gpulease._host.devices.locks import HostLocks
-from gpulease._host.devices.masks import mask_for
-from gpulease._host.devices.turns import Turns
-from gpulease._host.supervisor.attempt import (
-    Attempt,
-    Outcome,
-    State,
-    checkpoint_trouble,
-    error_for,
-    make_call,
-    order_for,
-)
+from gpulease._host.devices.inventory import Inventory, mask_for
+from gpulease._host.supervisor.attempt import Attempt, AttemptState, Outcome, error_for
 from gpulease._host.supervisor.environment import inherited, runner_environment, variables_at_import
 from gpulease._host.supervisor.hook import Mailbox
 from gpulease._host.supervisor.monitor import Monitor, Tell
 from gpulease._host.supervisor.pool import RunnerPool, Use
-from gpulease._host.supervisor.process import Runner, size_of
+from gpulease._host.supervisor.process import Runner, Surroundings, Template, Templates, size_of
 from gpulease._host.supervisor.sharing import Sharing
-from gpulease._host.supervisor.templates import Template
-from gpulease._model.gpu import Condition
+from gpulease._host.turns.locks import HostLocks
+from gpulease._host.turns.turns import Turns
 from gpulease._model.lease import StopReason, Usage
-from gpulease._model.messages import (
-    GiveWay,
-    Launch,
-    Loaded,
-    Order,
-    Printed,
-    Reached,
-    Reply,
-    Rivals,
-    Unloaded,
-)
+from gpulease._model.messages import Launch, Loaded, Order, Reply, ToBroker, Unloaded
 from gpulease._model.settings import Settings
 
 _BOOKING_PATIENCE = 0.25  # A task sent ahead goes back if the one before it turns out to be this long
@@ -53,52 +34,40 @@ _PATIENCE_TICKS = 10
 _MOOT_ONCE_FINISHED = (StopReason.TIMEOUT, StopReason.PREEMPTED, StopReason.JOB_ENDING)
 
 
-class Surroundings(NamedTuple):
-    """What runners need of the worker to be part of its cluster."""
-
-    in_notebook: bool = False
-    on_dask_import: bytes = b""  # As in `Launch`
-    log_event: Callable[[bytes], object] = len
-
-
+@dataclass(eq=False)
 class Supervisor:
-    def __init__(
-        self,
-        inventory: Inventory,
-        settings: Settings,
-        environ: Mapping[str, str],
-        cluster: str,
-        report: Callable[[str, Condition], None],
-        tell: Tell,
-        send: Callable[[Loaded | Unloaded | Rivals | GiveWay | Printed | Reached], None],
-        silence: float,
-        owner: int = 0,
-        surroundings: Surroundings = Surroundings(),  # noqa: B008
-    ) -> None:
-        """If this worker is frozen for `silence` seconds, its tasks are stopped. Other runs are told of `owner`."""
-        self._inventory, self._settings, self._tell, self._silence = inventory, settings, tell, silence
-        self._environ, self._surroundings = inherited(environ), surroundings
+    inventory: Inventory
+    settings: Settings
+    environ: Mapping[str, str]
+    tell: Tell
+    send: Callable[[ToBroker], None]
+    surroundings: Surroundings
+
+    def __post_init__(self) -> None:
+        cluster = self.surroundings.cluster
+        self._locks = HostLocks(self.settings.lock_file, cluster, self.environ)
+        self.environ = inherited(self.environ)
         self._folder = os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
-        self._locks = HostLocks(settings.lock_file, cluster, environ)
         self._mailbox = Mailbox()
         self._bookings: dict[int, deque[Attempt]] = {}
         self._wanted: Counter[str] = Counter()  # How many attempts each GPU has, waiting ones too
-        self._running: set[Attempt] = set()
         self._chores: list[asyncio.Task[None]] = []
         self._closed = False
-        self._send, masked = send, self._environ | mask_for(inventory)
-        self.pool = RunnerPool(masked, settings, self._locks.fd, len(inventory.gpus), lambda copy: send(Unloaded(copy)))
-        turns = Turns(self._locks, cluster, [gpu.uuid for gpu in inventory.gpus], owner or os.getpid())
-        self.sharing: Sharing = Sharing(turns, settings, lambda uuid: self.monitor.publish(uuid), self.stop, send)
-        self.monitor: Monitor = Monitor(
-            inventory, settings, self.pool, self._locks, self._running, self.stop, report, tell, self.sharing.standing
+        uuids = [gpu.uuid for gpu in self.inventory.gpus]
+        templates = Templates({**self.environ, **mask_for(self.inventory)}, self._locks.fd, self.surroundings)
+        self.pool = RunnerPool(templates, self.settings, len(uuids), lambda copy: self.send(Unloaded(copy)))
+        turns = Turns(self._locks, cluster, uuids, self.surroundings.owner or os.getpid())
+        self.sharing = Sharing(turns, self.settings.least_run, self.stop, self.send)
+        self.monitor = Monitor(
+            self.inventory, self.settings, self.pool, self._locks, turns, self.stop, self.tell, self.send
         )
+        self.sharing.on_change = self.monitor.publish
 
     async def start(self) -> None:
         asyncio.get_running_loop().add_reader(self._mailbox, self._read_mail)
         await self.sharing.start()
         await self.monitor.look()
-        chores = self.monitor.watch(), self.monitor.watch_ram(), self._reassure_keepers(), self.sharing.keep_up()
+        chores = self.monitor.watch(), self.monitor.watch_ram(), self._reassure_keepers()
         self._chores = [asyncio.create_task(chore) for chore in chores]
 
     async def close(self) -> None:
@@ -115,12 +84,12 @@ class Supervisor:
 
     def _read_mail(self) -> None:
         for lease, remark in self._mailbox.take():
-            self._tell(lease, remark)
+            self.tell(lease, remark)
 
     async def _reassure_keepers(self) -> None:
-        while True:
+        while self.surroundings.silence < math.inf:
             self.pool.reassure()
-            await asyncio.sleep(self._silence / keeper.BEATS)
+            await asyncio.sleep(self.surroundings.silence / keeper.BEATS)
 
     def longest_grace(self) -> float:
         return max((runner.grace for runner in (*self.pool.busy, *self.pool.leaving)), default=0)
@@ -131,8 +100,10 @@ class Supervisor:
 
     def stop(self, attempt: Attempt, why: StopReason) -> None:
         """End the attempt, or keep it from starting. `run` returns when that is done."""
-        if attempt.stop or attempt.state is State.ENDED or not self._unpost_follower(attempt):
+        if attempt.stop or attempt.state is AttemptState.ENDED or not self._unpost_follower(attempt):
             return  # In the last case it has just finished, and its runner has gone on to the next.
+        if why is StopReason.GPU_FAULT and self.surroundings.terminal:  # It could not run again elsewhere.
+            return
         attempt.stop = why
         if attempt.runner:
             self._kill(attempt, attempt.runner)
@@ -140,12 +111,13 @@ class Supervisor:
             attempt.turn.set()
 
     def recall(self, attempt: Attempt) -> None:
-        if attempt.state is State.WAITING and self._unpost(attempt):
+        if attempt.state is AttemptState.WAITING and self._unpost(attempt):
             self.stop(attempt, StopReason.RECALLED)
 
     async def run(self, attempt: Attempt, function: bytes, arguments: Sequence[wire.Buffer]) -> Outcome:
-        """When this returns, the attempt's processes are idle or gone, or its GPUs are out of service."""
-        attempt.call, attempt.arguments = make_call(attempt, function, self._settings.grace), arguments
+        """Run the attempt, and return once its processes are idle or gone, or its GPUs are out of service."""
+        attempt.call = attempt.make_call(function, self.settings.grace)
+        attempt.arguments = arguments
         booking = self._bookings.setdefault(attempt.grant.booking, deque())
         booking.append(attempt)
         self._wanted.update(attempt.gpus)
@@ -157,18 +129,19 @@ class Supervisor:
                 timer = asyncio.get_running_loop().call_later(_BOOKING_PATIENCE, self.recall, attempt)
                 await attempt.turn.wait()
                 timer.cancel()
-            attempt.state = State.STARTING
+            attempt.state = AttemptState.STARTING
             while runner := attempt.posted_to or await self._runner_for(attempt):
                 if outcome := await self._call(attempt, runner):
                     return outcome
             return Outcome(stop=attempt.stop or StopReason.GPU_TAKEN)
         finally:
-            attempt.state, attempt.arguments = State.ENDED, ()
+            attempt.state = AttemptState.ENDED
+            attempt.arguments = ()
             if attempt.parcel:
                 attempt.parcel.close()
             booking.remove(attempt)
             if booking:
-                booking[0].state = State.STARTING
+                booking[0].state = AttemptState.STARTING
                 booking[0].turn.set()
             else:
                 del self._bookings[attempt.grant.booking]
@@ -178,7 +151,7 @@ class Supervisor:
         """Hand the booking's next call to the runner now, so that the GPU never waits for this event loop."""
         if len(booking) < 2:
             return
-        first, second = booking[0], booking[1]
+        first, second = islice(booking, 2)
         if (
             first.runner
             and second.call
@@ -187,10 +160,11 @@ class Supervisor:
             and self.pool.is_current(first.runner)
             and first.runner.post(second.call, second.arguments, second.parcel)
         ):
-            first.follower, second.posted_to = second, first.runner
+            first.follower = second
+            second.posted_to = first.runner
 
     def _unpost_follower(self, attempt: Attempt) -> bool:
-        """False if its runner has already taken the next call."""
+        """Take the next call back from the attempt's runner. Return False if the runner has taken it already."""
         if attempt.follower and attempt.follower.posted_to:
             if not attempt.follower.posted_to.unpost():
                 return False
@@ -199,16 +173,16 @@ class Supervisor:
         return True
 
     def _unpost(self, attempt: Attempt) -> bool:
-        """False if a runner has already taken its call."""
+        """Take the attempt's own call back. Return False if a runner has taken it already."""
         if not attempt.posted_to:
             return True
         first = self._bookings[attempt.grant.booking][0]
         return first.follower is attempt and self._unpost_follower(first)
 
     def _kill(self, attempt: Attempt, runner: Runner) -> None:
-        assert attempt.stop
-        self.pool.retire(runner, order_for(attempt.stop))
-        patience = runner.grace + self._settings.kill_timeout
+        order = Order.STOP_WITH_STACK if attempt.stop is StopReason.TIMEOUT else Order.STOP
+        self.pool.retire(runner, Order.KILL if attempt.stop and attempt.stop.harms_others else order)
+        patience = runner.grace + self.settings.kill_timeout
         timer = asyncio.get_running_loop().call_later(patience, runner.hang_up)
         runner.gone.add_done_callback(lambda _: timer.cancel())
 
@@ -216,17 +190,23 @@ class Supervisor:
         template = await self._template_for(attempt) if attempt.needs_new_process else None
         if not await self._claim(attempt):
             return None
-        lease, request = attempt.lease, attempt.request
         any_lost = any(condition.fault for condition in self.monitor.conditions.values())
         mailbox = self._mailbox.address
-        env = runner_environment(attempt, self._inventory, self._environ, self._settings, mailbox, by_uuid=any_lost)
-        label = rank_label(lease.group.rank) if lease.group else b""
-        in_notebook, on_dask_import, _ = self._surroundings
-        grace = self._settings.grace
-        launch = Launch(env, list(sys.path), self._folder, grace, self._silence, label, in_notebook, on_dask_import)
-        use = Use(
-            attempt.grant.copy, attempt.grant.model, request.memory, request.keep_warm(self._settings.idle_timeout)
+        env = runner_environment(attempt, self.inventory, self.environ, self.settings, mailbox, by_uuid=any_lost)
+        label = rank_label(attempt.lease.group.rank) if attempt.lease.group else b""
+        around = self.surroundings
+        launch = Launch(
+            env,
+            list(sys.path),
+            self._folder,
+            self.settings.grace,
+            around.silence,
+            label,
+            around.in_notebook,
+            around.on_dask_import,
         )
+        keep_warm = attempt.request.keep_warm(self.settings.idle_timeout)
+        use = Use(attempt.grant.copy, attempt.grant.model, attempt.request.memory, keep_warm)
         runner = self.pool.take(launch, attempt.gpus, use, template)
         in_the_way = self.pool.leaving_from(attempt.gpus)
         if in_the_way and (not await self.pool.wait_until_gone(in_the_way) or attempt.stop or runner.ending):
@@ -235,7 +215,7 @@ class Supervisor:
         return runner
 
     async def _template_for(self, attempt: Attempt) -> Template:
-        env = variables_at_import(attempt, self._environ)
+        env = variables_at_import(attempt, self.environ)
         template = None if env is None else self.pool.templates.with_torch(attempt.function_id, env)
         while template and not template.usable.done() and not attempt.stop:
             await asyncio.wait([template.usable], timeout=_TEMPLATE_POLL)
@@ -246,12 +226,13 @@ class Supervisor:
     async def _claim(self, attempt: Attempt) -> bool:
         """Lock the GPUs against the host's other workers, and wait for those workers' processes to leave."""
         locks = self._locks
-        give_up = time.monotonic() + self._settings.grace + self._settings.kill_timeout
+        give_up = time.monotonic() + self.settings.grace + self.settings.kill_timeout
         waited = False
         while not attempt.stop and not self._closed:
             if all(locks.claim(uuid) and not locks.marked_by_another(uuid) for uuid in sorted(attempt.gpus)):
                 if waited:  # While they were there, we could not tell what outsiders use.
                     await self.monitor.look()
+                await self.monitor.catch_up()
                 return not attempt.stop and all(self._is_usable(attempt, uuid) for uuid in attempt.gpus)
             if time.monotonic() > give_up or any(map(locks.claimed_by_another_run, attempt.gpus)):
                 break
@@ -265,24 +246,31 @@ class Supervisor:
 
     def _release(self, attempt: Attempt) -> None:
         self._wanted.subtract(attempt.gpus)
-        if self._closed:
+        # A command in a terminal may outlive its keeper and template. It has the locks, which then go with it.
+        if self._closed or (self.surroundings.terminal and attempt.started and attempt.code is None):
             return
         for uuid in attempt.gpus:
             if not self._wanted[uuid]:
                 self._locks.release(uuid)
+                self.monitor.wake()
             if not attempt.started or self.pool.leaving:
                 self.monitor.publish(uuid)  # The scheduler must hear why, before it hears that the GPU is free.
 
     async def _call(self, attempt: Attempt, runner: Runner) -> Outcome | None:
-        """None if the runner turns out to hold code or data that has changed. Then the attempt needs another."""
-        attempt.state, attempt.runner, attempt.started = State.RUNNING, runner, time.monotonic()
-        runner.grace = max(self._settings.grace, attempt.request.grace(0))
-        runner.on_loaded = lambda seconds: self._send(Loaded(attempt.grant.copy, seconds))
-        runner.on_news, runner.on_event = self._send, self._surroundings.log_event
-        attempt.was_first, loaded_before = attempt.grant.model.id not in runner.models, runner.load_time
+        """Run the attempt in this runner. Return None if that holds outdated code or data, so another is needed."""
+        attempt.state = AttemptState.RUNNING
+        attempt.runner = runner
+        attempt.started = time.monotonic()
+        runner.grace = max(self.settings.grace, attempt.request.grace(0))
+        runner.on_loaded = lambda seconds: self.send(Loaded(attempt.grant.copy, seconds))
+        runner.on_news = self.send
+        runner.on_event = self.surroundings.log_event
+        attempt.was_first = attempt.grant.model.id not in runner.models
+        loaded_before = runner.load_time
         runner.models.add(attempt.grant.model.id)
         self.monitor.last_used |= dict.fromkeys(attempt.gpus, attempt.started)
-        self._running.add(attempt)
+        self.monitor.running.add(attempt)
+        self.monitor.wake()
         oom_kills = self.monitor.oom_kills
         backstop = asyncio.create_task(self._back_up_timeout(attempt, runner)) if attempt.request.timeout_ms else None
         if attempt.stop:  # It was too late to keep it from starting.
@@ -299,12 +287,15 @@ class Supervisor:
         finally:
             if backstop:
                 backstop.cancel()
-            self._running.discard(attempt)
-            attempt.state, attempt.ended = State.ENDED, time.monotonic()
+            self.monitor.running.discard(attempt)
+            attempt.state = AttemptState.ENDED
+            attempt.ended = time.monotonic()
             self.monitor.last_used |= dict.fromkeys(attempt.gpus, attempt.ended)
             self._let_go(attempt, runner, reply)
         if reply and reply.outdated:
-            attempt.state, attempt.posted_to, attempt.started = State.STARTING, None, 0
+            attempt.state = AttemptState.STARTING
+            attempt.posted_to = None
+            attempt.started = 0
             return None
         if runner.ending and not (reply and reply.continues):
             await self.pool.wait_until_gone([runner])
@@ -320,8 +311,9 @@ class Supervisor:
     async def _judge(
         self, attempt: Attempt, runner: Runner, reply: Reply | None, buffers: Sequence[wire.Buffer], oom_kills: int
     ) -> Outcome:
-        """`oom_kills` is the kernel's count from before the attempt."""
-        usage, stop = self._account_for(attempt, runner, reply), attempt.stop
+        """Work out how the attempt ended. `oom_kills` is the kernel's count from before the attempt."""
+        usage = self._account_for(attempt, runner, reply)
+        stop = attempt.stop
         if reply and not reply.stopped:
             stop = None if stop in _MOOT_ONCE_FINISHED else stop
         elif runner.own_stop and not stop:
@@ -330,11 +322,15 @@ class Supervisor:
                 stop = StopReason.LOAD_TIMEOUT
         elif reply:
             stop = stop or StopReason.WORKER_LOST
+        if self.surroundings.terminal:
+            attempt.stop = stop
+            attempt.code = runner.ended.code if runner.ended else None
+            return Outcome(usage, stop=stop)
         had_grace = stop and not stop.harms_others
-        trouble = checkpoint_trouble(attempt, runner, reply) if had_grace else ""
+        trouble = attempt.checkpoint_trouble(runner, reply) if had_grace else ""
         # A retry or a cancelling would hide it. Ranks, though, fail as a matter of course once their peers have gone.
         if trouble and not (reply and attempt.lease.group):
-            self._tell(attempt.lease.id, trouble)
+            self.tell(attempt.lease.id, trouble)
         if stop and not stop.fails_task:
             return Outcome(usage, stop=stop)
         if (stop or not reply or reply.failure) and await self._gpu_failed(attempt):
@@ -348,13 +344,13 @@ class Supervisor:
         return Outcome(usage, error=error, out_of_memory=out_of_memory, stop=stop)
 
     async def _back_up_timeout(self, attempt: Attempt, runner: Runner) -> None:
-        """The keeper enforces the timeout. This is for a runner that never takes its call, or cannot be killed."""
+        """Stop an attempt that its keeper fails to time out: the runner never takes its call, or cannot be killed."""
         load_time = None
         while runner.is_loading or runner.load_time != load_time:  # Time in a constructor does not count.
             load_time = runner.load_time
             await asyncio.sleep(attempt.request.timeout_ms / 1000)
             for _ in range(_PATIENCE_TICKS):  # In ticks, so that a stall of our own is not held against the task
-                await asyncio.sleep((runner.grace + self._settings.kill_timeout) / _PATIENCE_TICKS)
+                await asyncio.sleep((runner.grace + self.settings.kill_timeout) / _PATIENCE_TICKS)
         self.stop(attempt, StopReason.TIMEOUT)
 
     def _account_for(self, attempt: Attempt, runner: Runner, reply: Reply | None) -> Usage:
@@ -365,27 +361,28 @@ class Supervisor:
         if not reply:
             return Usage(attempt.ended - attempt.started, cpu_time, seen.peak_memory, seen.peak_gpu_memory)
         # ROCm's PyTorch may read its mask on import, and ranks have variables of their own.
-        if reply.imports_torch and not attempt.members and all(gpu.vendor != "amd" for gpu in self._inventory.gpus):
+        if reply.imports_torch and not attempt.members and all(gpu.vendor != "amd" for gpu in self.inventory.gpus):
             self.pool.templates.note_torch(attempt.function_id)
         for remark in reply.remarks:
-            self._tell(attempt.lease.id, remark)
+            self.tell(attempt.lease.id, remark)
         return Usage(reply.wall_time, cpu_time, max(seen.peak_memory, reply.peak_memory), seen.peak_gpu_memory)
 
     def _let_go(self, attempt: Attempt, runner: Runner, reply: Reply | None) -> None:
-        """The runner passes to the follower whose call it has taken, or back to the pool."""
-        runner.personal, runner.peak_memory = bool(reply and reply.personal), reply.peak_memory if reply else 0
+        """Pass the runner to the follower whose call it has taken, or back to the pool."""
+        runner.personal = bool(reply and reply.personal)
+        runner.peak_memory = reply.peak_memory if reply else 0
         if not (reply and reply.continues and attempt.follower):
             if follower := attempt.follower:
                 runner.unpost()
                 follower.posted_to = None
             if not reply:
                 self.pool.retire(runner, Order.STOP)
-            reusable = bool(reply and not (attempt.stop or reply.stopped or reply.spoiled or attempt.needs_new_process))
-            self.pool.give_back(runner, reusable=reusable)
+            is_used_up = not reply or reply.stopped or reply.must_retire or attempt.stop or attempt.needs_new_process
+            self.pool.give_back(runner, reusable=not is_used_up)
         attempt.runner = attempt.follower = None
 
     async def _gpu_failed(self, attempt: Attempt) -> bool:
-        """A task often notices a dying GPU before we do, so look before blaming the task."""
+        """Return whether one of the attempt's GPUs is failing. A task often notices that before the monitor does."""
         if self._closed or not attempt.has_real_gpus:
             return False
         await self.monitor.look()

@@ -1,1 +1,1 @@
-"""Batches: the jobs of a list, a script or a sweep; running them in their order; and the journal of that."""
+"""Plans: the jobs of a list, an array or a sweep, and the parsing of shell text that they need."""

@@ -1,45 +1,112 @@
-"""Listing what a piece of parsed shell text holds."""
+"""Parsing shell text with tree-sitter, and listing what a piece of it holds.
+
+The grammar misreads a few things that bash takes. They are replaced by text of the same length that it reads rightly.
+"""
 
 import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import NamedTuple
 
-from tree_sitter import Node
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser, Query, QueryCursor
 
 from gpulease._host.calls import programs
 from gpulease._host.child.shell import find_shell
-from gpulease._jobs.plan.parser import captures, parse
 from gpulease._jobs.plan.text import as_str
+
+Edit = tuple[int, int, str]  # The start and the end of some bytes, and the text that replaces them
 
 LOOPS = frozenset({"for_statement", "c_style_for_statement", "while_statement"})
 EXPANSIONS = frozenset({"simple_expansion", "expansion", "arithmetic_expansion"})
 SUBSTITUTIONS = frozenset({"command_substitution", "process_substitution"})
 REDIRECTS = frozenset({"file_redirect", "heredoc_redirect", "herestring_redirect"})
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+BEFORE_HEREDOC_BODY = re.compile(rb"(<<-?[ \t]*['\"\\]?\w+[^\n]*?(?<![&>]))&(?=[ \t]*\n)")
 
 _NOT_WORDS = REDIRECTS | {"variable_assignment", "comment"}
 _OPERATOR = re.compile(rb"\+\+|--|(?<![=!<>])=(?!=)")
-_WANTED = """
-    (comment) @comment
-    (function_definition) @function
-    (declaration_command) @declaration
-    (variable_assignment name: (variable_name) @assigned)
-    (for_statement variable: (variable_name) @assigned)
-    (command (variable_assignment name: (variable_name) @prefix))
-"""
+_BASH = Language(tree_sitter_bash.language())
+_parser = Parser(_BASH)
+_compiled = cache(partial(Query, _BASH))
+_VARIABLE = re.compile(rb"""\$([A-Za-z_]\w*|[-\d@*#?!$])([^\s$`'"\\;&|<>()]?)""")
+_MISREAD: list[tuple[re.Pattern[bytes], Callable[[re.Match[bytes]], bytes]]] = [
+    # Only where an expansion ends matters: ${a[@]:$i:2}, ${m[$a,$b]}
+    (
+        re.compile(rb"\$\{([#!]?\w+[:\[](?:[^{}()`'\"\n]|\$\{\w+\}|\$\(\([^()]*\)\))*)\}"),
+        lambda found: b"${%s}" % (b"x" * len(found[1])),
+    ),
+    (re.compile(rb"(?<=\s)\\[()](?=\s)"), lambda _: b"  "),  # [ a -a \( b -o c \) ]
+    (re.compile(rb"(?<![$;&|\n])[!@+?*]\([^()\s]*\)"), lambda found: b"x" * len(found[0])),  # !(a|b)
+    (re.compile(rb"(?<=[\d\s])<>"), lambda _: b"< "),
+    (re.compile(rb"(?<!<)(<<-?[ \t]*['\"\\]?\w+[^\n;#]*); (?=[^\n;]*\w[^\n;]*\n)"), lambda found: found[1] + b"&&"),
+]
 
 
-def nodes_of(root: Node) -> dict[str, list[Node]]:
-    """By the names in `_WANTED`."""
-    return captures(_WANTED, root)
+def parse(source: bytes) -> Node:
+    """Return the root. Read its nodes' text from `source`: a few bytes that the grammar misreads were replaced."""
+    root = _parser.parse(source).root_node
+    if root.has_error or b"\n\\\n" in source:
+        source = BEFORE_HEREDOC_BODY.sub(rb"\1 ", source).replace(b"10#$", b"10+$").replace(b"\n\\\n", b"\n \n")
+        source = re.sub(rb"""(<<-?[ \t]*['"]?\w+['"]? +)2>&1(?= *\|)""", rb"\1    ", source)
+        source = re.sub(rb"`#[^`\n]*`", lambda comment: b"`%s`" % b":".ljust(len(comment[0]) - 2), source)
+        root = _parser.parse(source).root_node
+    text = source
+    if root.has_error:
+        for pattern, replacement in _MISREAD:
+            text = pattern.sub(replacement, text)
+    return _with_whole_words(root, text, source) if text != source or re.search(rb"[$`\\]", source) else root
+
+
+def captures(query: str, root: Node) -> dict[str, list[Node]]:
+    """Run a query, which for a long script is far quicker than a walk."""
+    return QueryCursor(_compiled(query)).captures(root)
+
+
+def _with_whole_words(root: Node, simplified: bytes, source: bytes) -> Node:
+    """Mend words that the grammar cuts with no error: `d=$a/$b/$c` into the assignment `d=$a/$` and command `b/$c`."""
+    text = bytearray(re.sub(rb"(?<=\S)\\.", lambda escape: b"::" if escape[0] == rb"\ " else escape[0], simplified))
+    if text != source:
+        root = _parser.parse(text).root_node
+    mended: set[int] = set()
+    while mends := [(at, new) for at, new in _mends(root, bytes(text)) if at not in mended]:
+        for at, new in mends:
+            text[at : at + len(new)] = new
+            mended.add(at)
+        root = _parser.parse(text).root_node
+    if cut := _cut_assignments(root):  # Better an error than a value that is lost
+        text[cut[0].start_byte] = ord(")")
+        root = _parser.parse(text).root_node
+    text[:] = source  # The tree reads its nodes' text from here.
+    return root
+
+
+def _mends(root: Node, text: bytes) -> Iterator[tuple[int, bytes]]:
+    for dollar in captures('(concatenation "$" @dollar)', root).get("dollar", ()):
+        if variable := _VARIABLE.match(text, dollar.start_byte):
+            yield dollar.start_byte, b"$" + b"x" * len(variable[1]) + b":" * len(variable[2])
+    for rest in _cut_assignments(root):
+        start = rest.start_byte
+        before = root.descendant_for_byte_range(start - 1, start)
+        if text[start] == ord("`") and before and before.type in ("word", "number"):  # It gives up its last byte.
+            yield start - 1, b"$("
+            yield text.index(b"`", start + 1), b")"
+
+
+def _cut_assignments(root: Node) -> list[Node]:
+    """Return the words that follow an assignment with no space between."""
+    prefixes = captures("(command (variable_assignment) @prefix)", root).get("prefix", ())
+    pairs = ((each.end_byte, each.next_sibling) for each in prefixes)
+    adjacent = (rest for end, rest in pairs if rest and end == rest.start_byte < rest.end_byte)
+    return [rest for rest in adjacent if not rest.type.endswith("redirect")]
 
 
 def syntax_error(source: bytes) -> tuple[int, str] | None:
-    """The line and the words of bash's own complaint."""
+    """Return the line and the words of bash's own complaint, if it has one."""
     with tempfile.TemporaryFile() as file:  # From a pipe, bash would read one byte at a time.
         file.write(source)
         file.seek(0)
@@ -48,12 +115,12 @@ def syntax_error(source: bytes) -> tuple[int, str] | None:
     return (int(complaint[1]), complaint[2]) if complaint else None
 
 
-def line_of(node: Node) -> int:
+def line_number(node: Node) -> int:
     return node.start_point[0] + 1
 
 
 def statements(parent: Node) -> Iterator[tuple[Node, Node | None]]:
-    """Each with the `&` that follows it, if one does."""
+    """Yield each statement with the `&` that follows it, if one does."""
     children = parent.children
     for child, following in zip(children, [*children[1:], None], strict=False):
         if child.is_named and child.type != "comment":
@@ -61,13 +128,14 @@ def statements(parent: Node) -> Iterator[tuple[Node, Node | None]]:
 
 
 def literal(word: Node) -> str:
-    """Its text without quotes. Good for names and options, not for values."""
+    """Return a word's text without quotes. That is good for names and options, not for values."""
     return as_str(word.text).replace('"', "").replace("'", "").lstrip("\\")
 
 
-def splice(source: bytes, span: range, edits: Sequence[tuple[int, int, str]]) -> bytes:
-    """Of edits at one place, the earlier comes first. One that lies inside another is dropped."""
-    parts, position = [], span.start
+def splice(source: bytes, span: range, edits: Sequence[Edit]) -> bytes:
+    """Apply edits to a span. Of those at one place, the earlier comes first. One inside another is dropped."""
+    parts = []
+    position = span.start
     for start, end, text in sorted(edits, key=lambda edit: (edit[0], edit[1] > edit[0])):
         if start >= position:
             parts += [source[position:start], text.encode(errors="surrogateescape")]
@@ -80,7 +148,7 @@ def is_arithmetic(node: Node) -> bool:
 
 
 def has_side_effect(expansion: bytes) -> bool:
-    """As `$((i++))` and `${x:=1}` have."""
+    """Return whether an expansion assigns, as `$((i++))` and `${x:=1}` do."""
     arithmetic = re.findall(rb"\(\(.*\)\)|\[.*\]", expansion, re.DOTALL)
     return bool(re.search(rb"\$\{\w+:?=", expansion)) or any(map(_OPERATOR.search, arithmetic))
 
@@ -96,6 +164,16 @@ class Command(NamedTuple):
     @property
     def arguments(self) -> list[str]:
         return [literal(word) for word in self.words[1:]]
+
+    @property
+    def leading_names(self) -> set[str]:
+        """The names that its arguments start with, as in `export A=1 B`."""
+        return set(map(leading_name, self.arguments)) - {""}
+
+
+def leading_name(text: str) -> str:
+    match = NAME.match(text)
+    return match[0] if match else ""
 
 
 def command_of(node: Node, *, is_contained: bool = False, is_substituted: bool = False) -> Command:
@@ -133,7 +211,7 @@ class Contents:
         return [each for each in self.commands if not each.is_contained and each.changes_shell]
 
     def targets(self) -> Iterator[tuple[Node, bool]]:
-        """The files that it is redirected to, and whether it appends to each."""
+        """Yield the files that it is redirected to, and whether it appends to each."""
         for redirect in self.redirects:
             operator = next(each.type for each in redirect.children if not each.is_named)
             target = redirect.child_by_field_name("destination")
@@ -144,7 +222,7 @@ class Contents:
                 yield target, ">>" in operator
 
     def uses_earlier(self, expansion: Node) -> bool:
-        """Whether `$?` or `$!` there is about something before this piece."""
+        """Return whether `$?` or `$!` there is about something before this piece."""
         if expansion.text and expansion.text.strip(b" ${}") == b"!":
             return not self.backgrounds
         ran = (each.node for each in self.commands if not each.is_substituted)
@@ -193,7 +271,8 @@ def contents_of(nodes: Iterable[Node], *, contained: bool = False, into: Content
 
 
 def _first_name(node: Node) -> str:
-    return match[0] if (match := NAME.search(as_str(node.text))) else ""
+    match = NAME.search(as_str(node.text))
+    return match[0] if match else ""
 
 
 class Operand(NamedTuple):
@@ -211,10 +290,14 @@ class Operand(NamedTuple):
     def head(self) -> Node:
         return self.stages[-1][0]
 
+    def contents(self) -> Contents:
+        return contents_of_operands([self])
+
 
 def operands_of(statement: Node) -> list[Operand]:
-    """The grammar hangs a redirection on all that precedes it, so its tree is flattened and grouped anew."""
-    operands, stack = [Operand("", statement.start_byte, [[]])], [statement]
+    """Split a statement at && and ||. The tree is flattened, since it hangs a redirection on all before it."""
+    operands = [Operand("", statement.start_byte, [[]])]
+    stack = [statement]
     while stack:
         node = stack.pop()
         if node.type in ("list", "pipeline", "redirected_statement", "negated_command"):
@@ -238,7 +321,7 @@ def contents_of_operands(operands: Iterable[Operand]) -> Contents:
 
 
 def status_behind_tee(last: Operand, contents: Contents) -> str:
-    """Code to put after a job that ends in `| tee`, which would pass a crash off as a success."""
+    """Return code to put after a job that ends in `| tee`, which would pass a crash off as a success."""
     final = next((each for each in reversed(contents.commands) if not each.is_substituted), None)
     if not final or final.name != "tee" or not final.is_contained:
         return ""
@@ -254,7 +337,7 @@ def ending_of_text(text: str) -> str:
 
 
 def ending_of_line(root: Node, contents: Contents) -> str:
-    """`status_behind_tee`, for a job that is all of the parsed text."""
+    """Return `status_behind_tee` for a job that is all of the parsed text."""
     if root.has_error or not contents.commands or b"tee" not in (root.text or b""):
         return ""
     last, _ = list(statements(root))[-1]

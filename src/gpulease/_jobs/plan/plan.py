@@ -1,20 +1,28 @@
-"""What a run is made of: jobs, and the order among them."""
+"""A run's plan: its jobs, their options, and the order among them."""
 
 from __future__ import annotations
 
+import hashlib
+import json
 import os
 import re
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+from gpulease._host.calls.launchers import as_option, gpus_needed, says_how_many
 from gpulease._host.child.shell import BatchJob, ShellCommand
-from gpulease._jobs.plan.options import CommandOptions
+from gpulease._host.files.shipment import plan_shipment
+from gpulease._jobs.plan.flags import NO_RESOURCES, override, read_values, spell
 from gpulease._ledger.ledger import Ledger
+from gpulease._ledger.records import Demand
 from gpulease._model.errors import InputError
-from gpulease._model.text import check_length
+from gpulease._model.options import group_request, parse_request, parse_roles
+from gpulease._model.request import ALL
+from gpulease._model.text import check_length, parse_count
 
 MOST_JOBS = 1_000_000
 LONGEST_LABEL = 60  # Of one value
@@ -23,12 +31,63 @@ _MOST_NAMED = 3
 _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_.=+]+")
 
 
+class CommandOptions:
+    def __init__(self, flags: Mapping[str, object], line: int = 0, folder: str = "") -> None:
+        """Parse `flags`, which holds text as typed by the name of the Python option. `line` is where they were set."""
+        self.flags = flags
+        self.line = line
+        self.retries, self.priority, values = read_values(flags)
+        self.shipment = plan_shipment(values.pop("inputs", ()), values.pop("outputs", ()), folder or os.getcwd())
+        self.moves_files = bool(self.shipment.inputs or self.shipment.outputs)
+        ranks = values.pop("ranks", None)
+        self.request = parse_request(values, spell)
+        self.values = values  # As Python would be given them
+        self.demand = Demand(self.request)
+        if ranks is not None:
+            roles = parse_roles(parse_count(ranks, "--ranks", least=1), None, values)
+            self.demand = Demand(group_request(roles), roles=roles)
+        env = self.request.env
+        self.env_digest = hashlib.sha256(json.dumps(env).encode()).hexdigest()[:16] if env else ""
+        ignored = (*NO_RESOURCES, "inputs", "outputs")
+        self.resources = repr(sorted(each for each in flags.items() if each[0] not in ignored))
+        self._by_gpus: dict[str, CommandOptions] = {}
+
+    @cached_property
+    def light(self) -> CommandOptions:
+        """The options for a line such as `echo` or `mv`, which needs no GPU."""
+        kept = {name: value for name, value in self.flags.items() if name in (*NO_RESOURCES, "host")}
+        return CommandOptions(kept | {"gpus": "0"})
+
+    def for_command(
+        self, text: str, shell: Shell | None = None, *, mask_size: int | None = None, default: int | None = None
+    ) -> CommandOptions:
+        """Return options with the GPUs that a mask, launcher or inner script names. `default` is from `#SBATCH`."""
+        folder = (shell and shell.folder) or os.getcwd()
+        variables = shell.env if shell else {}
+        variables = {**dict(self.request.env), **variables} if self.request.env else variables
+        needed = 0 if mask_size == 0 else gpus_needed(text, self.flags, folder, variables, mask_size or 0)
+        if default is not None and mask_size is None and needed in (0, ALL) and not says_how_many(self.flags):
+            return self.with_gpus(default)
+        return self._with_gpus_flag(as_option(needed)) if needed > (mask_size or 1) else self.with_gpus(mask_size)
+
+    def with_gpus(self, count: int | None) -> CommandOptions:
+        """Return options for a job that names `count` GPUs. A share counts as one, and ranks keep their own counts."""
+        if count is None or self.request.gpu_count in (0, count) or "ranks" in self.flags:
+            return self
+        return self._with_gpus_flag(str(count))
+
+    def _with_gpus_flag(self, gpus: str) -> CommandOptions:
+        if gpus not in self._by_gpus:
+            self._by_gpus[gpus] = CommandOptions(override(self.flags, {"gpus": gpus}))
+        return self._by_gpus[gpus]
+
+
 class LineError(InputError):
-    """One that names its line already."""
+    """An input error whose message already names its line."""
 
 
 class Shell(NamedTuple):
-    """Where a job runs, as far as that differs from the start of the run."""
+    """A job's folder and variables, as far as they differ from those at the start of the run."""
 
     folder: str | None = None
     env: Mapping[str, str] = {}
@@ -40,10 +99,10 @@ class Step:
     """A point in the order, which is reached once those before it have succeeded."""
 
     after: tuple[Step, ...] = ()
-    why: str = ""  # It waits, if that is for more than bash's order
+    why: str = ""  # Why it waits, if not only for bash's order
 
     def objection(self) -> str:
-        """Why the run must not go past this point, now that it is reached."""
+        """Return why the run must not go past this point, now that it is reached, or "" if it may."""
         return ""
 
 
@@ -63,7 +122,7 @@ class Job(Step):
     is_tidying: bool = False  # Such as `rm`, which fails if there is nothing to do
     is_progress: bool = False  # It only prints.
     made_from: tuple[Job, ...] = ()  # They replace files that it names, so it runs again if one of them does.
-    lead: int = 0  # How many jobs of its pass come before it
+    earlier_in_pass: int = 0  # How many jobs of its pass come before it
     number: int = 0  # Its place in the plan
     suffix: str = ""  # Tells it from the other jobs of its line, in the names of its log and its task
 
@@ -81,22 +140,23 @@ def place(line: int, label: str) -> str:
     return f"{line} ({label})" if label else str(line)
 
 
-def _count(counts: dict[Hashable, int], key: Hashable) -> int:
-    """How often it came before."""
+def _count_earlier(counts: dict[Hashable, int], key: Hashable) -> int:
+    """Count the key, and return how often it was counted before."""
     counts[key] = count = counts.get(key, -1) + 1
     return count
 
 
 class Plan:
     def __init__(self, name: str, *, is_script: bool = False) -> None:
-        self.name, self.is_script = name, is_script
+        self.name = name
+        self.is_script = is_script
         self.steps: list[Step] = []  # Each comes after those that it waits for.
         self.jobs: list[Job] = []
         self.wholes: list[range] = []  # The numbers of jobs that are run again together or not at all
-        self.side_by_side: dict[str, None] = {}  # Which parts of a script, in words
-        self.all_at_once = ""  # Or else which jobs, and how to change that
+        self.side_by_side: dict[str, None] = {}  # The parts of a script that overlap, in words
+        self.all_at_once = ""  # If all jobs overlap: what they are, and how to change that
         self.job_name = ""  # From #SBATCH
-        self.tests_files = False  # Whether set-up does, and so may skip what is done
+        self.tests_files = False  # Set-up tests for files, and so may skip what is done.
         self.markers: set[str] = set()  # Folders that set-up has looked for, and then made
         self._suffixes: dict[Hashable, int] = {}
         self._notes: dict[str, str] = {}
@@ -106,20 +166,21 @@ class Plan:
         if len(self.jobs) >= MOST_JOBS:
             raise InputError(f"A run may have {MOST_JOBS:,} jobs. Split it.")
         check_length(job.set_up + job.command)
-        job.repeat = _count(self._repeats, (job.text, job.digest))
-        job.number, job.suffix = len(self.jobs), self._suffix(job)
+        job.repeat = _count_earlier(self._repeats, (job.text, job.digest))
+        job.number = len(self.jobs)
+        job.suffix = self._suffix(job)
         self.jobs.append(job)
         self.steps.append(job)
 
     def _suffix(self, job: Job) -> str:
         suffix = "-" + _NOT_IN_NAMES.sub("-", job.label)[:_LONGEST_NAME] if job.label else ""
-        if not self.is_script:  # There each job has a line of its own.
+        if not self.is_script:  # In a list, each job has a line of its own.
             return suffix
-        earlier = _count(self._suffixes, (job.line, suffix))
+        earlier = _count_earlier(self._suffixes, (job.line, suffix))
         return f"{suffix}@{earlier + 1}" if earlier else suffix
 
     def overview(self, *, ordered: bool) -> str:
-        """What goes side by side and what in order, and how to change that."""
+        """Describe what runs side by side and what in order, and how to change that."""
         if sum(not job.is_progress for job in self.jobs) < 2:
             return ""
         if self.all_at_once:
@@ -136,13 +197,13 @@ class Plan:
         )
 
     def remove_markers(self) -> None:
-        """The empty ones, or the script would next time take their jobs for done."""
+        """Remove the marker folders that are empty. Otherwise the script's next run would skip their jobs."""
         for folder in sorted(self.markers, reverse=True):
             with suppress(OSError):
                 os.rmdir(folder)
 
     def options(self) -> dict[CommandOptions, Job]:
-        """Each with its first job."""
+        """Return the options that the jobs use, each with its first job."""
         found: dict[CommandOptions, Job] = {}
         for job in self.jobs:
             found.setdefault(job.options, job)
@@ -154,7 +215,7 @@ class Plan:
                 raise self.error(options.line or job.line, f"{refusal}\n{advice}".strip())
 
     def note(self, line: int, text: str, topic: str = "") -> None:
-        """Each topic is told once."""
+        """Add a note for the user. Only the first on each topic is kept."""
         self._notes.setdefault(topic or text, f"{self.where(line)}: {text}")
 
     @property

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from gpulease._host.calls.launchers import gpus_of_slurm, says_how_many
-from gpulease._jobs.plan.options import CommandOptions
-from gpulease._jobs.plan.plan import MOST_JOBS, Job, Plan, Shell
+from gpulease._jobs.plan.plan import MOST_JOBS, CommandOptions, Job, Plan, Shell
 from gpulease._jobs.plan.text import as_str, read_text, with_plain_line_ends
 from gpulease._model.errors import InputError
 
@@ -27,53 +26,52 @@ def read_sbatch(name: str, options: CommandOptions, arguments: Sequence[str]) ->
 
 class Sbatch:
     def __init__(self, source: bytes, name: str) -> None:
-        """As with sbatch, the lines end at the first command."""
-        self._source, self._name, self._id = source, name, time.time_ns() // 10**6
+        """Read the lines. As with sbatch, they end at the first command."""
+        self.source = source
+        self.name = name
+        self._id = time.time_ns() // 10**6
         self._options: dict[str, str] = {}
         self._lines: dict[str, int] = {}
         head = _HEAD.match(source + b"\n")
         for number, line in enumerate(as_str(head[0] if head else b"").splitlines(), 1):
             if re.match(r"#SBATCH\s", line):
                 for option, value in self._options_on(number, line):
-                    self._options[option], self._lines[option] = value, number
+                    self._options[option] = value
+                    self._lines[option] = number
         if not re.fullmatch(r"1(-\d+)?", self._options.get("nodes", "1")):
             remedy = "Hand it to sbatch, or start its program with gpulease's --ranks."
             raise self._error("nodes", f"This asks for several nodes, and a job runs on one. {remedy}")
+        self._underscored = {name.replace("-", "_"): value for name, value in self._options.items()}
+        self.is_array = "array" in self._options
+        self.job_name = self._options.get("job-name", "")
         self.variables = {"SLURM_SUBMIT_DIR": os.getcwd()} if self._options else {}
 
     def __bool__(self) -> bool:
         return bool(self._options)
 
-    @property
-    def is_array(self) -> bool:
-        return "array" in self._options
-
-    @property
-    def job_name(self) -> str:
-        return self._options.get("job-name", "")
-
     def gpus(self, options: CommandOptions) -> int | None:
-        """None if it names no GPUs, or if the user's flags do."""
-        named = {name.replace("-", "_"): value for name, value in self._options.items()}
-        return None if says_how_many(options.flags) else gpus_of_slurm(named)
+        """Return the number of GPUs, or None if the lines name none or the user's flags do."""
+        return None if says_how_many(options.flags) else gpus_of_slurm(self._underscored)
 
     def plan_whole(self, options: CommandOptions, arguments: Sequence[str]) -> Plan:
-        """One job that runs all of the script, or one for each index of its array."""
-        plan, source = Plan(self._name, is_script=True), as_str(self._source)
+        """Plan one job that runs all of the script, or one for each index of its array."""
+        plan = Plan(self.name, is_script=True)
+        source = as_str(self.source)
         indices, at_once = self._indices() if self.is_array else ([None], 0)
         # As under sbatch, it runs as it is now, whatever becomes of the file.
         set_up = f"__gl_script={shlex.quote(source)}; set -- {shlex.join(arguments)}"
         flags = re.match(r"#!.*sh +-l?([aefux]+)", source)
-        command = f"set -{flags[1]}; " if flags else ""
-        command += 'eval "$__gl_script"'
-        text, count = shlex.join(["bash", self._name, *arguments]), self.gpus(options)
+        command = (f"set -{flags[1]}; " if flags else "") + 'eval "$__gl_script"'
+        text = shlex.join(["bash", self.name, *arguments])
+        count = self.gpus(options)
         options = options.for_command(text) if count is None else options.with_gpus(count)
         for index in indices:
             label = "" if index is None else f"task={index}"
             shown = text if index is None else f"SLURM_ARRAY_TASK_ID={index} {text}"
             job = Job(line=self._lines.get("array", 1), label=label, text=shown, command=command, options=options)
-            job.set_up, job.digest = set_up, options.env_digest
-            job.shell = Shell(env=self._of_array(index, indices), script=self._name)
+            job.set_up = set_up
+            job.digest = options.env_digest
+            job.shell = Shell(env=self._of_array(index, indices), script=self.name)
             if at_once:
                 job.is_needed = False  # The next in line starts however this one ends.
                 job.after = (plan.jobs[-at_once],) if len(plan.jobs) >= at_once else ()
@@ -102,18 +100,17 @@ class Sbatch:
                 job.command = f"exec 3>&2 {redirections} 3>&-; ( {job.command}\n)"
 
     def shell_variables(self, index: str | None = None, gpus: int = 0) -> dict[str, str]:
-        """Those of Slurm that it uses. They are not exported, or libraries would look for a Slurm job."""
-        named = {name.replace("-", "_"): value for name, value in self._options.items()}
+        """Return the Slurm variables that the script uses. If exported, they would make libraries look for a job."""
         values = {
             "SLURM_JOB_ID": self._id_of(index),
             "SLURM_JOBID": self._id_of(index),
-            "SLURM_JOB_NAME": self.job_name or os.path.basename(self._name),
-            "SLURM_CPUS_PER_TASK": named.get("cpus_per_task") or named.get("c") or "1",
-            "SLURM_GPUS_ON_NODE": str(gpus or gpus_of_slurm(named) or 1),
+            "SLURM_JOB_NAME": self.job_name or os.path.basename(self.name),
+            "SLURM_CPUS_PER_TASK": self._underscored.get("cpus_per_task") or self._options.get("c") or "1",
+            "SLURM_GPUS_ON_NODE": str(gpus or gpus_of_slurm(self._underscored) or 1),
             "SLURM_NNODES": "1",
             "SLURM_JOB_NUM_NODES": "1",
         }
-        used = {name: value for name, value in values.items() if self and name.encode() in self._source}
+        used = {name: value for name, value in values.items() if self and name.encode() in self.source}
         return {name: value for name, value in used.items() if index is not None or name not in os.environ}
 
     def _id_of(self, index: str | None) -> str:
@@ -123,18 +120,19 @@ class Sbatch:
         try:
             words = shlex.split(re.sub(r"\s#.*", "", line))[1:]
         except ValueError as error:
-            raise InputError(f"{self._name}, line {number}: {error}.") from None
+            raise InputError(f"{self.name}, line {number}: {error}.") from None
         for word, following in zip(words, [*words[1:], ""], strict=False):
             if word.startswith("--"):
                 name, _, value = word[2:].partition("=")
             elif word.startswith("-") and word[1:]:
-                name, value = _SHORT.get(word[1], word[1]), word[2:].removeprefix("=")
+                name = _SHORT.get(word[1], word[1])
+                value = word[2:].removeprefix("=")
             else:
                 continue
             yield name, value or ("" if following.startswith("-") else following)
 
     def _indices(self) -> tuple[Sequence[int | None], int]:
-        """And how many may run at once; 0 for any number."""
+        """Return the array's indices, and how many may run at once: 0 for any number."""
         listed, percent, limit = self._options["array"].strip("[]").partition("%")
         parts = [_INDICES.fullmatch(each) for each in listed.strip("[]").split(",")]
         ranges = [range(int(each[1]), int(each[2] or each[1]) + 1, int(each[3] or 1)) for each in parts if each]
@@ -153,21 +151,22 @@ class Sbatch:
         return {f"SLURM_ARRAY_{name}": str(value) for name, value in (values | ends).items()}
 
     def _copy_to(self, option: str, index: str | None, *, appends: bool) -> str:
-        """The command that writes a stream to the file that this option names."""
-        if not (pattern := self._options.get(option)):
+        """Return the command that writes a stream to the file that this option names."""
+        pattern = self._options.get(option)
+        if not pattern:
             return ""
         own_id = self._id_of(index)
         values = {"A": str(self._id), "a": index or "0", "j": own_id, "J": own_id, "N": os.uname().nodename, "%": "%"}
-        values["x"] = self.job_name or os.path.basename(self._name)
+        values["x"] = self.job_name or os.path.basename(self.name)
         with suppress(OSError, KeyError):
             values["u"] = getpass.getuser()
         name = re.sub(r"%(\d?)(.)", lambda found: values.get(found[2], found[0]).zfill(int(found[1] or 0)), pattern)
         path = os.path.abspath(name)
         is_shared = appends or (index is not None and not re.search(r"%\d?[ajJ]", pattern))
         is_shared |= self._options.get("output") == self._options.get("error")
-        folder, flags = shlex.quote(os.path.dirname(path)), "-a " if is_shared else ""
+        tee = f"tee {'-a ' if is_shared else ''}{shlex.quote(path)}"
         # It must outlive a stop signal, to pass on the job's last words.
-        return f"trap '' TERM INT USR1 USR2; mkdir -p {folder}; exec tee {flags}{shlex.quote(path)}"
+        return f"trap '' TERM INT USR1 USR2; mkdir -p {shlex.quote(os.path.dirname(path))}; exec {tee}"
 
     def _error(self, option: str, message: str) -> InputError:
-        return InputError(f"{self._name}, line {self._lines[option]}: {message}")
+        return InputError(f"{self.name}, line {self._lines[option]}: {message}")

@@ -1,26 +1,26 @@
-"""One command, run for each combination of some values. Whatever a value holds, it stays text."""
+"""One command, run for each combination of values from flags or a CSV file. Whatever a value holds, it stays text."""
 
 import csv
+import io
 import itertools
 import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import NamedTuple
 
 from tree_sitter import Node
 
 from gpulease._host.calls import programs
 from gpulease._jobs.plan import masks
 from gpulease._jobs.plan.flags import spell
-from gpulease._jobs.plan.grammar import command_of, contents_of, ending_of_line, ending_of_text, literal
-from gpulease._jobs.plan.hints import note_misfits
-from gpulease._jobs.plan.options import CommandOptions
-from gpulease._jobs.plan.parser import parse
-from gpulease._jobs.plan.plan import LONGEST_LABEL, MOST_JOBS, Job, Plan
-from gpulease._jobs.plan.table import Table, read_table
-from gpulease._jobs.plan.words import count_assignments, line_of
+from gpulease._jobs.plan.grammar import command_of, contents_of, ending_of_line, ending_of_text, literal, parse
+from gpulease._jobs.plan.masks import note_misfits
+from gpulease._jobs.plan.plan import LONGEST_LABEL, MOST_JOBS, CommandOptions, Job, Plan
+from gpulease._jobs.plan.text import count_assignments, line_of, read_text
 from gpulease._model.errors import InputError
+from gpulease._model.text import plural
 
 _NAME = r"[^\W\d][\w.-]*"
 _HARMLESS = re.compile(r"[\w@%+=:,./-]+")
@@ -32,8 +32,14 @@ _ESCAPES: dict[str, Callable[[str], str]] = {
     "raw_string": lambda value: value.replace("'", "'\\''"),
     "string_content": lambda value: re.sub(r'([\\"$`])', r"\\\1", value),
 }
+_DELIMITERS = ",;\t|"
 
 Quote = Callable[[str], str]
+
+
+class _Table(NamedTuple):
+    names: list[str]
+    rows: list[list[str]]
 
 
 def name_of(words: Sequence[str]) -> str:
@@ -43,10 +49,11 @@ def name_of(words: Sequence[str]) -> str:
 def plan_sweep(words: Sequence[str], params: Sequence[str], files: Sequence[str], options: CommandOptions) -> Plan:
     plan = Plan(name_of(words))
     wanted = {name for word in words for name in re.findall(r"(?<![${])\{([^{}]+)\}", word)}
-    tables = [*(read_table(file, wanted, plan) for file in files), *(_parse_param(each, plan) for each in params)]
+    tables = [*(_read_table(file, wanted, plan) for file in files), *(_parse_param(each, plan) for each in params)]
     names = [name for table in tables for name in table.names]
     command = _Command(words, names)
-    if (count := math.prod(len(table.rows) for table in tables)) > MOST_JOBS:
+    count = math.prod(len(table.rows) for table in tables)
+    if count > MOST_JOBS:
         raise InputError(f"This sweep has {count:,} jobs, and a run may have {MOST_JOBS:,}. Split it.")
     _check_flags(options, names)
     command.note_doubts(names, plan)
@@ -60,8 +67,9 @@ def plan_sweep(words: Sequence[str], params: Sequence[str], files: Sequence[str]
 
 
 def plan_one(words: Sequence[str], options: CommandOptions) -> Plan:
-    """With no parameters, braces mean nothing."""
-    plan, text = Plan("The command"), line_of(words)
+    """Plan a single command. With no parameters, braces mean nothing."""
+    plan = Plan("The command")
+    text = line_of(words)
     _add(plan, 0, "", text, ending_of_text(text), options, "_VISIBLE_DEVICES=" in text)
     return plan
 
@@ -85,7 +93,7 @@ def _check_flags(options: CommandOptions, names: Sequence[str]) -> None:
                 raise InputError(f"{{{name}}} is filled in only in the command, not in {spell(flag)}.{remedy}")
 
 
-def _parse_param(param: str, plan: Plan) -> Table:
+def _parse_param(param: str, plan: Plan) -> _Table:
     name, equals, text = param.partition("=")
     if not equals or not re.fullmatch(_NAME, name):
         raise InputError(f"--param {param!r} is not NAME=VALUES. Write it as lr=0.1,0.01 or seed=1..3.")
@@ -101,16 +109,16 @@ def _parse_param(param: str, plan: Plan) -> Table:
             plan.note(0, f"{item} is one value of {name}. Quote those that hold commas, as in {quoted}.", "brackets")
         elif re.fullmatch(r"\{\d+\.\.\d+\}|[\d.e-]+( +[\d.e-]+)+", item):
             plan.note(0, f"{item} is one value of {name}. For several, write 1,2,3 or 1..3.", "one value")
-    values = itertools.chain(*([item] if f'"{item}"' in text else _spread(item, name) for item in items))
+    values = itertools.chain(*([item] if f'"{item}"' in text else _expand_range(item, name) for item in items))
     rows = [[value] for value in itertools.islice(values, MOST_JOBS + 1)]
     if len(rows) > MOST_JOBS:
         raise InputError(f"--param {name} has more than {MOST_JOBS:,} values, the most that a run may have. Split it.")
-    return Table([name], rows)
+    return _Table([name], rows)
 
 
-def _spread(item: str, name: str) -> Iterator[str]:
+def _expand_range(item: str, name: str) -> Iterator[str]:
     if ends := _RANGE.fullmatch(item):
-        first, last = int(ends[1]), int(ends[2])
+        first, last = map(int, ends.groups())
         width = max(len(end) if re.match(r"-?0\d", end) else 0 for end in ends.groups())
         step = 1 if last >= first else -1
         return (f"{number:0{width}}" for number in range(first, last + step, step))
@@ -120,7 +128,7 @@ def _spread(item: str, name: str) -> Iterator[str]:
 
 
 class _Command:
-    """One word is a line for the shell, and so is what follows `sh -c`. Other words are a program's arguments."""
+    """A command with placeholders. A lone word, or one after `sh -c`, is a shell line. Others are plain arguments."""
 
     def __init__(self, words: Sequence[str], names: Sequence[str]) -> None:
         name = "|".join([*map(re.escape, names), _NAME])
@@ -179,7 +187,7 @@ class _Command:
                 )
 
     def _quotes_in(self, line: str) -> dict[int, Quote]:
-        """How to write a value at each place of a shell line."""
+        """Return how to quote a value at each place of a shell line."""
         places = [found for found in self._placeholder.finditer(line) if found[2]]
         root = parse(os.fsencode(self._placeholder.sub(lambda found: "x" * len(os.fsencode(found[0])), line)))
         quotes: dict[int, Quote] = {}
@@ -194,9 +202,9 @@ class _Command:
 
 
 def _is_read_again(node: Node) -> bool:
-    """There one level of quotes is not enough."""
+    """Return whether the shell reads this place twice, so that one level of quotes is not enough."""
     while outer := node.parent:
-        runs_text = outer.type == "command" and masks.runs_text(command_of(outer).name)
+        runs_text = outer.type == "command" and command_of(outer).name in masks.RUN_TEXT
         if runs_text or outer.type in ("expansion", "arithmetic_expansion") or outer.children[0].type == "`":
             return True
         node = outer
@@ -210,3 +218,62 @@ def _only_harmless(value: str) -> str:
             "Give it to a program as an argument."
         )
     return value
+
+
+def _read_table(file: str, wanted: Set[str], plan: Plan) -> _Table:
+    """Read a CSV file as a spreadsheet saves it. The names in the command, `wanted`, tell its delimiter."""
+    try:
+        with open(file, "rb") as stream:
+            text = read_text(stream, file).decode()
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}. Give --params a CSV file.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not in UTF-8. Save it as CSV UTF-8.") from None
+    text = re.sub(r"\A\"?sep=.\"?(?=[\r\n])", "", text)  # Excel's hint
+    first = re.search(r"[^\r\n]*\w[^\r\n]*", text[:100_000])
+    cells = {each: {cell.strip('" ') for cell in (first[0] if first else "").split(each)} for each in _DELIMITERS}
+    delimiter = max(_DELIMITERS, key=lambda each: (len(cells[each] & wanted), len(cells[each])))
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        filled = (row for row in reader if any(cell.strip() for cell in row))
+        header = [cell.strip() for cell in next(filled, [])]
+        if header and wanted.isdisjoint(header):
+            found = ", ".join(filter(None, header))[:200]
+            raise InputError(f"The first row must name the columns as the command does, but it has: {found}.")
+        rows = []
+        for row in filled:
+            rows.append(_values(row, header))
+            if len(rows) > MOST_JOBS:
+                raise InputError(f"A run may have {MOST_JOBS:,} jobs. Split the file.")
+    except csv.Error as error:
+        raise InputError(f"{file}, line {reader.line_num}: This is not CSV ({error}). Check its quotes.") from None
+    except InputError as error:
+        raise InputError(f"{file}, line {reader.line_num}: {error}") from None
+    if not rows:
+        raise InputError(f"{file} has no values. Put the names in its first row, and one job in each row below.")
+    _note_odd_values(file, rows, plan)
+    return _Table([os.fsdecode(name.encode()) for name in header if name], rows)
+
+
+def _values(row: list[str], header: list[str]) -> list[str]:
+    columns = {number for number, name in enumerate(header) if name}
+    unnamed = [cell.strip() for number, cell in enumerate(row) if number not in columns]
+    has_row_number = not header[0] and row[0].isdigit()  # As pandas and R write it
+    if len(row) <= max(columns) or any(unnamed[has_row_number:]):
+        raise InputError(
+            f"This row has {plural(len(row), 'cell')}, but the first names {plural(len(columns), 'column')}. "
+            "Name each column, and put a value that holds the delimiter in double quotes."
+        )
+    if [cell.strip() for cell in row] == header:
+        raise InputError("This row repeats the names of the columns. Remove it.")
+    return [os.fsdecode(row[number].encode()) for number in sorted(columns)]
+
+
+def _note_odd_values(file: str, rows: list[list[str]], plan: Plan) -> None:
+    for value in (value for row in rows for value in row):
+        if re.fullmatch(r"-?[\d.\s]+,[\d.]+([eE][+-]?\d+)?", value):
+            plan.note(0, f"{file} has the value {value}, which the command gets with its comma.", "comma")
+        elif value != value.strip():
+            plan.note(0, f"{file} has the value {value!r}, which the command gets with its spaces.", "spaces")
+        elif not value:
+            plan.note(0, f"{file} has an empty cell, which the command gets as empty text.", "empty")

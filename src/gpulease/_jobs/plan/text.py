@@ -1,18 +1,22 @@
-"""The text of a file, however it was saved."""
+"""The text of commands: in a file, however it was saved, or as the words after `--`."""
 
+import itertools
 import json
 import re
+import shlex
 import sys
+from collections.abc import Sequence
 from typing import BinaryIO
 
 from gpulease._model.errors import InputError
+from gpulease._model.text import check_length
 
 MOST_BYTES = 256 << 20
 _ENCODING = sys.getfilesystemencoding()
 
 
 def read_text(stream: BinaryIO, name: str) -> bytes:
-    """As UTF-8. Bytes that are not UTF-8 stay as they are, just as if the shell had read the file itself."""
+    """Return the text as UTF-8. Bytes that are not UTF-8 stay as they are, as if the shell had read the file."""
     data = stream.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise InputError(f"{name} is larger than the limit of {MOST_BYTES >> 20} MiB. Split it.")
@@ -43,5 +47,28 @@ def with_plain_line_ends(text: bytes, name: str) -> bytes:
 
 
 def as_str(text: bytes | None) -> str:
-    """Whatever the locale, a program that is given this gets those bytes."""
+    """Decode the bytes so that, whatever the locale, a program that is given the result gets them back."""
     return text.decode(_ENCODING, "surrogateescape") if text else ""
+
+
+def count_assignments(words: Sequence[str]) -> int:
+    return len(list(itertools.takewhile(re.compile(r"[A-Za-z_]\w*=").match, words)))
+
+
+def line_of(words: Sequence[str], assignments: int | None = None) -> str:
+    """Return the shell line. One word is such a line already; several are a program and its arguments."""
+    if len(words) == 1:
+        return words[0]
+    count = count_assignments(words) if assignments is None else assignments
+    pairs = (word.partition("=") for word in words[:count])
+    return "".join(f"{name}={shlex.quote(value)} " for name, _, value in pairs) + shlex.join(words[count:])
+
+
+def sets_mask(words: Sequence[str]) -> bool:
+    return any(re.search(r"_VISIBLE_DEVICES=(?![\"']?\$)", word) for word in words)
+
+
+def check_words(words: Sequence[str]) -> None:
+    if not words[0].strip():
+        raise InputError("The command is empty.")
+    check_length(line_of(words))

@@ -1,38 +1,44 @@
 """A queue's folder, and starting the process that runs it.
 
-    any command ──▶ guardian ──▶ engine ──▶ a cluster, as `gpulease run` has one
+    any command ──▶ guardian ──▶ engine ──▶ a pool, as `gpulease run` has one
 
 The guardian starts the engine again whenever that dies. Both hold the folder's lock, so there is only one queue.
+With no job, both end: the queue sleeps, and the next command that needs it starts them again.
 """
 
 import os
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from gpulease import __version__
-from gpulease._jobs.store import locks
-from gpulease._jobs.store.database import FILE, Database, StorageError
+from gpulease._host.child.current import is_under_lease
+from gpulease._host.file_locks import set_lock
+from gpulease._jobs.store.database import FILE, LOCK_FILE, OWNER_BYTE, Database, StorageError, is_locked
 from gpulease._jobs.store.jobs import Jobs
 from gpulease._model.errors import InputError
+from gpulease._model.lease import CAP_VARIABLES, QUEUE_MAIN, SET_BY_LEASE
 
 MARK = "GPULEASE_QUEUE"  # In the environment of the engine and all that it starts
-CLUSTER_FILE = "cluster.json"  # As in a run's folder
+DRAINS = "gpus"  # The start of the name of the file that keeps its drains while it sleeps
+_WAKING_PATIENCE = 30  # Seconds
 LOG = "queue.log"
-MAIN = "gpulease._cli.queue.daemon"
 
 # The names of the notes in its database
 POOL = "pool"  # The flags of `queue start`
 ENVIRON = "environ"  # What it was started in, to start it again in the same
 IS_WANTED = "is wanted"  # False after `queue stop`
+IS_ASLEEP = "is asleep"  # It ended for lack of work, and goes on as it was.
 IS_PAUSED = "is paused"
 ENGINE = "engine"  # Its version and process, until it ends tidily
 DESCRIPTION = "description"  # Of its pool, once that is up
 WARNINGS = "warnings"
 PROBLEM = "problem"  # Why the engine last gave up
 ACCEPTED = "accepted"  # The latest sets of task flags that were found to fit the pool
+_OF_THIS_HOST = ("SLURM_", "SLURMD_", "HOSTNAME", "TMPDIR", "XDG_RUNTIME_DIR")
 
 
 class Queue:
@@ -48,32 +54,37 @@ class Queue:
 
     @property
     def is_running(self) -> bool:
-        return locks.is_locked(self.folder)
+        return is_locked(self.folder)
 
     def other_version(self) -> Mapping[str, Any] | None:
-        """The engine, if it runs and is not of this gpulease."""
+        """Return the engine, if it runs and is not of this gpulease."""
         engine: dict[str, Any] | None = self.database.note(ENGINE)
         return engine if engine and engine["version"] != __version__ and self.is_running else None
 
     @property
     def may_revive(self) -> bool:
-        """Not after `queue stop`, nor outside the Slurm job whose GPUs it had."""
+        """False after `queue stop`, and outside the Slurm job whose GPUs it had."""
         job = self.database.note(ENVIRON, {}).get("SLURM_JOB_ID")
         return bool(self.database.note(IS_WANTED)) and job in (None, os.environ.get("SLURM_JOB_ID"))
 
-    def start(self) -> bool:
-        """Returns False if it runs already. This does not wait for it."""
+    @property
+    def is_asleep(self) -> bool:
+        return bool(self.database.note(IS_ASLEEP)) and self.may_revive
 
-        lock = os.open(self.folder / locks.FILE, os.O_RDWR | os.O_CREAT, 0o600)
+    def start(self) -> bool:
+        """Start its processes, and do not wait for them. Returns False if it runs already."""
+        if is_under_lease():
+            return not self.is_running and self._have_it_started()
+
+        lock = os.open(self.folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            if not locks.try_lock(lock, locks.OWNER_BYTE):
+            if not set_lock(lock, OWNER_BYTE):
                 return False
             import subprocess  # Late, for the sake of `gpulease submit`
 
-            (self.folder / CLUSTER_FILE).unlink(missing_ok=True)
             with open(self.folder / LOG, "ab") as log:
                 subprocess.run(
-                    [sys.executable, "-P", "-m", MAIN, "guardian", self.folder, str(lock)],
+                    [sys.executable, "-P", "-m", QUEUE_MAIN, "guardian", self.folder, str(lock)],
                     env=self.database.note(ENVIRON),
                     cwd=self.folder,
                     stdin=subprocess.DEVNULL,
@@ -86,8 +97,18 @@ class Queue:
             os.close(lock)
         return True
 
+    def _have_it_started(self) -> bool:
+        """Ask the holder of our lease to start it, because all that we start would end with our task."""
+        from gpulease._host.supervisor.hook import ask_to_wake
+
+        ask_to_wake(self.folder)
+        give_up = time.monotonic() + _WAKING_PATIENCE
+        while not self.is_running and time.monotonic() < give_up:
+            time.sleep(0.02)
+        return self.is_running
+
     def revive(self) -> bool:
-        """After a reboot or a kill, if there is work. Returns whether it was needed."""
+        """Start it after a reboot or a kill, if there is work. Returns whether that was needed."""
         if self.is_running or is_under_lease() or not self.may_revive or not self.jobs.any_going_on():
             return False
         with suppress(StorageError), self.database.transaction():
@@ -106,10 +127,6 @@ def is_remote(pool: Mapping[str, Any]) -> bool:
     return "cluster-file" in pool or "slurm" in pool
 
 
-def is_under_lease() -> bool:
-    return "GPULEASE_LEASE" in os.environ
-
-
 @contextmanager
 def _explaining(folder: Path) -> Iterator[None]:
     try:
@@ -124,7 +141,7 @@ def _make(folder: Path) -> None:
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     for each in (folder, folder / "logs"):
         each.mkdir(mode=0o700, exist_ok=True)
-    for name in (locks.FILE, LOG, FILE):  # Now, so that it can also start on a full disk
+    for name in (LOCK_FILE, LOG, FILE):  # Now, so that it can also start on a full disk
         with suppress(FileExistsError):
             (folder / name).touch(mode=0o600, exist_ok=False)
     for each in (folder, *folder.parents[:3]):  # A job's id is a promise, also against a power cut.
@@ -132,3 +149,20 @@ def _make(folder: Path) -> None:
             fd = os.open(each, os.O_RDONLY)
             os.fsync(fd)
             os.close(fd)
+
+
+def for_jobs(environ: Mapping[str, str]) -> dict[str, str]:
+    return _without(environ, ("GPULEASE_", *SET_BY_LEASE))
+
+
+def for_other_hosts(environ: Mapping[str, str]) -> dict[str, str]:
+    return _without(environ, _OF_THIS_HOST)
+
+
+def for_queue(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables for the queue's own processes. One submitter's caps would take the place of all others'."""
+    return _without(environ, ("GPULEASE_", *CAP_VARIABLES))
+
+
+def _without(environ: Mapping[str, str], starts: tuple[str, ...]) -> dict[str, str]:
+    return {name: value for name, value in environ.items() if not name.startswith(starts)}

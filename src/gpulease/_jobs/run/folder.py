@@ -1,30 +1,35 @@
-"""A run's folder: its journal, its logs, and the lock that keeps it to one run at a time."""
+"""A run's folder: its journal, logs and flags, and the lock that keeps it to one run at a time."""
 
-import errno
-import fcntl
-import os
 import re
+import shlex
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from gpulease._host.child.shell import COMMANDS_BYTE
-from gpulease._jobs.plan.journal import Journal, identity_of, is_journal_of
+from gpulease._host.file_locks import create_lock_file, hold_lock, uses_markers
+from gpulease._host.json_file import JsonFormat
+from gpulease._jobs.plan.flags import override, spell
 from gpulease._jobs.plan.plan import Job
-from gpulease._jobs.store import database, locks
+from gpulease._jobs.store import database
+from gpulease._jobs.store.database import LOCK_FILE, OWNER_BYTE, is_locked
 from gpulease._jobs.store.jobs import Jobs
+from gpulease._jobs.store.journal import Journal, identity_of, is_journal_of
 from gpulease._model.errors import InputError
 
 DEFAULT_PARENT = Path("gpulease-runs")
 JOURNAL = "journal"
-CLUSTER_FILE = "cluster.json"  # There while the run goes on, so that `gpulease status` finds it
 _EARLIER_COMMANDS_PATIENCE = 60
+FILE = "flags.json"
+_FORMAT = JsonFormat("gpulease-flags", 1, "file of earlier flags", "delete that file and give the flags again")
+_POOL_KINDS = {"devices", "simulate", "cluster-file", "slurm"}
 
 
 def earlier_folders(script_name: str) -> list[Path]:
-    """The latest first."""
+    """Return the folders of this script's earlier runs, the latest first."""
     folders = (DEFAULT_PARENT / f"{_stem(script_name)}-{number}" for number in reversed(_numbers(script_name)))
     return [folder for folder in folders if is_journal_of(folder / JOURNAL, script_name)]
 
@@ -35,8 +40,9 @@ def new_folder(script_name: str) -> Path:
         DEFAULT_PARENT.mkdir(exist_ok=True)
         while True:
             number += 1
+            folder = DEFAULT_PARENT / f"{_stem(script_name)}-{number}"
             with suppress(FileExistsError):  # Another run, started in the same instant
-                (folder := DEFAULT_PARENT / f"{_stem(script_name)}-{number}").mkdir()
+                folder.mkdir()
                 return folder
     except OSError as error:
         raise InputError(f"Cannot make a folder in {DEFAULT_PARENT}: {error.strerror}. Use --run-dir.") from None
@@ -53,27 +59,20 @@ def _numbers(script_name: str) -> list[int]:
 
 class RunFolder:
     def __init__(self, path: Path, *, resume: bool, notify: Callable[[str], None]) -> None:
-        self.path, self._absolute = path, path.absolute()
-        self.lock_file = str(self._absolute / locks.FILE)
-        try:
-            (path / "logs").mkdir(parents=True, exist_ok=True)
-            self._lock_fd = os.open(self.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
-            self._old_logs = set(os.listdir(path / "logs"))
-        except OSError as error:
-            raise InputError(f"Cannot use {path} as the run folder: {error.strerror}. Choose another.") from None
-        try:
-            if not self._try_lock(locks.OWNER_BYTE):
-                raise InputError(f"Another gpulease run is using {path}. Wait for it, or choose another --run-dir.")
+        self.path = path
+        self._absolute = path.absolute()
+        self.lock_file = str(self._absolute / LOCK_FILE)
+        with ExitStack() as stack:
+            self._lock(stack)
             if not resume and (path / JOURNAL).exists() and (path / JOURNAL).stat().st_size:
                 raise InputError(f"{path} holds an earlier run. Add --resume to go on with it, or choose another.")
             self._wait_for_earlier_commands(notify)
-            self.journal = Journal(path / JOURNAL)
+            self._old_logs = {log.name for log in path.glob("logs/*")}
+            self.journal = stack.enter_context(closing(Journal(path / JOURNAL)))
             for name in (database.FILE, f"{database.FILE}-journal"):  # It shows one run; the journal is the record.
                 (path / name).unlink(missing_ok=True)
-            self.jobs = Jobs(database.Database(self._absolute, durable=False))
-        except BaseException:
-            os.close(self._lock_fd)
-            raise
+            self.jobs = Jobs(stack.enter_context(closing(database.Database(self._absolute, durable=False))))
+            self._resources = stack.pop_all()
 
     def has_new_logs(self) -> bool:
         return any(log.name not in self._old_logs for log in self.path.glob("logs/*"))
@@ -81,7 +80,8 @@ class RunFolder:
     def log_name(self, job: Job) -> str:
         again = "~" if job.suffix else "."  # After a value, a dot would pass for part of it.
         stem = f"line-{job.line:04}{job.suffix}"
-        name, number = f"{stem}.log", 1
+        name = f"{stem}.log"
+        number = 1
         while name in self._old_logs:
             number += 1
             name = f"{stem}{again}{number}.log"
@@ -98,29 +98,70 @@ class RunFolder:
         return f"{self._absolute}/{self.log_name(job)}"
 
     def close(self) -> None:
-        self.journal.close()
-        self.jobs.database.close()
-        os.close(self._lock_fd)
+        self._resources.close()
 
-    def _try_lock(self, byte: int) -> bool:
+    def _lock(self, stack: ExitStack) -> None:
+        lock_file = Path(self.lock_file)
         try:
-            fcntl.lockf(self._lock_fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-        except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                return False
+            (self.path / "logs").mkdir(parents=True, exist_ok=True)
+            create_lock_file(lock_file)
+            stack.enter_context(hold_lock(lock_file, OWNER_BYTE))
+        except BlockingIOError:
+            note = " One that was killed on another host counts for a minute more." if uses_markers(lock_file) else ""
             raise InputError(
-                f"Cannot lock {self.lock_file}: {error.strerror}. Choose a --run-dir on a file system with locks."
+                f"Another gpulease run is using {self.path}. Wait for it, or choose another --run-dir.{note}"
             ) from None
-        return True
+        except OSError as error:
+            raise InputError(f"Cannot use {self.path} as the run folder: {error.strerror}. Choose another.") from None
 
     def _wait_for_earlier_commands(self, notify: Callable[[str], None]) -> None:
-        """Those of a run that was killed get a grace period, and must not overlap with their next try."""
-        if not self._try_lock(COMMANDS_BYTE):
+        """Wait until a killed run's commands have used their grace period, so that none overlaps with its next try."""
+        if is_locked(self.path, COMMANDS_BYTE):
             notify("Waiting for the commands of the earlier run to end.")
-            give_up = time.monotonic() + _EARLIER_COMMANDS_PATIENCE
-            while not self._try_lock(COMMANDS_BYTE):
-                if time.monotonic() > give_up:
-                    raise InputError(f"Commands of an earlier run in {self.path} still run. End them, then resume.")
-                time.sleep(0.05)
-            self._old_logs = set(os.listdir(self.path / "logs"))
-        fcntl.lockf(self._lock_fd, fcntl.LOCK_UN, 1, COMMANDS_BYTE)
+        give_up = time.monotonic() + _EARLIER_COMMANDS_PATIENCE
+        while is_locked(self.path, COMMANDS_BYTE):
+            if time.monotonic() > give_up:
+                raise InputError(f"Commands of an earlier run in {self.path} still run. End them, then resume.")
+            time.sleep(0.05)
+
+
+class RunFlags(NamedTuple):
+    """The flags that the user gave, without defaults."""
+
+    task: dict[str, Any]  # By the name of the Python option
+    pool: dict[str, Any]  # By the flag, without its first dashes
+    arguments: list[str]
+    unordered: bool
+
+    def over(self, earlier: "RunFlags") -> "RunFlags":
+        """Return the earlier flags, overridden by these. Another kind of pool drops all earlier pool flags."""
+        kinds = _POOL_KINDS if "slurm" in earlier.pool else _POOL_KINDS | {"gpus"}
+        is_other_pool = kinds & (self.pool.keys() - earlier.pool.keys())
+        return RunFlags(
+            override(earlier.task, self.task),
+            self.pool if is_other_pool else earlier.pool | self.pool,
+            self.arguments or earlier.arguments,
+            self.unordered or earlier.unordered,
+        )
+
+    def beyond(self, given: "RunFlags") -> str:
+        """Return the flags that `given` lacks, as one would type them. The values of variables are hidden."""
+        words = ["--unordered"] if self.unordered and not given.unordered else []
+        flags = [(f"--{name}", value) for name, value in self.pool.items() if value != given.pool.get(name)]
+        flags += ((spell(name), value) for name, value in self.task.items() if value != given.task.get(name))
+        for flag, value in flags:
+            for each in value if isinstance(value, list) else [value]:
+                shown = f"{each.split('=')[0]}=..." if flag == "--env" else str(each)
+                words += [flag] if each is True else [flag, shown]
+        return shlex.join(words + (["--", *self.arguments] if self.arguments != given.arguments else []))
+
+
+def read_flags(folder: Path) -> RunFlags:
+    def parse(stored: dict[str, Any]) -> RunFlags:
+        return RunFlags(*(stored[name] for name in RunFlags._fields))
+
+    return _FORMAT.read(folder / FILE, parse, if_missing=RunFlags({}, {}, [], False))
+
+
+def write_flags(folder: Path, flags: RunFlags) -> None:
+    _FORMAT.write(folder / FILE, flags._asdict(), "Make room, or use --run-dir.")

@@ -1,4 +1,4 @@
-"""A report from a run's folder, or from the queue's jobs."""
+"""The data of a report, read from a run's folder or from the queue's jobs."""
 
 import json
 from collections.abc import Sequence
@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from gpulease._host.child.shell import last_lines, read_tail
-from gpulease._jobs.plan.journal import Record, identity_of, read_journal
 from gpulease._jobs.plan.plan import place
 from gpulease._jobs.run.folder import JOURNAL
-from gpulease._jobs.store.jobs import Jobs, State
+from gpulease._jobs.store.jobs import Jobs, JobState
+from gpulease._jobs.store.journal import Record, identity_of, read_journal
 from gpulease._model.errors import InputError
+from gpulease._model.events import Try
 from gpulease._model.text import as_sentence, without_colour
-from gpulease._model.tries import Try
 from gpulease._report import page
 
 _MOST_LOGS_READ = 10_000
@@ -35,7 +35,7 @@ def report_data(folder: Path) -> dict[str, Any]:
 def queue_report_data(jobs: Jobs) -> dict[str, Any]:
     records = [json.loads(text) for (text,) in jobs.database.rows("SELECT record FROM history ORDER BY rowid")]
     failed = [(f"Job {job['id']}", job) for job in jobs.listed("state = 'failed' ORDER BY id")]
-    return _page_data("gpulease queue", records, jobs.counts()[State.SUCCEEDED], failed)
+    return _page_data("gpulease queue", records, jobs.counts()[JobState.SUCCEEDED], failed)
 
 
 def _page_data(

@@ -1,7 +1,5 @@
 """Files that tie set-up, or a resumed job, to jobs. Set-up runs first, so it must not need what jobs write."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re
@@ -14,15 +12,15 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from gpulease._jobs.plan.plan import Job, Plan, Step
-from gpulease._jobs.script.changes import Change, absolute
 from gpulease._jobs.script.order import Kind, Order, Role, Scope
+from gpulease._jobs.script.uses import Change, absolute
 from gpulease._model.errors import InputError
 
 ONE_JOB = "Put the lines that belong together in ( ), which makes them one job, or split the script in two."
 _BETWEEN_WORDS = re.compile(r"""[\s='"<>]+""")
 
 
-class Look(Enum):
+class FileAccess(Enum):
     """How set-up uses a file."""
 
     EXISTS = auto()
@@ -40,22 +38,22 @@ class Write(NamedTuple):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Check(Step):
-    """Set-up has looked at a file, which the jobs before this point must leave as it was."""
+    """A file that set-up has looked at, which the jobs before this point must leave as it was."""
 
     where: str
     word: str
     path: str
-    look: Look
+    look: FileAccess
     seen: object = None
 
     def state(self) -> object:
-        if self.look is Look.LISTS:
+        if self.look is FileAccess.LISTS:
             return sorted(glob.glob(self.path))
         try:
             status = os.stat(self.path)
         except OSError:
             return None
-        if self.look in (Look.READS, Look.MAY_READ):
+        if self.look in (FileAccess.READS, FileAccess.MAY_READ):
             return status.st_size, status.st_mtime_ns
         return bool(status.st_size)
 
@@ -74,7 +72,8 @@ def _is_empty_folder(path: str) -> bool:
 
 class Files:
     def __init__(self, plan: Plan, order: Order) -> None:
-        self._plan, self._order = plan, order
+        self._plan = plan
+        self._order = order
         self._written: dict[str, Write] = {}
         self._patterns: defaultdict[str, dict[str, Write]] = defaultdict(dict)  # By folder
         self._added_to: dict[tuple[int, str], Job] = {}  # By line and path
@@ -102,7 +101,8 @@ class Files:
             job.made_from = self._makers_of(job)
 
     def _add_to(self, path: str, word: str, job: Job, role: Role) -> None:
-        earlier, self._added_to[job.line, path] = self._added_to.get((job.line, path)), job
+        earlier = self._added_to.get((job.line, path))
+        self._added_to[job.line, path] = job
         if not earlier or earlier is job:
             return
         if role is Role.CHORE and self._order.implied:  # Such as joining the parts of a result
@@ -111,7 +111,7 @@ class Files:
             self._plan.note(job.line, f"passes that overlap add to {word} side by side, so in any order.", "adding")
 
     def _makers_of(self, job: Job) -> tuple[Job, ...]:
-        """Those that last replaced a file that it names, or a folder above one. Other passes do not count."""
+        """Return the jobs that last replaced a file that this one names, or a folder above one, other passes aside."""
         found: dict[Job, None] = {}
         for word in _BETWEEN_WORDS.split(job.text):
             while word:
@@ -122,7 +122,7 @@ class Files:
         return tuple(found)
 
     def when_to_make(self, paths: Sequence[str]) -> str:
-        """For mkdir: "now"; "later", as a job; or "twice", so that set-up can enter what an earlier job removes."""
+        """Say when mkdir runs: "now"; "later", as a job; or "twice", so that set-up can enter what a job removes."""
         for path in paths if self._found_missing else ():
             chain = [path, *map(str, PurePath(path).parents)]
             depth = max((number for number, each in enumerate(chain, 1) if each in self._found_missing), default=0)
@@ -131,32 +131,33 @@ class Files:
         is_harmless = all(write.program == "rm" or (write.program != "mv" and os.path.isdir(at)) for at, write in found)
         return "now" if not found else "twice" if is_harmless else "later"
 
-    def set_up_looks(self, line: int, look: Look, word: str, folder: str) -> None:
-        if look is Look.LISTS and not glob.has_magic(word):
+    def set_up_looks(self, line: int, look: FileAccess, word: str, folder: str) -> None:
+        if look is FileAccess.LISTS and not glob.has_magic(word):
             return
-        look = Look.LISTS if glob.has_magic(word) and look is Look.MAY_READ else look
-        path = absolute(word, glob.escape(folder) if look is Look.LISTS else folder)
-        is_missing = not (glob.glob(path) if look is Look.LISTS else os.path.exists(path))
-        if look is Look.ENTERS:
+        look = FileAccess.LISTS if glob.has_magic(word) and look is FileAccess.MAY_READ else look
+        path = absolute(word, glob.escape(folder) if look is FileAccess.LISTS else folder)
+        is_missing = not (glob.glob(path) if look is FileAccess.LISTS else os.path.exists(path))
+        if look is FileAccess.ENTERS:
             if is_missing and self._order.follows_jobs:
                 raise InputError(f"The folder {word} does not exist before the jobs above have run. {ONE_JOB}")
             return
-        if is_test := look in (Look.EXISTS, Look.IS_FOLDER):
+        is_test = look in (FileAccess.EXISTS, FileAccess.IS_FOLDER)
+        if is_test:
             self._note_test(line, word, path, is_missing=is_missing)
-        writer = next((write.line for _, write in self._writes_to(path)), 0) or self._filling(word, folder, look)
-        if not writer and is_missing and look is not Look.IS_FOLDER:
-            writer = self._naming(word, look)
+        writer = next((write.line for _, write in self._writes_to(path)), 0) or self._line_adding_to(word, folder, look)
+        if not writer and is_missing and look is not FileAccess.IS_FOLDER:
+            writer = self._line_naming(word, look)
         if writer:
             raise InputError(f"This needs {word} before any job has run, but line {writer} may write it. {ONE_JOB}")
         scope = self._order.scopes[-1]
-        if is_missing and scope.has_sure_work and look in (Look.EXISTS, Look.READS, Look.LISTS):
+        if is_missing and scope.has_sure_work and look in (FileAccess.EXISTS, FileAccess.READS, FileAccess.LISTS):
             raise InputError(f"This needs {word} before any job has run, but the jobs above may write it. {ONE_JOB}")
         if self._order.follows_jobs:
             self._checks.append(Check(where=self._plan.where(line), word=word, path=path, look=look))
             self._order.add_check(self._checks[-1], after_all=scope.has_sure_work or not is_test)
 
     def set_up_ended(self) -> None:
-        """Only now, so that what set-up itself makes is no change."""
+        """Record the files' states only now, so that what set-up itself makes is no change."""
         for check in self._checks:
             check.seen = check.state()
 
@@ -175,23 +176,23 @@ class Files:
             self._named_in.update((word.rpartition("/")[0], word) for word in words if "/" in word)
         self._unread.clear()
 
-    def _filling(self, word: str, folder: str, look: Look) -> int:
-        """The line of a job that names a new file among those that this lists."""
-        if look is not Look.LISTS and not (look is Look.READS and os.path.isdir(absolute(word, folder))):
+    def _line_adding_to(self, word: str, folder: str, look: FileAccess) -> int:
+        """Return the line of a job that names a new file among those that this lists, or 0."""
+        if look is not FileAccess.LISTS and not (look is FileAccess.READS and os.path.isdir(absolute(word, folder))):
             return 0
         self._read_jobs()
-        pattern = word if look is Look.LISTS else os.path.join(word, "*")
+        pattern = word if look is FileAccess.LISTS else os.path.join(word, "*")
         named = self._named_in.get(os.path.dirname(pattern), "")
         is_new = named and fnmatchcase(named, pattern) and not glob.glob(absolute(named, folder))
         return self._named[named] if is_new else 0
 
-    def _naming(self, word: str, look: Look) -> int:
+    def _line_naming(self, word: str, look: FileAccess) -> int:
         self._read_jobs()
-        is_surely_a_file = look is not Look.MAY_READ or re.search(r"/|\.[a-z]", word)
+        is_surely_a_file = look is not FileAccess.MAY_READ or re.search(r"/|\.[a-z]", word)
         return self._named.get(word, 0) if is_surely_a_file else 0
 
     def _writes_to(self, path: str) -> Iterator[tuple[str, Write]]:
-        """To it, or to a folder that it lies in."""
+        """Yield the writes to a path, or to a folder that it lies in."""
         while (folder := os.path.dirname(path)) != path:
             if path in self._written:
                 yield path, self._written[path]

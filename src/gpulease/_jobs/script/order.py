@@ -4,16 +4,12 @@ Bash's order is the rule. The exceptions are jobs in the background, the passes 
 program. The last two overlap only until one of them clashes with an earlier one: it then waits for all before it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from gpulease._jobs.plan.plan import Job, Plan, Step
 from gpulease._jobs.script.uses import Uses
-
-_BY_WAIT = "wait"
 
 
 class Role(Enum):
@@ -39,7 +35,6 @@ class Scope:
     beside: list[Step] = field(default_factory=list)  # Those that run side by side; in a loop, its passes
     background: list[Step] = field(default_factory=list)
     start: Step | None = None
-    end: Step | None = None
     jobs: range = range(0)  # Their numbers
     work: int = 0  # How many of them need a GPU
     uses: Uses | None = None  # Of all its jobs but those in the background
@@ -50,16 +45,21 @@ class Scope:
     has_sure_work: bool = False  # Not under an `if`
 
     def foreground(self) -> list[Step]:
-        """What is in `beside` comes after `after`."""
+        """Return the latest steps in the foreground. Those in `beside` come after those in `after`."""
         return self.beside or list(self.after or ())
 
     def everything(self) -> list[Step]:
         return [*self.foreground(), *self.background]
 
+    def continue_after(self, step: Step) -> None:
+        self.after = (step,)
+        self.beside = []
+        self.background = []
+
 
 @dataclass(slots=True)
 class _Calls:
-    """Consecutive ones of one program, which run side by side."""
+    """Consecutive calls of one program, which run side by side."""
 
     program: tuple[str, ...]
     uses: Uses
@@ -70,19 +70,19 @@ class _Calls:
 
 class Order:
     def __init__(self, plan: Plan, *, implied: bool) -> None:
-        """Without `implied`, only `wait` and `|| exit` make a job wait."""
-        self._plan, self.implied = plan, implied
+        self._plan = plan
+        self.implied = implied  # Without it, only `wait` and `|| exit` make a job wait.
         self.scopes = [Scope(Kind.TOP, after=())]
         self._calls: _Calls | None = None
 
     @property
     def follows_jobs(self) -> bool:
-        """Whether jobs come before this point, other passes of its loops aside."""
+        """True if jobs come before this point, other passes of its loops aside."""
         return any(scope.has_changed_files for scope in self.scopes if scope.kind is not Kind.LOOP)
 
     @property
     def _depth(self) -> int:
-        """Of the scope that orders the next job."""
+        """The index of the scope that orders the next job."""
         return len(self.scopes) - 1 if self.implied else 0
 
     def open(self, kind: Kind, line: int) -> None:
@@ -97,17 +97,17 @@ class Order:
         if scope.after is None or not self.implied:
             return
         self._calls = None
-        scope.end = self._join(scope.everything())
+        end = self._join(scope.everything())
         if scope.kind is Kind.BACKGROUND:
-            self._overlaps("what ends in &")
-            parent.background.append(scope.end)
+            self._plan.side_by_side["what ends in &"] = None
+            parent.background.append(end)
             return
         if scope.kind is Kind.LOOP:
-            parent.after, parent.beside, parent.background = (scope.end,), [], []
+            parent.continue_after(end)
         else:
             self._place_pass(scope, parent)
-            parent.beside.append(scope.end)
-            parent.passes.append(scope.end)
+            parent.beside.append(end)
+            parent.passes.append(end)
         if scope.uses:
             self._add_uses(scope.uses)
 
@@ -121,53 +121,60 @@ class Order:
         uses: Uses | None = None,
         program: tuple[str, ...] | None = None,
     ) -> None:
-        """`is_guard`: its failure would end the script. `program`: if it may overlap other calls of that."""
+        """Add a job. A guard's failure would end the script. With a `program`, it may overlap other calls of that."""
         self.scopes[-1].has_changed_files |= role not in (Role.PROGRESS, Role.PAUSE)
         scope = self.scopes[self._depth]
         job.is_progress = role in (Role.PROGRESS, Role.PAUSE)
         if role is Role.WORK and scope.kind is not Kind.TOP and not background:
-            job.lead, scope.work = sum(each.work for each in self.scopes), scope.work + 1
+            job.earlier_in_pass = sum(each.work for each in self.scopes)
+            scope.work += 1
         job.after = self._after(self._depth)
         if not self.implied and not is_guard:
             scope.background.append(job)
         elif background:
-            self._overlaps("what ends in &")
-            job.after = scope.after = self._settle(scope)
+            self._plan.side_by_side["what ends in &"] = None
+            job.after = scope.after = self._join_foreground(scope)
             scope.background.append(job)
         elif program and uses and scope.kind is Kind.TOP and not is_guard:
             self._place_call(job, program, uses, scope)
         elif self._calls and role is Role.PROGRESS and not uses and not is_guard:  # An echo does not part two calls.
-            job.after, scope.beside = tuple(scope.foreground()), [job]
+            job.after = tuple(scope.foreground())
+            scope.beside = [job]
         else:
             if role is Role.CHORE and self.implied:
-                scope.beside, scope.background = scope.everything(), []
-            job.after, scope.after = self._settle(scope), (job,)
+                scope.beside = scope.everything()
+                scope.background = []
+            job.after = self._join_foreground(scope)
+            scope.after = (job,)
         if uses and not background:
             self._add_uses(uses)
         self._plan.add(job)
 
     def add_check(self, check: Step, *, after_all: bool) -> None:
-        scope, before = self.scopes[self._depth], self._after(self._depth)
-        check.after, scope.after = self._settle(scope) if after_all else before, (check,)
+        scope = self.scopes[self._depth]
+        before = self._after(self._depth)
+        check.after = self._join_foreground(scope) if after_all else before
+        scope.after = (check,)
         scope.beside += [check] if scope.beside else []
         self._plan.steps.append(check)
 
     def wait(self) -> None:
-        """In the background, it concerns only what was started there."""
+        """Add a barrier. In the background, it concerns only what was started there."""
         first = max(n for n, scope in enumerate(self.scopes) if scope.kind in (Kind.TOP, Kind.BACKGROUND))
         scopes = self.scopes[first if self.implied else 0 :]
         self._after(first)
-        barrier = Step(tuple(dict.fromkeys(step for scope in scopes for step in scope.everything())), _BY_WAIT)
+        barrier = Step(tuple(dict.fromkeys(step for scope in scopes for step in scope.everything())), "wait")
         self._plan.steps.append(barrier)
         self._calls = None
         scopes[0].has_changed_files = any(scope.has_changed_files for scope in scopes)
         for scope in scopes:
-            scope.after, scope.beside, scope.background = (barrier,), [], []
+            scope.continue_after(barrier)
 
     def is_other_pass(self, scopes: tuple[Scope, ...]) -> bool:
-        pairs = zip(self.scopes, scopes, strict=False)
-        ours, theirs = next((pair for pair in pairs if pair[0] is not pair[1]), (self.scopes[0], self.scopes[0]))
-        return ours.kind is theirs.kind is Kind.PASS
+        for ours, theirs in zip(self.scopes, scopes, strict=False):
+            if ours is not theirs:
+                return ours.kind is theirs.kind is Kind.PASS
+        return False
 
     def _place_call(self, job: Job, program: tuple[str, ...], uses: Uses, scope: Scope) -> None:
         calls = self._calls if self._calls and self._calls.program == program else None
@@ -177,49 +184,51 @@ class Order:
             job.why = "it repeats the values of an earlier call"
         if calls and not job.why:
             job.why = calls.why
-            self._overlaps(f"the calls of {program[0]} from line {calls.line}")
+            self._plan.side_by_side[f"the calls of {program[0]} from line {calls.line}"] = None
         else:
-            job.after = scope.after = self._settle(scope)
+            job.after = scope.after = self._join_foreground(scope)
             calls = self._calls = _Calls(program, Uses(), job.line, job.why, set())
         calls.uses.update(uses)
         calls.settings.add((uses.settings, job.digest))
         scope.beside.append(job)
 
     def _place_pass(self, scope: Scope, loop: Scope) -> None:
-        """Only now is all known that it names."""
-        start, uses = scope.start, scope.uses
+        """Order a pass that has ended, since only now is all known that it names."""
+        start = scope.start
         if not start or not loop.passes or loop.passes[-1] in start.after:  # A `wait` parts it from all before it.
-            loop.passes, loop.overlapping = [], None
-        elif uses and loop.overlapping and (clash := uses.clash_with(loop.overlapping, is_call=False)):
+            loop.passes = []
+            loop.overlapping = None
+        elif scope.uses and loop.overlapping and (clash := scope.uses.clash_with(loop.overlapping, is_call=False)):
             loop.after = (*(step for step in loop.after or () if step not in start.after), start)
-            start.after, start.why = tuple(loop.passes), clash.reason
-            loop.beside, loop.passes, loop.overlapping = [], [], None
+            start.after = tuple(loop.passes)
+            start.why = clash.reason
+            loop.beside = []
+            loop.passes = []
+            loop.overlapping = None
             text = f"a pass of this loop waits for those before it, because {clash.reason}."
             self._plan.note(loop.line, text, f"turns {loop.line}")
             if clash.shared:  # A part of a pass could not count on that file.
                 self._plan.wholes += [loop.replacers[clash.shared], scope.jobs]
         elif scope.has_sure_work or scope.work:
-            self._overlaps(f"the passes of the loop at line {loop.line}")
+            self._plan.side_by_side[f"the passes of the loop at line {loop.line}"] = None
         if scope.uses:
             loop.overlapping = loop.overlapping or Uses()
             loop.overlapping.update(scope.uses)
             loop.replacers.update(dict.fromkeys(scope.uses.replaced, scope.jobs))
 
     def _add_uses(self, uses: Uses) -> None:
-        """They count for the pass that this lies in."""
+        """Count the uses for the pass that this lies in."""
         scope = self.scopes[-1]
         if scope.uses:
             scope.uses.update(uses)
         elif any(each.kind is Kind.PASS for each in self.scopes):
             scope.uses = uses  # Nobody else keeps it.
 
-    def _overlaps(self, what: str) -> None:
-        self._plan.side_by_side[what] = None
-
     def _after(self, depth: int) -> tuple[Step, ...]:
         scope = self.scopes[depth]
         if scope.after is None:
-            parent, before = self.scopes[depth - 1], list(self._after(depth - 1))
+            parent = self.scopes[depth - 1]
+            before = list(self._after(depth - 1))
             if scope.kind is not Kind.PASS:
                 before = parent.everything() if scope.kind is Kind.LOOP else parent.foreground()
             scope.start = Step(tuple(before))
@@ -227,9 +236,11 @@ class Order:
             self._plan.steps.append(scope.start)
         return scope.after
 
-    def _settle(self, scope: Scope) -> tuple[Step, ...]:
-        """One step for all that is in the foreground."""
-        before, scope.beside, self._calls = scope.foreground(), [], None
+    def _join_foreground(self, scope: Scope) -> tuple[Step, ...]:
+        """Return one step that follows all that is in the foreground."""
+        before = scope.foreground()
+        scope.beside = []
+        self._calls = None
         return (self._join(before),) if before else ()
 
     def _join(self, steps: Iterable[Step]) -> Step:

@@ -1,36 +1,31 @@
 """Running a script's set-up, and making a plan of what it reports."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import takewhile
 from pathlib import PurePath
 
 from gpulease._host.child.shell import describe_exit
-from gpulease._jobs.plan.options import CommandOptions
-from gpulease._jobs.plan.plan import LONGEST_LABEL, Job, Plan, Shell
+from gpulease._jobs.plan.plan import LONGEST_LABEL, CommandOptions, Job, Plan, Shell
 from gpulease._jobs.plan.sbatch import Sbatch
 from gpulease._jobs.plan.text import read_text, with_plain_line_ends
-from gpulease._jobs.script import leaks
-from gpulease._jobs.script.bash import Bash, Ended
-from gpulease._jobs.script.changes import absolute
+from gpulease._jobs.script.bash import Bash, Ended, ShellStates
 from gpulease._jobs.script.draft import Draft
-from gpulease._jobs.script.files import Files, Look
-from gpulease._jobs.script.jobs import NO_NEEDS, Filled, ask_for_needs
+from gpulease._jobs.script.files import FileAccess, Files
+from gpulease._jobs.script.jobs import NO_NEEDS, FilledJob, Frame, Placer, ask_for_needs
 from gpulease._jobs.script.order import Kind, Order, Role
-from gpulease._jobs.script.placer import Frame, Placer
 from gpulease._jobs.script.rewrite import rewrite
-from gpulease._jobs.script.shell import States
-from gpulease._jobs.script.sites import Book, Site
+from gpulease._jobs.script.sites import Facts, Site, functions_named
+from gpulease._jobs.script.uses import absolute
 from gpulease._model.errors import CommandFailedError, InputError
 
 MOST_SCRIPT_BYTES = 32 << 20
-MOST_PASSES, MOST_LOOP_SECONDS = 200_000, 60  # Of one loop that has no list
+MOST_PASSES = 200_000  # Of one loop that has no list
+MOST_LOOP_SECONDS = 60
 _INSTALLED = re.compile(
     r"/bin/(de)?activate$|/etc/profile(\.d/|$)|(^|/)\.\w[\w.-]*/|\.\w*(rc|profile)$|/init/(ba)?sh$|(setup-env|setvars)\.sh$"
 )
@@ -39,21 +34,15 @@ _OF_A_TOOL = re.compile(rb"CONDA_EXE|MAMBA_EXE|PYENV_|_mlstatus|LMOD_|SPACK_ROOT
 
 
 def plan_script(
-    source: bytes,
-    name: str,
-    options: CommandOptions,
-    arguments: Sequence[str],
-    sbatch: Sbatch,
-    *,
-    ordered: bool,
-    show: Callable[[str], object],
+    sbatch: Sbatch, options: CommandOptions, arguments: Sequence[str], *, ordered: bool, show: Callable[[str], object]
 ) -> Plan:
-    plan = Plan(name, is_script=True)
-    if len(source) > MOST_SCRIPT_BYTES:
-        raise InputError(f"{name} is larger than a script's limit of {MOST_SCRIPT_BYTES >> 20} MiB. Split it.")
+    """Plan the script that `sbatch` has read, which need have no #SBATCH lines."""
+    plan = Plan(sbatch.name, is_script=True)
+    if len(sbatch.source) > MOST_SCRIPT_BYTES:
+        raise InputError(f"{plan.name} is larger than a script's limit of {MOST_SCRIPT_BYTES >> 20} MiB. Split it.")
     try:
-        with Bash(show) as bash:
-            Planner(plan, bash, options, sbatch, ordered=ordered, show=show).run(source, arguments)
+        with ExitStack() as stack:
+            Planner(plan, Bash(show, stack), options, sbatch, ordered=ordered).run(sbatch.source, arguments)
     except BaseException:
         plan.remove_markers()
         raise
@@ -67,27 +56,22 @@ def _joined(outer: str, inner: str) -> str:
 
 
 class Planner:
-    def __init__(
-        self,
-        plan: Plan,
-        bash: Bash,
-        options: CommandOptions,
-        sbatch: Sbatch,
-        *,
-        ordered: bool,
-        show: Callable[[str], object],
-    ):
-        self._plan, self._bash, self._options, self._show = plan, bash, options, show
-        self._book, self._order = Book(), Order(plan, implied=ordered)
-        self._files, self._states = Files(plan, self._order), States(self._book, plan.name)
+    def __init__(self, plan: Plan, bash: Bash, options: CommandOptions, sbatch: Sbatch, *, ordered: bool) -> None:
+        self._plan = plan
+        self._bash = bash
+        self._options = options
+        self._facts = Facts()
+        self._order = Order(plan, implied=ordered)
+        self._files = Files(plan, self._order)
+        self._states = ShellStates(self._facts, plan.name)
         self._frames = [Frame(Site(0), 0, options)]
         self._line = 0  # Of the latest event
         self._ending = ""
-        self._placer = Placer(plan, self._book, self._order, self._files, self._frames, sbatch.gpus(options))
+        self._placer = Placer(plan, self._facts, self._order, self._files, self._frames, sbatch.gpus(options))
         self._env = os.environ | sbatch.variables | sbatch.shell_variables() | dict(options.request.env)
 
     def run(self, source: bytes, arguments: Sequence[str]) -> None:
-        code = rewrite(Draft(source, self._plan.name, self._book, self._plan, self._options, is_main=True))
+        code = rewrite(Draft(source, self._plan.name, self._facts, self._plan, self._options, is_main=True))
         if flags := re.match(rb"#!.*sh +-l?([aefux]+)", source):
             code = b"set -%s; %s" % (flags[1], code)
         self._bash.start(code + b"\n__gl_tell end; exit 0\n", self._plan.name, arguments, self._env)
@@ -99,7 +83,7 @@ class Planner:
             pass
         except InputError as error:
             raise self._plan.error(self._line, error) from None
-        self._finish(self._bash.status)
+        self._finish(self._bash.process.wait())
 
     def _finish(self, status: int) -> None:
         plan = self._plan
@@ -109,21 +93,20 @@ class Planner:
             self._pop()
         if status and self._ending == "exit" and not all(job.is_progress for job in plan.jobs):
             text = f"exit {status}"
-            job = Job(line=self._line, text=text, command=text, options=self._options.light)
-            self._order.add(job, Role.PROGRESS)
+            self._order.add(Job(line=self._line, text=text, command=text, options=self._options.light), Role.PROGRESS)
         elif status or not self._ending:
             last_words = list(takewhile(lambda job: job.is_progress, reversed(plan.jobs[-20:])))  # They may say why.
             for job in reversed(last_words):
                 with suppress(CommandFailedError):
                     said = job.to_run()()
-                    self._show(said.stdout + said.stderr)
+                    self._bash.show(said.stdout + said.stderr)
             raise plan.error(self._line, f"The script {describe_exit(status)} in its set-up, so no job was started.")
         if not plan.jobs:
             plan.note(0, "the script reaches no job.")
         self._files.set_up_ended()
 
     def _site(self, number: str) -> Site:
-        site = self._book.sites[int(number)]
+        site = self._facts.sites[int(number)]
         self._line = site.line or self._frames[-1].line
         return site
 
@@ -172,7 +155,7 @@ class Planner:
         frame.scopes += 1
 
     def _unwind_to(self, site: Site) -> Frame:
-        """`break`, `continue` and `return` leave what lies between without a word."""
+        """Pop the frames above this site's, which `break`, `continue` and `return` leave without a report."""
         while self._frames[-1].site is not site:
             self._pop()
         return self._frames[-1]
@@ -182,14 +165,14 @@ class Planner:
             self._order.close()
 
     def _on_wait(self, number: str) -> None:
-        site, in_loop = self._site(number), self._order.scopes[-1].kind is Kind.PASS
+        site = self._site(number)
+        in_loop = self._order.scopes[-1].kind is Kind.PASS
         if in_loop and site.text:
             self._plan.note(self._line, "wait -n is left out: a job starts whenever its GPUs are free.")
             return
         if in_loop and self._order.scopes[-1].after is not None:  # Else it only waits, as in a loop over process ids.
-            self._plan.note(
-                self._line, "this wait holds up the later passes too. If it only limits the load, remove it."
-            )
+            text = "this wait holds up the later passes too. If it only limits the load, remove it."
+            self._plan.note(self._line, text)
         self._order.wait()
 
     # Other set-up
@@ -210,14 +193,15 @@ class Planner:
         self._states.functions[site.text] = site.function
 
     def _on_source(self, number: str, folder: str, word: str = "", *_: str) -> None:
-        """The user's own files are read like the script. Those of installed tools just run."""
+        """Rewrite a sourced file like the script if it is the user's own. Those of installed tools just run."""
         self._site(number)
-        path, source = absolute(word, folder), b""
+        path = absolute(word, folder)
         homes = (os.getcwd(), absolute(f"{self._plan.name}/..", os.getcwd()))
         near = next((path.removeprefix(each) for each in homes if PurePath(path).is_relative_to(each)), None)
         is_users = not _INSTALLED.search(near or path) and (near or not _OF_THE_SYSTEM.search(path))
         if is_users or ("/" in word and not os.path.exists(path)):  # A job above may make that environment.
-            self._files.set_up_looks(self._line, Look.READS, word, folder)
+            self._files.set_up_looks(self._line, FileAccess.READS, word, folder)
+        source = b""
         if is_users and os.path.isfile(path) and os.access(path, os.R_OK):
             with open(path, "rb") as file:
                 source = with_plain_line_ends(read_text(file, word), word)
@@ -235,7 +219,7 @@ class Planner:
             self._answer_with(os.fsdecode(self._rewrite(source, "the text for eval")))
 
     def _rewrite(self, source: bytes, name: str) -> bytes:
-        return rewrite(Draft(source, name, self._book, self._plan, self._options, is_main=False))
+        return rewrite(Draft(source, name, self._facts, self._plan, self._options, is_main=False))
 
     def _answer_with(self, code: str) -> None:
         self._bash.answer(f"{self._states.recorder()}__gl_code={shlex.quote(code)}")
@@ -251,14 +235,8 @@ class Planner:
         when = self._files.when_to_make([absolute(word, folder) for word in words if not word.startswith("-")])
         if when != "now":
             text = shlex.join(["mkdir", "-p", *(word for word in words if word != "-p")])
-            job = Job(
-                line=self._line,
-                text=text,
-                command=text,
-                options=options.light,
-                label=self._frames[-1].label,
-                shell=Shell(folder),
-            )
+            job = Job(line=self._line, text=text, command=text, options=options.light, shell=Shell(folder))
+            job.label = self._frames[-1].label
             self._order.add(job, Role.CHORE)
         self._bash.answer(f"__gl_when={when}")
 
@@ -291,10 +269,12 @@ class Planner:
         self._ending = "end"
 
     def _on_job(self, number: str, asks: str, *fields: str) -> None:
-        site, self._ending = self._site(number), ""
+        site = self._site(number)
         assert site.job
-        values, rest = fields[: len(site.job.values)], fields[len(site.job.values) :]
-        state, functions = self._states.of(rest), self._states.functions
-        needs = ask_for_needs(self._bash, site.job, values, functions, self._book) if asks else NO_NEEDS
-        exported = leaks.functions_named(state.exported_functions, functions)
-        self._placer.add(site, self._line, Filled(site.job, values, needs, state, exported), folder=rest[0])
+        self._ending = ""
+        values = fields[: len(site.job.values)]
+        rest = fields[len(values) :]
+        state = self._states.of(rest)
+        needs = ask_for_needs(self._bash, site.job, values, self._states.functions, self._facts) if asks else NO_NEEDS
+        exported = functions_named(state.exported_functions, self._states.functions)
+        self._placer.add(site, self._line, FilledJob(site.job, values, needs, state, exported), folder=rest[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ from tree_sitter import Node
 
 from gpulease._host.calls import programs
 from gpulease._jobs.plan import masks
-from gpulease._jobs.plan.grammar import NAME, Contents, contents_of, has_side_effect, splice
-from gpulease._jobs.plan.options import CommandOptions
+from gpulease._jobs.plan.grammar import NAME, Contents, Edit, contents_of, has_side_effect, splice
+from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.plan.text import as_str
-from gpulease._jobs.script.files import Look
+from gpulease._jobs.script.files import FileAccess
 from gpulease._jobs.script.order import Role
-from gpulease._model.variables import MASK_VARIABLES
+from gpulease._model.lease import MASK_VARIABLES
 
 Template = list[str | int]  # Text, and the numbers of the values that go between
 
@@ -32,7 +32,6 @@ _SECRET = re.compile(r"(\b|_)(KEY|TOKEN|SECRET|PASSWORD)\b", re.IGNORECASE)
 _MANY_WORDS = re.compile(r"(?<=\[)@(?=\])|(?<=\$)@|(?<=\$\{)@")
 _NEEDS_ITS_PLACE = re.compile(r"""["'\\~]|\[[@*]\]|\$\{?[@*]|[@*]\}""")
 _NAME_FILES = programs.FILE_TOOLS | programs.EDITORS | {"cd"}
-_LEADING_NAME = re.compile(rf"^{NAME.pattern}", re.ASCII)
 _BRACES = str.maketrans({"{": "{{", "}": "}}"})
 _PLAIN_VALUE = re.compile(r"[\w@%+=:,./ *?\[\]-]*")
 
@@ -45,8 +44,21 @@ class Function(NamedTuple):
 
     @classmethod
     def of(cls, node: Node, source: bytes) -> Function:
-        span, contents = range(node.start_byte, node.end_byte), contents_of(node.named_children[1:])
+        span = range(node.start_byte, node.end_byte)
+        contents = contents_of(node.named_children[1:])
         return cls(as_str(source[span.start : span.stop]), contents, *masks.set_aside_in(source, span, contents))
+
+
+def functions_named(names: Iterable[str], functions: Mapping[str, Function]) -> dict[str, Function]:
+    """Return the functions of these names, and those that they may call."""
+    found: dict[str, Function] = {}
+    pending = list(names)
+    while pending:
+        name = pending.pop()
+        if name in functions and name not in found:
+            found[name] = functions[name]
+            pending += re.findall(r"[\w.:-]+", functions[name].text)
+    return found
 
 
 @dataclass(slots=True)
@@ -54,13 +66,13 @@ class Site:
     line: int  # 0 in sourced or evaluated text, which takes the line that it was reached from
     options: CommandOptions | None = None  # None: those of the call
     text: str = ""  # A loop's variable, a function's name, or a message
-    look: Look | None = None
+    look: FileAccess | None = None
     function: Function | None = None
     job: JobText | None = None
 
 
 @dataclass
-class Book:
+class Facts:
     """What is known of all the text that has been rewritten."""
 
     sites: list[Site] = field(default_factory=list)
@@ -82,8 +94,21 @@ class Book:
         return len(self.sites) - 1
 
     def is_constant(self, name: str) -> bool:
-        """Then no job's record need hold it, which would make a script of many exports slow."""
+        """Return whether it is set only once. No job's record need hold it, which would make many exports slow."""
         return name in self.exported_once and self.words[name] == self.mentions[name] + 1 and not self.computes_names
+
+    def only_queries(self, contents: Contents, *, strictly: bool = False) -> bool:
+        """Return whether the code could run as set-up, with the functions that it calls."""
+        called = functions_named((each.name for each in contents.commands), self.functions)
+        parts = [contents, *(each.contents for each in called.values())]
+        return not any(any(part.targets()) for part in parts) and all(
+            each.name in self.functions
+            or programs.is_query(each.name, each.arguments)
+            or each.changes_shell
+            or (not strictly and each.name in ("mkdir", "wait"))
+            for part in parts
+            for each in part.commands
+        )
 
     def is_left_to_the_job(self, name: str) -> bool:
         is_set_for_it = name in self.from_options or _SET_FOR_A_JOB.fullmatch(name)
@@ -106,23 +131,19 @@ class JobText:
     """A statement that is a job, as a pattern for each time that it is reached."""
 
     def __init__(
-        self,
-        source: bytes,
-        span: range,
-        contents: Contents,
-        book: Book,
-        swaps: Sequence[tuple[int, int, str]],
-        *,
-        is_background: bool,
+        self, source: bytes, span: range, contents: Contents, facts: Facts, swaps: list[Edit], *, is_background: bool
     ) -> None:
-        """`swaps` replace parts of it when it runs."""
+        """Make the pattern. `swaps` replace parts of the statement when it runs."""
         self._source = source
         self.ending = ""  # Code that follows it
         self.role: Role | None = None  # Once it is known, if no value can change it
-        self.is_background, self.is_guard, self.is_conditional = is_background, False, False
-        self.lines, self.remark = source.count(b"\n", span.start, span.stop), ""
-        mask_words, self.places_by_hand = masks.settings(contents), masks.places_by_hand(contents)
-        self.values = _values(source, contents, book, mask_words, is_background) if contents.expansions else []
+        self.is_background = is_background
+        self.is_guard = self.is_conditional = False
+        self.lines = source.count(b"\n", span.start, span.stop)
+        self.remark = ""
+        mask_words = masks.settings(contents)
+        self.places_by_hand = masks.places_by_hand(contents)
+        self.values = _values(source, contents, facts, mask_words, is_background) if contents.expansions else []
         self.commands = [
             (each.name, [self._template(word.start_byte, word.end_byte) for word in each.words])
             if "$" in each.name or each.name in _NAME_FILES or programs.is_query(each.name, ())
@@ -137,8 +158,7 @@ class JobText:
         self.hoisted = [number for number, each in enumerate(self.values) if each.is_hoisted]
         self.secrets = [number for number, each in enumerate(self.values) if each.is_secret]
         hoisted = [(each.start, each.end, f"${{__gl_{n}}}") for n, each in enumerate(self.values) if each.is_hoisted]
-        code = splice(source, span, [*swaps, *hoisted, *masks.renamings(source, mask_words)])
-        self.code = as_str(code)
+        self.code = as_str(splice(source, span, [*swaps, *hoisted, *masks.renamings(source, mask_words)]))
         left = re.sub(r"\$\{__gl_\d+\}", "", self.code) if hoisted else self.code
         is_open = any("$" in name or name in ("eval", "let", "source", ".") for name, _ in self.commands)
         self.needs_variables = is_open or any(mark in left for mark in ("$", "((", "[["))
@@ -148,11 +168,10 @@ class JobText:
         return self._shown.format(*map(_quoted, self.values, values))
 
     def words(self, template: Template, values: Sequence[str]) -> list[str]:
-        """Near enough to what bash makes of one word to tell which files it names."""
+        """Expand one word, near enough to what bash makes of it to tell which files it names."""
         is_split = any(isinstance(part, int) and not self.values[part].is_quoted for part in template)
-        word = "".join(
-            part.replace('"', "").replace("'", "") if isinstance(part, str) else values[part] for part in template
-        )
+        parts = (part.replace('"', "").replace("'", "") if isinstance(part, str) else values[part] for part in template)
+        word = "".join(parts)
         return word.split() if is_split else [word]
 
     def _template(self, start: int, end: int, *, only_shown: bool = False) -> Template:
@@ -170,34 +189,36 @@ def _quoted(place: Value, value: str) -> str:
     return re.sub(r'([\\"$`])', r"\\\1", value) if place.is_quoted else shlex.quote(value)
 
 
-def _values(source: bytes, contents: Contents, book: Book, mask_words: list[Node], is_background: bool) -> list[Value]:
+def _values(
+    source: bytes, contents: Contents, facts: Facts, mask_words: list[Node], is_background: bool
+) -> list[Value]:
     own = {each.name for each in contents.assignments}
-    own.update(as_str(name.text) for loop in contents.loops if (name := loop.child_by_field_name("variable")))
+    counters = (loop.child_by_field_name("variable") for loop in contents.loops)
+    own.update(as_str(name.text) for name in counters if name)
     changing = [each for each in contents.commands if each.changes_shell and each.name not in programs.JUMPS]
     for each in changing:
-        named = NAME.findall if each.name == "let" else _LEADING_NAME.findall
-        own.update(name for word in each.arguments for name in named(word))
+        own.update(NAME.findall(" ".join(each.arguments)) if each.name == "let" else each.leading_names)
     # What such a job does to its variables, its folder or its arguments is not plain to see.
     is_closed = bool(changing or contents.loops or contents.functions)
     # Bash makes a subshell for anything else, and for a program's redirections, so that `$((i++))` does not last.
     is_alone = len(contents.commands) == 1 and not contents.commands[0].is_contained and not is_background
     is_builtin = is_alone and contents.commands[0].name in ("echo", "printf")
+    assigned_masks = [word for word in mask_words if word.type == "variable_assignment"]
     values = []
     for node in contents.expansions:
         start = source.index(b"$", node.start_byte)
         raw = source[start : node.end_byte]
-        text, parent = as_str(raw), node.parent.type if node.parent else ""
+        text = as_str(raw)
+        parent = node.parent.type if node.parent else ""
         names = NAME.findall(text)
-        in_mask = any(
-            word.start_byte <= start < word.end_byte and word.type == "variable_assignment" for word in mask_words
-        )
+        in_mask = any(word.start_byte <= start < word.end_byte for word in assigned_masks)
         # As in `--out runs/$CUDA_VISIBLE_DEVICES`, where the script's own number tells the jobs apart
-        is_scripts_mask = text.strip("${}") in book.exported.intersection(MASK_VARIABLES) and not is_closed
+        is_scripts_mask = text.strip("${}") in facts.exported.intersection(MASK_VARIABLES) and not is_closed
         is_scripts_mask &= not _SETS_MASK.search(source, max(0, start - 30), start)
         lasts = is_builtin or (is_alone and not any(r.start_byte < start < r.end_byte for r in contents.redirects))
         if (
             re.search(r"\$\((?!\()|`", text)
-            or any(name in own or (book.is_left_to_the_job(name) and not is_scripts_mask) for name in names)
+            or any(name in own or (facts.is_left_to_the_job(name) and not is_scripts_mask) for name in names)
             or (_OWN_TO_A_SHELL.match(text) and not (text.strip("${}") in ("?", "!") and contents.uses_earlier(node)))
             or (has_side_effect(raw) and not lasts)
             or (is_closed and not re.fullmatch(r"\$\w+|\$\{\w+\}|\$\{\w+\[\$?\w+\]\}", text))

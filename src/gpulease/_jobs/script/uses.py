@@ -1,4 +1,4 @@
-"""What jobs name on their command lines, and whether that keeps them from running side by side.
+"""What jobs name and change, going by their command lines, and whether that keeps them from running side by side.
 
 A false alarm costs only speed, so where the words leave a doubt, the jobs keep bash's order.
 """
@@ -14,10 +14,8 @@ from itertools import chain, starmap
 from typing import NamedTuple
 
 from gpulease._host.calls import programs
-from gpulease._host.calls.expansion import EITHER, UNKNOWN
 from gpulease._host.calls.launchers import default_port
-from gpulease._host.calls.reader import Call
-from gpulease._jobs.script.changes import Change, absolute, changed_by
+from gpulease._host.calls.reader import EITHER, UNKNOWN, Call
 
 _STAGE = re.compile(r"(?<![a-z])(?:pre|re)?(train|test|eval|predict|infer|load|resume)")
 _STAGES_OF_CALLS = ("mode=", "step=", "phase=")  # A loop over these is more often a sweep.
@@ -31,6 +29,15 @@ _NO_NAME = re.compile(rf"(?i:true|false|yes|no|none|null|auto)|[-+\d.,e]*|/dev/.
 _EXTENSION = re.compile(r"\.[A-Za-z]\w{0,11}$")
 _SUBCOMMAND = re.compile(r"[A-Za-z][\w-]*")
 _KEY = re.compile(r"[-+]*[A-Za-z][\w./-]*(?==)")
+_INPUTS = (".sh", ".py", ".yaml", ".yml", ".toml")
+# What a tool changes for all jobs counts as a file. By the tool: the words that make it do so, and that thing
+_SHARED = {
+    "git": ("checkout|switch|reset|apply|stash|pull|merge", "the working tree"),
+    "pip": ("install|uninstall", "the installed packages"),
+    "pip3": ("install|uninstall", "the installed packages"),
+    "pkill": (".*", "which processes run"),
+    "killall": (".*", "which processes run"),
+}
 
 Use = tuple[str, str]  # A program, and its flag or the place of its argument
 
@@ -41,7 +48,7 @@ class Clash(NamedTuple):
 
 
 class Uses:
-    """Of one job, or of several. A key is an absolute path, or a bare name."""
+    """The files, ports and stages that one job names, or several. A key is an absolute path, or a bare name."""
 
     def __init__(self) -> None:
         self._named: defaultdict[str, set[Use]] = defaultdict(set)  # Also as a folder above, or a part of, a path
@@ -69,7 +76,7 @@ class Uses:
             self._stages[program] = self._stages.get(program, frozenset()) | stages
 
     def clash_with(self, earlier: Uses, *, is_call: bool) -> Clash | None:
-        """`is_call`: they are consecutive calls, not passes. Its time does not grow with `earlier`."""
+        """Return why these must follow `earlier`, whose size costs no time. `is_call`: they are calls, not passes."""
         if shared := min(self.replaced & earlier.replaced, default=""):
             return Clash(f"both change {self._words[shared]}", shared)
         for key, uses in self._named.items():
@@ -106,33 +113,29 @@ class Uses:
         return f"they name {word} under different flags" if is_other_role else ""
 
     def add_changes(self, changes: Iterable[Change], writer: str) -> None:
-        """What different writers append to one file belongs together, as a heading and its result do."""
+        """Add changed files. What different writers append to one belongs together, as a heading and its result do."""
         for change in changes:
             use = (change.program, ">") if change.replaces else (writer, ">>")
             self._add(use, change.word, change.folder, writes=True, replaces=change.replaces)
 
     def add_settings(self, settings: Iterable[tuple[str, str]], folder: str) -> None:
-        """From variables or a config file. None counts as an output: it is often the folder above each job's own."""
+        """Add variables or a config file's values. None is an output: it is often the folder above each job's own."""
         for name, value in settings:
             for word, _, _ in _files(_flag(name), value):
                 self._add(("", _flag(name)), word, folder)
 
-    def add_calls(self, calls: Iterable[Call], exported: Mapping[str, str]) -> None:
-        for call in calls:
-            self._add_call(call, exported)
-
-    def _add_call(self, call: Call, exported: Mapping[str, str]) -> None:
-        name, arguments = call.name, call.arguments
+    def add_call(self, call: Call, exported: Mapping[str, str]) -> None:
+        name = call.name
         for operator, word in call.redirections:
             if operator == "<":
                 self._add(("", "<"), word, call.folder)
             elif call.is_inner and operator in (">", ">>", ">|"):
                 self._add((">", ">"), word, call.folder, writes=True, replaces=operator != ">>")
         if not call.is_work:
-            changed = dict(changed_by(name, arguments, call.folder))
+            changed = dict(changed_by(name, call.arguments, call.folder))
             for word, replaces in changed.items() if call.is_inner else ():
                 self._add((name, ">"), word, call.folder, writes=True, replaces=replaces)
-            for word in arguments if programs.is_chore(name, arguments) and name != "mkdir" else ():
+            for word in call.arguments if programs.is_chore(name, call.arguments) and name != "mkdir" else ():
                 if not word.startswith("-") and word not in changed:
                     self._add((name, "#"), word, call.folder)
             return
@@ -165,8 +168,8 @@ class Uses:
 
 
 def program_called(calls: Sequence[Call]) -> tuple[str, ...] | None:
-    """What tells one program from another, if the job is a single call of one. Its first item is for people."""
-    own = [call for call in calls if not call.is_inner and call.words and call.name not in (*programs.SPEAKERS, "tee")]
+    """Return what tells one program from another, if the job is one call of one. The first item is for people."""
+    own = [call for call in calls if not call.is_inner and call.words and call.name not in (*programs.PRINTERS, "tee")]
     if len(own) != 1:
         return None
     (call,) = own
@@ -182,18 +185,21 @@ def program_called(calls: Sequence[Call]) -> tuple[str, ...] | None:
 
 
 def _pairs(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each argument with its flag, or else its place. A flag with no value has an empty one."""
-    flag, is_bare, place = "", False, 0
+    """Yield each argument with its flag, or else its place. A flag with no value has an empty one."""
+    flag = ""
+    is_bare = False
+    place = 0
     for word in words[1:]:
         is_flag = word.startswith("-") and not _NO_NAME.fullmatch(word)
         key = _KEY.match(word)
         if is_bare and is_flag:
             yield flag, ""
         if key and not (is_bare and not word.startswith("-")):
-            flag, is_bare = "", False
+            is_bare = False
             yield _flag(key[0]), word[key.end() + 1 :]
         elif is_flag:
-            flag, is_bare = _flag(word), True
+            flag = _flag(word)
+            is_bare = True
         elif is_bare:
             is_bare = False
             yield flag, word
@@ -211,7 +217,7 @@ def _flag(word: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _files(flag: str, value: str) -> list[tuple[str, bool, bool]]:
-    """What it may name, whether as an output, and whether that is a single file."""
+    """Return each file that a value may name, whether as an output, and whether that is a single file."""
     is_path = _is_path(value)
     writes = bool((_MAY_BE_OUTPUT if is_path else _IS_OUTPUT).search(flag))
     words = (word for word in (value.split(",") if is_path else [value]) if word == "." or not _NO_NAME.fullmatch(word))
@@ -223,7 +229,8 @@ def _is_path(word: str) -> bool:
 
 
 def _are_related(flag: str, other: str) -> bool:
-    words, others = set(flag.split("_")), set(other.split("_"))
+    words = set(flag.split("_"))
+    others = set(other.split("_"))
     return words < others or others < words or bool(_STAGE.search(flag) and not _STAGE.search(other))
 
 
@@ -233,7 +240,7 @@ def _stages_in(text: str) -> frozenset[str]:
 
 @lru_cache(maxsize=16384)
 def _stages_and_port(name: str, value: str) -> tuple[frozenset[str], list[str]] | None:
-    """`--train_epochs 3` and `--train_epochs 5` are the same stage; `--train 0` and `--train 1` are not."""
+    """Return an option's stages and port. `--train_epochs 3` and `5` are one stage; `--train 0` and `1` are two."""
     flag = _flag(name)
     stages = {stage if flag.startswith("#") else f"{flag} {stage}" for stage in _stages_in(value)}
     if flag == "stage" or f"{flag}=" in _STAGES_OF_CALLS:
@@ -247,18 +254,58 @@ def _stages_and_port(name: str, value: str) -> tuple[frozenset[str], list[str]] 
 
 @lru_cache(maxsize=4096)
 def _keys(word: str, folder: str) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
-    """Those that it names whole, those that are a part of it, and whether it looks like a path."""
+    """Return the keys that a word names whole, those that are a part of it, and whether it looks like a path."""
     if _NO_NAME.fullmatch(word) and word != ".":
         return (), (), False
     path = absolute(word, folder)
     if not _is_path(word):
         return (path, word), (), False
-    parts = [
-        name for part in word.split("/") for name in (part, _EXTENSION.sub("", part)) if not _NO_NAME.fullmatch(name)
-    ]
+    names = (name for part in word.split("/") for name in (part, _EXTENSION.sub("", part)))
+    parts = [name for name in names if not _NO_NAME.fullmatch(name)]
     above, name = os.path.split(path)
     parts += (f"{above}/{name[: found.start()]}" for found in re.finditer(r"(?<=.)[-_.]", name))  # It may be a prefix.
-    above = path
-    while (above := os.path.dirname(above)).strip("/"):
+    while above.strip("/"):
         parts.append(above)
+        above = os.path.dirname(above)
     return (path,), tuple(parts), True
+
+
+class Change(NamedTuple):
+    program: str  # Empty if the job only shows that the work before it has written the file
+    word: str
+    folder: str
+    replaces: bool
+
+
+def absolute(word: str, folder: str) -> str:
+    return os.path.normpath(os.path.join(folder, os.path.expanduser(word)))
+
+
+def changed_by(program: str, arguments: Sequence[str], folder: str) -> list[tuple[str, bool]]:
+    """Return the files that a tool changes, and whether it replaces or removes each."""
+    operands = _operands(arguments)
+    if program in ("cp", "mv", "ln", "rsync") and len(operands) > 1:
+        *sources, target = operands
+        into = target.endswith("/") or len(sources) > 1 or os.path.isdir(absolute(target, folder))
+        made = [os.path.join(target, os.path.basename(each.rstrip("/"))) for each in sources] if into else [target]
+        files = made + sources if program == "mv" else made
+    elif programs.edits_in_place(program, arguments):
+        files = [word for word in operands[1:-1] if os.path.isfile(absolute(word, folder))] + operands[-1:]
+    elif program in ("tee", "touch"):
+        return [(word, program == "tee" and {"-a", "--append"}.isdisjoint(arguments)) for word in operands]
+    elif program in _SHARED:
+        verbs, what = _SHARED[program]
+        files = [what] if any(re.fullmatch(verbs, word) for word in operands) else []
+    else:
+        files = operands if program in ("rm", "rmdir", "truncate") else []
+    return [(word, True) for word in files]
+
+
+def copied_by(program: str, arguments: Sequence[str]) -> list[str]:
+    """Return the files that a tool copies, unless they look like a job's input."""
+    sources = _operands(arguments)[:-1] if program in ("cp", "rsync") else []
+    return [word for word in sources if not word.endswith(_INPUTS)]
+
+
+def _operands(arguments: Sequence[str]) -> list[str]:
+    return [word for word in arguments if word and not word.startswith("-")]

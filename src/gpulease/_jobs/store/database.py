@@ -1,21 +1,29 @@
 """The SQLite file of a list of jobs. Commands and the engine talk only through it, so its version is their protocol.
 
 It has a rollback journal, not WAL, which needs shared memory that NFS does not give, and disk space even to read.
+Where the file system has no locks, SQLite takes none, and the folder's lock file guards each use. SQLite's own
+`unix-dotfile` does not say whose its lock is, and in older versions never rolls back a killed writer's changes.
 """
 
 import json
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from gpulease._host import file_locks
 from gpulease._model.errors import GPULeaseError, InputError
 
 FILE = "jobs.sqlite"
-APPLICATION, VERSION = 0x47504C51, 1
+LOCK_FILE = "lock"  # Its byte 1 is `COMMANDS_BYTE`, which running commands share.
+OWNER_BYTE = 0  # Held by the run or queue that has the folder
+_DATABASE_BYTE = 2  # Held while the database is in use, where SQLite cannot lock it
+APPLICATION = 0x47504C51
+VERSION = 1
 _BUSY_PATIENCE = 60
+_IF_BUSY = "A gpulease command that was suspended may hold it: let that go on, or end it."
 _SCHEMA = f"""
     PRAGMA application_id = {APPLICATION};
     PRAGMA user_version = {VERSION};
@@ -53,17 +61,25 @@ _SCHEMA = f"""
 """
 
 
+def is_locked(folder: Path, byte: int = OWNER_BYTE) -> bool:
+    return file_locks.is_locked(folder / LOCK_FILE, byte)
+
+
 class StorageError(GPULeaseError):
     """The file cannot be read or written just now. Nothing of the failed change is stored."""
 
 
 class Database:
     def __init__(self, folder: Path, *, durable: bool = True) -> None:
-        self.folder, self._path = folder, folder / FILE
+        self.folder = folder
+        self._path = folder / FILE
+        self._is_locked = False
         with self._explained():
+            self._needs_lock = file_locks.uses_markers(folder / LOCK_FILE)
             if not self._path.exists():  # Closing a file would drop this process's locks on it.
                 os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
-            self._connection = sqlite3.connect(self._path, timeout=_BUSY_PATIENCE, isolation_level=None)
+            uri = self._path.absolute().as_uri() + ("?vfs=unix-none" if self._needs_lock else "")
+            self._connection = sqlite3.connect(uri, uri=True, timeout=_BUSY_PATIENCE, isolation_level=None)
         self.rows("PRAGMA journal_mode = TRUNCATE")
         self.rows(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
         if self._format() == (0, 0):
@@ -81,15 +97,15 @@ class Database:
             )
 
     def rows(self, query: str, *values: object) -> list[Any]:
-        """All at once, so that a slow reader of ours holds no lock."""
-        with self._explained():
+        """Return all rows at once, so that a slow reader holds no lock."""
+        with self._explained(), self._lock():
             return self._connection.execute(query, values).fetchall()
 
     def value(self, query: str, *values: object) -> Any:
         return next((row[0] for row in self.rows(query, *values)), None)
 
     def many(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
-        with self._explained():
+        with self._explained(), self._lock():
             self._connection.executemany(statement, rows)
 
     @contextmanager
@@ -97,16 +113,17 @@ class Database:
         if self._connection.in_transaction:
             yield
             return
-        self.rows("BEGIN IMMEDIATE")
-        try:
-            yield
-            self.rows("COMMIT")
-        finally:
-            with self._explained():
-                self._connection.rollback()
+        with self._lock():
+            self.rows("BEGIN IMMEDIATE")
+            try:
+                yield
+                self.rows("COMMIT")
+            finally:
+                with self._explained():
+                    self._connection.rollback()
 
     def note(self, name: str, default: Any = None) -> Any:
-        """One that was set to None counts as missing."""
+        """Return a note's value. A note that was set to None counts as missing."""
         stored = self.value("SELECT value FROM notes WHERE name = ? AND value != 'null'", name)
         return default if stored is None else json.loads(stored)
 
@@ -114,7 +131,7 @@ class Database:
         self.rows("REPLACE INTO notes VALUES (?, ?)", name, json.dumps(value))
 
     def others_changes(self) -> int:
-        """Differs whenever another process has written."""
+        """Return a number that changes whenever another process has written."""
         return int(self.value("PRAGMA data_version"))
 
     def close(self) -> None:
@@ -124,16 +141,29 @@ class Database:
         application, version = self.rows("SELECT * FROM pragma_application_id, pragma_user_version")[0]
         return application, version
 
+    def _lock(self) -> ExitStack:
+        """Take the lock that stands in for SQLite's, if one is needed. Leaving the returned context releases it."""
+        if not self._needs_lock or self._is_locked:
+            return ExitStack()
+        with self._explained(), ExitStack() as stack:
+            stack.enter_context(file_locks.hold_lock(self.folder / LOCK_FILE, _DATABASE_BYTE, patience=_BUSY_PATIENCE))
+            stack.enter_context(open(self._path, "r+b"))  # NFS drops its stale cache on open, and writes back on close.
+            self._is_locked = True
+            stack.callback(setattr, self, "_is_locked", False)
+            return stack.pop_all()
+
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except BlockingIOError:
+            raise StorageError(f"Cannot use {self._path}: database is locked. {_IF_BUSY}") from None
         except OSError as error:
             raise StorageError(f"Cannot use {self._path}: {error.strerror}.") from None
         except sqlite3.OperationalError as error:
             remedy = "Its disk may be full: make room, and try again."
             if error.sqlite_errorname == "SQLITE_BUSY":
-                remedy = "A gpulease command that was suspended may hold it: let that go on, or end it."
+                remedy = _IF_BUSY
             elif not os.access(self._path, os.R_OK | os.W_OK):
                 remedy = "Only its owner may."
             raise StorageError(f"Cannot use {self._path}: {error}. {remedy}") from None

@@ -8,6 +8,7 @@ import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum, StrEnum
+from itertools import count
 from typing import Any, NamedTuple
 
 from gpulease._jobs.store.database import Database
@@ -19,7 +20,7 @@ _UNFINISHED = "state IN ('waiting', 'running')"
 _AMONG = "id IN (SELECT value FROM json_each(?))"
 
 
-class State(StrEnum):
+class JobState(StrEnum):
     WAITING = "waiting"
     RUNNING = "running"
     SUCCEEDED = "succeeded"
@@ -29,7 +30,7 @@ class State(StrEnum):
 
     @property
     def has_ended(self) -> bool:
-        return self not in (State.WAITING, State.RUNNING)
+        return self not in (JobState.WAITING, JobState.RUNNING)
 
 
 class _Bar(IntEnum):
@@ -50,7 +51,7 @@ class NewJob(NamedTuple):
     is_needed: bool = True
     after: Sequence[int] = ()  # Places among the new jobs
     log: str = ""  # Default: by its id
-    state: State = State.WAITING
+    state: JobState = JobState.WAITING
 
 
 class Running(NamedTuple):
@@ -64,7 +65,7 @@ class Running(NamedTuple):
 class Ending(NamedTuple):
     id: int
     round: int
-    state: State  # WAITING if it was cut off
+    state: JobState  # WAITING if it was cut off
     reason: str = ""
     tries: int = 0
     ran: Running | None = None  # A short job may never have been listed as running.
@@ -73,7 +74,7 @@ class Ending(NamedTuple):
 class Change(NamedTuple):
     id: int
     round: int
-    state: State
+    state: JobState
     priority: int
 
 
@@ -84,25 +85,24 @@ class Jobs:
     # For people
 
     def context_id(self, context: Mapping[str, Any]) -> int:
-        """What many jobs share is stored once."""
+        """Store what many jobs share, once, and return its id."""
         text = json.dumps(context, sort_keys=True)
         self.database.rows("INSERT OR IGNORE INTO contexts (value) VALUES (?)", text)
         return int(self.database.value("SELECT id FROM contexts WHERE value = ?", text))
 
     def add(self, new: Sequence[NewJob], after: Sequence[int] = ()) -> list[int]:
-        """Returns the ids of those that are commands. All follow the jobs `after`."""
-        database, now, ids = self.database, time.time(), []
+        """Add jobs that all follow the jobs `after`, and return the ids of those that are commands."""
+        database = self.database
+        now = time.time()
         with database.transaction():
             self.states(after)  # It refuses an unknown id.
             latest, lowest = database.note("latest ids", (0, 0))
             if latest + len(new) > MOST_UNFINISHED and self.count_unfinished() + len(new) > MOST_UNFINISHED:
                 raise InputError(f"A queue may have {MOST_UNFINISHED:,} unfinished jobs. Wait for some to end.")
-            for job in new:
-                if job.command is None:
-                    ids.append(lowest := lowest - 1)
-                else:
-                    ids.append(latest := latest + 1)
-            database.set_note("latest ids", (latest, lowest))
+            upwards = count(latest + 1)
+            downwards = count(lowest - 1, -1)
+            ids = [next(downwards if job.command is None else upwards) for job in new]
+            database.set_note("latest ids", (max([latest, *ids]), min([lowest, *ids])))
             rows = (_row(id, job, now, is_ready=not after) for id, job in zip(ids, new, strict=True))
             database.many(
                 "INSERT INTO jobs (id, state, name, command, priority, log, submitted, context, details, kind, "
@@ -119,26 +119,26 @@ class Jobs:
             self._pass_on([*after, *filter(self._settle, points)])
         return [id for id in ids if id > 0]
 
-    def states(self, ids: Sequence[int]) -> dict[int, State]:
+    def states(self, ids: Sequence[int]) -> dict[int, JobState]:
         found = dict(self.database.rows(f"SELECT id, state FROM jobs WHERE id > 0 AND {_AMONG}", json.dumps(ids)))
         if unknown := [id for id in ids if id not in found]:
             raise InputError(f"There is no job {unknown[0]}. `gpulease jobs` lists them.")
-        return {id: State(found[id]) for id in ids}
+        return {id: JobState(found[id]) for id in ids}
 
     def within(self, ranges: Sequence[range]) -> list[int]:
-        """A range may have gaps, where jobs were cleared, but must hold some job."""
+        """Return the ids in these ranges. Each may have gaps, where jobs were cleared, but must hold some job."""
         found = []
         for ids in ranges:
             query = "SELECT id FROM jobs WHERE id BETWEEN max(1, ?) AND ?"
             found += [id for (id,) in self.database.rows(query, ids[0], ids[-1])] or list(self.states([ids[0]]))
         return list(dict.fromkeys(found))
 
-    def cancel(self, ids: Sequence[int]) -> dict[int, State]:
-        """Returns the states that they had."""
+    def cancel(self, ids: Sequence[int]) -> dict[int, JobState]:
+        """Cancel jobs, and return the states that they had."""
         with self.database.transaction():
             before = self.states(ids)
             # One that is skipped would come back if the job before it were retried.
-            chosen = [id for id, state in before.items() if not state.has_ended or state is State.SKIPPED]
+            chosen = [id for id, state in before.items() if not state.has_ended or state is JobState.SKIPPED]
             self._update(chosen, "state = 'cancelled', is_ready = 0, reason = '', ended = ?", time.time())
             self._pass_on(chosen)
         return before
@@ -150,7 +150,7 @@ class Jobs:
             self._update([id], "priority = ?", priority)
 
     def retry(self, ids: Sequence[int]) -> None:
-        """What was skipped because of them waits again too."""
+        """Let ended jobs wait again, with those that were skipped because of them."""
         with self.database.transaction():
             for id, state in self.states(ids).items():
                 if not state.has_ended:
@@ -158,23 +158,24 @@ class Jobs:
             self._update(ids, "state = 'waiting', round = round + 1, reason = '', started = NULL, ended = NULL")
             self._pass_on(ids)
             self._pass_on(list(filter(self._settle, sorted(ids))))
-            if skipped := [id for id, state in self.states(ids).items() if state is State.SKIPPED]:
+            if skipped := [id for id, state in self.states(ids).items() if state is JobState.SKIPPED]:
                 raise InputError(
                     f"Job {skipped[0]} would be skipped: {self.get(skipped[0])['reason']}. Retry that one."
                 )
 
     def clear(self, ended_before: float) -> int:
         """Forget ended jobs, and remove their logs. Returns how many."""
-        database, chosen = self.database, f"NOT {_UNFINISHED} AND NOT is_holding AND ended < ?"
+        database = self.database
+        chosen = f"NOT {_UNFINISHED} AND NOT is_holding AND ended < ?"
         for (log,) in database.rows(f"SELECT log FROM jobs WHERE id > 0 AND {chosen}", ended_before):
             (database.folder / log).unlink(missing_ok=True)  # First, to make room on a full disk
         with database.transaction():
-            count = database.value(f"SELECT count(*) FROM jobs WHERE id > 0 AND {chosen}", ended_before)
+            cleared = database.value(f"SELECT count(*) FROM jobs WHERE id > 0 AND {chosen}", ended_before)
             database.rows(f"DELETE FROM jobs WHERE {chosen}", ended_before)
             database.rows("DELETE FROM follows WHERE job NOT IN (SELECT id FROM jobs)")
             database.rows("DELETE FROM contexts WHERE id NOT IN (SELECT context FROM jobs WHERE context)")
             database.rows("DELETE FROM history WHERE time < ?", ended_before)
-        return int(count)
+        return int(cleared)
 
     def get(self, id: int) -> dict[str, Any]:
         self.states([id])
@@ -184,16 +185,16 @@ class Jobs:
         return [json.loads(text) for text in self.as_json(condition, *values)]
 
     def as_json(self, condition: str, *values: object) -> list[str]:
-        """SQLite writes it several times as fast as Python would."""
+        """Return these jobs as JSON, which SQLite writes several times as fast as Python."""
         plain = ("id", "state", "name", "command", "priority", "reason", "tries", "submitted", "started", "ended")
         fields = "".join(f"'{name}', {name}, " for name in plain)
         fields += "'gpus', json(gpus), 'log', ? || log"
         query = f"SELECT json_object({fields}) FROM jobs WHERE id > 0 AND {condition}"
         return [text for (text,) in self.database.rows(query, _storable(f"{self.database.folder}/"), *values)]
 
-    def counts(self) -> dict[State, int]:
+    def counts(self) -> dict[JobState, int]:
         found = dict(self.database.rows("SELECT state, count(*) FROM jobs WHERE id > 0 GROUP BY state"))
-        return {state: found.get(state, 0) for state in State}
+        return {state: found.get(state, 0) for state in JobState}
 
     def count_unfinished(self) -> int:
         return int(self.database.value(f"SELECT count(*) FROM jobs WHERE {_UNFINISHED}"))
@@ -206,7 +207,7 @@ class Jobs:
         )
 
     def awaited_by(self, id: int) -> list[int]:
-        """A few of the unfinished jobs that it follows."""
+        """Return a few of the unfinished jobs that this one follows."""
         query = """
             WITH RECURSIVE earlier(id) AS (
                 SELECT earlier FROM follows WHERE job = ?1 AND bar = ?2
@@ -223,19 +224,20 @@ class Jobs:
     # For the engine
 
     def changes(self) -> tuple[int, list[Change]]:
-        """With the number to give `forget_changes` once they are acted on."""
+        """Return what people have changed, after the number to give `forget_changes` once that is acted on."""
         rows = self.database.rows(
             "SELECT serial, id, round, state, priority FROM changes LEFT JOIN jobs ON id = job ORDER BY serial"
         )
-        changes = {id: Change(id, round, State(state), priority) for _, id, round, state, priority in rows if id}
+        changes = {id: Change(id, round, JobState(state), priority) for _, id, round, state, priority in rows if id}
         return rows[-1][0] if rows else 0, list(changes.values())
 
     def forget_changes(self, serial: int) -> None:
         self.database.rows("DELETE FROM changes WHERE serial <= ?", serial)
 
     def record(self, running: Sequence[Running], endings: Sequence[Ending]) -> None:
-        """`running` are all that have processes now. A result from before a `cancel` or `retry` does not count."""
-        database, ours = self.database, f"id = ? AND round = ? AND {_UNFINISHED}"
+        """Store which jobs have processes, and results. One from before a `cancel` or `retry` does not count."""
+        database = self.database
+        ours = f"id = ? AND round = ? AND {_UNFINISHED}"
         with database.transaction():
             database.rows("UPDATE jobs SET state = 'waiting', is_ready = 1 WHERE state = 'running'")
             database.rows("UPDATE jobs SET is_holding = 0 WHERE is_holding")
@@ -243,7 +245,8 @@ class Jobs:
                 "UPDATE jobs SET is_holding = 1, tries = max(tries, ?) WHERE id = ?",
                 ((each.tries, each.id) for each in running),
             )
-            ended, now = [each for each in endings if each.state.has_ended], time.time()
+            ended = [each for each in endings if each.state.has_ended]
+            now = time.time()
             begun = [*running, *(each.ran for each in ended if each.ran)]
             database.many(
                 f"UPDATE jobs SET state = 'running', is_ready = 0, started = ?, gpus = ? WHERE {ours}",
@@ -253,27 +256,30 @@ class Jobs:
                 f"UPDATE jobs SET state = ?, is_ready = 0, reason = ?, ended = ?, tries = max(tries, ?) WHERE {ours}",
                 ((each.state, _storable(each.reason), now, each.tries, each.id, each.round) for each in ended),
             )
-            self._pass_on([each.id for each in ended])
+            query = "SELECT DISTINCT earlier FROM follows WHERE earlier IN (SELECT value FROM json_each(?))"
+            self._pass_on([id for (id,) in database.rows(query, json.dumps([each.id for each in ended]))])
 
-    def give_up(self, reason: str) -> None:
-        """On all that are unfinished."""
+    def give_up(self, reason: str, ended: float) -> None:
+        """Cancel all that are unfinished."""
         self.database.rows("UPDATE jobs SET is_holding = 0 WHERE is_holding")
-        self.database.rows(f"UPDATE jobs SET state = 'cancelled', reason = ? WHERE {_UNFINISHED}", reason)
+        changes = "state = 'cancelled', reason = ?, ended = max(?, coalesce(started, 0))"
+        self.database.rows(f"UPDATE jobs SET {changes} WHERE {_UNFINISHED}", reason, ended)
 
     def _update(self, ids: Sequence[int], changes: str, *values: object) -> None:
         self.database.rows(f"UPDATE jobs SET {changes} WHERE {_AMONG}", *values, json.dumps(ids))
         self.tell_engine(ids)
 
     def _pass_on(self, ids: Sequence[int]) -> None:
-        """Their states have changed, and so may those of the jobs that follow them."""
-        database, changed = self.database, list(ids)
+        """Bring the followers of these jobs in line with their new states."""
+        database = self.database
+        changed = list(ids)
         while changed:
             id = changed.pop()
             if not (followers := database.rows("SELECT job, bar FROM follows WHERE earlier = ?", id)):
                 continue
             state, is_needed = database.rows("SELECT state, is_needed FROM jobs WHERE id = ?", id)[0]
-            has_passed = state == State.SUCCEEDED or (state != State.SKIPPED and not is_needed)
-            bar = _Bar.PENDING if not State(state).has_ended else _Bar.PASSED if has_passed else _Bar.BLOCKED
+            has_passed = state == JobState.SUCCEEDED or (state != JobState.SKIPPED and not is_needed)
+            bar = _Bar.PENDING if not JobState(state).has_ended else _Bar.PASSED if has_passed else _Bar.BLOCKED
             database.rows("UPDATE follows SET bar = ?1 WHERE earlier = ?2 AND bar != ?1", bar, id)
             changed += (job for job, before in followers if before != bar and self._settle(job))
 
@@ -282,16 +288,18 @@ class Jobs:
         database = self.database
         before, kind = database.rows("SELECT state, kind FROM jobs WHERE id = ?", id)[0]
         is_point = id < 0 and kind != CHECK
-        if before not in (State.WAITING, State.SKIPPED) and not is_point:
+        if before not in (JobState.WAITING, JobState.SKIPPED) and not is_point:
             return False
         worst = database.rows("SELECT bar, earlier FROM follows WHERE job = ? ORDER BY bar DESC LIMIT 1", id)
         bar, earlier = worst[0] if worst else (_Bar.PASSED, 0)
-        state = State.SUCCEEDED if bar == _Bar.PASSED and is_point else State.WAITING
+        state = JobState.SUCCEEDED if bar == _Bar.PASSED and is_point else JobState.WAITING
         reason = ""
         if bar == _Bar.BLOCKED:
             inherited = "SELECT reason FROM jobs WHERE id = ? AND (id < 0 OR state = 'skipped')"
-            state, reason = State.SKIPPED, database.value(inherited, earlier) or f"job {earlier} did not succeed"
-        is_ready, ended = bar == _Bar.PASSED and not is_point, time.time() if state.has_ended else None
+            state = JobState.SKIPPED
+            reason = database.value(inherited, earlier) or f"job {earlier} did not succeed"
+        is_ready = bar == _Bar.PASSED and not is_point
+        ended = time.time() if state.has_ended else None
         database.rows(
             "UPDATE jobs SET state = ?, is_ready = ?, reason = ?, ended = ? WHERE id = ?",
             *(state, is_ready, reason, ended, id),
@@ -301,11 +309,12 @@ class Jobs:
 
 def _row(id: int, job: NewJob, now: float, *, is_ready: bool) -> tuple[object, ...]:
     texts = _storable(job.name), _storable(job.command or "")
-    details, is_ready = json.dumps(job.details) if job.details else "{}", is_ready and not job.after
+    details = json.dumps(job.details) if job.details else "{}"
+    is_ready = is_ready and not job.after and job.state is JobState.WAITING
     where = job.log or f"logs/{id}.log"
     return id, job.state, *texts, job.priority, where, now, job.context, details, job.kind, job.is_needed, is_ready
 
 
 def _storable(text: str) -> str:
-    """For display. The command that runs is among the details, with its bytes as they were."""
+    """Return text for display. The command that runs is among the details, with its bytes as they were."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -1,27 +1,38 @@
 """`AllocationCluster`: a scheduler in this process, and a worker on each node of the Slurm job that it runs in."""
 
+import asyncio
 import logging
 import os
+import pickle
 import shutil
 import socket
+import subprocess
 import tempfile
+import time
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from distributed import Security
+from distributed.deploy.spec import ProcessInterface
 
 from gpulease._dask.broker.broker import Broker
-from gpulease._dask.deploy.local import fail_if_abandoned, scheduler_options
-from gpulease._dask.deploy.slurm.step import Step, StepPlan
+from gpulease._dask.client.connect import ClusterFile
+from gpulease._dask.deploy.launcher import python_command
+from gpulease._dask.deploy.local import scheduler_options
+from gpulease._dask.deploy.slurm.step_main import StepPlan
 from gpulease._dask.deploy.worker import LOOPBACK, make_folder, worker_config
-from gpulease._dask.private.clusters import ProcessCluster, SchedulerWithoutGpuMetrics
+from gpulease._dask.private.clusters import ProcessCluster
 from gpulease._host.devices import slurm
-from gpulease._host.devices.slurm_queries import JobNode, address_seen_from, job_nodes, node_address
+from gpulease._host.devices.slurm import JobNode, address_seen_from, job_nodes, node_address, step_on
 from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import load_settings
-from gpulease._model.units import parse_count, plural
+from gpulease._model.text import parse_count, plural
+
+_POLL = 0.05
+_START_TIMEOUT = 300  # Seconds. Importing Dask from a busy shared disk can take minutes.
+_END_TIMEOUT = 60
 
 
 def describe_nodes(job: str, nodes: Sequence[JobNode]) -> str:
@@ -30,8 +41,81 @@ def describe_nodes(job: str, nodes: Sequence[JobNode]) -> str:
     return f"{plural(gpus, 'GPU') if gpus else 'the GPUs'} of Slurm job {job}, on {plural(hosts, 'node')}"
 
 
+class Step(ProcessInterface):
+    """A worker as a step of the job. Slurm gives a step its grace, even if the batch script dies at once.
+
+    Each node has its own step, because nodes may differ in their GPUs.
+    """
+
+    def __init__(
+        self, scheduler: str, name: str, node: JobNode, plan: StepPlan, security: Security, broker: Broker
+    ) -> None:
+        super().__init__()
+        self._node = node
+        self._broker = broker
+        plan = plan._replace(environ=slurm.as_in_component(plan.environ, node.part))
+        self._message = pickle.dumps((name, ClusterFile.of(scheduler, security), plan))
+        self._srun: subprocess.Popen[bytes] | None = None
+        self.problem = ""  # Why it has no worker
+
+    @property
+    def has_exited(self) -> bool:
+        return not self._srun or self._srun.poll() is not None
+
+    async def start(self) -> None:
+        try:
+            await self._start_worker()
+        except ClusterError as error:
+            self.problem = f"The worker on {self._node.name} could not start: {error}"
+            await self._end(timeout=0)
+        await super().start()
+
+    async def _start_worker(self) -> None:
+        command, env = step_on(slurm.job_id(os.environ), self._node)
+        try:
+            self._srun = subprocess.Popen(
+                [*command, *python_command("gpulease._dask.deploy.slurm.step_main")],
+                env=env,
+                stdin=subprocess.PIPE,  # The credentials need no shared disk, and leave no file.
+                start_new_session=True,  # Ctrl-C would make srun kill the step.
+            )
+        except OSError as error:
+            raise ClusterError(f"srun cannot be run here ({error.strerror}).") from None
+        assert self._srun.stdin
+        with suppress(BrokenPipeError):
+            await asyncio.to_thread(self._srun.stdin.write, self._message)
+            await asyncio.to_thread(self._srun.stdin.flush)
+        deadline = time.monotonic() + _START_TIMEOUT
+        while not self._broker.has_worker(self._node.label):
+            if reason := self._broker.membership.withdrawn.get(self._node.label):
+                raise ClusterError(reason)
+            if self.has_exited:
+                raise ClusterError(f"srun exited with status {self._srun.returncode}, and has printed why.")
+            if time.monotonic() > deadline:
+                raise ClusterError(f"it has not joined in {_START_TIMEOUT} s.")
+            await asyncio.sleep(_POLL)
+
+    async def close(self) -> None:
+        await self._end(self._broker.endings.longest_grace() + _END_TIMEOUT)
+        await super().close()
+
+    async def _end(self, timeout: float) -> None:
+        if not self._srun:
+            return
+        assert self._srun.stdin
+        with suppress(BrokenPipeError):
+            self._srun.stdin.close()
+        # Polled, because clusters are also closed at exit, when no thread can be started.
+        for seconds, send_signal in ((timeout + 2, self._srun.terminate), (10, self._srun.kill)):
+            deadline = time.monotonic() + seconds
+            while not self.has_exited and time.monotonic() < deadline:
+                await asyncio.sleep(_POLL)
+            send_signal()
+        self._srun.wait()
+
+
 class StepCluster(ProcessCluster):
-    """A node whose worker cannot start is left out, with a warning."""
+    """A cluster with a Slurm step on each node. A node whose worker cannot start is left out, with a warning."""
 
     def __init__(
         self,
@@ -45,19 +129,21 @@ class StepCluster(ProcessCluster):
         silence_logs: int = logging.WARNING,
         **worker_options: Any,
     ) -> None:
-        """`own_pool` chooses the GPUs, where the one node is this one. `needs_folder`: it must see the current one."""
-        self._job, self._nodes, self._undo = slurm.job_id(os.environ), nodes, ExitStack()
+        """Start it. `own_pool` chooses the GPUs if this is the only node. `needs_folder`: each must see ours."""
+        self._job = slurm.job_id(os.environ)
+        self._nodes = nodes
         self._has_started = False
-        try:
-            folder, security = make_folder(), Security.temporary()
-            self._undo.callback(shutil.rmtree, folder, ignore_errors=True)
+        with self._setting_up() as undo:
+            folder = make_folder()
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            security = Security.temporary()
             self.broker = Broker(load_settings(), workers_may_join=False)
             scheduler = scheduler_options(self.broker, security, folder, dashboard_address)
             if interface:
                 scheduler["interface"] = interface
             else:
                 scheduler["host"] = LOOPBACK if own_pool else _address_towards(self._job, nodes[-1])
-            self._marker = self._undo.enter_context(ExitStack())
+            self._marker = undo.enter_context(ExitStack())
             plan = StepPlan(
                 dict(os.environ),
                 worker_config(),
@@ -67,18 +153,8 @@ class StepCluster(ProcessCluster):
                 os.readlink("/proc/self/ns/mnt") if own_pool else "",
             )
             options = {"plan": plan, "security": security, "broker": self.broker}
-            super().__init__(
-                lambda: fail_if_abandoned(self.broker, self.workers.values()),
-                self._undo.close,
-                scheduler={"cls": SchedulerWithoutGpuMetrics, "options": scheduler},
-                workers={node.label: {"cls": Step, "options": options | {"node": node}} for node in nodes},
-                security=security,
-                asynchronous=asynchronous,
-                silence_logs=silence_logs,
-            )
-        except BaseException:
-            self._undo.close()
-            raise
+            workers = {node.label: {"cls": Step, "options": options | {"node": node}} for node in nodes}
+            super().__init__(scheduler, workers=workers, asynchronous=asynchronous, silence_logs=silence_logs)
 
     def workers_have_started(self) -> None:
         if self._has_started:
@@ -117,11 +193,13 @@ class AllocationCluster(StepCluster):
         asynchronous: bool = False,
         silence_logs: int = logging.WARNING,
     ) -> None:
-        if not (job := slurm.job_id(os.environ)):
+        job = slurm.job_id(os.environ)
+        if not job:
             raise InputError("This is not a Slurm job. Use LocalCluster here, or SLURMCluster to submit jobs.")
         if slurm.step_tasks(os.environ) > 1 and slurm.task_number(os.environ):
             raise InputError("srun has started this program several times. Start it once, without srun.")
-        if not (nodes := job_nodes(job)):
+        nodes = job_nodes(job)
+        if not nodes:
             raise ClusterError(f"Slurm job {job}, which SLURM_JOB_ID names, is not running.")
         super().__init__(
             nodes,
@@ -135,7 +213,7 @@ class AllocationCluster(StepCluster):
 
 
 def _address_towards(job: str, node: JobNode) -> str:
-    """Ours, on the network that Slurm itself uses. Nothing is sent."""
+    """Return our address on the network that Slurm itself uses. Nothing is sent."""
     try:
         address = node_address(node.name)
     except ClusterError:
@@ -149,7 +227,7 @@ def _address_towards(job: str, node: JobNode) -> str:
 
 
 def _mark_folder(undo: ExitStack) -> str:
-    """A path that only the nodes with this very folder have. Each may have a /tmp of its own."""
+    """Return a path that only the nodes with this very folder have. Each may have a /tmp of its own."""
     try:
         return str(undo.enter_context(tempfile.NamedTemporaryFile(prefix=".gpulease-", dir=os.getcwd())).name)
     except OSError:

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +16,25 @@ import dask.config
 from dask.utils import parse_timedelta
 from distributed import Security
 
-from gpulease._dask.agent.lifetime import closing_time
+from gpulease._dask.agent.departure import closing_time
 from gpulease._dask.broker.broker import Broker
-from gpulease._dask.client.cluster_file import ClusterFile
-from gpulease._dask.deploy.local import scheduler_options as default_scheduler_options
+from gpulease._dask.client.connect import ClusterFile
+from gpulease._dask.deploy.local import scheduler_options
 from gpulease._dask.deploy.slurm.directives import JobOptions, directives_of_variables, read_directives
-from gpulease._dask.deploy.slurm.job import SlurmJob
-from gpulease._dask.deploy.slurm.watch import JobWatch
+from gpulease._dask.deploy.slurm.job import JobWatch, SlurmJob
 from gpulease._dask.deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe, make_folder
-from gpulease._dask.doctor.frameworks import check_required, parse_required
-from gpulease._dask.private.adaptive import LOCAL_WORKER, GPUAdaptive
-from gpulease._dask.private.jobqueue import BaseCluster
+from gpulease._dask.doctor.checks import check_required, parse_required
+from gpulease._dask.private.clusters import SchedulerWithoutGpuMetrics
+from gpulease._dask.private.jobqueue import LOCAL_WORKER, BaseCluster, GPUAdaptive
 from gpulease._host.devices.discovery import discover
-from gpulease._host.devices.slurm import parse_time
-from gpulease._host.devices.slurm_queries import hands_out_gpus
+from gpulease._host.devices.slurm import hands_out_gpus, parse_time
 from gpulease._ledger.scaling import PlannedWorker
 from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import Settings, load_settings
-from gpulease._model.units import parse_count, parse_size, plural
+from gpulease._model.text import parse_count, parse_size, plural
 
-_CORES_PER_GPU, _GB_PER_GPU = 4, 16
+_CORES_PER_GPU = 4
+_GB_PER_GPU = 16
 _START_UP_MS = 15_000  # Of a job's time, what passes before its worker takes tasks
 _SBATCH_VARIABLES = {"queue": "SBATCH_PARTITION", "account": "SBATCH_ACCOUNT", "walltime": "SBATCH_TIMELIMIT"}
 
@@ -49,23 +49,16 @@ def with_sbatch_variables(options: Mapping[str, Any]) -> dict[str, Any]:
     found = {name: os.environ[variable] for name, variable in _SBATCH_VARIABLES.items() if os.environ.get(variable)}
     given = {name: value for name, value in options.items() if value is not None}
     directives = list(_option(options, "job_extra_directives") or ())
-    directives += directives_of_variables(
-        os.environ,
-        directives,
-        has_gpus=bool(given.keys() & {"gpus", "gpu_type"}),
-        has_cores=bool(given.keys() & {"cores", "job_cpu"}),
-        has_memory=bool(given.keys() & {"memory", "job_mem"}),
-    )
+    directives += directives_of_variables(os.environ, directives, set(given))
     return {**options, **found, **given, "job_extra_directives": directives}
 
 
 def plan_job(options: Mapping[str, Any], settings: Settings) -> tuple[PlannedWorker, JobOptions]:
-    """What each job will offer, and how it asks for that, from `SLURMCluster`'s arguments."""
+    """Return what each job will offer, and how it asks for that, from `SLURMCluster`'s arguments."""
     options = with_sbatch_variables(options)
     job = read_directives(options["job_extra_directives"], options.get("gpus"), options.get("gpu_type"))
-    gpus = job.gpus
-    cores = parse_count(_option(options, "cores") or _CORES_PER_GPU * max(gpus, 1), "cores", least=1)
-    memory = parse_size(_option(options, "memory") or f"{_GB_PER_GPU * max(gpus, 1)}GB", "memory")
+    cores = parse_count(_option(options, "cores") or _CORES_PER_GPU * max(job.gpus, 1), "cores", least=1)
+    memory = parse_size(_option(options, "memory") or f"{_GB_PER_GPU * max(job.gpus, 1)}GB", "memory")
     minutes = math.ceil(parse_time(job.time or _option(options, "walltime") or 0) / 60)  # Slurm rounds up.
     lifetime = minutes and minutes * 60_000 - _START_UP_MS - int(closing_time(settings) * 1000)
     if minutes and lifetime <= 0:
@@ -73,7 +66,7 @@ def plan_job(options: Mapping[str, Any], settings: Settings) -> tuple[PlannedWor
             f"A job of {plural(minutes, 'minute')} has no time for tasks, as they stop gpulease.grace "
             f"({settings.grace:g} s) before its end. Raise --time (walltime), or lower that setting."
         )
-    return PlannedWorker(gpus, cores, memory, lifetime, int(settings.grace * 1000)), job
+    return PlannedWorker(job.gpus, cores, memory, lifetime, int(settings.grace * 1000)), job
 
 
 def _site_has_gres(job: JobOptions) -> bool:
@@ -105,29 +98,30 @@ class SLURMCluster(BaseCluster):
         local_worker: bool = False,
         **options: Any,
     ) -> None:
-        settings, required = load_settings(), parse_required(require)
+        settings = load_settings()
+        required = parse_required(require)
         options = with_sbatch_variables(options | {"gpus": gpus, "gpu_type": gpu_type})
         planned, job = plan_job(options, settings)
         del options["gpus"], options["gpu_type"]
         self._local: WorkerProcess | None = None
         self._local_recipe: WorkerRecipe | None = None
         self._watching: asyncio.Task[None] | None = None
-        self._folders: list[str] = []
-        try:
-            options = self._completed(options)
+        with self._setting_up() as undo:
+            options = self._with_defaults(options, undo)
             if local_worker:
                 inventory = discover(settings)
                 check_required(required, inventory, os.environ)
-                self._local_recipe = WorkerRecipe(
-                    inventory, settings, None, remote=False, interface=options["interface"]
-                )
+                recipe = WorkerRecipe(inventory, settings, None, remote=False, interface=options["interface"])
+                self._local_recipe = undo.enter_context(closing(recipe))
             if job.replaced:
                 options["job_directives_skip"] = [*(_option(options, "job_directives_skip") or ()), *job.replaced]
             options |= {"cores": planned.cpus, "memory": planned.memory}
-            self.broker, self.watch = Broker(settings, workers_may_join=True, planned=planned), JobWatch(self)
+            self.broker = Broker(settings, workers_may_join=True, planned=planned)
+            self.watch = JobWatch(self)
             self.broker.expects_workers = self._expects_workers
-            self._folders.append(make_folder())
-            scheduler = default_scheduler_options(self.broker, options["security"], self._folders[-1], f"{LOOPBACK}:0")
+            folder = make_folder()
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            scheduler = scheduler_options(self.broker, options["security"], folder, f"{LOOPBACK}:0")
             given = options.pop("scheduler_options", None) or {}
             scheduler |= given | {"plugins": [self.broker, self.watch, *given.get("plugins", ())]}
             flags = ["--cluster-file", str(self._file), "--gpus", str(planned.gpus)]
@@ -135,20 +129,18 @@ class SLURMCluster(BaseCluster):
             flags += ["--wait", str(parse_timedelta(options["death_timeout"] or 60))]
             flags += ["--interface", options["interface"]] if options["interface"] else []
             flags += ["--local-directory", options["local_directory"]] if options["local_directory"] else []
+            options.setdefault("scheduler_cls", SchedulerWithoutGpuMetrics)
             super().__init__(
                 n_workers,
                 scheduler_options=scheduler,
                 directives=job.directives(site_has_gres=_site_has_gres(job)),
                 modules=modules.split() if isinstance(modules, str) else list(modules or ()),
-                worker_flags=flags,
+                flags=flags,
                 **options,
             )
-        except BaseException:
-            self._clean_up()
-            raise
 
-    def _completed(self, options: dict[str, Any]) -> dict[str, Any]:
-        """With dask-jobqueue's configuration and our defaults filled in. Also makes the shared folder."""
+    def _with_defaults(self, options: dict[str, Any], undo: ExitStack) -> dict[str, Any]:
+        """Fill in dask-jobqueue's configuration and our defaults, and make the shared folder."""
         names = "interface python death_timeout local_directory log_directory shared_temp_directory"
         options = options | {name: _option(options, name) for name in [*names.split(), "job_extra_directives"]}
         for name in ("queue", "account", "job_name", "log_directory"):
@@ -161,23 +153,21 @@ class SLURMCluster(BaseCluster):
             options["security"] = Security.temporary()
         parent = Path(os.path.expandvars(options["shared_temp_directory"] or ".")).expanduser().absolute()
         try:
-            self._folders.append(tempfile.mkdtemp(prefix=".gpulease-", dir=parent))
+            shared = tempfile.mkdtemp(prefix=".gpulease-", dir=parent)
         except OSError as error:
             raise InputError(f"Cannot write to {parent}: {error.strerror}. Set shared_temp_directory.") from None
+        undo.callback(shutil.rmtree, shared, ignore_errors=True)
         try:
             os.makedirs(options["log_directory"] or parent, exist_ok=True)
         except OSError as error:
             raise InputError(f"Cannot make {error.filename}: {error.strerror}. Choose another log_directory.") from None
-        self._file = Path(self._folders[-1], "cluster.json")
-        return options | {
-            "processes": 1,
-            "protocol": "tls://",
-            "log_directory": os.path.abspath(options["log_directory"] or self._folders[-1]),
-        }
+        self._file = Path(shared, "cluster.json")
+        logs = os.path.abspath(options["log_directory"] or shared)
+        return options | {"processes": 1, "protocol": "tls://", "log_directory": logs}
 
     @property
     def cluster_file(self) -> Path:
-        """For `connect`, `gpulease doctor` and `gpulease worker`, while the cluster runs."""
+        """The file for `connect`, `gpulease doctor` and `gpulease worker`, while the cluster runs."""
         return self._file
 
     def adapt(self, *args: Any, **options: Any) -> Any:
@@ -195,10 +185,8 @@ class SLURMCluster(BaseCluster):
         if not self._watching:
             ClusterFile.of(self.scheduler_address, self.security).write(self._file)
             self._watching = asyncio.create_task(self.watch.run())
-            if self._local_recipe:
-                self._local = await WorkerProcess(
-                    self.scheduler_address, LOCAL_WORKER, self._local_recipe, self.security
-                )
+            if recipe := self._local_recipe:
+                self._local = await WorkerProcess(self.scheduler_address, LOCAL_WORKER, recipe, self.security)
 
     def _expects_workers(self) -> bool:
         is_pending = len(self.broker.ledger.nodes) < len(self.worker_spec) + bool(self._local)
@@ -213,9 +201,3 @@ class SLURMCluster(BaseCluster):
             await self.broker.endings.stop_all()  # After scancel, they would have only Slurm's KillWait.
         if self._local:
             await self._local.close()
-
-    def _clean_up(self) -> None:
-        if self._local_recipe:
-            self._local_recipe.close()
-        for folder in self._folders:
-            shutil.rmtree(folder, ignore_errors=True)

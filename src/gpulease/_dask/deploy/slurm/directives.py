@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpulease._model.errors import InputError
-from gpulease._model.units import parse_count, plural
+from gpulease._model.text import parse_count, plural
 
 _WHERE = "--sbatch (job_extra_directives)"
 _ONE_OPTION = re.compile(r"(--[\w-]+)=((?!.*\s-).*)", re.DOTALL)
@@ -32,7 +32,7 @@ _MEMORY_VARIABLES = {
     "SBATCH_MEM_PER_CPU": "--mem-per-cpu",
     "SBATCH_MEM_PER_GPU": "--mem-per-gpu",
 }
-_NOT_FOR_SBATCH = {
+NOT_FOR_SBATCH = {  # They would change a job's size or number, beside whatever its options say.
     *_GPU_VARIABLES,
     *_MEMORY_VARIABLES,
     *("SBATCH_GRES", "SBATCH_CPUS_PER_GPU", "SBATCH_GPUS_PER_SOCKET", "SBATCH_ARRAY_INX", "SBATCH_WAIT"),
@@ -48,7 +48,7 @@ class JobOptions(NamedTuple):
     clusters: str
 
     def directives(self, *, site_has_gres: bool) -> list[str]:
-        """They come last, and of two --gres the last wins."""
+        """Return our directives. They come last, and of two --gres the last wins."""
         gres = [self.gpu_gres, *self.other_gres] if self.gpu_gres and site_has_gres else self.other_gres
         directives = [f"--gres={','.join(gres)}"] if gres else []
         if self.gpu_gres and not site_has_gres:
@@ -57,7 +57,7 @@ class JobOptions(NamedTuple):
 
 
 def as_directive(typed: str) -> str:
-    """The shell has removed the quotes of --sbatch=--comment='a b'."""
+    """Return an option as a directive, with the quotes that the shell has removed from --sbatch=--comment='a b'."""
     if re.search(r"[\n\r]", typed) or not typed.startswith("-"):
         raise InputError(f"--sbatch {typed!r} is not an option of sbatch. Write it like --sbatch=--qos=long.")
     option = _ONE_OPTION.fullmatch(typed)
@@ -92,24 +92,18 @@ def as_arguments(directives: Sequence[str]) -> list[str]:
     return options
 
 
-def environment_for_sbatch(environ: Mapping[str, str]) -> dict[str, str]:
-    """Leave out the variables that would change a job's size or number, beside whatever its options say."""
-    return {name: value for name, value in environ.items() if name not in _NOT_FOR_SBATCH}
-
-
-def directives_of_variables(
-    environ: Mapping[str, str], directives: Sequence[str], *, has_gpus: bool, has_cores: bool, has_memory: bool
-) -> list[str]:
-    """Return the directives that follow from SBATCH_ variables, where the arguments and `directives` are silent."""
-    own, found = _parse(directives), []
-    has_gpus = has_gpus or bool(own.gpus) or any(_is_gpu(each) or each == "none" for each in _gres_in(own.gres))
+def directives_of_variables(environ: Mapping[str, str], directives: Sequence[str], given: set[str]) -> list[str]:
+    """Return the directives that follow from SBATCH_ variables, where `directives` and `given` arguments are silent."""
+    own = _parse(directives)
+    has_gpu_gres = any(_is_gpu(each) or each == "none" for each in _gres_in(own.gres))
+    has_gpus = given & {"gpus", "gpu_type"} or own.gpus or has_gpu_gres
     gres = [] if own.gres else _gres_in([environ.get("SBATCH_GRES", "")])
-    found += [f"--gres={each}" for each in gres if not (has_gpus and (_is_gpu(each) or each == "none"))]
+    found = [f"--gres={each}" for each in gres if not (has_gpus and (_is_gpu(each) or each == "none"))]
     if not has_gpus and not any(map(_is_gpu, gres)):
         found += [f"--gpus-per-node={environ[name]}" for name in _GPU_VARIABLES if environ.get(name)][:1]
-    if not (has_memory or own.memory or own.mem):
+    if not (given & {"memory", "job_mem"} or own.memory or own.mem):
         found += [f"{option}={environ[name]}" for name, option in _MEMORY_VARIABLES.items() if environ.get(name)][:1]
-    if not (has_cores or own.cpus_per_gpu) and environ.get("SBATCH_CPUS_PER_GPU"):
+    if not (given & {"cores", "job_cpu"} or own.cpus_per_gpu) and environ.get("SBATCH_CPUS_PER_GPU"):
         found.append(f"--cpus-per-gpu={environ['SBATCH_CPUS_PER_GPU']}")
     if not own.export and not environ.get("SBATCH_EXPORT", "ALL").upper().startswith("ALL"):
         found.append("--export=ALL")  # Or tasks would run without the user's PATH and variables.
@@ -124,7 +118,7 @@ def _parse(directives: Sequence[str]) -> argparse.Namespace:
 
 
 def read_directives(directives: Sequence[str], gpus: object, gpu_type: str | None) -> JobOptions:
-    """A count among the directives replaces the default of one GPU, which `gpus` of None stands for."""
+    """Read the user's directives. A count among them replaces the default of one GPU, where `gpus` is None."""
     own = _parse(directives)
     if own.hides_job:
         raise InputError(f"{_WHERE}: leave out --quiet, --wait and --test-only. With them, no job can be followed.")

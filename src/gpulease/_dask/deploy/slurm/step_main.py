@@ -6,14 +6,14 @@ import pickle
 import re
 import signal
 import sys
+from collections.abc import Mapping
 from contextlib import closing
+from typing import Any, NamedTuple
 
 import dask.config
 
-from gpulease._dask.client.cluster_file import ClusterFile
-from gpulease._dask.client.connect import ask_once
-from gpulease._dask.deploy.launcher import CANNOT_START
-from gpulease._dask.deploy.slurm.step import StepPlan
+from gpulease._dask.client.connect import ClusterFile, ask_once
+from gpulease._dask.deploy.launcher import CANNOT_START, hang_up_event
 from gpulease._dask.deploy.worker import WorkerProcess, WorkerRecipe
 from gpulease._host.devices.discovery import discover
 from gpulease._model.errors import ClusterError, GPULeaseError
@@ -21,6 +21,15 @@ from gpulease._model.messages import Question
 from gpulease._model.settings import load_settings
 
 _OF_ONE_NODE = re.compile(r"SLURM_(STEP\w*|\w+_ON_NODE|JOB_GPUS|TOPOLOGY_\w+|TASK_PID|CPU_BIND\w*)")
+
+
+class StepPlan(NamedTuple):
+    environ: dict[str, str]  # Of the process that starts the steps
+    config: dict[str, Any]
+    pool: Mapping[str, Any]
+    worker_options: dict[str, Any]
+    must_see: str  # A path, or empty
+    mounts: str  # The mount namespace that it must have, or empty
 
 
 def main() -> None:
@@ -45,15 +54,9 @@ async def _serve(name: str, found: ClusterFile, plan: StepPlan) -> None:
         raise ClusterError("it does not share the current folder. Start from one that all nodes share.")
     if plan.mounts and os.readlink("/proc/self/ns/mnt") != plan.mounts:
         raise ClusterError("srun starts it outside this container.")
-    loop, unwanted = asyncio.get_running_loop(), asyncio.Event()
-
-    def hung_up() -> None:
-        loop.remove_reader(sys.stdin)
-        unwanted.set()
-
-    loop.add_reader(sys.stdin, hung_up)
-    loop.add_signal_handler(signal.SIGTERM, unwanted.set)
-    settings, options = load_settings(), {"threads": None} | plan.worker_options
+    unwanted = hang_up_event(sys.stdin)
+    settings = load_settings()
+    options = {"threads": None} | plan.worker_options
     with closing(WorkerRecipe(discover(settings, **plan.pool), settings, remote=True, **options)) as recipe:
         async with WorkerProcess(found.address, name, recipe, found.security()) as worker:
             ends = [asyncio.create_task(each) for each in (unwanted.wait(), worker.until_exited())]

@@ -24,7 +24,7 @@ def install() -> None:
 
 
 def when_imported(name: str, action: Any) -> Any:
-    """Returns the import hook, if it needed one."""
+    """Call `action` with the module once it is imported. Return the import hook, if it needed one."""
     if name in sys.modules:
         action(sys.modules[name])
         return None
@@ -36,7 +36,9 @@ class _AfterImport:
     """An import hook that leaves the finding and loading to Python, and then calls `action`."""
 
     def __init__(self, name: str, action: Any) -> None:
-        self._name, self._action, self._searching = name, action, False
+        self._name = name
+        self._action = action
+        self._searching = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != self._name or self._searching:
@@ -60,7 +62,7 @@ class _AfterImport:
 
 
 def _narrow_view(_: Any) -> None:
-    """TensorFlow takes the memory of all GPUs that it sees, so a rank that uses it must see only its own."""
+    """Show TensorFlow only its rank's own GPUs, because it takes the memory of all that it sees."""
     # TensorFlow imports JAX itself, so only a JAX that has joined its cluster counts.
     jax_cluster = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     # Other frameworks' programs import TensorFlow just for TensorBoard or tf.data.

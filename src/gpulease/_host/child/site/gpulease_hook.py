@@ -11,16 +11,15 @@ MAILBOX_VARIABLE = "GPULEASE_MAILBOX"  # "SOCKET PASSWORD"
 _FOR_CAPS = ("GPULEASE_MEMORY_FRACTION", "GPULEASE_TENSORFLOW_VIEW")
 _ORDER = "CUDA_DEVICE_ORDER"
 
-_putenv, _set_item = os.putenv, os.environ.__class__.__setitem__
+_putenv = os.putenv
+_set_item = os.environ.__class__.__setitem__
 
 
 def python_path(current):
     # type: (str | None) -> str
-    """`current`, with this folder in front."""
     here = os.path.dirname(__file__)
-    return os.pathsep.join(
-        [here] + [entry for entry in (current.split(os.pathsep) if current else []) if entry != here]
-    )
+    entries = current.split(os.pathsep) if current else []
+    return os.pathsep.join([here] + [entry for entry in entries if entry != here])
 
 
 def install():
@@ -40,7 +39,7 @@ def has_caps():
 
 def translate(wanted, leased):
     # type: (str, str) -> str
-    """An entry that is in the lease stays. Any other becomes the one at its place, or the next that is unused."""
+    """Map a mask onto the lease. An entry that is in it stays; another becomes that at its place, or the next free."""
     entries = [entry.strip() for entry in wanted.strip().strip("\"'").split(",") if entry.strip()]
     if not entries or entries[0].startswith("-") or entries[0].lower() in ("none", "cpu", "nodevfiles"):
         return wanted
@@ -64,10 +63,10 @@ def _masks():
     return {name: value for name, _, value in pairs}
 
 
-def _kept(name, value):
+def _value_on_lease(name, value):
     # type: (str | bytes, str | bytes) -> str | bytes
     if isinstance(name, bytes) and isinstance(value, bytes) and bytes is not str:  # type: ignore[comparison-overlap]
-        return os.fsencode(_kept(os.fsdecode(name), os.fsdecode(value)))
+        return os.fsencode(_value_on_lease(os.fsdecode(name), os.fsdecode(value)))
     if not (isinstance(name, str) and isinstance(value, str) and "_DEVICE" in name):
         return value
     leased = _masks().get(name)
@@ -77,7 +76,7 @@ def _kept(name, value):
         return leased
     kept = translate(value, leased)
     if kept != value:
-        _tell(name, value, kept)
+        _report(name, value, kept)
     return kept
 
 
@@ -87,9 +86,9 @@ def _names_own_gpus(mask):
     return all(entry.startswith(("GPU-", "MIG-")) and '"' + entry in lease for entry in mask.split(","))
 
 
-def _tell(*translation):
+def _report(*translation):
     # type: (str) -> None
-    """Not on stderr, which is part of the job's result."""
+    """Report a translation to the mailbox. Stderr will not do, being part of the job's result."""
     import json
     import socket
 
@@ -107,9 +106,9 @@ def _tell(*translation):
 
 def _translating_putenv(name, value):
     # type: (str | bytes, str | bytes) -> None
-    _putenv(name, _kept(name, value))
+    _putenv(name, _value_on_lease(name, value))
 
 
 def _translating_set_item(environ, name, value):
     # type: (os._Environ[str], str, str) -> None
-    _set_item(environ, name, _kept(name, value))  # type: ignore[arg-type]
+    _set_item(environ, name, _value_on_lease(name, value))  # type: ignore[arg-type]

@@ -8,7 +8,9 @@ def _start():
     # type: () -> None
     __import__("gpulease_start")
     # This file hides any sitecustomize that would have run, so run that too.
-    here, path, this = os.path.dirname(__file__), sys.path[:], sys.modules.pop(__name__)
+    here = os.path.dirname(__file__)
+    path = sys.path[:]
+    this = sys.modules.pop(__name__)
     sys.path[:] = [entry for entry in path if entry != here]
     try:
         __import__(__name__)

@@ -20,14 +20,14 @@ from types import ModuleType
 from typing import NamedTuple
 
 from gpulease._host.child import forwarding, sources, tree
-from gpulease._host.child.lazy_imports import LAZY, Origin, origin
-from gpulease._host.child.state.reads import Files, Reads, have_changed
+from gpulease._host.child.pickling import LAZY, Origin, origin
+from gpulease._host.child.state.loads import Files, Reads, have_changed
 from gpulease._host.child.state.summary import summarise
-from gpulease._host.child.state.surroundings import Place, Setting, Surroundings
+from gpulease._host.child.state.surroundings import ProcessState, Setting, Surroundings
 from gpulease._host.child.state.variables import module_variables, user_modules
 
-_PATIENCE = 300  # Seconds
-_MARK = "GPULEASE_BASELINE"
+_TIMEOUT = 300  # Seconds
+_BASELINE_VARIABLE = "GPULEASE_BASELINE"
 _START = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     f"from {__name__} import main; main(*pickle.load(sys.stdin.buffer))"
@@ -35,8 +35,6 @@ _START = (
 
 
 class Baseline(NamedTuple):
-    """What importing one module gives."""
-
     checksums: Mapping[str, Collection[int | Origin]]  # By path. With those from before its file was edited.
     source: int | None  # The checksum of its file
     spec: object  # Of the caller's module, which gets another when it is reloaded
@@ -55,18 +53,18 @@ class Baselines:
         self._lock = threading.RLock()
 
     def of(self, modules: Collection[str], surroundings: Surroundings) -> Mapping[str, Baseline | None]:
-        """The baselines of these modules and of all that they import, and perhaps of others.
+        """Return the baselines of these modules and of all that they import, and perhaps of others.
 
         Give only modules that a runner would import too, because importing one may have effects.
         """
-        if _MARK in os.environ:
+        if _BASELINE_VARIABLE in os.environ:
             raise SystemExit  # A module that submits tasks when it is imported must not do so again.
         with self._lock:
             if self._situation != self._situation_in(surroundings) or have_changed(self._files):
-                self._valid, self._files = {}, {}
+                self._valid = {}
+                self._files = {}
             self._valid = {name: each for name, each in self._valid.items() if not each or each.is_of(name)}
-            unknown = [name for name in modules if name not in self._valid and may_import(name)]
-            if unknown:
+            if unknown := [name for name in modules if name not in self._valid and may_import(name)]:
                 self._import(sorted(unknown, key=list(sys.modules).index), surroundings)
             self._situation = self._situation_in(surroundings)
             return self._valid
@@ -84,7 +82,8 @@ class Baselines:
         self._settings |= surroundings.settings.keys()
         self._valid |= dict.fromkeys(modules)
         for name, checksums in found.items():
-            source, before = sources.checksum(name), self._known.get(name)
+            source = sources.checksum(name)
+            before = self._known.get(name)
             # An edit of the file must reach later tasks, though the caller still has the old values.
             earlier = before.checksums if before and before.is_of(name) and before.source != source else {}
             merged = {path: {checksum, *earlier.get(path, ())} for path, checksum in checksums.items()}
@@ -109,8 +108,8 @@ def _spec_of(name: str) -> object:
 
 
 def may_import(name: str) -> bool:
-    """Not while the caller itself is still importing it, for then what it does on import includes submitting."""
-    return _MARK not in os.environ and not getattr(_spec_of(name), "_initializing", False)
+    """Return False while the caller is still importing the module, which means that its import submits tasks."""
+    return _BASELINE_VARIABLE not in os.environ and not getattr(_spec_of(name), "_initializing", False)
 
 
 def _in_new_process(modules: list[str], surroundings: Surroundings) -> tuple[dict[str, dict[str, int | Origin]], Files]:
@@ -121,13 +120,13 @@ def _in_new_process(modules: list[str], surroundings: Surroundings) -> tuple[dic
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {_MARK: "1"},
+            env=os.environ | {_BASELINE_VARIABLE: "1"},
             pass_fds=[answer.fileno()],
             start_new_session=True,
         )
         try:
             with suppress(subprocess.TimeoutExpired):
-                process.communicate(pickle.dumps(sys.path) + pickle.dumps(request), _PATIENCE)
+                process.communicate(pickle.dumps(sys.path) + pickle.dumps(request), _TIMEOUT)
         finally:
             if process.returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)
@@ -139,20 +138,21 @@ def _in_new_process(modules: list[str], surroundings: Surroundings) -> tuple[dic
 
 
 def _note_each_import() -> dict[str, dict[str, int | Origin]]:
-    """The checksums of each module right after its own import. A plugin that fills its registry later is a change."""
-    found, real = {}, SourceFileLoader.exec_module
+    """Record each module's checksums right after its import, so that a registry filled later counts as changed."""
+    found = {}
+    real = SourceFileLoader.exec_module
 
     def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
         real(loader, module)
-        if sources.users_file(name := module.__name__):
-            variables = module_variables(name).by_key
-            found[name] = {path: _mark_of(each.get()) for (_, path), each in variables.items()}
+        if sources.users_file(module.__name__):
+            variables = module_variables(module.__name__).by_key
+            found[module.__name__] = {path: _checksum_or_origin(each.get()) for (_, path), each in variables.items()}
 
     SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
     return found
 
 
-def _mark_of(value: object) -> int | Origin:
+def _checksum_or_origin(value: object) -> int | Origin:
     return origin(value) if type(value) is LAZY else summarise(value).checksum
 
 
@@ -160,9 +160,10 @@ def main(modules: list[str], surroundings: Surroundings, callers_logging: forwar
     tree.die_with_parent(signal.SIGKILL)
     tree.adopt_orphans()
     try:
-        Place(os.curdir).enter(surroundings)
-        forwarding.Mirror(lambda *_: None).follow(callers_logging, "")
-        reads, found = Reads(), _note_each_import()
+        ProcessState(os.curdir).enter(surroundings)
+        forwarding.LogMirror(lambda *_: None).follow(callers_logging, "")
+        reads = Reads()
+        found = _note_each_import()
         for name in modules:
             with suppress(BaseException):
                 import_module(name)

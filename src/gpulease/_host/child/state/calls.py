@@ -12,71 +12,70 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from gpulease._host.child.bytecode import uses_in
-from gpulease._host.child.forwarding import Mirror
+from gpulease._host.child.forwarding import LogMirror
 from gpulease._host.child.site.gpulease_caps import when_imported
-from gpulease._host.child.state import bundles, generators, residents
-from gpulease._host.child.state.capture import CallerState
+from gpulease._host.child.state import bundles, randomness, residents
+from gpulease._host.child.state.capture import CallerState, present_umask
 from gpulease._host.child.state.functions import OWN_OBJECTS, Function
 from gpulease._host.child.state.loads import Loads
-from gpulease._host.child.state.modules import ModuleData
-from gpulease._host.child.state.reach import Reach
-from gpulease._host.child.state.streams import Seeds, Streams
+from gpulease._host.child.state.modules import Filling, LazyWatch, ModuleData, Watch
+from gpulease._host.child.state.randomness import Seeds, Streams
+from gpulease._host.child.state.reach import Reach, uses_in
 from gpulease._host.child.state.summary import search
-from gpulease._host.child.state.surroundings import FOLDER, Place, present_umask
+from gpulease._host.child.state.surroundings import FOLDER, ProcessState
 from gpulease._host.child.state.variables import Key, Variable
-from gpulease._host.child.state.watch import Filling, LazyWatch, Watch
 from gpulease._model.messages import Call, Submission
 
-_QUICK_LOOK = 0.001  # Seconds. A look for changes that takes longer, and finds none, does not follow every call...
-_WORK_FOR_EACH_LOOK = 10  # ...but only so many times its length of work.
+_QUICK_CHECK = 0.001  # Seconds. A check for changes that takes longer, and finds none, does not follow every call...
+_WORK_PER_CHECK = 10  # ...but only so many times its length of work.
 _OUR_FRAMES = 1000  # Room on the stack for the runner, and for a frame of ours in each level of a cached recursion
 
 
 class Calls:
     def __init__(self, folder: str, log_event: Callable[[str, object], None]) -> None:
         self.remarks: dict[str, None] = {}  # For the client of the present task
-        self.place = Place(folder)
-        self._streams, self._mirror = Streams(), Mirror(log_event)
+        self._process = ProcessState(folder)
+        self._streams = Streams()
+        self._mirror = LogMirror(log_event)
         self._submission = Submission(b"", b"")
-        self._state, self._packed_state = CallerState(), b""
+        self._state = CallerState()
         self._modules = ModuleData(self._is_named, self._after_import)
         self._functions: LRUCache[bytes, Function] = LRUCache(16)
         self._open: dict[bytes, Function] = {}  # The first is the task's own, and it calls the others.
         self._loads: Loads | None = None  # Until its first function, for a runner of commands needs none
-        self._by_naming: tuple[list[Watch], list[Watch]] = [], []  # The modules' watches: unnamed, and named
+        self._by_naming: tuple[list[Watch], list[Watch]] = ([], [])  # The modules' watches: unnamed, and named
         self._sorted_at = -1  # The version of the modules for which that holds
-        self._generators = generators.Local()
+        self._generators = randomness.LocalGenerators()
         self._searched: object = None  # The watches in which those were found
         self._seeds = Seeds(0, 0, 0)
-        self._calls_of_submission = self._looked_after = 0
-        self._has_loaded = self._holds_leftovers = False
-        self._look_at = 0.0
+        self._calls_of_submission = self._calls_at_check = 0
+        self._has_loaded = self._has_replaced_load = False
+        self._next_check = 0.0
         self._files_checked_for = -1
         self._own_umask = present_umask()
 
     @property
-    def is_personal(self) -> bool:
-        """Whether a load has changed the surroundings, so that no other function should meet them."""
-        return self._is_warm and bool(self.place.kept)
+    def is_bound_to_function(self) -> bool:
+        """True if a load has changed the surroundings, so that no other function should meet them."""
+        return self._is_warm and bool(self._process.kept)
 
     @property
     def _is_warm(self) -> bool:
         return self._has_loaded or bool(residents.copies or (self._loads and self._loads.caches))
 
     def enter(self, call: Call) -> bool:
-        """Get ready for a task. False if this process cannot give it what a new one would."""
+        """Get ready for a task. Return False if this process cannot give it what a new one would."""
         submission = call.submission or Submission(b"", b"")
-        if submission.state == self._packed_state:
-            state = self._state
-        else:
+        state = self._state
+        if submission.state != self._submission.state:
             state = pickle.loads(submission.state) if submission.state else CallerState()
         is_new = submission.token != self._submission.token or not submission.token
         if self._loads and not self._suits(self._loads, state, call, is_new=is_new):
             return False
         is_other = state is not self._state
-        self._submission, self._state, self._packed_state = submission, state, submission.state
-        if not self.place.enter(state.surroundings):
+        self._submission = submission
+        self._state = state
+        if not self._process.enter(state.surroundings):
             folder = state.surroundings.settings[FOLDER]
             self.remarks[f"runs in another folder: {socket.gethostname()} has no {folder}."] = None
         os.umask(self._own_umask if state.umask is None else state.umask)
@@ -85,11 +84,11 @@ class Calls:
         return True
 
     def _suits(self, loads: Loads, state: CallerState, call: Call, *, is_new: bool) -> bool:
-        if not self.place.suits(state.surroundings, is_warm=self._is_warm):
+        if not self._process.suits(state.surroundings, is_warm=self._is_warm):
             return False
         if call.is_command or not is_new:
             return True
-        self._look_at_all()
+        self._check_all()
         if call.submissions[0] > self._files_checked_for:
             if loads.files_have_changed():
                 return False
@@ -97,27 +96,28 @@ class Calls:
         return self._modules.suits(state.bundles) and loads.suit(state.marks, is_warm=self._is_warm)
 
     def _enter_function(self, call: Call, *, is_new: bool, is_other: bool) -> None:
-        state = self._state
         if not self._loads:
-            self._loads = residents.runner.loads = Loads(self.place, self._streams, self._modules.importing)
-            self._loads.suit(state.marks, is_warm=False)
-            residents.runner.function, residents.runner.open = self.function, self.open_for_life
+            self._loads = residents.runner.loads = Loads(self._process, self._streams, self._modules.importing)
+            self._loads.suit(self._state.marks, is_warm=False)
+            residents.runner.function = self.function
+            residents.runner.open = self.open_for_life
             when_imported("numpy.random", self._streams.seed_numpy)
             when_imported("torch", self._streams.seed_torch)
-        self._loads.seeds, self._loads.callers_modules = state.load_seeds, state.modules
-        self._mirror.follow(state.logging, self._submission.owner)
+        self._loads.seeds = self._state.load_seeds
+        self._loads.callers_modules = self._state.modules
+        self._mirror.follow(self._state.logging, self._submission.owner)
         self._seeds = Seeds(*self._submission.seeds or (int.from_bytes(os.urandom(7)) for _ in Seeds._fields))
         if is_new:
-            self._calls_of_submission = self._looked_after = self._look_at = 0
+            self._calls_of_submission = self._calls_at_check = self._next_check = 0
         if is_other or next(iter(self._open), None) != call.function:
             self._close_functions()
         if is_other:
-            sys.setrecursionlimit(state.recursion_limit + _OUR_FRAMES)
-            self._modules.give(state.bundles)
+            sys.setrecursionlimit(self._state.recursion_limit + _OUR_FRAMES)
+            self._modules.apply(self._state.bundles)
             self._sorted_at = -1
 
     def function(self, packed: bytes) -> Any:
-        """The task's function, or one that it calls."""
+        """Return the task's function, or one that it calls."""
         if packed not in self._open:
             if packed not in self._functions:
                 self._functions[packed] = Function(packed, self._modules)
@@ -137,23 +137,23 @@ class Calls:
         assert self._loads
         self._streams.begin(self._seeds, index)
         if self._submission.generators:
-            generators.arrived.begin_call(self._submission.generators, index)
+            randomness.unpickled.begin_call(self._submission.generators, index)
         if self._searched != (self._modules.version, len(self._open)):
             self._find_generators()
         self._generators.begin_call(self._submission.serial, index)
         self._loads.reads.clear()
         bundles.used.clear()
 
-    def end(self, arguments: Iterable[object]) -> None:
+    def end(self, arguments: list[object]) -> None:
         """Undo what the call has changed, but for what it has loaded. Raises if it used what could not travel."""
         assert self._loads
         self._calls_of_submission += 1
         filled = self._fillings()
         if filled or self._loads.missed or residents.runner.has_built:
             self._after_load(self._loads, filled, arguments)
-        elif time.monotonic() >= self._look_at:
-            self._set_back(self._changes(self._watches(named=True)))
-        self.place.set_back()
+        elif time.monotonic() >= self._next_check:
+            self._restore(self._changes(self._watches(named=True)))
+        self._process.restore()
         if bundles.used:
             raise bundles.used[0]
 
@@ -162,7 +162,7 @@ class Calls:
         self._close_functions()
         self._functions.clear()
         self._generators.replace([])
-        self._by_naming = [], []
+        self._by_naming = ([], [])
         self._modules.drop_data()
         if self._loads:
             self._loads.forget()
@@ -174,32 +174,33 @@ class Calls:
 
     def _watches(self, *, named: bool) -> list[Watch]:
         if self._sorted_at != self._modules.version:
-            self._sorted_at, self._by_naming = self._modules.version, ([], [])
+            self._sorted_at = self._modules.version
+            self._by_naming = ([], [])
             for key, watch in self._modules.watches.items():
                 self._by_naming[self._is_named(key)].append(watch)
         return self._by_naming[named]
 
     def _changes(self, of_modules: Iterable[Watch]) -> list[Watch]:
-        """A resident may rely on what it has done to its modules, so that stays with it."""
+        """Return the watches that have changed. A resident may rely on its changes to modules, so those stay."""
         began = time.monotonic()
         changed = [each for function in self._open.values() for each in function.watches if each.has_changed()]
         if not residents.copies:
             changed += [each for each in of_modules if each.has_changed()]
         took = time.monotonic() - began
-        self._look_at = 0 if changed or took < _QUICK_LOOK else began + took * _WORK_FOR_EACH_LOOK
-        self._looked_after = self._calls_of_submission
+        self._next_check = 0 if changed or took < _QUICK_CHECK else began + took * _WORK_PER_CHECK
+        self._calls_at_check = self._calls_of_submission
         return changed
 
-    def _look_at_all(self) -> None:
-        """Between submissions, also at what the code did not seem to use, and at what was too slow to look at."""
-        if self._holds_leftovers:
+    def _check_all(self) -> None:
+        """Undo, between submissions, the changes to what the code did not seem to use, or was too slow to check."""
+        if self._has_replaced_load:
             self._forget_loads()
-        changed = [] if self._calls_of_submission == self._looked_after else self._changes(self._watches(named=True))
+        changed = [] if self._calls_of_submission == self._calls_at_check else self._changes(self._watches(named=True))
         if not residents.copies:
             changed += [each for each in self._watches(named=False) if each.has_changed()]
-        self._set_back(changed, with_remark=False)
+        self._restore(changed, with_remark=False)
 
-    def _set_back(self, changed: list[Watch], *, with_remark: bool = True) -> None:
+    def _restore(self, changed: list[Watch], *, with_remark: bool = True) -> None:
         if not changed:
             return
         of_modules = [each for each in changed if self._modules.watches.get(each.variable.key) is each]
@@ -208,12 +209,11 @@ class Calls:
             self._remark_on(variables[0] if variables else changed[0].variable)
         if len(of_modules) < len(changed):
             self._close_functions()
-        self._modules.set_back(each.variable.key for each in of_modules)
+        self._modules.restore(each.variable.key for each in of_modules)
 
     def _remark_on(self, variable: Variable, *, is_kept: bool = False) -> None:
-        if is_kept:
-            effect = "they do not reach you, and only some calls see them. Return what you need."
-        else:
+        effect = "they do not reach you, and only some calls see them. Return what you need."
+        if not is_kept:
             effect = (
                 "they reach neither you nor another call. Return what you need. If it loads or prepares a model "
                 "there, every call does that again: use gpulease.resident."
@@ -232,16 +232,16 @@ class Calls:
         for function in self._open.values():
             function.note_new_names()
             watches += function.lazy.values()
-        return [(each, filling) for each in watches if (filling := each.look())]
+        checked = ((each, each.check()) for each in watches)
+        return [(each, filling) for each, filling in checked if filling]
 
-    def _after_load(self, loads: Loads, filled: list[tuple[LazyWatch, Filling]], arguments: Iterable[object]) -> None:
+    def _after_load(self, loads: Loads, filled: list[tuple[LazyWatch, Filling]], arguments: list[object]) -> None:
         caches, loads.missed = loads.missed, []
         has_built, residents.runner.has_built = residents.runner.has_built, False
-        arguments = list(arguments)
-        reach = self._reach(arguments)
+        reach = Reach(search([*(each.value for each in self._open.values()), *arguments]).code, search)
         loaded = self._keep_fillings(filled, reach, is_constructors=has_built)
         if loaded and not has_built:
-            self.place.keep(self.place.changes())
+            self._process.keep(self._process.changes())
         if not ((loaded and not has_built) or loads.has_unseen_reads):
             loads.reads.clear()
             arguments = []
@@ -255,7 +255,7 @@ class Calls:
         changed = self._changes(self._watches(named=True))
         if changed and not residents.copies and _may_belong_to_loads(changed, reach, loaded, caches):
             self._forget_loads()
-        self._set_back(changed)
+        self._restore(changed)
 
     def _keep_fillings(
         self, filled: list[tuple[LazyWatch, Filling]], reach: Reach, *, is_constructors: bool
@@ -274,13 +274,10 @@ class Calls:
                 self._remark_on(watch.variable, is_kept=is_kept)
             if is_kept:
                 kept.append(watch.variable.name)
-                self._holds_leftovers |= filling is Filling.REPLACED and not residents.copies
+                self._has_replaced_load |= filling is Filling.REPLACED and not residents.copies
             else:
                 watch.empty()
         return kept
-
-    def _reach(self, arguments: list[object]) -> Reach:
-        return Reach(search([*(each.value for each in self._open.values()), *arguments]).code, search)
 
     def _forget_loads(self) -> None:
         assert self._loads
@@ -289,7 +286,7 @@ class Calls:
             function.forget_loads()
         for each in self._modules.lazy.values():
             each.empty()
-        self._has_loaded = self._holds_leftovers = False
+        self._has_loaded = self._has_replaced_load = False
         gc.collect()
 
     # What is imported or opened during a call
@@ -302,10 +299,8 @@ class Calls:
 
     def _find_generators(self) -> None:
         self._searched = self._modules.version, len(self._open)
-        watches = [
-            *self._modules.watches.values(),
-            *(each for opened in self._open.values() for each in opened.watches),
-        ]
+        watches = list(self._modules.watches.values())
+        watches += (each for function in self._open.values() for each in function.watches)
         self._generators.replace(each for watch in watches if watch.summary for each in watch.summary.generators)
 
 
@@ -314,10 +309,8 @@ def _is_number(value: Any) -> bool:
 
 
 def _may_belong_to_loads(changed: list[Watch], reach: Reach, loaded: list[str], caches: list[Any]) -> bool:
-    """Whether a changed variable is named by code that loads, as `size` in `model = load(); size = len(model)`."""
+    """Return True if code that loads names a changed variable, as `size` in `model = load(); size = len(model)`."""
     names = {each.variable.name for each in changed if each.variable.label != OWN_OBJECTS}
-    loaders = [
-        each for each in reach.functions if not {*each.__code__.co_names, *each.__code__.co_freevars}.isdisjoint(loaded)
-    ]
+    loaders = [each for each in reach.functions if set(loaded) & {*each.__code__.co_names, *each.__code__.co_freevars}]
     of_loaders = Reach([*loaders, *search(caches).code], search)
     return bool(names) and not (reach.is_whole and of_loaders.is_whole and names.isdisjoint(of_loaders.names))

@@ -15,32 +15,29 @@ from gpulease._host.child.forwarding import Logging, present_logging
 from gpulease._host.child.pickling import CACHED
 from gpulease._host.child.preload import may_be_read_at_import
 from gpulease._host.child.sources import Imports
-from gpulease._host.child.state import generators, identities
+from gpulease._host.child.state import randomness
 from gpulease._host.child.state.baseline import Baselines, may_import
 from gpulease._host.child.state.bundles import Bundle, changed_data
+from gpulease._host.child.state.loads import files_named
 from gpulease._host.child.state.packing import digest
+from gpulease._host.child.state.randomness import Seeds, draw_seeds, present_seeds
 from gpulease._host.child.state.reach import Reach
-from gpulease._host.child.state.reads import files_named
-from gpulease._host.child.state.streams import Seeds, draw_seeds, present_seeds
-from gpulease._host.child.state.surroundings import (
-    Environ,
-    Surroundings,
-    changed_variables,
-    present_surroundings,
-    present_umask,
-)
-from gpulease._host.child.state.variables import Key, is_constant, is_empty, user_modules
+from gpulease._host.child.state.surroundings import Environ, Surroundings, changed_variables, present_surroundings
+from gpulease._host.child.state.variables import Key, forget_unused, identity, is_constant, is_empty, user_modules
 from gpulease._model.errors import GPULeaseWarning
 from gpulease._model.messages import Submission
-from gpulease._model.units import format_size
+from gpulease._model.text import format_size
 
 _SLOW_TO_READ = 10**8  # Bytes
 _ALL_DATA = ("", "")
 _PROCESS = os.urandom(8).hex()
 
-_baselines, _imports, _serials = Baselines(), Imports(), itertools.count()
-_one_at_a_time = threading.RLock()
+_baselines = Baselines()
+_imports = Imports()
+_serials = itertools.count()
+_lock = threading.RLock()
 _prepared: set[str] = set()
+_load_seeds = cache(present_seeds)  # A plain program fills a cache once, so no submission may give it other seeds.
 
 
 class CallerState(NamedTuple):
@@ -57,10 +54,11 @@ class CallerState(NamedTuple):
 
 
 def capture(code: Iterable[object], inherited: Environ | None) -> Submission:
-    """The state for calls of these functions, classes, tasks and residents. The caller's generators move on."""
-    with _one_at_a_time:
-        identities.forget_unused()
-        reach, surroundings = Reach(code), present_surroundings(inherited)
+    """Capture the state for calls of these functions, classes, tasks and residents. Their generators move on."""
+    with _lock:
+        forget_unused()
+        reach = Reach(code)
+        surroundings = present_surroundings(inherited)
         _warn_if_slow(reach)
         bundles = changed_data(reach, _baselines.of(reach.modules, surroundings))
         marks = _marks(reach)
@@ -77,11 +75,17 @@ def capture(code: Iterable[object], inherited: Environ | None) -> Submission:
             present_umask(),
         )
         folders = tuple(dict.fromkeys([*filter(None, surroundings.path), *surroundings.homes.values()]))
-        states = generators.hand_over(reach.generators)
+        states = randomness.take_states(reach.generators)
         may_preload = not any(map(may_be_read_at_import, surroundings.variables))
         serial = next(_serials)
         token = f"{_PROCESS} {os.getpid()} {serial}".encode()
         return Submission(token, pickle.dumps(state), serial, tuple(draw_seeds()), states, folders, may_preload)
+
+
+def present_umask() -> int:
+    umask = os.umask(0o077)  # The only way to read it. Another thread's file may turn out too private, never too open.
+    os.umask(umask)
+    return umask
 
 
 def prepare(function: object) -> None:
@@ -98,20 +102,13 @@ def capture_for_commands(inherited: Environ | None) -> Submission | None:
 
 
 def token_of_state(leased: object) -> str:
-    """Changes when a call of this task might give another result, for Dask runs calls with equal tokens once."""
-    reach, surroundings = Reach([leased]), present_surroundings()
-    states = map(generators.state_of, reach.generators)
+    """Return a token that changes when a call might give another result, because Dask runs equal calls once."""
+    reach = Reach([leased])
     if not reach.is_whole:  # It may depend on any of the data, so it equals no other.
         return os.urandom(12).hex()
     files = files_named(reach.values(), of_any_kind=True)
-    facts = surroundings[:3], _marks(reach), present_seeds(), _imports.edits(), files
-    return digest(repr(facts).encode(), *states)
-
-
-@cache
-def _load_seeds() -> Seeds:
-    """A cache is filled once in a plain program, so its content must not depend on which submission fills it."""
-    return present_seeds()
+    facts = present_surroundings()[:3], _marks(reach), present_seeds(), _imports.edits(), files
+    return digest(repr(facts).encode(), *map(randomness.state_of, reach.generators))
 
 
 def _marks(reach: Reach) -> dict[Key, object]:
@@ -119,7 +116,7 @@ def _marks(reach: Reach) -> dict[Key, object]:
     for key, (variable, summary) in sorted(reach.variables.items()):
         value = variable.get()
         may_be_filled = type(value) is CACHED or (is_empty(value) and not is_constant(value))
-        marks[key] = identities.identity(value) if may_be_filled else summary.checksum
+        marks[key] = identity(value) if may_be_filled else summary.checksum
     return marks
 
 

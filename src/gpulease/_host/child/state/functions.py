@@ -2,16 +2,15 @@
 
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from gpulease._host.child import pickling
 from gpulease._host.child.pickling import is_imported
 from gpulease._host.child.sources import is_users
-from gpulease._host.child.state.modules import ModuleData
+from gpulease._host.child.state.modules import LazyWatch, ModuleData, Namespaces, Watch
 from gpulease._host.child.state.packing import Unpacked, unpack
 from gpulease._host.child.state.variables import ABSENT, Key, Variable, is_constant, is_empty, variables_in
-from gpulease._host.child.state.watch import LazyWatch, Namespaces, Watch
 
 OWN_OBJECTS = "its own objects"  # Such as the arguments of a partial, or the instance of a method
 
@@ -20,7 +19,8 @@ Position = tuple[int, Key]  # The same for a variable in each copy of a function
 
 class Function:
     def __init__(self, packed: bytes, modules: ModuleData) -> None:
-        self._packed, self._modules = packed, modules
+        self._packed = packed
+        self._modules = modules
         self._loaded: dict[Position, tuple[LazyWatch, object]] = {}
         self._caches: list[Any] = []
         self._forget_copy()
@@ -36,9 +36,10 @@ class Function:
 
     def open(self) -> None:
         earlier_caches = iter(list(self._caches))
-        with self._modules.held_back():
+        with self._modules.deferring_updates():
             unpacked = unpack(self._packed, functools.partial(self._make_cache, earlier_caches))
-        self.value, self._to_share = unpacked.value, unpacked.shared
+        self.value = unpacked.value
+        self._to_share = unpacked.shared
         for number, (owner, prefix) in enumerate(_owners(unpacked)):
             self._watch_owner(number, owner, prefix)
         if own := list(_own_objects(unpacked)):
@@ -76,10 +77,11 @@ class Function:
         return self._numbers.get(id(variable.owner), -1), variable.key
 
     def _watch(self, variable: Variable) -> None:
-        if not is_empty(value := variable.get()):
+        if not is_empty(variable.get()):
             self.watches.append(Watch(variable))
             return
-        self.lazy[position := self._position(variable)] = watch = LazyWatch(variable, value)
+        position = self._position(variable)
+        self.lazy[position] = watch = LazyWatch(variable, variable.get())
         if position in self._loaded:
             watch.adopt(*self._loaded.pop(position))
 
@@ -95,7 +97,8 @@ class Function:
 
     def _make_cache(self, earlier: Iterator[Any], function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
         if (cache := next(earlier, None)) is None:
-            self._caches.append(cache := pickling.cached(function, parameters))
+            cache = pickling.cached(function, parameters)
+            self._caches.append(cache)
         cache.__wrapped__ = cache.gpulease_loader.function = function
         return cache
 
@@ -105,15 +108,15 @@ def _by_value(unpacked: Unpacked, kind: type) -> Iterator[Any]:
     return (each for each in found if not is_imported(each) and is_users(each))
 
 
-def _owners(unpacked: Unpacked) -> Iterator[tuple[Any, str]]:
-    """Its globals, cells and classes, and the attributes of its functions. Each with a name, or the start of one."""
+def _owners(unpacked: Unpacked) -> Iterable[tuple[Any, str]]:
+    """Return its globals, cells, classes and function attributes, each with a name or the start of one."""
     owners: dict[int, tuple[Any, str]] = {}
     for function in _by_value(unpacked, types.FunctionType):
         cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
         for owner, name in ((function.__globals__, ""), (vars(function), f"{function.__name__}."), *cells):
             owners.setdefault(id(owner), (owner, name))
     owners |= {id(kind): (kind, f"{kind.__name__}.") for kind in _by_value(unpacked, type)}
-    return iter(owners.values())
+    return owners.values()
 
 
 def _own_objects(unpacked: Unpacked) -> Iterator[object]:
@@ -121,8 +124,5 @@ def _own_objects(unpacked: Unpacked) -> Iterator[object]:
     parts = [value.func, *value.args, *value.keywords.values()] if type(value) is functools.partial else [value]
     for function in _by_value(unpacked, types.FunctionType):
         parts += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    return (each for each in parts if not (is_constant(each) or _is_watched_itself(each)))
-
-
-def _is_watched_itself(value: object) -> bool:
-    return type(value) is types.FunctionType and is_users(value)
+    # The user's functions have watches of their own.
+    return (each for each in parts if not (is_constant(each) or (type(each) is types.FunctionType and is_users(each))))

@@ -10,7 +10,7 @@ import cloudpickle
 
 
 class Mode(NamedTuple):
-    """Both take the framework's module."""
+    """The getter and the setter of a mode. Both take the framework's module."""
 
     get: Callable[[Any], Any]
     set: Callable[[Any, Any], object]
@@ -18,18 +18,22 @@ class Mode(NamedTuple):
 
 def _attribute(path: str) -> Mode:
     owner, _, name = path.rpartition(".")
-    return Mode(
-        operator.attrgetter(path), lambda module, value: setattr(operator.attrgetter(owner)(module), name, value)
-    )
+    get_owner = operator.attrgetter(owner)
+    return Mode(operator.attrgetter(path), lambda module, value: setattr(get_owner(module), name, value))
 
 
 def _functions(getter: str, setter: str) -> Mode:
-    get, set = operator.attrgetter(getter), operator.attrgetter(setter)
+    get = operator.attrgetter(getter)
+    set = operator.attrgetter(setter)
     return Mode(lambda module: get(module)(), lambda module, value: set(module)(value))
 
 
 def _jax(name: str) -> Mode:
-    return Mode(lambda jax: _plain(getattr(jax.config, name)), lambda jax, value: jax.config.update(name, value))
+    def get(jax: Any) -> Any:
+        value = getattr(jax.config, name)
+        return getattr(value, "value", value)  # That of an enum
+
+    return Mode(get, lambda jax, value: jax.config.update(name, value))
 
 
 def _decimal(name: str) -> Mode:
@@ -37,10 +41,6 @@ def _decimal(name: str) -> Mode:
         lambda decimal: getattr(decimal.getcontext(), name),
         lambda decimal, value: setattr(decimal.getcontext(), name, value),
     )
-
-
-def _plain(value: Any) -> Any:
-    return getattr(value, "value", value)  # That of an enum
 
 
 def _dtype(torch: Any, name: str) -> Any:
@@ -64,19 +64,22 @@ class _Pickled:
     """A mode whose value is a list of objects. It is pickled again only when one of them is replaced."""
 
     def __init__(self, get: Callable[[Any], list[Any]], set: Callable[[Any, list[Any]], object]) -> None:
-        self._get, self._set = get, set
+        self._get = get
+        self._set = set
         self._objects: list[Any] = []
         self._packed = pickle.dumps([])
 
     def get(self, module: Any) -> bytes:
         objects = self._get(module)
         if len(objects) != len(self._objects) or not all(map(operator.is_, objects, self._objects)):
-            self._objects, self._packed = objects, cloudpickle.dumps(objects)
+            self._packed = cloudpickle.dumps(objects)
+            self._objects = objects
         return self._packed
 
     def set(self, module: Any, packed: bytes) -> None:
         self._set(module, pickle.loads(packed))
-        self._objects, self._packed = self._get(module), packed
+        self._objects = self._get(module)
+        self._packed = packed
 
 
 def _resolvers(omegaconf: Any) -> list[Any]:
@@ -136,15 +139,15 @@ MODES: dict[str, dict[str, Mode | _Pickled]] = {
         )
     },
 }
-NO_MATTER_TO_LOADS = ("grad", "autocast on cpu", "autocast on cuda", "anomaly", "errors", "debug_nans")
+IRRELEVANT_TO_LOADS = ("grad", "autocast on cpu", "autocast on cuda", "anomaly", "errors", "debug_nans")
 
 
 def modes_of(framework: str) -> dict[tuple[str, str], object]:
-    """The present modes of a framework that is imported, but for those that its version lacks."""
-    module, values = sys.modules[framework], {}
+    """Return the present modes of a framework that is imported, but for those that its version lacks."""
+    values = {}
     for name, mode in MODES[framework].items():
         try:
-            values[framework, name] = mode.get(module)
+            values[framework, name] = mode.get(sys.modules[framework])
         except Exception:
             continue
     return values

@@ -4,29 +4,24 @@ import functools
 import hashlib
 import io
 import pickle
+import socket
+import sys
 import types
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any, NamedTuple
 
 from gpulease._host.child import pickling, sources
-from gpulease._host.child.bytecode import closure_of, uses_in
-from gpulease._host.child.lazy_imports import resolve_imported
-from gpulease._host.child.pickling import CACHED, Pickler, is_imported, named_as
-from gpulease._host.child.state.generators import reduce_generator
-from gpulease._host.child.state.identities import identity
-from gpulease._host.child.state.variables import Key, is_constant, is_empty, module_variables, user_modules
+from gpulease._host.child.pickling import CACHED, Pickler, is_imported, named_as, resolve_imported
+from gpulease._host.child.state.randomness import reduce_generator
+from gpulease._host.child.state.reach import closure_of, uses_in
+from gpulease._host.child.state.variables import Key, identity, is_constant, is_empty, module_variables, user_modules
 from gpulease._model.errors import TransferError
-from gpulease._model.leased import Wrapper
+from gpulease._model.request import Wrapper
 
 
 def digest(*parts: bytes) -> str:
     return hashlib.blake2b(b"".join(parts), digest_size=12).hexdigest()
-
-
-class Header(NamedTuple):
-    sources: dict[str, int]  # The checksums of the user's modules, which make an edited function another one
-    identities: list[str]  # Of what may be filled lazily, so that equal but separate ones never share a load
 
 
 class Unpacked(NamedTuple):
@@ -36,23 +31,23 @@ class Unpacked(NamedTuple):
 
 
 def pack(value: object, name: str, *, as_data: bool = False) -> bytes:
-    """Generators travel apart, and variables of modules are shared with those, unless it is packed `as_data`."""
+    """Pickle a value. Unless `as_data`, its generators travel apart, and it shares variables with their modules."""
     stream = io.BytesIO()
     pickler = CodePickler(stream, with_generators=as_data)
     try:
         pickler.dump(value)
         pickler.dump(dict(_shared_with_modules(pickler)) if pickler.has_copies and not as_data else {})
     except Exception as error:
-        culprit = next((label for label, each in pickler.variables if not can_be_pickled(each)), None)
+        culprit = next((label for label, each in pickler.variables if not _can_be_pickled(each)), None)
         problem = f"its variable {culprit} cannot be pickled" if culprit else "it cannot be pickled"
         raise TransferError(
             f"The task {name} cannot be sent: {problem}: {error!r}. "
             "Create that object inside the function, not in its globals or closure."
         ) from error
-    return pickle.dumps(tuple(Header(pickler.sources, pickler.identities))) + stream.getvalue()
+    return pickle.dumps((pickler.sources, pickler.identities)) + stream.getvalue()
 
 
-def can_be_pickled(value: object) -> bool:
+def _can_be_pickled(value: object) -> bool:
     try:
         CodePickler(io.BytesIO()).dump(value)
     except Exception:
@@ -61,7 +56,7 @@ def can_be_pickled(value: object) -> bool:
 
 
 def _shared_with_modules(pickler: Pickler) -> Iterator[tuple[Key, object]]:
-    """As after `from config import cfg`: a change that the function makes to `cfg` must show in `config` too."""
+    """Yield the variables that it has copied. After `from config import cfg`, a change must show in `config` too."""
     copied = pickler.memo.copy()
     for module in user_modules():
         for variable in module_variables(module).data:
@@ -71,26 +66,34 @@ def _shared_with_modules(pickler: Pickler) -> Iterator[tuple[Key, object]]:
                 yield variable.key, value
 
 
-def pack_as_it_is(value: object) -> bytes:
-    """For a function that Dask has already brought to a worker."""
+def pack_received_function(value: object) -> bytes:
+    """Pickle a function that Dask has already brought to a worker."""
     stream = io.BytesIO()
     pickler = Pickler(stream, protocol=5)
     pickler.dump(value)
     pickler.dump({})
-    return pickle.dumps(tuple(Header({}, []))) + stream.getvalue()
+    return pickle.dumps(({}, [])) + stream.getvalue()
 
 
 def unpack(packed: bytes, make_cache: Callable[..., Any] = pickling.cached) -> Unpacked:
-    """Also notes which of its modules are not as they were when it was packed."""
+    """Unpickle a value, and note which of its modules are not as they were when it was packed."""
     stream = io.BytesIO(packed)
-    header = Header(*pickle.load(stream))
-    opener = _Opener(stream, make_cache)
-    value, shared = opener.load(), opener.load()
-    sources.note_edits(header.sources)
-    return Unpacked(value, shared, [each for _, each in sorted(opener.memo.copy().items())])
+    checksums, _ = pickle.load(stream)
+    unpickler = _Unpickler(stream, make_cache)
+    value = unpickler.load()
+    shared = unpickler.load()
+    sources.note_edits(checksums)
+    return Unpacked(value, shared, [each for _, each in sorted(unpickler.memo.copy().items())])
 
 
-class _Opener(pickle.Unpickler):
+def unpickling_error(subject: str, error: Exception) -> TransferError:
+    return TransferError(
+        f"{subject} could not be unpickled on {socket.gethostname()}: {error!r}. "
+        f"All that it uses must be importable by {sys.executable}."
+    )
+
+
+class _Unpickler(pickle.Unpickler):
     def __init__(self, stream: io.BytesIO, make_cache: Callable[..., Any]) -> None:
         super().__init__(stream)
         self._make_cache = make_cache
@@ -105,8 +108,8 @@ class CodePickler(Pickler):
 
     def __init__(self, stream: io.BytesIO, *, with_generators: bool = False) -> None:
         super().__init__(stream, protocol=5)
-        self.sources: dict[str, int] = {}
-        self.identities: list[str] = []
+        self.sources: dict[str, int] = {}  # Checksums of the user's modules, which make an edited function another one
+        self.identities: list[str] = []  # Of what may be filled lazily, so that equal ones never share a load
         self.variables: list[tuple[str, object]] = []  # The globals and cells that travel
         self.has_copies = False
         self._with_generators = with_generators
@@ -123,7 +126,8 @@ class CodePickler(Pickler):
         elif issubclass(kind, types.FunctionType | type | CACHED) and is_imported(value):
             self._note_source(value.__module__)
             # Its name now means the task. Pickled by value, it would lose touch with its module's globals.
-            if isinstance(found := named_as(value), Wrapper) and found._unwrap() is value:
+            found = named_as(value)
+            if isinstance(found, Wrapper) and found._unwrap() is value:
                 return _import_decorated, (value.__module__, value.__qualname__)
         else:
             self.has_copies = True
@@ -145,10 +149,14 @@ class CodePickler(Pickler):
         self.variables += [*named, *cells.items()]
         self.identities += (identity(each) for _, each in named if is_empty(each) and not is_constant(each))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if is_empty(value := cells.get(name)):
+            value = cells.get(name)
+            if is_empty(value):
                 self.identities.append(identity(cell if is_constant(value) else value))
 
 
 def _import_decorated(module: str, qualname: str) -> object:
     found: Any = functools.reduce(getattr, qualname.split("."), import_module(module))
     return found._unwrap() if isinstance(found, Wrapper) else found
+
+
+_import_decorated.__module__ = "gpulease"  # Pickles of tasks name it.

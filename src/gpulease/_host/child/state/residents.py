@@ -1,8 +1,6 @@
 """The instances of residents in a runner, and the runner's part in opening and loading what tasks bring."""
 
 import gc
-import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,18 +9,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpulease._host.child.state.loads import Loads
-from gpulease._host.child.state.packing import unpack
-from gpulease._host.child.state.streams import Seeds
-from gpulease._model.errors import TaskCrashedError, TransferError
+from gpulease._host.child.state.packing import unpack, unpickling_error
+from gpulease._host.child.state.randomness import Seeds
+from gpulease._model.errors import TaskCrashedError
 
 
 class Stopped(SystemExit):
     """Raised in a function that gets its stop signal, and has no handler for it."""
 
+    __module__ = "gpulease"
+
 
 @dataclass
 class Runner:
-    """A runner replaces the first four. The rest is about the constructors that its present call has run."""
+    """Four hooks that a runner replaces, and facts about the constructors that its present call has run."""
 
     under_timeout: Callable[[float], AbstractContextManager[object]] = nullcontext
     open: Callable[[bytes], Any] = lambda packed: unpack(packed).value
@@ -45,8 +45,8 @@ class Copy(NamedTuple):
 
 runner = Runner()
 copies: dict[str, Copy] = {}  # By model
-_one_at_a_time = threading.RLock()
-_begun: list[str] = []
+_lock = threading.RLock()
+_loading: list[str] = []
 
 
 def call_packed(packed: bytes, leased: object, /, *args: Any, **kwargs: Any) -> Any:
@@ -73,17 +73,17 @@ class Recipe(NamedTuple):
         return type(copies[self.id].instance) if self.id in copies else None
 
     def instance(self) -> object:
-        with _one_at_a_time:
+        with _lock:
             if self.id in copies and not copies[self.id].seeds.items() <= self.seeds._asdict().items():
                 copies.pop(self.id).close()  # It was made at random, from other seeds.
                 gc.collect()
             if self.id not in copies:
-                copies[self.id] = self._build() if _begun else self._load()  # One constructor may call another's.
+                copies[self.id] = self._build() if _loading else self._load()  # One constructor may call another's.
             return copies[self.id].instance
 
     def _load(self) -> Copy:
         began = time.monotonic()
-        _begun.append(self.id)
+        _loading.append(self.id)
         try:
             with runner.under_timeout(self.timeout):
                 return self._build()
@@ -97,22 +97,23 @@ class Recipe(NamedTuple):
             runner.error = error
             raise
         finally:
-            _begun.clear()
+            _loading.clear()
             runner.seconds += time.monotonic() - began
 
     def _build(self) -> Copy:
         try:
-            kind, (args, kwargs) = runner.open(self.packed_class), runner.open(self.packed_arguments)
+            kind = runner.open(self.packed_class)
+            args, kwargs = runner.open(self.packed_arguments)
         except Exception as error:
-            raise TransferError(
-                f"{self.name} could not be unpickled on {socket.gethostname()}: {error!r}. "
-                f"All that it uses must be importable by {sys.executable}."
-            ) from error
+            raise unpickling_error(self.name, error) from error
         runner.has_built = True
-        apart = runner.loads.loading(self.seeds, [*args, *kwargs.values()]) if runner.loads else nullcontext(set[str]())
-        with apart as drawn:
+        load = runner.loads.loading(self.seeds, [*args, *kwargs.values()]) if runner.loads else nullcontext(set[str]())
+        with load as drawn:
             instance = construct(kind, args, kwargs)
         return Copy(self.name, instance, {stream: getattr(self.seeds, stream) for stream in drawn})
+
+
+Recipe.__module__ = "gpulease"
 
 
 def construct(kind: type, args: Sequence[object], kwargs: dict[str, object]) -> object:

@@ -14,13 +14,13 @@ from typing import Any
 
 from gpulease._host.child.pickling import CACHED, Pickler, is_imported
 from gpulease._host.child.sources import is_users
-from gpulease._host.child.state.generators import is_generator
+from gpulease._host.child.state.randomness import is_generator
 from gpulease._host.child.state.variables import SCALARS
-from gpulease._model.leased import MARK, Wrapper
+from gpulease._model.request import MARK, Wrapper
 
 SMALL = 1 << 16  # Bytes
 
-_WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
+_WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)  # Libraries keep their caches in these.
 _SHARED_BY_ALL = (type, types.ModuleType, types.FunctionType, CACHED, logging.Logger, enum.Enum, Wrapper)
 
 
@@ -37,12 +37,12 @@ class Summary:
 
 
 def summarise(value: object, limit: int | None = None, *, with_cells: bool = True) -> Summary:
-    """Functions count without their globals, and what cannot be pickled counts by its type alone."""
+    """Summarise a value. Functions count without their globals, and what cannot be pickled by its type alone."""
     return _Summariser(limit, with_cells).run(value)
 
 
 def search(value: object) -> Summary:
-    """A summary with only `code` and `generators`, which is quicker."""
+    """Return a summary with only `code` and `generators`, which is quicker."""
     return _Searcher(None, with_cells=False).run(value)
 
 
@@ -55,7 +55,9 @@ class _Searcher(Pickler):
 
     def __init__(self, limit: int | None, with_cells: bool) -> None:
         super().__init__(types.SimpleNamespace(write=self.count), protocol=5, buffer_callback=self.count)
-        self._limit, self._with_cells, self.summary = limit, with_cells, Summary()
+        self._limit = limit
+        self._with_cells = with_cells
+        self.summary = Summary()
 
     def run(self, value: object) -> Summary:
         try:
@@ -72,7 +74,7 @@ class _Searcher(Pickler):
         pass
 
     def reads_array(self, array: Any) -> bool:
-        """Pickling one that is on a GPU copies it."""
+        """Return False, because pickling an array that is on a GPU copies it."""
         return False
 
     def forget(self) -> None:
@@ -84,20 +86,20 @@ class _Searcher(Pickler):
         if value is slice:
             return NotImplemented
         try:
-            return self._stand_in(value) or self._reduce(value)
+            return self._placeholder_for(value) or self._reduce(value)
         except _TooLarge:
             raise
         except Exception:
             self.summary.can_travel = False
-            return _standing_for(type(value).__qualname__)
+            return _placeholder(type(value).__qualname__)
 
-    def _stand_in(self, value: Any) -> Any:
+    def _placeholder_for(self, value: Any) -> Any:
         kind = type(value)
         if issubclass(kind, Wrapper):
             self.summary.code.append(value)
-            return _standing_for(repr(value))
+            return _placeholder(repr(value))
         if kind is CACHED:
-            return _standing_for("cache", value.__wrapped__)
+            return _placeholder("cache", value.__wrapped__)
         if issubclass(kind, type | types.FunctionType | types.ModuleType):
             if is_users(value):
                 self.summary.code.append(value)
@@ -105,22 +107,21 @@ class _Searcher(Pickler):
                 constants = [each for each in value.__code__.co_consts if type(each) in SCALARS]
                 cells = value.__closure__ if self._with_cells or not is_users(value) else ()
                 own = value.__defaults__, value.__kwdefaults__, vars(value), cells
-                return _standing_for(value.__qualname__, value.__code__.co_code, constants, own)
-            return _standing_for(value.__name__ if issubclass(kind, types.ModuleType) else _full_name(value))
+                return _placeholder(value.__qualname__, value.__code__.co_code, constants, own)
+            is_module = issubclass(kind, types.ModuleType)
+            return _placeholder(value.__name__ if is_module else f"{value.__module__}.{value.__qualname__}")
         if is_generator(value):
             self.summary.generators.append(value)
-            return _standing_for(kind.__name__)
-        if hasattr(kind, "__dlpack__") and not self.reads_array(value):
-            return _standing_for(kind.__name__)
-        if kind in _WEAK:  # Libraries keep their caches in these.
-            return _standing_for(kind.__name__)
+            return _placeholder(kind.__name__)
+        if (hasattr(kind, "__dlpack__") and not self.reads_array(value)) or kind in _WEAK:
+            return _placeholder(kind.__name__)
         if kind is functools.partial and hasattr(value, MARK):
             self.summary.asks_for_gpus = True
         if kind.__name__ == "memmap" and value.mode != "c" and value.filename and value._mmap is not None:
-            return _standing_for(str(value.filename), value.shape, value.strides, str(value.dtype))
+            return _placeholder(str(value.filename), value.shape, value.strides, str(value.dtype))
         if issubclass(kind, io.TextIOWrapper):
             self.summary.can_travel &= value.closed or not value.writable()
-            return _standing_for(str(getattr(value, "name", "")))
+            return _placeholder(str(getattr(value, "name", "")))
         return None
 
     def _reduce(self, value: Any) -> Any:
@@ -128,18 +129,18 @@ class _Searcher(Pickler):
         if reduced is NotImplemented:
             reducer = self.dispatch_table.get(type(value))
             reduced = reducer(value) if reducer else value.__reduce_ex__(5)
-        return _standing_for(reduced) if type(reduced) is str else reduced
+        return _placeholder(reduced) if type(reduced) is str else reduced
 
 
 class _Summariser(_Searcher):
-    """Pickle's own memo depends on which equal strings are one object, so this keeps another."""
+    """A searcher that also takes the checksum. Pickle's memo depends on string identity, so this keeps its own."""
 
     to_host = True
 
     def __init__(self, limit: int | None, with_cells: bool) -> None:
         super().__init__(limit, with_cells)
         self.fast = True
-        self._met: dict[int, tuple[int, object]] = {}
+        self._seen: dict[int, tuple[int, object]] = {}
 
     def count(self, data: Any) -> None:
         raw = data.raw() if type(data) is pickle.PickleBuffer else data
@@ -156,31 +157,24 @@ class _Summariser(_Searcher):
 
     def forget(self) -> None:
         super().forget()
-        self._met.clear()
+        self._seen.clear()
 
     def persistent_id(self, value: Any) -> object:
         kind = type(value)
         if kind in SCALARS or kind is tuple:
             return None
-        if (address := id(value)) in self._met:
-            return self._met[address][0]
-        self._met[address] = len(self._met), value
-        if _can_change(kind):
+        address = id(value)
+        if address in self._seen:
+            return self._seen[address][0]
+        self._seen[address] = len(self._seen), value
+        has_attributes = kind.__dictoffset__ and not issubclass(kind, _SHARED_BY_ALL)
+        if has_attributes or kind in (list, dict, set, bytearray) or kind.__name__ == "ndarray":
             self.summary.parts.add(address)
         if (kind is set or kind is frozenset) and SCALARS.issuperset(map(type, value)):
             return repr(sorted(map(repr, value)))  # Their order differs between processes.
         return None
 
 
-def _can_change(kind: type) -> bool:
-    has_attributes = bool(kind.__dictoffset__) and not issubclass(kind, _SHARED_BY_ALL)
-    return has_attributes or kind in (list, dict, set, bytearray) or kind.__name__ == "ndarray"
-
-
-def _full_name(value: Any) -> str:
-    return f"{value.__module__}.{value.__qualname__}"
-
-
-def _standing_for(*parts: object) -> Any:
-    """A reduction that is never unpickled. Its parts are its state, so that they may refer back to the object."""
+def _placeholder(*parts: object) -> Any:
+    """Return a reduction that is never unpickled. The parts are its state, so that they may refer to the object."""
     return slice, (), parts

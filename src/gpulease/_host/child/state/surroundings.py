@@ -4,24 +4,25 @@ import os
 import site
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpulease._host.child.shell import is_default, set_by_lease
 from gpulease._host.child.site import gpulease_hook
 from gpulease._host.child.site.gpulease_caps import when_imported
 from gpulease._host.child.sources import is_library, users_file
-from gpulease._host.child.state.modes import MODES, NO_MATTER_TO_LOADS, modes_of
+from gpulease._host.child.state.modes import IRRELEVANT_TO_LOADS, MODES, modes_of
 from gpulease._host.child.state.variables import user_modules
-from gpulease._host.child.submitter import is_default, set_by_lease
-from gpulease._model.variables import LEASE_VARIABLE, RESTARTS_VARIABLE, SET_BY_LEASE
+from gpulease._model.lease import LEASE_VARIABLE, RESTARTS_VARIABLE, SET_BY_LEASE
 
 Environ = dict[bytes, bytes]
 Setting = tuple[str, str]  # One of those below, or a framework and one of its modes
 
-FOLDER, ARGUMENTS = ("os", "folder"), ("sys", "argv")
+FOLDER = ("os", "folder")
+ARGUMENTS = ("sys", "argv")
 _VARIABLE = "environ"
 _NEVER_SENT = (*SET_BY_LEASE, "GPU_DEVICE_ORDINAL", "GPULEASE_", "DASK_INTERNAL_", "PYTHONHASHSEED")
 _SET_BY_DASK = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -37,24 +38,17 @@ class Surroundings(NamedTuple):
     homes: Mapping[str, str] = {}  # The folder that each of the user's top modules was imported from
 
     def for_loads(self) -> dict[Setting, object]:
-        """The settings that may change what a load gives."""
-        return {setting: value for setting, value in self.settings.items() if setting[1] not in NO_MATTER_TO_LOADS}
+        return {setting: value for setting, value in self.settings.items() if setting[1] not in IRRELEVANT_TO_LOADS}
 
 
 def present_surroundings(inherited: Environ | None = None) -> Surroundings:
     settings: dict[Setting, object] = {ARGUMENTS: list(sys.argv)}
-    with suppress(OSError):  # It was deleted.
-        settings[FOLDER] = os.getcwd()
+    if folder := _folder():
+        settings[FOLDER] = folder
     for framework in MODES.keys() & sys.modules.keys():
         settings |= modes_of(framework)
-    path = _users_path(tuple(map(str, sys.path)), str(settings.get(FOLDER, "/")))
+    path = _users_path(tuple(map(str, sys.path)), folder or "/")
     return Surroundings(changed_variables(inherited), dict(sorted(settings.items())), path, _homes())
-
-
-def present_umask() -> int:
-    umask = os.umask(0o077)  # The only way to read it. Another thread's file may turn out too private, never too open.
-    os.umask(umask)
-    return umask
 
 
 @lru_cache(maxsize=1)
@@ -66,7 +60,7 @@ def _users_path(path: tuple[str, ...], folder: str) -> tuple[str | None, ...]:
 
 
 def _is_interpreters(folder: str) -> bool:
-    """Another host's Python has folders of its own for these."""
+    """Return True for a folder of the Python installation. Another host's Python has its own."""
     is_installed = folder.startswith((sys.prefix, sys.base_prefix, site.getuserbase()))
     return is_installed and (is_library("", f"{folder}/") or folder.endswith(".zip"))
 
@@ -90,7 +84,7 @@ _latest: list[Any] = [None, None, {}]  # What was compared at the last look, and
 
 
 def changed_variables(inherited: Environ | None = None) -> Mapping[str, str | None]:
-    """The variables that differ from what the workers have inherited, or else from this process's start.
+    """Return the variables that differ from what the workers have inherited, or else from this process's start.
 
     None stands for one that is unset. The others are left to the worker, whose job may have changed them.
     """
@@ -108,13 +102,13 @@ def _at_start() -> dict[bytes, bytes]:
 
 
 def _is_users(name: str) -> bool:
-    """Dask's own local cluster limits the threads of its workers in the environment of the process that starts it."""
+    """Return False for ours, and for the thread limits that Dask's local cluster sets in the process that starts it."""
     if os.environ.get(name, "") == _SET_BY_DASK.get(name) and "MALLOC_TRIM_THRESHOLD_" in os.environ:
         return False
     return not name.startswith(_NEVER_SENT) and name not in set_by_lease
 
 
-class Place:
+class ProcessState:
     """The surroundings of this process, which are set back after each call to those that it started with."""
 
     def __init__(self, folder: str) -> None:
@@ -122,10 +116,12 @@ class Place:
         self.kept: dict[Setting, object] = {}  # What loads and imports have set, and rely on
         self._given: dict[Setting, object] = {}
         self._defaults: dict[Setting, object] = {FOLDER: folder, ARGUMENTS: list(sys.argv)}
-        self._own_environ, self._own_path = dict(os.environ), list(sys.path)
-        self._environ, self._entered = dict(_live), Surroundings()
+        self._own_environ = dict(os.environ)
+        self._own_path = list(sys.path)
+        self._environ = dict(_live)
+        self._entered = Surroundings()
         self._frameworks: list[str] = []
-        self._within_hydra: list[str] = []  # The frameworks that its import has imported
+        self._imported_by_hydra: list[str] = []  # The frameworks that its import has imported
         self._has_hydra = False
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
         for framework in MODES:
@@ -138,14 +134,15 @@ class Place:
         return PathFinder.find_spec(name, [home]) if home else None
 
     def suits(self, wanted: Surroundings, *, is_warm: bool) -> bool:
-        """False if what this process has imported or loaded might have been different in those surroundings."""
+        """Return False if what this process has imported or loaded might have been different in those surroundings."""
         now = self._entered
         if wanted is now:
             return True
         names = {*wanted.variables, *now.variables}.difference(_READ_BY_NO_IMPORT)
         if any(self._variable(name, wanted) != self._variable(name, now) for name in names):
             return False
-        if not ((homes := _homes()) or is_warm):
+        homes = _homes()
+        if not (homes or is_warm):
             return True
         settings = self._defaults | dict(now.settings)
         return (
@@ -155,15 +152,16 @@ class Place:
         )
 
     def enter(self, wanted: Surroundings) -> bool:
-        """Returns False if the folder is not there, so that calls start in the worker's."""
-        if is_new := wanted is not self._entered:
+        """Set up the surroundings. Return False if the folder is not there, so that calls start in the worker's."""
+        is_new = wanted is not self._entered
+        if is_new:
             if wanted.path != self._entered.path:
                 self._set_path(wanted.path)
             names = {*wanted.variables, *self._entered.variables}
             self._entered = wanted
             self._given = {**wanted.settings, **{(_VARIABLE, name): self._variable(name, wanted) for name in names}}
-            self.start = self._defaults | {each: value for each, value in self._given.items() if self._exists(each)}
-            self.start |= self.kept
+            usable = (each for each in self._given if each[0] not in MODES or each in self._defaults)
+            self.start = self._defaults | {each: self._given[each] for each in usable} | self.kept
             for (kind, name), value in self.start.items():
                 if kind == _VARIABLE:
                     self._set((kind, name), value)
@@ -173,11 +171,11 @@ class Place:
             _change_folder(self._defaults[FOLDER])
         self.start[FOLDER] = _folder()
         if is_new:
-            self.set_back()
+            self.restore()
         return is_there or FOLDER not in self._given
 
     def changes(self) -> dict[Setting, object]:
-        """The settings that are not as a call should find them, with their present values."""
+        """Return the settings that are not as a call should find them, with their present values."""
         now: dict[Setting, object] = {FOLDER: _folder(), ARGUMENTS: sys.argv[:]}
         for framework in self._frameworks:
             now |= modes_of(framework)
@@ -190,7 +188,7 @@ class Place:
             changes |= {(_VARIABLE, name): os.environ.get(name) for name in names.difference(SET_BY_LEASE)}
         return changes
 
-    def set_back(self) -> None:
+    def restore(self) -> None:
         for setting in self.changes():
             self._set(setting, self._at_start(setting))
 
@@ -219,7 +217,7 @@ class Place:
                     self._set(setting, self._at_start(setting))
 
     def _variable(self, name: str, surroundings: Surroundings) -> str | None:
-        """The lease has the last word, except on its defaults, such as the caps of memory."""
+        """Return a variable's value there. The lease wins, except with its defaults, such as the caps of memory."""
         if name not in surroundings.variables:
             return self._own_environ.get(name)
         if name == "PYTHONPATH" and set_by_lease.get(name) == "":
@@ -227,9 +225,6 @@ class Place:
         if name in set_by_lease and not (is_default(name) and surroundings.variables[name]):
             return self._own_environ.get(name)
         return surroundings.variables[name]
-
-    def _exists(self, setting: Setting) -> bool:
-        return setting[0] not in MODES or setting in self._defaults
 
     def _at_start(self, setting: Setting) -> object:
         if setting[0] != _VARIABLE:
@@ -260,16 +255,16 @@ class Place:
         PathFinder.invalidate_caches()
 
     def _note_import(self, framework: str, _: object) -> None:
-        """Setting a mode may import parts of Hydra, which fails while Hydra is half imported."""
+        """Put off a framework's modes while Hydra is half imported: setting one may import parts of it, and fail."""
         if "hydra" in sys.modules and not self._has_hydra:
-            self._within_hydra.append(framework)
+            self._imported_by_hydra.append(framework)
         else:
             self._note_framework(framework)
 
     def _note_hydra(self, _: object) -> None:
         self._has_hydra = True
-        while self._within_hydra:
-            self._note_framework(self._within_hydra.pop(0))
+        while self._imported_by_hydra:
+            self._note_framework(self._imported_by_hydra.pop(0))
 
     def _note_framework(self, framework: str) -> None:
         self._frameworks.append(framework)
@@ -283,7 +278,7 @@ class Place:
 def _folder() -> str | None:
     try:
         return os.getcwd()
-    except OSError:
+    except OSError:  # It was deleted.
         return None
 
 

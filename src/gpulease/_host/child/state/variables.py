@@ -4,19 +4,23 @@ import enum
 import functools
 import logging
 import operator
+import os
 import re
 import sys
+import threading
 import types
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from gpulease._host.child.lazy_imports import LAZY
-from gpulease._host.child.pickling import CACHED, is_imported, travels_by_value
+from cachetools import LRUCache
+
+from gpulease._host.child.pickling import CACHED, LAZY, is_imported, travels_by_value
 from gpulease._host.child.sources import users_file
-from gpulease._model.leased import Wrapper
+from gpulease._model.request import Wrapper
 
 ABSENT: Any = object()
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -25,17 +29,21 @@ Key = tuple[str, str]  # A module, and the path to a variable in it, such as "Co
 
 _FROZEN = (logging.Logger, re.Pattern, PurePath, enum.Enum, range)
 _CODE = (type, types.ModuleType, types.BuiltinFunctionType, Wrapper)
+_COLLECTIONS = (MutableMapping, MutableSequence, MutableSet)
 _NOT_THE_USERS = ("__", "@", "_abc_impl", "_is_protocol", "pytestmark")
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
+_identities: LRUCache[int, tuple[object, str]] = LRUCache(1024)  # Each is kept, so that its id stays its own.
+_identities_lock = threading.RLock()
+_HELD_ONLY_HERE = 2  # Its entry, and the argument of getrefcount
 
 
+@dataclass(eq=False, slots=True)
 class Variable:
     """A name in a dict of globals, a class or a function; or a cell."""
 
-    __slots__ = ("key", "name", "owner")
-
-    def __init__(self, owner: Any, name: str, key: Key) -> None:
-        self.owner, self.name, self.key = owner, name, key
+    owner: Any
+    name: str
+    key: Key
 
     @property
     def label(self) -> str:
@@ -70,17 +78,17 @@ class Variable:
 
 
 def is_code(value: object) -> bool:
-    """Whether this is a module, a class, a descriptor, or a function that can be found by its name."""
+    """Return True for a module, a class, a descriptor, or a function that can be found by its name."""
     kind = type(value)
     if kind is types.FunctionType or kind is CACHED:
         return is_imported(value)
-    if kind is LAZY:
+    if kind is LAZY or issubclass(kind, _CODE):
         return True
-    return issubclass(kind, _CODE) or (hasattr(kind, "__get__") and kind.__module__ in ("builtins", "_collections"))
+    return hasattr(kind, "__get__") and kind.__module__ in ("builtins", "_collections")
 
 
 def is_constant(value: Any) -> bool:
-    """Whether nothing in this value can change, so that its identity says all."""
+    """Return True if nothing in this value can change, so that its identity says all."""
     kind = type(value)
     if kind is tuple or kind is frozenset:
         return all(map(is_constant, value))
@@ -88,7 +96,7 @@ def is_constant(value: Any) -> bool:
 
 
 def is_empty(value: Any) -> bool:
-    """Whether a variable with this value may be waiting for something that is loaded lazily."""
+    """Return True if a variable with this value may be waiting for something that is loaded lazily."""
     if value is None or value is ABSENT:
         return True
     with suppress(Exception):
@@ -96,12 +104,16 @@ def is_empty(value: Any) -> bool:
     return False
 
 
+def length_of(value: Any) -> int:
+    return len(value) if issubclass(type(value), _COLLECTIONS) else 0
+
+
 def namespace_of(owner: Any) -> Mapping[str, Any]:
     return owner if type(owner) is dict else vars(owner)
 
 
 def variables_in(owner: Any, module: str, prefix: str = "") -> Iterator[Variable]:
-    """The variables of a dict of globals or a class, without those that Python and pytest keep there."""
+    """Yield the variables of a dict of globals or a class, without those that Python and pytest keep there."""
     for name in list(namespace_of(owner)):
         if type(name) is str and not name.startswith(_NOT_THE_USERS):
             yield Variable(owner, name, (module, prefix + name))
@@ -121,7 +133,7 @@ class ModuleVariables:
         self.by_key = {variable.key: variable for variable in (*self.constants, *self.data)}
 
     def is_current(self) -> bool:
-        """False once a name was added or removed, or a constant replaced."""
+        """Return False once a name was added or removed, or a constant replaced."""
         return vars(sys.modules[self.name]) is self.owners[0][0] and all(
             list(namespace) == names and all(map(operator.is_, map(namespace.get, constant), values))
             for namespace, names, constant, values in self._seen
@@ -129,7 +141,8 @@ class ModuleVariables:
 
     def _add_all(self, owner: Any, prefix: str) -> None:
         self.owners.append((owner, prefix))
-        namespace, constant = namespace_of(owner), []
+        namespace = namespace_of(owner)
+        constant = []
         for variable in variables_in(owner, self.name, prefix):
             value = variable.get()
             self.by_name[variable.name].append(variable)
@@ -146,30 +159,27 @@ class ModuleVariables:
         return type(value) is types.FunctionType and value.__globals__ is self.owners[0][0]
 
     def _add_members(self, value: Any, holder: Variable) -> None:
-        path = holder.key[1]
         if not issubclass(type(value), type | types.FunctionType):
             return
         if not (self._defines(value) or (value.__module__, value.__qualname__) == holder.key):
             return
-        if type(value) is not types.FunctionType:
-            if not issubclass(value, enum.Enum):
-                self._add_all(value, f"{path}.")
-            return
-        self._add_parts_of_function(value, holder)
+        if type(value) is types.FunctionType:
+            self._add_parts_of_function(value, holder)
+        elif not issubclass(value, enum.Enum):
+            self._add_all(value, f"{holder.key[1]}.")
 
     def _add_parts_of_function(self, function: Any, holder: Variable) -> None:
-        """Of a library's wrapper, only a cache that is still empty, or the registry of a `singledispatch`."""
-        path, is_own = holder.key[1], bool(users_file(function.__globals__.get("__name__", "")))
-        places: list[tuple[Any, str]] = list(
-            zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
-        )
-        found = [Variable(owner, name, (self.name, f"{path}.{name}")) for owner, name in places]
-        if is_own:
+        """Add cells and defaults. A library's wrapper gives only an empty cache, or a `singledispatch` registry."""
+        path = holder.key[1]
+        cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
+        found = [Variable(cell, name, (self.name, f"{path}.{name}")) for cell, name in cells]
+        if users_file(function.__globals__.get("__name__", "")):
             if vars(function).keys() - {"__wrapped__", "pytestmark"}:
                 self._add_all(vars(function), f"{path}.")
-            found = [each for each in found if not _is_function_or_class(each.get())]
+            found = [each for each in found if not (type(each.get()) is types.FunctionType or is_code(each.get()))]
             for name in _DEFAULTS:
-                if not is_constant(tuple(_values(getattr(function, name)))):
+                defaults = getattr(function, name) or ()
+                if not all(map(is_constant, defaults.values() if type(defaults) is dict else defaults)):
                     found.append(Variable(function, name, (self.name, f"{path}.{name}")))
         elif function.__globals__ is vars(functools) and hasattr(function, "registry"):
             found = [_Dispatch(function, "registry", (self.name, f"{path}.registry"))]
@@ -194,25 +204,17 @@ class _Dispatch(Variable):
         return dispatch.__closure__[dispatch.__code__.co_freevars.index("registry")]  # type: ignore[no-any-return]
 
 
-def _is_function_or_class(value: object) -> bool:
-    return type(value) is types.FunctionType or is_code(value)
-
-
 def is_submodule(variable: Variable) -> bool:
     return variable.get() is sys.modules.get(variable.label, ABSENT)
 
 
 def _as_defaults(value: object, present: Any) -> object:
-    """What stands for defaults that could not travel is neither a tuple nor a dict. It takes the place of each."""
+    """Return valid defaults. A placeholder for defaults that could not travel takes the place of each."""
     if type(value) in (tuple, dict, type(None)):
         return value
     if type(present) is dict:
         return {name: each if is_constant(each) else value for name, each in present.items()}
     return present and tuple(each if is_constant(each) else value for each in present)
-
-
-def _values(defaults: Any) -> Any:
-    return defaults.values() if type(defaults) is dict else defaults or ()
 
 
 def _definition(value: Any) -> Any:
@@ -231,7 +233,7 @@ def module_variables(name: str) -> ModuleVariables:
 
 
 def user_modules() -> list[str]:
-    """The user's own modules that this process has imported, and that a runner would import too."""
+    """Return the user's own modules that this process has imported, and that a runner would import too."""
     latest = None
     with suppress(RuntimeError):  # Another thread is importing.
         latest = next(reversed(sys.modules.keys()))
@@ -242,3 +244,18 @@ def user_modules() -> list[str]:
 @functools.lru_cache(maxsize=1)
 def _user_modules(*_: object) -> list[str]:
     return [name for name, module in sys.modules.copy().items() if users_file(name) and module.__name__ == name]
+
+
+def identity(value: object) -> str:
+    """Return a name for an object of the caller, so that two equal ones stay two after pickling."""
+    with _identities_lock:
+        if id(value) not in _identities:
+            _identities[id(value)] = value, os.urandom(8).hex()
+        return _identities[id(value)][1]
+
+
+def forget_unused() -> None:
+    """Drop the identities of objects that nothing else holds. Dicts, lists and cells take no weak references."""
+    with _identities_lock:
+        for address in [key for key, entry in _identities.items() if sys.getrefcount(entry[0]) <= _HELD_ONLY_HERE]:
+            del _identities[address]

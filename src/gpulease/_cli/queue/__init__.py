@@ -1,1 +1,0 @@
-"""The commands of the lasting queue, and its processes."""

@@ -1,0 +1,124 @@
+"""Locks that keep all gpulease workers of one host, whoever runs them, off each other's GPUs.
+
+They are byte-range locks on a file that every user may write to. The kernel drops them when the last
+process that holds the descriptor is gone, so none goes stale, and the default file, /dev/full, is on
+every Linux host and is shared even by jobs that have a private /tmp. Apptainer's --contain leaves it
+out but passes the host's /dev/zero in, so that stands in for it. Under gVisor neither takes locks, so a
+file in /tmp does.
+"""
+
+import errno
+import hashlib
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from gpulease._host.file_locks import EXCLUSIVE, SHARED, UNLOCKED, is_locked_by_another, set_lock
+from gpulease._model.errors import InputError
+from gpulease._model.lease import MAILBOX_VARIABLE, lease_in
+from gpulease._model.settings import Settings
+
+_SPARE_DEVICE = "/dev/zero"
+_SPARE_FILE = "/tmp/gpulease.lock"
+_NO_DEFAULT_FILE = (
+    "There is no /dev/full here, so gpulease takes turns only with runs in containers like this one. It notices the "
+    "host's other runs only once they use a GPU. Bind /dev/full in, as with apptainer --bind /dev/full."
+)
+
+
+@lru_cache(maxsize=8192)
+def _offset(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7])
+
+
+def limits_of_locks(path: str) -> list[str]:
+    """Return a warning if the locks in this file will not be the whole host's."""
+    return [_NO_DEFAULT_FILE] if path == Settings.lock_file and not os.path.exists(path) else []
+
+
+def _open(path: str) -> int:
+    fd = os.open(_SPARE_DEVICE if limits_of_locks(path) else path, os.O_RDWR)
+    try:
+        set_lock(fd, _offset("trial"), SHARED)
+    except OSError as error:
+        os.close(fd)
+        if error.errno != errno.ENOLCK or path != Settings.lock_file:
+            raise
+        with suppress(FileExistsError):
+            Path(_SPARE_FILE).touch(exist_ok=False)
+            os.chmod(_SPARE_FILE, 0o666)
+        return os.open(_SPARE_FILE, os.O_RDWR | os.O_NOFOLLOW)
+    return fd
+
+
+class HostLocks:
+    """Two locks for each GPU: a claim, while a task has it, and a mark, while idle processes may have it open."""
+
+    def __init__(self, path: str, cluster: str, environ: Mapping[str, str] = os.environ) -> None:
+        """Open the lock file. Under a lease, the locks exclude only the other runs under that lease."""
+        try:
+            self.fd = _open(path)
+        except OSError as error:
+            raise InputError(
+                f"Cannot use the lock file {path}: {error.strerror}. "
+                "Set gpulease.lock-file to an existing file that all users of this host may write to."
+            ) from None
+        self._cluster = cluster
+        status = os.fstat(self.fd)
+        self.scope = f"{status.st_dev}-{status.st_ino}"  # The same for all who share these locks
+        self._claims: set[str] = set()
+        self.within = lease_in(environ)
+        self._leased = tuple(gpu.uuid for gpu in self.within.gpus) if self.within else ()
+        if self.within and self._leased:  # Only the mailbox tells leases of different clusters apart.
+            self.scope += f"-{_offset(f'{self.within.id} {environ.get(MAILBOX_VARIABLE)}'):x}"
+
+    def is_ours(self, uuid: str) -> bool:
+        return uuid in self._claims
+
+    def claim(self, uuid: str) -> bool:
+        if uuid in self._claims:
+            return True
+        # The cluster's tag comes first and goes last, so that our own workers never take us for strangers.
+        self._set(f"{uuid} {self._cluster}", SHARED)
+        if self._set(uuid, EXCLUSIVE):
+            self._set(f"{uuid} warm", SHARED)
+            self._claims.add(uuid)
+            return True
+        self._set(f"{uuid} {self._cluster}", UNLOCKED)
+        return False
+
+    def release(self, uuid: str) -> None:
+        """Give up the claim, but keep the mark."""
+        self._claims.discard(uuid)
+        self._set(uuid, UNLOCKED)
+        self._set(f"{uuid} {self._cluster}", UNLOCKED)
+
+    def unmark(self, uuid: str) -> None:
+        self._set(f"{uuid} warm", UNLOCKED)
+
+    def choose(self, uuid: str) -> bool:
+        """Mark the GPU as chosen by this run, and return whether no other run has. This keeps nobody off it."""
+        return self._set(f"{uuid} chosen", EXCLUSIVE)
+
+    def claimed_by_another(self, uuid: str) -> bool:
+        return self._held_by_another(uuid)
+
+    def claimed_by_another_run(self, uuid: str) -> bool:
+        return self._held_by_another(uuid) and not self._held_by_another(f"{uuid} {self._cluster}")
+
+    def marked_by_another(self, uuid: str) -> bool:
+        return self._held_by_another(f"{uuid} warm")
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def _offset(self, name: str) -> int:
+        return _offset(f"{name} {self.scope}" if name.startswith(self._leased) else name)
+
+    def _set(self, name: str, kind: int) -> bool:
+        return set_lock(self.fd, self._offset(name), kind)
+
+    def _held_by_another(self, name: str) -> bool:
+        return is_locked_by_another(self.fd, self._offset(name))

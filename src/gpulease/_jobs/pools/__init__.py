@@ -1,0 +1,1 @@
+"""Where jobs run: this host, a Dask cluster, or Slurm."""

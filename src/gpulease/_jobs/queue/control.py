@@ -1,0 +1,267 @@
+"""Finding, starting and stopping the queue, and making its jobs."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from gpulease import __version__
+from gpulease._host.child.current import is_under_lease
+from gpulease._host.settings import queue_folder, read_settings
+from gpulease._jobs.plan.flags import NO_RESOURCES, priority_in
+from gpulease._jobs.queue import home
+from gpulease._jobs.queue.home import Queue, for_jobs, for_queue
+from gpulease._jobs.store.database import is_locked
+from gpulease._jobs.store.jobs import CHECK, Jobs, JobState, NewJob
+from gpulease._model.errors import ClusterError, InputError
+from gpulease._model.lease import MASK_VARIABLES
+from gpulease._model.text import plural
+from gpulease._report.output import notify
+
+if TYPE_CHECKING:
+    from gpulease._jobs.plan.plan import Plan
+    from gpulease._ledger.ledger import Ledger
+
+POLL = 0.02
+_PATIENCE = 10  # Seconds, after which we say what we wait for
+_MOST_STARTS = 2  # For one question. The first may meet processes that are just leaving.
+_LITTLE_ROOM = 2 << 20
+
+
+def find_queue() -> Queue | None:
+    """Return the user's queue, and start it again if a reboot or a kill has cut off its work."""
+    if not home.has_queue(folder := queue_folder()):
+        return None
+    queue = Queue(folder)
+    _replace_other_version(queue)
+    revive(queue)
+    return queue
+
+
+def revive(queue: Queue) -> None:
+    if queue.revive():
+        notify("The queue had been cut off, and is starting again.")
+
+
+def need_queue() -> Queue:
+    if queue := find_queue():
+        return queue
+    raise InputError("You have no queue on this host yet. `gpulease submit` starts one. For a run, give --run-dir.")
+
+
+def open_for_work(pool: Mapping[str, Any]) -> Queue:
+    """Return the queue, if it can take work from this shell. An empty `pool` means whatever it has."""
+    queue = Queue(queue_folder())
+    _replace_other_version(queue)
+    stored = queue.database.note(home.POOL, {})
+    if queue.is_running and pool and pool != stored:
+        raise InputError(f"Your queue runs already, with {as_flags(stored)}. To change that: gpulease queue stop")
+    if is_under_lease() and not (queue.is_running or (queue.is_asleep and pool in ({}, stored))):
+        raise InputError("A queue that a task starts would end with that task. Run `gpulease queue start` outside it.")
+    if home.is_remote(pool or stored) or is_under_lease():
+        return queue
+    environ = environ_of(queue)
+    for name in (*MASK_VARIABLES, "SLURM_JOB_ID"):
+        if name in os.environ and os.environ[name] != environ.get(name):
+            there = f"with {name}={environ[name]}" if name in environ else "without it"
+            raise InputError(
+                f"This shell has {name}={os.environ[name]}, and the queue was started {there}. Unset it, and choose "
+                "GPUs with --pin; or run `gpulease queue stop` first."
+            )
+    return queue
+
+
+def environ_of(queue: Queue) -> dict[str, str]:
+    """Return the environment in which the queue runs, or would."""
+    return queue.database.note(home.ENVIRON) if queue.is_running or queue.may_revive else for_queue(os.environ)
+
+
+def ledger_of(queue: Queue, pool: Mapping[str, Any], *, has_pins: bool = False) -> tuple[Ledger, str]:
+    """Return a ledger that says what can never run in the queue, and advice for that case."""
+    if home.is_remote(pool):
+        from gpulease._jobs.pools.choice import choose_pool
+
+        with choose_pool(pool) as chosen:
+            return chosen.ledger, chosen.advice
+    from gpulease._host.devices.discovery import discover
+    from gpulease._host.offer import ledger_for
+
+    count = None if has_pins else pool.get("gpus")  # Which of them the queue has chosen is not known here.
+    settings = read_settings()
+    inventory = discover(settings, count, pool.get("devices"), pool.get("simulate"), environ=environ_of(queue))
+    if pool:
+        advice = f"The whole queue has {as_flags(pool)}. For all GPUs: gpulease queue stop; gpulease queue start"
+    else:
+        advice = "" if inventory.gpus else "To try it without GPUs: gpulease queue start --simulate 4"
+    return ledger_for(inventory, settings), advice
+
+
+def want(queue: Queue, pool: Mapping[str, Any]) -> bool:
+    """Store that the queue is to run, in the transaction of its work. Returns whether it was on, if only asleep."""
+    database = queue.database
+    was_on = queue.is_running or (queue.is_asleep and pool == database.note(home.POOL))
+    if not was_on:
+        for drains in queue.folder.glob(f"{home.DRAINS}.*"):
+            drains.unlink()
+        database.set_note(home.ENVIRON, environ_of(queue))
+        database.set_note(home.POOL, pool)
+        for name in (home.ACCEPTED, home.PROBLEM, home.DESCRIPTION, home.WARNINGS):
+            database.set_note(name, None)
+    if not database.note(home.IS_WANTED):
+        database.set_note(home.IS_WANTED, True)
+    if database.note(home.IS_ASLEEP):
+        database.set_note(home.IS_ASLEEP, None)
+        database.set_note(home.ACCEPTED, None)  # The host's GPUs may have changed.
+    return was_on
+
+
+def launch(queue: Queue, *, was_on: bool) -> None:
+    if queue.start() and not was_on:
+        pool = queue.database.note(home.POOL)
+        limits = [as_flags(pool)] if pool else []
+        if not home.is_remote(pool):
+            limits += (f"{name}={os.environ[name]}" for name in MASK_VARIABLES if name in os.environ)
+        with_limits = f", with {' '.join(limits)}" if limits else ""
+        notify(f"Started your queue{with_limits}. It takes jobs until `gpulease queue stop`.")
+        if not home.is_remote(pool) and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
+            notify("It uses only this node of the Slurm job. `gpulease run` uses them all.")
+    tell_obstacles(queue)
+
+
+def obstacles(queue: Queue) -> list[str]:
+    """Return what keeps all its jobs from starting."""
+    found = []
+    if not queue.is_running:
+        if not queue.jobs.any_going_on():
+            return []
+        left = plural(queue.jobs.counts()[JobState.WAITING], "unfinished job")
+        return [f"The queue is stopped, with {left}. `{start_command(queue)}` starts it."]
+    if queue.database.note(home.IS_PAUSED):
+        found.append("The queue is paused. `gpulease queue resume` lets it go on.")
+    if problem := queue.database.note(home.PROBLEM):
+        found.append(f"The queue cannot work, and keeps trying: {problem}")
+    disk = os.statvfs(queue.folder)
+    if disk.f_bavail * disk.f_frsize < _LITTLE_ROOM:
+        found.append(f"The disk of {queue.folder} is full. Jobs wait until there is room.")
+    return found
+
+
+def tell_obstacles(queue: Queue) -> None:
+    for obstacle in obstacles(queue):
+        notify(obstacle)
+
+
+def wait_until_up(queue: Queue) -> str:
+    """Wake the queue if it sleeps, and wait until its pool is open. Returns what it runs on."""
+    from gpulease._jobs.pools import contact
+
+    starts = 0
+    tell_at = time.monotonic() + _PATIENCE
+    while not ((description := queue.database.note(home.DESCRIPTION)) and contact.is_open(queue.folder)):
+        if queue.is_asleep:
+            with queue.database.transaction():
+                want(queue, queue.database.note(home.POOL))
+        if problem := queue.database.note(home.PROBLEM):
+            raise ClusterError(f"The queue cannot start: {problem}")
+        if not queue.is_running:
+            starts += 1
+            if starts > _MOST_STARTS or not queue.may_revive:
+                raise ClusterError(f"The queue has ended. There may be more in {queue.folder / home.LOG}.")
+            queue.start()
+        if tell_at and time.monotonic() > tell_at:
+            notify("Waiting for the queue to start. It first lets the processes of its earlier jobs end.")
+            tell_at = 0
+        time.sleep(POLL)
+    return str(description)
+
+
+def stop(queue: Queue) -> None:
+    queue.database.set_note(home.IS_WANTED, False)
+    tell_at = time.monotonic() + _PATIENCE
+    while queue.is_running:
+        if tell_at and time.monotonic() > tell_at:
+            pid = queue.database.note(home.ENGINE, {}).get("pid")
+            notify(f"Waiting for the queue (pid {pid}) to end. Each running job is killed at the end of its --grace.")
+            tell_at = 0
+        time.sleep(POLL)
+    if queue.database.note(home.ENGINE):  # It was killed, and may have left processes.
+        from gpulease._jobs.queue.serve import outlast_leftovers
+
+        outlast_leftovers(queue.folder, read_settings().grace, remote=False)
+    if queue.jobs.counts()[JobState.RUNNING]:
+        queue.jobs.record([], [])
+
+
+def wait_until_heard(jobs: Jobs) -> None:
+    give_up = time.monotonic() + _PATIENCE
+    while jobs.has_changes() and is_locked(jobs.database.folder):
+        if time.monotonic() > give_up:
+            notify("It is stored, but has not been acted on yet. Is the process that runs the jobs suspended?")
+            return
+        time.sleep(POLL)
+
+
+def _replace_other_version(queue: Queue) -> None:
+    if not (engine := queue.other_version()):
+        return
+    which = f"Your queue is run by gpulease {engine['version']} (pid {engine['pid']}), and this is {__version__}."
+    if queue.jobs.any_going_on() or is_under_lease():
+        notify(f"{which} It is replaced once it has no work. To do it now: gpulease queue stop; gpulease queue start")
+        return
+    notify(f"{which} Replacing it.")
+    stop(queue)
+    queue.database.set_note(home.IS_WANTED, True)
+    queue.start()
+
+
+def start_command(queue: Queue) -> str:
+    """Return the command that starts it on the same GPUs."""
+    pool = queue.database.note(home.POOL)
+    return f"gpulease queue start {as_flags(pool)}" if pool else "gpulease queue start"
+
+
+def as_flags(pool: Mapping[str, Any]) -> str:
+    words = []
+    for name, value in pool.items():
+        for each in value if isinstance(value, list) else [value]:
+            words += [f"--{name}"] if each is True else [f"--{name}", str(each)]
+    return shlex.join(words) or "all GPUs of this host"
+
+
+def job_of(jobs: Jobs, flags: Mapping[str, Any], command: str, name: str) -> NewJob:
+    """Return a job with this process's folder, environment and umask."""
+    umask = os.umask(0o077)
+    os.umask(umask)
+    own = {option: value for option, value in flags.items() if option != "priority"}
+    context = jobs.context_id({"flags": own, "folder": os.getcwd(), "environ": for_jobs(os.environ), "umask": umask})
+    kind = json.dumps({option: value for option, value in flags.items() if option not in NO_RESOURCES}, sort_keys=True)
+    return NewJob(command, name, priority_in(flags), context, {"command": command}, kind)
+
+
+def jobs_of(jobs: Jobs, plan: Plan, name: str, *, is_file: bool) -> list[NewJob]:
+    from gpulease._jobs.plan.plan import Job, place
+    from gpulease._jobs.script.files import Check
+
+    like = {options: job_of(jobs, options.flags, "", "") for options in plan.options()}
+    places = {step: number for number, step in enumerate(plan.steps)}
+    new = []
+    for step in plan.steps:
+        after = [places[earlier] for earlier in step.after]
+        if isinstance(step, Job):
+            details = {"command": step.command, "text": step.text if step.text != step.command else None}
+            details |= {"set_up": step.set_up, "lead": step.earlier_in_pass, **step.shell._asdict()}  # type: ignore[dict-item]
+            where = f"line {place(step.line, step.label)}" if is_file else step.label
+            title = " ".join(filter(None, [name, where]))
+            details = {key: value for key, value in details.items() if value}
+            job = like[step.options]._replace(command=step.text, name=title, details=details)
+            new.append(job._replace(is_needed=step.is_needed, after=after))
+        elif isinstance(step, Check):
+            seen = {"where": step.where, "word": step.word, "look": step.look.name, "seen": step.seen}
+            new.append(NewJob(None, details=seen | {"path": os.path.abspath(step.path)}, kind=CHECK, after=after))
+        else:
+            new.append(NewJob(None, after=after))
+    return new

@@ -1,0 +1,127 @@
+"""The lasting queue's jobs, as the engine takes them."""
+
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+from gpulease._host.child.shell import BatchJob, LogFullError, ShellCommand, Submitter
+from gpulease._host.files.server import file_server
+from gpulease._jobs.feed import Feed, Item, Result, Row, history_records, priority_with_progress
+from gpulease._jobs.plan.plan import CommandOptions
+from gpulease._jobs.queue import home
+from gpulease._jobs.store.database import FILE, LOCK_FILE, StorageError
+from gpulease._jobs.store.jobs import Ending, JobState
+from gpulease._jobs.store.journal import Record
+from gpulease._model.errors import GPULeaseError
+from gpulease._model.events import Try
+
+_LINGER = 5  # Seconds for which a queue with no job stays awake
+
+
+class QueueFeed(Feed):
+    def __init__(self, queue: home.Queue, *, remote: bool) -> None:
+        super().__init__(queue.jobs)
+        self.may_sleep = True
+        self._folder = queue.folder
+        self._remote = remote
+        self._id = uuid.uuid4().hex  # For keys, because others may share the cluster
+        self._serials = count()
+        self._file = os.stat(queue.folder / FILE)
+        self._idle_since: float | None = None
+        self._context: Callable[[int], tuple[dict[str, Any], CommandOptions]] = lru_cache(256)(self._read_context)
+
+    def longest_grace(self, default: float) -> float:
+        """Return the longest grace of the jobs that have begun and not ended."""
+        graces = [default]
+        for (context,) in self._database.rows("SELECT DISTINCT context FROM jobs WHERE tries AND ended IS NULL"):
+            with suppress(GPULeaseError):  # Its job will fail with that.
+                graces.append(self._context(context)[1].request.grace(default))
+        return max(graces)
+
+    def is_over(self, last_asked: float) -> bool:
+        try:
+            is_gone = not os.path.samestat(self._file, os.stat(self._folder / FILE))
+        except FileNotFoundError:
+            is_gone = True
+        return is_gone or not self._database.note(home.IS_WANTED) or self._falls_asleep(last_asked)
+
+    def _falls_asleep(self, last_asked: float) -> bool:
+        if self._taken or not self.may_sleep or self.jobs.any_going_on():
+            self._idle_since = None
+            return False
+        self._idle_since = max(self._idle_since or time.monotonic(), last_asked)
+        if time.monotonic() < self._idle_since + _LINGER:
+            return False
+        with suppress(StorageError), self._database.transaction():  # A job that comes now must find it asleep.
+            if not self.jobs.any_going_on():
+                self._database.set_note(home.IS_ASLEEP, True)
+                self._database.set_note(home.DESCRIPTION, None)
+        self._idle_since = time.monotonic()
+        return bool(self._database.note(home.IS_ASLEEP))
+
+    def longest_sleep(self) -> float | None:
+        until_sleep = self._idle_since and max(0.01, self._idle_since + _LINGER - time.monotonic())
+        return super().longest_sleep() or until_sleep
+
+    @property
+    def is_paused(self) -> bool:
+        return self._is_full or bool(self._database.note(home.IS_PAUSED))
+
+    async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None:
+        # A GPU's record must outlast `queue clear`, and the queue sees the same GPUs each time that it wakes.
+        rows = [(record.get("end", float("inf")), json.dumps(record)) for record in history_records(gpus, tries)]
+        try:
+            with self._database.transaction():
+                self._database.many("DELETE FROM history WHERE time = ? AND record = ?", rows[: len(gpus)])
+                self._database.many("INSERT INTO history VALUES (?, ?)", rows)
+        except StorageError as error:
+            self._wait_for_room(error)
+
+    def _ending(self, result: Result) -> Ending:
+        ending = super()._ending(result)
+        if isinstance(result.error, LogFullError):
+            self._wait_for_room(result.error)
+            return ending._replace(state=JobState.WAITING)
+        return ending
+
+    def _read_context(self, id: int) -> tuple[dict[str, Any], CommandOptions]:
+        context = json.loads(self._database.value("SELECT value FROM contexts WHERE id = ?", id))
+        return context, CommandOptions(context["flags"], folder=context["folder"])
+
+    def _item(self, row: Row) -> Item:
+        context, options = self._context(row.context)
+        details = json.loads(row.details)
+        log = str(self._folder / row.log)
+        environ = home.for_other_hosts(context["environ"]) if self._remote else context["environ"]
+        environ = environ | {home.MARK: str(self._folder), "GPULEASE_JOB_ID": str(row.id)}
+        submitter = Submitter(environ, context["umask"], is_here=not self._remote)
+        shipment = options.shipment._replace(log=log if self._remote else None)
+        command = ShellCommand(
+            details["command"],
+            details.get("env", {}),
+            cwd=details.get("folder") or (None if self._remote else context["folder"]),
+            caller_cwd=context["folder"],
+            log=None if self._remote else log,
+            lock_file=str(self._folder / LOCK_FILE),
+            shipment=file_server.sign(shipment) if self._remote or options.moves_files else None,
+            batch=BatchJob(details.get("text"), details.get("script"), details.get("set_up", ""), submitter, row.tries),
+        )
+        key = f"job-{row.id}-{self._id}-{next(self._serials)}"
+        priority = priority_with_progress(row.priority, details.get("lead", 0))
+        return Item(row.id, key, command, options, priority, row.round, row.tries)
+
+    def _objection(self, row: Row) -> str:
+        from gpulease._jobs.script.files import Check, FileAccess  # Late: it takes memory, and scripts are rare.
+
+        details = json.loads(row.details)
+        look = FileAccess[details["look"]]
+        check = Check(where=details["where"], word=details["word"], path=details["path"], look=look)
+        if json.dumps(check.state()) == json.dumps(details["seen"]):
+            return ""
+        return f"{check.where} looked at {check.word} when it was submitted, and that has changed since"

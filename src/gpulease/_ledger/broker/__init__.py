@@ -1,0 +1,1 @@
+"""Acting on the ledger's decisions, for any scheduler: Dask's, or that of one host."""
