@@ -22,9 +22,10 @@ _BYTES = {"": 1, "b": 1} | {
     for rest, base in {"": 1000, "b": 1000, "i": 1024, "ib": 1024}.items()
 }
 _TIMES = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
-_SECONDS: dict[str, float] = {"": 1} | {
-    unit: length for word, length in _TIMES.items() for unit in (word[0], word, f"{word}s")
-}
+_TIMES_BELOW_A_SECOND = {"millisecond": 1e-3, "microsecond": 1e-6, "nanosecond": 1e-9}
+_SECONDS = {"": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_SECONDS |= {word[0]: length for word, length in _TIMES.items()}
+_SECONDS |= {word + end: length for word, length in (_TIMES | _TIMES_BELOW_A_SECOND).items() for end in ("", "s")}
 
 
 def plain(text: str) -> str:
@@ -42,10 +43,6 @@ def as_sentence(reason: str) -> str:
 def check_length(argument: str) -> None:
     if len(argument.encode(errors="replace")) > LONGEST_ARGUMENT:
         raise InputError("The command is longer than Linux allows (128 KiB). Put it in a script and run that.")
-
-
-for _short, _prefix, _length in (("ms", "milli", 1e-3), ("us", "micro", 1e-6), ("ns", "nano", 1e-9)):
-    _SECONDS |= dict.fromkeys((_short, f"{_prefix}second", f"{_prefix}seconds"), _length)
 
 
 def as_written(name: str, value: object) -> str:
