@@ -48,7 +48,9 @@ def test_workers_rejoin_with_their_drains_and_quarantines_and_a_run_resumes(netw
     logs = sorted((home / "project/out/logs").iterdir())
     assert [own(log.read_text()) for log in logs] == ["step 1, restarts 0\n", "step 0, restarts 0\nsaved 1\n"]
     wait_for(lambda: health() == ["drained", "quarantined", "ok", "ok"])
-    assert all("has stopped its tasks" in (log := each.log.read_text()) and "Traceback" not in log for each in workers)
+    for log in (each.log.read_text() for each in workers):
+        assert "has stopped its tasks" in log, log
+        assert "Traceback" not in log, log
 
     assert cli("undrain", "far:0,1", *file, on=head).returncode == 0
     assert not list(tmp_path.glob("cluster.json.*"))

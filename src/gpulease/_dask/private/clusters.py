@@ -24,6 +24,8 @@ from gpulease._model.errors import ClusterError, GPULeaseError
 _WATCH_MS = 1000
 _MOST_FAILED_RESTARTS = 3  # In a row. One may be bad luck, such as a kill while it starts.
 _ABOUT_START = ("Failed to start", "Failed to initialize", "Failed to restart", "Worker failed to connect")
+# Dask logs this when a worker that is closing shuts its own stop queue under the thread that reads it.
+_FALSE_DEATH = "Worker process died unexpectedly"
 
 
 class SchedulerWithoutGpuMetrics(Scheduler):
@@ -113,9 +115,9 @@ def cause_of(error: BaseException) -> str:
     return cause
 
 
-def _is_not_about_start(record: logging.LogRecord) -> bool:
-    """Filter out Dask's tracebacks of a failed start, because the user gets the cause as an error."""
-    return not str(record.msg).startswith(_ABOUT_START)
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Filter out Dask's tracebacks of a failed start, whose cause the user gets as an error, and of a false death."""
+    return not str(record.msg).startswith((*_ABOUT_START, _FALSE_DEATH))
 
 
 class _Worker(Worker):
@@ -131,7 +133,7 @@ class _Worker(Worker):
             raise
 
     async def __aenter__(self) -> Any:
-        logging.getLogger("distributed.nanny").addFilter(_is_not_about_start)
+        logging.getLogger("distributed.nanny").addFilter(_is_worth_logging)
         with Patches() as patches:
             patches.filter_logs(logging.getLogger("distributed.worker"), lambda record: not record.exc_info)
             try:
@@ -147,7 +149,7 @@ class ExplainingNanny(Nanny):
         # Or this process would import NumPy and pandas, only to name them to a fork server that already runs.
         distributed.utils._forkserver_preload_set = True
         super().__init__(scheduler, worker_class=_Worker, **options)
-        logging.getLogger("distributed.nanny").addFilter(_is_not_about_start)
+        logging.getLogger("distributed.nanny").addFilter(_is_worth_logging)
         self.reasons: list[str] = []  # For closing
         self.problem = ""  # Why the latest start of its worker failed
         self.has_given_up = asyncio.Event()
