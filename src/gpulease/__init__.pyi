@@ -19,8 +19,8 @@ from ._dask.tasks.task import init_jax as init_jax
 from ._dask.tasks.task import run_group as run_group
 from ._dask.tasks.task import task as task
 from ._host.child.current import current_lease as current_lease
+from ._host.child.log import LogFullError as LogFullError
 from ._host.child.shell import CommandResult as CommandResult
-from ._host.child.shell import LogFullError as LogFullError
 from ._host.child.shell import ShellCommand as ShellCommand
 from ._host.child.state.packing import _import_decorated as _import_decorated
 from ._host.child.state.randomness import Seeds as Seeds

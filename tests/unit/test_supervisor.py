@@ -18,7 +18,8 @@ from gpulease._host.child import wire
 from gpulease._host.child.state.packing import pack_received_function
 from gpulease._host.devices.discovery import discover
 from gpulease._host.supervisor.attempt import Attempt, AttemptState
-from gpulease._host.supervisor.process import Runner, Surroundings, Templates
+from gpulease._host.supervisor.process import Surroundings, Templates
+from gpulease._host.supervisor.runner import KeptRunner
 from gpulease._host.supervisor.supervisor import Supervisor
 from gpulease._model.lease import Lease, StopReason
 from gpulease._model.messages import ConditionChanged, Granted, Launch, Order
@@ -208,7 +209,7 @@ def test_a_process_that_its_keeper_has_not_yet_named_may_hold_gpu_memory():
         with open(os.devnull) as lock:
             templates = Templates(os.environ, lock.fileno(), Surroundings("test"))
         launch = Launch({}, sys.path, "/", grace=0, silence=600, label=b"")
-        runner = Runner(templates.plain(), launch, frozenset(["GPU-0"]))
+        runner = KeptRunner(templates.plain(), launch, frozenset(["GPU-0"]))
         answer = runner.may_hold_gpu_memory()
         runner.end(Order.KILL)
         await runner.gone

@@ -1,4 +1,4 @@
-"""`gpulease jobs`, `logs`, `cancel`, `priority`, `retry` and `wait`: on the queue, or on a run."""
+"""`gpulease jobs`, `logs`, `cancel`, `priority` and `retry`: on the queue, or on a run."""
 
 import codecs
 import os
@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from gpulease._cli.flags import CommandParser, parse_id, parse_ranges
 from gpulease._host.settings import queue_folder
 from gpulease._jobs.plan.flags import priority_in
 from gpulease._jobs.queue import control, home
-from gpulease._jobs.store.database import FILE, Database, StorageError, is_locked
+from gpulease._jobs.queue.restart import keep_current
+from gpulease._jobs.store.database import FILE, RESTARTABLE_BYTE, Database, StorageError, is_locked
 from gpulease._jobs.store.jobs import Jobs, JobState
 from gpulease._model.errors import InputError
 from gpulease._model.text import as_sentence, format_duration, plain, plural, without_colour
@@ -22,8 +23,7 @@ from gpulease._report.output import notify
 
 _MOST_SHOWN = 20  # Of the waiting jobs, of the failed ones, and of the other ended ones
 _POLL = 0.1
-_LIVENESS_POLL = 1  # No watch tells of an engine that is killed, or that runs on another host.
-_WIDEST_NAME, _WIDEST_REASON = 40, 24
+_WIDEST_NAME, _WIDEST_REASON, _WIDEST_CAUSE = 40, 24, 32
 _CHUNK = 1 << 20
 
 
@@ -37,8 +37,10 @@ class Target:
     def keep_up(self) -> bool:
         """Start a queue that was cut off, and return whether any process is there to run the jobs."""
         if self.queue:
+            if not is_locked(self.queue.folder, RESTARTABLE_BYTE):  # An upgrade may have left it unable to go on.
+                keep_current(self.queue)
             control.revive(self.queue)
-            return self.queue.is_running
+            return self.queue.is_running or (self.queue.may_revive and self.jobs.any_going_on())
         if is_locked(self.jobs.database.folder):
             return True
         if self.jobs.any_going_on():
@@ -50,9 +52,25 @@ class Target:
     def tell_obstacles(self) -> None:
         """Say what keeps the jobs from starting, each thing once."""
         for obstacle in control.obstacles(self.queue) if self.queue else ():
-            if obstacle not in self._told:
-                self._told.add(obstacle)
-                notify(obstacle)
+            self._tell_once(obstacle)
+
+    def goes_on(self, ids: Sequence[int], but: Sequence[int] = ()) -> bool:
+        """Return whether any of these jobs, or of all, may yet end. A queue that cannot be read just now goes on."""
+        try:
+            goes_on = self.keep_up() and self.jobs.any_going_on(ids, but)
+            if goes_on:
+                self.tell_obstacles()
+        except (StorageError, OSError) as error:
+            if not self.queue or (isinstance(error, FileNotFoundError) and not home.has_queue(self.queue.folder)):
+                raise
+            self._tell_once(f"Still waiting, though the queue cannot be read: {error}")
+            return True
+        return goes_on
+
+    def _tell_once(self, message: str) -> None:
+        if message not in self._told:
+            self._told.add(message)
+            notify(message)
 
     def wait_until_heard(self) -> None:
         if not self.queue or self.queue.database.note(home.DESCRIPTION):
@@ -109,11 +127,11 @@ def _print_table(jobs: Sequence[Mapping[str, Any]]) -> None:
         return
     now = time.time()
     here = f"{os.uname().nodename}:"
-    headings = ("ID", "STATE", "PRIORITY", "GPUS", "TIME", "NAME", "COMMAND")
+    headings = ("ID", "STATE", "PRIORITY", "GPUS", "TIME", "RESTARTS", "NAME", "COMMAND")
     rows = [_cells(job, now, here) for job in jobs]
     used = [column for column in range(len(headings) - 1) if any(row[column] for row in rows)]
     widths = [max(len(row[column]) for row in (headings, *rows)) for column in used]
-    layout = "".join(f"{{{column}:{width}}}  " for column, width in zip(used, widths, strict=True)) + "{6}"
+    layout = "".join(f"{{{column}:{width}}}  " for column, width in zip(used, widths, strict=True)) + "{7}"
     most = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     print(plain("\n".join(_shortened(layout.format(*row), most) for row in (headings, *rows))))
 
@@ -125,7 +143,9 @@ def _cells(job: Mapping[str, Any], now: float, here: str) -> tuple[str, ...]:
     why = job["reason"].partition("\n")[0].partition(" (")[0].replace("exited with status", "exit").rstrip(".")
     state = job["state"] + (f" ({_shortened(why, _WIDEST_REASON)})" if why else "")
     name = _shortened(" ".join(job["name"].split()), _WIDEST_NAME)
-    return str(job["id"]), state, str(job["priority"] or ""), gpus, took, name, job["command"].replace("\n", " ")
+    restarts = job["restarts"] and f"{len(job['restarts'])} ({_shortened(job['restarts'][-1]['cause'], _WIDEST_CAUSE)})"
+    command = job["command"].replace("\n", " ")
+    return str(job["id"]), state, str(job["priority"] or ""), gpus, took, restarts or "", name, command
 
 
 def _shortened(text: str, width: int) -> str:
@@ -143,8 +163,8 @@ def logs(parser: CommandParser) -> None:
     position = 0
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     while True:
-        goes_on = args.follow and target.keep_up() and target.jobs.any_going_on([id])
-        with suppress(FileNotFoundError, IsADirectoryError), open(path, "rb") as log:
+        goes_on = args.follow and target.goes_on([id])
+        with suppress(FileNotFoundError, IsADirectoryError, *[PermissionError] * goes_on), open(path, "rb") as log:
             log.seek(position)
             while data := log.read(_CHUNK):
                 position += len(data)
@@ -154,7 +174,6 @@ def logs(parser: CommandParser) -> None:
                 sys.stdout.buffer.flush()
         if not goes_on:
             break
-        target.tell_obstacles()
         time.sleep(_POLL)
     job = target.jobs.get(id)
     if job["state"] != JobState.SUCCEEDED and (job["state"] != JobState.RUNNING or not position):
@@ -218,38 +237,3 @@ def retry(parser: CommandParser) -> None:
     print(f"Queued {plural(len(ids), 'job')} again.")
     if ids:
         control.launch(queue, was_on=was_on)
-
-
-def wait(parser: CommandParser) -> int:
-    """Wait until these jobs, or all, have ended. Exits with 0 only if all succeeded."""
-    parser.add_positional("ID", "Such as 7 or 10-20.", nargs="*")
-    args = parser.parse("--run-dir")
-    ranges = parse_ranges(args.id)
-    if not (args.run_dir or ranges or home.has_queue(queue_folder())):
-        notify("You have no jobs on this host.")
-        return 0
-    from gpulease._host.file_watch import FileWatch
-
-    target = Target(args.run_dir)
-    jobs = target.jobs
-    ids = jobs.within(ranges)
-    with closing(FileWatch(jobs.database.folder / FILE)) as watch:
-        while target.keep_up() and jobs.any_going_on(ids):
-            target.tell_obstacles()
-            time.sleep(control.POLL)  # A busy engine writes all the time.
-            watch.wait(_LIVENESS_POLL)
-    target.tell_obstacles()
-    among = f"id IN ({','.join(map(str, ids))})" if ids else "true"
-    if failed := jobs.listed(f"state = 'failed' AND {among} ORDER BY id"):
-        from gpulease._cli.progress import print_failures
-        from gpulease._jobs.run.run import Failure
-
-        failures = [Failure.of(job["id"], job["command"], job["reason"], job["log"]) for job in failed]
-        print_failures(failures, "job", notify)
-    others = f"state NOT IN ('succeeded', 'failed') AND {among}"
-    count = jobs.database.value(f"SELECT count(*) FROM jobs WHERE id > 0 AND {others}")
-    for job in jobs.listed(f"{others} ORDER BY id LIMIT {_MOST_SHOWN}"):
-        notify(verdict(job))
-    if count > _MOST_SHOWN:
-        notify(f"{count - _MOST_SHOWN:,} more did not succeed.")
-    return int(bool(failed or count))

@@ -9,7 +9,7 @@ from importlib import import_module
 
 from gpulease import __version__
 from gpulease._cli.flags import BAD_INPUT, Command, CommandParser, run_command
-from gpulease._model.errors import GPULeaseError
+from gpulease._model.errors import GPULeaseError, InputError
 from gpulease._report.output import notify
 
 INTERRUPTED = 130
@@ -17,7 +17,9 @@ _MODULES = (
     ("commands", "run"),
     ("exec", "exec"),
     ("submit", "submit"),
-    ("jobs", "jobs logs cancel retry wait priority"),
+    ("jobs", "jobs logs cancel retry"),
+    ("wait", "wait"),
+    ("jobs", "priority"),
     ("queue", "queue"),
     ("commands", "scheduler worker doctor"),
     ("status", "devices status explain drain undrain report"),
@@ -50,5 +52,7 @@ def main() -> None:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.raise_signal(signal.SIGPIPE)
     except (GPULeaseError, OSError) as error:  # An OSError may be a full disk under standard output.
+        if isinstance(error, FileNotFoundError) and not error.filename:  # Only `os.getcwd` names no file.
+            error = InputError("The folder that you are in has been deleted. Change to another, and try again.")
         notify(f"Error: {error}", "bold red")
         sys.exit(BAD_INPUT if isinstance(error, GPULeaseError) else 1)

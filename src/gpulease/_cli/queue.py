@@ -2,10 +2,12 @@
 
 import time
 
+from gpulease import __version__
 from gpulease._cli.flags import POOL_FLAGS, Command, CommandParser, pool_flags
 from gpulease._host.settings import queue_folder
 from gpulease._jobs.pools.flags import for_queue
 from gpulease._jobs.queue import control, home
+from gpulease._jobs.queue import restart as processes
 from gpulease._jobs.store.jobs import JobState
 from gpulease._model.errors import ClusterError, InputError
 from gpulease._model.text import parse_duration, plural
@@ -13,8 +15,10 @@ from gpulease._report.output import notify
 
 
 def queue(parser: CommandParser) -> int | None:
-    """Start, stop, pause or clear your lasting queue on this host."""
-    commands: dict[str, Command] = {command.__name__: command for command in (start, stop, pause, resume, clear)}
+    """Start, stop, restart, pause or clear your lasting queue on this host."""
+    commands: dict[str, Command] = {
+        command.__name__: command for command in (start, stop, restart, pause, resume, clear)
+    }
     return parser.run_subcommand(commands, commands.__getitem__)
 
 
@@ -35,7 +39,7 @@ def start(parser: CommandParser) -> None:
         description = control.wait_until_up(queue)
     except ClusterError:
         if not was_running:
-            control.stop(queue)
+            processes.stop(queue)
         raise
     print(f"Your queue {'already ' if was_running else ''}runs, on {description}.")
     control.tell_obstacles(queue)
@@ -48,19 +52,40 @@ def stop(parser: CommandParser) -> None:
         print("You have no queue on this host.")
         return
     queue = home.Queue(folder)
-    control.stop(queue)
+    processes.stop(queue)
     left = queue.jobs.counts()[JobState.WAITING]
     later = f" It keeps {plural(left, 'unfinished job')} for `{control.start_command(queue)}`." if left else ""
     print(f"Your queue is stopped.{later}")
+
+
+def restart(parser: CommandParser) -> None:
+    """Replace the queue's processes with the installed version. Running jobs go on."""
+    parser.parse()
+    if not home.has_queue(folder := queue_folder()):
+        print("You have no queue on this host.")
+        return
+    queue = home.Queue(folder)
+    if not (queue.is_running or queue.may_revive):
+        raise InputError(f"Your queue is stopped. `{control.start_command(queue)}` starts it.")
+    queue.set_notes({home.IS_ASLEEP: None, home.PROBLEM: None})
+    processes.restart(queue)
+    description = control.wait_until_up(queue)
+    running = queue.jobs.counts()[JobState.RUNNING]
+    with_jobs = f", with {plural(running, 'running job')}" if running else ""
+    print(f"Your queue has restarted as gpulease {__version__}, on {description}{with_jobs}.")
+    control.tell_obstacles(queue)
 
 
 def pause(parser: CommandParser, *, paused: bool = True) -> None:
     """Start no more jobs. Running jobs go on."""
     parser.parse()
     queue = control.find_queue() or home.Queue(queue_folder())
-    with queue.database.transaction():
+
+    def change() -> None:
         queue.database.set_note(home.IS_PAUSED, paused)
         queue.jobs.tell_engine()
+
+    queue.database.even_if_full(change)
     if queue.is_running and queue.database.note(home.DESCRIPTION):
         control.wait_until_heard(queue.jobs)
     if paused:
@@ -84,5 +109,5 @@ def clear(parser: CommandParser) -> None:
         raise InputError(f"--older-than needs a unit, as in {older_than}d or {older_than}h.")
     queue = control.need_queue()
     count = queue.jobs.clear(time.time() - age)
-    queue.database.set_note(home.WARNINGS, None)
+    queue.set_notes({home.WARNINGS: None})
     print(f"Cleared {plural(count, 'job')} that had ended, with the logs.")

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gpulease import __version__
 from gpulease._cli.flags import CommandParser
 from gpulease._cli.jobs import jobs_of_run, verdict
 from gpulease._host.devices.discovery import discover
@@ -69,7 +70,8 @@ class Target:
                 f"No run is going on in {DEFAULT_PARENT}, and your queue does not run. "
                 "Give --run-dir DIR, or --cluster-file FILE."
             )
-        if self.queue and (engine := self.queue.other_version()):
+        engine = self.queue.database.note(home.ENGINE) if self.queue and self.queue.is_running else None
+        if engine and engine["version"] != __version__ and not engine.get("keeps_jobs"):
             raise ClusterError(f"Only gpulease {engine['version']} can ask your queue that, until it is replaced.")
         for _ in range(2):  # A queue may fall asleep just as it is asked.
             if self.queue:
@@ -190,6 +192,9 @@ def explain(parser: CommandParser) -> None:
         say(f"{host} offers: {'; '.join(details['offers'])}")
         for obstacle in details["obstacles"]:
             say(f"  {obstacle}")
+    for restart in answer.get("restarts", ()):
+        moment = time.strftime("%F %X", time.localtime(restart["time"]))
+        say(f"Restarted after try {restart['try']} ended at {moment}, because {restart['cause']}.")
     if answer.get("story"):
         say("So far:")
         for entry in answer["story"]:
@@ -203,7 +208,7 @@ def _explain_job(target: Target, queue: home.Queue, id: int) -> dict[str, Any]:
     rows = queue.database.rows("SELECT record FROM history WHERE instr(record, ?)", f'"key": "job-{id}-')
     noticed = _noticed([json.loads(text) for (text,) in rows])
     log = [f"Log: {job['log']}"] if os.path.exists(job["log"]) else []
-    return _answer(id, job["command"], " ".join([verdict(job), *noticed, *log]))
+    return _answer(id, job["command"], " ".join([verdict(job), *noticed, *log])) | {"restarts": job["restarts"]}
 
 
 def _explain_unfinished(
@@ -216,9 +221,10 @@ def _explain_unfinished(
     elif job["state"] == JobState.RUNNING or not obstacles:
         answer: dict[str, Any] = target.ask(Question.EXPLAIN, name=key)
         if answer["count"]:
-            return answer if answer["count"] == 1 else target.ask(Question.EXPLAIN, name=answer["matches"][0])
+            answer = answer if answer["count"] == 1 else target.ask(Question.EXPLAIN, name=answer["matches"][0])
+            return answer | {"restarts": job["restarts"]}
         obstacles = [f"It waits for its turn, behind other jobs of your {'queue' if target.queue else 'run'}."]
-    return _answer(job["id"], job["command"], " ".join(obstacles))
+    return _answer(job["id"], job["command"], " ".join(obstacles)) | {"restarts": job["restarts"]}
 
 
 def _answer(key: int, name: str, text: str) -> dict[str, Any]:

@@ -127,6 +127,7 @@ def _store(
         was_on = control.want(queue, pool)
         if accepted:
             database.set_note(home.ACCEPTED, [*database.note(home.ACCEPTED, ()), accepted][-_MOST_ACCEPTED:])
+        database.keep_reserve()
     control.launch(queue, was_on=was_on)
     if after and ids and (first := queue.jobs.get(ids[0]))["state"] == JobState.SKIPPED:
         notify(f"Note: it is skipped, because {first['reason']}. It runs if a `gpulease retry` of that one succeeds.")

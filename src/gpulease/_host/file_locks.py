@@ -33,6 +33,11 @@ def set_lock(fd: int, byte: int, kind: int = EXCLUSIVE) -> bool:
     return True
 
 
+def unlock_all(fd: int) -> None:
+    with suppress(OSError):  # The file may take no locks.
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(UNLOCKED, os.SEEK_SET, 0, 0, 0))
+
+
 def is_locked_by_another(fd: int, byte: int) -> bool:
     answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(EXCLUSIVE, os.SEEK_SET, byte, 1, 0))
     return bool(_FLOCK.unpack(answer)[0] != UNLOCKED)

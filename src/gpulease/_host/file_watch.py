@@ -34,9 +34,11 @@ class FileWatch:
             loop.add_reader(self._fd, call)
             self._stop_calling = lambda: loop.remove_reader(self._fd)
 
-    def wait(self, seconds: float) -> None:
-        select.select([] if self.longest_sleep else [self._fd], [], [], self.longest_sleep or seconds)
+    def wait(self, seconds: float) -> bool:
+        """Return whether a change was seen within this time."""
+        changed, _, _ = select.select([] if self.longest_sleep else [self._fd], [], [], self.longest_sleep or seconds)
         self._drain()
+        return bool(changed)
 
     def close(self) -> None:
         self._stop_calling()

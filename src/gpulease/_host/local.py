@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -19,20 +20,27 @@ from gpulease._host.child.terminal import Terminal
 from gpulease._host.devices.inventory import Inventory
 from gpulease._host.files.server import file_server
 from gpulease._host.offer import WORKER, make_offer
+from gpulease._host.parent import parent
+from gpulease._host.parent.folder import Tries, stop_tries
+from gpulease._host.parent.record import Record
 from gpulease._host.supervisor.process import Surroundings
+from gpulease._host.supervisor.queue import QueueSupervisor
+from gpulease._host.supervisor.supervisor import Supervisor
 from gpulease._ledger.broker.broker import LeaseBroker
 from gpulease._ledger.broker.roster import OutOfServiceStore
 from gpulease._ledger.leases import TaskRecord
 from gpulease._ledger.ledger import Ledger
-from gpulease._ledger.records import Demand
+from gpulease._ledger.records import Adopted, Demand
 from gpulease._model.errors import GPULeaseWarning, PickledError
-from gpulease._model.events import Event, Finished
+from gpulease._model.events import Blame, Event, Finished
+from gpulease._model.lease import StopReason
 from gpulease._model.messages import Join, Question, ToAgent, ToBroker
 from gpulease._model.request import ModelSpec
 from gpulease._model.settings import Settings
 from gpulease._model.text import plain
 
 CLIENT = "engine"  # The owner of all tasks
+_ADOPTION_POLL = 0.002
 _SPECS = {name: ModelSpec(name, "command") for name in ("command", "group")}
 
 
@@ -67,8 +75,12 @@ class LocalScheduler:
         store: OutOfServiceStore | None = None,
         owner: int = 0,
         terminal: Terminal | None = None,
+        tries: Tries | None = None,
     ) -> None:
-        """Set up the broker and the agent, in the running event loop. Call `start` next, and in any case `close`."""
+        """Set up the broker and the agent, in the running event loop. Call `start` next, and in any case `close`.
+
+        With `tries`, each command gets a parent of its own, and goes on if this process ends without `close`.
+        """
         self.validates = os.environ.get("DASK_DISTRIBUTED__SCHEDULER__VALIDATE", "").lower() == "true"
         self.on_event: Callable[[Event], object] = id
         self.web_address = ""
@@ -80,7 +92,8 @@ class LocalScheduler:
         self.broker.open(self, Ledger(most_passes=settings.max_passes), settings, partial(self.warn, CLIENT), store)
         self.broker.events.followers.add(CLIENT)
         self.agent = LeaseAgent(inventory, settings, dict(os.environ))
-        self._worker = _LocalWorker(self.hear)
+        folder = tries.new_scratch() if tries else Path(gettempdir(), f"gpulease-{uuid.uuid4().hex}")
+        self._worker = _LocalWorker(self.hear, folder)
         surroundings = Surroundings(
             uuid.uuid4().hex,
             owner=owner,
@@ -88,7 +101,11 @@ class LocalScheduler:
             scratch=str(self._worker.folder),
             terminal=terminal,
         )
-        self.agent.open(self._worker, surroundings)
+        if tries:
+            surroundings = surroundings._replace(template=parent.__name__)
+        self.agent.open(
+            self._worker, surroundings, None, partial(QueueSupervisor, tries=tries) if tries else Supervisor
+        )
         self.agent.supervisor.monitor.is_awaited = self._has_gpu_to_wait_for
         allow_many_files()
 
@@ -99,13 +116,35 @@ class LocalScheduler:
         await asyncio.sleep(0)
 
     async def close(self) -> None:
-        """Stop the commands that run, and return when their processes are gone."""
-        self.answers[Question.PAUSE](CLIENT, paused=True)
-        self.agent.leases.stop_all()
-        if self._tries:
-            await asyncio.wait(self._tries)
+        await self.stop_all(StopReason.WORKER_CLOSING)
         await self.agent.close()
         self.broker.stop()
+
+    async def stop_all(self, why: StopReason) -> None:
+        """Stop the commands that run, start no more, and return when their processes are gone."""
+        self.answers[Question.PAUSE](CLIENT, paused=True)
+        self.agent.leases.stop_all(why)
+        if self._tries:
+            await asyncio.wait(self._tries)
+
+    async def adopt(self, key: str, ranks: Sequence[Record]) -> None:
+        """Make a try of an earlier process that of this task, which is held. One that has ended is seen to its end."""
+        if self.is_held(key):
+            await self._lease_again(self._tasks[key], ranks)
+        # It was called off before we had its processes, and they must not run on beside another try.
+        if missed := [each for each in ranks if not each.is_adopted]:
+            await asyncio.to_thread(stop_tries, missed, StopReason.WORKER_CLOSING)
+
+    async def _lease_again(self, task: _Task, ranks: Sequence[Record]) -> None:
+        assert task.command.batch
+        restarts = task.record.restarts = ranks[0].head.number - 1 - task.command.batch.earlier_tries
+        parts = [Adopted(tuple(r.head.gpus), r.head.fraction, r.head.gpu_memory, bool(r.ended)) for r in ranks]
+        began = min((each.began.time for each in ranks if each.began), default=time.time())
+        self.broker.dispatcher.adopt(task.record, WORKER, parts, began)
+        has_ended = all(part.has_ended for part in parts)
+        while task.state == "processing" and (has_ended or not all(each.is_adopted for each in ranks)):
+            await asyncio.sleep(_ADOPTION_POLL)
+        task.record.restarts = max(task.record.restarts, restarts + 1)
 
     def submit(self, commands: Mapping[str, ShellCommand], demand: Demand, priority: float, retries: int) -> None:
         broker = self.broker
@@ -144,9 +183,10 @@ class LocalScheduler:
         await asyncio.sleep(0)  # The end of its lease is on its way to the broker.
         if task.state != "processing":
             return
+        setback = task.record.setback
         if isinstance(error, RunAgain):
             self.reschedule(task.record.key)
-        elif error and task.retries:
+        elif error and task.retries and not (setback and setback.blame is Blame.CUT_OFF):
             task.use_retry()
             self.reschedule(task.record.key)
         else:
@@ -222,15 +262,14 @@ class _LocalWorker(Worker):
     address = WORKER
     host_address = "127.0.0.1"
 
-    def __init__(self, send: Callable[[ToBroker], None]) -> None:
+    def __init__(self, send: Callable[[ToBroker], None], folder: Path) -> None:
         self._send = send
-        self.folder = Path(gettempdir(), f"gpulease-{uuid.uuid4().hex}")
+        self.folder = folder
 
     def send(self, message: ToBroker) -> None:
         self._send(message)
 
-    def make_folder(self) -> Path:
-        self.folder.mkdir(mode=0o700)
+    def scratch_folder(self) -> Path:
         return self.folder
 
     async def ask_broker(self, question: Question, **arguments: Any) -> bytes:

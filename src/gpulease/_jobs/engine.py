@@ -2,21 +2,26 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
 
 from gpulease._host.file_watch import FileWatch
-from gpulease._jobs.feed import Feed, Item, JobCancelledError, Result
+from gpulease._host.parent.record import Record
+from gpulease._jobs.feed import Batch, Feed, Item, JobCancelledError, Result
 from gpulease._jobs.pools.pool import Pool
-from gpulease._jobs.store.database import FILE
+from gpulease._jobs.store.database import FILE, StorageError
 from gpulease._jobs.store.jobs import JobState, Running
+from gpulease._jobs.store.restarts import Restart
 from gpulease._model.errors import ClusterError
-from gpulease._model.events import Event, Finished, Started, Stopped, Try
+from gpulease._model.events import Blame, Event, Finished, Setback, Started, Stopped, Try
+from gpulease._model.lease import StopReason
 from gpulease._model.messages import Question
 
 _PLENTY = 200  # With more jobs in the pool than this, no GPU waits for us.
 _GATHERING = 0.05  # Seconds for which results then gather, because they cost less together
 _HISTORY_DELAY = 1
 _PARTING_PATIENCE = 5
+_UNFINISHED = Setback(Blame.STOPPED, "its outputs or its other ranks were not to be had")
 
 
 class Engine:
@@ -29,20 +34,35 @@ class Engine:
         self._keys: dict[int, str] = {}  # The same, by job
         self._running: dict[int, Running] = {}  # By job
         self._last_tries: dict[int, Running] = {}
+        self._setbacks: dict[int, Setback] = {}  # Of those last tries that were noted as restarts
+        self._restarts: list[Restart] = []  # Not yet given to the feed
+        self._is_following = self._is_stopping = False
         self._seen_changes = -1
         self._is_paused = False
         self._history_due: float | None = None
         self._history_serial = 0  # As far as it is recorded
         self._gpus: set[str] = set()
 
+    async def adopt(self, tries: Sequence[tuple[Item, Sequence[Record]]], unwanted: Sequence[str]) -> None:
+        """Take over tries of an earlier engine, in this order, and then cancel the keys that are `unwanted`."""
+        await self._follow()
+        await self._set_paused(True)
+        for item, ranks in tries:
+            if item.key not in self._items:
+                self._submit(Batch(item.options, item.priority, item.retries, [item]))
+            await self._pool.adopt(item.key, ranks)
+        await self._pool.cancel(unwanted)
+        await asyncio.sleep(0)  # The latest events are on their way.
+        self._record_events()
+
     async def execute(self) -> None:
         """Go on until the feed is over. The commands that still run then, or if this is cancelled, are left running."""
-        await self._pool.follow(self._hear)
+        await self._follow()
         try:
             with closing(FileWatch(self._feed.jobs.database.folder / FILE)) as watch:
                 watch.call_on_change(self._woken.set)
-                while await self._step(watch):
-                    pass
+                while await self._step():
+                    await self._wait(watch)
             await self._record_history(stopping=True)
         except asyncio.CancelledError:
             with suppress(ClusterError, TimeoutError):  # The scheduler may be gone or frozen.
@@ -52,47 +72,68 @@ class Engine:
 
     async def stop_all(self) -> None:
         """Return once no command has processes. Their jobs stay unfinished."""
-        await self._pool.set_paused(True)
-        await self._pool.cancel(list(self._keys.values()))
+        self._is_stopping = True
+        await self._pool.stop_all(list(self._keys.values()))
         while self._items:
             await self._woken.wait()
             self._woken.clear()
             self._record_events()
+        if self._pool.keeps_jobs:
+            await self._record_history()
+
+    async def _follow(self) -> None:
+        if not self._is_following:
+            self._is_following = True
+            await self._pool.follow(self._hear)
 
     def _hear(self, event: Event | ClusterError) -> None:
         self._inbox.append(event)
         self._woken.set()
 
-    async def _step(self, watch: FileWatch) -> bool:
-        """Act on all that has happened, then wait for more. Returns False once the feed is over."""
+    async def _step(self) -> bool:
+        """Act on all that has happened. Returns False once the feed is over."""
         self._woken.clear()
         self._record_events()
-        if self._feed.is_over(self._pool.last_asked):
-            return False
-        await self._follow_changes()
-        while batch := self._feed.take():
-            self._items.update((item.key, item) for item in batch.items)
-            self._keys.update((item.id, item.key) for item in batch.items)
-            self._pool.submit({item.key: item.command for item in batch.items}, batch.options, batch.priority)
-            await asyncio.sleep(0)
-        if self._feed.is_over(self._pool.last_asked):
-            return False
+        try:
+            if self._feed.is_over(self._pool.last_asked):
+                return False
+            await self._follow_changes()
+            while batch := self._feed.take():
+                self._submit(batch)
+                await asyncio.sleep(0)
+            if self._feed.is_over(self._pool.last_asked):
+                return False
+        except StorageError as error:
+            self._feed.stall(error)
+            await self._set_paused(True)
         if self._history_due and time.monotonic() >= self._history_due:
             await self._record_history()
+        return True
+
+    async def _wait(self, watch: FileWatch) -> None:
         if len(self._items) > _PLENTY:
             await asyncio.sleep(_GATHERING)
         pauses = (self._feed.longest_sleep(), watch.longest_sleep, self._history_due and _HISTORY_DELAY)
         with suppress(TimeoutError):
             async with asyncio.timeout(min(filter(None, pauses), default=None)):
                 await self._woken.wait()
-        return True
+
+    def _submit(self, batch: Batch) -> None:
+        self._items.update((item.key, item) for item in batch.items)
+        self._keys.update((item.id, item.key) for item in batch.items)
+        commands = {item.key: item.command for item in batch.items}
+        self._pool.submit(commands, batch.options, batch.priority, batch.retries)
+
+    async def _set_paused(self, paused: bool) -> None:
+        if paused != self._is_paused:
+            self._is_paused = paused
+            await self._pool.set_paused(paused)
 
     async def _follow_changes(self) -> None:
         """Act on what people have cancelled, retried, moved or paused."""
         feed = self._feed
         seen = feed.jobs.database.others_changes()
         has_news = seen != self._seen_changes
-        self._seen_changes = seen
         serial, changes = feed.jobs.changes() if has_news else (0, [])
         unwanted = []
         for change in changes:
@@ -103,9 +144,8 @@ class Engine:
                 await self._pool.set_priority(key, change.priority)
         if unwanted:
             await self._pool.cancel(unwanted)
-        if feed.is_paused != self._is_paused:
-            self._is_paused = not self._is_paused
-            await self._pool.set_paused(self._is_paused)
+        await self._set_paused(feed.is_paused)
+        self._seen_changes = seen
         if has_news:
             feed.note_changes(changes, serial)
 
@@ -120,26 +160,56 @@ class Engine:
                     lost = lost or event
                 case Finished(error=ClusterError() as error):  # No fault of this job's
                     lost = lost or error
-                case Started(key, started, places, restarts):
-                    item = self._items[key]
-                    running = Running(item.id, item.round, started, places, item.earlier_tries + restarts + 1)
-                    self._running[item.id] = self._last_tries[item.id] = running
-                case Stopped(key):
-                    self._running.pop(self._items[key].id, None)
-                    self._history_due = self._history_due or time.monotonic() + _HISTORY_DELAY
-                case Finished(key):
-                    item = self._items.pop(key)
-                    del self._keys[item.id]
-                    failure = JobCancelledError() if event.is_cancelled else event.error
-                    results.append(Result(item, failure, self._last_tries.pop(item.id, None)))
-        self._feed.record(list(self._running.values()), results)
+                case Started():
+                    self._note_start(self._items[event.key], event)
+                case Stopped():
+                    self._note_stop(self._items[event.key], event)
+                case Finished():
+                    results.append(self._result_of(self._items.pop(event.key), event))
+        restarts = self._restarts
+        self._restarts = []
+        self._feed.record(list(self._running.values()), results, restarts)
         if lost:
             raise lost
+
+    def _note_start(self, item: Item, event: Started) -> None:
+        running = Running(item.id, item.round, event.time, event.places, item.earlier_tries + event.restarts + 1)
+        if self._last_tries.get(item.id, running).tries < running.tries:
+            self._note_restart(item, _UNFINISHED)
+            del self._setbacks[item.id]
+        self._running[item.id] = self._last_tries[item.id] = running
+
+    def _note_stop(self, item: Item, event: Stopped) -> None:
+        self._history_due = self._history_due or time.monotonic() + _HISTORY_DELAY
+        if not (ran := self._running.pop(item.id, None)):
+            return
+        self._last_tries[item.id] = ran._replace(ended=event.time)
+        if event.setback and event.setback.blame is not Blame.FAILED:
+            self._note_restart(item, event.setback)
+        elif event.setback and item.retries:
+            self._items[item.key] = item._replace(retries=item.retries - 1)
+            self._note_restart(item, event.setback)
+
+    def _note_restart(self, item: Item, setback: Setback) -> None:
+        """Note why the job's last try was in vain, unless that is known."""
+        if (last := self._last_tries.get(item.id)) and item.id not in self._setbacks:
+            self._setbacks[item.id] = setback
+            self._restarts.append(Restart(item.id, item.round, last.tries, last.ended or time.time(), setback))
+
+    def _result_of(self, item: Item, event: Finished) -> Result:
+        del self._keys[item.id]
+        if event.is_cancelled and self._is_stopping:
+            self._note_restart(item, Setback(Blame.STOPPED, StopReason.QUEUE_STOPPED))
+        setback = self._setbacks.pop(item.id, None)
+        # A failure after a stop of ours has another cause, such as a request that no GPU is left for.
+        runs_again = event.has_failed and bool(setback and setback.blame is not Blame.STOPPED)
+        failure = JobCancelledError() if event.is_cancelled else event.error
+        return Result(item, failure, self._last_tries.pop(item.id, None), runs_again)
 
     async def _record_history(self, *, stopping: bool = False) -> None:
         self._history_due = None
         since = {"after": self._history_serial, "client": self._pool.client}
-        history = await self._pool.ask(Question.HISTORY, running=stopping, **since)
+        history = await self._pool.ask(Question.HISTORY, running=stopping and not self._pool.keeps_jobs, **since)
         self._history_serial = history["serial"]
         tries = [Try(*each) for each in history["tries"]]
         tries = [each._replace(result="stopped") if each.result == "running" else each for each in tries]

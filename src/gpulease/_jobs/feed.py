@@ -7,6 +7,7 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,14 +16,14 @@ from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.store.database import StorageError
 from gpulease._jobs.store.jobs import CHECK, Change, Ending, Jobs, JobState, Running
 from gpulease._jobs.store.journal import Record
-from gpulease._model.errors import GPULeaseError, TaskCrashedError
+from gpulease._jobs.store.restarts import MOST_CUT_OFF, Restart, latest_in, used_in
+from gpulease._model.errors import GPULeaseError
 from gpulease._model.events import NO_RESULT, Try
 
 WINDOW = 1000  # Of each kind of request in the pool, so that many jobs of one kind hide none that fits an idle GPU
 _LARGEST_BATCH = 500
-_MOST_CUT_OFF = 10  # Tries of one job, after which it is taken to be what kills our processes
 _ROOM_NEEDED = 1 << 20
-_ROOM_POLL = 1
+_STALL_POLL = 1
 
 
 class Row(NamedTuple):
@@ -36,6 +37,7 @@ class Row(NamedTuple):
     priority: int
     log: str
     details: str
+    submitted: float
 
 
 class Item(NamedTuple):
@@ -48,11 +50,13 @@ class Item(NamedTuple):
     priority: float
     round: int = 0
     earlier_tries: int = 0
+    retries: int = 0  # Those that it has left
 
 
 class Batch(NamedTuple):
     options: CommandOptions
     priority: float
+    retries: int
     items: list[Item]
 
 
@@ -60,6 +64,7 @@ class Result(NamedTuple):
     item: Item
     error: BaseException | None
     ran: Running | None = None
+    runs_again: bool = False  # Its failure was not its own, or it has a retry left that the pool does not know of.
 
 
 class JobCancelledError(GPULeaseError):
@@ -90,9 +95,9 @@ class Feed(ABC):
         self._running: Sequence[Running] = ()
         self._stored_running: Sequence[Running] = ()
         self._endings: list[Ending] = []  # Not stored yet
+        self._restarts: list[Restart] = []  # Likewise
         self._heard = 0  # The serial of the last change that was acted on, until that is stored
-        self._cut_off: dict[int, int] = {}  # How often, by job
-        self._is_full = False
+        self._is_stalled = False  # The folder is full, locked or unreadable, so no job starts.
         self._next_trial = 0.0
 
     @abstractmethod
@@ -111,11 +116,11 @@ class Feed(ABC):
 
     @property
     def is_paused(self) -> bool:
-        return self._is_full
+        return self._is_stalled
 
     def longest_sleep(self) -> float | None:
         """Return the seconds after which the engine must come back, even if nothing has happened."""
-        return _ROOM_POLL if self._is_full else None
+        return _STALL_POLL if self._is_stalled else None
 
     def note_changes(self, changes: Sequence[Change], serial: int) -> None:
         """Note that another process has written, and that the engine has acted on these changes."""
@@ -125,96 +130,129 @@ class Feed(ABC):
 
     def take(self) -> Batch | None:
         """Return some jobs that may start, and have the same options and priority."""
-        while self._may_have_more and not (self._batches or self._is_full):
-            self._may_have_more = False
+        while self._may_have_more and not (self._batches or self._is_stalled):
             self._batches = self._next_batches()[::-1]
+            self._may_have_more = False
             self._store()
         return self._batches.pop() if self._batches else None
 
-    def record(self, running: Sequence[Running], results: Sequence[Result]) -> None:
-        """Store these results, and that just those jobs have processes. On a full disk that is done later."""
+    def record(self, running: Sequence[Running], results: Sequence[Result], restarts: Sequence[Restart] = ()) -> None:
+        """Store what has happened, and that just those jobs have processes. If that fails, it is done later."""
         self._running = running
+        self._restarts += restarts
         self._note_endings([self._ending(result) for result in results])
         self._store()
+
+    def flush(self) -> None:
+        """Try once more, and at once, to store what could not be."""
+        self._next_trial = 0
+        self._store()
+
+    def stall(self, error: GPULeaseError | None = None) -> None:
+        """Start no job until the folder can be written to again."""
+        self._is_stalled = True
+        self._next_trial = time.monotonic() + _STALL_POLL
 
     def _note_endings(self, endings: Sequence[Ending]) -> None:
         self._endings += endings
 
+    def _note_stored(self, endings: Sequence[Ending], restarts: Sequence[Restart]) -> None:
+        self._taken.difference_update(ending.id for ending in endings)
+
     def _ending(self, result: Result) -> Ending:
-        item, error, ran = result
+        item, error, ran, runs_again = result
         state = JobState.FAILED if error else JobState.SUCCEEDED
-        if isinstance(error, JobCancelledError):
-            state = JobState.WAITING  # Whoever cancelled it has written that.
-        elif isinstance(error, TaskCrashedError) and error.reason.startswith(NO_RESULT):
-            self._cut_off[item.id] = self._cut_off.get(item.id, 0) + 1
-            state = JobState.WAITING if self._cut_off[item.id] < _MOST_CUT_OFF else JobState.FAILED
+        if runs_again or isinstance(error, JobCancelledError):  # Whoever cancelled it has written that.
+            state = JobState.WAITING
         tries = ran.tries if ran else item.earlier_tries
         return Ending(item.id, item.round, state, reason_of(error) if error else "", tries, ran)
 
     def _store(self) -> None:
-        if self._is_full and not self._has_room():
+        if self._is_stalled and time.monotonic() < self._next_trial:
             return
-        if not (self._endings or self._heard or self._is_full or self._running != self._stored_running):
-            return
-        try:
-            with self._database.transaction():
-                self.jobs.record(self._running, self._endings)
-                self.jobs.forget_changes(self._heard)
-        except StorageError as error:
-            self._wait_for_room(error)
-            return
-        self._may_have_more |= bool(self._endings) or self._is_full
-        self._taken.difference_update(ending.id for ending in self._endings)
-        self._stored_running = self._running
-        self._endings = []
-        self._heard = 0
-        self._is_full = False
+        if self._endings or self._restarts or self._heard or self._running != self._stored_running:
+            try:
+                self._database.even_if_full(self._write)
+            except StorageError as error:
+                self.stall(error)
+                return
+            self._may_have_more |= bool(self._endings)
+            self._note_stored(self._endings, self._restarts)
+            self._stored_running = self._running
+            self._endings = []
+            self._restarts = []
+            self._heard = 0
+        if self._is_stalled:
+            self._is_stalled = not self._has_room()
+            self._next_trial = time.monotonic() + _STALL_POLL
+            self._may_have_more = True
 
-    def _wait_for_room(self, error: GPULeaseError) -> None:
-        self._is_full = True
-        self._next_trial = time.monotonic() + _ROOM_POLL
+    def _write(self) -> None:
+        self.jobs.record(self._running, self._endings, self._restarts)
+        self.jobs.forget_changes(self._heard)
 
     def _has_room(self) -> bool:
         """Try to write, because a quota shows in no figure."""
-        if time.monotonic() < self._next_trial:
-            return False
-        self._next_trial = time.monotonic() + _ROOM_POLL
         trial = self._database.folder / "trial"
         try:
             trial.write_bytes(bytes(_ROOM_NEEDED))
         except OSError:
             return False
         finally:
-            trial.unlink(missing_ok=True)
+            with suppress(OSError):
+                trial.unlink()
         return True
 
-    def _take_ready(self) -> list[Row]:
+    def _rows(self, ids: Sequence[int]) -> list[Row]:
+        among = "id IN (SELECT value FROM json_each(?))"
+        query = f"SELECT {', '.join(Row._fields)} FROM jobs WHERE {among} ORDER BY priority DESC, id"
+        return [Row(*row) for row in self._database.rows(query, json.dumps(ids))]
+
+    def _ready_rows(self) -> list[Row]:
         database = self._database
         ready: list[int] = []
         kind = ""
         while kind := database.value("SELECT min(kind) FROM jobs WHERE is_ready AND kind > ?", kind):
             query = "SELECT id FROM jobs WHERE is_ready AND kind = ? ORDER BY priority DESC, id LIMIT ?"
             ready += (id for (id,) in database.rows(query, kind, WINDOW) if id not in self._taken)
-        self._taken.update(ready)
-        among = "id IN (SELECT value FROM json_each(?))"
-        query = f"SELECT {', '.join(Row._fields)} FROM jobs WHERE {among} ORDER BY priority DESC, id"
-        return [Row(*row) for row in database.rows(query, json.dumps(ready))]
+        return self._rows(ready)
+
+    def _with_retries(self, row: Row) -> Item:
+        item = self._item(row)
+        used = used_in(json.loads(row.details), row.round).retries if row.tries else 0
+        return item._replace(retries=max(0, item.options.retries - used))
 
     def _next_batches(self) -> list[Batch]:
+        """Take the jobs that are ready. If the list cannot be read, none is taken."""
+        rows = self._ready_rows()
         items = []
-        for row in self._take_ready():
+        endings = []
+        for row in rows:
             if row.kind == CHECK:
                 objection = self._objection(row)
                 state = JobState.FAILED if objection else JobState.SUCCEEDED
-                self._endings.append(Ending(row.id, row.round, state, objection))
-                continue
-            try:
-                items.append(self._item(row))
-            except GPULeaseError as error:
-                self._endings.append(Ending(row.id, row.round, JobState.FAILED, f"could not start: {error}"))
+                endings.append(Ending(row.id, row.round, state, objection))
+            elif reason := _why_given_up(row):
+                endings.append(Ending(row.id, row.round, JobState.FAILED, reason))
+            else:
+                try:
+                    items.append(self._with_retries(row))
+                except StorageError:
+                    raise
+                except GPULeaseError as error:
+                    endings.append(Ending(row.id, row.round, JobState.FAILED, f"could not start: {error}"))
+        self._taken.update(row.id for row in rows)
+        self._note_endings(endings)
         batches: list[Batch] = []
-        for (options, priority), group in groupby(items, lambda item: (item.options, item.priority)):
+        for shared, group in groupby(items, lambda item: (item.options, item.priority, item.retries)):
             alike = list(group)
             starts = range(0, len(alike), _LARGEST_BATCH)
-            batches += (Batch(options, priority, alike[start : start + _LARGEST_BATCH]) for start in starts)
+            batches += (Batch(*shared, alike[start : start + _LARGEST_BATCH]) for start in starts)
         return batches
+
+
+def _why_given_up(row: Row) -> str:
+    details = json.loads(row.details) if row.tries else {}
+    if used_in(details, row.round).cut_off < MOST_CUT_OFF:
+        return ""
+    return f"{NO_RESULT} in {MOST_CUT_OFF} tries, the last because {latest_in(details)['cause']}."

@@ -1,7 +1,7 @@
 """Who holds which GPU and who waits, kept up to date by events. It notes what changed, and starts nothing."""
 
 import collections
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count, product
 
@@ -185,6 +185,24 @@ class Books:
             self._new.add(queue)
         self._decisions += self._lookahead.recall_for(ticket, queue)
 
+    def adopt(
+        self, ticket: Ticket, demand: records.Demand, node: Node, parts: Sequence[records.Adopted], since: int
+    ) -> list[Grant]:
+        """Book a task that runs already, and return a grant for each rank. What the worker lacks now is left out."""
+        queue = self.waiting.add(ticket, demand)
+        grants = []
+        for role, part in zip(queue.ranks() or [queue], parts, strict=True):
+            devices = tuple(device for device in node.devices if device.gpu.uuid in part.gpus)
+            sizes = tuple(_size_held(part, device.state) for device in devices)
+            free = {name: counter.total - counter.used for name, counter in node.counters.items()}
+            needs = tuple((name, min(amount, free[name])) for name, amount in role.needs if not part.has_ended)
+            trimmed = DemandQueue(role.demand, needs, role.parts, role.room)
+            booking = self._open(trimmed, Placement((), node, devices, sizes), ticket, since, queue)
+            grant = self._grant(booking, ticket, since)
+            grants.append(grant._replace(fraction=part.fraction, gpu_memory=part.gpu_memory))
+        self._dequeue(queue, ticket, None)
+        return grants
+
     def withdraw(self, key: Hashable) -> None:
         """Stop a task from waiting, if it does."""
         if waiting := self.waiting.tickets.get(key):
@@ -308,3 +326,8 @@ class Books:
         else:
             self._free.pop(node, None)
             self._with_room.pop(node, None)
+
+
+def _size_held(part: records.Adopted, state: GpuState) -> int:
+    size = part.gpu_memory or state.capacity * part.fraction // WHOLE
+    return 0 if part.has_ended else min(size, state.capacity - state.booked)

@@ -6,7 +6,7 @@ A lease keeps its booking in every state. It leaves the table when its agent say
 Its process may then stay, as one of the ledger's idle copies.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Protocol
@@ -16,8 +16,9 @@ from cachetools import FIFOCache
 from gpulease._ledger.ledger import Ledger
 from gpulease._ledger.models import CallTiming, Model, Models
 from gpulease._ledger.placement import matching_devices, queue_of
-from gpulease._ledger.records import Demand, Grant, Node, Order, Ticket
+from gpulease._ledger.records import Adopted, Demand, Grant, Node, Order, Ticket
 from gpulease._model.errors import GPULeaseError, PickledError
+from gpulease._model.events import NO_RESULT, Blame, Setback
 from gpulease._model.lease import Rerun, StopReason, Usage
 from gpulease._model.messages import LeaseEnded, Submission
 from gpulease._model.request import WHOLE, ModelKind, ModelSpec, Request
@@ -55,6 +56,7 @@ class TaskRecord:
     printed: int = 0  # Bytes
     reached: int | None = None  # If it is a batch of calls, as its keeper has said
     usage: Usage | None = None
+    setback: Setback | None = None  # Of its latest try
     places: tuple[str, ...] = ()  # The GPUs of its latest try, with those of all ranks
     story: tuple[tuple[int, str], ...] = ()  # The latest events, with their times
 
@@ -80,6 +82,8 @@ class LeaseRecord:
     restarts: int  # That task's earlier tries
     state: LeaseState = LeaseState.GRANTED
     reason: StopReason | None = None
+    began: float = 0  # In Unix seconds, if it was adopted
+    ended: float = 0  # Likewise, once its agent has said
 
     def become(self, state: LeaseState) -> None:
         assert self.state in _COMES_FROM[state], f"lease {self.grant.lease} cannot go from {self.state} to {state}"
@@ -145,9 +149,15 @@ class LeaseTable:
             for ticket in [each for queue in queues for each in queue.tickets if each.function_id == task.function_id]:
                 self.enqueue(self.tasks[ticket.key], now)
 
-    def open(self, grant: Grant, now: int) -> None:
+    def adopt(self, task: TaskRecord, worker: str, parts: Sequence[Adopted], since: int) -> list[Grant]:
+        self.withdraw(task)
+        ticket = Ticket(task.order, task.key, task.function_id, task.near, task.model, since)
+        return self.ledger.adopt(ticket, task.demand, self.ledger.nodes[worker], parts, since)
+
+    def open(self, grant: Grant, now: int, began: float = 0) -> None:
         task = self.tasks[grant.key]
-        lease = self.leases[grant.lease] = LeaseRecord(grant, task.owner, task, task.restarts)
+        task.setback = None
+        lease = self.leases[grant.lease] = LeaseRecord(grant, task.owner, task, task.restarts, began=began)
         task.places = (*(task.places if task.leases else ()), *lease.places())
         if self.observer:
             self.observer.lease_opened(lease)
@@ -168,10 +178,11 @@ class LeaseTable:
         lease = self.leases.get(report.lease)
         if lease is None:
             return None
-        self._close(lease)
         task = lease.task
         booking = self.ledger.bookings[report.lease]
         lease.reason = lease.reason or report.stop
+        lease.ended = report.ended
+        self._close(lease, _setback(report, lease.reason))
         task.note(now, f"{report.result}: {lease.reason}" if lease.reason else report.result)
         if report.usage:
             task.restarts = max(task.restarts, lease.restarts + 1)
@@ -199,7 +210,7 @@ class LeaseTable:
                     self.enqueue(task, now)
             task.leases = tuple(each for each in task.leases if each != lease.grant.lease)
             task.note(now, f"stopped: {StopReason.WORKER_LOST}")
-            self._close(lease)
+            self._close(lease, Setback(Blame.CUT_OFF, StopReason.WORKER_LOST) if self._is_first(lease) else None)
         self.ledger.remove_worker(worker)
 
     def occupants(self) -> list[LeaseRecord]:
@@ -223,10 +234,24 @@ class LeaseTable:
             if self.observer:
                 self.observer.lease_started(lease)
 
-    def _close(self, lease: LeaseRecord) -> None:
+    def _close(self, lease: LeaseRecord, setback: Setback | None) -> None:
         del self.leases[lease.grant.lease]
+        task = lease.task
+        task.setback = max(filter(None, [task.setback, setback]), key=lambda each: each.blame, default=None)
         if self.observer:
             self.observer.lease_closed(lease)
+
+
+def _setback(report: LeaseEnded, stop: StopReason | None) -> Setback | None:
+    if not report.usage or report.result == "succeeded" or stop in (StopReason.CANCELLED, StopReason.GROUP_ENDED):
+        return None
+    if report.rerun:
+        return Setback(Blame.STOPPED, "it ran out of GPU memory")
+    if stop and not stop.fails_task:
+        return Setback(Blame.CUT_OFF if stop is StopReason.WORKER_LOST else Blame.STOPPED, stop)
+    if report.reason.startswith(NO_RESULT):
+        return Setback(Blame.CUT_OFF, report.reason.removeprefix(f"{NO_RESULT}: ").rstrip("."))
+    return Setback(Blame.FAILED, f"it {report.reason.rstrip('.') or 'failed'}")
 
 
 def _timing(report: LeaseEnded, task: TaskRecord) -> CallTiming | None:

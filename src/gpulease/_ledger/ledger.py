@@ -149,7 +149,7 @@ class Ledger(Books):
                 nodes = [node for node, (parts, room) in free.items() if queue.parts <= parts and queue.room <= room]
             ticket = heads[position][0]
             ahead = self._not_deferred(heads[:position])
-            passing = Passing(ahead, ticket, queue.demand.request, self.most_passes, now, self.waiting.preemptible > 0)
+            passing = Passing(ahead, ticket, queue.demand.request, self.most_passes, now, self.waiting.borrowers > 0)
             is_deferred = queue.model and self._defer_if_it_waits(queue, now)
             decision = self._start(queue, passing, nodes) if nodes and not is_deferred else None
             if decision:

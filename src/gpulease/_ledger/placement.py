@@ -35,7 +35,7 @@ class Reservation(NamedTuple):
     gpu_states: tuple[GpuState, ...]
     start: int  # When timeouts guarantee that all of it is free
     in_the_way: int  # How many running tasks it waits for
-    waits_long: bool = False  # One of them is not preemptible.
+    firm_until: int = 0  # When those of them that are not preemptible must have ended, or 0 if there are none
 
 
 @dataclass(slots=True)
@@ -125,12 +125,11 @@ def size_on(request: Request, device: WorkerGpu) -> int:
 
 def outside_obstacle(request: Request, device: WorkerGpu) -> Cause | None:
     """Return what would keep the task off this GPU even if all our own tasks ended."""
-    standing = device.condition.standing
     if device.state.drained:
         return Cause.DRAINED
     if device.condition.stuck:
         return Cause.STUCK
-    if device.condition.other_run or (standing.kept_for and not (standing.is_lent and request.preemptible)):
+    if device.condition.other_run or device.condition.standing.keeps_off(request):
         return Cause.OTHER_RUN
     return Cause.OUTSIDE_USE if _is_used_outside(request, device) else None
 
@@ -307,7 +306,9 @@ def reserve(queue: DemandQueue, node: Node, holds: Holds, *, in_turn: bool = Tru
         later = [s for s in devices if in_turn and count > 1 and s.state not in holds.gpu_states]
         if sum(is_obtainable(request, s) and s.condition.comes_in_turn for s in later) < count:
             return None
-        return reservation_of(queue, node, gpu_states)._replace(start=NEVER, in_the_way=NEVER, waits_long=True)
+        own = reservation_of(queue, node, gpu_states)
+        others_until = NEVER if any(device.condition.standing.is_lent_briefly for device in later) else 1
+        return own._replace(start=NEVER, in_the_way=NEVER, firm_until=max(own.firm_until, others_until))
     # This order only ever swaps a reserved GPU for one that is free sooner, so the wait is bounded.
     if len(gpu_states) > count:
         gpu_states.sort(key=lambda state: (_free_at(state.bookings), len(state.bookings)))
@@ -324,8 +325,8 @@ def reservation_of(queue: DemandQueue, node: Node, gpu_states: Sequence[GpuState
         if counter.used + amount > counter.total:
             users = (other for other in node.neighbours if other.counters.get(name) is counter)
             bookings.update(booking for user in users for booking in user.bookings if name in dict(booking.queue.needs))
-    waits_long = not all(booking.queue.demand.request.preemptible for booking in bookings)
-    return Reservation(queue, node, tuple(gpu_states), _free_at(bookings), len(bookings), waits_long)
+    firm = {booking for booking in bookings if not booking.queue.demand.request.preemptible}
+    return Reservation(queue, node, tuple(gpu_states), _free_at(bookings), len(bookings), _free_at(firm))
 
 
 def is_harmless(request: Request, reservation: Reservation, now: int) -> bool:

@@ -120,7 +120,7 @@ def _device_detail(device: WorkerGpu, cause: Cause) -> str:
         case Cause.STUCK:
             return f"out of service: {condition.stuck}"
         case Cause.OTHER_RUN:
-            holder, kept_for, _ = condition.standing
+            holder, kept_for, *_ = condition.standing
             if kept_for and not condition.other_run:
                 return f"kept for another gpulease run ({kept_for.describe()}), whose turn it is"
             return "in use by another gpulease run" + (f" ({holder.describe()})" if holder else "")

@@ -178,13 +178,13 @@ class Booking:
     since: int  # When its first lease is believed to have started
     deadline: int = 0
     leases: dict[int, Ticket] = field(default_factory=dict)
-    group: DemandQueue | None = None  # If it is a rank's; `queue` is then that of its role
+    group: DemandQueue | None = None  # The task's, if `queue` is only that of a rank's role, or an adopted task's copy
     copy: Copy = field(init=False, repr=False)  # One that is only planned has none.
 
     def share(self) -> tuple[int, int]:
         """Return its fraction of each GPU in parts of WHOLE, and the size of a share if that is known."""
         request = self.queue.demand.request
-        if not request.is_share or self.devices[0].gpu.exclusive_process:
+        if not (request.is_share and self.devices) or self.devices[0].gpu.exclusive_process:
             return WHOLE, 0
         device = self.devices[0]
         size = self.sizes[0]
@@ -221,6 +221,15 @@ class Grant(NamedTuple):
     fraction: int  # Of each GPU, in parts of WHOLE
     gpu_memory: int  # The size of a share, if known
     copy: int = 0  # The process to use. If there is none of this number, one is started.
+
+
+class Adopted(NamedTuple):
+    """What a task, or one of its ranks, was granted by an earlier ledger."""
+
+    gpus: tuple[str, ...]
+    fraction: int  # These two are as in `Grant`.
+    gpu_memory: int
+    has_ended: bool  # Its GPUs may have gone to others since.
 
 
 class GroupGrant(NamedTuple):

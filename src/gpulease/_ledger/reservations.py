@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gpulease._ledger.groups import When, plan_group
 from gpulease._ledger.placement import NO_HOLDS, Holds, Reservation, competes, is_harmless, reservation_of, reserve
 from gpulease._ledger.records import NEVER, Booking, DemandQueue, Head, Node, Ticket
-from gpulease._model.request import Request
+from gpulease._model.request import SHORT, Request
 
 
 @dataclass(slots=True)
@@ -18,7 +18,7 @@ class Passing:
     request: Request
     most_passes: int
     now: int
-    preemptibles_wait: bool = False
+    borrowers_wait: bool = False
 
     def reserve_best(self, nodes: Sequence[Node]) -> None:
         """Let each task that may not be passed reserve the one of these workers that is closest to free."""
@@ -50,7 +50,7 @@ class Passing:
                     binding.add(reservation)
                 if reservation.start == NEVER:
                     unreserved.difference_update(reservation.gpu_states)
-            if not unreserved and self.request.gpu_count and not self.preemptibles_wait:
+            if not unreserved and self.request.gpu_count and not self.borrowers_wait:
                 binding.leaves_no_gpu = True
                 break
         return binding
@@ -64,8 +64,11 @@ class Passing:
                     break
 
     def _may_borrow(self, queue: DemandQueue, reservation: Reservation) -> bool:
-        """Return whether this task may borrow it: it can be stopped when the rest is free, and then no more is lent."""
-        return self.request.preemptible and reservation.waits_long and queue.tickets[0].order[0] < self.ticket.order[0]
+        """Return whether this task may borrow it. No borrower is a reason to lend more, so the wait is bounded."""
+        if self.request.is_short and reservation.firm_until > self.now + SHORT * 1000:
+            return True
+        is_outranked = queue.tickets[0].order[0] < self.ticket.order[0]  # So it is stopped when the rest is free.
+        return self.request.preemptible and bool(reservation.firm_until) and is_outranked
 
     def _candidates(self, node: Node | None) -> list[DemandQueue]:
         """Return, quickly, the queues that may be due, or may have a reservation on this worker's host."""
@@ -114,5 +117,5 @@ def _group_reservations(queue: DemandQueue, node: Node, everywhere: Iterable[Nod
         queue.reserved_on = dict.fromkeys(place.node for place in places)
     parts = [reservation_of(rank.queue, rank.node, [each.state for each in rank.devices]) for rank in queue.reserved]
     start = max((part.start for part in parts), default=0)
-    waits_long = any(part.waits_long for part in parts)
-    return [part._replace(start=start, waits_long=waits_long) for part in parts if part.node in node.neighbours]
+    firm_until = max((part.firm_until for part in parts), default=0)
+    return [part._replace(start=start, firm_until=firm_until) for part in parts if part.node in node.neighbours]

@@ -53,7 +53,7 @@ class Waiting:
         self.newly_shown: set[DemandQueue] = set()
         self.set_aside: dict[DemandQueue, None] = {}  # No present worker can run them.
         self.tickets: dict[Hashable, tuple[Ticket, DemandQueue]] = {}
-        self.preemptible = 0  # How many of them are
+        self.borrowers = 0  # How many of them are preemptible or short
         self._families: dict[tuple[Demand, Model | None], _Family] = {}
         self._family_of: dict[DemandQueue, _Family] = {}
         self._serial = count()
@@ -71,14 +71,14 @@ class Waiting:
             queue.filled_at = ticket.since
         queue.tickets.add(ticket)
         self.tickets[ticket.key] = ticket, queue
-        self.preemptible += demand.request.preemptible
+        self.borrowers += demand.request.preemptible or demand.request.is_short
         if queue.tickets[0] is ticket:
             self._rank(queue)
         return queue
 
     def remove(self, key: Hashable) -> None:
         ticket, queue = self.tickets.pop(key)
-        self.preemptible -= queue.demand.request.preemptible
+        self.borrowers -= queue.demand.request.preemptible or queue.demand.request.is_short
         if ticket.model:
             ticket.model.keys.discard(key)
         if queue.tickets[0] is not ticket:

@@ -6,6 +6,7 @@ Accepted ──▶ Started ──▶ Stopped ──▶ Finished       The middle
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 TOPIC = "gpulease-events"  # On Dask
@@ -28,10 +29,25 @@ class Started(NamedTuple):
     restarts: int
 
 
+class Blame(IntEnum):
+    """What a try that was in vain costs its task. Among ranks, the highest counts, as the others follow from it."""
+
+    FAILED = 1  # A retry
+    STOPPED = 2  # Nothing: we stopped it.
+    CUT_OFF = 3  # One of a few chances: a process of ours was lost, which the task itself may have caused.
+
+
+class Setback(NamedTuple):
+    blame: Blame
+    cause: str  # In words that can follow "because"
+
+
 class Stopped(NamedTuple):
     """The last process of the try is gone."""
 
     key: Hashable
+    time: float = 0  # If its worker has said
+    setback: Setback | None = None  # None if it succeeded, was cancelled or never began
 
 
 class Finished(NamedTuple):

@@ -82,6 +82,11 @@ class Standing(NamedTuple):
     holder: Other | None = None
     kept_for: Other | None = None  # It is that one's turn, now or when the present tasks end.
     is_lent: bool = False  # Preemptible tasks may use it meanwhile.
+    is_lent_briefly: bool = False  # So may short ones. This is also set if it is our own turn.
+
+    def keeps_off(self, request: Request) -> bool:
+        may_borrow = (self.is_lent and request.preemptible) or (self.is_lent_briefly and request.is_short)
+        return bool(self.kept_for) and not may_borrow
 
 
 class Condition(NamedTuple):

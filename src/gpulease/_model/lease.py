@@ -88,6 +88,7 @@ class StopReason(StrEnum):
     PREEMPTED = "it gave way to a higher priority or to another user's turn"
     GPU_FAULT = "its GPU failed"
     WORKER_CLOSING = "its worker is closing"
+    QUEUE_STOPPED = "the queue was stopped"
     JOB_ENDING = "its Slurm job was ending"
     WORKER_LOST = "its worker was lost"
     DEADLOCK = "it waited for a task that needed what it held"

@@ -10,7 +10,7 @@ from gpulease._model.lease import Kept, Rerun, StopReason, Usage
 from gpulease._model.request import Member, ModelSpec, Request
 from gpulease._model.turns import Want
 
-PROTOCOL = "13"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "14"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 TASKS_CLIENT = "gpulease-task"  # The name of a client inside a lease
@@ -55,6 +55,7 @@ class LeaseEnded(NamedTuple):
     was_first: bool = False  # It was the first call of its model in its process.
     load_time: float = 0  # The part of its time that a resident's constructor took
     load_error: PickledError | None = None
+    reason: str = ""  # Why a command failed, in words that can follow "It"
     remarks: tuple[str, ...] = ()
 
 
@@ -151,6 +152,7 @@ class Granted(NamedTuple):
     preemptible: bool = False  # A rank is only if all of its group are.
     submission: "Submission | None" = None
     call_index: int = 0  # Of its call in that
+    began: float = 0  # In Unix seconds, if it runs already and is adopted
 
 
 class Wanted(NamedTuple):
@@ -386,6 +388,7 @@ class Reply(NamedTuple):
     """The head of a runner's answer. Its buffers are the pickled result or exception."""
 
     failure: str = ""  # The traceback as text, if the task raised
+    reason: str = ""  # As in `LeaseEnded`
     plain: bool = False  # Unpickling imports nothing
     out_of_memory: bool = False
     must_retire: bool = False  # The process must run no other task

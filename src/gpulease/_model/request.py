@@ -9,6 +9,7 @@ from gpulease._model.text import format_duration, format_size, plural
 WHOLE = 10_000  # Fractions are counted in parts of this, so that they add up exactly.
 ALL = 1_000_000  # More GPUs than any host has
 MOST_RANKS = 4096
+SHORT = 15 * 60  # Seconds. A task that must end within these may borrow the GPUs that a wide one is collecting.
 MARK = "gpulease_gpus"  # The attribute by which a `partial` asks for GPUs
 
 
@@ -42,6 +43,10 @@ class Request(NamedTuple):
     def gpu_count(self) -> int:
         """The number of GPUs that the task sees."""
         return self.gpus or int(self.is_share)
+
+    @property
+    def is_short(self) -> bool:
+        return bool(self.timeout_ms) and self.timeout_ms + (self.grace_ms or 0) <= SHORT * 1000
 
     def grace(self, default: float) -> float:
         return default if self.grace_ms is None else self.grace_ms / 1000

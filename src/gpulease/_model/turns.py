@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple, TypeVar
 
+from gpulease._model.request import SHORT
+
 Victim = TypeVar("Victim")
 
 _MOST_TRIED = 300  # Sets of one size
@@ -24,6 +26,7 @@ class Hold(NamedTuple):
     priority: float = 0
     yields_at: float = math.inf  # From when it may be pre-empted
     is_leaving: bool = False
+    ends_at: float = math.inf  # By its timeout
 
 
 class Want(NamedTuple):
@@ -69,6 +72,7 @@ class TurnAssignment:
         """Make the assignment. `served` is by user. Nothing waits for `lost` GPUs, whose holders take no turns."""
         self.kept: dict[str, Entry] = {}
         self.lent: set[str] = set()  # Kept for a wide task that has long to wait, so preemptible work may use them
+        self.lent_briefly: set[str] = set()  # It has to wait for longer than any short task runs.
         self.to_stop: list[Held] = []
         self._now = now
         self._served = served
@@ -122,6 +126,8 @@ class TurnAssignment:
         chosen = [uuid for uuid in options if self._will_be_free(uuid)][: want.needs]
         if victims is None and self._victims(entry, want, options, math.inf) is None:
             self.lent.update(chosen)
+            if sum(map(self._may_be_free_soon, options)) < want.needs:
+                self.lent_briefly.update(chosen)
         self.kept |= dict.fromkeys(chosen, entry)
         self._count(entry, len(chosen))
         return victims is not None
@@ -158,6 +164,11 @@ class TurnAssignment:
         if holders := self._holders[uuid]:
             return all(self._is_leaving(held) or held in stopped for held in holders)
         return uuid not in self._locked
+
+    def _may_be_free_soon(self, uuid: str) -> bool:
+        """Return whether only borrowers can be on the GPU. If they were a reason to lend more, that would never end."""
+        holds = [held.hold for held in self._holders[uuid] if not self._is_leaving(held)]
+        return all(hold.ends_at <= self._now + SHORT or hold.yields_at < math.inf for hold in holds)
 
     def _is_leaving(self, held: Held) -> bool:
         return held.hold.is_leaving or held in self.to_stop

@@ -10,7 +10,8 @@ from cachetools import LRUCache
 
 from gpulease._dask.private.scheduler import DaskScheduler
 from gpulease._host.child.lines import labelled
-from gpulease._host.child.shell import NEXT_TRY, TAIL_BYTES, last_lines
+from gpulease._host.child.log import NEXT_TRY
+from gpulease._host.child.shell import TAIL_BYTES, last_lines
 from gpulease._ledger.leases import LeaseTable, TaskRecord
 from gpulease._model.messages import KEPT_OUTPUT, Printed, Question
 from gpulease._model.text import without_colour

@@ -169,7 +169,7 @@ class DaskWorker:
     async def ask_agent(self, worker: str, request: ToRank) -> Any:
         return pickle.loads(await self._worker.rpc(worker).gpulease_rank(request=to_serialize(pickle.dumps(request))))
 
-    def make_folder(self) -> Path:
+    def scratch_folder(self) -> Path:
         return Path(self._worker.local_directory)
 
     def name_of(self, key: Hashable) -> str:

@@ -39,6 +39,7 @@ class LeaseAgent:
         worker: Worker,
         surroundings: Surroundings,
         was_cut_short: Callable[[Outcome], Awaitable[bool]] | None = None,
+        supervisor: Callable[..., Supervisor] = Supervisor,
     ) -> None:
         """Set up in the worker's event loop. Start the `supervisor` next, send `Join`, and call `note_joined`."""
         self._worker = worker
@@ -46,7 +47,7 @@ class LeaseAgent:
         self._early: list[messages.ToBroker] | None = []  # The broker listens only to those that have joined.
         self._readings = messages.Readings({}, [])
         self._next_readings = 0.0
-        self.supervisor = Supervisor(self.inventory, self._settings, self.environ, self._tell, self._send, surroundings)
+        self.supervisor = supervisor(self.inventory, self._settings, self.environ, self._tell, self._send, surroundings)
         self.supervisor.monitor.after_look = self._report_readings
         self.leases = WorkerLeases(worker, self.supervisor, was_cut_short)
         self._ranks = Ranks(worker, self.leases)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from gpulease._host.agent import transfer
-from gpulease._host.child.shell import add_to_log
+from gpulease._host.child.log import add_to_log
 from gpulease._host.child.stacks import as_call_stack
 from gpulease._host.devices.inventory import in_lease_order
 from gpulease._host.files.scratch import CommandFiles, InputCache, delivery_name
@@ -42,8 +42,8 @@ class Worker(Protocol):
 
     def send(self, message: ToBroker) -> None: ...
 
-    def make_folder(self) -> Path:
-        """Return a private folder for scratch files, which goes with the worker."""
+    def scratch_folder(self) -> Path:
+        """Return a private folder for scratch files, which goes with the worker. It may not exist yet."""
 
     async def ask_broker(self, question: Question, **arguments: Any) -> Any: ...
 
@@ -96,7 +96,7 @@ class WorkerLeases:
 
     @cached_property
     def _cache(self) -> InputCache:
-        folder = self._worker.make_folder() / "gpulease-files"
+        folder = self._worker.scratch_folder() / "gpulease-files"
         return InputCache(folder, self.ask_for_files, self._supervisor.settings.input_cache)
 
     @contextmanager
@@ -107,10 +107,10 @@ class WorkerLeases:
         finally:
             self.unfinished -= 1
 
-    def stop_all(self) -> None:
+    def stop_all(self, why: StopReason = StopReason.WORKER_CLOSING) -> None:
         self._is_closing = True
         for lease in list(self.leases):
-            self.revoke(lease, StopReason.WORKER_CLOSING)
+            self.revoke(lease, why)
 
     def leave_logs(self) -> None:
         for files in self._files:
@@ -171,12 +171,15 @@ class WorkerLeases:
         try:
             try:
                 packed = await packing
+                held.attempt.command = packed.command
                 if packed.command and packed.command.shipment:
                     delivery = delivery_name(self._worker.address, held.attempt.lease.id)
                     group = held.attempt.lease.group
-                    files = CommandFiles(self._cache, packed.command, group.rank if group else None, delivery)
+                    scratch = held.attempt.scratch = self._supervisor.scratch_for(held.attempt)
+                    files = CommandFiles(self._cache, packed.command, group.rank if group else None, delivery, scratch)
                     self._files.add(files)
                     packed = transfer.pack_command(files.command)
+                if files and not held.grant.began:
                     held.fetching = asyncio.create_task(files.fetch_inputs())
                     await asyncio.wait([held.fetching])
                     if not held.fetching.cancelled():
@@ -196,11 +199,11 @@ class WorkerLeases:
         finally:
             if files:
                 self._files.remove(files)
-                await files.clean_up()
+                # A try that has a record may have to deliver again, until its result is stored.
+                await files.clean_up(keep_scratch=bool(held.attempt.scratch and held.attempt.started))
 
     async def _attempt(self, attempt: Attempt, packed: transfer.Packed) -> Outcome:
         if packed.command:
-            attempt.is_command = True
             attempt.name = "The command"
             if (folder := packed.command.caller_cwd) and not packed.command.cwd and not os.path.isdir(folder):
                 self._supervisor.tell(
@@ -249,6 +252,7 @@ class WorkerLeases:
                 was_first=held.attempt.was_first,
                 load_time=outcome.load_time,
                 load_error=transfer.pickled_error(outcome) if outcome.load_failed and not rerun else None,
+                reason=plain(outcome.reason),
                 remarks=held.remarks,
             )
         )

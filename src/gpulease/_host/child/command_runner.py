@@ -85,6 +85,7 @@ def _answer(command: shell.ShellCommand) -> tuple[Reply, object]:
     used = getattr(value, "usage", None) or Usage(time.monotonic() - started, 0, 0)
     reply = Reply(
         failure=str(value) if isinstance(value, GPULeaseError) else "",
+        reason=value.reason if isinstance(value, GPULeaseError) else "",
         plain=True,
         out_of_memory=isinstance(value, CommandFailedError) and shell.is_out_of_memory(evidence_in(value)),
         must_retire=bool(tree.names_of_descendants()),

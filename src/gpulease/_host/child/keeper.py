@@ -18,7 +18,7 @@ from typing import NoReturn
 from gpulease._host.child import tree
 from gpulease._host.child.link import Link
 from gpulease._host.child.output import Output
-from gpulease._host.child.stop_signal import StopSignal
+from gpulease._host.child.stop_signal import Shutdown, StopSignal
 from gpulease._host.child.terminal import Terminal
 from gpulease._model.messages import Ended, Exited, Launch, Loading, Order, Reached, Stack, Started, Stopping
 
@@ -27,7 +27,7 @@ Run = Callable[[Launch, int, int, Link], NoReturn]  # What the runner does, with
 IGNORED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 BEATS = 10  # How often the worker says ALIVE within `Launch.silence`
 _SIGNAL_FRESH = 5  # Seconds
-_RETIRE_WAIT, _ORPHAN_POLL, _LONGEST_POLL = 0.05, 0.1, 3600
+_RETIRE_WAIT, _LONGEST_POLL = 0.05, 3600
 
 
 def wake_on_child_exit() -> int:
@@ -79,7 +79,7 @@ def keep(launch: Launch, fds: list[int], lock_fd: int, run: Run | Terminal) -> N
     code = watch.until_all_are_gone()
     os.close(lock_fd)  # Held so far, so that even a dead worker's GPUs stay claimed while in use.
     output.finish()
-    watch.tell(Ended(code, link.stacks.text(), watch.grace_ran_out))
+    watch.tell(Ended(code, link.stacks.text(), bool(watch.shutdown and watch.shutdown.grace_ran_out)))
 
 
 @dataclass(eq=False)
@@ -94,9 +94,7 @@ class _Watch:
     def __post_init__(self) -> None:
         self._sources = [self._control.fileno(), self._child_ended, self._link.keepers_end.fileno()]
         self._code: int | None = None
-        self._kill_at: float | None = None
-        self._stop_signal: StopSignal | None = None
-        self.grace_ran_out = False
+        self.shutdown: Shutdown | None = None
         self._signalled_at = -math.inf
         if not self.in_terminal:
             signal.signal(signal.SIGTERM, self._note_signal)
@@ -115,7 +113,7 @@ class _Watch:
             elif self._code is not None and not has_told_of_exit:
                 has_told_of_exit = True
                 self.tell(Exited(os.getpid(), self._code))
-            wait = self._watch_deadlines() if self._kill_at is None else self._go_on_ending(self._kill_at)
+            wait = self.shutdown.go_on() if self.shutdown else self._watch_deadlines()
             for fd in readable(self._sources, wait):
                 if fd == self._child_ended:
                     os.read(fd, 4096)
@@ -155,15 +153,6 @@ class _Watch:
             return min(deadline, self._beat_due, self._link.batch.closes if self._link.batch else math.inf) - now
         return 0
 
-    def _go_on_ending(self, kill_at: float) -> float:
-        """Signal or kill what is left, and return the time until there may be more to do."""
-        if (left := kill_at - time.monotonic()) > 0 and self._stop_signal:
-            self._stop_signal.send()
-            return min(left, _ORPHAN_POLL)
-        self.grace_ran_out |= bool(self._stop_signal and self._stop_signal.is_being_handled(os.getpid()))
-        tree.send(tree.descendants(), signal.SIGKILL)
-        return min(0.02 - left / 10, 1)  # Again, for any that forked meanwhile
-
     def _read_order(self) -> Order:
         with suppress(OSError):
             if order := self._control.recv(64):
@@ -173,9 +162,8 @@ class _Watch:
 
     def _begin_to_end(self, order: Order) -> None:
         if order == Order.KILL:
-            self._kill_at = time.monotonic()
-            self._stop_signal = None
-        if self._kill_at is not None:
+            self.shutdown = Shutdown(None)
+        if self.shutdown:
             return
         self._link.say_stopping()
         self._link.listen(self.tell)
@@ -188,17 +176,15 @@ class _Watch:
             self._all_are_gone()
         number = limits.signal if limits else signal.SIGTERM
         runner = 0 if self.in_terminal else self._runner
-        self._stop_signal = StopSignal(number, runner, spare_runner=is_command or order == Order.RETIRE)
+        stop_signal = StopSignal(number, runner, spare_runner=is_command or order == Order.RETIRE)
         if number == signal.SIGTERM and time.monotonic() < self._signalled_at + _SIGNAL_FRESH:
-            self._stop_signal.count_all_as_told()  # Slurm has signalled every process. Another would cut a save short.
-        tree.send(tree.descendants(), signal.SIGCONT)
-        self._stop_signal.send()
-        self._kill_at = time.monotonic() + (limits.grace if limits else self._launch.grace)
+            stop_signal.count_all_as_told()  # Slurm has signalled every process. Another would cut a save short.
+        self.shutdown = Shutdown(stop_signal, limits.grace if limits else self._launch.grace)
 
     def _all_are_gone(self) -> bool:
         self._code = tree.reap().get(self._runner, self._code)
         return not tree.has_children()
 
     def _show_stack(self) -> None:
-        if self._kill_at is None and self._code is None:
+        if not self.shutdown and self._code is None:
             self.tell(Stack(self._link.stacks.of_main_thread(self._runner)))

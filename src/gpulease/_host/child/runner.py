@@ -144,7 +144,7 @@ def _answer(
     cpu_before = _cpu_time()
     if call.is_command:
         previous = signal.signal(signal.SIGTERM, outlive_the_command)
-    failure = evidence = ""
+    failure = evidence = reason = ""
     load_failed = False
     residents.runner.seconds = 0
     try:
@@ -157,6 +157,7 @@ def _answer(
         if isinstance(error, CommandFailedError):
             failure = str(error)
             evidence = evidence_in(error)
+            reason = error.reason
         else:
             if hint := shell.hint_for("".join(traceback.format_exception_only(error))):
                 error.add_note(hint)
@@ -177,6 +178,7 @@ def _answer(
     calls.remarks.clear()
     reply = Reply(
         failure=failure,
+        reason=reason,
         plain=plain or (call.is_command and not failure),
         out_of_memory=bool(evidence) and shell.is_out_of_memory(evidence),
         must_retire=load_failed

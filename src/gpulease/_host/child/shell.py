@@ -1,6 +1,5 @@
 """Running one shell command in its submitter's environment, and collecting its output in bounded memory."""
 
-import errno
 import os
 import re
 import select
@@ -8,8 +7,8 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -17,6 +16,8 @@ from typing import NamedTuple
 
 from gpulease._host.child.current import lease_if_any
 from gpulease._host.child.lines import WholeLines, rank_label
+from gpulease._host.child.log import Log, LossyLog
+from gpulease._host.child.process_limits import ProcessLimits
 from gpulease._host.child.site import gpulease_hook
 from gpulease._host.file_locks import SHARED, hold_lock
 from gpulease._model.errors import CommandFailedError, GPULeaseError
@@ -33,10 +34,9 @@ from gpulease._model.text import plural
 set_by_lease: dict[str, str] = {}
 KEPT_BYTES = 16 << 20  # Of each stream, from its end
 TAIL_BYTES = 4000
-NEXT_TRY = b"\n--- gpulease: next try ---\n"
 COMMANDS_BYTE = 1  # Of a lock file
 _LINGER = 0.2  # How long output is still read after the shell exits, as from `cmd > >(tee log)`
-_BACKGROUND_PATIENCE = 2  # For helpers that end by themselves soon after their program, as loggers do
+BACKGROUND_PATIENCE = 2  # For helpers that end by themselves soon after their program, as loggers do
 _POLL_MS = 50
 _SHIMS = os.path.join(os.path.dirname(__file__), "bin")
 _OUT_OF_MEMORY = re.compile(
@@ -69,6 +69,7 @@ class Submitter(NamedTuple):
     environ: Mapping[str, str]
     umask: int
     is_here: bool  # On another host, the variables are added to the worker's.
+    limits: ProcessLimits | None = None
 
     def environment(self) -> dict[str, str]:
         """Return the job's environment. As anywhere, the user's own caps on memory stand."""
@@ -105,10 +106,12 @@ class Supervision:
 supervision = Supervision()
 
 
-class LogFullError(GPULeaseError):
-    """The disk has no room for a command's log."""
+class QueuedJob(NamedTuple):
+    """Which job of the queue a command is."""
 
-    __module__ = "gpulease"
+    id: int
+    round: int
+    submitted: float  # A new list of jobs uses the ids again.
 
 
 class BatchJob(NamedTuple):
@@ -119,6 +122,7 @@ class BatchJob(NamedTuple):
     set_up: str = ""
     submitter: Submitter | None = None
     earlier_tries: int = 0  # On other clusters
+    queued: QueuedJob | None = None
 
 
 @dataclass(frozen=True)
@@ -143,10 +147,11 @@ class ShellCommand:
             if self.lock_file:
                 with suppress(OSError):  # If the folder is gone, the log says so.
                     stack.enter_context(hold_lock(Path(self.lock_file), COMMANDS_BYTE, SHARED))
-            log = stack.enter_context(_open_log(self.log)) if self.log else None
-            process = stack.enter_context(self._start())
+            kind = LossyLog if self.batch and self.batch.queued else Log
+            log = stack.enter_context(writing(kind(self.log))) if self.log else None
+            process = stack.enter_context(self.start())
             try:
-                stdout, stderr = _collect(process, log, _BACKGROUND_PATIENCE if self.batch else _LINGER)
+                stdout, stderr = _collect(process, log, BACKGROUND_PATIENCE if self.batch else _LINGER)
                 _, status, used = os.wait4(process.pid, 0)
             except BaseException:
                 process.kill()
@@ -160,19 +165,24 @@ class ShellCommand:
         usage = Usage(time.monotonic() - started, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024)
         if not reason:
             return CommandResult(0, "" if log else stdout, stderr, usage)
-        output = last_lines(stderr or stdout)
-        message = f"The command {reason}: {self.describe()}"
-        error = CommandFailedError(f"{message}\n{output}\n{hint}".rstrip(), code, stdout, stderr)
+        error = self.failure(reason, code, stdout, stderr, hint)
         error.usage = usage
-        error.reason = reason
         raise error
+
+    def failure(self, reason: str, code: int, stdout: str, stderr: str = "", hint: str = "") -> CommandFailedError:
+        message = f"The command {reason}: {self.describe()}\n{last_lines(stderr or stdout)}\n{hint}"
+        error = CommandFailedError(message.rstrip(), code, stdout, stderr)
+        error.reason = reason
+        return error
 
     def describe(self) -> str:
         text = self.command if isinstance(self.command, str) else " ".join(self.command)
         text = (self.batch and self.batch.text) or text
         return text if len(text) <= 300 else f"{text[:300]}..."
 
-    def _start(self) -> subprocess.Popen[bytes]:
+    def start(
+        self, stdin: int = subprocess.DEVNULL, stdout: int = subprocess.PIPE, pass_fds: Sequence[int] = ()
+    ) -> subprocess.Popen[bytes]:
         arguments = [find_shell(), "-c", self.command] if isinstance(self.command, str) else list(self.command)
         leased = lease_if_any() is not None
         env = {name: value for name, value in self.env.items() if not (leased and name in SET_BY_LEASE)}
@@ -194,11 +204,13 @@ class ShellCommand:
         try:
             return subprocess.Popen(
                 arguments,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
+                stdin=stdin,
+                stdout=stdout,
                 stderr=subprocess.STDOUT if self.log else subprocess.PIPE,
                 env={**inherited, **env} if env else None,
                 umask=submitter.umask if submitter else -1,
+                preexec_fn=submitter.limits.apply if submitter and submitter.limits else None,
+                pass_fds=pass_fds,
                 cwd=cwd,
                 process_group=0 if leased else None,  # So that `kill 0` in a script spares the runner
             )
@@ -216,11 +228,15 @@ def path_with_srun(command: str, environ: Mapping[str, str]) -> dict[str, str]:
     return {}
 
 
+def left_running(name: str) -> str:
+    return f"left {name} running in the background, which was killed. End the job with 'wait'."
+
+
 def _unfinished_background() -> str:
-    give_up = time.monotonic() + _BACKGROUND_PATIENCE
+    give_up = time.monotonic() + BACKGROUND_PATIENCE
     while names := supervision.left_processes():
         if time.monotonic() > give_up:
-            return f"left {names[0]} running in the background, which was killed. End the job with 'wait'."
+            return left_running(names[0])
         time.sleep(_POLL_MS / 1000)
     return ""
 
@@ -231,33 +247,20 @@ def find_shell() -> str:
 
 
 @contextmanager
-def _open_log(path: str) -> Iterator[Callable[[bytes], None]]:
-    def failure(error: OSError) -> GPULeaseError:
-        kind = LogFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else GPULeaseError
-        return kind(f"Cannot write the log {path}: {error.strerror}. The command was stopped.")
-
+def writing(log: Log) -> Iterator[Callable[[bytes], None]]:
+    """Yield a function that writes this try's output, and close the log afterwards. Ranks share one log."""
     group = lease.group if (lease := lease_if_any()) else None
     lines = WholeLines(rank_label(group.rank)) if group else None
 
     def write(data: bytes) -> None:
-        data = lines.feed(data) if lines else data
-        try:
-            while data:
-                data = data[os.write(fd, data) :]
-        except OSError as error:
-            raise failure(error) from None
+        log.write(lines.feed(data) if lines else data)
 
-    try:
-        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    except OSError as error:
-        raise failure(error) from None
-    try:
-        if os.fstat(fd).st_size and not group:  # Ranks share one log.
-            write(NEXT_TRY)
+    with closing(log):
+        if not group:
+            log.separate_from_earlier_try()
+        write(b"")
         yield write
         write(b"")
-    finally:
-        os.close(fd)
 
 
 def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | None, linger: float) -> tuple[str, str]:
@@ -302,14 +305,6 @@ def _collect(process: subprocess.Popen[bytes], log: Callable[[bytes], None] | No
         for data in kept.values()
     ]
     return texts[0], "".join(texts[1:])
-
-
-def add_to_log(path: str, line: str) -> None:
-    """Append a line of its own to a log. One that is full or gone is reported by its command."""
-    with suppress(OSError), open(os.open(path, os.O_RDWR | os.O_APPEND), "r+b") as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - 1))
-        start = "" if log.read(1) in (b"", b"\n") else "\n"
-        log.write(f"{start}{line}\n".encode(errors="replace"))
 
 
 def read_tail(path: str) -> str:

@@ -8,8 +8,9 @@ paused while its children save, because the trap often copies or removes their f
 import os
 import re
 import signal
+import time
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 
 import psutil
@@ -18,11 +19,27 @@ from gpulease._host.child import tree
 
 _SHELLS = frozenset({"sh", "bash", "dash", "ash", "busybox", "zsh", "ksh", "ksh93", "csh", "tcsh", "fish"})
 _RUN_ID = "TORCHELASTIC_RUN_ID"
+_ORPHAN_POLL = 0.1
+
+Family = Callable[[], dict[int, list[int]]]  # As `tree.family` gives it, with this process as the root
+
+
+def own_family() -> dict[int, list[int]]:
+    return tree.family(os.getpid()) if tree.has_children() else {}
 
 
 class StopSignal:
-    def __init__(self, number: int, runner: int, *, spare_runner: bool, left_out: Container[int | None] = ()) -> None:
+    def __init__(
+        self,
+        number: int,
+        runner: int = 0,
+        *,
+        spare_runner: bool = False,
+        left_out: Container[int | None] = (),
+        family: Family = own_family,
+    ) -> None:
         """Prepare to send a signal. The processes that are `left_out` get none, nor do their children."""
+        self._family = family
         self._number = number
         self._runner = runner
         self._spare_runner = spare_runner
@@ -36,7 +53,7 @@ class StopSignal:
     def send(self) -> None:
         """Signal the main processes that have not been told yet. Call this again and again."""
         self._children.clear()
-        for parent, children in tree.family(os.getpid()).items() if tree.has_children() else ():
+        for parent, children in self._family().items():
             self._children[parent] = [pid for pid in children if pid not in self._left_out and not tree.is_zombie(pid)]
         chosen = [] if self._is_over else list(self._main_processes(os.getpid()))
         self._told.update(chosen)
@@ -91,6 +108,31 @@ class StopSignal:
             return os.readlink(f"/proc/{process}/fd/0").startswith("pipe:")
         except OSError:
             return False
+
+
+class Shutdown:
+    """Ending a family of processes: first by a stop signal, if there is one, and after the grace by SIGKILL."""
+
+    def __init__(self, stop_signal: StopSignal | None, grace: float = 0, family: Family = own_family) -> None:
+        self._stop_signal = stop_signal
+        self._family = family
+        self.grace_ran_out = False  # On a process that was handling the signal
+        if stop_signal:
+            self._send_all(signal.SIGCONT)
+            stop_signal.send()
+        self._kill_at = time.monotonic() + grace
+
+    def go_on(self) -> float:
+        """Signal or kill what is left, and return the time until there may be more to do."""
+        if (left := self._kill_at - time.monotonic()) > 0 and self._stop_signal:
+            self._stop_signal.send()
+            return min(left, _ORPHAN_POLL)
+        self.grace_ran_out |= bool(self._stop_signal and self._stop_signal.is_being_handled(os.getpid()))
+        self._send_all(signal.SIGKILL)
+        return min(0.02 - left / 10, 1)  # Again, for any that forked meanwhile
+
+    def _send_all(self, number: int) -> None:
+        tree.send(tree.below(os.getpid(), self._family()), number)
 
 
 def _handles(process: int, number: int) -> bool:

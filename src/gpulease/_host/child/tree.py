@@ -31,8 +31,8 @@ def has_children() -> bool:
     return True
 
 
-def family(root: int) -> dict[int, list[int]]:
-    """Return the children of `root` and of each of its descendants.
+def family(*roots: int) -> dict[int, list[int]]:
+    """Return the children of the roots and of each of their descendants.
 
     psutil's own search fails where /proc is mounted with hidepid. That also hides those of our own processes that
     may not be traced, such as ssh-agent and setuid programs, but their parents still list them.
@@ -42,8 +42,8 @@ def family(root: int) -> dict[int, list[int]]:
         if status := _status(pid):
             by_parent[int(status[1])].add(pid)
     found: dict[int, list[int]] = {}
-    members = [root]
-    seen = {root}  # One that loses its parent meanwhile may be listed twice.
+    members = list(roots)
+    seen = set(roots)  # One that loses its parent meanwhile may be listed twice.
     for pid in members:
         found[pid] = sorted((by_parent[pid] | _listed_children(pid)) - seen)
         members += found[pid]

@@ -1,6 +1,7 @@
 """The worker's side: a scratch folder for each command, filled before it runs and sent back after."""
 
 import asyncio
+import errno
 import itertools
 import os
 import shutil
@@ -14,7 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpulease._host.child.shell import NEXT_TRY, ShellCommand
+from gpulease._host.child.log import NEXT_TRY
+from gpulease._host.child.shell import ShellCommand
 from gpulease._host.files.server import SignedShipment, list_within_limit, walk
 from gpulease._host.files.shipment import CHUNK, Entry, FileRequest, root_of
 from gpulease._model.errors import TransferError
@@ -39,8 +41,18 @@ class InputCache:
         self._cache: dict[tuple[str, str], tuple[Path, int, asyncio.Task[None]]] = {}  # Least recently used first
         self._users: Counter[tuple[str, str]] = Counter()
 
+    def make_folder(self) -> None:
+        """Make the folder, also if it was removed. Others know its name by then, and may have taken it."""
+        self.folder.parent.parent.mkdir(parents=True, exist_ok=True)
+        self.folder.parent.mkdir(mode=0o700, exist_ok=True)
+        if self.folder.parent.lstat().st_uid != os.geteuid():
+            raise PermissionError(errno.EACCES, "It is another user's")
+        self.folder.mkdir(exist_ok=True)
+
     async def copy(self, signed: SignedShipment, entry: Entry, target: Path) -> None:
         key = signed.server, entry.version
+        if (earlier := self._cache.get(key)) and earlier[2].done() and not earlier[0].exists():
+            self._evict(key)  # The folder was cleaned, as /tmp often is.
         path = self.folder / f"input-{uuid.uuid4().hex}"
         cached = self._cache.pop(key, None) or (path, entry.size, asyncio.create_task(self._fetch(signed, entry, path)))
         path, _, fetching = self._cache[key] = cached
@@ -75,7 +87,9 @@ class InputCache:
 
 
 class CommandFiles:
-    def __init__(self, cache: InputCache, command: ShellCommand, rank: int | None, delivery: str) -> None:
+    def __init__(
+        self, cache: InputCache, command: ShellCommand, rank: int | None, delivery: str, scratch: str = ""
+    ) -> None:
         """Plan the files. Of a group's ranks, only the first must make every output, and the leader commits all."""
         self._rank = rank
         self._cache = cache
@@ -83,7 +97,7 @@ class CommandFiles:
         self._shipment = shipment = self._signed.shipment()
         self._id = delivery
         name = uuid.uuid4().hex
-        self._scratch = cache.folder / f"scratch-{name}"
+        self._scratch = Path(scratch or cache.folder / f"scratch-{name}")
         self._log = cache.folder / f"log-{name}"
         self._log_sent: int | None = None
         self._unconfirmed: tuple[int, bytes] | None = None  # How long the caller's log was, and what was then sent
@@ -99,7 +113,8 @@ class CommandFiles:
     async def fetch_inputs(self) -> None:
         shipment = self._shipment
         try:
-            self._cache.folder.mkdir(exist_ok=True)
+            self._cache.make_folder()
+            self._scratch.mkdir(mode=0o700)
             for name in (*shipment.inputs, *shipment.outputs):
                 (self._scratch / name).parent.mkdir(parents=True, exist_ok=True)
             for entry in await self._ask("list") if shipment.inputs else ():
@@ -159,15 +174,15 @@ class CommandFiles:
                 if data and data in callers.read(_MOST_SEARCHED):
                     self._log_sent = (self._log_sent or 0) + len(data)
 
-    async def clean_up(self) -> None:
+    async def clean_up(self, *, keep_scratch: bool = False) -> None:
         self.leave_log()
-        if self._scratch.exists():
+        if not keep_scratch and self._scratch.exists():
             await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
 
     def _list_outputs(self) -> list[Entry]:
         names = [name for name in self._shipment.outputs if not self._rank or (self._scratch / name).exists()]
         if missing := [name for name in names if not (self._scratch / name).exists()]:
-            made = ", ".join(sorted(os.listdir(self._scratch))[:10]) or "nothing"
+            made = ", ".join(sorted(each.name for each in self._scratch.glob("*"))[:10]) or "nothing"
             raise TransferError.about("The command", f"did not make its output {missing[0]}. Its folder holds: {made}.")
         found = (walk(name, self._scratch / name, within=self._scratch.resolve()) for name in sorted(names))
         return list_within_limit(itertools.chain(*found), "outputs")

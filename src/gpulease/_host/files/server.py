@@ -13,11 +13,12 @@ import secrets
 import shutil
 import stat
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from gpulease._host.child.shell import NEXT_TRY
+from gpulease._host.child.log import NEXT_TRY, LossyLog
 from gpulease._host.files.shipment import CHUNK, MOST_FILES, Entry, FileAnswer, FileRequest, Shipment, root_of
 from gpulease._model.errors import GPULeaseError
 
@@ -37,6 +38,9 @@ class FileServer:
         self._key = secrets.token_bytes(32)
         # Outputs gather in a hidden folder beside their place, until all have arrived.
         self._drafts: dict[tuple[str, str], Path] = {}  # By delivery and output
+        self.draft_prefix = ".gpulease-"
+        self._logs_behind: dict[str, LossyLog] = {}  # By path
+        self._logs_lock = threading.Lock()
         atexit.register(self._discard_all, os.getpid())
 
     def sign(self, shipment: Shipment) -> SignedShipment:
@@ -71,15 +75,33 @@ class FileServer:
 
     def do_log(self, shipment: Shipment, is_new_try: bool, data: bytes) -> None:
         assert shipment.log
-        with open(shipment.log, "ab") as log:
-            log.write(NEXT_TRY * bool(log.tell() and is_new_try) + data)
+        if not shipment.is_log_lossy:
+            with open(shipment.log, "ab") as file:
+                file.write(NEXT_TRY * bool(file.tell() and is_new_try) + data)
+            return
+        with self._logs_lock:
+            log = self._logs_behind.pop(shipment.log, None) or LossyLog(shipment.log)
+            if is_new_try:
+                log.separate_from_earlier_try()
+            log.write(data)
+            self._logs_behind[shipment.log] = log
+        self.catch_up_logs()
+
+    def catch_up_logs(self) -> bool:
+        """Write what logs have held back, or that they have lost lines. Returns whether any is still behind."""
+        with self._logs_lock:
+            for path, log in list(self._logs_behind.items()):
+                log.write(b"")
+                if not log.is_behind:
+                    self._logs_behind.pop(path).close()
+            return bool(self._logs_behind)
 
     def do_write(self, shipment: Shipment, delivery: str, name: str, mode: int, offset: int, data: bytes) -> None:
         root = _root(name, shipment.outputs)
         if (delivery, root) not in self._drafts:
             parent = Path(shipment.outputs[root]).parent
             parent.mkdir(parents=True, exist_ok=True)
-            self._drafts[delivery, root] = Path(tempfile.mkdtemp(prefix=".gpulease-", dir=parent))
+            self._drafts[delivery, root] = Path(tempfile.mkdtemp(prefix=self.draft_prefix, dir=parent))
         draft = Path(f"{self._drafts[delivery, root]}/output{name[len(root) :]}")
         if stat.S_ISDIR(mode):
             draft.mkdir(exist_ok=True)

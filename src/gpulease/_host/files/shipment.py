@@ -24,6 +24,7 @@ class Shipment(NamedTuple):
     inputs: dict[str, str]  # The caller's path, by name in the scratch folder
     outputs: dict[str, str]
     log: str | None = None
+    is_log_lossy: bool = False  # As a queued job's is
 
 
 class FileRequest(NamedTuple):
@@ -39,10 +40,10 @@ class FileAnswer(NamedTuple):
     value: Any = None
 
 
-def plan_shipment(inputs: object, outputs: object, base: str) -> Shipment:
+def plan_shipment(inputs: object, outputs: object, base: str, *, checks_inputs: bool = True) -> Shipment:
     """Name the files. Relative paths keep their shape in the scratch folder; others keep their last part."""
     shipment = Shipment(_by_name(inputs, "inputs", base), _by_name(outputs, "outputs", base))
-    for path in shipment.inputs.values():
+    for path in shipment.inputs.values() if checks_inputs else ():
         if not os.path.exists(path):
             raise InputError(f"The input {path} does not exist.")
         if not (os.path.isfile(path) or os.path.isdir(path)) or not os.access(path, os.R_OK):

@@ -10,10 +10,10 @@ from enum import Enum, auto
 from typing import IO, NamedTuple
 
 from gpulease._host.child.lines import rank_label
-from gpulease._host.child.shell import describe_exit, last_lines
+from gpulease._host.child.shell import ShellCommand, describe_exit, last_lines
 from gpulease._host.child.stacks import format_for_error
 from gpulease._host.child.wire import Buffer
-from gpulease._host.supervisor.process import Runner
+from gpulease._host.supervisor.runner import Runner
 from gpulease._model.errors import GPULeaseError, MemoryLimitError, TaskCrashedError, TaskTimeoutError
 from gpulease._model.events import NO_RESULT
 from gpulease._model.lease import Group, Lease, StopReason, Usage, lease_to_json
@@ -36,7 +36,7 @@ class Measured:
     """What the monitor has seen of an attempt. Nobody else writes here."""
 
     stray_gpus: frozenset[str] = frozenset()  # Those that it has used, though they are not its own
-    off_lease: str = ""  # The same, in words
+    off_lease: str = "opened a GPU that is not in its lease."  # The same, in words
     peak_memory: int = 0
     peak_gpu_memory: int | None = None
     unopened_looks: int = 0  # How often the driver certainly showed none of its processes; -1 after any doubt
@@ -49,7 +49,8 @@ class Attempt:
     grant: Granted
     lease: Lease
     name: str
-    is_command: bool = False
+    command: ShellCommand | None = None  # Unless it is a function
+    scratch: str = ""  # The folder that it runs in, if that is to outlast this process
     label: str = ""  # For its output
     forwarded: tuple[Forwarded, ...] = ()
     members: Sequence[Member] = ()  # Of its group
@@ -87,6 +88,10 @@ class Attempt:
         )
         self.members = members
         self.lease = replace(self.lease, group=group)
+
+    @property
+    def is_command(self) -> bool:
+        return self.command is not None
 
     @property
     def allowed_gpus(self) -> frozenset[str]:
@@ -158,6 +163,11 @@ class Outcome(NamedTuple):
         return str(self.error) if self.error else self.reply.failure if self.reply else ""
 
     @property
+    def reason(self) -> str:
+        """Return why a command failed, in words that can follow "It"."""
+        return self.error.reason if self.error else self.reply.reason if self.reply else ""
+
+    @property
     def failed(self) -> bool:
         return bool(self.account)
 
@@ -190,11 +200,11 @@ def error_for(
         case StopReason.OFF_LEASE:
             return TaskCrashedError.about(attempt.name, f"was killed: it {attempt.measured.off_lease}", details)
     code = ended.code if ended else None
-    how = "lost the process that watched over it" if code is None else describe_exit(code)
+    how = runner.loss if code is None else f"its process {describe_exit(code)}"
     killed_for_ram = ram_ran_out and code == -signal.SIGKILL
     hint = " The kernel has killed a process on this host for lack of RAM meanwhile." if killed_for_ram else ""
     when = f" while it loaded {attempt.grant.model.name}" if runner.is_loading else ""
-    return TaskCrashedError.about(attempt.name, f"{NO_RESULT}: its process {how}{when}.{hint}", details)
+    return TaskCrashedError.about(attempt.name, f"{NO_RESULT}: {how}{when}.{hint}", details)
 
 
 def endpoint(member: Member, which: int) -> str:

@@ -44,11 +44,12 @@ def off_lease(lease: Lease, opened: GPU) -> str:
     )
 
 
-def ask_to_wake(queue: Path) -> None:
-    """From inside a task, have the holder of its lease start the sleeping queue in this folder."""
+def ask_to_wake(queue: Path) -> bool:
+    """From inside a task, have the holder of its lease start the queue in this folder. Returns whether that listens."""
     name, _, password = os.environ.get(gpulease_hook.MAILBOX_VARIABLE, "").partition(" ")
     with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-        sender.sendto(json.dumps([password, str(queue)]).encode(), f"\0{name}")
+        return bool(sender.sendto(json.dumps([password, str(queue)]).encode(), f"\0{name}"))
+    return False
 
 
 class Mailbox:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpulease._host.supervisor.process import Runner, Template, Templates
+from gpulease._host.supervisor.process import Template, Templates
+from gpulease._host.supervisor.runner import KeptRunner, Runner
 from gpulease._model.errors import GPULeaseError
 from gpulease._model.lease import Kept
 from gpulease._model.messages import Launch, Order
@@ -57,6 +58,11 @@ class RunnerPool:
         runner = runner or self._start(fresh_from or self.templates.plain(), launch, gpus)
         self.busy[runner] = use
         return runner
+
+    def add(self, runner: Runner, use: Use) -> None:
+        """Take in a runner that was started elsewhere, for one task."""
+        runner.gone.add_done_callback(lambda _: self._forget(runner))
+        self.busy[runner] = use
 
     def give_back(self, runner: Runner, *, reusable: bool) -> None:
         use = self.busy.pop(runner)
@@ -135,7 +141,7 @@ class RunnerPool:
 
     def _start(self, template: Template, launch: Launch, gpus: frozenset[str]) -> Runner:
         try:
-            runner = Runner(template, launch, gpus)
+            runner = KeptRunner(template, launch, gpus)
         except OSError as error:
             if error.errno != errno.EMFILE:
                 raise

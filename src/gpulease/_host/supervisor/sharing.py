@@ -66,7 +66,8 @@ class Sharing:
     def add(self, attempt: Attempt) -> None:
         """Show the attempt's GPUs as held from its grant on, or another run might take them before it starts."""
         if attempt.has_real_gpus:
-            self._granted[attempt] = now = time.time()
+            now = time.time()
+            self._granted[attempt] = attempt.grant.began or now
             self._taken_over |= dict.fromkeys(attempt.gpus & self._with_others, now)
             self._with_others -= attempt.gpus
             self._turns.note_served()
@@ -123,5 +124,6 @@ class Sharing:
             gpus = tuple(sorted({uuid for attempt in attempts for uuid in attempt.gpus}))
             since = self._granted[first]
             yields_at = since + self._least_run if first.grant.preemptible else math.inf
-            holds.append(Hold(number, gpus, since, first.priority, yields_at, bool(first.stop)))
+            ends_at = since + (first.request.timeout_ms or math.inf) / 1000
+            holds.append(Hold(number, gpus, since, first.priority, yields_at, bool(first.stop), ends_at))
         return holds, tasks

@@ -18,7 +18,8 @@ from gpulease._host.supervisor.environment import inherited, runner_environment,
 from gpulease._host.supervisor.hook import Mailbox
 from gpulease._host.supervisor.monitor import Monitor, Tell
 from gpulease._host.supervisor.pool import RunnerPool, Use
-from gpulease._host.supervisor.process import Runner, Surroundings, Template, Templates, size_of
+from gpulease._host.supervisor.process import Surroundings, Template, Templates
+from gpulease._host.supervisor.runner import Runner, size_of
 from gpulease._host.supervisor.sharing import Sharing
 from gpulease._host.turns.locks import HostLocks
 from gpulease._host.turns.turns import Turns
@@ -45,7 +46,7 @@ class Supervisor:
 
     def __post_init__(self) -> None:
         cluster = self.surroundings.cluster
-        self._locks = HostLocks(self.settings.lock_file, cluster, self.environ)
+        self._locks = self._open_locks()
         self.environ = inherited(self.environ)
         self._folder = os.readlink("/proc/self/cwd").removesuffix(" (deleted)")
         self._mailbox = Mailbox()
@@ -62,6 +63,13 @@ class Supervisor:
             self.inventory, self.settings, self.pool, self._locks, turns, self.stop, self.tell, self.send
         )
         self.sharing.on_change = self.monitor.publish
+
+    def _open_locks(self) -> HostLocks:
+        return HostLocks(self.settings.lock_file, self.surroundings.cluster, self.environ)
+
+    def scratch_for(self, attempt: Attempt) -> str:
+        """Return a folder for a command with inputs or outputs, if it needs one that outlasts this process."""
+        return ""
 
     async def start(self) -> None:
         asyncio.get_running_loop().add_reader(self._mailbox, self._read_mail)
@@ -190,12 +198,20 @@ class Supervisor:
         template = await self._template_for(attempt) if attempt.needs_new_process else None
         if not await self._claim(attempt):
             return None
+        runner = self.pool.take(self._launch_for(attempt), attempt.gpus, self._use_of(attempt), template)
+        in_the_way = self.pool.leaving_from(attempt.gpus)
+        if in_the_way and (not await self.pool.wait_until_gone(in_the_way) or attempt.stop or runner.ending):
+            self.pool.give_back(runner, reusable=False)
+            return None
+        return runner
+
+    def _launch_for(self, attempt: Attempt) -> Launch:
         any_lost = any(condition.fault for condition in self.monitor.conditions.values())
         mailbox = self._mailbox.address
         env = runner_environment(attempt, self.inventory, self.environ, self.settings, mailbox, by_uuid=any_lost)
         label = rank_label(attempt.lease.group.rank) if attempt.lease.group else b""
         around = self.surroundings
-        launch = Launch(
+        return Launch(
             env,
             list(sys.path),
             self._folder,
@@ -205,14 +221,10 @@ class Supervisor:
             around.in_notebook,
             around.on_dask_import,
         )
+
+    def _use_of(self, attempt: Attempt) -> Use:
         keep_warm = attempt.request.keep_warm(self.settings.idle_timeout)
-        use = Use(attempt.grant.copy, attempt.grant.model, attempt.request.memory, keep_warm)
-        runner = self.pool.take(launch, attempt.gpus, use, template)
-        in_the_way = self.pool.leaving_from(attempt.gpus)
-        if in_the_way and (not await self.pool.wait_until_gone(in_the_way) or attempt.stop or runner.ending):
-            self.pool.give_back(runner, reusable=False)
-            return None
-        return runner
+        return Use(attempt.grant.copy, attempt.grant.model, attempt.request.memory, keep_warm)
 
     async def _template_for(self, attempt: Attempt) -> Template:
         env = variables_at_import(attempt, self.environ)
@@ -289,7 +301,7 @@ class Supervisor:
                 backstop.cancel()
             self.monitor.running.discard(attempt)
             attempt.state = AttemptState.ENDED
-            attempt.ended = time.monotonic()
+            attempt.ended = runner.end_of_call()
             self.monitor.last_used |= dict.fromkeys(attempt.gpus, attempt.ended)
             self._let_go(attempt, runner, reply)
         if reply and reply.outdated:

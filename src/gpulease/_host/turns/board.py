@@ -5,14 +5,15 @@ and no permission, go with their process, and give each side the other's user id
 """
 
 import json
+import math
 import os
 import select
 import socket
-import struct
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 
+from gpulease._host.peers import identity
 from gpulease._model.turns import Entry, Hold, Want
 
 VERSION = 1  # Of an entry. Runs of different versions still share the locks, but take no turns with each other.
@@ -20,7 +21,6 @@ MOST_RUNS = 256
 FROZEN_AFTER = 3.0  # Seconds of silence
 _BEAT = 1.0
 _LARGEST_ENTRY = 1 << 17
-_CREDENTIALS = struct.Struct("iII")
 
 
 @dataclass
@@ -75,7 +75,7 @@ class Board:
 
     def unheard(self) -> list[tuple[int, int]]:
         """Return the user and pid of each peer that has never answered."""
-        return [_identity(peer.connection) for peer in self._peers.values() if not peer.received]
+        return [identity(peer.connection) for peer in self._peers.values() if not peer.received]
 
     def receive(self, patience: float = 0) -> None:
         for fd, _ in self._poller.poll(patience):
@@ -91,7 +91,7 @@ class Board:
         A newcomer acts on the first entry that it gets, so it is given a moment's wait for a whole one.
         """
         now = time.monotonic()
-        latest = json.dumps(entry).encode()
+        latest = _pack(entry)
         is_beat = now >= self._next_beat
         if is_beat:
             self._next_beat = now + _BEAT
@@ -123,7 +123,7 @@ class Board:
             except BlockingIOError:
                 if latest != peer.received:
                     peer.received = latest
-                    peer.entry = _parse(latest, _identity(peer.connection)[0])
+                    peer.entry = _parse(latest, identity(peer.connection)[0])
                 return
         self._poller.unregister(peer.connection)
         del self._peers[peer.connection.fileno()]
@@ -146,9 +146,12 @@ def _listen(addresses: list[str]) -> socket.socket | None:
     return None
 
 
-def _identity(connection: socket.socket) -> tuple[int, int]:
-    pid, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return user, pid
+def _pack(entry: Entry) -> bytes:
+    """Return the entry as JSON. What not every version knows stands in the user's place, which none reads."""
+    optional = {"ends": {hold.id: hold.ends_at for hold in entry.holds if hold.ends_at < math.inf}}
+    holds = [hold[:-1] for hold in entry.holds]
+    fields = entry.run, optional, entry.pid, entry.gpus, entry.served, holds, entry.wants, entry.is_frozen
+    return json.dumps(fields).encode()
 
 
 def _parse(data: bytes, user: int) -> Entry | None:
@@ -161,7 +164,8 @@ def _parse(data: bytes, user: int) -> Entry | None:
         return max(0.0, min(time.time(), float(value)))
 
     try:
-        run, _, pid, gpus, served, holds, wants, is_frozen = json.loads(data)
+        run, optional, pid, gpus, served, holds, wants, is_frozen = json.loads(data)
+        ends = dict(optional.get("ends", ())) if isinstance(optional, dict) else {}
         return Entry(
             str(run),
             user,
@@ -169,7 +173,15 @@ def _parse(data: bytes, user: int) -> Entry | None:
             names(gpus),
             moment(served),
             tuple(
-                Hold(int(number), names(held), moment(since), float(priority), float(yields_at), bool(is_leaving))
+                Hold(
+                    int(number),
+                    names(held),
+                    moment(since),
+                    float(priority),
+                    float(yields_at),
+                    bool(is_leaving),
+                    float(ends.get(str(number), math.inf)),
+                )
                 for number, held, since, priority, yields_at, is_leaving in holds
             ),
             tuple(

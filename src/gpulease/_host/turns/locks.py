@@ -5,12 +5,14 @@ process that holds the descriptor is gone, so none goes stale, and the default f
 every Linux host and is shared even by jobs that have a private /tmp. Apptainer's --contain leaves it
 out but passes the host's /dev/zero in, so that stands in for it. Under gVisor neither takes locks, so a
 file in /tmp does.
+
+A queued job has the same locks on /dev/null too, as its standard input: Python's subprocess closes all above 2.
 """
 
 import errno
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -65,6 +67,8 @@ class HostLocks:
                 f"Cannot use the lock file {path}: {error.strerror}. "
                 "Set gpulease.lock-file to an existing file that all users of this host may write to."
             ) from None
+        self._path = path
+        self._null = os.open(os.devnull, os.O_RDONLY)
         self._cluster = cluster
         status = os.fstat(self.fd)
         self.scope = f"{status.st_dev}-{status.st_ino}"  # The same for all who share these locks
@@ -113,6 +117,7 @@ class HostLocks:
 
     def close(self) -> None:
         os.close(self.fd)
+        os.close(self._null)
 
     def _offset(self, name: str) -> int:
         return _offset(f"{name} {self.scope}" if name.startswith(self._leased) else name)
@@ -121,4 +126,63 @@ class HostLocks:
         return set_lock(self.fd, self._offset(name), kind)
 
     def _held_by_another(self, name: str) -> bool:
-        return is_locked_by_another(self.fd, self._offset(name))
+        offset = self._offset(name)
+        with suppress(OSError):  # Under gVisor it takes no locks.
+            if is_locked_by_another(self._null, offset):
+                return True
+        return is_locked_by_another(self.fd, offset)
+
+
+class QueueLocks(HostLocks):
+    """The locks of a queue, which hands each claim over to its job. So that lasts as long as the job, and no longer.
+
+    Jobs that share a GPU share its claim. Nobody else joins them, because a first claim must be exclusive.
+    """
+
+    def __init__(self, path: str, cluster: str, environ: Mapping[str, str] = os.environ) -> None:
+        super().__init__(path, cluster, environ)
+        self.tries: dict[int, Collection[str]] = {}  # The GPUs of those that the queue has booked, by tag
+
+    def is_ours(self, uuid: str) -> bool:
+        return uuid in self._claims or self._is_with_a_job(uuid)
+
+    def claim(self, uuid: str) -> bool:
+        if uuid in self._claims:
+            return True
+        # In this order, so that the claim cannot lapse in between if that job ends.
+        if not (self._set(uuid, EXCLUSIVE) or (self._set(uuid, SHARED) and self._is_with_a_job(uuid))):
+            self._set(uuid, UNLOCKED)
+            return False
+        self._set(f"{uuid} warm", SHARED)
+        self._claims.add(uuid)
+        return True
+
+    def hand_over(self, tag: int, gpus: Collection[str]) -> tuple[int, int]:
+        """Move the claims on these GPUs to two new descriptors, of the lock file and of /dev/null, and return those."""
+        for uuid in gpus:
+            self._set(uuid, SHARED)
+        fds = self.share(gpus, f"try {tag}")
+        self.tries[tag] = gpus
+        for uuid in gpus:
+            self.release(uuid)
+            self.unmark(uuid)
+        return fds
+
+    def share(self, gpus: Collection[str], *others: str) -> tuple[int, int]:
+        """Return two new descriptors that keep other runs off these GPUs, and have the `others` locked too."""
+        fds = _open(self._path), os.open(os.devnull, os.O_RDWR)
+        for fd in fds:
+            for name in (*gpus, *(f"{uuid} warm" for uuid in gpus), *others):
+                with suppress(OSError):
+                    set_lock(fd, self._offset(name), SHARED)
+        return fds
+
+    def is_alive(self, tag: int) -> bool:
+        """Return whether any process of this try has its locks."""
+        return self._held_by_another(f"try {tag}")
+
+    def _held_by_another(self, name: str) -> bool:
+        return not self._is_with_a_job(name.partition(" ")[0]) and super()._held_by_another(name)
+
+    def _is_with_a_job(self, uuid: str) -> bool:
+        return any(self.is_alive(tag) for tag, gpus in self.tries.items() if uuid in gpus)

@@ -105,8 +105,10 @@ class Turns:
                 decisive = TurnAssignment([after, *others], now, self._served | {ours.user: now}, locked, lost)
             taker = decisive.kept.get(uuid)
             kept_for = _other(taker) if taker and taker.run != ours.run else None
-            if kept_for or uuid in holders:
-                self.standings[uuid] = Standing(holders.get(uuid), kept_for, bool(kept_for) and uuid in decisive.lent)
+            is_lent = bool(kept_for) and uuid in decisive.lent
+            standing = Standing(holders.get(uuid), kept_for, is_lent, uuid in decisive.lent_briefly)
+            if any(standing):
+                self.standings[uuid] = standing
 
     def _lost(self, locked: Collection[str], entries: Iterable[Entry], now: float) -> set[str]:
         """Return the GPUs held by a frozen run, by a killed run's leftovers, or by a version that takes no turns."""

@@ -33,11 +33,15 @@ _NOT_IN_NAMES = re.compile(r"[^A-Za-z0-9_.=+]+")
 
 class CommandOptions:
     def __init__(self, flags: Mapping[str, object], line: int = 0, folder: str = "") -> None:
-        """Parse `flags`, which holds text as typed by the name of the Python option. `line` is where they were set."""
+        """Parse `flags`, which holds text as typed by the name of the Python option. `line` is where they were set.
+
+        `folder` is for flags that were stored. Their inputs may have gone since, while their job runs on.
+        """
         self.flags = flags
         self.line = line
         self.retries, self.priority, values = read_values(flags)
-        self.shipment = plan_shipment(values.pop("inputs", ()), values.pop("outputs", ()), folder or os.getcwd())
+        files = values.pop("inputs", ()), values.pop("outputs", ())
+        self.shipment = plan_shipment(*files, folder or os.getcwd(), checks_inputs=not folder)
         self.moves_files = bool(self.shipment.inputs or self.shipment.outputs)
         ranks = values.pop("ranks", None)
         self.request = parse_request(values, spell)

@@ -11,6 +11,7 @@ from gpulease._host.devices import slurm
 from gpulease._host.devices.discovery import choose, discover
 from gpulease._host.offer import ledger_for
 from gpulease._host.out_of_service import GpuStore
+from gpulease._host.parent.folder import Tries
 from gpulease._host.settings import read_settings
 from gpulease._host.turns.locks import HostLocks, limits_of_locks
 from gpulease._jobs.pools.flags import LOCAL_OPTIONS
@@ -29,12 +30,13 @@ def choose_pool(
     needs_folder: bool = False,
     out_of_service: Path | None = None,
     owner: int = 0,
+    tries: Tries | None = None,
 ) -> Iterator[Choice]:
     """Yield the pool that the flags describe, not yet open.
 
     With `in_steps`, it may use all of the Slurm job that this process runs in. With `needs_folder`, its hosts should
     have this folder. A local pool keeps its drains for the next beside the path `out_of_service`, and names the
-    process `owner` to other runs, if not this one.
+    process `owner` to other runs, if not this one. With `tries`, it keeps its jobs.
     """
     job = slurm.job_id(os.environ)
     if job or flags.keys() & {"cluster-file", "slurm"}:
@@ -57,7 +59,7 @@ def choose_pool(
             start = partial(on_dask.open_own_node, options, inventory, own_job)
         else:
             store = GpuStore(out_of_service) if out_of_service else None
-            start = partial(open_local_pool, inventory, settings, store, owner)
+            start = partial(open_local_pool, inventory, settings, store, owner, tries)
             for warning in limits_of_locks(settings.lock_file) if inventory.vendors else ():
                 notify(f"Warning: {warning}", "yellow")
         noun = "GPU" if options["simulate"] is None else "simulated GPU"

@@ -50,10 +50,12 @@ class ClusterPool(Pool):
         for chore in self._chores:
             chore.cancel()
 
-    def submit(self, commands: Mapping[str, ShellCommand], options: CommandOptions, priority: float) -> None:
+    def submit(
+        self, commands: Mapping[str, ShellCommand], options: CommandOptions, priority: float, retries: int
+    ) -> None:
         task: Task[..., Any] = Task(ShellCommand.__call__, options.values, is_command=True)
         task._roles = options.demand.roles
-        for_dask: dict[str, Any] = {"key": list(commands), "retries": options.retries, "priority": priority}
+        for_dask: dict[str, Any] = {"key": list(commands), "retries": retries, "priority": priority}
         futures = self._client.map(task, list(commands.values()), pure=False, **for_dask)
         self._futures.update(zip(commands, futures, strict=True))
         self._on_their_way.update(commands)

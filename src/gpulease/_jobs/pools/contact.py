@@ -6,17 +6,16 @@ A Dask pool leaves a cluster file there. A local one leaves the name of an abstr
 import json
 import os
 import socket
-import struct
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from gpulease._host.peers import is_own
 from gpulease._model.errors import ClusterError, InputError
 from gpulease._model.messages import Question
 
 CLUSTER_FILE = "cluster.json"
 _ADDRESS_FILE = "address"  # The socket's name and the page's port. It stays, and says nothing once the pool has gone.
-_CREDENTIALS = struct.Struct("iII")
 _PATIENCE = 30  # Seconds
 
 
@@ -32,13 +31,6 @@ def earlier_port(folder: Path) -> int:
     with suppress(OSError, ValueError, IndexError):
         return int((folder / _ADDRESS_FILE).read_text().split()[1])
     return 0
-
-
-def is_own(connection: socket.socket) -> bool:
-    """Return whether the other end belongs to the same user, or one of the two is root."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    users = {_CREDENTIALS.unpack(credentials)[1], os.geteuid()}
-    return len(users) == 1 or 0 in users
 
 
 def is_open(folder: Path) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import socket
 import time
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,13 @@ from gpulease._host.child.shell import ShellCommand, last_lines, read_tail
 from gpulease._host.devices.inventory import Inventory
 from gpulease._host.local import CLIENT, LocalScheduler
 from gpulease._host.out_of_service import GpuStore
+from gpulease._host.parent.folder import Tries
+from gpulease._host.parent.record import Record
+from gpulease._host.peers import is_own
 from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.pools import contact
 from gpulease._jobs.pools.pool import Listener, Pool
+from gpulease._model.lease import StopReason
 from gpulease._model.messages import Question
 from gpulease._model.settings import Settings
 from gpulease._model.text import without_colour
@@ -26,17 +30,27 @@ _MOST_SHOWN, _LINES_SHOWN = 64, 5  # Of the running commands, on the live page
 class LocalPool(Pool):
     client = CLIENT
 
-    def __init__(self, scheduler: LocalScheduler) -> None:
+    def __init__(self, scheduler: LocalScheduler, *, keeps_jobs: bool = False) -> None:
         self._scheduler = scheduler
+        self.keeps_jobs = keeps_jobs
 
     async def follow(self, listener: Listener) -> None:
         self._scheduler.on_event = listener
 
-    def submit(self, commands: Mapping[str, ShellCommand], options: CommandOptions, priority: float) -> None:
-        self._scheduler.submit(commands, options.demand, priority, options.retries)
+    def submit(
+        self, commands: Mapping[str, ShellCommand], options: CommandOptions, priority: float, retries: int
+    ) -> None:
+        self._scheduler.submit(commands, options.demand, priority, retries)
 
     async def cancel(self, keys: Collection[str]) -> None:
         self._scheduler.cancel(keys)
+
+    async def adopt(self, key: str, ranks: Sequence[Record]) -> None:
+        await self._scheduler.adopt(key, ranks)
+
+    async def stop_all(self, keys: Collection[str]) -> None:
+        await self._scheduler.stop_all(StopReason.QUEUE_STOPPED)  # First, so that a job that has just ended counts.
+        await self.cancel(keys)
 
     async def ask(self, question: Question, /, **arguments: Any) -> Any:
         return self._scheduler.answers[question](**arguments)
@@ -44,7 +58,7 @@ class LocalPool(Pool):
     async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Answer one question of `gpulease status` or its like."""
         with closing(writer), suppress(OSError):
-            if contact.is_own(writer.get_extra_info("socket")) and (line := await reader.readline()):
+            if is_own(writer.get_extra_info("socket")) and (line := await reader.readline()):
                 self.last_asked = time.monotonic()
                 await self._scheduler.agent.supervisor.monitor.catch_up()
                 await asyncio.sleep(0)  # What the monitor saw is on its way to the broker.
@@ -80,14 +94,14 @@ class LocalPool(Pool):
 
 @asynccontextmanager
 async def open_local_pool(
-    inventory: Inventory, settings: Settings, store: GpuStore | None, owner: int, folder: Path
+    inventory: Inventory, settings: Settings, store: GpuStore | None, owner: int, tries: Tries | None, folder: Path
 ) -> AsyncIterator[Pool]:
     """Open the pool of the run or queue in `folder`. Closing it stops the commands that still run."""
     async with AsyncExitStack() as stack:
-        scheduler = LocalScheduler(inventory, settings, store, owner)
+        scheduler = LocalScheduler(inventory, settings, store, owner, tries=tries)
         stack.push_async_callback(scheduler.close)
         await scheduler.start()
-        pool = LocalPool(scheduler)
+        pool = LocalPool(scheduler, keeps_jobs=bool(tries))
         page = stack.enter_context(_listen_on_loopback(contact.earlier_port(folder)))
         pool.serve_page(page, stack)
         server = await asyncio.start_unix_server(pool.answer, contact.publish(folder, page.getsockname()[1]))

@@ -1,4 +1,4 @@
-"""Finding, starting and stopping the queue, and making its jobs."""
+"""Finding and starting the queue, and making its jobs."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from gpulease import __version__
 from gpulease._host.child.current import is_under_lease
+from gpulease._host.child.process_limits import ProcessLimits
 from gpulease._host.settings import queue_folder, read_settings
 from gpulease._jobs.plan.flags import NO_RESOURCES, priority_in
 from gpulease._jobs.queue import home
 from gpulease._jobs.queue.home import Queue, for_jobs, for_queue
+from gpulease._jobs.queue.restart import keep_current
 from gpulease._jobs.store.database import is_locked
 from gpulease._jobs.store.jobs import CHECK, Jobs, JobState, NewJob
 from gpulease._model.errors import ClusterError, InputError
@@ -37,14 +38,21 @@ def find_queue() -> Queue | None:
     if not home.has_queue(folder := queue_folder()):
         return None
     queue = Queue(folder)
-    _replace_other_version(queue)
+    if postponed := keep_current(queue):
+        notify(postponed)
     revive(queue)
     return queue
 
 
 def revive(queue: Queue) -> None:
+    """Start a queue that was cut off, and give it a moment to find out what has become of its jobs."""
     if queue.revive():
         notify("The queue had been cut off, and is starting again.")
+        give_up = time.monotonic() + _PATIENCE
+        while queue.is_running and time.monotonic() < give_up:
+            if queue.database.note(home.DESCRIPTION) or queue.database.note(home.PROBLEM):
+                return
+            time.sleep(POLL)
 
 
 def need_queue() -> Queue:
@@ -56,11 +64,12 @@ def need_queue() -> Queue:
 def open_for_work(pool: Mapping[str, Any]) -> Queue:
     """Return the queue, if it can take work from this shell. An empty `pool` means whatever it has."""
     queue = Queue(queue_folder())
-    _replace_other_version(queue)
+    if postponed := keep_current(queue, is_submitting=True):
+        notify(postponed)
     stored = queue.database.note(home.POOL, {})
-    if queue.is_running and pool and pool != stored:
+    if pool and pool != stored and (queue.is_running or _has_tries(queue)):
         raise InputError(f"Your queue runs already, with {as_flags(stored)}. To change that: gpulease queue stop")
-    if is_under_lease() and not (queue.is_running or (queue.is_asleep and pool in ({}, stored))):
+    if is_under_lease() and not (queue.is_running or (queue.may_revive and pool in ({}, stored))):
         raise InputError("A queue that a task starts would end with that task. Run `gpulease queue start` outside it.")
     if home.is_remote(pool or stored) or is_under_lease():
         return queue
@@ -73,6 +82,13 @@ def open_for_work(pool: Mapping[str, Any]) -> Queue:
                 "GPUs with --pin; or run `gpulease queue stop` first."
             )
     return queue
+
+
+def _has_tries(queue: Queue) -> bool:
+    """Return whether jobs may be running, though no engine does."""
+    from gpulease._host.parent.record import paths_in
+
+    return queue.may_revive and bool(paths_in(queue.folder))
 
 
 def environ_of(queue: Queue) -> dict[str, str]:
@@ -103,7 +119,7 @@ def ledger_of(queue: Queue, pool: Mapping[str, Any], *, has_pins: bool = False) 
 def want(queue: Queue, pool: Mapping[str, Any]) -> bool:
     """Store that the queue is to run, in the transaction of its work. Returns whether it was on, if only asleep."""
     database = queue.database
-    was_on = queue.is_running or (queue.is_asleep and pool == database.note(home.POOL))
+    was_on = queue.is_running or (queue.may_revive and pool == database.note(home.POOL))
     if not was_on:
         for drains in queue.folder.glob(f"{home.DRAINS}.*"):
             drains.unlink()
@@ -138,6 +154,8 @@ def obstacles(queue: Queue) -> list[str]:
     if not queue.is_running:
         if not queue.jobs.any_going_on():
             return []
+        if queue.may_revive:  # Another command is starting it, unless only a task has looked.
+            return ["The queue is not running. Any gpulease command outside a job starts it."] * is_under_lease()
         left = plural(queue.jobs.counts()[JobState.WAITING], "unfinished job")
         return [f"The queue is stopped, with {left}. `{start_command(queue)}` starts it."]
     if queue.database.note(home.IS_PAUSED):
@@ -146,7 +164,10 @@ def obstacles(queue: Queue) -> list[str]:
         found.append(f"The queue cannot work, and keeps trying: {problem}")
     disk = os.statvfs(queue.folder)
     if disk.f_bavail * disk.f_frsize < _LITTLE_ROOM:
-        found.append(f"The disk of {queue.folder} is full. Jobs wait until there is room.")
+        found.append(f"The disk of {queue.folder} is full. Running jobs go on without logs, and the others wait.")
+    for folder in (queue.folder / "logs", queue.folder / "running"):
+        if folder.exists() and not os.access(folder, os.W_OK | os.X_OK):
+            found.append(f"No job can start, because you may not write to {folder}.")
     return found
 
 
@@ -168,32 +189,14 @@ def wait_until_up(queue: Queue) -> str:
         if problem := queue.database.note(home.PROBLEM):
             raise ClusterError(f"The queue cannot start: {problem}")
         if not queue.is_running:
-            starts += 1
-            if starts > _MOST_STARTS or not queue.may_revive:
+            if starts >= _MOST_STARTS or not queue.may_revive:
                 raise ClusterError(f"The queue has ended. There may be more in {queue.folder / home.LOG}.")
-            queue.start()
+            starts += queue.start() or is_under_lease()  # Else another command is starting it.
         if tell_at and time.monotonic() > tell_at:
             notify("Waiting for the queue to start. It first lets the processes of its earlier jobs end.")
             tell_at = 0
         time.sleep(POLL)
     return str(description)
-
-
-def stop(queue: Queue) -> None:
-    queue.database.set_note(home.IS_WANTED, False)
-    tell_at = time.monotonic() + _PATIENCE
-    while queue.is_running:
-        if tell_at and time.monotonic() > tell_at:
-            pid = queue.database.note(home.ENGINE, {}).get("pid")
-            notify(f"Waiting for the queue (pid {pid}) to end. Each running job is killed at the end of its --grace.")
-            tell_at = 0
-        time.sleep(POLL)
-    if queue.database.note(home.ENGINE):  # It was killed, and may have left processes.
-        from gpulease._jobs.queue.serve import outlast_leftovers
-
-        outlast_leftovers(queue.folder, read_settings().grace, remote=False)
-    if queue.jobs.counts()[JobState.RUNNING]:
-        queue.jobs.record([], [])
 
 
 def wait_until_heard(jobs: Jobs) -> None:
@@ -203,19 +206,6 @@ def wait_until_heard(jobs: Jobs) -> None:
             notify("It is stored, but has not been acted on yet. Is the process that runs the jobs suspended?")
             return
         time.sleep(POLL)
-
-
-def _replace_other_version(queue: Queue) -> None:
-    if not (engine := queue.other_version()):
-        return
-    which = f"Your queue is run by gpulease {engine['version']} (pid {engine['pid']}), and this is {__version__}."
-    if queue.jobs.any_going_on() or is_under_lease():
-        notify(f"{which} It is replaced once it has no work. To do it now: gpulease queue stop; gpulease queue start")
-        return
-    notify(f"{which} Replacing it.")
-    stop(queue)
-    queue.database.set_note(home.IS_WANTED, True)
-    queue.start()
 
 
 def start_command(queue: Queue) -> str:
@@ -233,11 +223,12 @@ def as_flags(pool: Mapping[str, Any]) -> str:
 
 
 def job_of(jobs: Jobs, flags: Mapping[str, Any], command: str, name: str) -> NewJob:
-    """Return a job with this process's folder, environment and umask."""
+    """Return a job with this process's folder, environment, umask and limits."""
     umask = os.umask(0o077)
     os.umask(umask)
     own = {option: value for option, value in flags.items() if option != "priority"}
-    context = jobs.context_id({"flags": own, "folder": os.getcwd(), "environ": for_jobs(os.environ), "umask": umask})
+    inherited = {"environ": for_jobs(os.environ), "umask": umask, "limits": ProcessLimits.of_this_process()}
+    context = jobs.context_id({"flags": own, "folder": os.getcwd(), **inherited})
     kind = json.dumps({option: value for option, value in flags.items() if option not in NO_RESOURCES}, sort_keys=True)
     return NewJob(command, name, priority_in(flags), context, {"command": command}, kind)
 

@@ -1,6 +1,7 @@
 """The lasting queue's jobs, as the engine takes them."""
 
 import json
+import math
 import os
 import time
 import uuid
@@ -10,26 +11,32 @@ from functools import lru_cache
 from itertools import count
 from typing import Any
 
-from gpulease._host.child.shell import BatchJob, LogFullError, ShellCommand, Submitter
+from gpulease._host.child.shell import BatchJob, QueuedJob, ShellCommand, Submitter
 from gpulease._host.files.server import file_server
-from gpulease._jobs.feed import Feed, Item, Result, Row, history_records, priority_with_progress
+from gpulease._host.parent.folder import Tries
+from gpulease._host.parent.record import Head
+from gpulease._jobs.feed import Feed, Item, Row, history_records, priority_with_progress
 from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.queue import home
 from gpulease._jobs.store.database import FILE, LOCK_FILE, StorageError
-from gpulease._jobs.store.jobs import Ending, JobState
+from gpulease._jobs.store.jobs import Ending
 from gpulease._jobs.store.journal import Record
-from gpulease._model.errors import GPULeaseError
+from gpulease._jobs.store.restarts import Restart
+from gpulease._model.errors import GPULeaseError, InputError
 from gpulease._model.events import Try
 
 _LINGER = 5  # Seconds for which a queue with no job stays awake
 
 
 class QueueFeed(Feed):
-    def __init__(self, queue: home.Queue, *, remote: bool) -> None:
+    def __init__(self, queue: home.Queue, tries: Tries, *, remote: bool) -> None:
         super().__init__(queue.jobs)
         self.may_sleep = True
         self._folder = queue.folder
+        self._tries = tries
+        tries.on_trouble = self.stall
         self._remote = remote
+        self._history: list[Record] = []  # Not stored yet
         self._id = uuid.uuid4().hex  # For keys, because others may share the cluster
         self._serials = count()
         self._file = os.stat(queue.folder / FILE)
@@ -45,14 +52,18 @@ class QueueFeed(Feed):
         return max(graces)
 
     def is_over(self, last_asked: float) -> bool:
+        if home.was_removed():
+            return True
         try:
-            is_gone = not os.path.samestat(self._file, os.stat(self._folder / FILE))
-        except FileNotFoundError:
-            is_gone = True
-        return is_gone or not self._database.note(home.IS_WANTED) or self._falls_asleep(last_asked)
+            is_replaced = not os.path.samestat(self._file, os.stat(self._folder / FILE))
+        except OSError as error:
+            raise StorageError(f"Cannot use {self._folder}: {error.strerror}.") from None
+        if is_replaced:
+            raise InputError(f"The folder {self._folder} was replaced.")
+        return not self._database.note(home.IS_WANTED) or self._falls_asleep(last_asked)
 
     def _falls_asleep(self, last_asked: float) -> bool:
-        if self._taken or not self.may_sleep or self.jobs.any_going_on():
+        if self._taken or self._is_stalled or not self.may_sleep or self.jobs.any_going_on():
             self._idle_since = None
             return False
         self._idle_since = max(self._idle_since or time.monotonic(), last_asked)
@@ -71,24 +82,48 @@ class QueueFeed(Feed):
 
     @property
     def is_paused(self) -> bool:
-        return self._is_full or bool(self._database.note(home.IS_PAUSED))
+        return self._is_stalled or bool(self._database.note(home.IS_PAUSED))
 
     async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None:
+        self._history += history_records(gpus, tries)
+        if not (self._is_stalled or self._store_history()):
+            self.stall()
+
+    def item_of(self, id: int, first: Head) -> Item | None:
+        """Take a job whose tries from `first` on are to be adopted. Returns None if it is no longer in the list."""
+        rows = [row for row in self._rows([id]) if row.submitted == first.submitted]
+        if not rows:
+            return None
+        item = self._with_retries(rows[0]._replace(round=first.round, tries=first.number - 1))
+        self._taken.add(id)
+        return item
+
+    def _store_history(self) -> bool:
         # A GPU's record must outlast `queue clear`, and the queue sees the same GPUs each time that it wakes.
-        rows = [(record.get("end", float("inf")), json.dumps(record)) for record in history_records(gpus, tries)]
+        rows = [(record.get("end", math.inf), json.dumps(record)) for record in self._history]
         try:
             with self._database.transaction():
-                self._database.many("DELETE FROM history WHERE time = ? AND record = ?", rows[: len(gpus)])
+                gpus = [row for row in rows if row[0] == math.inf]
+                self._database.many("DELETE FROM history WHERE time = ? AND record = ?", gpus)
                 self._database.many("INSERT INTO history VALUES (?, ?)", rows)
-        except StorageError as error:
-            self._wait_for_room(error)
+                self._database.keep_reserve()
+        except StorageError:
+            return False
+        self._history = []
+        return True
 
-    def _ending(self, result: Result) -> Ending:
-        ending = super()._ending(result)
-        if isinstance(result.error, LogFullError):
-            self._wait_for_room(result.error)
-            return ending._replace(state=JobState.WAITING)
-        return ending
+    def _has_room(self) -> bool:
+        return super()._has_room() and self._store_history() and not file_server.catch_up_logs()
+
+    def _store(self) -> None:
+        if self._remote and not self._is_stalled and file_server.catch_up_logs():
+            self.stall()
+        super()._store()
+
+    def _note_stored(self, endings: Sequence[Ending], restarts: Sequence[Restart]) -> None:
+        super()._note_stored(endings, restarts)
+        for id, number in [*((each.id, math.inf) for each in endings), *((each.id, each.number) for each in restarts)]:
+            self._tries.forget(each for each in self._tries.by_job.get(id, ()) if each.head.number <= number)
 
     def _read_context(self, id: int) -> tuple[dict[str, Any], CommandOptions]:
         context = json.loads(self._database.value("SELECT value FROM contexts WHERE id = ?", id))
@@ -100,8 +135,10 @@ class QueueFeed(Feed):
         log = str(self._folder / row.log)
         environ = home.for_other_hosts(context["environ"]) if self._remote else context["environ"]
         environ = environ | {home.MARK: str(self._folder), "GPULEASE_JOB_ID": str(row.id)}
-        submitter = Submitter(environ, context["umask"], is_here=not self._remote)
-        shipment = options.shipment._replace(log=log if self._remote else None)
+        limits = None if self._remote else home.limits_in(context)
+        submitter = Submitter(environ, context["umask"], not self._remote, limits)
+        shipment = options.shipment._replace(log=log if self._remote else None, is_log_lossy=True)
+        queued = QueuedJob(row.id, row.round, row.submitted)
         command = ShellCommand(
             details["command"],
             details.get("env", {}),
@@ -110,7 +147,9 @@ class QueueFeed(Feed):
             log=None if self._remote else log,
             lock_file=str(self._folder / LOCK_FILE),
             shipment=file_server.sign(shipment) if self._remote or options.moves_files else None,
-            batch=BatchJob(details.get("text"), details.get("script"), details.get("set_up", ""), submitter, row.tries),
+            batch=BatchJob(
+                details.get("text"), details.get("script"), details.get("set_up", ""), submitter, row.tries, queued
+            ),
         )
         key = f"job-{row.id}-{self._id}-{next(self._serials)}"
         priority = priority_with_progress(row.priority, details.get("lead", 0))

@@ -28,6 +28,7 @@ from gpulease._jobs.run.folder import RunFolder
 from gpulease._jobs.run.resume import Done, to_do, unfinished_tries
 from gpulease._jobs.store.jobs import CHECK, Change, Ending, JobState, NewJob, Running
 from gpulease._jobs.store.journal import Record
+from gpulease._jobs.store.restarts import Restart
 from gpulease._model.errors import GPULeaseError, too_many_ends
 from gpulease._model.events import Try
 
@@ -99,6 +100,7 @@ class Run(Feed):
         self._id = uuid.uuid4().hex  # For keys, because others may share the cluster
         self._earlier_tries = unfinished_tries(folder.journal.records)
         self._begun: dict[int, int] = {}  # How many tries, by job
+        self._submissions: dict[int, int] = {}  # How often each job was given to the pool again
         self._points: list[Step] = []  # Their ids count down from -1.
         self._may_have_skipped = False
         self._unreported: list[Failure] | None = None  # Since `on_progress` was last called, if any job has ended
@@ -131,7 +133,7 @@ class Run(Feed):
 
     @property
     def is_paused(self) -> bool:
-        return self._is_full or self.is_suspended()
+        return self._is_stalled or self.is_suspended()
 
     def longest_sleep(self) -> float:
         return _LOOK_INTERVAL
@@ -141,10 +143,10 @@ class Run(Feed):
         self._note_endings([Ending(id, 0, JobState.FAILED, JobCancelledError.reason) for id in cancelled])
         super().note_changes(changes, serial)
 
-    def record(self, running: Sequence[Running], results: Sequence[Result]) -> None:
+    def record(self, running: Sequence[Running], results: Sequence[Result], restarts: Sequence[Restart] = ()) -> None:
         if self._in_slurm_job:
             self._note_beginnings(running)
-        super().record(running, results)
+        super().record(running, results, restarts)
 
     async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None:
         self.measured += (each for each in tries if each.peak_gpu_memory is not None or each.remarks)
@@ -183,12 +185,14 @@ class Run(Feed):
 
     def _item(self, row: Row) -> Item:
         job = self._plan.jobs[row.id - 1]
+        if row.tries:
+            self._submissions[row.id] = self._submissions.get(row.id, 0) + 1
         tries = max(row.tries, len(self._earlier_tries.get(job.identity, ())))
         priority = priority_with_progress(row.priority, job.earlier_in_pass)
         return Item(row.id, self._key(job), self._command(job, tries), job.options, priority, row.round, tries)
 
     def _key(self, job: Job) -> str:
-        again = self._cut_off.get(job.number + 1)
+        again = self._submissions.get(job.number + 1)
         return f"line-{job.line}-{self._id}{job.suffix}{f'~{again}' if again else ''}"
 
     def _command(self, job: Job, earlier_tries: int) -> ShellCommand:
@@ -210,7 +214,9 @@ class Run(Feed):
 
     def _note_endings(self, endings: Sequence[Ending]) -> None:
         """Journal them first, so that no job starts before the success that it follows is safe."""
-        final = [each for each in endings if each.state.has_ended and self._begun.get(each.id) != _ENDED]
+        final = [
+            each for each in endings if each.id > 0 and each.state.has_ended and self._begun.get(each.id) != _ENDED
+        ]
         if final:
             self._folder.journal.append(map(self._journal_record, final))
             self._count(final)
@@ -247,8 +253,8 @@ class Run(Feed):
             self.on_progress(self._unreported)
             self._unreported = None
 
-    def _wait_for_room(self, error: GPULeaseError) -> None:
+    def stall(self, error: GPULeaseError | None = None) -> None:
         """Wait only for a command that holds the list. On a full disk a run stops, as somebody is there to see it."""
-        if not self._has_room():
+        if error and not self._has_room():
             raise error
-        super()._wait_for_room(error)
+        super().stall(error)

@@ -3,15 +3,20 @@
 It has a rollback journal, not WAL, which needs shared memory that NFS does not give, and disk space even to read.
 Where the file system has no locks, SQLite takes none, and the folder's lock file guards each use. SQLite's own
 `unix-dotfile` does not say whose its lock is, and in older versions never rolls back a killed writer's changes.
+
+A queue must be able to cancel jobs on a full disk. So its journal stays, as large as the file, and the file holds a
+reserve: a note of zeros, whose pages such a change may have.
 """
 
+import errno
 import json
 import os
+import signal
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gpulease._host import file_locks
 from gpulease._model.errors import GPULeaseError, InputError
@@ -20,10 +25,17 @@ FILE = "jobs.sqlite"
 LOCK_FILE = "lock"  # Its byte 1 is `COMMANDS_BYTE`, which running commands share.
 OWNER_BYTE = 0  # Held by the run or queue that has the folder
 _DATABASE_BYTE = 2  # Held while the database is in use, where SQLite cannot lock it
+WAITER_BYTE = 3  # Shared by all that run `gpulease wait`
+RESTARTABLE_BYTE = 4  # Taken before the first. The queues of earlier versions lack it.
+FIRST_JOB_BYTE = 100  # From here on, one for each job, which it holds while it runs `gpulease wait`
 APPLICATION = 0x47504C51
 VERSION = 1
-_BUSY_PATIENCE = 60
+PATIENCE = 60  # Seconds, with another process's lock
+_RESERVE = "reserve"
+_LEAST_RESERVE = 256 << 10
+T = TypeVar("T")
 _IF_BUSY = "A gpulease command that was suspended may hold it: let that go on, or end it."
+_IF_FULL = "Its disk may be full: make room, and try again."
 _SCHEMA = f"""
     PRAGMA application_id = {APPLICATION};
     PRAGMA user_version = {VERSION};
@@ -65,8 +77,16 @@ def is_locked(folder: Path, byte: int = OWNER_BYTE) -> bool:
     return file_locks.is_locked(folder / LOCK_FILE, byte)
 
 
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 class StorageError(GPULeaseError):
     """The file cannot be read or written just now. Nothing of the failed change is stored."""
+
+
+class BusyError(StorageError):
+    """Another process has it locked."""
 
 
 class Database:
@@ -79,8 +99,8 @@ class Database:
             if not self._path.exists():  # Closing a file would drop this process's locks on it.
                 os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
             uri = self._path.absolute().as_uri() + ("?vfs=unix-none" if self._needs_lock else "")
-            self._connection = sqlite3.connect(uri, uri=True, timeout=_BUSY_PATIENCE, isolation_level=None)
-        self.rows("PRAGMA journal_mode = TRUNCATE")
+            self._connection = sqlite3.connect(uri, uri=True, timeout=PATIENCE, isolation_level=None)
+        self.rows(f"PRAGMA journal_mode = {'PERSIST' if durable else 'TRUNCATE'}")
         self.rows(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
         if self._format() == (0, 0):
             with self.transaction():
@@ -115,12 +135,44 @@ class Database:
             return
         with self._lock():
             self.rows("BEGIN IMMEDIATE")
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])  # Ctrl-Z would hold up everyone else.
             try:
                 yield
                 self.rows("COMMIT")
             finally:
-                with self._explained():
-                    self._connection.rollback()
+                try:
+                    with self._explained():
+                        self._connection.rollback()
+                finally:
+                    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def even_if_full(self, change: Callable[[], T]) -> T:
+        """Make a change in one transaction. If there is no room for it, make it again, in place of the reserve."""
+        try:
+            with self.transaction():
+                return change()
+        except BusyError:
+            raise
+        except StorageError:
+            with self.transaction():
+                self.rows("DELETE FROM notes WHERE name = ?", _RESERVE)
+                return change()
+
+    def keep_reserve(self) -> None:
+        """Make the reserve and the journal large enough. Call it in a transaction that adds rows, after those."""
+        size = self.value("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
+        reserve = self.value("SELECT length(value) FROM notes WHERE name = ?", _RESERVE) or 0
+        if reserve < _LEAST_RESERVE + (size - reserve) // 4:
+            reserve = 2 * _LEAST_RESERVE + (size - reserve) // 3
+            self.rows("REPLACE INTO notes VALUES (?, zeroblob(?))", _RESERVE, reserve)
+            size += reserve
+        with self._explained(), open(f"{self._path}-journal", "ab", opener=_private) as journal:
+            if journal.tell() < size + _LEAST_RESERVE:
+                os.posix_fallocate(journal.fileno(), 0, size + size // 16 + 2 * _LEAST_RESERVE)
+
+    def set_patience(self, seconds: float) -> None:
+        """Wait only so long for another process's lock."""
+        self.rows(f"PRAGMA busy_timeout = {round(seconds * 1000)}")
 
     def note(self, name: str, default: Any = None) -> Any:
         """Return a note's value. A note that was set to None counts as missing."""
@@ -146,7 +198,7 @@ class Database:
         if not self._needs_lock or self._is_locked:
             return ExitStack()
         with self._explained(), ExitStack() as stack:
-            stack.enter_context(file_locks.hold_lock(self.folder / LOCK_FILE, _DATABASE_BYTE, patience=_BUSY_PATIENCE))
+            stack.enter_context(file_locks.hold_lock(self.folder / LOCK_FILE, _DATABASE_BYTE, patience=PATIENCE))
             stack.enter_context(open(self._path, "r+b"))  # NFS drops its stale cache on open, and writes back on close.
             self._is_locked = True
             stack.callback(setattr, self, "_is_locked", False)
@@ -157,15 +209,14 @@ class Database:
         try:
             yield
         except BlockingIOError:
-            raise StorageError(f"Cannot use {self._path}: database is locked. {_IF_BUSY}") from None
+            raise BusyError(f"Cannot use {self._path}: database is locked. {_IF_BUSY}") from None
         except OSError as error:
-            raise StorageError(f"Cannot use {self._path}: {error.strerror}.") from None
+            remedy = f" {_IF_FULL}" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+            raise StorageError(f"Cannot use {self._path}: {error.strerror}.{remedy}") from None
         except sqlite3.OperationalError as error:
-            remedy = "Its disk may be full: make room, and try again."
             if error.sqlite_errorname == "SQLITE_BUSY":
-                remedy = _IF_BUSY
-            elif not os.access(self._path, os.R_OK | os.W_OK):
-                remedy = "Only its owner may."
+                raise BusyError(f"Cannot use {self._path}: {error}. {_IF_BUSY}") from None
+            remedy = _IF_FULL if os.access(self._path, os.R_OK | os.W_OK) else "It is gone, or you may not write to it."
             raise StorageError(f"Cannot use {self._path}: {error}. {remedy}") from None
         except sqlite3.DatabaseError as error:
             if type(error) is not sqlite3.DatabaseError:

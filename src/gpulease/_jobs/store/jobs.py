@@ -11,11 +11,13 @@ from enum import IntEnum, StrEnum
 from itertools import count
 from typing import Any, NamedTuple
 
-from gpulease._jobs.store.database import Database
+from gpulease._jobs.store.database import WAITER_BYTE, Database, is_locked
+from gpulease._jobs.store.restarts import AS_JSON, Restart, store_restart
 from gpulease._model.errors import InputError
 
 MOST_UNFINISHED = 1_000_000
 CHECK = "check"  # The kind of a point in the order that the engine must look at before it is passed
+_CLEARED = "cleared"  # A note for those who wait: the id, state and time of each job that was cleared without success
 _UNFINISHED = "state IN ('waiting', 'running')"
 _AMONG = "id IN (SELECT value FROM json_each(?))"
 
@@ -60,6 +62,7 @@ class Running(NamedTuple):
     started: float
     gpus: Sequence[str]
     tries: int
+    ended: float = 0  # Once its processes are gone
 
 
 class Ending(NamedTuple):
@@ -135,13 +138,16 @@ class Jobs:
 
     def cancel(self, ids: Sequence[int]) -> dict[int, JobState]:
         """Cancel jobs, and return the states that they had."""
-        with self.database.transaction():
+
+        def change() -> dict[int, JobState]:
             before = self.states(ids)
             # One that is skipped would come back if the job before it were retried.
             chosen = [id for id, state in before.items() if not state.has_ended or state is JobState.SKIPPED]
             self._update(chosen, "state = 'cancelled', is_ready = 0, reason = '', ended = ?", time.time())
             self._pass_on(chosen)
-        return before
+            return before
+
+        return self.database.even_if_full(change)
 
     def set_priority(self, id: int, priority: int) -> None:
         with self.database.transaction():
@@ -155,6 +161,8 @@ class Jobs:
             for id, state in self.states(ids).items():
                 if not state.has_ended:
                     raise InputError(f"Job {id} is still {state}. Only one that has ended can be retried.")
+            lost = "job IN (SELECT value FROM json_each(?)) AND earlier NOT IN (SELECT id FROM jobs)"
+            self.database.rows(f"DELETE FROM follows WHERE {lost}", json.dumps(ids))
             self._update(ids, "state = 'waiting', round = round + 1, reason = '', started = NULL, ended = NULL")
             self._pass_on(ids)
             self._pass_on(list(filter(self._settle, sorted(ids))))
@@ -164,18 +172,29 @@ class Jobs:
                 )
 
     def clear(self, ended_before: float) -> int:
-        """Forget ended jobs, and remove their logs. Returns how many."""
+        """Forget ended jobs, and remove their logs. Returns how many. One stays while it holds up another that does."""
         database = self.database
-        chosen = f"NOT {_UNFINISHED} AND NOT is_holding AND ended < ?"
+        is_old = f"NOT {_UNFINISHED} AND NOT is_holding AND ended < ?1"
+        chosen = f"""{is_old} AND id NOT IN (
+            WITH RECURSIVE needed(id) AS (
+                SELECT earlier FROM follows JOIN jobs ON id = job WHERE bar = {_Bar.BLOCKED} AND NOT ({is_old})
+                UNION SELECT earlier FROM follows JOIN needed ON job = id WHERE bar = {_Bar.BLOCKED}
+            ) SELECT id FROM needed)"""
         for (log,) in database.rows(f"SELECT log FROM jobs WHERE id > 0 AND {chosen}", ended_before):
             (database.folder / log).unlink(missing_ok=True)  # First, to make room on a full disk
-        with database.transaction():
-            cleared = database.value(f"SELECT count(*) FROM jobs WHERE id > 0 AND {chosen}", ended_before)
+
+        def change() -> int:
+            cleared = database.rows(f"SELECT id, state FROM jobs WHERE id > 0 AND {chosen}", ended_before)
             database.rows(f"DELETE FROM jobs WHERE {chosen}", ended_before)
             database.rows("DELETE FROM follows WHERE job NOT IN (SELECT id FROM jobs)")
             database.rows("DELETE FROM contexts WHERE id NOT IN (SELECT context FROM jobs WHERE context)")
             database.rows("DELETE FROM history WHERE time < ?", ended_before)
-        return int(cleared)
+            now = time.time()
+            noted = [*database.note(_CLEARED, ()), *((*each, now) for each in cleared if each[1] != JobState.SUCCEEDED)]
+            database.set_note(_CLEARED, noted if is_locked(database.folder, WAITER_BYTE) else None)
+            return len(cleared)
+
+        return database.even_if_full(change)
 
     def get(self, id: int) -> dict[str, Any]:
         self.states([id])
@@ -188,7 +207,7 @@ class Jobs:
         """Return these jobs as JSON, which SQLite writes several times as fast as Python."""
         plain = ("id", "state", "name", "command", "priority", "reason", "tries", "submitted", "started", "ended")
         fields = "".join(f"'{name}', {name}, " for name in plain)
-        fields += "'gpus', json(gpus), 'log', ? || log"
+        fields += f"'gpus', json(gpus), 'log', ? || log, 'restarts', {AS_JSON}"
         query = f"SELECT json_object({fields}) FROM jobs WHERE id > 0 AND {condition}"
         return [text for (text,) in self.database.rows(query, _storable(f"{self.database.folder}/"), *values)]
 
@@ -199,8 +218,9 @@ class Jobs:
     def count_unfinished(self) -> int:
         return int(self.database.value(f"SELECT count(*) FROM jobs WHERE {_UNFINISHED}"))
 
-    def any_going_on(self, ids: Sequence[int] = ()) -> bool:
-        among, values = (f"AND {_AMONG}", [json.dumps(ids)]) if ids else ("", [])
+    def any_going_on(self, ids: Sequence[int] = (), but: Sequence[int] = ()) -> bool:
+        among = f"AND NOT {_AMONG}" + (f" AND {_AMONG}" if ids else "")
+        values = [json.dumps(but), *([json.dumps(ids)] if ids else ())]
         return any(
             self.database.rows(f"SELECT 1 FROM jobs WHERE {condition} {among} LIMIT 1", *values)
             for condition in (_UNFINISHED, "is_holding")
@@ -214,6 +234,15 @@ class Jobs:
                 UNION SELECT follows.earlier FROM follows JOIN earlier ON job = id WHERE id < 0 AND bar = ?2
             ) SELECT id FROM earlier WHERE id > 0 LIMIT 4"""
         return [each for (each,) in self.database.rows(query, id, _Bar.PENDING)]
+
+    def with_followers(self, id: int) -> list[int]:
+        """Return this job, and all that cannot start before it has ended."""
+        later = "WITH RECURSIVE later(id) AS (SELECT ? UNION SELECT job FROM follows JOIN later ON earlier = id)"
+        return [each for (each,) in self.database.rows(f"{later} SELECT id FROM later", id)]
+
+    def cleared_since(self, moment: float) -> dict[int, JobState]:
+        """Return the jobs that were cleared and had not succeeded. They are noted only while `WAITER_BYTE` is held."""
+        return {id: JobState(state) for id, state, at in self.database.note(_CLEARED, ()) if at >= moment}
 
     def tell_engine(self, ids: Iterable[int | None] = (None,)) -> None:
         self.database.many("INSERT INTO changes (job) VALUES (?)", ((id,) for id in ids))
@@ -234,7 +263,7 @@ class Jobs:
     def forget_changes(self, serial: int) -> None:
         self.database.rows("DELETE FROM changes WHERE serial <= ?", serial)
 
-    def record(self, running: Sequence[Running], endings: Sequence[Ending]) -> None:
+    def record(self, running: Sequence[Running], endings: Sequence[Ending], restarts: Sequence[Restart] = ()) -> None:
         """Store which jobs have processes, and results. One from before a `cancel` or `retry` does not count."""
         database = self.database
         ours = f"id = ? AND round = ? AND {_UNFINISHED}"
@@ -245,6 +274,8 @@ class Jobs:
                 "UPDATE jobs SET is_holding = 1, tries = max(tries, ?) WHERE id = ?",
                 ((each.tries, each.id) for each in running),
             )
+            for restart in restarts:
+                store_restart(database, restart)
             ended = [each for each in endings if each.state.has_ended]
             now = time.time()
             begun = [*running, *(each.ran for each in ended if each.ran)]
@@ -254,7 +285,7 @@ class Jobs:
             )
             database.many(
                 f"UPDATE jobs SET state = ?, is_ready = 0, reason = ?, ended = ?, tries = max(tries, ?) WHERE {ours}",
-                ((each.state, _storable(each.reason), now, each.tries, each.id, each.round) for each in ended),
+                ((e.state, _storable(e.reason), (e.ran and e.ran.ended) or now, e.tries, e.id, e.round) for e in ended),
             )
             query = "SELECT DISTINCT earlier FROM follows WHERE earlier IN (SELECT value FROM json_each(?))"
             self._pass_on([id for (id,) in database.rows(query, json.dumps([each.id for each in ended]))])

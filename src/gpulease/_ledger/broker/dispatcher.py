@@ -1,5 +1,6 @@
 """Carrying out the ledger's decisions: granting and stopping leases, and taking turns with other runs."""
 
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from gpulease._ledger.broker.scheduler import Scheduler, now_ms
 from gpulease._ledger.leases import LeaseTable, TaskRecord, grown
 from gpulease._ledger.ledger import wants_on
 from gpulease._ledger.preemption import to_preempt
-from gpulease._ledger.records import Eviction, Grant, GroupGrant, Recall, Refusal
+from gpulease._ledger.records import Adopted, Eviction, Grant, GroupGrant, Recall, Refusal
 from gpulease._model import errors
 from gpulease._model.errors import DeadlockError, GroupFailedError, PickledError, TaskTimeoutError
 from gpulease._model.gpu import Waiter
@@ -63,6 +64,11 @@ class Dispatcher:
                         self._scheduler.fail(key, errors.UnsatisfiableRequestError(message))
         return again
 
+    def adopt(self, task: TaskRecord, worker: str, parts: Sequence[Adopted], began: float) -> None:
+        """Lease a held task the GPUs on which it has been running since `began`, in Unix seconds."""
+        since = now_ms() - round((time.time() - began) * 1000)
+        self._dispatch(task.key, self._table.adopt(task, worker, parts, since), began)
+
     def revoke(self, task: TaskRecord) -> None:
         """Stop a task that the scheduler has let go of. Its GPUs stay booked until the agents have ended it."""
         if group := self.groups.get(task.key):
@@ -108,7 +114,7 @@ class Dispatcher:
                     if self._scheduler.is_held(task.key):
                         self.enqueue(task)
 
-    def _dispatch(self, key: Hashable, grants: Sequence[Grant]) -> bool:
+    def _dispatch(self, key: Hashable, grants: Sequence[Grant], began: float = 0) -> bool:
         is_held = self._scheduler.is_held(key)  # An earlier decision of the same round may have released it.
         stopped = [grant.worker for grant in grants if not self._scheduler.is_running(grant.worker)]
         if stopped or not is_held:
@@ -125,18 +131,18 @@ class Dispatcher:
             roles = [role for role in task.demand.roles for _ in range(role.size)]
             members = []
             for role, grant in zip(roles, grants, strict=True):
-                self._grant(None, grant, task, role.request)
+                self._grant(None, grant, task, role.request, began)
                 members.append(Member(role, grant.worker, grant.lease, tuple(gpu.uuid for gpu in grant.gpus)))
             self.groups[key] = _GroupTry([grant.worker for grant in grants], self._scheduler.task(key).retries)
             self._scheduler.send(worker, Lead(key, members))
         else:
             request = task.demand.request
-            self._grant(key, grants[0], task, request._replace(fresh=True) if task.fresh else request)
+            self._grant(key, grants[0], task, request._replace(fresh=True) if task.fresh else request, began)
         self._scheduler.dispatch(key, worker, {name: parts / WHOLE for name, parts in task.demand.resources})
         return True
 
-    def _grant(self, key: Hashable | None, grant: Grant, task: TaskRecord, request: Request) -> None:
-        self._table.open(grant, now_ms())
+    def _grant(self, key: Hashable | None, grant: Grant, task: TaskRecord, request: Request, began: float) -> None:
+        self._table.open(grant, now_ms(), began)
         may_grow = request.grow_on_oom and bool(grown(task.demand, grant, self._ledger.nodes.values()))
         granted = Granted(
             key,
@@ -156,6 +162,7 @@ class Dispatcher:
             task.demand.request.preemptible,
             task.start,
             task.call_index,
+            began,
         )
         self._scheduler.send(grant.worker, granted)
 

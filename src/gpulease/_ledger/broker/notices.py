@@ -120,7 +120,8 @@ class EventStreams:
 
     def lease_started(self, lease: LeaseRecord) -> None:
         if lease.task in self._results:
-            self._emit(lease.task, Started(lease.task.key, time.time(), lease.task.places, lease.restarts))
+            began = lease.began or time.time()
+            self._emit(lease.task, Started(lease.task.key, began, lease.task.places, lease.restarts))
 
     def lease_closed(self, lease: LeaseRecord) -> None:
         task = lease.task
@@ -128,7 +129,7 @@ class EventStreams:
             self._lease_counts[task] -= 1
             if not self._lease_counts[task]:
                 del self._lease_counts[task]
-                self._emit(task, Stopped(task.key))
+                self._emit(task, Stopped(task.key, lease.ended, task.setback))
                 self._emit_result(task)
 
     def _emit_result(self, task: TaskRecord) -> None:

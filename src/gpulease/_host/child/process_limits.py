@@ -1,0 +1,65 @@
+"""What a process inherits from `nice`, `taskset` and `ulimit`."""
+
+from __future__ import annotations
+
+import math
+import os
+import resource
+from contextlib import suppress
+from typing import NamedTuple
+
+_RESOURCES = {name: number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
+_RESOURCES.pop("RLIMIT_OFILE", None)  # Another name of RLIMIT_NOFILE
+
+
+class ProcessLimits(NamedTuple):
+    """Plain data, which the list of jobs stores as JSON."""
+
+    nice: int
+    cores: list[int]
+    ulimits: dict[str, list[int | None]]  # Soft and hard. None is no limit.
+
+    @classmethod
+    def of_this_process(cls) -> ProcessLimits:
+        ulimits = {name: _ulimit(number) for name, number in _RESOURCES.items()}
+        return cls(os.getpriority(os.PRIO_PROCESS, 0), sorted(os.sched_getaffinity(0)), ulimits)
+
+    def withheld_from(self, wanted: ProcessLimits) -> list[str]:
+        """Name what a process with these limits cannot give its child. Only root can undo `nice` or a hard limit."""
+        lower = [name for name in self.ulimits if name in wanted.ulimits and self._hard(name) < wanted._hard(name)]
+        return [*[f"nice {self.nice}"] * (self.nice > wanted.nice), *(f"{name} {self._hard(name)}" for name in lower)]
+
+    def apply(self) -> None:
+        """Give this process the limits, as far as it may."""
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, 0, self.nice)
+        with suppress(OSError):
+            os.sched_setaffinity(0, self.cores)
+        for name in self.ulimits.keys() & _RESOURCES:
+            soft, hard = self.ulimits[name]
+            ceiling = _ulimit(_RESOURCES[name])[1]
+            with suppress(OSError, ValueError):
+                resource.setrlimit(_RESOURCES[name], (_lower(soft, ceiling), _lower(hard, ceiling)))
+
+    def _hard(self, name: str) -> float:
+        hard = self.ulimits[name][1]
+        return math.inf if hard is None else hard
+
+
+def lift_limits() -> None:
+    """Undo what can be undone of this process's `taskset`, and of the `ulimit`s that could end it."""
+    with suppress(OSError):
+        os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+    for name in ("AS", "CPU", "DATA", "FSIZE", "NOFILE", "NPROC"):
+        number = _RESOURCES[f"RLIMIT_{name}"]
+        hard = resource.getrlimit(number)[1]
+        with suppress(OSError, ValueError):
+            resource.setrlimit(number, (hard, hard))
+
+
+def _lower(*limits: int | None) -> int:
+    return min((each for each in limits if each is not None), default=resource.RLIM_INFINITY)
+
+
+def _ulimit(number: int) -> list[int | None]:
+    return [None if each == resource.RLIM_INFINITY else each for each in resource.getrlimit(number)]
