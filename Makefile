@@ -4,6 +4,7 @@ OLDEST_DASK := $(shell sed -n 's/.*"distributed>=\([0-9.]*\),.*/\1/p' pyproject.
 OLDEST_JOBQUEUE := $(shell sed -n 's/.*"dask-jobqueue>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 OLDEST_NVML := $(shell sed -n 's/.*"nvidia-ml-py>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 TASKS ?= 10000
+JOBS ?= 10000
 NEWEST_PYTHON := 3.15
 # The Debian releases whose Slurm is tested beside the host's
 NEWEST_SLURM := .venv/slurm-forky
@@ -14,7 +15,8 @@ SANDBOX := $(shell [ "$$(id -u)" = 0 ] && [ -x /usr/sbin/slurmctld ] && echo tes
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: test-one-by-one test-side-by-side
-.PHONY: compiled environments demo test test-gpu test-slurm test-newest-slurm test-older-slurms test-heavy test-slow test-oldest test-cuda test-pythons lint chaos benchmark
+.PHONY: compiled environments demo test test-gpu test-slurm test-newest-slurm test-older-slurms test-heavy test-slow test-oldest test-cuda test-pythons lint benchmark
+.PHONY: chaos chaos-cluster chaos-queue
 
 demo: .venv/has-demo
 	sh examples/demo.sh
@@ -81,8 +83,14 @@ lint: .venv/has-lint
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-chaos: .venv/has-demo compiled
+chaos: chaos-queue chaos-cluster
+
+chaos-cluster: .venv/has-demo compiled
 	PYTHONPATH=tests/support .venv/bin/python -m chaos --tasks $(TASKS)
+
+# It needs root, to be two users.
+chaos-queue: .venv/has-demo compiled
+	PYTHONPATH=tests/support .venv/bin/python -m chaos.queue --jobs $(JOBS)
 
 benchmark: .venv/has-peers compiled
 	.venv/bin/python benchmarks/run.py

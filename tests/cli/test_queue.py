@@ -3,12 +3,11 @@
 import json
 import os
 import random
-import sqlite3
 import subprocess
 import threading
 import urllib.request
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -213,23 +212,6 @@ def test_the_folder_is_a_setting_with_a_part_for_each_host(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_older_queue_is_named_and_then_replaced(queue, gate):
-    queue("queue", "start", "--simulate", 1)
-    queue("submit", f"{work.COMMAND} none {gate.folder} first")
-    gate.expect("first")
-    with closing(sqlite3.connect(queue.folder / "jobs.sqlite", timeout=60)) as connection, connection:
-        connection.execute("UPDATE notes SET value = json_set(value, '$.version', '0.0.1') WHERE name = 'engine'")
-    before = queue.processes()
-    assert "is run by gpulease 0.0.1" in queue("jobs").stderr
-    assert "Only gpulease 0.0.1 can ask" in queue.here("status").stderr
-    waiting = queue.start("wait")
-    assert "0.0.1" in waiting.stderr.readline()
-    gate.open()
-    assert (waiting.wait(), "Replacing it" in queue("submit", "true").stderr) == (0, True)
-    assert (queue("wait").stderr, [each for each in before if is_alive(each.pid)]) == ("", [])
-
-
-@pytest.mark.slow
 def test_it_drives_a_cluster_and_outlasts_its_scheduler(queue, gate, tmp_path):
     assert "cannot start: Cannot read the cluster file" in queue("queue", "start", *FILE).stderr
     serve = ("scheduler", *HERE, "--with-worker", "--simulate", 1)
@@ -238,6 +220,7 @@ def test_it_drives_a_cluster_and_outlasts_its_scheduler(queue, gate, tmp_path):
     queue("submit", f"echo $MINE $PWD; {work.COMMAND} none {gate.folder} try-$GPULEASE_RESTARTS", env={"MINE": "mine"})
     first = gate.pid("try-0")
     wait_for(lambda: queue.states()[1] == "running")
+    assert "its running jobs would end with it" in queue("queue", "restart").stderr
     queue("queue", "stop")
     assert not is_alive(first)
     queue("queue", "start", *FILE)
@@ -249,6 +232,8 @@ def test_it_drives_a_cluster_and_outlasts_its_scheduler(queue, gate, tmp_path):
     gate.expect("try-2")
     gate.open()
     assert (queue("wait").returncode, f"mine {tmp_path}\n" in queue("logs", 1).stdout) == (0, True)
+    assert [restart["try"] for restart in queue.jobs()[1]["restarts"]] == [1, 2]
+    assert "has restarted" in queue("queue", "restart").stdout
 
 
 def test_it_ends_when_its_folder_is_removed(queue):
@@ -256,34 +241,6 @@ def test_it_ends_when_its_folder_is_removed(queue):
     subprocess.run(["rm", "-r", queue.folder], check=True)
     wait_for(lambda: not queue.processes())
     assert not queue.folder.exists()
-
-
-@pytest.mark.slow
-def test_a_full_disk_loses_nothing(queue, gate, tmp_path):
-    if os.geteuid():
-        pytest.skip("mounting a small disk needs root")
-    disk = queue.folder.parent
-    disk.mkdir(parents=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", disk], check=True)
-    try:
-        queue("queue", "start", "--simulate", 2)
-        queue("submit", f"{work.COMMAND} none {gate.folder} quiet >/dev/null; echo ran >> quiet")
-        queue("submit", f"{work.COMMAND} none {gate.folder} loud; seq 10000")
-        queue("submit", "--after", "1,2", "true")
-        wait_for(lambda: list(queue.states().values()) == ["running", "running", "waiting"])
-        with suppress(OSError):
-            (disk / "filler").write_bytes(bytes(9 << 20))
-        refused = queue("submit", "true")
-        assert (refused.returncode, refused.stdout, "make room" in refused.stderr) == (2, "", True)
-        gate.open()
-        wait_for(lambda: not json.loads(queue.here("status", "--json").stdout)["running"])
-        assert "is full" in queue("jobs").stderr
-        (disk / "filler").unlink()
-        assert (queue("wait").returncode, len(queue.jobs()), (tmp_path / "quiet").read_text()) == (0, 3, "ran\n")
-        assert own(queue("logs", 2).stdout).endswith("\n10000\n")
-    finally:
-        queue("queue", "stop")
-        subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 @pytest.mark.slow

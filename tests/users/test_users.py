@@ -6,8 +6,10 @@ import signal
 import sys
 import urllib.request
 from functools import partial
+from pathlib import Path
 
 import pytest
+import queues
 import users
 import work
 from work import Gate, wait_for
@@ -88,6 +90,61 @@ def test_preemptible_work_gives_way_to_another_users_turn(host, cli):
     gate.open()
     assert (mine.wait(), filler.gpulease("wait").returncode) == (0, 0)
     assert sorted(job["tries"] for job in json.loads(filler.gpulease("jobs", "--json").stdout)) == [1, 2]
+
+
+def test_what_a_wide_job_collects_is_lent_to_short_jobs_until_it_waits_only_for_those(host, cli):
+    (long, wide), gate = host.users, host.gate
+    long.gpulease("submit", hold(host, "long"))
+    gate.expect("long")
+    wide.gpulease("submit", "--gpus", 2, hold(host, "wide"))
+    wait_for(lambda: is_seen_waiting(wide, long))
+    cli.serve("exec", "--timeout", "1h", hold(host, "hour"), on=long, until="whose turn it is")
+    assert long.gpulease("exec", "--timeout", "5m", "true").returncode == 0
+    long.gpulease("submit", "--timeout", "5m", "--param", "n=1..2", hold(host, "short-{n}"))
+    gate.expect("short-1")
+    gate.open("long")
+    wait_for(lambda: f"kept for another gpulease run ({wide.name}" in long.gpulease("explain", 3).stdout)
+    gate.open("short-1")
+    gate.expect("wide")
+    assert gate.arrived() == {"long", "short-1", "wide"}
+
+
+def test_jobs_go_on_while_the_home_is_unreadable(host, cli):
+    me, gate = host.users[0], host.gate
+    folder = queues.folder_in(me.home / "state", me.home.stat().st_uid)
+    me.gpulease("submit", "--param", "n=1..3", f"{hold(host, 'job-{n}')}; echo end")
+    gate.expect("job-1", "job-2")
+    me.gpulease("queue", "pause")
+    waiting = cli.start("wait", on=me)
+    assert "paused" in waiting.stderr.readline()
+    with queues.unreadable(me.home):
+        gate.open("job-1")
+        wait_for(lambda: len(queues.pids(folder, "parent")) == 1)
+        queues.kill(folder, "engine")
+        assert "Still waiting" in waiting.stderr.readline()
+    wait_for(lambda: queues.pids(folder, "engine"))
+    me.gpulease("queue", "resume")
+    gate.open()
+    assert waiting.wait() == 0
+    assert [job["tries"] for job in json.loads(me.gpulease("jobs", "--json").stdout)] == [1, 1, 1]
+    assert work.own(me.gpulease("logs", 1).stdout).endswith("\nend\n")
+
+
+def test_each_job_has_its_own_submitters_cores_nice_and_ulimit(host):
+    me = host.users[0]
+    gpulease = Path(sys.executable).with_name("gpulease")
+    show = "echo $(nproc) $(nice) $(ulimit -Sn) $(ulimit -Hn) $(ulimit -Sv) $(ulimit -Ht)"
+    shells = ["ulimit -n 100 -t 500; taskset -c 0 nice -n 10", "", "ulimit -Sv 4000000; nice -n 3", "taskset -c 0"]
+    for id, shell in enumerate(shells, 1):
+        me.run("bash", "-c", f'{shell} "$@"', "bash", gpulease, "submit", f"{show}; {hold(host, id)} >/dev/null")
+        host.gate.expect(id)
+        if id > 1:
+            host.gate.open(id)
+    host.gate.open()
+    assert me.gpulease("wait").returncode == 0
+    in_bash = [me.run("bash", "-c", f'{shell} "$@"', "bash", "bash", "-c", show).stdout for shell in shells]
+    assert [me.gpulease("logs", id).stdout for id in range(1, 5)] == in_bash
+    assert len(set(in_bash)) == 4 or len(os.sched_getaffinity(0)) == 1
 
 
 def test_a_suspended_run_blocks_nobodys_turn(host, cli):

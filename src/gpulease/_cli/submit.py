@@ -15,6 +15,7 @@ from gpulease._jobs.plan.flags import priority_in, spell
 from gpulease._jobs.plan.text import check_words, line_of
 from gpulease._jobs.queue import control, home
 from gpulease._jobs.queue.control import job_of, jobs_of
+from gpulease._jobs.store.database import StorageError
 from gpulease._jobs.store.jobs import JobState, NewJob
 from gpulease._model.errors import InputError
 from gpulease._model.options import parse_request
@@ -128,7 +129,11 @@ def _store(
         if accepted:
             database.set_note(home.ACCEPTED, [*database.note(home.ACCEPTED, ()), accepted][-_MOST_ACCEPTED:])
         database.keep_reserve()
-    control.launch(queue, was_on=was_on)
-    if after and ids and (first := queue.jobs.get(ids[0]))["state"] == JobState.SKIPPED:
+        first = queue.jobs.get(ids[0]) if after and ids else None
+    try:
+        control.launch(queue, was_on=was_on)
+    except (OSError, StorageError) as error:  # A failure now would have the job submitted twice.
+        notify(f"Warning: it is stored, but the queue may not be running. `gpulease jobs` starts it. {error}", "yellow")
+    if first and first["state"] == JobState.SKIPPED:
         notify(f"Note: it is skipped, because {first['reason']}. It runs if a `gpulease retry` of that one succeeds.")
     return ids

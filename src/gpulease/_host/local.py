@@ -131,6 +131,8 @@ class LocalScheduler:
         """Make a try of an earlier process that of this task, which is held. One that has ended is seen to its end."""
         if self.is_held(key):
             await self._lease_again(self._tasks[key], ranks)
+            for gpu in self._offer.gpus:  # Until now, its GPUs looked like another run's.
+                self.agent.supervisor.monitor.publish(gpu.uuid)
         # It was called off before we had its processes, and they must not run on beside another try.
         if missed := [each for each in ranks if not each.is_adopted]:
             await asyncio.to_thread(stop_tries, missed, StopReason.WORKER_CLOSING)

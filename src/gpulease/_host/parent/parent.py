@@ -27,12 +27,22 @@ from gpulease._host.child.log import LossyLog, add_to_log
 from gpulease._host.child.process_limits import ProcessLimits
 from gpulease._host.child.stop_signal import Shutdown, StopSignal
 from gpulease._host.file_locks import unlock_all
-from gpulease._host.parent import record, survivors
+from gpulease._host.parent import survivors
 from gpulease._host.parent.memory import MemoryWatch
 from gpulease._host.parent.output import OutputCopier
-from gpulease._host.parent.record import TERMINATED, Began, Ended, Head, Order
+from gpulease._host.parent.record import (
+    LONGEST_LINE,
+    TERMINATED,
+    Began,
+    Ended,
+    Order,
+    Record,
+    read_order,
+    read_record,
+    to_line,
+)
 from gpulease._host.peers import is_own
-from gpulease._model.errors import CommandFailedError
+from gpulease._model.errors import CommandFailedError, InputError
 from gpulease._model.lease import LEASE_VARIABLE, RESTARTS_VARIABLE, StopReason, lease_in
 from gpulease._model.settings import Settings
 
@@ -40,13 +50,14 @@ _MOST_REQUEST_BYTES = 1 << 17
 _KEPT_OUTPUT = 1000  # Characters
 _BACKGROUND_PATIENCE = 2 * shell.BACKGROUND_PATIENCE  # A runner waits once for the pipe, and once more.
 _SIGNAL_LAG = 0.2  # Seconds by which a shutdown's SIGTERM may reach the command before us
+_RANK_POLL = 0.02
 _RETRY = 1
 
 
 class Assignment(NamedTuple):
     """What a parent is forked with. Its command follows on the channel, as a runner's does."""
 
-    head: Head
+    record: Record
     env: dict[str, str]
     ram: int  # Or 0
     settings: Settings
@@ -95,7 +106,7 @@ def _fork_parent(request: bytes, fds: list[int]) -> None:
 class Parent:
     def __init__(self, assignment: Assignment, fds: Descriptors) -> None:
         self._assignment = assignment
-        self._head = assignment.head
+        self._head = assignment.record.head
         self._fds = fds
         self._listener = socket.socket(fileno=fds.listener)
         self._engines: dict[int, socket.socket] = {}
@@ -134,6 +145,11 @@ class Parent:
         pipe, sink = os.pipe()
         self._listen(0)
         self._tell(Began(time.time(), os.getpid(), os.fstat(pipe).st_ino))  # First, as the command may kill us at once
+        while not self._have_all_ranks_begun():
+            self._listen(_RANK_POLL)
+            if self._orders or time.monotonic() > deadline:
+                self._unlock()
+                return Ended(time.time(), 0, stop=self._orders[0].stop if self._orders else StopReason.TIMEOUT.name)
         try:
             process = command.start(fds.stdin, sink, [fds.locks])
         except CommandFailedError as error:
@@ -166,6 +182,16 @@ class Parent:
             memory.peak_gpu_memory,
             list(filter(None, [log.describe_loss(), _withheld_limits(command)])),
         )
+
+    def _have_all_ranks_begun(self) -> bool:
+        """Return whether the command may start. An engine that is killed among the forks leaves half a group."""
+        head = self._head
+        if head.ranks == 1:
+            return True
+        with suppress(OSError, InputError):
+            found = map(read_record, self._assignment.record.path.parent.glob(f"{head.job}-*"))
+            return sum(bool(each and each.began and each.head.number == head.number) for each in found) == head.ranks
+        return False
 
     def _until_all_are_gone(self, pid: int, deadline: float) -> tuple[int, str]:
         """Return the command's exit code, and the name of a process that it has left running, if any."""
@@ -228,18 +254,18 @@ class Parent:
     def _hear(self, connection: socket.socket) -> None:
         line = b""
         with suppress(OSError):
-            line = connection.recv(record.LONGEST_LINE)
+            line = connection.recv(LONGEST_LINE)
         if not line:
             del self._engines[connection.fileno()]
             connection.close()
-        elif (order := record.read_order(line)).stop:
+        elif (order := read_order(line)).stop:
             self._orders.append(order)
         if self._memory:
             self._memory.note_engine(is_there=bool(self._engines))
 
     def _tell(self, event: Began | Ended) -> bool:
         """Record an event and send it. Returns whether the record has it."""
-        line = record.to_line(event)
+        line = to_line(event)
         self._events.append(line)
         is_recorded = self._write_record()
         for connection in self._engines.values():

@@ -45,7 +45,8 @@ class QueueSupervisor(Supervisor):
         record.is_adopted = True
         self._queue_locks.tries[record.head.tag] = record.head.gpus
         attempt.measured.unopened_looks = -1  # It may have had its GPU open before.
-        attempt.measured.stray_gpus = frozenset(record.head.gpus) - attempt.gpus  # They have left the pool.
+        granted = {uuid for rank in self.tries.find(record.head.job, record.head.number) for uuid in rank.head.gpus}
+        attempt.measured.stray_gpus = frozenset(granted) - attempt.allowed_gpus  # They have left the pool.
         return Parent(attempt, self._launch_for(attempt), record, self._queue_locks)
 
     async def _start(self, attempt: Attempt) -> Runner | None:
@@ -84,7 +85,7 @@ class QueueSupervisor(Supervisor):
             for fd in locks:
                 ours.callback(os.close, fd)
             fds = Descriptors(their_channel.fileno(), listener.fileno(), file, log, *locks)
-            assignment = Assignment(record.head, launch.env, attempt.request.memory, self.settings)
+            assignment = Assignment(record, launch.env, attempt.request.memory, self.settings)
             self.pool.templates.plain().fork(assignment, fds)
             undo.pop_all()
             self.tries.keep(record)

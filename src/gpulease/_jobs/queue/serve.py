@@ -62,7 +62,7 @@ def _serve(queue: home.Queue, settings: Settings) -> int:
     queue.set_notes({home.ENGINE: engine | {"keeps_jobs": keeps_jobs, "boot": boot_id()}})
     logging.disable(logging.ERROR)  # What matters in Dask's logs also arrives as an error or a warning.
     _keep_warnings(queue)
-    in_use = [uuid for record in tries.records if not record.ended for uuid in record.head.gpus]
+    in_use = [uuid for record in tries.records for uuid in record.head.gpus]
     drains = queue.folder / home.DRAINS
     with choose_pool(flags, in_use, out_of_service=drains, tries=tries if keeps_jobs else None) as choice:
         feed.may_sleep = not choice.job  # Only a shell of that job could wake it, and it ends with the job.
