@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 NAMES = ("daemon", "nobody")  # Every Linux has these.
 
 
-def _opening(*paths):
+def opening(*paths):
     """Shell lines that let anyone reach these, as in root's home. They change only a private view of the files."""
     closed = {}
     for path in paths:
@@ -35,7 +35,7 @@ class User:
         self.home.mkdir()
         os.chown(self.home, account.pw_uid, account.pw_gid)
         self.become = f"setpriv --reuid {account.pw_uid} --regid {account.pw_gid} --clear-groups".split()
-        lines = [*_opening(ROOT, Path(sys.base_prefix).resolve()), f"cd {self.home}", mounts, 'exec "$@"']
+        lines = [*opening(ROOT, Path(sys.base_prefix).resolve()), f"cd {self.home}", mounts, 'exec "$@"']
         self.view = ["unshare", "--mount", "sh", "-ec", "\n".join(lines), "sh"]
         self.prefix = [*self.view, *self.become]
         state = {"HOME": str(self.home), "XDG_STATE_HOME": str(self.home / "state"), "TMPDIR": str(self.home)}

@@ -1,5 +1,6 @@
 """The stored list of jobs, and their ids."""
 
+import json
 import random
 import sqlite3
 import time
@@ -11,6 +12,8 @@ from gpulease import InputError
 from gpulease._cli.flags import parse_ids
 from gpulease._jobs.store.database import FILE, Database, StorageError
 from gpulease._jobs.store.jobs import Ending, Jobs, JobState, NewJob, Running
+from gpulease._jobs.store.restarts import Restart, used_in
+from gpulease._model.events import Blame, Setback
 
 
 @pytest.fixture
@@ -94,6 +97,44 @@ def test_a_job_is_ready_exactly_when_all_that_it_follows_have_succeeded(jobs, se
             jobs.retry(bad)
         elif ids := ready(jobs):
             end(jobs, chance.choice(ids), chance.choice([JobState.SUCCEEDED, JobState.SUCCEEDED, JobState.FAILED]))
+
+
+def test_a_job_is_not_cleared_while_one_that_stays_was_skipped_because_of_it(jobs):
+    jobs.add([NewJob("a"), NewJob(None, after=[0]), NewJob("b", after=[1]), NewJob("unrelated")])
+    end(jobs, 1, JobState.FAILED)
+    end(jobs, 3, JobState.FAILED)
+    moment = time.time()
+    jobs.add([NewJob("c")], after=[2])
+    assert jobs.clear(moment) == 1
+    jobs.retry([1])
+    assert (states(jobs), ready(jobs)) == ("wa wa wa", [1])
+
+
+def test_a_job_can_be_retried_if_an_earlier_version_has_cleared_the_one_that_it_came_after(jobs):
+    jobs.add([NewJob("a"), NewJob("b", after=[0])])
+    end(jobs, 1, JobState.FAILED)
+    jobs.database.rows("DELETE FROM jobs WHERE id = 1")
+    jobs.retry([2])
+    assert ready(jobs) == [2]
+
+
+def test_each_restart_is_counted_once_and_a_retry_counts_anew(jobs):
+    def used(round):
+        return used_in(json.loads(jobs.database.value("SELECT details FROM jobs")), round)
+
+    jobs.add([NewJob("a")])
+    setbacks = [Setback(blame, blame.name) for blame in (Blame.FAILED, Blame.STOPPED, Blame.CUT_OFF, Blame.CUT_OFF)]
+    restarts = [Restart(1, 0, number, 5, setback) for number, setback in enumerate(setbacks, 1)]
+    jobs.record([], [], restarts[:3])
+    jobs.record([], [], restarts)
+    assert used(0) == (1, 2)
+    assert jobs.get(1)["restarts"][:2] == [
+        {"try": 1, "time": 5, "cause": "FAILED"},
+        {"try": 2, "time": 5, "cause": "STOPPED"},
+    ]
+    end(jobs, 1, JobState.FAILED)
+    jobs.retry([1])
+    assert (used(1), len(jobs.get(1)["restarts"])) == ((0, 0), 4)
 
 
 def test_a_full_disk_stores_nothing_of_a_change(jobs):

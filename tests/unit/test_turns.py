@@ -16,15 +16,15 @@ from work import wait_for
 from gpulease._host.turns import board as boards
 from gpulease._host.turns import turns as turn_taking
 from gpulease._host.turns.board import Board
-from gpulease._host.turns.locks import HostLocks
+from gpulease._host.turns.locks import HostLocks, QueueLocks
 from gpulease._ledger.leases import LeaseTable, TaskRecord
 from gpulease._ledger.ledger import Ledger, wants_on
 from gpulease._ledger.preemption import to_preempt
-from gpulease._ledger.records import Demand, Grant
+from gpulease._ledger.records import Adopted, Demand, Grant, Ticket
 from gpulease._model.gpu import Condition, Other, Standing
 from gpulease._model.lease import StopReason
 from gpulease._model.options import parse_request
-from gpulease._model.request import ModelSpec
+from gpulease._model.request import SHORT, ModelSpec
 from gpulease._model.turns import Entry, Hold, TurnAssignment, Want, fewest
 
 NOW, ALL = 1000, "abcd"
@@ -128,6 +128,44 @@ def test_gpus_are_lent_only_while_the_wide_task_waits_for_work_that_cannot_be_st
     assert TurnAssignment([run("filler", 1, "a", yields_at=NOW + 1), wide], NOW, {}).lent == set()
 
 
+@pytest.mark.parametrize(("ends_in", "lent"), [(math.inf, "cd"), (SHORT + 1, "cd"), (SHORT, "")])
+def test_short_tasks_borrow_only_while_the_wide_task_waits_for_a_longer_one(ends_in, lent):
+    holder = run("holder", 1)._replace(holds=(Hold(0, ("a",), 0, ends_at=NOW + ends_in),))
+    borrower = run("borrower", 3)._replace(holds=(Hold(0, ("b",), 0, ends_at=NOW + 60),))
+    assert TurnAssignment([holder, borrower, run("wide", 2, (), want(4))], NOW, {}).lent_briefly == set(lent)
+
+
+def test_an_entry_is_the_same_to_versions_that_know_no_timeouts():
+    entry = run("run", 1, "a")._replace(holds=(Hold(7, ("a",), 5, ends_at=60),))
+    *_, holds, _, _ = fields = json.loads(boards._pack(entry))
+    assert (len(fields), holds) == (8, [[7, ["a"], 5, 0, math.inf, False]])
+    assert boards._parse(boards._pack(entry), 1) == entry
+    assert boards._parse(json.dumps([fields[0], 1, *fields[2:]]).encode(), 1).holds[0].ends_at == math.inf
+
+
+def test_a_queues_jobs_share_a_claim_that_lasts_as_long_as_any_of_their_descriptors(tmp_path):
+    (tmp_path / "locks").touch()
+    gpu = uuid.uuid4().hex
+    with ExitStack() as stack:
+        ours, theirs, run = (
+            stack.enter_context(closing(kind(str(tmp_path / "locks"), name)))
+            for kind, name in ((QueueLocks, "ours"), (QueueLocks, "theirs"), (HostLocks, "run"))
+        )
+        fds = []
+        for tag in random.sample(range(1 << 60), 2):
+            assert ours.claim(gpu)
+            fds += ours.hand_over(tag, [gpu])
+            assert not theirs.claim(gpu)
+            assert not run.claim(gpu)
+        for fd in fds:
+            assert not ours.claimed_by_another_run(gpu)
+            assert theirs.claimed_by_another_run(gpu)
+            assert run.marked_by_another(gpu)
+            os.close(fd)
+        assert theirs.claim(gpu)
+        assert not ours.claim(gpu)
+
+
 @pytest.mark.parametrize("count", [6, 60])
 def test_fewest(count):
     sizes = [[1] for _ in range(count)] + [[3]]
@@ -227,6 +265,46 @@ def test_preemptible_work_fills_what_a_wide_task_has_reserved():
     assert desk.submit("filler", preemptible=True) + desk.submit("next", preemptible=True) == ["filler"]
     assert desk.end("long") == []
     assert desk.end("filler") == ["wide"]
+
+
+def test_short_tasks_use_what_a_wide_task_has_reserved_until_it_waits_only_for_them():
+    desk = Desk(offer("a", 16, 16, 16))
+    assert desk.submit("long") + desk.submit("wide", 1, gpus=3) == ["long"]
+    assert desk.submit("hour", timeout="1h") + desk.submit("slow to stop", timeout="5m", grace="1h") == []
+    assert [key for n in range(9) for key in desk.submit(n, timeout="5m")] == [0, 1]
+    desk.now += 1000
+    assert desk.end(0) == [2]
+    desk.now += 1000
+    assert desk.end("long") + desk.end(1) == []
+    assert desk.end(2) == ["wide"]
+
+
+@pytest.mark.parametrize("is_lent", [False, True])
+@pytest.mark.parametrize("whose", ["theirs", "ours"])
+def test_short_tasks_borrow_what_is_collected_from_another_run_only_if_it_is_lent(whose, is_lent):
+    desk = Desk(offer("a", 16, 16))
+    desk.ledger.set_condition("a", "GPU-a-00", Condition(other_run=True, standing=Standing(THEM)))
+    free = Standing(kept_for=THEM if whose == "theirs" else None, is_lent_briefly=is_lent)
+    desk.ledger.set_condition("a", "GPU-a-01", Condition(standing=free))
+    if whose == "ours":
+        desk.submit("wide", 1, gpus=2)
+    assert desk.submit("long") + desk.submit("short", timeout="5m") == ["short"] * is_lent
+
+
+def test_an_adopted_task_holds_what_it_had_as_far_as_that_is_still_there():
+    desk = Desk(offer("a", 16, 16))
+
+    def adopt(key, *gpus, has_ended=False, **options):
+        part = Adopted(gpus, 10_000, 0, has_ended)
+        ticket, demand = Ticket((0, next(desk.serial)), key), Demand(parse_request(options))
+        (desk.running[key],) = desk.ledger.adopt(ticket, demand, desk.ledger.nodes["a"], [part], 0)
+        assert desk.decide() == []
+
+    adopt("live", "GPU-a-01", "GPU-gone", gpus=2, cpus=100)
+    adopt("ended", "GPU-a-01", has_ended=True, cpus=8)
+    assert desk.gpus("live") == desk.gpus("ended") == [1]
+    assert desk.submit("first") + desk.submit("second") + desk.end("ended") == ["first"]
+    assert desk.end("live") == ["second"]
 
 
 class Table:

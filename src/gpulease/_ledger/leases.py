@@ -82,7 +82,7 @@ class LeaseRecord:
     restarts: int  # That task's earlier tries
     state: LeaseState = LeaseState.GRANTED
     reason: StopReason | None = None
-    began: float = 0  # In Unix seconds, if it was adopted
+    began: float = 0  # In Unix seconds, if that was before we knew
     ended: float = 0  # Likewise, once its agent has said
 
     def become(self, state: LeaseState) -> None:
@@ -182,6 +182,11 @@ class LeaseTable:
         booking = self.ledger.bookings[report.lease]
         lease.reason = lease.reason or report.stop
         lease.ended = report.ended
+        if (
+            report.usage and lease.state is LeaseState.GRANTED and self.observer
+        ):  # It has passed one that waited for files.
+            lease.began = report.ended - report.usage.wall_time
+            self.observer.lease_started(lease)
         self._close(lease, _setback(report, lease.reason))
         task.note(now, f"{report.result}: {lease.reason}" if lease.reason else report.result)
         if report.usage:
