@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import queues
@@ -299,6 +300,15 @@ def test_a_folder_that_is_away_for_a_while_stops_no_job_and_one_that_is_removed_
     assert is_alive(gate.pid("job2-0"))
     subprocess.run(["rm", "-r", queue.folder], check=True)
     wait_for(lambda: not queue.processes())
+
+
+def test_a_job_and_not_its_parent_is_offered_to_the_oom_killer_and_it_ignores_no_signal(queue, gate):
+    ignoring = SimpleNamespace(prefix=["sh", "-c", 'trap "" INT QUIT HUP; exec "$@"', "sh"], env={})
+    queue("queue", "start", "--simulate", 1, on=ignoring)
+    queue("submit", f"grep SigIgn /proc/self/status; {work.COMMAND} none {gate.folder} job; true")
+    scores = [Path(f"/proc/{pid}/oom_score_adj") for pid in (gate.pid("job"), *queues.pids(queue.folder, "parent"))]
+    assert [path.read_text() for path in scores] == ["500\n", Path("/proc/self/oom_score_adj").read_text()]
+    assert int(queue("logs", 1).stdout.split()[1], 16) & 0xFFFF == 0
 
 
 def test_a_killed_run_takes_its_jobs_with_it(cli, driver, gate):

@@ -126,6 +126,16 @@ def test_a_lease_that_is_sent_ahead_runs_when_the_one_before_it_ends(stage):
     assert stage.lease("c").state is LeaseState.RUNNING and stage.story("c") == ["queued", "next in line on a:0"]
 
 
+def test_a_lease_that_passes_the_one_before_it_is_still_said_to_have_started(stage):
+    for key in "abc":
+        stage.submit(key)
+    stage.end("a", seconds=0.05)
+    started = []
+    stage.table.observer = SimpleNamespace(lease_started=started.append, lease_closed=id, lease_opened=id)
+    stage.end("c", seconds=0.05)
+    assert [lease.task.key for lease in started] == ["c"]
+
+
 def test_a_lost_workers_task_rests_for_its_grace(stage):
     stage.submit("task", grace=10)
     stage.join("b")

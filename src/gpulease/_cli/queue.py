@@ -51,6 +51,7 @@ def stop(parser: CommandParser) -> None:
     if not home.has_queue(folder := queue_folder()):
         print("You have no queue on this host.")
         return
+    processes.thaw(folder)
     queue = home.Queue(folder)
     processes.stop(queue)
     left = queue.jobs.counts()[JobState.WAITING]
@@ -64,6 +65,7 @@ def restart(parser: CommandParser) -> None:
     if not home.has_queue(folder := queue_folder()):
         print("You have no queue on this host.")
         return
+    processes.thaw(folder)
     queue = home.Queue(folder)
     if not (queue.is_running or queue.may_revive):
         raise InputError(f"Your queue is stopped. `{control.start_command(queue)}` starts it.")

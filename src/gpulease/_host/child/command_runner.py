@@ -22,8 +22,7 @@ def prepare_process(launch: Launch, link: Link, *fds: int) -> None:
     os.setsid()
     tree.die_with_parent(signal.SIGKILL)
     tree.adopt_orphans()
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("500")  # When RAM runs out, the kernel should pick a task before the worker.
+    tree.set_oom_score(tree.TASK_OOM_SCORE)
     note_lease_variables(launch.env)
     os.environ.update(launch.env)
     shell.supervision.is_stopping = link.is_stopping

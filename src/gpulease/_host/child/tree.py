@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+TASK_OOM_SCORE = 500  # So that a task goes before the processes that watch it
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -21,6 +22,15 @@ def adopt_orphans() -> None:
 
 def die_with_parent(signal_number: int) -> None:
     _prctl(_SET_PARENT_DEATH_SIGNAL, *map(ctypes.c_ulong, (signal_number, 0, 0, 0)))
+
+
+def set_oom_score(score: int) -> int:
+    """Set how readily the kernel kills this process and its later children for lack of RAM. Returns the old score."""
+    with suppress(OSError), open("/proc/self/oom_score_adj", "r+b", buffering=0) as file:
+        before = int(file.read())
+        os.pwrite(file.fileno(), b"%d" % score, 0)
+        return before
+    return 0
 
 
 def has_children() -> bool:

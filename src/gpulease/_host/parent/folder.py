@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -10,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import gettempdir
 
+from gpulease._host.child import tree
 from gpulease._host.parent.record import FOLDER, LONGEST_LINE, Head, Order, Record, paths_in, read_record, to_line
 from gpulease._host.parent.survivors import end_survivors
 from gpulease._model.lease import StopReason
@@ -83,8 +85,9 @@ def stop_tries(records: Iterable[Record], why: StopReason) -> None:
     """Stop tries that no engine has, and return when their processes are gone. Their records stay."""
     going_on = [record for record in records if not record.ended]
     connections = {record: connection for record in going_on if (connection := record.connect())}
-    for connection in connections.values():
+    for record, connection in connections.items():
         with suppress(OSError):
+            tree.send([record.began.pid] if record.began else [], signal.SIGCONT)
             connection.send(to_line(Order(why.name)))
     for record, connection in connections.items():
         with suppress(OSError), connection:

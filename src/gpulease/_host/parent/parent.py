@@ -119,7 +119,7 @@ class Parent:
         os.setsid()
         tree.adopt_orphans()
         survivors.bear_tag(self._head.tag)
-        for number in IGNORED_SIGNALS:  # A handler, unlike SIG_IGN, is not inherited by the command.
+        for number in (*IGNORED_SIGNALS, signal.SIGQUIT):  # A handler, unlike SIG_IGN, is not inherited by the command.
             signal.signal(number, self._note_signal)
         self._woken = wake_on_child_exit()
 
@@ -150,11 +150,13 @@ class Parent:
             if self._orders or time.monotonic() > deadline:
                 self._unlock()
                 return Ended(time.time(), 0, stop=self._orders[0].stop if self._orders else StopReason.TIMEOUT.name)
+        own_score = tree.set_oom_score(tree.TASK_OOM_SCORE)
         try:
             process = command.start(fds.stdin, sink, [fds.locks])
         except CommandFailedError as error:
             self._unlock()
             return Ended(time.time(), error.returncode, error.reason)
+        tree.set_oom_score(own_score)
         os.close(sink)
         log = LossyLog(self._head.log, fds.log)
         output = OutputCopier(pipe, log)

@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpulease import __version__
@@ -83,34 +84,36 @@ def stop(queue: Queue) -> None:
     if paths_in(queue.folder) and queue.keeps_jobs and not is_under_lease():  # An engine knows what their ends mean.
         queue.start()
         _wait_for_end(queue)
-    if (earlier := queue.database.note(home.ENGINE)) and not queue.is_running:  # It was killed, or cannot start.
-        from gpulease._host.parent.folder import Tries, stop_tries
-        from gpulease._jobs.queue.recovery import outlast_leftovers
+    if (earlier := queue.database.note(home.ENGINE)) and not queue.is_running:
+        _stop_without_engine(queue, keeps_jobs=bool(earlier.get("keeps_jobs")))
 
-        stop_tries(Tries(queue.folder).records, StopReason.QUEUE_STOPPED)
-        if not earlier.get("keeps_jobs"):
-            outlast_leftovers(queue.folder, read_settings().grace, remote=False)
-    if queue.database.value("SELECT 1 FROM jobs WHERE is_holding") and not queue.is_running:
-        from gpulease._jobs.queue.recovery import note_cut_off
 
-        note_cut_off(queue, begun=[int(path.name.partition("-")[0]) for path in paths_in(queue.folder)])
+def thaw(folder: Path) -> None:
+    """Let the queue's processes go on if they are frozen, since they may have its list locked."""
+    _send(_processes(folder), signal.SIGCONT)
+
+
+def _stop_without_engine(queue: Queue, *, keeps_jobs: bool) -> None:
+    """Stop what an engine has left that was killed, or cannot start. The records of tries stay for the next."""
+    from gpulease._host.parent.folder import Tries, stop_tries
+    from gpulease._jobs.queue.recovery import note_cut_off, outlast_leftovers
+
+    stop_tries(Tries(queue.folder).records, StopReason.QUEUE_STOPPED)
+    if keeps_jobs:
+        queue.database.even_if_full(lambda: queue.jobs.record([], []))
+    else:
+        outlast_leftovers(queue.folder, read_settings().grace, remote=False)
+        note_cut_off(queue)
 
 
 def _wait_for_end(queue: Queue) -> None:
     """Wait until the queue has ended, or another command has made it wanted again."""
-    began = time.monotonic()
-    has_woken = has_told = False
+    tell_at = time.monotonic() + _PATIENCE
     while queue.is_running and not queue.database.note(home.IS_WANTED):
-        waited = time.monotonic() - began
-        if waited > 1 and not has_woken:
-            has_woken = True
-            _send(_processes(queue), signal.SIGCONT)
-            if not (is_locked(queue.folder, RESTARTABLE_BYTE) or _has_engine(queue)):
-                _end_processes(queue)
-        if waited > _PATIENCE and not has_told:
-            has_told = True
+        if tell_at and time.monotonic() > tell_at:
             pid = queue.database.note(home.ENGINE, {}).get("pid")
             notify(f"Waiting for the queue (pid {pid}) to end. Each running job is killed at the end of its --grace.")
+            tell_at = 0
         time.sleep(_POLL)
 
 
@@ -150,19 +153,19 @@ def _effect_on_limits(queue: Queue, *, is_submitting: bool, is_needed: bool) -> 
 def _end_processes(queue: Queue) -> None:
     """End the guardian and the engine, also if they are frozen."""
     give_up = time.monotonic() + _PATIENCE
-    while not (processes := _processes(queue)) and queue.is_running:  # They may be starting.
+    while not (processes := _processes(queue.folder)) and queue.is_running:  # They may be starting.
         if time.monotonic() > give_up:
             raise ClusterError(f"The processes that hold {queue.folder} cannot be seen from here, as in a container.")
         time.sleep(_POLL)
     _send(processes, signal.SIGTERM, signal.SIGCONT)
     kill_at = time.monotonic() + _KILL_AFTER
-    while left := set(processes).intersection(_processes(queue)):
+    while left := set(processes).intersection(_processes(queue.folder)):
         if time.monotonic() > kill_at:
             _send(list(left), signal.SIGKILL)
         time.sleep(_POLL)
 
 
-def _processes(queue: Queue) -> "list[psutil.Process]":
+def _processes(queue: Path) -> "list[psutil.Process]":
     import psutil  # Late, for the sake of `gpulease submit`
 
     found = []
@@ -170,7 +173,7 @@ def _processes(queue: Queue) -> "list[psutil.Process]":
         with suppress(psutil.Error, OSError):
             match process.cmdline():
                 case [_, "-P", "-m", str(main), "guardian" | "engine", folder, *_] if main.endswith(".queue.daemon"):
-                    if process.uids().real == os.getuid() and os.path.samefile(folder, queue.folder):
+                    if process.uids().real == os.getuid() and os.path.samefile(folder, queue):
                         found.append(process)
     return found
 
