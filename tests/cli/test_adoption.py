@@ -6,9 +6,11 @@ import shlex
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import queues
 import work
@@ -62,8 +64,11 @@ def test_a_job_goes_on_through_a_kill_a_signal_a_freeze_and_a_restart(queue, dri
     wait_for(lambda: not queues.pids(queue.folder, *DAEMONS))
     assert is_adopted()
     with queues.frozen(queue.folder, "guardian", "engine") as frozen:
-        assert "with 1 running job" in queue("queue", "restart").stdout
+        restarted = queue("queue", "restart", env={"DASK_GPULEASE__HISTORY": "77"})
+        assert "with 1 running job" in restarted.stdout
         assert not any(map(is_alive, frozen))
+    (engine,) = queues.pids(queue.folder, "engine")
+    assert psutil.Process(engine).environ()["DASK_GPULEASE__HISTORY"] == "77"
     assert queue.jobs()[1]["started"] == pytest.approx(started, abs=5)
     assert json.loads(queue.here("status", "--json").stdout)["gpus"][0]["health"] == "ok"
 
@@ -171,6 +176,36 @@ def test_stop_ends_the_jobs_even_if_no_engine_can_start(queue, driver, gate):
     assert queue("queue", "stop").returncode == 0
     assert not is_alive(pid)
     assert queue.states() == {1: "waiting"}
+
+
+def test_a_suspended_queue_says_so(queue):
+    queue("queue", "start", "--simulate", 1)
+    with ExitStack() as stack:
+        with queues.locked(queue.folder):  # So that it is not frozen with that lock
+            (engine,) = stack.enter_context(queues.frozen(queue.folder, "engine"))
+            wait_for(lambda: psutil.Process(engine).status() == psutil.STATUS_STOPPED)
+        for command in (("submit", "true"), ("jobs",), ("status",)):
+            assert "is suspended. Running jobs go on" in queue.here(*command).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("others", [(), DAEMONS])
+def test_a_job_that_prints_all_the_time_still_saves_after_its_parent_is_killed(queue, gate, tmp_path, others):
+    source = """
+import os, signal, work
+stop = []
+signal.signal(signal.SIGTERM, lambda *_: stop.append(1))
+work.Gate("gate").arrive("job")
+while not stop and not os.path.exists("saved"):
+    print("step")
+open("saved", "a").write(f"{len(stop)}")
+"""
+    queue("queue", "start", "--simulate", 1)
+    queue("submit", "--grace", "100s", python(source))
+    gate.expect("job")
+    queues.kill(queue.folder, *others, "parent")
+    assert queue("wait").returncode == 0
+    assert (tmp_path / "saved").read_text() == "10"
 
 
 HIDING = """

@@ -73,7 +73,7 @@ def test_cancel_restart_stop_and_clear_work_while_a_job_fills_the_disk(queue, di
     assert queue("cancel", 1).returncode == 0
     assert "1 unfinished job" in queue("queue", "stop").stdout
     assert "Cleared 20,001 jobs" in queue("queue", "clear").stdout
-    assert shutil.disk_usage(disk).free > 0
+    assert sum(path.stat().st_size for path in queue.folder.glob("jobs.sqlite*")) < 3e6
     assert (queue.states(), queue.jobs()[2]["tries"]) == ({2: "waiting"}, 1)
 
 

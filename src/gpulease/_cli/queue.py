@@ -1,13 +1,16 @@
 """`gpulease queue` and its subcommands."""
 
+import os
 import time
+from contextlib import suppress
 
 from gpulease import __version__
 from gpulease._cli.flags import POOL_FLAGS, Command, CommandParser, pool_flags
-from gpulease._host.settings import queue_folder
+from gpulease._host.settings import SETTINGS_PREFIX, queue_folder, read_settings
 from gpulease._jobs.pools.flags import for_queue
 from gpulease._jobs.queue import control, home
 from gpulease._jobs.queue import restart as processes
+from gpulease._jobs.store.database import StorageError
 from gpulease._jobs.store.jobs import JobState
 from gpulease._model.errors import ClusterError, InputError
 from gpulease._model.text import parse_duration, plural
@@ -69,7 +72,10 @@ def restart(parser: CommandParser) -> None:
     queue = home.Queue(folder)
     if not (queue.is_running or queue.may_revive):
         raise InputError(f"Your queue is stopped. `{control.start_command(queue)}` starts it.")
-    queue.set_notes({home.IS_ASLEEP: None, home.PROBLEM: None})
+    settings = {name: value for name, value in os.environ.items() if name.startswith(SETTINGS_PREFIX)}
+    environ = queue.database.note(home.ENVIRON, {}) | settings
+    read_settings()  # It refuses bad ones.
+    queue.set_notes({home.IS_ASLEEP: None, home.PROBLEM: None, home.ENVIRON: environ})
     processes.restart(queue)
     description = control.wait_until_up(queue)
     running = queue.jobs.counts()[JobState.RUNNING]
@@ -112,4 +118,6 @@ def clear(parser: CommandParser) -> None:
     queue = control.need_queue()
     count = queue.jobs.clear(time.time() - age)
     queue.set_notes({home.WARNINGS: None})
+    with suppress(StorageError):
+        queue.database.shrink()
     print(f"Cleared {plural(count, 'job')} that had ended, with the logs.")

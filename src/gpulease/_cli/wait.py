@@ -68,8 +68,8 @@ def _refuse_deadlock(queue: home.Queue, own: int) -> None:
     status = contact.ask(queue.folder, Question.STATUS)
     if not status["others_waiting"] and all(gpu["health"] == "ok" for gpu in status["gpus"]):
         raise DeadlockError(
-            f"Job {own} would wait for ever: each running job is in `gpulease wait`, and holds what the others need. "
-            "Submit it with --gpus 0, or submit its last part with --after."
+            f"Job {own} would wait for ever: each running job is in `gpulease wait`, for one of those or for a job "
+            "that needs what they hold. Give `wait` the ids that it needs, or submit its last part with --after."
         )
 
 

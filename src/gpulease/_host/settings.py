@@ -14,16 +14,16 @@ from gpulease._model.text import parse_folder
 if TYPE_CHECKING:
     from gpulease._model.settings import Settings
 
-_PREFIX = "DASK_GPULEASE__"
+SETTINGS_PREFIX = "DASK_GPULEASE__"
 
 
 def read_settings() -> Settings:
     from gpulease._model.settings import load_settings, parse_settings
 
-    if _may_be_set_elsewhere() or _PREFIX.rstrip("_") in os.environ:
+    if _may_be_set_elsewhere() or SETTINGS_PREFIX.rstrip("_") in os.environ:
         return load_settings()
-    names = [name for name in os.environ if name.startswith(_PREFIX)]
-    return parse_settings({name.removeprefix(_PREFIX).lower(): _value_of(os.environ[name]) for name in names})
+    names = [name for name in os.environ if name.startswith(SETTINGS_PREFIX)]
+    return parse_settings({name.removeprefix(SETTINGS_PREFIX).lower(): _value_of(os.environ[name]) for name in names})
 
 
 def _value_of(text: str) -> object:
@@ -37,7 +37,7 @@ def _value_of(text: str) -> object:
 
 def queue_folder() -> Path:
     """Return the queue's folder. Hosts that share a home each have their own."""
-    if given := os.environ.get(f"{_PREFIX}QUEUE_DIR"):
+    if given := os.environ.get(f"{SETTINGS_PREFIX}QUEUE_DIR"):
         parent = parse_folder(given, "gpulease.queue-dir")
     elif _may_be_set_elsewhere() and (configured := read_settings().queue_dir):
         parent = configured

@@ -165,7 +165,10 @@ class LeaseTable:
         where = "a place for each rank" if task.demand.roles else ", ".join(lease.places()) or "no GPU"
         if task.model and task.model.is_worth_keeping and not self.ledger.bookings[grant.lease].copy.is_loaded:
             where += ", where its model has to be loaded"
-        task.note(now, f"leased {where}" if lease.state is LeaseState.RUNNING else f"next in line on {where}")
+        if began:
+            task.story = ((now, f"taken over on {where}, where it had started before the queue did"),)
+        else:
+            task.note(now, f"leased {where}" if lease.state is LeaseState.RUNNING else f"next in line on {where}")
         task.leases += (grant.lease,)
 
     def stop(self, lease: LeaseRecord, reason: StopReason) -> None:

@@ -152,7 +152,8 @@ class Parent:
                 return Ended(time.time(), 0, stop=self._orders[0].stop if self._orders else StopReason.TIMEOUT.name)
         own_score = tree.set_oom_score(tree.TASK_OOM_SCORE)
         try:
-            process = command.start(fds.stdin, sink, [fds.locks])
+            # With a reading end of its own, it does not die of a broken pipe if we are killed, and can still save.
+            process = command.start(fds.stdin, sink, [fds.locks, pipe])
         except CommandFailedError as error:
             self._unlock()
             return Ended(time.time(), error.returncode, error.reason)

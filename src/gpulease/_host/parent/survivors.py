@@ -73,7 +73,7 @@ def _has_tag(process: psutil.Process, tag: int) -> bool:
 
 
 def _reopen_output(record: Record, stack: ExitStack) -> int | None:
-    """Give their output a reader again. Without one, a handler that prints before it saves would never save."""
+    """Give their output a reader again. Once the pipe is full, a job that prints would never come to save."""
     for pid in tagged(record.head.tag):
         for path in (f"/proc/{pid}/fd/1", f"/proc/{pid}/fd/2"):
             with suppress(OSError):

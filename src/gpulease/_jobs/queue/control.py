@@ -158,13 +158,15 @@ def obstacles(queue: Queue) -> list[str]:
             return ["The queue is not running. Any gpulease command outside a job starts it."] * is_under_lease()
         left = plural(queue.jobs.counts()[JobState.WAITING], "unfinished job")
         return [f"The queue is stopped, with {left}. `{start_command(queue)}` starts it."]
+    if queue.is_suspended:
+        found.append(home.SUSPENDED)
     if queue.database.note(home.IS_PAUSED):
         found.append("The queue is paused. `gpulease queue resume` lets it go on.")
     if problem := queue.database.note(home.PROBLEM):
         found.append(f"The queue cannot work, and keeps trying: {problem}")
     disk = os.statvfs(queue.folder)
     if disk.f_bavail * disk.f_frsize < _LITTLE_ROOM:
-        found.append(f"The disk of {queue.folder} is full. Running jobs go on without logs, and the others wait.")
+        found.append(f"The disk of {queue.folder} is full, or nearly. Once it is, logs lose lines, and no job starts.")
     for folder in (queue.folder / "logs", queue.folder / "running"):
         if folder.exists() and not os.access(folder, os.W_OK | os.X_OK):
             found.append(f"No job can start, because you may not write to {folder}.")
@@ -180,6 +182,8 @@ def wait_until_up(queue: Queue) -> str:
     """Wake the queue if it sleeps, and wait until its pool is open. Returns what it runs on."""
     from gpulease._jobs.pools import contact
 
+    if queue.is_running and queue.is_suspended:
+        raise ClusterError(home.SUSPENDED)
     starts = 0
     tell_at = time.monotonic() + _PATIENCE
     while not ((description := queue.database.note(home.DESCRIPTION)) and contact.is_open(queue.folder)):

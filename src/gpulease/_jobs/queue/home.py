@@ -36,6 +36,10 @@ from gpulease._report.output import notify
 
 MARK = "GPULEASE_QUEUE"  # In the environment of the engine and all that it starts
 DRAINS = "gpus"  # The start of the name of the file that keeps its drains while it sleeps
+SUSPENDED = (
+    "The queue's process is suspended. Running jobs go on, but none starts, and no end is noted. "
+    "`gpulease queue restart` replaces it."
+)
 TOLD_TO_END = 3  # An exit status of the engine
 _WAKING_PATIENCE = 30  # Seconds
 LOG = "queue.log"
@@ -80,6 +84,13 @@ class Queue:
         """Whether this version's queue has a parent for each job. On Dask, a job ends with its engine."""
         in_slurm_job = self.database.note(ENVIRON, {}).get("SLURM_JOB_ID")
         return not (in_slurm_job or is_remote(self.database.note(POOL, {})))
+
+    @property
+    def is_suspended(self) -> bool:
+        with suppress(OSError):
+            status = Path(f"/proc/{self.database.note(ENGINE, {}).get('pid')}/stat").read_bytes()
+            return status.rpartition(b")")[2].split()[0] == b"T"
+        return False
 
     def set_notes(self, notes: Mapping[str, object]) -> None:
         """Set them all at once, even on a full disk."""

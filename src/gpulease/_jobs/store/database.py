@@ -77,6 +77,10 @@ def is_locked(folder: Path, byte: int = OWNER_BYTE) -> bool:
     return file_locks.is_locked(folder / LOCK_FILE, byte)
 
 
+def _journal_size(file_size: int) -> int:
+    return file_size + file_size // 16 + 2 * _LEAST_RESERVE
+
+
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
@@ -159,16 +163,24 @@ class Database:
                 return change()
 
     def keep_reserve(self) -> None:
-        """Make the reserve and the journal large enough. Call it in a transaction that adds rows, after those."""
-        size = self.value("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
+        """Fit the reserve and the journal to the file. Call it in a transaction that adds rows, after those."""
         reserve = self.value("SELECT length(value) FROM notes WHERE name = ?", _RESERVE) or 0
-        if reserve < _LEAST_RESERVE + (size - reserve) // 4:
-            reserve = 2 * _LEAST_RESERVE + (size - reserve) // 3
-            self.rows("REPLACE INTO notes VALUES (?, zeroblob(?))", _RESERVE, reserve)
-            size += reserve
+        wanted = _LEAST_RESERVE + (self._size("page_count - freelist_count") - reserve) // 4
+        if not wanted <= reserve <= 4 * wanted:
+            self.rows("REPLACE INTO notes VALUES (?, zeroblob(?))", _RESERVE, wanted * 3 // 2)
+        size = self._size("page_count")
         with self._explained(), open(f"{self._path}-journal", "ab", opener=_private) as journal:
-            if journal.tell() < size + _LEAST_RESERVE:
-                os.posix_fallocate(journal.fileno(), 0, size + size // 16 + 2 * _LEAST_RESERVE)
+            if journal.tell() < size + size // 100 + _LEAST_RESERVE:
+                os.posix_fallocate(journal.fileno(), 0, _journal_size(size))
+
+    def shrink(self) -> None:
+        """Give the disk back the room of deleted rows, if that is most of the file."""
+        if self._size("freelist_count") < 4 * _LEAST_RESERVE + self._size("page_count") // 2:
+            return
+        with self.transaction():
+            self.keep_reserve()
+        self.rows(f"PRAGMA journal_size_limit = {_journal_size(self._size('page_count - freelist_count'))}")
+        self.rows("VACUUM")
 
     def set_patience(self, seconds: float) -> None:
         """Wait only so long for another process's lock."""
@@ -188,6 +200,10 @@ class Database:
 
     def close(self) -> None:
         self._connection.close()
+
+    def _size(self, pages: str) -> int:
+        tables = "pragma_page_size, pragma_page_count, pragma_freelist_count"
+        return int(self.value(f"SELECT page_size * ({pages}) FROM {tables}"))
 
     def _format(self) -> tuple[int, int]:
         application, version = self.rows("SELECT * FROM pragma_application_id, pragma_user_version")[0]
