@@ -333,7 +333,7 @@ def test_a_folder_that_is_away_for_a_while_stops_no_job_and_one_that_is_removed_
     (tmp_path / "away").rename(tmp_path / "state")
     assert queue("wait", 1).returncode == 0
     assert is_alive(gate.pid("job2-0"))
-    subprocess.run(["rm", "-r", queue.folder], check=True)
+    wait_for(lambda: not subprocess.call(["rm", "-r", queue.folder]))  # SQLite may make its journal again.
     wait_for(lambda: not queue.processes())
 
 

@@ -119,3 +119,25 @@ def test_the_manuals_script_requeues_itself_at_the_time_limit(slurm, cli, gate, 
     assert "was stopped by the end of 2 Slurm jobs, and has not finished. Raise --time" in batch.wait()
     assert own((journal.parent / "logs/line-0001.2.log").read_text()) == "step 1, restarts 1\n"
     assert (tmp_path / "once").read_text() == "once\n"
+
+
+def test_a_queue_in_a_job_restarts_under_its_work_and_stops_that_in_time(slurm, queue, gate, train):
+    lines = (
+        f"gpulease submit --grace 10s '{train('a', 1)}'",
+        f"until [ -e {gate.folder}/at-a-0 ]; do sleep 0.05; done",
+        "gpulease queue restart && touch restarted",
+        "sleep 1000",
+    )
+    batch = Batch("\n".join(lines), "--partition=gpu", "--gpus=1")
+    wait_for((gate.folder.parent / "restarted").exists)
+    assert "from a shell in that job" in queue("queue", "restart").stderr
+    end_soon(batch.id, 20)
+    wait_for(lambda: queue.jobs()[1]["restarts"])
+    assert [each["cause"] for each in queue.jobs()[1]["restarts"]] == ["its Slurm job was ending"]
+    assert own(queue("logs", 1).stdout) == "step 0, restarts 0\nsaved 1\n"
+    subprocess.run(["scancel", batch.id], check=True)
+    wait_for(lambda: not queue.processes())
+
+    queue("queue", "start")
+    assert queue("wait").returncode == 0
+    assert own(queue("logs", 1).stdout).endswith("step 1, restarts 1\n")

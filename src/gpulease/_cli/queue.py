@@ -70,7 +70,7 @@ def restart(parser: CommandParser) -> None:
         return
     processes.thaw(folder)
     queue = home.Queue(folder)
-    if not (queue.is_running or queue.may_revive):
+    if not (queue.database.note(home.IS_WANTED) and (queue.is_running or queue.may_revive)):
         raise InputError(f"Your queue is stopped. `{control.start_command(queue)}` starts it.")
     settings = {name: value for name, value in os.environ.items() if name.startswith(SETTINGS_PREFIX)}
     environ = queue.database.note(home.ENVIRON, {}) | settings

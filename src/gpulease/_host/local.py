@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import time
 import uuid
 import warnings
@@ -19,6 +20,7 @@ from gpulease._host.child.shell import ShellCommand
 from gpulease._host.child.terminal import Terminal
 from gpulease._host.devices.inventory import Inventory
 from gpulease._host.files.server import file_server
+from gpulease._host.job_end import JobEnd
 from gpulease._host.offer import WORKER, make_offer
 from gpulease._host.parent import parent
 from gpulease._host.parent.folder import Tries, stop_tries
@@ -88,8 +90,18 @@ class LocalScheduler:
         self._offer = make_offer(inventory, settings)
         self._tasks: dict[Hashable, _Task] = {}
         self._tries: set[asyncio.Task[None]] = set()
+        self._settings = settings
+        self._job_end = JobEnd(settings, os.environ if tries else {})
+        self._following: asyncio.Task[None] | None = None
         self.broker = LeaseBroker()
-        self.broker.open(self, Ledger(most_passes=settings.max_passes), settings, partial(self.warn, CLIENT), store)
+        self.broker.open(
+            self,
+            Ledger(most_passes=settings.max_passes),
+            settings,
+            partial(self.warn, CLIENT),
+            store,
+            own_job=self._job_end.job,
+        )
         self.broker.events.followers.add(CLIENT)
         self.agent = LeaseAgent(inventory, settings, dict(os.environ))
         folder = tries.new_scratch() if tries else Path(gettempdir(), f"gpulease-{uuid.uuid4().hex}")
@@ -111,7 +123,9 @@ class LocalScheduler:
 
     async def start(self) -> None:
         await self.agent.supervisor.start()
-        self._worker.send(Join(self._offer, None))
+        if ending := await self._job_end.read():
+            self._following = asyncio.create_task(self._follow_job())
+        self._worker.send(Join(self._offer, ending))
         self.agent.note_joined()
         await asyncio.sleep(0)
 
@@ -168,6 +182,15 @@ class LocalScheduler:
     def hear(self, message: ToBroker) -> None:
         # Later, because the broker may be in the middle of the decision that this answers.
         asyncio.get_running_loop().call_soon(self.broker.hear, WORKER, message)
+
+    async def _follow_job(self) -> None:
+        """Have the broker stop the commands in time, and end with our Slurm job even where Slurm loses track of us."""
+        while not self._job_end.is_over:
+            await asyncio.sleep(self._settings.slurm_poll)
+            if ending := await self._job_end.read():
+                self.hear(ending)
+        await self.stop_all(StopReason.JOB_ENDING)
+        signal.raise_signal(signal.SIGTERM)
 
     def _has_gpu_to_wait_for(self) -> bool:
         ledger = self.broker.ledger

@@ -4,6 +4,7 @@ The lasting queue and a run differ only in where a job's command comes from, and
 """
 
 import json
+import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -193,15 +194,11 @@ class Feed(ABC):
 
     def _has_room(self) -> bool:
         """Try to write, because a quota shows in no figure."""
-        trial = self._database.folder / "trial"
-        try:
-            trial.write_bytes(bytes(_ROOM_NEEDED))
-        except OSError:
-            return False
-        finally:
-            with suppress(OSError):
-                trial.unlink()
-        return True
+        with suppress(OSError):
+            with tempfile.TemporaryFile(dir=self._database.folder) as trial:
+                trial.write(bytes(_ROOM_NEEDED))
+            return True
+        return False
 
     def _rows(self, ids: Sequence[int]) -> list[Row]:
         among = "id IN (SELECT value FROM json_each(?))"

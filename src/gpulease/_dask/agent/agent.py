@@ -77,7 +77,7 @@ class Agent(LeaseAgent, WorkerPlugin):
                 gc.freeze()
         guard.agents[self] = self._owns_process
         await supervisor.start()
-        if ending := await departure.read_job_end():
+        if ending := await departure.end.read():
             departure.catch_signals(self._undo)
             self._start(departure.follow_job())
         if ending or self._remote:

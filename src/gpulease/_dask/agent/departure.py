@@ -15,19 +15,16 @@ from dask.utils import parse_timedelta
 
 from gpulease._dask.private.worker import DaskWorker
 from gpulease._host.agent.leases import WorkerLeases
-from gpulease._host.devices import slurm
-from gpulease._host.devices.slurm import JobStatus, job_status
+from gpulease._host.job_end import HANDOVER, JobEnd
 from gpulease._host.supervisor.attempt import Outcome
-from gpulease._model.errors import ClusterError, EndCause
+from gpulease._model.errors import EndCause
 from gpulease._model.messages import PINGS_PER_TIMEOUT, Ping, Question, WillLeave
 from gpulease._model.settings import Settings
 
 logger = logging.getLogger("gpulease")
 
 _SIGNAL_SPREAD = 0.3  # Seconds within which Slurm signals all processes of a job
-_SLURM_TIMEOUT = 20
 _PARTING_TIMEOUT = 2
-_HANDOVER = 5  # Seconds for moving results to other workers
 _POLL = 0.02
 
 # Reasons for closing. The last three are Dask's.
@@ -44,20 +41,12 @@ def longest_silence(contact_timeout: float | None) -> float:
     return min(contact_timeout or math.inf, 0.9 * ttl if ttl else math.inf)
 
 
-def closing_time(settings: Settings) -> float:
-    """Return how long before its job's end a worker leaves, so that Slurm's own signal reaches no task."""
-    return _HANDOVER + settings.grace + 2
-
-
 class Departure:
     def __init__(self, dask: DaskWorker, settings: Settings, environ: Mapping[str, str]) -> None:
         self._dask = dask
         self._settings = settings
-        self._environ = environ
-        self.job = slurm.job_id(environ)
-        self._end: float | None = None  # Of the job, in Unix seconds
-        self._cause = EndCause.TIME_LIMIT
-        self._was_alive = False
+        self.end = JobEnd(settings, environ)
+        self.job = self.end.job
         self._has_signal = False
         self._warned_at = -math.inf
         self._is_leaving = False
@@ -75,48 +64,17 @@ class Departure:
 
     # The job's end
 
-    async def read_job_end(self) -> WillLeave | None:
-        if not self.job:
-            return None
-        if status := await self._ask(_SLURM_TIMEOUT):
-            self._learn(status)
-        elif (end := slurm.job_end_time(self._environ)) and end > time.time():
-            self._end = end
-        return self._ending()
-
     async def follow_job(self) -> None:
-        """Poll Slurm until it is time to leave. An administrator may move the end, as does a pre-emption with grace."""
-        while (left := self._seconds_left()) is None or left > 0:
-            await asyncio.sleep(min(left or math.inf, self._settings.slurm_poll))
-            is_urgent = left is not None and left < self._settings.slurm_poll + _SLURM_TIMEOUT
-            before = self._end, self._cause
-            if status := await self._ask(1 if is_urgent else _SLURM_TIMEOUT):
-                self._learn(status)
-            if (self._end, self._cause) != before and not self._is_leaving:
-                self._dask.send(self._ending())
-        logger.info("%s. Its worker is leaving.", self._cause.of(self.job))
-        self.leave_at_job_end()
+        def tell(ending: WillLeave) -> None:
+            if not self._is_leaving:
+                self._dask.send(ending)
 
-    def _learn(self, status: JobStatus) -> None:
-        if status.is_alive:  # Else Slurm's signal is on its way, or this shell has outlived its job.
-            self._was_alive = True
-            if self._end or (status.end and status.end > time.time()):  # Else the site has let it run over.
-                self._end = status.end
-                self._cause = status.cause
+        await self.end.follow(tell)
+        logger.info("%s. Its worker is leaving.", self.end.cause.of(self.job))
+        self.leave_at_job_end()
 
     def leave_at_job_end(self) -> None:
         self._close(JOB_ENDS)
-
-    def _seconds_left(self) -> float | None:
-        return self._end and self._end - time.time() - closing_time(self._settings)
-
-    def _ending(self) -> WillLeave:
-        return WillLeave(self.job, self._seconds_left(), self._cause)
-
-    async def _ask(self, timeout: float) -> JobStatus | None:
-        with suppress(ClusterError):
-            return await asyncio.to_thread(job_status, self.job, timeout)
-        return None
 
     # Slurm's signals
 
@@ -161,12 +119,12 @@ class Departure:
 
     def extra_time(self) -> float:
         """Return what closing may take beyond the tasks' grace."""
-        return _PARTING_TIMEOUT + _HANDOVER * bool(self.job)
+        return _PARTING_TIMEOUT + HANDOVER * bool(self.job)
 
     async def stop_and_hand_over(self, leases: WorkerLeases, reason: str) -> str:
-        self._announce(self._cause if reason == JOB_ENDS else None)
+        self._announce(self.end.cause if reason == JOB_ENDS else None)
         leases.stop_all()
-        status = await self._ask(_PARTING_TIMEOUT) if self._was_alive and reason != JOB_ENDS else None
+        status = await self.end.ask(_PARTING_TIMEOUT) if self.end.was_alive and reason != JOB_ENDS else None
         if status and status.is_ending and status.cause:
             self._dask.send(WillLeave(self.job, 0, status.cause))
         while leases.leases:  # Each ends, even if its process cannot be killed.

@@ -106,7 +106,7 @@ class Supervision:
 supervision = Supervision()
 
 
-class QueuedJob(NamedTuple):
+class JobIdentity(NamedTuple):
     """Which job of the queue a command is."""
 
     id: int
@@ -122,7 +122,7 @@ class BatchJob(NamedTuple):
     set_up: str = ""
     submitter: Submitter | None = None
     earlier_tries: int = 0  # On other clusters
-    queued: QueuedJob | None = None
+    queued: JobIdentity | None = None
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ _MOST_REQUEST_BYTES = 1 << 17
 _KEPT_OUTPUT = 1000  # Characters
 _BACKGROUND_PATIENCE = 2 * shell.BACKGROUND_PATIENCE  # A runner waits once for the pipe, and once more.
 _SIGNAL_LAG = 0.2  # Seconds by which a shutdown's SIGTERM may reach the command before us
+_LONGEST_SHUTDOWN = 90  # systemd's usual time from SIGTERM to SIGKILL
 _RANK_POLL = 0.02
 _RETRY = 1
 
@@ -114,6 +115,7 @@ class Parent:
         self._offset = os.lseek(fds.record, 0, os.SEEK_CUR)
         self._orders: list[Order] = []
         self._stop = ""
+        self._deadline = math.inf  # Then all its processes get their stop signal.
         self._shutdown: Shutdown | None = None
         self._memory: MemoryWatch | None = None
         os.setsid()
@@ -141,13 +143,13 @@ class Parent:
     def _keep(self, command: shell.ShellCommand, timeout: float) -> Ended:
         """Run the command, and return once all its processes are gone and its GPUs are free."""
         fds = self._fds
-        deadline = time.monotonic() + timeout
+        self._deadline = time.monotonic() + timeout
         pipe, sink = os.pipe()
         self._listen(0)
         self._tell(Began(time.time(), os.getpid(), os.fstat(pipe).st_ino))  # First, as the command may kill us at once
         while not self._have_all_ranks_begun():
             self._listen(_RANK_POLL)
-            if self._orders or time.monotonic() > deadline:
+            if self._orders or time.monotonic() > self._deadline:
                 self._unlock()
                 return Ended(time.time(), 0, stop=self._orders[0].stop if self._orders else StopReason.TIMEOUT.name)
         own_score = tree.set_oom_score(tree.TASK_OOM_SCORE)
@@ -165,7 +167,7 @@ class Parent:
         assert lease
         wake = partial(os.kill, os.getpid(), signal.SIGCHLD)
         memory = self._memory = MemoryWatch(lease, self._assignment.ram, self._assignment.settings, wake)
-        code, left = self._until_all_are_gone(process.pid, deadline)
+        code, left = self._until_all_are_gone(process.pid)
         ended = time.time()
         self._unlock()
         tail = output.finish()
@@ -196,25 +198,24 @@ class Parent:
             return sum(bool(each and each.began and each.head.number == head.number) for each in found) == head.ranks
         return False
 
-    def _until_all_are_gone(self, pid: int, deadline: float) -> tuple[int, str]:
+    def _until_all_are_gone(self, pid: int) -> tuple[int, str]:
         """Return the command's exit code, and the name of a process that it has left running, if any."""
         code = None
         left = ""
         while True:
-            if code is None and (code := tree.reap().get(pid)) is not None:
-                deadline = time.monotonic() + _BACKGROUND_PATIENCE
-            if code is not None:
-                tree.reap()
-                if not tree.has_children():
-                    break
+            if (reaped := tree.reap().get(pid)) is not None and code is None:
+                code = reaped
+                self._deadline = self._deadline if self._stop else time.monotonic() + _BACKGROUND_PATIENCE
+            if code is not None and not tree.has_children():
+                break
             if self._memory and self._memory.excess:
                 self._orders.append(Order(self._memory.excess.name, at_once=True))
-            if time.monotonic() >= deadline and not self._shutdown:
+            if time.monotonic() >= self._deadline and not self._shutdown:
                 left = "" if code is None else next(iter(tree.names_of_descendants()), "")
                 self._orders.append(Order(StopReason.TIMEOUT.name if code is None else ""))
             while self._orders:
                 self._obey(self._orders.pop(0))
-            self._listen(self._shutdown.go_on() if self._shutdown else deadline - time.monotonic())
+            self._listen(self._shutdown.go_on() if self._shutdown else self._deadline - time.monotonic())
         if not self._stop and not self._orders and code in (-signal.SIGTERM, 128 + signal.SIGTERM):
             time.sleep(_SIGNAL_LAG)
         if not self._stop and Order(TERMINATED) in self._orders:
@@ -222,15 +223,19 @@ class Parent:
         return code, left
 
     def _obey(self, order: Order) -> None:
+        head = self._head
         if not self._shutdown:
-            self._stop = order.stop
+            self._stop = self._stop or order.stop
         if order.at_once:
             self._shutdown = Shutdown(None)
+        elif order.stop == TERMINATED and head.signal == signal.SIGTERM:
+            # The command has most likely had that signal too, and another would cut its save short.
+            self._deadline = min(self._deadline, time.monotonic() + min(head.grace, _LONGEST_SHUTDOWN))
         elif not self._shutdown:
-            self._shutdown = Shutdown(StopSignal(self._head.signal), self._head.grace)
+            self._shutdown = Shutdown(StopSignal(head.signal), head.grace)
 
     def _note_signal(self, number: int, _: object) -> None:
-        """Take SIGTERM for the host's shutdown, at which a command may save its work and exit with 0."""
+        """Take SIGTERM for the end of the host or the Slurm job, at which a command may save and exit with 0."""
         if number == signal.SIGTERM:
             self._orders.append(Order(TERMINATED))
 

@@ -39,7 +39,8 @@ def choose_pool(
     process `owner` to other runs, if not this one. With `tries`, it keeps its jobs.
     """
     job = slurm.job_id(os.environ)
-    if job or flags.keys() & {"cluster-file", "slurm"}:
+    is_on_dask = bool(job) and not tries  # In a Slurm job, a run may have to become a step of its own.
+    if is_on_dask or flags.keys() & {"cluster-file", "slurm"}:
         from gpulease._jobs.pools import slurm as on_dask
 
         own_job = on_dask.own_job() if in_steps and not flags.keys() & {"cluster-file", "slurm"} else None
@@ -55,7 +56,7 @@ def choose_pool(
             chosen = choose(find(None, options["devices"], options["simulate"]), options["gpus"], pins, locks, settings)
             options["devices"] = [gpu.index if gpu.simulated else gpu.uuid for gpu in chosen]
             inventory = find(**options)
-        if job:
+        if is_on_dask:
             start = partial(on_dask.open_own_node, options, inventory, own_job)
         else:
             store = GpuStore(out_of_service) if out_of_service else None

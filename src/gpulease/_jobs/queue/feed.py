@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import count
 from typing import Any
 
-from gpulease._host.child.shell import BatchJob, QueuedJob, ShellCommand, Submitter
+from gpulease._host.child.shell import BatchJob, JobIdentity, ShellCommand, Submitter
 from gpulease._host.files.server import file_server
 from gpulease._host.parent.folder import Tries
 from gpulease._host.parent.record import Head
@@ -138,7 +138,7 @@ class QueueFeed(Feed):
         limits = None if self._remote else home.limits_in(context)
         submitter = Submitter(environ, context["umask"], not self._remote, limits)
         shipment = options.shipment._replace(log=log if self._remote else None, is_log_lossy=True)
-        queued = QueuedJob(row.id, row.round, row.submitted)
+        queued = JobIdentity(row.id, row.round, row.submitted)
         command = ShellCommand(
             details["command"],
             details.get("env", {}),

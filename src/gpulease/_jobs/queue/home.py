@@ -81,9 +81,8 @@ class Queue:
 
     @property
     def keeps_jobs(self) -> bool:
-        """Whether this version's queue has a parent for each job. On Dask, a job ends with its engine."""
-        in_slurm_job = self.database.note(ENVIRON, {}).get("SLURM_JOB_ID")
-        return not (in_slurm_job or is_remote(self.database.note(POOL, {})))
+        """Whether this version's queue has a parent for each job. On other hosts, a job ends with its engine."""
+        return not is_remote(self.database.note(POOL, {}))
 
     @property
     def is_suspended(self) -> bool:

@@ -43,7 +43,7 @@ def keep_current(queue: Queue, *, is_submitting: bool = False) -> str:
         return ""
     if stored and queue.keeps_jobs:
         gains, loses = _effect_on_limits(queue, is_submitting=is_submitting, is_needed=is_outdated)
-        if (is_outdated or gains) and not (loses or is_under_lease()):
+        if (is_outdated or gains) and queue.may_revive and not (loses or is_under_lease()):
             if is_outdated:
                 notify(
                     f"Restarting your queue with the gpulease that is installed now ({__version__}). Its jobs go on."
@@ -51,7 +51,7 @@ def keep_current(queue: Queue, *, is_submitting: bool = False) -> str:
             restart(queue)
     elif is_outdated:
         which = f"Your queue is run by {'an earlier build' if stored else 'an earlier version'} of gpulease"
-        if is_under_lease() or not _is_idle(queue):
+        if is_under_lease() or not (queue.may_revive and _is_idle(queue)):
             when = "It is replaced once it has no work, or is paused and no job runs."
             return f"{which}, whose jobs would end with it. {when} {_DO_IT_NOW}"
         notify(f"{which}. Replacing it with {__version__}.")
@@ -63,10 +63,12 @@ def restart(queue: Queue) -> None:
     """Replace the queue's processes with those of this installation. It refuses if that would end a job."""
     if is_under_lease():
         raise InputError("A queue that a task starts would end with that task. Restart it from a shell.")
+    if not queue.may_revive:
+        raise InputError("Your queue has the GPUs of a Slurm job. Restart it from a shell in that job.")
     if queue.is_running and not (queue.keeps_jobs and is_locked(queue.folder, RESTARTABLE_BYTE)):
         if queue.database.value("SELECT 1 FROM jobs WHERE is_holding"):
             raise InputError(
-                "Your queue uses a cluster or Slurm, or is of an earlier version, so its running jobs would end with "
+                "Your queue uses other machines, or is of an earlier version, so its running jobs would end with "
                 f"it. Run `gpulease queue pause`, and restart it once they have finished. {_DO_IT_NOW}"
             )
         _stop_and_start(queue)

@@ -185,7 +185,7 @@ class LeaseBroker:
 
     def _needs_ticks(self) -> bool:
         """Return whether time alone may change something. A waiting task may pre-empt another, or earn a warning."""
-        return bool(self.ledger.waiting.tickets)
+        return bool(self.ledger.waiting.tickets) or self.endings.are_planned
 
     def _call_later(self, delay: float, action: Callable[[], None]) -> None:
         def call() -> None:

@@ -49,6 +49,10 @@ class Endings:
         self._ledger.set_end(worker, ends_at)
         self.tick()
 
+    @property
+    def are_planned(self) -> bool:
+        return any(record.ending.seconds_left is not None for record in self._workers.values())
+
     def is_leaving(self, worker: str) -> bool:
         ends_at = self._ledger.nodes[worker].offer.ends_at
         return ends_at is not None and ends_at <= now_ms()

@@ -16,7 +16,6 @@ import dask.config
 from dask.utils import parse_timedelta
 from distributed import Security
 
-from gpulease._dask.agent.departure import closing_time
 from gpulease._dask.broker.broker import Broker
 from gpulease._dask.client.connect import ClusterFile
 from gpulease._dask.deploy.local import scheduler_options
@@ -28,6 +27,7 @@ from gpulease._dask.private.clusters import SchedulerWithoutGpuMetrics
 from gpulease._dask.private.jobqueue import LOCAL_WORKER, BaseCluster, GPUAdaptive
 from gpulease._host.devices.discovery import discover
 from gpulease._host.devices.slurm import hands_out_gpus, parse_time
+from gpulease._host.job_end import closing_time
 from gpulease._ledger.scaling import PlannedWorker
 from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import Settings, load_settings
