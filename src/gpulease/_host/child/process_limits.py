@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import os
 import resource
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 _RESOURCES = {name: number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
 _RESOURCES.pop("RLIMIT_OFILE", None)  # Another name of RLIMIT_NOFILE
+_ENOUGH_FILES = 64  # For a job's parent
 
 
 class ProcessLimits(NamedTuple):
@@ -29,17 +31,29 @@ class ProcessLimits(NamedTuple):
         lower = [name for name in self.ulimits if name in wanted.ulimits and self._hard(name) < wanted._hard(name)]
         return [*[f"nice {self.nice}"] * (self.nice > wanted.nice), *(f"{name} {self._hard(name)}" for name in lower)]
 
-    def apply(self) -> None:
+    def prepare(self) -> Callable[[], None] | None:
+        """Return what a child must call to have these limits, if anything. Without that, it starts much sooner.
+
+        Usually only the limit on open files differs, so this process takes that one itself.
+        """
+        if (self.ulimits["RLIMIT_NOFILE"][0] or 0) >= _ENOUGH_FILES:
+            self._apply_ulimit("RLIMIT_NOFILE")
+        return None if self == self.of_this_process() else self._apply
+
+    def _apply(self) -> None:
         """Give this process the limits, as far as it may."""
         with suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, 0, self.nice)
         with suppress(OSError):
             os.sched_setaffinity(0, self.cores)
         for name in self.ulimits.keys() & _RESOURCES:
-            soft, hard = self.ulimits[name]
-            ceiling = _ulimit(_RESOURCES[name])[1]
-            with suppress(OSError, ValueError):
-                resource.setrlimit(_RESOURCES[name], (_lower(soft, ceiling), _lower(hard, ceiling)))
+            self._apply_ulimit(name)
+
+    def _apply_ulimit(self, name: str) -> None:
+        soft, hard = self.ulimits[name]
+        ceiling = _ulimit(_RESOURCES[name])[1]
+        with suppress(OSError, ValueError):
+            resource.setrlimit(_RESOURCES[name], (_lower(soft, ceiling), _lower(hard, ceiling)))
 
     def _hard(self, name: str) -> float:
         hard = self.ulimits[name][1]

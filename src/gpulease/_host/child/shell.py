@@ -39,6 +39,7 @@ _LINGER = 0.2  # How long output is still read after the shell exits, as from `c
 BACKGROUND_PATIENCE = 2  # For helpers that end by themselves soon after their program, as loggers do
 _POLL_MS = 50
 _SHIMS = os.path.join(os.path.dirname(__file__), "bin")
+_SRUN = re.compile(r"\bsrun\b")
 _OUT_OF_MEMORY = re.compile(
     r"(CUDA|HIP)(( driver)? error:|\]:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|Cuda failure (2 )?'out of memory'"
     r"|CU\w+_STATUS_(ALLOC|INTERNAL_ERROR_DEVICE_ALLOCATION)_FAILED"
@@ -209,7 +210,7 @@ class ShellCommand:
                 stderr=subprocess.STDOUT if self.log else subprocess.PIPE,
                 env={**inherited, **env} if env else None,
                 umask=submitter.umask if submitter else -1,
-                preexec_fn=submitter.limits.apply if submitter and submitter.limits else None,
+                preexec_fn=submitter.limits.prepare() if submitter and submitter.limits else None,
                 pass_fds=pass_fds,
                 cwd=cwd,
                 process_group=0 if leased else None,  # So that `kill 0` in a script spares the runner
@@ -223,7 +224,7 @@ class ShellCommand:
 
 def path_with_srun(command: str, environ: Mapping[str, str]) -> dict[str, str]:
     """Return a PATH whose `srun` stays on the lease. Not every job gets one: libraries take it for a sign of Slurm."""
-    if "SLURM_JOB_ID" in environ or "SLURM_SUBMIT_DIR" in environ or re.search(r"\bsrun\b", command):
+    if "SLURM_JOB_ID" in environ or "SLURM_SUBMIT_DIR" in environ or _SRUN.search(command):
         return {"PATH": os.pathsep.join([_SHIMS, environ.get("PATH", os.defpath)])}
     return {}
 

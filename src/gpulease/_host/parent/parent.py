@@ -78,6 +78,7 @@ def main() -> None:
     requests_fd, lock_fd, _, scratch = sys.argv[1:]
     os.close(int(lock_fd))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    shell.find_shell()  # Once for all parents
     gc.freeze()  # So that more pages stay shared
     with suppress(ConnectionError), socket.socket(fileno=int(requests_fd)) as requests:
         with suppress(OSError):
