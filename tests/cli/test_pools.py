@@ -163,7 +163,7 @@ def test_only_the_monitor_wakes_while_a_job_runs_quietly(queue, gate):
     gate.expect("job")
     engine = next(each for each in queue.processes() if "engine" in each.cmdline())
     others = [each for each in queue.processes() if each != engine]
-    assert len(others) == 5  # The guardian, the template, the keeper, the runner and the job
+    assert len(others) == 4  # The guardian, the template, the parent and the job
 
     def stand_still_for_three_looks():
         before = [each.num_ctx_switches() for each in others]

@@ -61,6 +61,21 @@ def test_a_full_disk_costs_lines_of_the_log_and_no_job(queue, pool, disk, gate, 
 
 
 @pytest.mark.slow
+def test_a_job_that_finds_no_room_to_start_has_had_no_try(queue, disk, gate):
+    queue("queue", "start", "--simulate", 1)
+    queue("submit", hold(gate, "first"))
+    queue("submit", "echo $GPULEASE_RESTARTS")
+    gate.expect("first")
+    os.link(next(queue.folder.glob("running/*")), disk / "kept")  # So that its end makes no room
+    with queues.full(disk):
+        gate.open()
+        wait_for(lambda: queue.states() == {1: "succeeded", 2: "waiting"})
+        queue("queue", "restart")
+    assert queue("wait").returncode == 0
+    assert (queue("logs", 2).stdout, queue.jobs()[2]["tries"]) == ("0\n", 1)
+
+
+@pytest.mark.slow
 def test_cancel_restart_stop_and_clear_work_while_a_job_fills_the_disk(queue, disk):
     queue("queue", "start", "--simulate", 2)
     queue("queue", "pause")

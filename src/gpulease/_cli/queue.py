@@ -51,11 +51,8 @@ def start(parser: CommandParser) -> None:
 def stop(parser: CommandParser) -> None:
     """End the queue's processes. Running jobs are stopped, and run again when it next starts."""
     parser.parse()
-    if not home.has_queue(folder := queue_folder()):
-        print("You have no queue on this host.")
+    if not (queue := _thawed_queue()):
         return
-    processes.thaw(folder)
-    queue = home.Queue(folder)
     processes.stop(queue)
     left = queue.jobs.counts()[JobState.WAITING]
     later = f" It keeps {plural(left, 'unfinished job')} for `{control.start_command(queue)}`." if left else ""
@@ -65,11 +62,8 @@ def stop(parser: CommandParser) -> None:
 def restart(parser: CommandParser) -> None:
     """Replace the queue's processes with the installed version. Running jobs go on."""
     parser.parse()
-    if not home.has_queue(folder := queue_folder()):
-        print("You have no queue on this host.")
+    if not (queue := _thawed_queue()):
         return
-    processes.thaw(folder)
-    queue = home.Queue(folder)
     if not (queue.database.note(home.IS_WANTED) and (queue.is_running or queue.may_revive)):
         raise InputError(f"Your queue is stopped. `{control.start_command(queue)}` starts it.")
     settings = {name: value for name, value in os.environ.items() if name.startswith(SETTINGS_PREFIX)}
@@ -82,6 +76,14 @@ def restart(parser: CommandParser) -> None:
     with_jobs = f", with {plural(running, 'running job')}" if running else ""
     print(f"Your queue has restarted as gpulease {__version__}, on {description}{with_jobs}.")
     control.tell_obstacles(queue)
+
+
+def _thawed_queue() -> home.Queue | None:
+    if not home.has_queue(folder := queue_folder()):
+        print("You have no queue on this host.")
+        return None
+    processes.thaw(folder)
+    return home.Queue(folder)
 
 
 def pause(parser: CommandParser, *, paused: bool = True) -> None:

@@ -183,6 +183,10 @@ class Engine:
         self._history_due = self._history_due or time.monotonic() + _HISTORY_DELAY
         if not (ran := self._running.pop(item.id, None)):
             return
+        if not event.has_begun:
+            del self._last_tries[item.id]
+            self._feed.take_back(ran)
+            return
         self._last_tries[item.id] = ran._replace(ended=event.time)
         if event.setback and event.setback.blame is not Blame.FAILED:
             self._note_restart(item, event.setback)

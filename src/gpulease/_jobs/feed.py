@@ -97,6 +97,7 @@ class Feed(ABC):
         self._stored_running: Sequence[Running] = ()
         self._endings: list[Ending] = []  # Not stored yet
         self._restarts: list[Restart] = []  # Likewise
+        self._false_starts: list[Running] = []  # Likewise
         self._heard = 0  # The serial of the last change that was acted on, until that is stored
         self._is_stalled = False  # The folder is full, locked or unreadable, so no job starts.
         self._next_trial = 0.0
@@ -144,6 +145,10 @@ class Feed(ABC):
         self._note_endings([self._ending(result) for result in results])
         self._store()
 
+    def take_back(self, start: Running) -> None:
+        """Note that a try which was listed as running never began. It is stored with the next `record`."""
+        self._false_starts.append(start)
+
     def flush(self) -> None:
         """Try once more, and at once, to store what could not be."""
         self._next_trial = 0
@@ -171,7 +176,13 @@ class Feed(ABC):
     def _store(self) -> None:
         if self._is_stalled and time.monotonic() < self._next_trial:
             return
-        if self._endings or self._restarts or self._heard or self._running != self._stored_running:
+        if (
+            self._endings
+            or self._restarts
+            or self._false_starts
+            or self._heard
+            or self._running != self._stored_running
+        ):
             try:
                 self._database.even_if_full(self._write)
             except StorageError as error:
@@ -182,6 +193,7 @@ class Feed(ABC):
             self._stored_running = self._running
             self._endings = []
             self._restarts = []
+            self._false_starts = []
             self._heard = 0
         if self._is_stalled:
             self._is_stalled = not self._has_room()
@@ -189,6 +201,7 @@ class Feed(ABC):
             self._may_have_more = True
 
     def _write(self) -> None:
+        self.jobs.uncount((each.id, each.tries) for each in self._false_starts)
         self.jobs.record(self._running, self._endings, self._restarts)
         self.jobs.forget_changes(self._heard)
 

@@ -190,10 +190,10 @@ class LeaseTable:
         ):  # It has passed one that waited for files.
             lease.began = report.ended - report.usage.wall_time
             self.observer.lease_started(lease)
-        self._close(lease, _setback(report, lease.reason))
-        task.note(now, f"{report.result}: {lease.reason}" if lease.reason else report.result)
         if report.usage:
             task.restarts = max(task.restarts, lease.restarts + 1)
+        self._close(lease, _setback(report, lease.reason))
+        task.note(now, f"{report.result}: {lease.reason}" if lease.reason else report.result)
         if report.lease in task.leases:
             task.leases = tuple(each for each in task.leases if each != report.lease)
             task.usage = report.usage or task.usage

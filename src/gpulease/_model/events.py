@@ -48,6 +48,7 @@ class Stopped(NamedTuple):
     key: Hashable
     time: float = 0  # If its worker has said
     setback: Setback | None = None  # None if it succeeded, was cancelled or never began
+    has_begun: bool = True  # If not, it only had its GPUs for a moment, and counts as no try.
 
 
 class Finished(NamedTuple):

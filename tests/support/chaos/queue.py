@@ -101,7 +101,15 @@ class User:
         """Return how many logs have lost lines."""
         jobs = {job["id"]: job for job in json.loads(self("jobs", "--json").stdout)}
         assert jobs.keys() == self.submitted.keys()
-        return sum(self._judge(job, *self.submitted[id]) for id, job in jobs.items())
+        gaps, wrong = 0, []
+        for id, job in jobs.items():
+            try:
+                gaps += self._judge(job, *self.submitted[id])
+            except AssertionError as error:
+                wrong.append(error)
+        if wrong:
+            raise ExceptionGroup(f"{len(wrong)} jobs have gone wrong", wrong)
+        return gaps
 
     def _judge(self, job, name, kind):
         ranks = "01" if kind.name == "ranks" else [""]

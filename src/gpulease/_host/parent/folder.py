@@ -74,8 +74,7 @@ class Tries:
 
 def _may_have_begun(record: Record) -> bool:
     """Return whether it has. If the engine was killed just after asking for a parent, it is about to."""
-    if not record.began and (connection := record.connect()):
-        connection.close()
+    if not record.began and record.has_parent():
         return True
     record.read_again()
     return bool(record.began)

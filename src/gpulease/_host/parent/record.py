@@ -125,6 +125,11 @@ class Record:
             return None
         return connection
 
+    def has_parent(self) -> bool:
+        if connection := self.connect():
+            connection.close()
+        return bool(connection)
+
     def take(self, line: bytes) -> None:
         """Take in a line of the parent's. One that is cut short counts for nothing."""
         with suppress(ValueError, TypeError, KeyError):

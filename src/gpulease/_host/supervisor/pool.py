@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gpulease._host.supervisor.attempt import Attempt
 from gpulease._host.supervisor.process import Template, Templates
 from gpulease._host.supervisor.runner import KeptRunner, Runner
 from gpulease._model.errors import GPULeaseError
@@ -27,6 +28,11 @@ class Use(NamedTuple):
     memory: int  # The limit on RAM, or 0
     keep_warm: float
     since: float = 0  # When it became idle
+
+    @classmethod
+    def of(cls, attempt: Attempt, settings: Settings) -> "Use":
+        keep_warm = attempt.request.keep_warm(settings.idle_timeout)
+        return cls(attempt.grant.copy, attempt.grant.model, attempt.request.memory, keep_warm)
 
 
 @dataclass(eq=False)

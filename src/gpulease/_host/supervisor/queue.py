@@ -14,6 +14,7 @@ from gpulease._host.parent.parent import Assignment, Descriptors
 from gpulease._host.parent.record import Head, Record, boot_id
 from gpulease._host.supervisor.attempt import Attempt
 from gpulease._host.supervisor.parent import Parent
+from gpulease._host.supervisor.pool import Use
 from gpulease._host.supervisor.runner import Runner
 from gpulease._host.supervisor.supervisor import Supervisor
 from gpulease._host.turns.locks import QueueLocks
@@ -37,7 +38,7 @@ class QueueSupervisor(Supervisor):
     async def _runner_for(self, attempt: Attempt) -> Runner | None:
         parent = self._adopt(attempt) if attempt.grant.began else await self._start(attempt)
         if parent:
-            self.pool.add(parent, self._use_of(attempt))
+            self.pool.add(parent, Use.of(attempt, self.settings))
         return parent
 
     def _adopt(self, attempt: Attempt) -> Runner:

@@ -198,7 +198,7 @@ class Supervisor:
         template = await self._template_for(attempt) if attempt.needs_new_process else None
         if not await self._claim(attempt):
             return None
-        runner = self.pool.take(self._launch_for(attempt), attempt.gpus, self._use_of(attempt), template)
+        runner = self.pool.take(self._launch_for(attempt), attempt.gpus, Use.of(attempt, self.settings), template)
         in_the_way = self.pool.leaving_from(attempt.gpus)
         if in_the_way and (not await self.pool.wait_until_gone(in_the_way) or attempt.stop or runner.ending):
             self.pool.give_back(runner, reusable=False)
@@ -221,10 +221,6 @@ class Supervisor:
             around.in_notebook,
             around.on_dask_import,
         )
-
-    def _use_of(self, attempt: Attempt) -> Use:
-        keep_warm = attempt.request.keep_warm(self.settings.idle_timeout)
-        return Use(attempt.grant.copy, attempt.grant.model, attempt.request.memory, keep_warm)
 
     async def _template_for(self, attempt: Attempt) -> Template:
         env = variables_at_import(attempt, self.environ)

@@ -32,7 +32,7 @@ _MARGIN = 1  # Seconds, for a worker to notice that its engine has gone
 
 
 class Adoptions(NamedTuple):
-    tries: list[tuple["Item", list[Record]]]  # Each with its ranks. Those that have ended come first.
+    tries: list[tuple["Item", list[Record]]]  # Each with its ranks, in the order in which to adopt them
     unwanted: list[str]  # The keys of those that were cancelled meanwhile
 
 
@@ -53,7 +53,7 @@ def plan_adoptions(queue: home.Queue, feed: "QueueFeed", tries: Tries) -> Adopti
                 found.tries.append((item, ranks))
                 found.unwanted.extend([] if is_wanted else [item.key])
                 _remove_drafts(item, tries)
-    found.tries.sort(key=lambda each: not _have_ended(each[1]))
+    found.tries.sort(key=lambda each: _place_in_order(each[1]))
     chosen = {record for _, ranks in found.tries for record in ranks}
     others = [record for record in tries.records if record not in chosen]
     stop_tries(others, StopReason.QUEUE_STOPPED)
@@ -75,7 +75,7 @@ def note_cut_off(queue: home.Queue, *, adopted: Collection[int] = (), begun: Col
             if id in adopted:
                 continue
             if earlier.get("keeps_jobs") and not has_rebooted and id not in begun:  # It had its GPUs, and no more.
-                database.rows("UPDATE jobs SET tries = tries - 1 WHERE id = ?", id)
+                queue.jobs.uncount([(id, tries)])
             else:
                 store_restart(database, Restart(id, round, tries, time.time(), setback))
             database.rows("UPDATE jobs SET state = 'waiting', is_ready = 1 WHERE id = ?", id)
@@ -99,6 +99,13 @@ def outlast_leftovers(folder: Path, grace: float, *, remote: bool) -> None:
 
 def _have_ended(ranks: list[Record]) -> bool:
     return all(record.ended or record.head.boot != boot_id() for record in ranks)
+
+
+def _place_in_order(ranks: list[Record]) -> int:
+    """Put ended tries first, to be out of the way, and last those with a lost parent, whose GPUs may be another's."""
+    if _have_ended(ranks):
+        return 0
+    return 1 if all(record.ended or record.has_parent() for record in ranks) else 2
 
 
 def _remove_drafts(item: "Item", tries: Tries) -> None:

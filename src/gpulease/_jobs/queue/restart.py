@@ -161,9 +161,9 @@ def _end_processes(queue: Queue) -> None:
         time.sleep(_POLL)
     _send(processes, signal.SIGTERM, signal.SIGCONT)
     kill_at = time.monotonic() + _KILL_AFTER
-    while left := set(processes).intersection(_processes(queue.folder)):
+    while processes := list(filter(_is_alive, processes)):
         if time.monotonic() > kill_at:
-            _send(list(left), signal.SIGKILL)
+            _send(processes, signal.SIGKILL)
         time.sleep(_POLL)
 
 
@@ -178,6 +178,12 @@ def _processes(queue: Path) -> "list[psutil.Process]":
                     if process.uids().real == os.getuid() and os.path.samefile(folder, queue):
                         found.append(process)
     return found
+
+
+def _is_alive(process: "psutil.Process") -> bool:
+    from gpulease._host.child import tree
+
+    return process.is_running() and not tree.is_zombie(process.pid)
 
 
 def _send(processes: "list[psutil.Process]", *numbers: int) -> None:

@@ -290,6 +290,10 @@ class Jobs:
             query = "SELECT DISTINCT earlier FROM follows WHERE earlier IN (SELECT value FROM json_each(?))"
             self._pass_on([id for (id,) in database.rows(query, json.dumps([each.id for each in ended]))])
 
+    def uncount(self, tries: Iterable[tuple[int, int]]) -> None:
+        """Forget tries that never began, each given by its job and its number."""
+        self.database.many("UPDATE jobs SET tries = tries - 1 WHERE id = ? AND tries = ?", tries)
+
     def give_up(self, reason: str, ended: float) -> None:
         """Cancel all that are unfinished."""
         self.database.rows("UPDATE jobs SET is_holding = 0 WHERE is_holding")

@@ -129,7 +129,7 @@ class EventStreams:
             self._lease_counts[task] -= 1
             if not self._lease_counts[task]:
                 del self._lease_counts[task]
-                self._emit(task, Stopped(task.key, lease.ended, task.setback))
+                self._emit(task, Stopped(task.key, lease.ended, task.setback, task.restarts > lease.restarts))
                 self._emit_result(task)
 
     def _emit_result(self, task: TaskRecord) -> None:

@@ -1,0 +1,66 @@
+"""What the engine stores, for the events that a pool gives it."""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from gpulease._jobs.engine import Engine
+from gpulease._jobs.feed import Feed, Item
+from gpulease._jobs.plan.plan import CommandOptions
+from gpulease._jobs.store.database import Database
+from gpulease._jobs.store.jobs import Jobs, NewJob
+from gpulease._model.errors import GPULeaseError
+from gpulease._model.events import Blame, Finished, Setback, Started, Stopped
+
+
+class OneJob(Feed):
+    is_over = record_history = _objection = None
+
+    def _item(self, row):
+        return Item(row.id, "key", None, CommandOptions({"retries": "1"}), 0, row.round, row.tries)
+
+
+@pytest.fixture
+def hear(tmp_path):
+    """Gives the events to an engine that has submitted a job with one retry, and returns that job."""
+    with closing(Database(tmp_path, durable=False)) as database:
+        jobs = Jobs(database)
+        jobs.add([NewJob("a", kind="any")])
+        feed = OneJob(jobs)
+        engine = Engine(SimpleNamespace(submit=lambda *_: None), feed)
+
+        def hear(*events):
+            while batch := feed.take():
+                engine._submit(batch)
+            for event in events:
+                engine._hear(event)
+                engine._record_events()
+            return jobs.get(1)
+
+        yield hear
+
+
+def failing(blame, restarts=0):
+    return Started("key", 1, [], restarts), Stopped("key", 2, Setback(blame, blame.name))
+
+
+FAILED = Finished("key", has_failed=True, error=GPULeaseError("it is so"))
+
+
+def test_a_try_that_never_began_is_not_counted(hear):
+    assert hear(Started("key", 1, [], 0))["tries"] == 1
+    job = hear(Stopped("key", has_begun=False))
+    assert (job["state"], job["tries"], job["restarts"]) == ("waiting", 0, [])
+
+
+def test_only_a_failure_of_its_own_uses_a_retry(hear):
+    assert hear(*failing(Blame.CUT_OFF), FAILED)["state"] == "waiting"
+    assert hear(*failing(Blame.STOPPED), *failing(Blame.FAILED, 1))["state"] == "waiting"
+    job = hear(*failing(Blame.FAILED, 2), FAILED)
+    assert (job["state"], job["tries"], job["ended"]) == ("failed", 4, 2)
+    assert [each["cause"] for each in job["restarts"]] == ["CUT_OFF", "STOPPED", "FAILED"]
+
+
+def test_a_job_that_is_refused_after_a_stop_fails(hear):
+    assert hear(*failing(Blame.STOPPED), FAILED)["reason"] == "it is so"
