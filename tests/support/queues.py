@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import sqlite3
@@ -35,8 +34,8 @@ def _role(process, folder):
     if folder in words and words[3].endswith("queue.daemon"):
         return words[4]
     if "parent.parent" in " ".join(words[:4]) and process.environ().get("GPULEASE_QUEUE") == folder:
-        has_no_tag = re.search(r"Max file locks +unlimited", Path(f"/proc/{process.pid}/limits").read_text())
-        return "template" if has_no_tag else "parent"
+        # A parent is a fork of the template, and looks just like it for a moment.
+        return "template" if psutil.Process(process.ppid()).cmdline()[-2:] == ["engine", folder] else "parent"
     return None
 
 
