@@ -61,7 +61,7 @@ def tries(folder):
         with suppress(FileNotFoundError, ValueError):
             lines = path.read_text().strip().splitlines()
             found.append({name: value for line in lines for name, value in json.loads(line).items()})
-    return found
+    return list(filter(None, found))  # One may be empty still.
 
 
 @contextmanager

@@ -64,7 +64,7 @@ class User:
         self.folder = queues.folder_in(self.disk, user.home.stat().st_uid)
         self.submitted = {}  # The name and kind of each id that was printed
         self.orphaned = set()
-        self.had_full_disk = False
+        self.had_full_disk = self.must_stop = False
         self._serial = 0
 
     def __call__(self, *arguments):
@@ -74,7 +74,7 @@ class User:
 
     def submit_all(self, count):
         kinds = list(KINDS)  # Each at least once
-        while kinds or len(self.submitted) < count:
+        while (kinds or len(self.submitted) < count) and not self.must_stop:
             kind = kinds[-1] if kinds else self._chance.choices(KINDS, [each.weight for each in KINDS])[0]
             size = 1 if kinds or kind.name == "outputs" or kind.weight < 5 else self._chance.choice([1, 5, 20])
             if self._submit(kind, max(1, min(size, count - len(self.submitted)))) and kinds:
@@ -83,7 +83,7 @@ class User:
 
     def _has_few_waiting(self):
         name, kind = self.submitted.get(len(self.submitted) - MOST_WAITING, ("", None))
-        return not kind or (self.files / (f"{name}0" if kind.name == "ranks" else name)).exists()
+        return self.must_stop or not kind or (self.files / (f"{name}0" if kind.name == "ranks" else name)).exists()
 
     def _submit(self, kind, size):
         """A submission may be refused during a harm. Then it must have stored nothing."""
@@ -218,6 +218,7 @@ def run(jobs, seed, folder, libraries, pause, show=len):
             user.user.env |= library
             stack.enter_context(queues.small_disk(user.disk, f"{20 + jobs // 100}m", user.user.home.stat().st_uid))
             stack.callback(user, "queue", "stop")
+            stack.callback(setattr, user, "must_stop", True)
             assert user("queue", "start").returncode == 0
         working = []
         while len(done) < len(kinds) or not all(each.done() for each in working):
