@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shutil
-import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -152,22 +151,6 @@ def test_a_job_may_submit_while_no_engine_runs(queue, gate, tmp_path):
     wait_for(lambda: not is_alive(pid) and not queues.pids(queue.folder, "parent"))
     assert queue("wait").returncode == 0
     assert (tmp_path / "second").exists()
-
-
-@pytest.mark.slow
-def test_ctrl_z_on_a_large_submit_holds_up_nobody(queue):
-    queue("queue", "start", "--simulate", 1)
-    queue("queue", "pause")
-    submit = queue.start("submit", "--param", "n=1..100000", "true {n}", process_group=0, stdout=None)
-
-    def blocks_ctrl_z():
-        mask = Path(f"/proc/{submit.pid}/status").read_text().partition("SigBlk:")[2].split()[0]
-        return int(mask, 16) >> (signal.SIGTSTP - 1) & 1
-
-    size = (queue.folder / "jobs.sqlite").stat().st_size
-    wait_for(lambda: blocks_ctrl_z() and (queue.folder / "jobs.sqlite").stat().st_size > size)
-    submit.send_signal(signal.SIGTSTP)
-    assert "100,000 waiting" in queue("jobs").stdout
 
 
 def test_a_deleted_folder_is_named(queue, tmp_path):

@@ -136,6 +136,14 @@ def test_a_lease_that_passes_the_one_before_it_is_still_said_to_have_started(sta
     assert [lease.task.key for lease in started] == ["c"]
 
 
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_try_counts_once_it_has_begun_even_if_its_worker_has_no_usage_for_it(stage, has_begun):
+    stage.submit("task")
+    lease = stage.lease("task")
+    stage.say(LeaseEnded(lease.grant.lease, "stopped", has_begun=has_begun))
+    assert (lease.task.restarts, bool(lease.task.setback)) == (has_begun, has_begun)
+
+
 def test_a_lost_workers_task_rests_for_its_grace(stage):
     stage.submit("task", grace=10)
     stage.join("b")

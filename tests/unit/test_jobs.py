@@ -1,8 +1,11 @@
 """The stored list of jobs, and their ids."""
 
 import json
+import os
 import random
 import sqlite3
+import subprocess
+import sys
 import time
 from contextlib import closing
 
@@ -135,6 +138,23 @@ def test_each_restart_is_counted_once_and_a_retry_counts_anew(jobs):
     end(jobs, 1, JobState.FAILED)
     jobs.retry([1])
     assert (used(1), len(jobs.get(1)["restarts"])) == ((0, 0), 4)
+
+
+def test_ctrl_z_takes_effect_only_once_a_change_is_stored(jobs, tmp_path):
+    source = """
+import os, pathlib, signal, sys
+from gpulease._jobs.store.database import Database
+database = Database(pathlib.Path(sys.argv[1]))
+with database.transaction():
+    database.set_note("note", "stored")
+    os.kill(os.getpid(), signal.SIGTSTP)
+"""
+    with subprocess.Popen([sys.executable, "-c", source, tmp_path], process_group=0) as writer:
+        try:
+            assert os.waitid(os.P_PID, writer.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
+            assert jobs.database.note("note") == "stored"
+        finally:
+            writer.kill()
 
 
 def test_a_full_disk_stores_nothing_of_a_change(jobs):

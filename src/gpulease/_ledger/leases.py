@@ -190,7 +190,7 @@ class LeaseTable:
         ):  # It has passed one that waited for files.
             lease.began = report.ended - report.usage.wall_time
             self.observer.lease_started(lease)
-        if report.usage:
+        if report.usage or report.has_begun:
             task.restarts = max(task.restarts, lease.restarts + 1)
         self._close(lease, _setback(report, lease.reason))
         task.note(now, f"{report.result}: {lease.reason}" if lease.reason else report.result)
@@ -251,8 +251,10 @@ class LeaseTable:
 
 
 def _setback(report: LeaseEnded, stop: StopReason | None) -> Setback | None:
-    if not report.usage or report.result == "succeeded" or stop in (StopReason.CANCELLED, StopReason.GROUP_ENDED):
+    if report.result == "succeeded" or stop in (StopReason.CANCELLED, StopReason.GROUP_ENDED):
         return None
+    if not report.usage:
+        return Setback(Blame.STOPPED, StopReason.WORKER_CLOSING) if report.has_begun else None
     if report.rerun:
         return Setback(Blame.STOPPED, "it ran out of GPU memory")
     if stop and not stop.fails_task:

@@ -55,6 +55,7 @@ class LeaseEnded(NamedTuple):
     was_first: bool = False  # It was the first call of its model in its process.
     load_time: float = 0  # The part of its time that a resident's constructor took
     load_error: PickledError | None = None
+    has_begun: bool = False  # It has, though it has no `usage`, if its worker is closing.
     reason: str = ""  # Why a command failed, in words that can follow "It"
     remarks: tuple[str, ...] = ()
 

@@ -252,6 +252,7 @@ class WorkerLeases:
                 was_first=held.attempt.was_first,
                 load_time=outcome.load_time,
                 load_error=transfer.pickled_error(outcome) if outcome.load_failed and not rerun else None,
+                has_begun=bool(held.attempt.started),
                 reason=plain(outcome.reason),
                 remarks=held.remarks,
             )
