@@ -29,13 +29,18 @@ TEXTS = [
     "{1,2}",
     "a\nb",
 ]
-REFUSED = [
+CANNOT_BE_SPREAD = [
     'BEST=$(score best)\ntrain "$BEST"',
     "if score check; then train again; fi",
     "train first\nif [ $? -ne 0 ]; then train second; fi",
     "until train more; do :; done",
     'train --out "$TOP/made.txt"\nLAST=$(cat "$TOP/made.txt")\nscore "$LAST"',
     "train first && export READY=1\ntrain $READY",
+    'train first --status 3 && code=0 || code=$?\nscore "$code"',
+    "began=$(date +%s)\ntrain timed\nscore $(( $(date +%s) - began >= 0 ))",
+    "sleep 60 &\npid=$!\ntrain beside\nkill $pid",
+    "trap 'score at the end' EXIT\ntrain trapped",
+    'for word in $(score list | cut -c1-5); do\ntrain "$word"\ndone',
 ]
 
 
@@ -48,16 +53,13 @@ class Place(NamedTuple):
 
 class ScriptMaker:
     def __init__(self, seed):
-        self.rng, self.count, self.must_be_refused = random.Random(seed), 0, False
+        self.rng, self.count = random.Random(seed), 0
         self.functions = []
 
     def script(self):
         lines = ["#!/bin/bash", self.pick("", "set -e", "set -eu", "set -euo pipefail", "set -x")]
         lines += ['TOP=$(cd "$(dirname "$0")" && pwd)', 'mkdir -p "$TOP/out"', "A=1 B=$2 C=3 n=0", 'LIST=(p "q r")']
         lines += ["declare -A MAP=([k]='v w')", *self.block(Place(), self.rng.randint(3, 7))]
-        if self.rng.random() < 0.1:
-            self.must_be_refused = True
-            lines.append(self.pick(*REFUSED))
         return "\n".join([*lines, self.pick("", "wait", "exit 0\ntrain never", 'echo "done $A"')]) + "\n"
 
     def pick(self, *choices):
@@ -72,6 +74,8 @@ class ScriptMaker:
         for _ in range(length):
             kinds = ["set_up", "job", "job", "wait" if not place.depth else "job"]
             kind = self.pick(*kinds, *["loop", "loop", "branch", "function"] * (place.depth < 2))
+            if self.rng.random() < 0.06:
+                lines.append(self.pick(*CANNOT_BE_SPREAD).replace("made.txt", f"{self.fresh('made')}{place.tag}"))
             if kind == "set_up":
                 lines.append(self.set_up())
             elif kind == "wait":

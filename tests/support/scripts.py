@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import tempfile
+import time
 from contextlib import chdir, closing, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
@@ -14,6 +15,7 @@ from gpulease._jobs.run.folder import RunFolder
 from gpulease._jobs.run.resume import find_done
 from gpulease._jobs.run.run import Run
 from gpulease._jobs.run.source import read_plan
+from gpulease._jobs.store.jobs import Running
 from gpulease._model.errors import CommandFailedError
 
 STUBS = ("python", "train", "score", "torchrun")
@@ -42,25 +44,36 @@ exit "$status"
 """
 
 
-def plan_of(text, *arguments, ordered=True, name="run.sh", **flags):
+def plan_of(text, *arguments, ordered=True, name="run.sh", show=len, **flags):
     text = text if isinstance(text, bytes) else text.encode()
-    return read_plan(text, name, CommandOptions(flags), arguments, ordered=ordered)
+    return read_plan(text, name, CommandOptions(flags), arguments, ordered=ordered, show=show)
 
 
 class Player:
     """Plays the engine and the pool of a run."""
 
     def __init__(self, run, plan):
-        self.run, self._plan, self._items = run, plan, {}
+        self.run, self._plan, self._items, self._started = run, plan, {}, {}
 
     def take(self):
         """All jobs that may start now."""
         new = {self._plan.jobs[item.id - 1]: item for batch in iter(self.run.take, None) for item in batch.items}
+        if not (new or self._items) and self.run.tally.left:  # It waits for the next second.
+            time.sleep(self.run.longest_sleep())
+            self.run.record([], [])
+            return self.take()
         self._items |= new
         return list(new)
 
     def end(self, job, *, succeeded):
-        self.run.record([], [Result(self._items.pop(job), None if succeeded else CommandFailedError("It failed."))])
+        result = Result(self._items.pop(job), None if succeeded else CommandFailedError("It failed."))
+        self.run.record(
+            [each for id, each in self._started.items() if self._plan.jobs[id - 1] in self._items], [result]
+        )
+
+    def start_all(self):
+        self._started = {item.id: Running(item.id, 0, time.time(), (), 1) for item in self._items.values()}
+        self.run.record(list(self._started.values()), [])
 
 
 @contextmanager
@@ -89,7 +102,7 @@ def in_a_random_order(plan, rng):
             except CommandFailedError:
                 failed.append(job)
             player.end(job, succeeded=job not in failed)
-        return failed + player.run.objections
+        return failed
 
 
 class Bench:

@@ -10,12 +10,16 @@ from gpulease._jobs.feed import Feed, Item
 from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.store.database import Database
 from gpulease._jobs.store.jobs import Jobs, NewJob
+from gpulease._jobs.terms import Terms
 from gpulease._model.errors import GPULeaseError
 from gpulease._model.events import Blame, Finished, Setback, Started, Stopped
 
 
 class OneJob(Feed):
-    is_over = record_history = _objection = None
+    is_over = record_history = _pass_check = _job_of_key = _tell = None
+
+    def _terms(self, row):
+        return Terms()
 
     def _item(self, row):
         return Item(row.id, "key", None, CommandOptions({"retries": "1"}), 0, row.round, row.tries)
@@ -27,7 +31,7 @@ def hear(tmp_path):
     with closing(Database(tmp_path, durable=False)) as database:
         jobs = Jobs(database)
         jobs.add([NewJob("a", kind="any")])
-        feed = OneJob(jobs)
+        feed = OneJob(jobs, remote=False)
         engine = Engine(SimpleNamespace(submit=lambda *_: None), feed)
 
         def hear(*events):

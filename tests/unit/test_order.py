@@ -27,7 +27,8 @@ def waves(text, *, failing="", done=(), ordered=True):
         (f"x\n{LOOP}\ny\nz", "x | a1 a2 | b1 b2 | y | z"),
         (f"{LOOP}\n{LOOP}", "a1 a2 | b1 b2 | a1 a2 | b1 b2"),
         ("for m in a b; do\nx$m\nfor s in 1 2; do\n$m$s\ndone\ny$m\ndone", "xa xb | a1 a2 b1 b2 | ya yb"),
-        ("for s in 1 2; do\na$s &\nb$s &\ndone\nc", "a1 b1 a2 b2 | c"),
+        ("for s in 1 2; do\na$s &\nb$s &\ndone\nc", "a1 b1 a2 b2 c"),
+        ("for s in 1 2; do\na$s &\ndone\nfor s in 1 2; do\nb$s\ndone\nwait\nc", "a1 a2 b1 b2 | c"),
         ("for s in 1 2; do\na$s &\nb$s &\nwait\ndone", "a1 b1 | a2 b2"),
         ("a 1\na 2\nmv x y\na 3\na 4", "a a | mv | a a"),
         ("a 1 || exit 1\na 2\na 3", "a | a a"),
@@ -56,7 +57,7 @@ def test_which_files_are_lists(name, head, is_list):
         (False, 1),
         (not is_list, int(is_list)),
     ]
-    assert ("this file is a list" in plan.overview(ordered=True)) == is_list
+    assert ("this file is a list" in plan.overview()) == is_list
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_words_that_show_a_link(first, second, in_a_row, in_a_loop):
         "a 1 && b 1\na 2 && b 2",
         "a 1\ncd ..\na 2",
         "export MODE=train\na\nexport MODE=test\na",
-        "deepspeed --num_gpus 2 t.py 1\ndeepspeed --num_gpus 2 t.py 2",
+        "for s in 1 2; do\n(serve $s & curl localhost:8000; kill $!)\ndone",
         "for s in 1 2 3; do\nexport OUT=runs/$s INIT=runs/$((s - 1))\npython e.py\ndone",
         "for s in 1 2 3; do\ncat > c$s.yml <<E\ninit: runs/$((s - 1))/m.pt\nout: runs/$s\nE\na c$s.yml\ndone",
         "for s in 1 2; do\necho seed $s >> all\na $s >> all\ndone",
@@ -142,10 +143,10 @@ def test_a_server_in_the_background_runs_beside_its_client():
 
 def test_a_run_says_what_goes_side_by_side():
     plan = plan_of(f"a 1\na 2\n{LOOP}")
-    assert plan.overview(ordered=True).startswith(
+    assert plan.overview().startswith(
         "Side by side: the calls of a from line 1; the passes of the loop at line 3. All else keeps bash's order."
     )
-    assert plan_of("a\nb").overview(ordered=True).startswith("All jobs run in bash's order.")
+    assert plan_of("a\nb").overview().startswith("All jobs run in bash's order.")
 
 
 def test_a_flag_drops_all_but_the_order_that_was_asked_for():
@@ -167,28 +168,44 @@ def test_a_failure_stops_what_waits_for_it(text, failing, expected):
 
 def test_resuming_keeps_the_order_of_what_is_left():
     text = f"x\n{LOOP}\ny\nwait\nz"
-    assert waves(text, done={"x", "a1", "b1", "y"}) == "a2 | b2 | z"
-    assert [job.text for job in find_done(plan_of(text), lambda job: job.text in ("x", "a1", "y")).outdated] == ["y"]
+    assert waves(text, done={"x", "a1", "b1", "y"}) == "a2 | b2 | y | z"
+
+
+def test_a_job_that_is_older_than_one_before_it_runs_again():
+    done = find_done(plan_of(f"x\n{LOOP}\ny"), lambda job: {"x": 1, "a2": 5}.get(job.text, 3))
+    assert sorted(job.text for job in done.jobs) == ["a1", "a2", "b1", "x"]
+
+
+def test_only_a_wait_waits_for_a_server():
+    text = "serve &\na &\np=$!\nfor s in 1 2; do\nb$s\ndone\nmv x y\nwait $p\nc\nwait\nd"
+    with playing(plan_of(text)) as player:
+        ended = []
+        while others := [job for job in player.take() if job.text != "serve"]:
+            player.start_all()
+            for job in others:
+                ended.append(job.text)
+                player.end(job, succeeded=True)
+    assert ended == ["a", "b1", "b2", "mv x y", "c"]
+
+
+def test_a_pause_after_a_background_job_counts_from_its_start():
+    with playing(plan_of("A=1\na &\nsleep 5\ncp new config")) as player:
+        assert [job.text for job in player.take()] == ["a"]
+        player.start_all()
+        assert [job.text for job in player.take()] == ["sleep 5"]
 
 
 def test_passes_that_share_a_file_are_resumed_whole():
     text = "for s in 1 2 3; do\ncp c$s c\na$s\ndone"
-    assert waves(text, done={"cp c1 c", "cp c2 c", "a2", "cp c3 c"}) == "cp | a1 | cp | a3"
+    assert waves(text, done={"cp c1 c", "cp c2 c", "a2", "cp c3 c"}) == "cp | a1 | cp | a2 | cp | a3"
 
 
 def test_a_job_runs_again_when_a_file_that_it_names_is_made_anew():
     text = "echo lr > all\nfor s in 1 2; do\nmake$s > c$s\na$s --config=c$s\nb$s >> all\ndone"
     jobs = [job.text for job in plan_of(text).jobs]
     assert waves(text, done=jobs) == ""
-    assert waves(text, done=jobs[1:]) == "echo | b1 b2"
-    assert waves(text, done=set(jobs) - {"make2 > c2"}) == "make2 | a2"
-    with playing(plan_of(text), lambda job: 2 if job.text == "make2 > c2" else 1) as cut_off:
-        assert [job.text for job in cut_off.take()] == ["a2 --config=c2"]
-
-
-def test_a_new_pass_does_not_make_the_later_ones_run_again():
-    text = "for s in 1 2; do\na$s --out m\nmv m m$s\ndone"
-    assert waves(text, done={"a2 --out m", "mv m m2"}) == "a1 | mv"
+    assert waves(text, done=jobs[1:]) == "echo | make1 make2 | a1 a2 | b1 b2"
+    assert waves(text, done=set(jobs) - {"make2 > c2"}) == "echo | b1 make2 | a2 | b2"
 
 
 def test_tidying_that_found_nothing_does_not_remove_results_later():
@@ -212,9 +229,11 @@ def warnings_after(*texts, failing=""):
 
 def test_unfinished_work_that_a_test_now_skips_is_named():
     text = "for s in 1 2; do\n[ -e {} ] && continue\na$s\nb$s\ndone".format
-    (said,) = warnings_after(text("model"), text("."), failing="b2")
+    (said,) = warnings_after(text("model$s"), text("."), failing="b2")
     assert said.startswith("Line 4 (s=2) did not succeed earlier")
-    assert not warnings_after(text("model"), text(".")) + warnings_after(text("model"), text("model"), failing="b2")
+    assert not warnings_after(text("model$s"), text(".")) + warnings_after(
+        text("model$s"), text("model$s"), failing="b2"
+    )
 
 
 def test_files_that_another_form_of_a_line_has_left_are_mentioned():

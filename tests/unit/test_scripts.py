@@ -1,4 +1,4 @@
-"""A script makes the calls that it makes under bash, or is refused."""
+"""A script makes the calls that it makes under bash."""
 
 import random
 import shutil
@@ -13,7 +13,6 @@ from scripts import Bench, plan_of, waves_of
 from gpulease._host.calls.programs import is_query
 from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.run.source import read_plan
-from gpulease._jobs.script import planner
 from gpulease._model.errors import InputError
 
 
@@ -28,13 +27,9 @@ def seeds(count):
 
 @pytest.mark.parametrize("seed", seeds(100))
 def test_a_random_script_does_as_under_bash(tmp_path, seed):
-    maker = ScriptMaker(seed)
-    bench = Bench(tmp_path, maker.script(), FILES, ARGUMENTS)
-    if maker.must_be_refused:
-        with pytest.raises(InputError, match=r"line \d+: .*makes them one job"):
-            bench.under_gpulease(seed)
-    else:
-        assert bench.under_gpulease(seed) == bench.under_bash()
+    text = ScriptMaker(seed).script()
+    bench = Bench(tmp_path, text, FILES, ARGUMENTS)
+    assert bench.under_gpulease(seed) == bench.under_bash(), text
 
 
 @pytest.mark.parametrize("seed", seeds(60))
@@ -81,21 +76,10 @@ def test_every_variable_of_a_path_is_filled_in():
     assert [job.text for job in plan.jobs] == [f"train runs/{b}/x > runs/{b}/x.log" for b in (1, 2)]
 
 
-@pytest.mark.parametrize("before", ["", "a=1\n", "train first\n"])
-def test_an_assignment_that_cannot_be_read_is_refused(before):
-    with pytest.raises(InputError, match="double quotes"):
-        plan_of(before + "d=$HOME`basename x/y`/z\ntrain $d")
-
-
 @pytest.mark.parametrize("name", ["test", "eval", "sort", "time", "cp", "wait"])
 def test_a_word_with_a_folder_is_a_program_of_the_users(name):
     plan = plan_of(f"for s in 1 2; do\n./build/{name} --size $s\ndone\n/bin/rm x")
     assert [job.options.request.gpus for job in plan.jobs] == [1, 1, 0]
-
-
-def test_an_environment_that_a_job_makes_is_not_skipped_in_silence():
-    with pytest.raises(InputError, match=r"line 2: This needs \.venv/bin/activate"):
-        plan_of("python -m venv .venv\nsource .venv/bin/activate\ntrain")
 
 
 def test_the_comparison_notices_a_wrong_order(tmp_path, monkeypatch):
@@ -188,28 +172,7 @@ def test_shapes_that_people_write(tmp_path, shape):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("train\nBEST=$(score)\ntrain $BEST", "line 2: This needs the output of score"),
-        ("for s in $(python seeds.py); do\ntrain $s\ndone", "line 1: This needs the output of python"),
-        ("train\nN=$(python -c 'print(1)')\ntrain $N", "line 2: This needs what Python prints"),
-        ("if train; then\nscore\nfi", "line 1: This needs the status of train"),
-        ("f() { train; }\nif f; then\nscore\nfi", "line [12]: .*(status|answer)"),
-        ("train\nif [ $? = 0 ]; then\nscore\nfi", "line 2: This needs the status of a job"),
-        ("train\ncode=$?\nscore $code", "line 2: This needs the status of a job"),
-        ("f() { train; }\nf\nif [ $? = 0 ]; then\nscore\nfi", "line 3: This needs the status of a job"),
-        ("for s in 1 2; do\ntrain && break\ndone", "line 2: This break needs the status"),
-        ("bad=0\ntrain || bad=1\nscore $bad", "line 2: The variable bad is set by a job"),
-        ("A=1\ntrain && cd out && export B=1\nscore", "line 2: Its cd would have to last"),
-        ("train > best\nB=$(cat best)\nscore $B", "line 2: This needs best .* line 1 may write it"),
-        ("A=1\ntrain\nfor c in out/*.pt; do\nscore $c\ndone", r"line 3: This needs out/\*.pt"),
-        ("A=1\ntrain\nif [ -f model ]; then\nscore\nfi", "line 3: This needs model"),
-        ("for s in 1 2; do\nn=$(ls . | wc -l)\ntrain --out ./$n\ndone", "line 2: This needs . .* line 3 may write"),
         ("#!/bin/bash -e\ncd nowhere\ntrain", "line 2: The script exited with status 1 in its set-up"),
-        ("A=1\ntrain\ncd out\nscore", "line 3: The folder out does not exist"),
-        ("serve &\nP=$!\ntrain\nkill $P", "line 4: A job has no process id"),
-        ("A=1\nexec > log 2>&1\ntrain", "line 2: exec cannot redirect"),
-        ("trap 'rm -r tmp' EXIT\ntrain", "line 1: A trap on EXIT"),
-        ("while true; do\ntrain\ndone", "line 1: This loop never ends"),
-        ("A=1\ntrain &\ntail -f log", "line 3: tail would never end"),
         ("A=1\ntrain --a \\ \n  --b", "line 2: There is a space after the backslash"),
         ("#!/bin/zsh\nA=1\ntrain $A", "line 1: This is a script for zsh"),
         ("set -e\ncd nowhere\ntrain", "line 2: The script exited with status 1 in its set-up"),
@@ -219,7 +182,7 @@ def test_shapes_that_people_write(tmp_path, shape):
     ],
     ids=lambda value: value[:30],
 )
-def test_what_cannot_be_honoured_is_refused_with_its_line(text, message):
+def test_a_mistake_in_the_script_is_named_with_its_line(text, message):
     with pytest.raises(InputError, match=message):
         plan_of(text + "\n")
 
@@ -228,23 +191,6 @@ def test_set_up_that_fails_is_heard_and_the_script_goes_on_as_under_bash():
     said = []
     plan = read_plan(b"A=1\ncd nowhere\nconda activate x\ntrain", "run.sh", CommandOptions({}), show=said.append)
     assert "run.sh: line 2: cd: nowhere: No such" in "".join(said) and [job.line for job in plan.jobs] == [4]
-
-
-def test_what_is_never_reached_is_not_refused():
-    assert [job.text for job in plan_of("if false; then\nB=$(score)\nfi\ntrain").jobs] == ["train"]
-
-
-def test_an_endless_loop_meets_a_limit(monkeypatch):
-    monkeypatch.setattr(planner, "MOST_PASSES", 50)
-    with pytest.raises(InputError, match="line 2: This loop has met the limit of 50 passes"):
-        plan_of("i=0\nwhile [ $i -lt 3 ]; do\ntrain\ndone")
-
-
-def test_a_file_that_set_up_has_seen_and_a_job_changes_stops_what_follows(tmp_path):
-    text = "A=1\n(cd configs; train --out new.yml)\nwait\nfor c in configs/*; do\nscore $c\ndone"
-    bench = Bench(tmp_path, text, FILES)
-    calls, _ = bench.under_gpulease()
-    assert len(calls) == 1 and "line 4 looked at configs/* before any job ran" in bench.failed[0]
 
 
 def test_arguments_for_a_file_that_takes_none():
@@ -326,7 +272,7 @@ def test_no_job_of_the_users_own_files_runs_as_set_up(tmp_path, name):
 def test_folders_that_mark_a_job_as_done_are_not_left_for_jobs_that_never_ran(tmp_path):
     text = "mkdir -p logs out\nfor s in 1 2; do\n[ -d out/$s ] && continue\nmkdir -p out/$s/a\ntrain $s\ndone\n"
     with pytest.raises(InputError):
-        plan_of(text + "B=$(score)")
+        plan_of(text + "set -u; A=$NONE")
     plan = plan_of(text)
     (tmp_path / "out/1/a/model").touch()
     plan.remove_markers()

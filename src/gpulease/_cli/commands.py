@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from gpulease._cli.flags import POOL_FLAGS, CommandParser, pool_flags, task_flags
+from gpulease._cli.flags import POOL_FLAGS, CommandParser, max_failures, pool_flags, task_flags
 from gpulease._model.errors import InputError
 
 
@@ -27,7 +27,7 @@ def run(parser: CommandParser) -> int:
     parser.add_flag("--run-dir", "DIR", "For logs and the journal (default: in gpulease-runs/).", type=Path)
     parser.add_flag("--resume", "", "Skip what already succeeded, and keep the earlier flags.")
     parser.add_task_flags()
-    args = parser.parse("--param", "--params", "--json", *POOL_FLAGS)
+    args = parser.parse("--param", "--params", "--max-failures", "--json", *POOL_FLAGS)
     from gpulease._cli.run import Source, detach_source, run_source
     from gpulease._cli.run_in_slurm import once_for_all_tasks
     from gpulease._jobs.run.folder import DEFAULT_PARENT, RunFlags
@@ -36,7 +36,7 @@ def run(parser: CommandParser) -> int:
     if source.is_sweep and "--" in sys.argv and len(source.words) > len(sys.argv) - sys.argv.index("--") - 1:
         raise InputError(f"{args.file!r} stands before the --. Separate a parameter's values with commas: lr=0.1,0.01.")
     words = source.words if source.is_sweep else source.words[1:]
-    given = RunFlags(task_flags(args), pool_flags(args), list(words), args.unordered)
+    given = RunFlags(task_flags(args), pool_flags(args), list(words), args.unordered, max_failures(args))
     if args.detach and (args.resume or args.run_dir):
         raise InputError(
             "With --detach the queue keeps the logs and results. Leave out --resume and --run-dir; "

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from gpulease._jobs.plan.flags import FLAGS, VALUE_MARK, Flag, FlagParser, spell
 from gpulease._jobs.plan.text import count_assignments
 from gpulease._model.errors import InputError
+from gpulease._model.text import parse_count
 from gpulease._report.output import notify
 
 Command = Callable[["CommandParser"], int | None]  # Its docstring is its help.
@@ -40,6 +41,7 @@ POOL_FLAGS = tuple(_POOL)
 _SHARED = _POOL | {
     "--json": Flag("", "Print JSON."),
     "--param": Flag("NAME=VALUES", "Sweep a command over 0.1,0.01 or 1..3; may be repeated.", repeats=True),
+    "--max-failures": Flag("N", "Start no more of these jobs once N have failed.", type=int),
     "--params": Flag("FILE.csv", "Sweep a command over these rows.", repeats=True),
     "--run-dir": Flag("DIR", "Use the run that has this folder.", type=Path),
     "--threads": Flag("N", "How many ordinary Dask tasks run at once.", type=int),
@@ -140,6 +142,11 @@ def task_flags(args: argparse.Namespace) -> dict[str, Any]:
     """Return the task's flags that were given, by the name of the Python option."""
     values = {name: getattr(args, f"task_{name}") for name in FLAGS}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def max_failures(args: argparse.Namespace) -> int:
+    """Return 0 for no limit."""
+    return 0 if args.max_failures is None else parse_count(args.max_failures, "--max-failures", least=1)
 
 
 def pool_flags(args: argparse.Namespace) -> dict[str, Any]:

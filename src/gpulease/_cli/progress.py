@@ -50,6 +50,7 @@ def _numbered(plan: Plan, done_earlier: set[Job]) -> list[dict[str, Any]]:
         if isinstance(step, Job):
             entry = {"line": step.line, "pass": step.label, "command": step.text, "folder": step.shell.folder}
             entry |= {"asks_for": step.options.demand.describe(), "done_earlier": step in done_earlier}
+            entry["one_job_because"] = step.whole or None
         elif len(after) > 1 and step in awaited:
             entry = {"command": None}
         else:

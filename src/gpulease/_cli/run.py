@@ -157,9 +157,10 @@ def _plan(source: Source, flags: RunFlags) -> Plan:
                 remedy += " A command after -- needs --param or --params."
             raise InputError(f"Cannot read {source.words[0]}: {error.strerror}. {remedy}") from None
         plan = read_plan(text, source.name, options, flags.arguments, ordered=not flags.unordered, show=pass_on)
+    plan.max_failures = flags.max_failures
     for note in plan.notes:
         notify(f"Note: {note}", "yellow")
-    if overview := plan.overview(ordered=not flags.unordered):
+    if overview := plan.overview():
         notify(overview)
     return plan
 
@@ -208,9 +209,10 @@ def _run(plan: Plan, folder: RunFolder, pool: Choice, front: int) -> tuple[Tally
                 raise
             notify(f"Error: {error}", "bold red")
             status = FAILED
-    for objection in dict.fromkeys(run.objections) if run.tally.not_run else ():
-        notify(f"Error: {objection}", "bold red")
-    run.tally.advice = [*advise(run.measured), *earlier.warnings(plan, done)]
+    run.close()
+    if run.tally.not_run and 0 < plan.max_failures <= len(run.tally.failures):
+        run.tally.advice.append(f"No job was started after {plural(plan.max_failures, 'failure')} (--max-failures).")
+    run.tally.advice += [*advise(run.measured), *earlier.warnings(plan, done)]
     return run.tally, status
 
 
@@ -228,6 +230,7 @@ async def _execute(run: Run, plan: Plan, folder: RunFolder, choice: Choice) -> N
         with RunProgress(run.tally) as progress:
             run.on_progress = progress.finished_some
             run.show = pass_on
+            run.notify = lambda text: notify(f"Note: {text}", "yellow")
             drawing = asyncio.create_task(keep_drawing())
             try:
                 await Engine(pool, run).execute()

@@ -218,6 +218,8 @@ def _explain_unfinished(
     if awaited := jobs.awaited_by(job["id"]):
         names = [f"job {id}" if target.queue else jobs.get(id)["name"] for id in awaited[:3]]
         obstacles = [f"It comes after {', '.join(names)}{' and more' if awaited[3:] else ''}."]
+    elif job["state"] == JobState.WAITING and job["reason"] and not obstacles:
+        obstacles = [f"It {job['reason']}."]
     elif job["state"] == JobState.RUNNING or not obstacles:
         answer: dict[str, Any] = target.ask(Question.EXPLAIN, name=key)
         if answer["count"]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from gpulease._cli.flags import CommandParser, note_late_flags, parse_ids, refuse_unrunnable, task_flags
+from gpulease._cli.flags import CommandParser, max_failures, note_late_flags, parse_ids, refuse_unrunnable, task_flags
 from gpulease._host.calls.launchers import with_launchers
 from gpulease._jobs.plan.flags import priority_in, spell
 from gpulease._jobs.plan.text import check_words, line_of
@@ -40,12 +40,13 @@ def submit(parser: CommandParser) -> None:
     parser.add_flag("--after", "ID,ID", "Start only once these have succeeded.", repeats=True)
     parser.add_flag("--name", "NAME", "For `gpulease jobs` to show.", default="")
     parser.add_task_flags(gpus_alias=True)
-    args = parser.parse("--param", "--params")
+    args = parser.parse("--param", "--params", "--max-failures")
     words = args.command
     flags = task_flags(args)
     is_sweep = bool(args.param or args.params)
     check_words(words)
     earlier = parse_ids(args.after)
+    most_failures = max_failures(args)
     if len(args.name) > _LONGEST_NAME:
         raise InputError(f"--name may have {_LONGEST_NAME} characters. Shorten it.")
     note_late_flags(words)
@@ -67,6 +68,7 @@ def submit(parser: CommandParser) -> None:
             plan = sweep.plan_sweep(words, args.param or (), args.params or (), options)
         else:
             plan = sweep.plan_one(words, options)
+        plan.max_failures = most_failures
         for note in plan.notes:
             notify(f"Note: {note}")
         ids = submit_plan(queue, plan, pool, name=args.name or plan.job_name, after=earlier, is_file=False)
@@ -96,7 +98,8 @@ def submit_plan(
     pool = pool or queue.database.note(home.POOL, {})
     ledger, advice = control.ledger_of(queue, pool, has_pins=any(each.request.pin for each in plan.options()))
     plan.refuse_impossible(ledger, advice)
-    return _store(queue, pool, lambda: jobs_of(queue.jobs, plan, name, is_file=is_file), after)
+    remote = home.is_remote(pool)
+    return _store(queue, pool, lambda: jobs_of(queue.jobs, plan, name, is_file=is_file, remote=remote), after)
 
 
 def _check(queue: home.Queue, pool: Mapping[str, Any], flags: Mapping[str, Any]) -> str:

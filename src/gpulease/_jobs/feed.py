@@ -7,21 +7,25 @@ import json
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import groupby
 from typing import NamedTuple
 
-from gpulease._host.child.shell import ShellCommand
+from gpulease._host.child.log import add_to_log
+from gpulease._host.child.shell import NOT_STARTED, ShellCommand
+from gpulease._jobs.gates import Gates
 from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.store.database import StorageError
-from gpulease._jobs.store.jobs import CHECK, Change, Ending, Jobs, JobState, Running
+from gpulease._jobs.store.jobs import CHECK, REPLACED, Change, Ending, Jobs, JobState, Running
 from gpulease._jobs.store.journal import Record
-from gpulease._jobs.store.restarts import MOST_CUT_OFF, Restart, latest_in, used_in
+from gpulease._jobs.store.restarts import MOST_CUT_OFF, Restart, latest_in, store_restart, used_in
+from gpulease._jobs.terms import Terms
 from gpulease._model.errors import GPULeaseError
-from gpulease._model.events import NO_RESULT, Try
+from gpulease._model.events import NO_RESULT, Blame, Setback, Try
 
 WINDOW = 1000  # Of each kind of request in the pool, so that many jobs of one kind hide none that fits an idle GPU
+_MOST_PASSED_OVER = 2 * WINDOW  # Jobs that a gate holds
 _LARGEST_BATCH = 500
 _ROOM_NEEDED = 1 << 20
 _STALL_POLL = 1
@@ -87,8 +91,15 @@ def history_records(gpus: Sequence[Record], tries: Sequence[Try]) -> list[Record
 
 
 class Feed(ABC):
-    def __init__(self, jobs: Jobs) -> None:
+    def __init__(self, jobs: Jobs, *, remote: bool) -> None:
+        """With `remote`, the workers may not see this disk, so logs must travel."""
         self.jobs = jobs
+        self._remote = remote
+        self._gates = Gates(jobs, self._job_of_key, self._tell, remote=remote)
+        self._held: dict[int, tuple[Terms, str]] = {}  # Ready, but for a gate; each with what it waits for
+        self._explanations: dict[int, str] = {}  # Of those, not stored yet
+        self._unreviewed: list[Result] = []
+        self._reopened: dict[int, str] = {}  # Not stored yet; with the cause, once the job has been undone
         self._database = jobs.database
         self._taken: set[int] = set()  # Until their results are stored
         self._batches: list[Batch] = []
@@ -113,8 +124,22 @@ class Feed(ABC):
     def _item(self, row: Row) -> Item: ...
 
     @abstractmethod
-    def _objection(self, row: Row) -> str:
-        """Return why the jobs after this point in a script's order must not run, if they must not."""
+    def _terms(self, row: Row) -> Terms: ...
+
+    @abstractmethod
+    def _job_of_key(self, key: str) -> tuple[int, Terms] | None:
+        """Return the watched job that has this name among the records of an earlier engine."""
+
+    @abstractmethod
+    def _tell(self, text: str) -> None:
+        """Tell the user of a clash."""
+
+    @abstractmethod
+    def _pass_check(self, row: Row) -> str:
+        """Look at the files that set-up has seen. Returns why the jobs after this point must not run, if so."""
+
+    def _note_doomed(self, ids: Collection[int]) -> None:  # noqa: B027
+        """Note that whatever results these jobs have do not count."""
 
     @property
     def is_paused(self) -> bool:
@@ -122,7 +147,11 @@ class Feed(ABC):
 
     def longest_sleep(self) -> float | None:
         """Return the seconds after which the engine must come back, even if nothing has happened."""
-        return _STALL_POLL if self._is_stalled else None
+        return _STALL_POLL if self._is_stalled else self._gates.longest_sleep()
+
+    def take_unwanted(self) -> set[int]:
+        """Return the jobs to take out of the pool, which will wait again."""
+        return self._gates.take_unwanted()
 
     def note_changes(self, changes: Sequence[Change], serial: int) -> None:
         """Note that another process has written, and that the engine has acted on these changes."""
@@ -142,7 +171,12 @@ class Feed(ABC):
         """Store what has happened, and that just those jobs have processes. If that fails, it is done later."""
         self._running = running
         self._restarts += restarts
-        self._note_endings([self._ending(result) for result in results])
+        self._unreviewed += results
+        try:
+            self._review()
+        except StorageError as error:
+            self.stall(error)
+        self._may_have_more |= self._gates.is_timing
         self._store()
 
     def take_back(self, start: Running) -> None:
@@ -159,6 +193,20 @@ class Feed(ABC):
         self._is_stalled = True
         self._next_trial = time.monotonic() + _STALL_POLL
 
+    def _review(self) -> None:
+        """Have the results judged before any counts."""
+        results = self._unreviewed
+        ended = {each.item.id: _output_of(each.error) for each in results if each.ran or not each.error}
+        self._gates.review(self._running, ended, [each.item.id for each in results if each.item.id not in ended])
+        self._unreviewed = []
+        self._heed_verdicts()
+        self._note_endings([self._ending(result) for result in results])
+
+    def _heed_verdicts(self) -> None:
+        doomed, undone = self._gates.take_verdicts()
+        self._note_doomed(doomed)
+        self._reopened = dict.fromkeys(doomed, "") | self._reopened | undone
+
     def _note_endings(self, endings: Sequence[Ending]) -> None:
         self._endings += endings
 
@@ -168,7 +216,8 @@ class Feed(ABC):
     def _ending(self, result: Result) -> Ending:
         item, error, ran, runs_again = result
         state = JobState.FAILED if error else JobState.SUCCEEDED
-        if runs_again or isinstance(error, JobCancelledError):  # Whoever cancelled it has written that.
+        is_void = item.id in self._reopened or self._gates.is_doomed(item.id) or _was_not_started(error)
+        if runs_again or is_void or isinstance(error, JobCancelledError):  # Whoever cancelled it has written that.
             state = JobState.WAITING
         tries = ran.tries if ran else item.earlier_tries
         return Ending(item.id, item.round, state, reason_of(error) if error else "", tries, ran)
@@ -180,6 +229,8 @@ class Feed(ABC):
             self._endings
             or self._restarts
             or self._false_starts
+            or self._reopened
+            or self._explanations
             or self._heard
             or self._running != self._stored_running
         ):
@@ -188,8 +239,10 @@ class Feed(ABC):
             except StorageError as error:
                 self.stall(error)
                 return
-            self._may_have_more |= bool(self._endings)
+            self._may_have_more |= bool(self._endings or self._reopened)
             self._note_stored(self._endings, self._restarts)
+            self._reopened = {}
+            self._explanations = {}
             self._stored_running = self._running
             self._endings = []
             self._restarts = []
@@ -203,7 +256,23 @@ class Feed(ABC):
     def _write(self) -> None:
         self.jobs.uncount((each.id, each.tries) for each in self._false_starts)
         self.jobs.record(self._running, self._endings, self._restarts)
+        self.jobs.explain_waiting(self._explanations)
+        if self._reopened:
+            self.jobs.reopen(list(self._reopened))
+            self._list_restarts()
         self.jobs.forget_changes(self._heard)
+        has_failures = bool(self._reopened) or any(each.state is not JobState.SUCCEEDED for each in self._endings)
+        for ids, reason in self._gates.given_up(has_failures=has_failures):
+            self.jobs.skip(ids, reason)
+
+    def _list_restarts(self) -> None:
+        for row in self._rows([id for id, cause in self._reopened.items() if cause]):
+            if row.tries:
+                cause = self._reopened[row.id]
+                store_restart(
+                    self._database, Restart(row.id, row.round, row.tries, time.time(), Setback(Blame.STOPPED, cause))
+                )
+                add_to_log(str(self._database.folder / row.log), f"gpulease: this try was undone, because {cause}.")
 
     def _has_room(self) -> bool:
         """Try to write, because a quota shows in no figure."""
@@ -224,34 +293,54 @@ class Feed(ABC):
         kind = ""
         while kind := database.value("SELECT min(kind) FROM jobs WHERE is_ready AND kind > ?", kind):
             query = "SELECT id FROM jobs WHERE is_ready AND kind = ? ORDER BY priority DESC, id LIMIT ?"
-            ready += (id for (id,) in database.rows(query, kind, WINDOW) if id not in self._taken)
+            most = WINDOW + min(len(self._held), _MOST_PASSED_OVER)
+            ready += (id for (id,) in database.rows(query, kind, most) if id not in self._taken)
         return self._rows(ready)
 
-    def _with_retries(self, row: Row) -> Item:
+    def _take(self, row: Row, terms: Terms) -> Item:
         item = self._item(row)
         used = used_in(json.loads(row.details), row.round).retries if row.tries else 0
-        return item._replace(retries=max(0, item.options.retries - used))
+        retries = max(0, item.options.retries - used)
+        command = self._gates.take(row.id, terms, item.command, retries, is_retried=bool(row.round))
+        self._taken.add(row.id)
+        return item._replace(command=command, retries=retries)
+
+    def _take_if_free(self, row: Row, held: dict[int, tuple[Terms, str]]) -> Item | None:
+        terms, earlier = self._held.get(row.id) or (self._terms(row), "")
+        obstacle = self._gates.obstacle(row.id, terms, is_retried=bool(row.round))
+        if obstacle != earlier:
+            self._explanations[row.id] = obstacle
+        if obstacle:
+            held[row.id] = terms, obstacle
+            return None
+        if self._gates.is_hopeless(row.id, terms):
+            raise GPULeaseError("it has clashed with other jobs again and again. Put 'wait' between them.")
+        return self._take(row, terms)
 
     def _next_batches(self) -> list[Batch]:
         """Take the jobs that are ready. If the list cannot be read, none is taken."""
         rows = self._ready_rows()
-        items = []
+        items: list[Item] = []
         endings = []
+        held: dict[int, tuple[Terms, str]] = {}
+        self._gates.begin_round()
         for row in rows:
-            if row.kind == CHECK:
-                objection = self._objection(row)
+            if row.kind in (CHECK, REPLACED):
+                objection = self._pass_check(row) if row.kind == CHECK else ""
                 state = JobState.FAILED if objection else JobState.SUCCEEDED
                 endings.append(Ending(row.id, row.round, state, objection))
             elif reason := _why_given_up(row):
                 endings.append(Ending(row.id, row.round, JobState.FAILED, reason))
             else:
                 try:
-                    items.append(self._with_retries(row))
+                    items += filter(None, [self._take_if_free(row, held)])
                 except StorageError:
                     raise
                 except GPULeaseError as error:
                     endings.append(Ending(row.id, row.round, JobState.FAILED, f"could not start: {error}"))
-        self._taken.update(row.id for row in rows)
+        self._held = held
+        self._heed_verdicts()
+        self._taken.update(ending.id for ending in endings)
         self._note_endings(endings)
         batches: list[Batch] = []
         for shared, group in groupby(items, lambda item: (item.options, item.priority, item.retries)):
@@ -259,6 +348,15 @@ class Feed(ABC):
             starts = range(0, len(alike), _LARGEST_BATCH)
             batches += (Batch(*shared, alike[start : start + _LARGEST_BATCH]) for start in starts)
         return batches
+
+
+def _output_of(error: BaseException | None) -> str | None:
+    """Return the last words of a job that has failed by itself."""
+    return None if error is None or isinstance(error, JobCancelledError) else str(error)
+
+
+def _was_not_started(error: BaseException | None) -> bool:
+    return bool(error) and isinstance(error, GPULeaseError) and error.reason == NOT_STARTED
 
 
 def _why_given_up(row: Row) -> str:

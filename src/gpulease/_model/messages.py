@@ -10,7 +10,7 @@ from gpulease._model.lease import Kept, Rerun, StopReason, Usage
 from gpulease._model.request import Member, ModelSpec, Request
 from gpulease._model.turns import Want
 
-PROTOCOL = "14"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "15"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 TASKS_CLIENT = "gpulease-task"  # The name of a client inside a lease

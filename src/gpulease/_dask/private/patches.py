@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from logging import Filterer, LogRecord
 from typing import Any
 
-from gpulease._host.child.site.gpulease_caps import when_imported
+from gpulease._host.child.site.gpulease_imports import when_imported
 
 _ABSENT = object()
 

@@ -11,11 +11,10 @@ from gpulease._host.calls.reader import EITHER, UNKNOWN, Call, calls_in
 from gpulease._model.request import ALL
 
 _MAY_LAUNCH = r"torchrun|torch\.distributed|accelerate|deepspeed|srun"
-_WORTH_READING = re.compile(
+WORTH_READING = re.compile(
     rf"{_MAY_LAUNCH}|_DEVICES"
     r"""|sh\b(?! -c )|source |(^|[\s'"])\.[ /]|(^|[;&|(\n]|-c ['"])\s*(\w+=\S* +)*[^\s=]*/"""  # It may run a script.
 )
-_DEFAULT_PORT = "29500"
 _MODULES = {"torch.distributed.run": "torchrun", "torch.distributed.launch": "torchrun"}
 _LARGEST_CONFIG = 1 << 20
 
@@ -32,7 +31,7 @@ def gpus_needed(
     text: str, options: Mapping[str, Any], folder: str, variables: Mapping[str, str], mask_size: int = 0
 ) -> int:
     """Return the count, or 0 if the text gives none or `options` do. It starts under a mask of `mask_size` GPUs."""
-    if says_how_many(options) or not _WORTH_READING.search(text):
+    if says_how_many(options) or not WORTH_READING.search(text):
         return 0
     return gpus_for(calls_in(text, folder, variables, ",".join(map(str, range(mask_size)))))
 
@@ -97,14 +96,6 @@ def options_in(words: Sequence[str]) -> dict[str, str]:
             name, equals, value = word.lstrip("-").partition("=")
             options[name.replace("-", "_")] = value if equals or following.startswith("-") else following
     return options
-
-
-def default_port(call: Call) -> str:
-    """Return the port that the call's launcher takes if it is given none. torchrun finds a free one."""
-    launcher, options = launcher_of(call)
-    takes_one = launcher == "deepspeed" or (launcher == "accelerate" and _accelerate(options, call) > 1)
-    is_given = any("port" in name for name in options)
-    return _DEFAULT_PORT if takes_one and not is_given else ""
 
 
 def gpus_of_slurm(options: Options) -> int | None:

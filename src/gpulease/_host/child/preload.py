@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
-from gpulease._host.child.site.gpulease_caps import when_imported
+from gpulease._host.child.site.gpulease_imports import when_imported
 from gpulease._host.devices.inventory import loaded_cuda
 
 _READ_AT_IMPORT = ("OMP_", "MKL_", "OPENBLAS_", "PYTORCH_", "TORCH_", "CUDA_VISIBLE", "NCCL_", "CUBLAS_", "KINETO_")

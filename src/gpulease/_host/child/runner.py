@@ -22,6 +22,7 @@ from gpulease._host.child.call_checks import Leftovers, left_processes, wait_for
 from gpulease._host.child.command_runner import evidence_in, outlive_the_command, prepare_process
 from gpulease._host.child.link import Link
 from gpulease._host.child.site import gpulease_caps, gpulease_hook
+from gpulease._host.child.site.gpulease_imports import when_imported
 from gpulease._host.child.state import residents
 from gpulease._host.child.state.calls import Calls
 from gpulease._model.errors import CommandFailedError, TransferError
@@ -74,10 +75,10 @@ def _prepare_python(launch: Launch, link: Link) -> None:
     shell.supervision.on_output = link.record_output
     shell.supervision.left_processes = left_processes
     if launch.on_dask_import:
-        gpulease_caps.when_imported("distributed", lambda _: pickle.loads(launch.on_dask_import)(link))
+        when_imported("distributed", lambda _: pickle.loads(launch.on_dask_import)(link))
     pickling.pickle_script_by_value()
     gpulease_hook.install()
-    gpulease_caps.install()
+    gpulease_caps.install(when_imported)
 
 
 def _serve(

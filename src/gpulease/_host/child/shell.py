@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,7 +18,9 @@ from typing import NamedTuple
 from gpulease._host.child.current import lease_if_any
 from gpulease._host.child.lines import WholeLines, rank_label
 from gpulease._host.child.log import Log, LossyLog
+from gpulease._host.child.ports import reserve_free_port, wait_for_port
 from gpulease._host.child.process_limits import ProcessLimits
+from gpulease._host.child.shell_files import record_shell_files
 from gpulease._host.child.site import gpulease_hook
 from gpulease._host.file_locks import SHARED, hold_lock
 from gpulease._model.errors import CommandFailedError, GPULeaseError
@@ -34,6 +37,7 @@ from gpulease._model.text import plural
 set_by_lease: dict[str, str] = {}
 KEPT_BYTES = 16 << 20  # Of each stream, from its end
 TAIL_BYTES = 4000
+NOT_STARTED = "was not started, because too many jobs had failed"
 COMMANDS_BYTE = 1  # Of a lock file
 _LINGER = 0.2  # How long output is still read after the shell exits, as from `cmd > >(tee log)`
 BACKGROUND_PATIENCE = 2  # For helpers that end by themselves soon after their program, as loggers do
@@ -115,6 +119,24 @@ class JobIdentity(NamedTuple):
     submitted: float  # A new list of jobs uses the ids again.
 
 
+class FailureLimit(NamedTuple):
+    """A file with a byte for each failed job. The next job starts at once, before the engine has heard of a failure."""
+
+    path: str
+    most: int
+    retries: int
+
+    def is_reached(self) -> bool:
+        with suppress(OSError):
+            return os.path.getsize(self.path) >= self.most
+        return False
+
+    def count_failure(self) -> None:
+        if int(os.environ.get(RESTARTS_VARIABLE, 0)) >= self.retries:
+            with suppress(OSError), open(self.path, "ab") as file:
+                file.write(b".")
+
+
 class BatchJob(NamedTuple):
     """What a job of `gpulease run` has more than other commands. It fails if it leaves work in the background."""
 
@@ -124,6 +146,9 @@ class BatchJob(NamedTuple):
     submitter: Submitter | None = None
     earlier_tries: int = 0  # On other clusters
     queued: JobIdentity | None = None
+    watch: str = ""  # As `gpulease_watch.Recorder` takes it, but for the time of its start
+    ports: tuple[str, ...] = ()  # It must wait for its turn on these, as only its host can tell.
+    limit: FailureLimit | None = None
 
 
 @dataclass(frozen=True)
@@ -150,7 +175,10 @@ class ShellCommand:
                     stack.enter_context(hold_lock(Path(self.lock_file), COMMANDS_BYTE, SHARED))
             kind = LossyLog if self.batch and self.batch.queued else Log
             log = stack.enter_context(writing(kind(self.log))) if self.log else None
-            process = stack.enter_context(self.start())
+            for port in self.batch.ports if self.batch and log else ():
+                if holder := wait_for_port(port, lambda text: log and log(text.encode()), supervision.is_stopping):
+                    stack.enter_context(holder)
+            process = stack.enter_context(self.start(stack))
             try:
                 stdout, stderr = _collect(process, log, BACKGROUND_PATIENCE if self.batch else _LINGER)
                 _, status, used = os.wait4(process.pid, 0)
@@ -166,6 +194,8 @@ class ShellCommand:
         usage = Usage(time.monotonic() - started, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024)
         if not reason:
             return CommandResult(0, "" if log else stdout, stderr, usage)
+        if not supervision.is_stopping():
+            self.count_failure()
         error = self.failure(reason, code, stdout, stderr, hint)
         error.usage = usage
         raise error
@@ -176,14 +206,26 @@ class ShellCommand:
         error.reason = reason
         return error
 
+    def count_failure(self) -> None:
+        if self.batch and self.batch.limit:
+            self.batch.limit.count_failure()
+
     def describe(self) -> str:
         text = self.command if isinstance(self.command, str) else " ".join(self.command)
         text = (self.batch and self.batch.text) or text
         return text if len(text) <= 300 else f"{text[:300]}..."
 
     def start(
-        self, stdin: int = subprocess.DEVNULL, stdout: int = subprocess.PIPE, pass_fds: Sequence[int] = ()
+        self,
+        stack: ExitStack,
+        stdin: int = subprocess.DEVNULL,
+        stdout: int = subprocess.PIPE,
+        pass_fds: Sequence[int] = (),
     ) -> subprocess.Popen[bytes]:
+        """Start the command. Its $GPULEASE_PORT is its own until `stack` closes."""
+        is_first_try = os.environ.get(RESTARTS_VARIABLE, "0") == "0"
+        if self.batch and self.batch.limit and is_first_try and self.batch.limit.is_reached():
+            raise CommandFailedError.about("The command", NOT_STARTED)
         arguments = [find_shell(), "-c", self.command] if isinstance(self.command, str) else list(self.command)
         leased = lease_if_any() is not None
         env = {name: value for name, value in self.env.items() if not (leased and name in SET_BY_LEASE)}
@@ -193,7 +235,15 @@ class ShellCommand:
         inherited = submitter.environment() if submitter else os.environ
         if leased:
             env |= path_with_srun(" ".join([*arguments, self.batch.set_up if self.batch else ""]), {**inherited, **env})
+        if leased and (reserved := reserve_free_port()):
+            env[gpulease_hook.PORT_VARIABLE] = str(reserved[0])
+            stack.enter_context(reserved[1])
+        cwd = self.cwd or (self.caller_cwd if self.caller_cwd and os.path.isdir(self.caller_cwd) else None)
         if self.batch:
+            if self.batch.watch:
+                terms = env[gpulease_hook.WATCH_VARIABLE] = f"{time.time()} {self.batch.watch}"
+                text = f"{self.batch.set_up}\n{self.command}"
+                record_shell_files(terms, text, cwd or os.getcwd(), ChainMap(env, inherited))
             if self.batch.set_up:  # It may hold secrets, and every user can read a process's arguments.
                 env["GPULEASE_SET_UP"] = self.batch.set_up
                 arguments[-1] = f'eval "$GPULEASE_SET_UP"; unset GPULEASE_SET_UP; {arguments[-1]}'
@@ -201,7 +251,6 @@ class ShellCommand:
                 env[RESTARTS_VARIABLE] = str(int(os.environ.get(RESTARTS_VARIABLE, 0)) + self.batch.earlier_tries)
             arguments += filter(None, [self.batch.script])
             env.setdefault("PYTHONUNBUFFERED", inherited.get("PYTHONUNBUFFERED", "1"))  # So that its log keeps up
-        cwd = self.cwd or (self.caller_cwd if self.caller_cwd and os.path.isdir(self.caller_cwd) else None)
         try:
             return subprocess.Popen(
                 arguments,

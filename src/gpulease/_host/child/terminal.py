@@ -20,7 +20,9 @@ from typing import NamedTuple, NoReturn
 
 from gpulease._host.child import tree, wire
 from gpulease._host.child.link import Link
+from gpulease._host.child.ports import reserve_free_port
 from gpulease._host.child.shell import find_shell, path_with_srun
+from gpulease._host.child.site.gpulease_hook import PORT_VARIABLE
 from gpulease._model.lease import LEASE_VARIABLE, RESTARTS_VARIABLE, StopReason, lease_in, lease_to_json
 from gpulease._model.messages import Launch
 from gpulease._model.text import plain
@@ -94,6 +96,9 @@ class Terminal:
                 self._environ |= launch.env
                 self._environ[LEASE_VARIABLE] = lease_to_json(replace(lease, id=self.owner))
                 self._environ[RESTARTS_VARIABLE] = str(self._restarts)
+                if reserved := reserve_free_port():  # The command holds it, as it does the locks.
+                    self._environ[PORT_VARIABLE] = str(reserved[0])
+                    os.set_inheritable(reserved[1].fileno(), True)
             self._environ |= path_with_srun(" ".join(self.arguments), self._environ)
             self.tell(Starting(os.getpid(), sorted(gpu.index for gpu in lease.gpus)))
             if self._channel.recv(1):

@@ -17,7 +17,7 @@ import socket
 import sys
 import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -119,6 +119,7 @@ class Parent:
         self._deadline = math.inf  # Then all its processes get their stop signal.
         self._shutdown: Shutdown | None = None
         self._memory: MemoryWatch | None = None
+        self._held = ExitStack()
         os.setsid()
         tree.adopt_orphans()
         survivors.bear_tag(self._head.tag)
@@ -156,7 +157,7 @@ class Parent:
         own_score = tree.set_oom_score(tree.TASK_OOM_SCORE)
         try:
             # With a reading end of its own, it does not die of a broken pipe if we are killed, and can still save.
-            process = command.start(fds.stdin, sink, [fds.locks, pipe])
+            process = command.start(self._held, fds.stdin, sink, [fds.locks, pipe])
         except CommandFailedError as error:
             self._unlock()
             return Ended(time.time(), error.returncode, error.reason)
@@ -170,6 +171,8 @@ class Parent:
         memory = self._memory = MemoryWatch(lease, self._assignment.ram, self._assignment.settings, wake)
         code, left = self._until_all_are_gone(process.pid)
         ended = time.time()
+        if code and not self._stop:
+            command.count_failure()
         self._unlock()
         tail = output.finish()
         if code and (hint := shell.hint_for(tail)):
@@ -300,6 +303,7 @@ class Parent:
 
     def _unlock(self) -> None:
         """Free the GPUs. Closing would not do, since the command may have handed a descriptor to a stranger."""
+        self._held.close()
         unlock_all(self._fds.locks)
         unlock_all(self._fds.stdin)
 

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import json
 import os
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
 from gpulease._host.calls.launchers import as_option, gpus_needed, says_how_many
+from gpulease._host.calls.programs import program_of
 from gpulease._host.child.shell import BatchJob, ShellCommand
 from gpulease._host.files.shipment import plan_shipment
 from gpulease._jobs.plan.flags import NO_RESOURCES, override, read_values, spell
+from gpulease._jobs.terms import Lane, Terms
 from gpulease._ledger.ledger import Ledger
 from gpulease._ledger.records import Demand
 from gpulease._model.errors import InputError
@@ -105,10 +109,6 @@ class Step:
     after: tuple[Step, ...] = ()
     why: str = ""  # Why it waits, if not only for bash's order
 
-    def objection(self) -> str:
-        """Return why the run must not go past this point, now that it is reached, or "" if it may."""
-        return ""
-
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Job(Step):
@@ -127,6 +127,11 @@ class Job(Step):
     is_progress: bool = False  # It only prints.
     made_from: tuple[Job, ...] = ()  # They replace files that it names, so it runs again if one of them does.
     earlier_in_pass: int = 0  # How many jobs of its pass come before it
+    background_depth: int = 0  # How many scopes lie around the innermost `&` that it is under, if it is under one
+    awaits_background: bool = False
+    lanes: tuple[Lane, ...] = ()
+    is_timed: bool = False  # It reads the clock for what set-up would have.
+    whole: str = ""  # Why several statements are this one job
     number: int = 0  # Its place in the plan
     suffix: str = ""  # Tells it from the other jobs of its line, in the names of its log and its task
 
@@ -134,10 +139,74 @@ class Job(Step):
     def identity(self) -> tuple[str, int, str]:
         return self.text, self.repeat, self.digest
 
+    def terms(self, plan: Plan, folder: str, key: str, first_id: int = 1) -> Terms:
+        """Return what the engine goes by, but for its ports."""
+        is_watched = plan.has_overlap and not self.options.moves_files and (bool(self.lanes) or not self.is_progress)
+        return Terms(
+            submission=range(first_id, first_id + plan.size),
+            folder=folder if is_watched or plan.max_failures else "",
+            key=key if is_watched else "",
+            lanes=tuple(lane.moved(first_id) for lane in self.lanes),
+            program=program_of(self.text) if is_watched else "",
+            is_background=bool(self.background_depth),
+            awaits_background=self.awaits_background,
+            is_timed=self.is_timed and bool(self.lanes or self.background_depth),
+            is_script=plan.is_script and not plan.all_at_once,
+            max_failures=plan.max_failures,
+        )
+
     def to_run(self, earlier_tries: int = 0) -> ShellCommand:
         folder, env, script = self.shell
         batch = BatchJob(self.text if self.text != self.command else None, script, self.set_up, None, earlier_tries)
         return ShellCommand(self.command, env, folder, batch=batch)
+
+
+class FileAccess(Enum):
+    """How set-up uses a file."""
+
+    EXISTS = auto()
+    IS_FOLDER = auto()
+    ENTERS = auto()
+    READS = auto()
+    MAY_READ = auto()  # A word that is a file only if there is one of that name
+    LISTS = auto()  # A pattern
+
+    def state_of(self, path: str) -> object:
+        """Return what set-up can have learnt, in a form that JSON keeps."""
+        if self is FileAccess.LISTS:
+            return sorted(glob.glob(path))
+        try:
+            status = os.stat(path)
+        except OSError:
+            return None
+        if self in (FileAccess.READS, FileAccess.MAY_READ):
+            return [status.st_size, status.st_mtime_ns]
+        return bool(status.st_size)
+
+
+class Look(NamedTuple):
+    word: str
+    path: str
+    access: str  # The name of a `FileAccess`
+    seen: object = None
+
+    def state(self) -> object:
+        return FileAccess[self.access].state_of(self.path)
+
+
+def first_changed(looks: Iterable[Look]) -> str:
+    return next((look.word for look in looks if look.state() != look.seen), "")
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Check(Step):
+    """Files that set-up has looked at. If the jobs before this point change one, the spare does all that follows."""
+
+    looks: list[Look]
+    spare: Job
+
+    def describe_change(self, word: str) -> str:
+        return f"{word} has changed since set-up looked at it, so from line {self.spare.line} on, all runs as one job."
 
 
 def place(line: int, label: str) -> str:
@@ -151,9 +220,10 @@ def _count_earlier(counts: dict[Hashable, int], key: Hashable) -> int:
 
 
 class Plan:
-    def __init__(self, name: str, *, is_script: bool = False) -> None:
+    def __init__(self, name: str, *, is_script: bool = False, is_ordered: bool = True) -> None:
         self.name = name
         self.is_script = is_script
+        self.is_ordered = is_ordered
         self.steps: list[Step] = []  # Each comes after those that it waits for.
         self.jobs: list[Job] = []
         self.wholes: list[range] = []  # The numbers of jobs that are run again together or not at all
@@ -162,9 +232,20 @@ class Plan:
         self.job_name = ""  # From #SBATCH
         self.tests_files = False  # Set-up tests for files, and so may skip what is done.
         self.markers: set[str] = set()  # Folders that set-up has looked for, and then made
+        self.last_wait = 0  # How many jobs come before the last `wait` for all
+        self.max_failures = 0
+        self.spares = 0  # Jobs that were added while it ran
         self._suffixes: dict[Hashable, int] = {}
         self._notes: dict[str, str] = {}
         self._repeats: dict[Hashable, int] = {}
+
+    @property
+    def size(self) -> int:
+        return len(self.jobs) - self.spares
+
+    @property
+    def has_overlap(self) -> bool:
+        return self.size > 1 and bool(self.all_at_once or self.side_by_side or not self.is_ordered)
 
     def add(self, job: Job) -> None:
         if len(self.jobs) >= MOST_JOBS:
@@ -183,13 +264,13 @@ class Plan:
         earlier = _count_earlier(self._suffixes, (job.line, suffix))
         return f"{suffix}@{earlier + 1}" if earlier else suffix
 
-    def overview(self, *, ordered: bool) -> str:
+    def overview(self) -> str:
         """Describe what runs side by side and what in order, and how to change that."""
         if sum(not job.is_progress for job in self.jobs) < 2:
             return ""
         if self.all_at_once:
             return f"Side by side: {self.all_at_once}"
-        if not ordered:
+        if not self.is_ordered:
             return "Side by side: all jobs, up to a wait. For bash's order, leave out --unordered."
         if not self.side_by_side:
             return "All jobs run in bash's order. If they are independent, add --unordered, or end their lines in &."

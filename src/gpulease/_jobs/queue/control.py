@@ -7,6 +7,7 @@ import os
 import shlex
 import time
 from collections.abc import Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from gpulease._host.child.current import is_under_lease
@@ -237,26 +238,36 @@ def job_of(jobs: Jobs, flags: Mapping[str, Any], command: str, name: str) -> New
     return NewJob(command, name, priority_in(flags), context, {"command": command}, kind)
 
 
-def jobs_of(jobs: Jobs, plan: Plan, name: str, *, is_file: bool) -> list[NewJob]:
-    from gpulease._jobs.plan.plan import Job, place
-    from gpulease._jobs.script.files import Check
+def jobs_of(jobs: Jobs, plan: Plan, name: str, *, is_file: bool, remote: bool) -> list[NewJob]:
+    """Return the plan's steps. Add them in this transaction, because they know their ids."""
+    from gpulease._jobs.plan.plan import Check, Job, place
+    from gpulease._jobs.watch.logs import FOLDER, shared_watch_folder
 
-    like = {options: job_of(jobs, options.flags, "", "") for options in plan.options()}
+    like = cache(lambda options: job_of(jobs, options.flags, "", ""))
     places = {step: number for number, step in enumerate(plan.steps)}
+    first_id = jobs.next_id()
+    own = os.urandom(8).hex()
+    folder = shared_watch_folder(own) if remote else str(jobs.database.folder / FOLDER / own)
+
+    def new_job(job: Job, terms: Mapping[str, object]) -> NewJob:
+        details: dict[str, object] = {"command": job.command, "text": job.text if job.text != job.command else None}
+        details |= {"set_up": job.set_up, "lead": job.earlier_in_pass, "terms": terms, **job.shell._asdict()}
+        where = f"line {place(job.line, job.label)}" if is_file else job.label
+        title = " ".join(filter(None, [name, where]))
+        details = {key: value for key, value in details.items() if value}
+        return like(job.options)._replace(command=job.text, name=title, details=details, is_needed=job.is_needed)
+
+    ids = first_id, first_id + plan.size
     new = []
     for step in plan.steps:
         after = [places[earlier] for earlier in step.after]
         if isinstance(step, Job):
-            details = {"command": step.command, "text": step.text if step.text != step.command else None}
-            details |= {"set_up": step.set_up, "lead": step.earlier_in_pass, **step.shell._asdict()}  # type: ignore[dict-item]
-            where = f"line {place(step.line, step.label)}" if is_file else step.label
-            title = " ".join(filter(None, [name, where]))
-            details = {key: value for key, value in details.items() if value}
-            job = like[step.options]._replace(command=step.text, name=title, details=details)
-            new.append(job._replace(is_needed=step.is_needed, after=after))
+            terms = step.terms(plan, folder, str(first_id + step.number), first_id)._asdict() | {"submission": ids}
+            new.append(new_job(step, {key: value for key, value in terms.items() if value})._replace(after=after))
         elif isinstance(step, Check):
-            seen = {"where": step.where, "word": step.word, "look": step.look.name, "seen": step.seen}
-            new.append(NewJob(None, details=seen | {"path": os.path.abspath(step.path)}, kind=CHECK, after=after))
+            spare = new_job(step.spare, {})
+            details = {"looks": step.looks, "spare": spare, "ids": ids}
+            new.append(NewJob(None, context=spare.context, details=details, kind=CHECK, after=after))
         else:
             new.append(NewJob(None, after=after))
     return new

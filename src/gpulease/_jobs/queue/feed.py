@@ -5,24 +5,28 @@ import math
 import os
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import count
 from typing import Any
 
+from gpulease._host.calls.ports import claimed_ports
 from gpulease._host.child.shell import BatchJob, JobIdentity, ShellCommand, Submitter
 from gpulease._host.files.server import file_server
 from gpulease._host.parent.folder import Tries
 from gpulease._host.parent.record import Head
 from gpulease._jobs.feed import Feed, Item, Row, history_records, priority_with_progress
-from gpulease._jobs.plan.plan import CommandOptions
+from gpulease._jobs.plan.plan import CommandOptions, Look, first_changed
 from gpulease._jobs.queue import home
 from gpulease._jobs.store.database import FILE, LOCK_FILE, StorageError
-from gpulease._jobs.store.jobs import Ending
+from gpulease._jobs.store.jobs import Ending, JobState, NewJob
 from gpulease._jobs.store.journal import Record
 from gpulease._jobs.store.restarts import Restart
-from gpulease._model.errors import GPULeaseError, InputError
+from gpulease._jobs.terms import Lane, Terms
+from gpulease._jobs.watch.logs import FOLDER, remove
+from gpulease._model.errors import GPULeaseError, GPULeaseWarning, InputError
 from gpulease._model.events import Try
 
 _LINGER = 5  # Seconds for which a queue with no job stays awake
@@ -30,12 +34,11 @@ _LINGER = 5  # Seconds for which a queue with no job stays awake
 
 class QueueFeed(Feed):
     def __init__(self, queue: home.Queue, tries: Tries, *, remote: bool) -> None:
-        super().__init__(queue.jobs)
+        super().__init__(queue.jobs, remote=remote)
         self.may_sleep = True
         self._folder = queue.folder
         self._tries = tries
         tries.on_trouble = self.stall
-        self._remote = remote
         self._history: list[Record] = []  # Not stored yet
         self._id = uuid.uuid4().hex  # For keys, because others may share the cluster
         self._serials = count()
@@ -73,6 +76,7 @@ class QueueFeed(Feed):
             if not self.jobs.any_going_on():
                 self._database.set_note(home.IS_ASLEEP, True)
                 self._database.set_note(home.DESCRIPTION, None)
+                remove(str(self._folder / FOLDER))
         self._idle_since = time.monotonic()
         return bool(self._database.note(home.IS_ASLEEP))
 
@@ -94,9 +98,7 @@ class QueueFeed(Feed):
         rows = [row for row in self._rows([id]) if row.submitted == first.submitted]
         if not rows:
             return None
-        item = self._with_retries(rows[0]._replace(round=first.round, tries=first.number - 1))
-        self._taken.add(id)
-        return item
+        return self._take(rows[0]._replace(round=first.round, tries=first.number - 1), self._terms(rows[0]))
 
     def _store_history(self) -> bool:
         # A GPU's record must outlast `queue clear`, and the queue sees the same GPUs each time that it wakes.
@@ -122,6 +124,9 @@ class QueueFeed(Feed):
 
     def _note_stored(self, endings: Sequence[Ending], restarts: Sequence[Restart]) -> None:
         super()._note_stored(endings, restarts)
+        with suppress(StorageError):
+            if endings or self._heard:
+                self._gates.remove_finished()
         for id, number in [*((each.id, math.inf) for each in endings), *((each.id, each.number) for each in restarts)]:
             self._tries.forget(each for each in self._tries.by_job.get(id, ()) if each.head.number <= number)
 
@@ -155,12 +160,32 @@ class QueueFeed(Feed):
         priority = priority_with_progress(row.priority, details.get("lead", 0))
         return Item(row.id, key, command, options, priority, row.round, row.tries)
 
-    def _objection(self, row: Row) -> str:
-        from gpulease._jobs.script.files import Check, FileAccess  # Late: it takes memory, and scripts are rare.
-
+    def _terms(self, row: Row) -> Terms:
+        context, options = self._context(row.context)
         details = json.loads(row.details)
-        look = FileAccess[details["look"]]
-        check = Check(where=details["where"], word=details["word"], path=details["path"], look=look)
-        if json.dumps(check.state()) == json.dumps(details["seen"]):
-            return ""
-        return f"{check.where} looked at {check.word} when it was submitted, and that has changed since"
+        text = f"{details.get('set_up', '')}\n{details['command']}"
+        variables = {**dict(options.request.env), **details.get("env", {})}
+        stored = details.get("terms", {})
+        return Terms(**stored)._replace(
+            submission=range(*stored.get("submission", (row.id, row.id + 1))),
+            lanes=tuple(Lane(*each) for each in stored.get("lanes", ())),
+            ports=claimed_ports(text, details.get("folder") or context["folder"], variables),
+        )
+
+    def _job_of_key(self, key: str) -> tuple[int, Terms] | None:
+        rows = self._rows([int(key)]) if key.isdigit() else []
+        return (rows[0].id, self._terms(rows[0])) if rows else None
+
+    def _tell(self, text: str) -> None:
+        warnings.warn(text, GPULeaseWarning, stacklevel=1)
+
+    def _pass_check(self, row: Row) -> str:
+        details = json.loads(row.details)
+        if "spare" not in details:  # Stored by version 0.4.0 or earlier
+            word = first_changed([Look(details["word"], details["path"], details["look"], details["seen"])])
+            return word and f"{details['where']} looked at {word} when it was submitted, and that has changed since"
+        if word := first_changed(Look(*each) for each in details["looks"]):
+            spare = NewJob(*details["spare"])._replace(state=JobState.WAITING)
+            id = self.jobs.put_in_place_of_followers(row.id, spare, range(*details["ids"]))
+            self._tell(f"{word} has changed since it was submitted, so job {id} does the rest of its script.")
+        return ""

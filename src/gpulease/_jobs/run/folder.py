@@ -1,5 +1,6 @@
 """A run's folder: its journal, logs and flags, and the lock that keeps it to one run at a time."""
 
+import hashlib
 import re
 import shlex
 import time
@@ -18,6 +19,7 @@ from gpulease._jobs.store import database
 from gpulease._jobs.store.database import LOCK_FILE, OWNER_BYTE, is_locked
 from gpulease._jobs.store.jobs import Jobs
 from gpulease._jobs.store.journal import Journal, identity_of, is_journal_of
+from gpulease._jobs.watch.logs import FOLDER, shared_watch_folder
 from gpulease._model.errors import InputError
 
 DEFAULT_PARENT = Path("gpulease-runs")
@@ -97,6 +99,12 @@ class RunFolder:
     def log_path(self, job: Job) -> str:
         return f"{self._absolute}/{self.log_name(job)}"
 
+    def watch_folder(self, *, remote: bool) -> str:
+        """Return where watched jobs leave their records. Other hosts see the present folder, if they share any."""
+        if remote and not self._absolute.is_relative_to(Path.cwd()):
+            return shared_watch_folder(hashlib.sha256(bytes(self._absolute)).hexdigest()[:16])
+        return str(self._absolute / FOLDER)
+
     def close(self) -> None:
         self._resources.close()
 
@@ -132,6 +140,7 @@ class RunFlags(NamedTuple):
     pool: dict[str, Any]  # By the flag, without its first dashes
     arguments: list[str]
     unordered: bool
+    max_failures: int = 0
 
     def over(self, earlier: "RunFlags") -> "RunFlags":
         """Return the earlier flags, overridden by these. Another kind of pool drops all earlier pool flags."""
@@ -142,11 +151,13 @@ class RunFlags(NamedTuple):
             self.pool if is_other_pool else earlier.pool | self.pool,
             self.arguments or earlier.arguments,
             self.unordered or earlier.unordered,
+            self.max_failures or earlier.max_failures,
         )
 
     def beyond(self, given: "RunFlags") -> str:
         """Return the flags that `given` lacks, as one would type them. The values of variables are hidden."""
         words = ["--unordered"] if self.unordered and not given.unordered else []
+        words += ["--max-failures", str(self.max_failures)] if self.max_failures != given.max_failures else []
         flags = [(f"--{name}", value) for name, value in self.pool.items() if value != given.pool.get(name)]
         flags += ((spell(name), value) for name, value in self.task.items() if value != given.task.get(name))
         for flag, value in flags:
@@ -158,7 +169,7 @@ class RunFlags(NamedTuple):
 
 def read_flags(folder: Path) -> RunFlags:
     def parse(stored: dict[str, Any]) -> RunFlags:
-        return RunFlags(*(stored[name] for name in RunFlags._fields))
+        return RunFlags(**{name: stored[name] for name in RunFlags._fields if name in stored})
 
     return _FORMAT.read(folder / FILE, parse, if_missing=RunFlags({}, {}, [], False))
 

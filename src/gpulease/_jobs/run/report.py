@@ -8,6 +8,7 @@ from typing import Any
 from gpulease._host.child.shell import last_lines, read_tail
 from gpulease._jobs.plan.plan import place
 from gpulease._jobs.run.folder import JOURNAL
+from gpulease._jobs.run.resume import UNDONE
 from gpulease._jobs.store.jobs import Jobs, JobState
 from gpulease._jobs.store.journal import Record, identity_of, read_journal
 from gpulease._model.errors import InputError
@@ -23,7 +24,12 @@ def report_data(folder: Path) -> dict[str, Any]:
     if not records:
         raise InputError(f"{folder} holds no run. Give the folder that `gpulease run` named.")
     titles = [f"gpulease run {record['file']}" for record in records if record.get("event") == "started"]
-    endings = {identity_of(each): each for each in records if each.get("event") in ("succeeded", "failed")}
+    endings: dict[tuple[str, int, str], Record] = {}
+    for record in records:
+        if record.get("event") in ("succeeded", "failed"):
+            endings[identity_of(record)] = record
+        elif record.get("event") == UNDONE:
+            endings.pop(tuple(record["job"]), None)
     failed = [
         (f"Line {place(each['line'], each.get('pass', ''))}", each | {"log": str(folder / each["log"])})
         for each in endings.values()

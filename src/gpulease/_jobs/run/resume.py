@@ -1,14 +1,17 @@
 """What the earlier runs in a folder have done, and where going on from there may not give what a fresh run gives."""
 
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpulease._host.calls.programs import program_of
 from gpulease._jobs.plan.plan import Job, Plan, Step, place
 from gpulease._jobs.store.journal import Record, identity_of
 
+UNDONE = "undone"  # An event: a clash has made the job's result void.
 _APPENDS = re.compile(r">>|\btee +(-a|--append)")
+_STARTS_AFRESH = re.compile(r"(echo|printf|rm|truncate|:) |>")
 _AGAIN = "To run a line again, change it, for example with a comment at its end, and resume."
 
 
@@ -27,46 +30,55 @@ class Done(NamedTuple):
     """The jobs of a plan that do not run again."""
 
     jobs: set[Job]
-    outdated: list[Job]  # Those of them that follow work which is still to do
 
 
 def find_done(plan: Plan, when_done: Callable[[Job], int]) -> Done:
     """Return what need not run again. `when_done` is greater for a later success, and 0 for none."""
-    done = Done(_still_done(plan, when_done), [])
-    changed: set[Step] = set()
-    for step in plan.steps if done.jobs else ():
-        is_work = isinstance(step, Job) and not step.is_progress
-        if changed.isdisjoint(step.after) and not (is_work and step not in done.jobs):
-            continue
-        changed.add(step)
-        if isinstance(step, Job) and step in done.jobs:
-            if is_work:
-                done.outdated.append(step)
-            elif not step.label:  # Such as `cat results`, which will have news
-                done.jobs.remove(step)
-    return done
-
-
-def _still_done(plan: Plan, when_done: Callable[[Job], int]) -> set[Job]:
-    done = {job for job in plan.jobs if when_done(job)}
+    ends = {job: end for job in plan.jobs if (end := when_done(job))}
+    done = set(ends)
     count = 0
     while count != len(done):
         count = len(done)
         for jobs in (plan.jobs[each.start : each.stop] for each in plan.wholes):
             if not done.issuperset(jobs):
                 done.difference_update(jobs)
-        for job in plan.jobs:
-            if job in done and any(each not in done or when_done(each) > when_done(job) for each in job.made_from):
+        for job in ends:
+            if job in done and any(each not in done or ends[each] > ends[job] for each in job.made_from):
                 done.remove(job)
-    return done
+            elif job not in done and _APPENDS.search(job.text):  # Or its lines would be there twice
+                done.difference_update(job.made_from)
+        if not plan.all_at_once:  # An array's order only limits the load.
+            _drop_followers(plan, done, ends)
+    return Done(done)
+
+
+def _drop_followers(plan: Plan, done: set[Job], ends: Mapping[Job, int]) -> None:
+    """Drop the jobs that come after one which is to run, or has run since they did."""
+    # Starting a file of results afresh, as before, concerns only the jobs that name it.
+    makers = (maker for job in ends if _APPENDS.search(job.text) for maker in job.made_from)
+    headers = {maker for maker in makers if maker in ends and _STARTS_AFRESH.match(maker.text)}
+    latest: dict[Step, float] = {}  # When the work up to each step was done
+    for step in plan.steps:
+        latest[step] = max((latest[earlier] for earlier in step.after), default=0)
+        if isinstance(step, Job) and step in done and latest[step] > ends[step]:
+            done.remove(step)
+        if isinstance(step, Job) and not step.is_progress and step not in headers:
+            latest[step] = ends[step] if step in done else math.inf
 
 
 class Earlier:
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = records
-        ended = [(identity_of(each), n, each["event"]) for n, each in enumerate(records, 1) if "repeat" in each]
-        self.successes = {command: number for command, number, event in ended if event == "succeeded"}
-        self._ends = {command: number for command, number, _ in ended}
+        self.successes: dict[tuple[str, int, str], int] = {}
+        self._ends: dict[tuple[str, int, str], int] = {}
+        for number, record in enumerate(records, 1):
+            if record.get("event") == UNDONE:
+                self.successes.pop(tuple(record["job"]), None)
+                self._ends.pop(tuple(record["job"]), None)
+            elif "repeat" in record:
+                self._ends[identity_of(record)] = number
+                if record["event"] == "succeeded":
+                    self.successes[identity_of(record)] = number
 
     def when_done(self, job: Job) -> int:
         """Return the number of the job's success, or 0. Its text and variables identify it, so lines may move."""
@@ -81,11 +93,9 @@ class Earlier:
                 f"{_those(dropped)} did not succeed earlier, and the script no longer gets there. If a test skips "
                 "finished work, have it look for the last result of its pass, and resume."
             )
-        if done.outdated:
-            those = _those([(job.line, job.label) for job in reversed(done.outdated)])
-            yield f"{those} succeeded earlier and did not run again, although new work comes before it. {_AGAIN}"
         overtaken = []
-        doubled = []
+        again = (job for job in plan.jobs if job not in done.jobs and job.identity in self.successes)
+        doubled = [(job.line, job.label) for job in again if _APPENDS.search(job.text) and not job.made_from]
         for job, number in self._other_versions(plan):
             if job in done.jobs:
                 if number > self.when_done(job):
@@ -96,7 +106,7 @@ class Earlier:
             since = "but has since run with other values, which may have replaced its files"
             yield f"{_those(overtaken)} succeeded earlier, {since}. {_AGAIN}"
         if doubled:
-            yield f"{_those(doubled)} ran earlier in another form. What it added to a file then is still there."
+            yield f"{_those(doubled)} has run before. What it added to a file then is still there."
 
     def _dropped(self, plan: Plan) -> list[tuple[int, str]]:
         """Return what the latest run left undone, and this one does not have."""

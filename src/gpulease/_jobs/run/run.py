@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
+import math
 import os
 import sys
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
+from gpulease._host.calls.ports import claimed_ports
 from gpulease._host.child.shell import ShellCommand, last_lines, read_tail
 from gpulease._host.files.server import file_server
 from gpulease._jobs.feed import (
@@ -23,17 +27,20 @@ from gpulease._jobs.feed import (
     priority_with_progress,
     reason_of,
 )
-from gpulease._jobs.plan.plan import Job, Plan, Step, place
+from gpulease._jobs.plan.plan import Check, Job, Plan, Step, first_changed, place
 from gpulease._jobs.run.folder import RunFolder
-from gpulease._jobs.run.resume import Done, to_do, unfinished_tries
+from gpulease._jobs.run.resume import UNDONE, Done, to_do, unfinished_tries
 from gpulease._jobs.store.jobs import CHECK, Change, Ending, JobState, NewJob, Running
 from gpulease._jobs.store.journal import Record
 from gpulease._jobs.store.restarts import Restart
+from gpulease._jobs.terms import Terms
+from gpulease._jobs.watch.logs import remove
 from gpulease._model.errors import GPULeaseError, too_many_ends
 from gpulease._model.events import Try
 
 _SHOWN_LINES = 5
 _LOOK_INTERVAL = 1  # Seconds. No watch sees a `cancel` that is typed on another host.
+_BACKGROUND_PATIENCE = 2
 _ENDED = sys.maxsize  # In place of a count of tries
 
 
@@ -83,11 +90,10 @@ class Tally:
 
 class Run(Feed):
     def __init__(self, plan: Plan, done: Done, folder: RunFolder, *, remote: bool, in_slurm_job: bool = False) -> None:
-        """With `remote`, the workers may not see this disk, so logs must travel."""
-        super().__init__(folder.jobs)
+        super().__init__(folder.jobs, remote=remote)
         self.tally = Tally(len(plan.jobs), len(done.jobs))
         self.may_have_started = False  # Its pool was lost, so logs do not tell.
-        self.objections: list[str] = []
+        self.notify: Callable[[str], object] = len
         self.measured: list[Try] = []  # The tries that may call for advice
         self.on_progress: Callable[[list[Failure]], object] = len
         self.show: Callable[[str], object] = len  # It gets what a script's own progress lines print.
@@ -95,7 +101,7 @@ class Run(Feed):
         self._plan = plan
         self._done = done
         self._folder = folder
-        self._remote = remote
+        self._watch_folder = folder.watch_folder(remote=remote)
         self._in_slurm_job = in_slurm_job
         self._id = uuid.uuid4().hex  # For keys, because others may share the cluster
         self._earlier_tries = unfinished_tries(folder.journal.records)
@@ -103,6 +109,8 @@ class Run(Feed):
         self._submissions: dict[int, int] = {}  # How often each job was given to the pool again
         self._points: list[Step] = []  # Their ids count down from -1.
         self._may_have_skipped = False
+        self._idle_since = math.inf
+        self._said_of_background: set[bool] = set()
         self._unreported: list[Failure] | None = None  # Since `on_progress` was last called, if any job has ended
         self.jobs.add(self._new_jobs())
 
@@ -136,7 +144,7 @@ class Run(Feed):
         return self._is_stalled or self.is_suspended()
 
     def longest_sleep(self) -> float:
-        return _LOOK_INTERVAL
+        return super().longest_sleep() or _LOOK_INTERVAL
 
     def note_changes(self, changes: Sequence[Change], serial: int) -> None:
         cancelled = (each.id for each in changes if each.state is JobState.CANCELLED)
@@ -147,6 +155,39 @@ class Run(Feed):
         if self._in_slurm_job:
             self._note_beginnings(running)
         super().record(running, results, restarts)
+        self._say_if_only_background_runs(running)
+
+    def close(self) -> None:
+        """Remove the records of watched jobs, unless a resumed run will need them."""
+        self._gates.close()
+        if not (self.tally.unfinished or self.tally.failures):
+            remove(self._watch_folder)
+
+    def _say_if_only_background_runs(self, running: Sequence[Running]) -> None:
+        """Say what the run waits for, because a server that nothing ends looks like a hang."""
+        jobs = [self._plan.jobs[each.id - 1] for each in running]
+        waiting = (self._taken - {each.id for each in running}) if all(job.background_depth for job in jobs) else ()
+        is_idle = bool(jobs) and all(job.background_depth for job in jobs)
+        in_front = [id for id in waiting if id > 0 and not self._plan.jobs[id - 1].background_depth]
+        is_news = is_idle and bool(in_front or (self.tally.left == len(jobs) and not self._awaits(jobs)))
+        self._idle_since = min(self._idle_since, time.monotonic()) if is_news else math.inf
+        if time.monotonic() < self._idle_since + _BACKGROUND_PATIENCE or bool(in_front) in self._said_of_background:
+            return
+        self._said_of_background.add(bool(in_front))
+        first = min(jobs, key=lambda job: job.number)
+        those = f"line {place(first.line, first.label)}" + (f" and {len(jobs) - 1} more" if jobs[1:] else "")
+        if in_front:
+            name = self.jobs.name_of(min(in_front))
+            self.notify(
+                f"{name} waits for a GPU, and only {those}, in the background, runs. If that is its server, "
+                "give the server a share or no GPU with a #gpulease line, or put both in ( )."
+            )
+        else:
+            self.notify(f"the run now waits only for {those}, in the background: {first.text[:100]}. Ctrl-C stops it.")
+
+    def _awaits(self, jobs: Sequence[Job]) -> bool:
+        """Return whether the script itself has a `wait` for all of these."""
+        return all(job.number < self._plan.last_wait for job in jobs)
 
     async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None:
         self.measured += (each for each in tries if each.peak_gpu_memory is not None or each.remarks)
@@ -154,39 +195,97 @@ class Run(Feed):
         await asyncio.to_thread(self._folder.journal.sync)
 
     def _new_jobs(self) -> list[NewJob]:
-        """Return the plan as rows. A job that is done leaves a point, so that the order holds around it."""
+        """Return the plan as rows. A job that is done keeps its place in the order, as a clash may yet undo it."""
         new: list[NewJob] = []
-        places: dict[Step, int] = {}  # In `new`, of what the followers of each step wait for
+        places: dict[Step, int] = {}  # In `new`
         for step in self._plan.steps:
             after = [places[earlier] for earlier in step.after if earlier in places]
             if type(step) is Step and not after:  # It has been reached, and a long loop has one for each pass.
                 continue
-            is_done = step in self._done.jobs
-            if isinstance(step, Job):
-                name = f"line {place(step.line, step.label)}"
-                log = self._folder.earlier_log_name(step) if is_done else self._folder.log_name(step)
-                job = NewJob(step.text, name, step.options.priority, None, None, step.options.resources, step.is_needed)
-                new.append(
-                    job._replace(log=log, state=JobState.SUCCEEDED) if is_done else job._replace(log=log, after=after)
-                )
-            if not isinstance(step, Job) or (is_done and after):
+            places[step] = len(new)
+            if not isinstance(step, Job):
                 self._points.append(step)
-                new.append(NewJob(None, kind="" if type(step) in (Step, Job) else CHECK, after=after))
-            if after or not is_done:
-                places[step] = len(new) - 1
+                new.append(NewJob(None, kind=CHECK if isinstance(step, Check) else "", after=after))
+            elif step in self._done.jobs:
+                log = self._folder.earlier_log_name(step)
+                new.append(self._new_job(step)._replace(log=log, state=JobState.SUCCEEDED, after=after))
+                if after:  # So that the order holds around it
+                    places[step] = len(new)
+                    self._points.append(Step())
+                    new.append(NewJob(None, after=[*after, len(new) - 1]))
+            else:
+                new.append(self._new_job(step)._replace(after=after))
         return new
 
-    def _objection(self, row: Row) -> str:
-        objection = self._points[-row.id - 1].objection()
-        if objection:
-            self.objections.append(objection)
+    def _new_job(self, job: Job) -> NewJob:
+        name = f"line {place(job.line, job.label)}"
+        options = job.options
+        return NewJob(
+            job.text,
+            name,
+            options.priority,
+            None,
+            None,
+            options.resources,
+            job.is_needed,
+            (),
+            self._folder.log_name(job),
+        )
+
+    def _pass_check(self, row: Row) -> str:
+        check = self._points[-row.id - 1]
+        assert isinstance(check, Check)
+        if not (word := first_changed(check.looks)):
+            return ""
+        self._plan.spares += 1
+        self._plan.add(check.spare)
+        self.jobs.put_in_place_of_followers(row.id, self._new_job(check.spare), range(1, self._plan.size + 1))
+        self.tally.total += 1
+        self._tell(check.describe_change(word))
+        return ""
+
+    def _terms(self, row: Row) -> Terms:
+        return self._terms_of(self._plan.jobs[row.id - 1])
+
+    def _terms_of(self, job: Job) -> Terms:
+        terms = job.terms(self._plan, self._watch_folder, _watch_key(job))
+        variables = {**dict(job.options.request.env), **job.shell.env}
+        return terms._replace(ports=claimed_ports(f"{job.set_up}\n{job.command}", job.shell.folder or ".", variables))
+
+    def _job_of_key(self, key: str) -> tuple[int, Terms] | None:
+        job = self._watched.get(key)
+        return (job.number + 1, self._terms_of(job)) if job else None
+
+    @cached_property
+    def _watched(self) -> dict[str, Job]:
+        return {_watch_key(job): job for job in self._plan.jobs if job.lanes}
+
+    def _tell(self, text: str) -> None:
+        self.tally.advice.append(text[0].upper() + text[1:] if text.startswith("line ") else text)
+        self.notify(text)
+
+    def _note_doomed(self, ids: Collection[int]) -> None:
+        states = self.jobs.states(list(ids)) if ids else {}
+        undone = []
+        for id in ids:
+            job = self._plan.jobs[id - 1]
+            if states[id] is JobState.CANCELLED or not (self._begun.get(id) == _ENDED or job in self._done.jobs):
+                continue
+            undone.append(job)
+            failures = [each for each in self.tally.failures if each.number != job.number]
+            if self._begun.pop(id, None) != _ENDED:
+                self._done.jobs.remove(job)
+                self.tally.skipped -= 1
+            elif len(failures) == len(self.tally.failures):
+                self.tally.succeeded -= 1
+            self.tally.failures = failures
             self._may_have_skipped = True
-        return objection
+        if undone:
+            self._folder.journal.append({"event": UNDONE, "job": job.identity} for job in undone)
 
     def _item(self, row: Row) -> Item:
         job = self._plan.jobs[row.id - 1]
-        if row.tries:
-            self._submissions[row.id] = self._submissions.get(row.id, 0) + 1
+        self._submissions[row.id] = self._submissions.get(row.id, -1) + 1
         tries = max(row.tries, len(self._earlier_tries.get(job.identity, ())))
         priority = priority_with_progress(row.priority, job.earlier_in_pass)
         return Item(row.id, self._key(job), self._command(job, tries), job.options, priority, row.round, tries)
@@ -246,7 +345,7 @@ class Run(Feed):
 
     def _store(self) -> None:
         super()._store()
-        if self._may_have_skipped and not self._endings:
+        if (self._may_have_skipped or self._plan.max_failures) and not (self._endings or self._reopened):
             self._may_have_skipped = False
             self.tally.not_run = self._database.value("SELECT count(*) FROM jobs WHERE state = 'skipped' AND id > 0")
         if self._unreported is not None:
@@ -258,3 +357,8 @@ class Run(Feed):
         if error and not self._has_room():
             raise error
         super().stall(error)
+
+
+def _watch_key(job: Job) -> str:
+    """Return a name that the job keeps in a resumed run, where it may have another number."""
+    return hashlib.sha256(ascii(job.identity).encode()).hexdigest()[:20] if job.lanes else str(job.number + 1)

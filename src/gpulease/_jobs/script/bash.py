@@ -25,6 +25,8 @@ from gpulease._model.lease import MASK_VARIABLES, SET_BY_LEASE
 
 MOST_SECONDS = 600
 _NOTICE_SECONDS = 10
+_MOST_UNSHOWN = 1000  # Pieces of output
+_PATIENCE = 1
 _FIRST_DESCRIPTOR = 100  # Scripts use the low ones themselves.
 _TOO_OLD = (
     'if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] < 404)); then echo "A script needs bash 4.4 or newer."; exit 2; fi'
@@ -40,8 +42,10 @@ class Ended(Exception):
 
 class Bash:
     def __init__(self, show: Callable[[str], object], stack: ExitStack) -> None:
-        self.show = show
+        self._show = show
+        self._unshown: list[str] = []
         self._stack = stack  # Closing it kills bash and removes its files.
+        stack.callback(self._flush)
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpulease-")))
         self._fields: deque[str] = deque()
         self._partial: list[bytes] = []
@@ -49,6 +53,20 @@ class Bash:
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
         self._began = time.monotonic()
         self._said_long = False
+
+    def show(self, text: str) -> None:
+        """Show text once it is known that the set-up will not start again, or if that takes long."""
+        self._unshown.append(text)
+        if len(self._unshown) > _MOST_UNSHOWN:
+            self._flush()
+
+    def discard_output(self) -> None:
+        self._unshown.clear()
+
+    def _flush(self) -> None:
+        if self._unshown:
+            self._show("".join(self._unshown))
+        self._unshown.clear()
 
     def store(self, code: bytes, name: str) -> str:
         path = self._folder / f"{len(self._names)}.sh"
@@ -119,9 +137,11 @@ class Bash:
         if seconds > MOST_SECONDS:
             minutes = MOST_SECONDS // 60
             raise InputError(f"Its set-up has not ended in {minutes} minutes. Move what takes long into a job.")
+        if seconds > _PATIENCE:  # It may be asking something.
+            self._flush()
         if seconds > _NOTICE_SECONDS and not self._said_long:
             self._said_long = True
-            self.show("The script's set-up is still running. No job starts before it has ended.\n")
+            self._show("The script's set-up is still running. No job starts before it has ended.\n")
 
     def _pass_on(self, data: bytes) -> None:
         text = self._decode(data)

@@ -12,12 +12,10 @@ from gpulease._jobs.plan import grammar, lists
 from gpulease._jobs.plan.grammar import BEFORE_HEREDOC_BODY, NAME, Edit, Operand, line_number, parse
 from gpulease._jobs.plan.plan import CommandOptions, Plan
 from gpulease._jobs.plan.text import as_str
+from gpulease._jobs.script.obstacles import CANNOT_PARSE, CannotSpread
 from gpulease._jobs.script.sites import MENTION, Facts, Function, Site
 from gpulease._model.errors import InputError
 
-CANNOT_PARSE = (
-    "gpulease cannot parse this. Put its values in double quotes, or move it to a file of its own and run that."
-)
 _ALSO_ASSIGNED = re.compile(r"\b(?:read|mapfile|readarray|let|printf -v) ([^;<$\n]*)|(?:\$\{|\(\( *)(\w+) *:?=")
 _COMPUTES_NAMES = re.compile(r"\$\{!|\b(declare|local|typeset) -\w*n|(printf -v|\b(read|let|getopts)\b|\(\()[^\n<]*\$")
 _TIMED = re.compile(rb"\btime(?=[ \t]+(for|while|until|if|case|\{)\s)")
@@ -66,13 +64,15 @@ class Draft:
         return BEFORE_HEREDOC_BODY.match(self.source, last.start_byte) if last.type == "heredoc_redirect" else None
 
     def _leave_out_timing(self) -> None:
-        """Remove `time` before a compound, which the grammar takes for a program and its arguments."""
+        """Hide `time` before a compound from the grammar, which takes it for a program. It stays inside a job."""
+        hidden = self.source
         for found in _TIMED.finditer(self.source) if b"time" in self.source else ():
             word = self.root.descendant_for_byte_range(*found.span())
             if word and word.parent and word.parent.type == "command_name":
                 self.plan.note(self.line(word), "time is left out here. 'gpulease report' shows what each job took.")
-                self.source = self.source[: found.start()] + b"    " + self.source[found.end() :]
-                self.root = parse(self.source)
+                hidden = hidden[: found.start()] + b"    " + hidden[found.end() :]
+                self.root = parse(hidden)
+                self.edits.append((*found.span(), ""))
 
     def _check_syntax(self) -> None:
         for found in re.finditer(rb"(?<!\\)\\[ \t]+\n", self.source):
@@ -82,10 +82,7 @@ class Draft:
         if complaint := grammar.syntax_error(self.source):
             raise self._error(complaint[0], f"This is not a complete command. Bash says: {complaint[1]}")
         if self.root.has_error:
-            node = self.root
-            while broken := next((child for child in node.children if child.has_error), None):
-                node = broken
-            raise self._error(line_number(node), CANNOT_PARSE)
+            raise CannotSpread(CANNOT_PARSE)
 
     def _error(self, line: int, message: str) -> InputError:
         return self.plan.error(line, message) if self.is_main else InputError(f"In {self.name}, line {line}: {message}")

@@ -5,65 +5,22 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import NamedTuple
 
-from gpulease._jobs.plan.plan import Job, Plan, Step
+from gpulease._host.calls.files import absolute
+from gpulease._jobs.plan.plan import Check, FileAccess, Job, Look, Plan
+from gpulease._jobs.script.obstacles import CannotSpread
 from gpulease._jobs.script.order import Kind, Order, Role, Scope
-from gpulease._jobs.script.uses import Change, absolute
-from gpulease._model.errors import InputError
+from gpulease._jobs.script.uses import Change
 
-ONE_JOB = "Put the lines that belong together in ( ), which makes them one job, or split the script in two."
 _BETWEEN_WORDS = re.compile(r"""[\s='"<>]+""")
-
-
-class FileAccess(Enum):
-    """How set-up uses a file."""
-
-    EXISTS = auto()
-    IS_FOLDER = auto()
-    ENTERS = auto()
-    READS = auto()
-    MAY_READ = auto()  # A word that is a file only if there is one of that name
-    LISTS = auto()  # A pattern
 
 
 class Write(NamedTuple):
     line: int
     program: str
-
-
-@dataclass(slots=True, eq=False, kw_only=True)
-class Check(Step):
-    """A file that set-up has looked at, which the jobs before this point must leave as it was."""
-
-    where: str
-    word: str
-    path: str
-    look: FileAccess
-    seen: object = None
-
-    def state(self) -> object:
-        if self.look is FileAccess.LISTS:
-            return sorted(glob.glob(self.path))
-        try:
-            status = os.stat(self.path)
-        except OSError:
-            return None
-        if self.look in (FileAccess.READS, FileAccess.MAY_READ):
-            return status.st_size, status.st_mtime_ns
-        return bool(status.st_size)
-
-    def objection(self) -> str:
-        if self.state() == self.seen:
-            return ""
-        return (
-            f"{self.where} looked at {self.word} before any job ran, and that has changed since. What follows was not "
-            "run. --resume reads the script again, and goes on from the files as they are now."
-        )
 
 
 def _is_empty_folder(path: str) -> bool:
@@ -82,11 +39,17 @@ class Files:
         self._named: dict[str, int] = {}
         self._named_in: dict[str, str] = {}  # The latest in each folder
         self._unread: list[Job] = []  # Most scripts never ask what these name.
+        self._work: dict[int, int] = {}  # By line: the number of its latest job that needs a GPU
         self._checks: list[Check] = []
+        self._check: Check | None = None
+        self._changes_at_check = 0
+        self._is_check_placed = False
 
     def job_added(self, job: Job, changes: Iterable[Change], role: Role) -> None:
         if role is not Role.PROGRESS:
             self._unread.append(job)
+        if role is Role.WORK:
+            self._work[job.line] = job.number
         for change in changes:
             path = absolute(change.word, change.folder)
             folder, name = os.path.split(path)
@@ -131,35 +94,75 @@ class Files:
         is_harmless = all(write.program == "rm" or (write.program != "mv" and os.path.isdir(at)) for at, write in found)
         return "now" if not found else "twice" if is_harmless else "later"
 
-    def set_up_looks(self, line: int, look: FileAccess, word: str, folder: str) -> None:
+    def offer_spare(self, spare: Job) -> None:
+        """Take the rest of the script as one job, which can run instead if a file changes that set-up looks at."""
+        self._check = Check(looks=[], spare=spare)
+        self._changes_at_check = self._order.changes_at_top
+        self._is_check_placed = False
+
+    def place_check(self, *, after_all: bool = True) -> Check | None:
+        """Put the latest spare's check in the order, unless jobs have come between. Call it before a loop begins."""
+        if not self._check or self._changes_at_check != self._order.changes_at_top:
+            return None
+        if not self._is_check_placed:
+            self._is_check_placed = True
+            self._checks.append(self._check)
+            self._order.add_check(self._check, after_all=after_all)
+        return self._check
+
+    def set_up_looks(self, look: FileAccess, word: str, folder: str, lines: range, values: Sequence[str]) -> None:
+        """Raise if jobs may change what set-up sees. `lines` are of the loop that it heads, `values` of its pass."""
         if look is FileAccess.LISTS and not glob.has_magic(word):
             return
         look = FileAccess.LISTS if glob.has_magic(word) and look is FileAccess.MAY_READ else look
         path = absolute(word, glob.escape(folder) if look is FileAccess.LISTS else folder)
         is_missing = not (glob.glob(path) if look is FileAccess.LISTS else os.path.exists(path))
+        may_write = CannotSpread(f"it looks at {word}, which the jobs before it may write")
         if look is FileAccess.ENTERS:
             if is_missing and self._order.follows_jobs:
-                raise InputError(f"The folder {word} does not exist before the jobs above have run. {ONE_JOB}")
+                raise may_write
             return
         is_test = look in (FileAccess.EXISTS, FileAccess.IS_FOLDER)
+        is_repeated = path in self._found_missing
         if is_test:
-            self._note_test(line, word, path, is_missing=is_missing)
+            self._note_test(lines.start, word, path, is_missing=is_missing)
         writer = next((write.line for _, write in self._writes_to(path)), 0) or self._line_adding_to(word, folder, look)
         if not writer and is_missing and look is not FileAccess.IS_FOLDER:
             writer = self._line_naming(word, look)
         if writer:
-            raise InputError(f"This needs {word} before any job has run, but line {writer} may write it. {ONE_JOB}")
-        scope = self._order.scopes[-1]
-        if is_missing and scope.has_sure_work and look in (FileAccess.EXISTS, FileAccess.READS, FileAccess.LISTS):
-            raise InputError(f"This needs {word} before any job has run, but the jobs above may write it. {ONE_JOB}")
-        if self._order.follows_jobs:
-            self._checks.append(Check(where=self._plan.where(line), word=word, path=path, look=look))
-            self._order.add_check(self._checks[-1], after_all=scope.has_sure_work or not is_test)
+            raise CannotSpread(f"it looks at {word}, which line {writer} may write")
+        if look is FileAccess.MAY_READ and is_missing and not re.search(r"/|\.[a-z]", word):
+            return
+        top, *inner = self._order.scopes
+        if any(scope.has_worked for scope in inner if scope.kind is not Kind.LOOP):
+            raise may_write
+        if is_missing and not inner and top.has_sure_work and look is not FileAccess.IS_FOLDER:
+            raise may_write
+        named = (re.search(rf"(?<!\d){re.escape(each)}(?!\d)", os.path.relpath(path)) for each in values)
+        is_own = not values or any(named)  # To this pass
+        may_matter = (is_missing or not is_test) and not word.endswith(".sh")
+        if (
+            may_matter
+            and (is_repeated or not is_own or (not is_test and not values))
+            and self._other_passes_work(lines)
+        ):
+            raise may_write
+        if top.has_changed_files:
+            check = self.place_check(after_all=top.has_sure_work or not is_test)
+            if check:
+                check.looks.append(Look(word, path, look.name))
+            elif top.has_worked:
+                raise may_write
 
     def set_up_ended(self) -> None:
         """Record the files' states only now, so that what set-up itself makes is no change."""
         for check in self._checks:
-            check.seen = check.state()
+            check.looks = [look._replace(seen=look.state()) for look in dict.fromkeys(check.looks)]
+
+    def _other_passes_work(self, lines: range) -> bool:
+        """Return whether earlier passes have jobs that may write any file, apart from those on these lines."""
+        starts = [scope.jobs.start for scope in self._order.scopes if scope.kind is Kind.LOOP]
+        return bool(starts) and any(number >= starts[0] and line not in lines for line, number in self._work.items())
 
     def _note_test(self, line: int, word: str, path: str, *, is_missing: bool) -> None:
         self._plan.tests_files = True

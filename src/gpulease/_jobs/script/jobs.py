@@ -4,22 +4,26 @@ import hashlib
 import os
 import re
 import shlex
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from gpulease._host.calls import programs
+from gpulease._host.calls.files import absolute, changed_by
+from gpulease._host.calls.ports import local_addresses
 from gpulease._host.calls.reader import Call, calls_in, settings_in_heredocs
 from gpulease._jobs.plan import masks
 from gpulease._jobs.plan.grammar import NAME
 from gpulease._jobs.plan.plan import CommandOptions, Job, Plan, Step
 from gpulease._jobs.script.bash import Bash, ShellState
 from gpulease._jobs.script.files import Files
+from gpulease._jobs.script.obstacles import KILLS, CannotSpread, check_function
 from gpulease._jobs.script.order import Kind, Order, Role
-from gpulease._jobs.script.recording import check_function
 from gpulease._jobs.script.sites import MENTION, Facts, Function, JobText, Site, functions_named
-from gpulease._jobs.script.uses import Change, Uses, changed_by, copied_by, program_called
+from gpulease._jobs.script.uses import Change, Uses, copied_by, program_called
 from gpulease._model.errors import InputError
 
 _OF_BASH_ITSELF = re.compile(
@@ -105,7 +109,7 @@ class FilledJob:
     def _role(self) -> Role:
         functions = self.needs.functions
         others = [each for each in self.commands if each[0] not in functions and not programs.changes_shell(*each)]
-        if any(programs.is_work(*each) for each in others):
+        if any(programs.is_work(*each) for each in others if each[0] != "wait"):
             return Role.WORK
         bodies = [each.text for each in functions.values()]
         if any(map(programs.LEASE_VARIABLES.search, [self.text.code, *bodies])):
@@ -197,6 +201,8 @@ class Frame:
     keeps_order: bool = False  # Its jobs follow each other, even where others run side by side.
     has_job: bool = False
     passes: int = 0
+    value: str = ""  # Of its loop's variable
+    asking: Site | None = None  # The latest statement that may have called a function for its answer
     began: float | None = None  # If it might never end
 
 
@@ -208,6 +214,7 @@ class Placer:
     _files: Files
     _frames: list[Frame]
     _default_gpus: int | None
+    _began: int = field(default_factory=lambda: int(time.time()))
     _latest: tuple[int, Site] | None = None  # The last line of the latest job outside loops
     _exported: Mapping[str, str] = field(default_factory=dict)  # For the latest work
 
@@ -216,7 +223,11 @@ class Placer:
         role = filled.role
         scope = self._order.scopes[-1]
         is_guard = self._check_calls(line, filled) or text.is_guard
-        if role is Role.PAUSE and scope.kind is Kind.PASS and scope.background and len(filled.commands) == 1:
+        ends_others = any(name in KILLS or (text.whole and name == "wait") for name, _ in filled.commands)
+        if ends_others and self._order.has_background and not text.is_spare and (text.whole or not text.has_background):
+            raise CannotSpread("it ends or waits for a job in the background")
+        only_limits_load = scope.kind is Kind.PASS and scope.background and not (scope.uses and scope.uses.replaced)
+        if role is Role.PAUSE and only_limits_load and len(filled.commands) == 1:
             self._plan.note(line, "this sleep is left out: a job starts whenever its GPUs are free.")
             return
         options = site.options or self._frames[-1].options
@@ -230,9 +241,19 @@ class Placer:
             digest=filled.digest(options.env_digest),
             options=self._options_for(line, filled, options),
             shell=filled.state.shell,
+            is_timed=text.is_timed,
+            whole=text.whole,
         )
+        if re.search(r"\bSECONDS\b", filled.readable):  # They count from the start of the script.
+            job.set_up += f"SECONDS=$(($(date +%s) - {self._began}))\n"
+        if text.is_spare:
+            self._files.offer_spare(job)
+            return
+        if text.whole:
+            lines = f"lines {line} to {job.last_line} are" if job.last_line > line else "this is"
+            self._plan.note(line, f"{lines} one job, because {text.whole}.", f"whole {line}")
         would_end_script = is_guard or filled.state.stops_at_errors
-        if role is not Role.WORK and not would_end_script and job.text != "false":
+        if role is not Role.WORK and not (would_end_script or job.whole) and job.text != "false":
             job.is_tidying = role is not Role.PROGRESS and all(name in _TIDYING for name, _ in filled.commands)
             job.is_needed = role is not Role.PROGRESS and not job.is_tidying
         changes = list(filled.changes(folder, follows_work=scope.kind is Kind.PASS and scope.work > 0))
@@ -240,7 +261,7 @@ class Placer:
         if self._order.implied and not text.is_background and not filled.only_prints:
             calls = calls_in(filled.readable, folder, job.shell.env)
             uses = self._uses_of(job, role, calls, changes, folder)
-            if scope.kind is Kind.TOP and not self._continues(job, site, role) and role is Role.WORK:
+            if scope.kind is Kind.TOP and not self._continues(job, site, role) and role is Role.WORK and not job.whole:
                 program = program_called(calls)
         self._order.add(job, role, background=text.is_background, is_guard=is_guard, uses=uses, program=program)
         if role is Role.WORK:
@@ -257,7 +278,18 @@ class Placer:
         exported = job.shell.env
         for call in calls:
             uses.add_call(call, exported)
-        uses.add_changes(changes, "echo" if role is Role.NOTE else str(job.line))
+        named = [each for each in changes if each.replaces or each.program != ">" or not job.whole]
+        uses.add_changes(named, "echo" if role is Role.NOTE else str(job.line))
+        for call in calls if job.whole else ():  # As if each line were a job
+            writer = "echo" if call.name in programs.PRINTERS else call.name
+            appended = (Change(">", word, call.folder, False) for kind, word in call.redirections if kind == ">>")
+            uses.add_changes(appended, writer)
+            if call.name in ("[", "test"):  # The first pass to miss a file may make it for all.
+                tested = (word for flag, word in pairwise(call.arguments) if flag in ("-e", "-f", "-s", "-d"))
+                missing = (word for word in tested if not os.path.exists(absolute(word, call.folder)))
+                uses.add_changes((Change(call.name, word, call.folder, True) for word in missing), writer)
+        if any(call.is_background for call in calls):  # It may start a server, and ask that.
+            uses.add_ports(local_addresses(" ".join(word for call in calls for word in call.words)))
         uses.add_settings(settings_in_heredocs(job.text, calls[-1].variables) if calls else (), folder)
         if role is Role.WORK and exported is not self._exported:
             uses.add_settings(exported.items() - self._exported.items(), folder)
@@ -268,16 +300,22 @@ class Placer:
         """Check the functions that a job calls, and return whether one may end the script."""
         called = filled.text.called
         functions = filled.needs.functions
-        if called and "$" in called[0] and programs.changes_shell(*filled.commands[0]):
-            name = filled.commands[0][0]
-            raise InputError(f"This turns out to be {name}, which is set-up. Write it out, or put eval before it.")
+        checked = filled.text.checked
+        if checked is not None and called and "$" in called[0] and programs.changes_shell(*filled.commands[0]):
+            raise CannotSpread(f"its command turns out to be {filled.commands[0][0]}")
         if not functions:
             return False
-        if filled.role is Role.WORK and any(each.contents.loops for each in functions.values()):
+        if (
+            filled.role is Role.WORK
+            and not filled.text.whole
+            and any(each.contents.loops for each in functions.values())
+        ):
             self._plan.note(line, "this call is one job, as it is redirected or tested. Its loop shares one lease.")
         lasting = functions_named([] if filled.text.is_background else called, functions)
-        may_exit = [check_function(name, function, self._facts) for name, function in lasting.items()]
-        return any(may_exit)
+        for name, function in lasting.items():
+            if checked is not None and name not in checked:
+                check_function(function, self._facts)
+        return any(each.name == "exit" for function in lasting.values() for each in function.contents.changes)
 
     def _options_for(self, line: int, filled: FilledJob, options: CommandOptions) -> CommandOptions:
         if filled.state.shell.folder and options.moves_files:

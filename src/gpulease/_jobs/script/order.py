@@ -2,14 +2,17 @@
 
 Bash's order is the rule. The exceptions are jobs in the background, the passes of a loop, and consecutive calls of one
 program. The last two overlap only until one of them clashes with an earlier one: it then waits for all before it.
+Those that do overlap are lanes, and are watched while they run. A job in the background holds up only a `wait`.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import pairwise
 
 from gpulease._jobs.plan.plan import Job, Plan, Step
 from gpulease._jobs.script.uses import Uses
+from gpulease._jobs.terms import Lane
 
 
 class Role(Enum):
@@ -42,7 +45,9 @@ class Scope:
     overlapping: Uses | None = None  # Of those
     replacers: dict[str, range] = field(default_factory=dict)  # In a loop: the jobs of the last pass to replace a file
     has_changed_files: bool = False  # For all we know
+    has_worked: bool = False  # It may have changed files that it does not name.
     has_sure_work: bool = False  # Not under an `if`
+    lanes: list[int] = field(default_factory=list)  # In a loop: where each pass since the last clash starts
 
     def foreground(self) -> list[Step]:
         """Return the latest steps in the foreground. Those in `beside` come after those in `after`."""
@@ -54,7 +59,6 @@ class Scope:
     def continue_after(self, step: Step) -> None:
         self.after = (step,)
         self.beside = []
-        self.background = []
 
 
 @dataclass(slots=True)
@@ -66,6 +70,7 @@ class _Calls:
     line: int
     why: str  # They wait
     settings: set[Hashable]  # Of each
+    lanes: list[int]  # The number of each, and the one after the last
 
 
 class Order:
@@ -74,6 +79,11 @@ class Order:
         self.implied = implied  # Without it, only `wait` and `|| exit` make a job wait.
         self.scopes = [Scope(Kind.TOP, after=())]
         self._calls: _Calls | None = None
+        self._overlaps: list[tuple[int, int, list[int]]] = []  # The line, the depth and the bounds of the lanes
+        self._processes: dict[str, Step] = {}  # What is in the background, by what `$!` was
+        self._latest_background: Step | None = None
+        self.has_background = False  # That no `wait` has waited for
+        self.changes_at_top = 0
 
     @property
     def follows_jobs(self) -> bool:
@@ -94,14 +104,16 @@ class Order:
         scope.jobs = range(scope.jobs.start, len(self._plan.jobs))
         parent.has_changed_files |= scope.has_changed_files
         parent.has_sure_work |= scope.has_sure_work
+        parent.has_worked |= scope.has_worked
+        self.changes_at_top += parent.kind is Kind.TOP and scope.has_changed_files
         if scope.after is None or not self.implied:
             return
         self._calls = None
-        end = self._join(scope.everything())
         if scope.kind is Kind.BACKGROUND:
-            self._plan.side_by_side["what ends in &"] = None
-            parent.background.append(end)
+            self._add_background(self._join(scope.everything()), parent)
             return
+        end = self._join(scope.foreground())
+        parent.background += scope.background
         if scope.kind is Kind.LOOP:
             parent.continue_after(end)
         else:
@@ -123,6 +135,14 @@ class Order:
     ) -> None:
         """Add a job. A guard's failure would end the script. With a `program`, it may overlap other calls of that."""
         self.scopes[-1].has_changed_files |= role not in (Role.PROGRESS, Role.PAUSE)
+        self.scopes[-1].has_worked |= role in (Role.WORK, Role.CHORE)
+        self.changes_at_top += len(self.scopes) == 1 and role not in (Role.PROGRESS, Role.PAUSE)
+        kinds = [*(each.kind for each in self.scopes), *[Kind.BACKGROUND] * background]
+        job.background_depth = max((depth for depth, kind in enumerate(kinds) if kind is Kind.BACKGROUND), default=0)
+        job.awaits_background = (
+            self.has_background and role in (Role.PAUSE, Role.CHORE, Role.NOTE) and not job.background_depth
+        )
+        self.has_background |= background
         scope = self.scopes[self._depth]
         job.is_progress = role in (Role.PROGRESS, Role.PAUSE)
         if role is Role.WORK and scope.kind is not Kind.TOP and not background:
@@ -132,18 +152,14 @@ class Order:
         if not self.implied and not is_guard:
             scope.background.append(job)
         elif background:
-            self._plan.side_by_side["what ends in &"] = None
             job.after = scope.after = self._join_foreground(scope)
-            scope.background.append(job)
+            self._add_background(job, scope)
         elif program and uses and scope.kind is Kind.TOP and not is_guard:
             self._place_call(job, program, uses, scope)
         elif self._calls and role is Role.PROGRESS and not uses and not is_guard:  # An echo does not part two calls.
             job.after = tuple(scope.foreground())
             scope.beside = [job]
         else:
-            if role is Role.CHORE and self.implied:
-                scope.beside = scope.everything()
-                scope.background = []
             job.after = self._join_foreground(scope)
             scope.after = (job,)
         if uses and not background:
@@ -158,12 +174,24 @@ class Order:
         scope.beside += [check] if scope.beside else []
         self._plan.steps.append(check)
 
-    def wait(self) -> None:
-        """Add a barrier. In the background, it concerns only what was started there."""
+    def name_process(self, id: str) -> None:
+        if self._latest_background:
+            self._processes[id] = self._latest_background
+
+    def wait(self, ids: Sequence[str] = ()) -> None:
+        """Add a barrier, for these processes or for all. In the background, it concerns only what was started there."""
         first = max(n for n, scope in enumerate(self.scopes) if scope.kind in (Kind.TOP, Kind.BACKGROUND))
         scopes = self.scopes[first if self.implied else 0 :]
         self._after(first)
-        barrier = Step(tuple(dict.fromkeys(step for scope in scopes for step in scope.everything())), "wait")
+        named = {self._processes.get(id) for id in ids}
+        awaited = []
+        for scope in scopes:
+            is_for_all = not ids or None in named
+            awaited += [*scope.foreground(), *(step for step in scope.background if is_for_all or step in named)]
+            scope.background = [] if is_for_all else [step for step in scope.background if step not in named]
+        self.has_background &= any(scope.background for scope in self.scopes)
+        self._plan.last_wait = self._plan.last_wait if self.has_background else len(self._plan.jobs)
+        barrier = Step(tuple(dict.fromkeys(awaited)), "wait")
         self._plan.steps.append(barrier)
         self._calls = None
         scopes[0].has_changed_files = any(scope.has_changed_files for scope in scopes)
@@ -176,6 +204,20 @@ class Order:
                 return ours.kind is theirs.kind is Kind.PASS
         return False
 
+    def assign_lanes(self) -> None:
+        """Tell each job which lanes it lies in. One with `&` is in none, as it overlaps on the user's word."""
+        for line, depth, bounds in sorted(self._overlaps, key=lambda each: each[1]):
+            for start, stop in pairwise(bounds) if len(bounds) > 2 else ():
+                lane = Lane(line, bounds[0], start, stop, bounds[-1])
+                for job in self._plan.jobs[start:stop]:
+                    job.lanes += (lane,) * (job.background_depth <= depth)
+
+    def _add_background(self, step: Step, scope: Scope) -> None:
+        self._plan.side_by_side["what ends in &"] = None
+        scope.background.append(step)
+        self._latest_background = step
+        self.has_background = True
+
     def _place_call(self, job: Job, program: tuple[str, ...], uses: Uses, scope: Scope) -> None:
         calls = self._calls if self._calls and self._calls.program == program else None
         if calls and (clash := uses.clash_with(calls.uses, is_call=True)):
@@ -187,7 +229,9 @@ class Order:
             self._plan.side_by_side[f"the calls of {program[0]} from line {calls.line}"] = None
         else:
             job.after = scope.after = self._join_foreground(scope)
-            calls = self._calls = _Calls(program, Uses(), job.line, job.why, set())
+            calls = self._calls = _Calls(program, Uses(), job.line, job.why, set(), [0])
+            self._overlaps.append((job.line, 0, calls.lanes))
+        calls.lanes[-1:] = [len(self._plan.jobs), len(self._plan.jobs) + 1]
         calls.uses.update(uses)
         calls.settings.add((uses.settings, job.digest))
         scope.beside.append(job)
@@ -211,6 +255,10 @@ class Order:
                 self._plan.wholes += [loop.replacers[clash.shared], scope.jobs]
         elif scope.has_sure_work or scope.work:
             self._plan.side_by_side[f"the passes of the loop at line {loop.line}"] = None
+        if not loop.passes:
+            loop.lanes = []
+            self._overlaps.append((loop.line, len(self.scopes) - 1, loop.lanes))
+        loop.lanes[-1:] = [scope.jobs.start, scope.jobs.stop]
         if scope.uses:
             loop.overlapping = loop.overlapping or Uses()
             loop.overlapping.update(scope.uses)
@@ -230,7 +278,7 @@ class Order:
             parent = self.scopes[depth - 1]
             before = list(self._after(depth - 1))
             if scope.kind is not Kind.PASS:
-                before = parent.everything() if scope.kind is Kind.LOOP else parent.foreground()
+                before = parent.foreground()
             scope.start = Step(tuple(before))
             scope.after = (scope.start,)
             self._plan.steps.append(scope.start)

@@ -1,7 +1,7 @@
 # What a rewritten script calls. It writes events to $__gl_events, and reads answers, which are code, from $__gl_answers.
 # Calls are followed by "&& :", so that a status that they pass on does not trip "set -e".
 
-declare -A __gl_functions=() # By "x" and the name: 1 for the script's own, 2 for those of other set-up
+declare -A __gl_functions=() # By "x" and the name: 1 for the script's own, 2 for others, 3 for those that are one job
 __gl_level=0                 # In a deeper subshell, output is being captured, and commands must really run.
 __gl_state=                  # Names the latest dump. Empty if set-up may have outdated it.
 __gl_dumps=0
@@ -60,7 +60,7 @@ __gl_dump() {
         command -p env -0
         builtin printf '\0'
         for __gl_name in $(builtin compgen -A function -X '__gl_*' || :); do
-            [[ ${__gl_functions[x$__gl_name]-} != 1 ]] || continue
+            [[ ${__gl_functions[x$__gl_name]-} != [13] && $__gl_name != mktemp ]] || continue
             __gl_functions[x$__gl_name]=2
             builtin declare -f "$__gl_name"
             builtin printf '\0'
@@ -79,8 +79,18 @@ __gl_look() {
     return "$__gl_status"
 }
 
+# Its second argument is the site of the call, which is to blame if the function turns out to hold a job.
 __gl_is_function() {
-    builtin declare -F "$1" >/dev/null
+    __gl_mark asks "$2" && :
+    [[ ${__gl_functions[x$1]-} != 3 ]] && builtin declare -F "$1" >/dev/null
+}
+
+# What it makes is removed if the script has to be read again.
+mktemp() {
+    local __gl_path
+    __gl_path=$(command mktemp "$@") || return
+    __gl_tell temporary "$PWD" "$__gl_path" && :
+    builtin printf '%s\n' "$__gl_path"
 }
 
 __gl_mkdir() {

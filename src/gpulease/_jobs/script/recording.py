@@ -1,30 +1,30 @@
-"""The code that is put into a script to report its jobs and check its set-up, and the limits of what it may hold."""
+"""The code that is put into a script to report its jobs and check its set-up."""
 
 import re
 import shlex
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tree_sitter import Node
 
 from gpulease._host.calls import programs
+from gpulease._host.child.site.gpulease_hook import PORT_VARIABLE
 from gpulease._jobs.plan import grammar
-from gpulease._jobs.plan.grammar import NAME, Command, Contents, Edit, Operand, contents_of, has_side_effect, literal
+from gpulease._jobs.plan.grammar import Command, Contents, Operand, contents_of, has_side_effect, literal
 from gpulease._jobs.plan.lists import check_remark, note_shared_lease
+from gpulease._jobs.plan.plan import FileAccess
 from gpulease._jobs.plan.text import as_str
-from gpulease._jobs.script.draft import CANNOT_PARSE, Context, Draft
-from gpulease._jobs.script.files import ONE_JOB, FileAccess
-from gpulease._jobs.script.sites import MENTION, Facts, Function, JobText, Site
-from gpulease._model.errors import InputError
+from gpulease._jobs.script.draft import Context, Draft
+from gpulease._jobs.script.obstacles import check_job, names_by_clock
+from gpulease._jobs.script.parts import Part, wrapping
+from gpulease._jobs.script.sites import Facts, JobText, Site
 
 ENTER_SUBSHELL = "__gl_level=$((__gl_level + 1)); "  # Starts a subshell whose output nobody captures
-_ANSWER_IS_NEEDED = f"This is a job, but its function's answer is needed now. {ONE_JOB}"
+_ANSWER_IS_NEEDED = "it needs the answer of a function that holds a job"
 _FILE_TESTS = dict.fromkeys(("-e", "-f", "-s", "-r", "-L", "-h", "-x", "-nt", "-ot"), FileAccess.EXISTS)
 _FILE_TESTS["-d"] = FileAccess.IS_FOLDER
 _ONLY_READ = frozenset({"cat", "wc", "ls", "stat", "md5sum", "sha1sum", "sha256sum", "paste", "tac"})
 _RUNS_A_PROGRAM = re.compile(rb"[<>]\(|(\$\((?!\()|`)(?!dirname|basename|pwd|realpath)")
-_TIME_OF_DAY = re.compile(r"%[sHMSTNrRX]")
-_FOR_ONE_FUNCTION = frozenset({"local", "declare", "typeset", "shift", "getopts"})
 
 
 def record_job(
@@ -40,6 +40,7 @@ def record_job(
     site.job = job = JobText(draft.source, span, contents, facts, swaps, is_background=is_background)
     job.is_guard = is_guard or may_exit
     job.is_conditional = context.is_conditional
+    job.is_timed = names_by_clock(contents, draft.source)
     # setsid would leave its program behind if bash made way for it.
     job.ending = grammar.status_behind_tee(operands[-1], contents) or ("\nexit" if "setsid" in text else "")
     remark = draft.remarks.get(operands[-1].stages[-1][-1].end_point[0])
@@ -53,9 +54,38 @@ def record_job(
         if facts.only_queries(contents) or (facts.may_have_functions and not any(contents.targets())):
             directly = f"{checks(contents, site.line, facts)}builtin eval {_on_one_line(text)}"
         else:
-            directly = refusal(_ANSWER_IS_NEEDED, site.line, facts)
+            directly = _for_the_caller(site.line, facts)
         code = f"case $((BASH_SUBSHELL > __gl_level)) in 1) {directly};; *) {code};; esac"
     draft.replace(span.start, span.stop, code)
+
+
+def record_part(draft: Draft, part: Part, first: Node, last: Node, context: Context, *, is_spare: bool = False) -> str:
+    """Return the code that records several statements as one job."""
+    facts = draft.facts
+    contents = part.contents
+    site = draft.site(first, context)
+    inner = [options for start, options in draft.directives if start in part.span]
+    site.options = max([site.options, *inner], key=lambda each: each.request.gpu_count if each else -1)
+    job = JobText(draft.source, part.span, contents, facts, [], is_background=part.is_background, whole=part.why)
+    opening, job.ending = wrapping(part, last, job.code, is_in_function=context.function is not None)
+    job.code = opening + job.code
+    job.needs_variables = True
+    job.is_guard = part.is_guard
+    job.is_conditional = context.is_conditional
+    job.is_timed = names_by_clock(contents, draft.source)
+    job.is_spare = is_spare
+    job.checked = None if part.is_final else part.functions
+    site.job = job
+    code = _recording(draft, site, Contents())
+    if context.function is None:
+        return code
+    return f"case $((BASH_SUBSHELL > __gl_level)) in 1) {_for_the_caller(site.line, facts)};; *) {code};; esac"
+
+
+def _for_the_caller(line: int, facts: Facts) -> str:
+    code = obstacle(_ANSWER_IS_NEEDED, line, facts)
+    facts.sites[-1].statement = None
+    return code
 
 
 def _note_on_job(draft: Draft, contents: Contents, line: int) -> None:
@@ -97,7 +127,7 @@ def _or_call(
     if not (_is_name(name) or re.fullmatch(r'"?\$\{?\w+\}?"?', name)):
         return code
     text = as_str(draft.source[operand.start : operand.end])
-    site = draft.facts.add(draft.site(operand.head, context))
+    site = draft.facts.add(replace(draft.site(operand.head, context), is_entry=True))
     label = " ".join(as_str(word.text) for word in words if re.fullmatch(rb'[\w"${}./=-]+', word.text or b""))
     others = Contents(commands=contents.commands[1:], redirects=contents.redirects)
     call = f"{checks(others, draft.line(operand.head), draft.facts)}builtin eval {_on_one_line(text)}"
@@ -116,7 +146,7 @@ def in_background(site: int, label: str, facts: Facts) -> tuple[str, str]:
 
 
 def _new_process_id(facts: Facts) -> str:
-    return ': & builtin wait "$!"; ' if facts.uses_process_ids else ""
+    return f': & builtin wait "$!"; {mark("process", "$!")}' if facts.uses_process_ids else ""
 
 
 def _on_one_line(text: str) -> str:
@@ -132,12 +162,8 @@ def checks(contents: Contents, line: int, facts: Facts, listed: Sequence[Node] =
         if not has_side_effect(text) and not _RUNS_A_PROGRAM.search(text):
             site = facts.add(Site(line, look=look))
             code.append(f'__gl_look {site} {shlex.quote(as_str(text))} "$@" && :; ')
-    reads_clock = any(
-        each.name == "date" and (not each.arguments or _TIME_OF_DAY.search(" ".join(each.arguments)))
-        for each in contents.commands
-    )
-    if reads_clock or any(b"SECONDS" in (each.text or b"") for each in contents.expansions):
-        code.append(mark("clock", facts.add(Site(line))))
+    if any(PORT_VARIABLE.encode() in (each.text or b"") for each in contents.expansions):
+        code.append(obstacle(f"it uses ${PORT_VARIABLE}, which only a job has", line, facts) + "; ")
     return "".join(code)
 
 
@@ -152,29 +178,38 @@ def quick_mark(*event: object) -> str:
     return f"((BASH_SUBSHELL > __gl_level)) || builtin printf '%s\\0' {words} >&$__gl_events; "
 
 
-def refusal(message: str, line: int, facts: Facts) -> str:
-    """Return code that ends the run when it is reached."""
-    return f"__gl_ask refuse {facts.add(Site(line, text=message))}"
+def obstacle(why: str, line: int, facts: Facts) -> str:
+    """Return code that has the script read again when it is reached, this time with its statement in one job."""
+    return f"__gl_ask obstacle {facts.add(Site(line, text=why))}"
 
 
 def _before_command(command: Command, line: int, facts: Facts) -> str:
     name = command.name
     arguments = command.arguments
     is_ours = name in ("mkdir", "wait", "eval", "exec") and not command.is_substituted
+    if name in ("ps", "pgrep") and facts.uses_process_ids:
+        return f"{obstacle('it looks for the process of a job', line, facts)}; "
     if is_ours or command.changes_shell or name == "mktemp" or programs.is_query(name, arguments):
         return ""
     if "hook" in arguments[:2] or (name, *arguments[:1]) == ("eval", "echo"):  # As in "$CONDA_EXE" shell.bash hook
         return ""
     if re.search(r"python[\d.]*\}?$", name, re.IGNORECASE) and arguments[:1] == ["-c"]:
-        message = f"This needs what Python prints before any job has run, but jobs come before it. {ONE_JOB}"
+        message = "it needs what Python prints after the jobs before it"
         return f"__gl_ask first {facts.add(Site(line, text=message))} && :; "
     what = "output" if command.is_substituted else "status"
-    code = refusal(f"This needs the {what} of {name}, which is a job and runs only later. {ONE_JOB}", line, facts)
-    return f"__gl_is_function {name} || {code}; " if _is_name(name) else f"{code}; "
+    code = obstacle(f"it needs the {what} of {name}", line, facts)
+    return f"__gl_is_function {name} {len(facts.sites) - 1} || {code}; " if _is_name(name) else f"{code}; "
 
 
 def _is_name(text: str) -> bool:
     return bool(re.fullmatch(r"[\w.:-]+", text))
+
+
+def has_looks(node: Node) -> bool:
+    """Return whether set-up may look at a file in here."""
+    contents = contents_of([node])
+    listed = [word for loop in contents.loops for word in loop.children_by_field_name("value")]
+    return any(_looks(contents, listed)) or any(each.name in ("source", ".", "eval") for each in contents.commands)
 
 
 def _looks(contents: Contents, listed: Sequence[Node]) -> Iterator[tuple[FileAccess, Node]]:
@@ -222,81 +257,6 @@ def _tested(test: Node) -> Iterator[tuple[FileAccess, Node]]:
 def goes_back(operand: Operand) -> bool:
     """Return whether this is a cd or popd, as at the end of `cd x && train && cd ..`."""
     return operand.head.type == "command" and grammar.command_of(operand.head).name in ("cd", "popd")
-
-
-def check_job(
-    operands: list[Operand], contents: Contents, text: str, facts: Facts, *, is_background: bool
-) -> tuple[list[Edit], bool]:
-    """Check a job. Return what to replace in it, and whether its failure would end the script or the pass."""
-    for command in contents.commands:
-        if command.name in programs.RESERVED and len(operands) == 1 and command.node == operands[0].head:
-            raise InputError(CANNOT_PARSE)
-        if command.name == "kill" and facts.uses_process_ids and not contents.backgrounds:
-            raise InputError(f"A job has no process id before it runs, so it cannot be killed from here. {ONE_JOB}")
-        if command.name == "watch" or (command.name == "tail" and {"-f", "-F"} & set(command.arguments)):
-            raise InputError(f"{command.name} would never end. Remove it: each job's output goes to its log.")
-    if is_background:
-        return [], False
-    swaps = []
-    is_guard = False
-    for jump in (each for each in contents.changes if each.name in programs.JUMPS):
-        on_failure = operands[-1].joint == "||" and jump.node.start_byte >= operands[-1].start and jump.name != "break"
-        in_own_loop = any(loop.start_byte < jump.node.start_byte < loop.end_byte for loop in contents.loops)
-        fails = jump.name == "exit" and re.fullmatch(r"[1-9]\d*", "".join(jump.arguments))
-        if on_failure and not fails:
-            swaps.append((jump.node.start_byte, jump.node.end_byte, "exit 1"))
-        elif not fails and not (in_own_loop and jump.name in ("break", "continue")):
-            raise InputError(f"This {jump.name} needs the status of a job, which runs only later. {ONE_JOB}")
-        is_guard |= on_failure or bool(fails)
-    _check_changes(contents, text, facts, is_function=False)
-    return swaps, is_guard
-
-
-def check_function(name: str, function: Function, facts: Facts) -> bool:
-    """Check a function that runs inside a job, and return whether it may end the script."""
-    try:
-        _check_changes(function.contents, function.text, facts, is_function=True)
-    except InputError as error:
-        raise InputError(f"{name} runs as one job here. {error}") from None
-    return any(each.name == "exit" for each in function.contents.changes)
-
-
-def _check_changes(contents: Contents, text: str, facts: Facts, *, is_function: bool) -> None:
-    names = {each.name for each in contents.assignments if each.lasts}
-    if len(contents.commands) > 1 and not any(each.is_contained for each in contents.commands):
-        for each in contents.expansions:
-            if has_side_effect(each.text or b""):
-                names.update(NAME.findall(as_str(each.text)))
-    local: set[str] = set()
-    for command in contents.changes:
-        if is_function and command.name in _FOR_ONE_FUNCTION:
-            local |= command.leading_names
-        elif command.name in ("read", "let", "mapfile", "readarray", "printf", "declare", "local"):
-            names |= command.leading_names
-        elif command.name not in programs.JUMPS:
-            raise InputError(f"Its {command.name} would have to last after a job, which runs only later. {ONE_JOB}")
-    inside = Counter(MENTION.findall(text)) if names else Counter()
-    if used := sorted(name for name in names - local if facts.mentions[name] > inside[name] or name in facts.exported):
-        raise InputError(
-            f"The variable {used[0]} is set by a job, which runs only later, and is used outside it. {ONE_JOB}"
-        )
-
-
-def check_set_up(command: Command, contents: Contents, facts: Facts) -> None:
-    name = command.name
-    if name == "exec" and (any(contents.targets()) or any(each.is_substituted for each in contents.commands)):
-        raise InputError("exec cannot redirect the output of jobs. Remove it: each job has a log of its own.")
-    traps_exit = name == "trap" and {"EXIT", "0"} & {each.upper() for each in command.arguments[1:]}
-    if traps_exit and not re.match(r"(-|:|echo .*|)$|.*\bkill\b", command.arguments[0], re.DOTALL):
-        raise InputError("A trap on EXIT would run before the jobs. Put its commands at the end, after 'wait'.")
-    if name == "alias" and "expand_aliases" in facts.words:
-        raise InputError("An alias does not reach the jobs. Make it a function.")
-
-
-def check_loop(loop: Node) -> None:
-    is_endless = re.match(rb"(while\s+(true|:|\[ 1 \])|until\s+false)\s*[;\n]|for\s*\(\(\s*;\s*;", loop.text or b"")
-    if is_endless and not any(each.name in programs.JUMPS - {"continue"} for each in contents_of([loop]).commands):
-        raise InputError("This loop never ends, and a loop may have only so many passes. Give it a limit.")
 
 
 def hides_its_changes(command: Command) -> bool:

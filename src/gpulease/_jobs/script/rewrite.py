@@ -10,18 +10,25 @@ from gpulease._host.calls import programs
 from gpulease._jobs.plan import grammar
 from gpulease._jobs.plan.grammar import LOOPS, Command, Contents, Operand
 from gpulease._jobs.plan.text import as_str
-from gpulease._jobs.script import recording
+from gpulease._jobs.script import obstacles, recording
 from gpulease._jobs.script.draft import Context, Draft
-from gpulease._jobs.script.files import ONE_JOB
-from gpulease._jobs.script.recording import ENTER_SUBSHELL, checks, in_background, mark, quick_mark, record_job, refusal
-from gpulease._jobs.script.sites import Facts, Function
-from gpulease._model.errors import InputError
+from gpulease._jobs.script.obstacles import CannotSpread
+from gpulease._jobs.script.parts import STATUS, Block, Listed, Part
+from gpulease._jobs.script.recording import (
+    ENTER_SUBSHELL,
+    checks,
+    in_background,
+    mark,
+    obstacle,
+    quick_mark,
+    record_job,
+)
+from gpulease._jobs.script.sites import Facts, Function, Site, Statement
 
-_FAILED_CD = "This cd fails, so its job would not run. In a script, a cd lasts: put it and its job in ( )."
-_OR_EXIT = "To stop when it fails, write 'job || exit 1'."
+_FAILED_CD = "its cd fails before any job has run"
 _NO_TRAP = "this trap is left out. gpulease stops the jobs itself, and reports failures."
 _ONE_EXPORT = re.compile(r"""export ([A-Za-z_]\w*)=([\w${}/.:,+-]|"[^"]*"|'[^']*')*""", re.ASCII)
-_STATUS = re.compile(rb"\s*\$\{?(\?|PIPESTATUS)")
+_LOOP = re.compile(rb"^\s*(for|while|until)\b", re.MULTILINE)
 _COMPOUNDS = LOOPS | {"if_statement", "case_statement", "compound_statement"}
 _CLAUSES = frozenset({"elif_clause", "else_clause", "case_item", "do_group"})
 _NEVER_JOBS = frozenset({"variable_assignment", "variable_assignments", "test_command", "function_definition"})
@@ -39,6 +46,7 @@ class _Kind(Enum):
 
 
 def rewrite(draft: Draft) -> bytes:
+    draft.facts.statement = None
     _Rewriter(draft).body(draft.root, Context(None if draft.is_main else 0))
     return draft.finished()
 
@@ -49,6 +57,7 @@ class _Rewriter:
         self._facts = draft.facts
         self._status_is_a_jobs = False
         self._jobs_so_far = 0
+        self._functions_look = False
 
     def body(self, parent: Node, context: Context) -> None:
         test_ends = 0
@@ -56,22 +65,82 @@ class _Rewriter:
             test_ends = next(each.start_byte for each in parent.children if each.type in ("then", "do_group"))
         if parent.type in ("if_statement", "case_statement"):
             context = context._replace(is_conditional=True)
-        for node, ampersand in grammar.statements(parent):
+        listed = [each for each in grammar.statements(parent) if each[0].type in _STATEMENTS]
+        for node, ampersand in listed:
+            if node.start_byte < test_ends:
+                self._statement(node, ampersand, context._replace(is_test=True))
+        self._block([each for each in listed if each[0].start_byte >= test_ends], context)
+        for node in parent.named_children:
             if node.type in _CLAUSES:
                 self.body(node, context)
-            elif node.type in _STATEMENTS:
-                is_test = context.is_test or node.start_byte < test_ends
-                self._statement(node, ampersand, context._replace(is_test=is_test))
+
+    def _block(self, listed: list[Listed], context: Context) -> None:
+        """Rewrite statements that follow each other. Those around an obstacle become one job."""
+        draft = self._draft
+        facts = self._facts
+        outer = facts.statement
+        can_have_parts = draft.is_main and not context.is_test
+        block = Block(listed, draft.root, draft.source, facts)
+        found = dict(block.parts()) if can_have_parts and facts.obstacles else {}
+        parts = {part.first: part for part in found.values() if part}
+        place = 0
+        while place < len(listed):
+            node, ampersand = listed[place]
+            facts.statement = outer
+            if part := parts.get(place):
+                self._part(part, listed, context)
+                place = part.last
+            elif place in found:
+                code = obstacle(facts.obstacles[node.start_byte], draft.line(node), facts)
+                draft.replace(node.start_byte, (ampersand or node).end_byte, code)
+                draft.insert((ampersand or node).end_byte, "; " * bool(ampersand))
+            else:
+                if can_have_parts:
+                    is_loop = grammar.operands_of(node)[0].head.type in LOOPS
+                    lines = range(draft.line(node), node.end_point[0] + 2 if is_loop else 0)
+                    facts.statement = Statement(node.start_byte, lines)
+                if can_have_parts and node.parent == draft.root:
+                    self._offer_spare(block, listed, place, context)
+                self._statement(node, ampersand, context)
+            place += 1
+        facts.statement = outer
+
+    def _part(self, part: Part, listed: list[Listed], context: Context) -> None:
+        last, ampersand = listed[part.last]
+        code = recording.record_part(self._draft, part, listed[part.first][0], last, context)
+        self._draft.replace(part.span.start, (ampersand or last).end_byte, code)
+        self._draft.insert((ampersand or last).end_byte, "; " * bool(ampersand))
+        self._status_is_a_jobs = not part.is_background
+        self._jobs_so_far += 1
+
+    def _offer_spare(self, block: Block, listed: list[Listed], place: int, context: Context) -> None:
+        """Let the planner ask for the rest of the script as one job, in case that a file which it looks at changes."""
+        node = listed[place][0]
+        if node.type == "function_definition":
+            self._functions_look |= recording.has_looks(node)
+        elif b"$?" not in (node.text or b"") and (self._functions_look or recording.has_looks(node)):
+
+            def spare() -> str:
+                part = block.rest(place)
+                return (
+                    recording.record_part(self._draft, part, node, listed[-1][0], context, is_spare=True)
+                    if part
+                    else ""
+                )
+
+            site = self._facts.add(Site(self._draft.line(node), spare=spare))
+            self._draft.insert(node.start_byte, f'__gl_ask spare {site} && :; builtin eval "$__gl_code"; ')
 
     def _statement(self, node: Node, ampersand: Node | None, context: Context) -> None:
         draft = self._draft
         edits = len(draft.edits)
+        statement = self._facts.statement
         try:
             self._chain(node, ampersand, context)
-        except InputError as error:  # Only if it is reached
+        except CannotSpread as why:  # Only if it is reached
             del draft.edits[edits:]
-            where = "" if draft.is_main else f"In {draft.name}, line {grammar.line_number(node)}: "
-            draft.replace(node.start_byte, node.end_byte, refusal(f"{where}{error}", draft.line(node), self._facts))
+            self._facts.statement = statement
+            draft.replace(node.start_byte, node.end_byte, obstacle(str(why), draft.line(node), self._facts))
         if ampersand:
             draft.edits.append((ampersand.start_byte, ampersand.end_byte, "; "))
 
@@ -120,12 +189,12 @@ class _Rewriter:
         if name not in ("exit", "return"):
             self._check_status(contents)
         self._status_is_a_jobs = False
-        draft.insert(start, "{ " + checks(contents, draft.line(head), self._facts))
+        draft.insert(start, "{ " + checks(contents, draft.line(head), self._facts) + self._clock(contents, head))
         closing = self._special(command, contents, context) if command else ""
         if command and not command.changes_shell and name not in ("mkdir", "wait", "eval", *programs.NEUTRAL):
             draft.insert(start, "__gl_level=-1 ")  # If it is a function, its answer is needed now.
         if must_succeed and name in ("cd", "pushd"):
-            draft.insert(operand.end, f" || {refusal(_FAILED_CD, draft.line(head), self._facts)}")
+            draft.insert(operand.end, f" || {obstacle(_FAILED_CD, draft.line(head), self._facts)}")
         draft.follow(start, operand.end, closing + "}")
 
     def _special(self, command: Command, contents: Contents, context: Context) -> str:
@@ -142,22 +211,24 @@ class _Rewriter:
             draft.edits.append((words[0].start_byte, words[0].end_byte, code))
 
         is_outermost = draft.is_main and command.node.parent == draft.root
-        recording.check_set_up(command, contents, self._facts)
+        obstacles.check_set_up(command, contents, self._facts)
         if name == "mkdir":
             rename(f"__gl_mkdir {site()}")
         elif name == "ulimit":
             draft.insert(start, "__gl_state=; ")
             rename("__gl_ulimit")
         elif name == "wait":
-            rename(mark("wait", site("-n" if "-n" in command.arguments else "")) + ":")
+            rename(f":; __gl_mark wait {site()}")
         elif name == "disown":
             rename(":")
         elif name == "trap":
-            rename(mark("note", site(_NO_TRAP)) + ":")
+            kills_at_exit = "kill" in " ".join(command.arguments) and {"EXIT", "0"} & set(command.arguments[1:])
+            rename(mark("note", site(_NO_TRAP)) + (mark("trap", site()) if kills_at_exit else "") + ":")
         elif name == "exit":
             draft.insert(start, mark("exit", site()))
         elif name == "eval" or (name in ("source", ".") and words[1:] and words[1].type != "process_substitution"):
             number = site()
+            self._facts.sites[number].is_entry = True
             draft.insert(start, mark("enter", number))
             rename(f'__gl_ask {"eval" if name == "eval" else "source"} {number} "$PWD"')
             draft.insert(words[-1 if name == "eval" else 1].end_byte, f' && :; {name} "$__gl_code"')
@@ -170,10 +241,18 @@ class _Rewriter:
             return mark("exported", found[1], f'"${found[1]}"')
         return ""
 
+    def _clock(self, contents: Contents, node: Node) -> str:
+        if not obstacles.reads_clock(contents):
+            return ""
+        is_timing = obstacles.is_timing(contents, self._draft.source)
+        has_loop_ahead = _LOOP.search(self._draft.source, node.end_byte)
+        site = Site(self._draft.line(node), text="total" if has_loop_ahead else "", is_timing=is_timing)
+        return f"__gl_ask clock {self._facts.add(site)} && :; "
+
     def _check_status(self, contents: Contents) -> None:
-        uses = (each for each in contents.expansions if _STATUS.match(each.text or b""))
+        uses = (each for each in contents.expansions if STATUS.match(each.text or b""))
         if self._status_is_a_jobs and any(map(contents.uses_earlier, uses)):
-            raise InputError(f"This needs the status of a job, which runs only later. {_OR_EXIT} {ONE_JOB}")
+            raise CannotSpread("it needs the status of a job")
 
     def _define(self, node: Node, context: Context) -> None:
         draft = self._draft
@@ -183,10 +262,13 @@ class _Rewriter:
         site.function = Function.of(node, draft.source)
         draft.insert(node.start_byte, "{ ")
         self._status_is_a_jobs = False
-        kind = 2  # It runs only as a whole.
+        kind = 2 if self._facts.only_queries(site.function.contents) else 3  # It runs only as a whole.
+        statement = self._facts.statement
+        self._facts.statement = None
         if body and body.type == "compound_statement" and not node.child_by_field_name("redirect"):
             self.body(body, Context(node.start_byte))
             kind = 1
+        self._facts.statement = statement
         draft.directives = [each for each in draft.directives if not node.start_byte < each[0] < node.end_byte]
         self._status_is_a_jobs = False
         code = f"__gl_functions[{shlex.quote('x' + name)}]={kind}; __gl_tell function {self._facts.add(site)}"
@@ -203,6 +285,7 @@ class _Rewriter:
         contents = operand._replace(stages=[*operand.stages[:-1], [*header, *redirects]]).contents()
         self._check_status(contents)
         draft.insert(start, "{ " + checks(contents, draft.line(head), self._facts, listed if is_for else []))
+        draft.insert(start, self._clock(contents, head))
         jobs_before = self._jobs_so_far
         closing = ""
         if head.type in LOOPS and body:
@@ -219,7 +302,7 @@ class _Rewriter:
     def _loop(self, operand: Operand, body: Node, context: Context) -> str:
         """Make a loop report its passes, and return the code to put after it."""
         head = operand.head
-        recording.check_loop(head)
+        obstacles.check_loop(head)
         counter = head.child_by_field_name("variable") or head.child_by_field_name("initializer")
         name = grammar.leading_name(as_str(counter.text)) if counter else ""
         site = self._facts.add(self._draft.site(head, context, name))
@@ -231,7 +314,7 @@ class _Rewriter:
         return mark("leave", site) + "}; "
 
     def _job(self, operands: list[Operand], context: Context, *, is_background: bool) -> None:
-        if context.is_test:  # It is refused if it is reached, unless it turns out to be a function.
+        if context.is_test:  # It is an obstacle if it is reached, unless it turns out to be a function.
             self._set_up(operands[0], _Kind.SET_UP, context)
             for operand in operands[1:]:
                 self._set_up(operand, _kind_of(self._facts, operand, is_last=False), context)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,9 +14,8 @@ from tree_sitter import Node
 from gpulease._host.calls import programs
 from gpulease._jobs.plan import masks
 from gpulease._jobs.plan.grammar import NAME, Contents, Edit, contents_of, has_side_effect, splice
-from gpulease._jobs.plan.plan import CommandOptions
+from gpulease._jobs.plan.plan import CommandOptions, FileAccess
 from gpulease._jobs.plan.text import as_str
-from gpulease._jobs.script.files import FileAccess
 from gpulease._jobs.script.order import Role
 from gpulease._model.lease import MASK_VARIABLES
 
@@ -26,7 +25,7 @@ MENTION = re.compile(r"\$\{?[#!]?([A-Za-z_]\w*)", re.ASCII)
 _SET_FOR_A_JOB = re.compile(
     r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|SLURMD?_\w+|HOSTNAME|\w+_NUM_THREADS"
 )
-_OWN_TO_A_SHELL = re.compile(r"\$\{?([-_?!]\}?$|BASHPID|BASH_SUBSHELL|PIPESTATUS)")
+_OWN_TO_A_SHELL = re.compile(r"\$\{?([-_?!]\}?$|BASHPID|BASH_SUBSHELL|PIPESTATUS|(EPOCH)?SECONDS\b|EPOCHREALTIME)")
 _SETS_MASK = re.compile(rb"""_VISIBLE_DEVICES=["']?$""")
 _SECRET = re.compile(r"(\b|_)(KEY|TOKEN|SECRET|PASSWORD)\b", re.IGNORECASE)
 _MANY_WORDS = re.compile(r"(?<=\[)@(?=\])|(?<=\$)@|(?<=\$\{)@")
@@ -61,6 +60,13 @@ def functions_named(names: Iterable[str], functions: Mapping[str, Function]) -> 
     return found
 
 
+class Statement(NamedTuple):
+    """A statement of the main script."""
+
+    start: int  # Its first byte
+    loop_lines: range  # Empty unless it is a loop
+
+
 @dataclass(slots=True)
 class Site:
     line: int  # 0 in sourced or evaluated text, which takes the line that it was reached from
@@ -69,12 +75,18 @@ class Site:
     look: FileAccess | None = None
     function: Function | None = None
     job: JobText | None = None
+    statement: Statement | None = None  # What must be one job if this cannot be spread. None: the call that led here
+    is_entry: bool = False  # It calls a function, or reads more text.
+    is_timing: bool = False  # It starts to measure time.
+    spare: Callable[[], str] | None = None  # Gives the code that records the rest of the script as one job
 
 
 @dataclass
 class Facts:
     """What is known of all the text that has been rewritten."""
 
+    obstacles: Mapping[int, str]  # Why the statement that starts at each of these bytes cannot be spread
+    statement: Statement | None = None  # The one that is being rewritten
     sites: list[Site] = field(default_factory=list)
     functions: dict[str, Function] = field(default_factory=dict)
     words: Counter[str] = field(default_factory=Counter)
@@ -90,6 +102,7 @@ class Facts:
     uses_status: bool = False
 
     def add(self, site: Site) -> int:
+        site.statement = self.statement
         self.sites.append(site)
         return len(self.sites) - 1
 
@@ -131,19 +144,32 @@ class JobText:
     """A statement that is a job, as a pattern for each time that it is reached."""
 
     def __init__(
-        self, source: bytes, span: range, contents: Contents, facts: Facts, swaps: list[Edit], *, is_background: bool
+        self,
+        source: bytes,
+        span: range,
+        contents: Contents,
+        facts: Facts,
+        swaps: list[Edit],
+        *,
+        is_background: bool,
+        whole: str = "",
     ) -> None:
-        """Make the pattern. `swaps` replace parts of the statement when it runs."""
+        """Make the pattern. `swaps` replace parts of it when it runs, and `whole` says why it cannot be spread."""
         self._source = source
         self.ending = ""  # Code that follows it
         self.role: Role | None = None  # Once it is known, if no value can change it
         self.is_background = is_background
-        self.is_guard = self.is_conditional = False
+        self.is_guard = self.is_conditional = self.is_timed = self.is_spare = False
+        self.whole = whole
+        self.has_background = bool(contents.backgrounds)
+        self.checked: Container[str] | None = ()  # The functions whose changes need not last. None: all
         self.lines = source.count(b"\n", span.start, span.stop)
         self.remark = ""
         mask_words = masks.settings(contents)
         self.places_by_hand = masks.places_by_hand(contents)
-        self.values = _values(source, contents, facts, mask_words, is_background) if contents.expansions else []
+        self.values = (
+            _values(source, contents, facts, mask_words, is_background, bool(whole)) if contents.expansions else []
+        )
         self.commands = [
             (each.name, [self._template(word.start_byte, word.end_byte) for word in each.words])
             if "$" in each.name or each.name in _NAME_FILES or programs.is_query(each.name, ())
@@ -190,7 +216,7 @@ def _quoted(place: Value, value: str) -> str:
 
 
 def _values(
-    source: bytes, contents: Contents, facts: Facts, mask_words: list[Node], is_background: bool
+    source: bytes, contents: Contents, facts: Facts, mask_words: list[Node], is_background: bool, is_whole: bool
 ) -> list[Value]:
     own = {each.name for each in contents.assignments}
     counters = (loop.child_by_field_name("variable") for loop in contents.loops)
@@ -199,7 +225,7 @@ def _values(
     for each in changing:
         own.update(NAME.findall(" ".join(each.arguments)) if each.name == "let" else each.leading_names)
     # What such a job does to its variables, its folder or its arguments is not plain to see.
-    is_closed = bool(changing or contents.loops or contents.functions)
+    is_closed = bool(is_whole or changing or contents.loops or contents.functions)
     # Bash makes a subshell for anything else, and for a program's redirections, so that `$((i++))` does not last.
     is_alone = len(contents.commands) == 1 and not contents.commands[0].is_contained and not is_background
     is_builtin = is_alone and contents.commands[0].name in ("echo", "printf")
@@ -224,8 +250,8 @@ def _values(
             or (is_closed and not re.fullmatch(r"\$\w+|\$\{\w+\}|\$\{\w+\[\$?\w+\]\}", text))
         ):
             continue
-        is_whole = node.type == "arithmetic_expansion" or text.startswith("${#") or not _NEEDS_ITS_PLACE.search(text)
-        is_hoisted = is_whole and not is_closed and (parent != "heredoc_body" or has_side_effect(raw))
+        is_one_word = node.type == "arithmetic_expansion" or text.startswith("${#") or not _NEEDS_ITS_PLACE.search(text)
+        is_hoisted = is_one_word and not is_closed and (parent != "heredoc_body" or has_side_effect(raw))
         expression = f"${{{text.strip('${}')}-}}" if is_closed else _MANY_WORDS.sub("*", text)
         is_quoted = parent in ("string", "heredoc_body", "variable_assignment")
         is_secret = bool(_SECRET.search(text))

@@ -14,7 +14,8 @@ from itertools import chain, starmap
 from typing import NamedTuple
 
 from gpulease._host.calls import programs
-from gpulease._host.calls.launchers import default_port
+from gpulease._host.calls.files import absolute, changed_by, operands_in
+from gpulease._host.calls.ports import ports_of
 from gpulease._host.calls.reader import EITHER, UNKNOWN, Call
 
 _STAGE = re.compile(r"(?<![a-z])(?:pre|re)?(train|test|eval|predict|infer|load|resume)")
@@ -22,22 +23,12 @@ _STAGES_OF_CALLS = ("mode=", "step=", "phase=")  # A loop over these is more oft
 _WRITES = r"(o|out(put)?s?|save[ds]?|dump|dst|dest(ination)?|export|results?|logs?|work)"
 _MAY_BE_OUTPUT = re.compile(rf"(^|_){_WRITES}(dir|path|file)?(_|$)")
 _IS_OUTPUT = re.compile(rf"(^|_){_WRITES}(_\w+)?_?(dir|path|file|folder|root|name|prefix|to)$|(^|_){_WRITES}$")
-_PORT = re.compile(r"(^|_)port$")
-_ENDPOINT = re.compile(r"tcp://.*:(\d+)")
 _SWITCH = re.compile(r"true|false|yes|no|[01]", re.IGNORECASE)
 _NO_NAME = re.compile(rf"(?i:true|false|yes|no|none|null|auto)|[-+\d.,e]*|/dev/.*|.*[{UNKNOWN}{EITHER}\n].*", re.DOTALL)
 _EXTENSION = re.compile(r"\.[A-Za-z]\w{0,11}$")
 _SUBCOMMAND = re.compile(r"[A-Za-z][\w-]*")
 _KEY = re.compile(r"[-+]*[A-Za-z][\w./-]*(?==)")
 _INPUTS = (".sh", ".py", ".yaml", ".yml", ".toml")
-# What a tool changes for all jobs counts as a file. By the tool: the words that make it do so, and that thing
-_SHARED = {
-    "git": ("checkout|switch|reset|apply|stash|pull|merge", "the working tree"),
-    "pip": ("install|uninstall", "the installed packages"),
-    "pip3": ("install|uninstall", "the installed packages"),
-    "pkill": (".*", "which processes run"),
-    "killall": (".*", "which processes run"),
-}
 
 Use = tuple[str, str]  # A program, and its flag or the place of its argument
 
@@ -118,6 +109,9 @@ class Uses:
             use = (change.program, ">") if change.replaces else (writer, ">>")
             self._add(use, change.word, change.folder, writes=True, replaces=change.replaces)
 
+    def add_ports(self, ports: Iterable[str]) -> None:
+        self._ports.update(ports)
+
     def add_settings(self, settings: Iterable[tuple[str, str]], folder: str) -> None:
         """Add variables or a config file's values. None is an output: it is often the folder above each job's own."""
         for name, value in settings:
@@ -143,7 +137,7 @@ class Uses:
         self._stages.setdefault(program, frozenset())
         pairs = [pair for pair in _pairs(call.words[:place]) if not pair[0].startswith("#")]  # A launcher's
         pairs += [*_pairs(call.words[place:]), *((_flag(name), value) for name, value in call.prefixes.items())]
-        self._ports.update(filter(None, [default_port(call)]))
+        self._ports.update(ports_of(call, exported))
         self.settings |= {pair for pair in pairs if pair[1]}
         for flag, value in pairs:
             self._flags.add((program, flag))
@@ -151,9 +145,7 @@ class Uses:
                 self._add((program, flag), word, call.folder, writes=writes, replaces=replaces)
                 if not writes and _is_path(word):
                     self._inputs.add((program, flag))
-        for stages, port in filter(None, starmap(_stages_and_port, chain(pairs, exported.items()))):
-            self._stages[program] |= stages
-            self._ports.update(port)
+        self._stages[program] = self._stages[program].union(*starmap(_stages_of, chain(pairs, exported.items())))
 
     def _add(self, use: Use, word: str, folder: str, *, writes: bool = False, replaces: bool = False) -> None:
         whole, parts, is_path = _keys(word, folder)
@@ -239,17 +231,15 @@ def _stages_in(text: str) -> frozenset[str]:
 
 
 @lru_cache(maxsize=16384)
-def _stages_and_port(name: str, value: str) -> tuple[frozenset[str], list[str]] | None:
-    """Return an option's stages and port. `--train_epochs 3` and `5` are one stage; `--train 0` and `1` are two."""
+def _stages_of(name: str, value: str) -> frozenset[str]:
+    """Return an option's stages. `--train_epochs 3` and `5` are one stage; `--train 0` and `1` are two."""
     flag = _flag(name)
     stages = {stage if flag.startswith("#") else f"{flag} {stage}" for stage in _stages_in(value)}
     if flag == "stage" or f"{flag}=" in _STAGES_OF_CALLS:
         stages.add(f"{flag}={value}")
     elif _STAGE.search(flag):
         stages.add(f"{flag} {value}" if _SWITCH.fullmatch(value) else flag)
-    number = value.rpartition(":")[2].lstrip("0")
-    is_port = number.isdigit() and (_PORT.search(flag) or flag == "rdzv_endpoint" or _ENDPOINT.fullmatch(value))
-    return (frozenset(stages), [number] if is_port else []) if stages or is_port else None
+    return frozenset(stages)
 
 
 @lru_cache(maxsize=4096)
@@ -277,35 +267,7 @@ class Change(NamedTuple):
     replaces: bool
 
 
-def absolute(word: str, folder: str) -> str:
-    return os.path.normpath(os.path.join(folder, os.path.expanduser(word)))
-
-
-def changed_by(program: str, arguments: Sequence[str], folder: str) -> list[tuple[str, bool]]:
-    """Return the files that a tool changes, and whether it replaces or removes each."""
-    operands = _operands(arguments)
-    if program in ("cp", "mv", "ln", "rsync") and len(operands) > 1:
-        *sources, target = operands
-        into = target.endswith("/") or len(sources) > 1 or os.path.isdir(absolute(target, folder))
-        made = [os.path.join(target, os.path.basename(each.rstrip("/"))) for each in sources] if into else [target]
-        files = made + sources if program == "mv" else made
-    elif programs.edits_in_place(program, arguments):
-        files = [word for word in operands[1:-1] if os.path.isfile(absolute(word, folder))] + operands[-1:]
-    elif program in ("tee", "touch"):
-        return [(word, program == "tee" and {"-a", "--append"}.isdisjoint(arguments)) for word in operands]
-    elif program in _SHARED:
-        verbs, what = _SHARED[program]
-        files = [what] if any(re.fullmatch(verbs, word) for word in operands) else []
-    else:
-        files = operands if program in ("rm", "rmdir", "truncate") else []
-    return [(word, True) for word in files]
-
-
 def copied_by(program: str, arguments: Sequence[str]) -> list[str]:
     """Return the files that a tool copies, unless they look like a job's input."""
-    sources = _operands(arguments)[:-1] if program in ("cp", "rsync") else []
+    sources = operands_in(arguments)[:-1] if program in ("cp", "rsync") else []
     return [word for word in sources if not word.endswith(_INPUTS)]
-
-
-def _operands(arguments: Sequence[str]) -> list[str]:
-    return [word for word in arguments if word and not word.startswith("-")]

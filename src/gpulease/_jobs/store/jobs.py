@@ -5,8 +5,9 @@ waiting ◀──▶ running ──▶ succeeded or failed       Either of the f
 """
 
 import json
+import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import IntEnum, StrEnum
 from itertools import count
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from gpulease._model.errors import InputError
 
 MOST_UNFINISHED = 1_000_000
 CHECK = "check"  # The kind of a point in the order that the engine must look at before it is passed
+REPLACED = "replaced"  # The kind of a job whose work another has done
 _CLEARED = "cleared"  # A note for those who wait: the id, state and time of each job that was cleared without success
 _UNFINISHED = "state IN ('waiting', 'running')"
 _AMONG = "id IN (SELECT value FROM json_each(?))"
@@ -119,8 +121,12 @@ class Jobs:
             )
             database.many("INSERT OR IGNORE INTO follows VALUES (?, ?, ?)", links)
             points = [id for id, job in zip(ids, new, strict=True) if id < 0 and not (job.after or after)]
-            self._pass_on([*after, *filter(self._settle, points)])
+            done = [id for id, job in zip(ids, new, strict=True) if job.state is JobState.SUCCEEDED]
+            self._pass_on([*after, *done, *filter(self._settle, points)])
         return [id for id in ids if id > 0]
+
+    def next_id(self) -> int:
+        return int(self.database.note("latest ids", (0, 0))[0]) + 1
 
     def states(self, ids: Sequence[int]) -> dict[int, JobState]:
         found = dict(self.database.rows(f"SELECT id, state FROM jobs WHERE id > 0 AND {_AMONG}", json.dumps(ids)))
@@ -290,6 +296,68 @@ class Jobs:
             query = "SELECT DISTINCT earlier FROM follows WHERE earlier IN (SELECT value FROM json_each(?))"
             self._pass_on([id for (id,) in database.rows(query, json.dumps([each.id for each in ended]))])
 
+    def name_of(self, id: int) -> str:
+        return str(self.database.value("SELECT name FROM jobs WHERE id = ?", id) or f"job {id}")
+
+    def start_of(self, id: int) -> float:
+        return float(self.database.value("SELECT started FROM jobs WHERE id = ?", id) or time.time())
+
+    def end_of(self, ids: range, but: Collection[int]) -> float:
+        """Return when the last of these jobs ended: infinity if one has not, and 0 if all did in an earlier run."""
+        query = f"SELECT max(iif({_UNFINISHED}, 1e999, ended)) FROM jobs WHERE id >= ? AND id < ? AND NOT {_AMONG}"
+        return float(self.database.value(query, ids.start, ids.stop, json.dumps([id for id in but if id in ids])) or 0)
+
+    def first_unfinished(self, start: int, but: Collection[int]) -> float:
+        query = f"SELECT min(id) FROM jobs WHERE state = ? AND id >= ? AND NOT {_AMONG}"
+        others = json.dumps([id for id in but if id >= start])
+        found = (self.database.value(query, state, start, others) for state in (JobState.WAITING, JobState.RUNNING))
+        return float(min(filter(None, found), default=math.inf))
+
+    def count_failed(self, ids: range) -> int:
+        query = "SELECT count(*) FROM jobs WHERE state = 'failed' AND id >= ? AND id < ?"
+        return int(self.database.value(query, ids.start, ids.stop))
+
+    def begun_followers(self, id: int, taken: Collection[int]) -> list[int]:
+        """Return the jobs that follow this one, and have run, do run or are among those `taken`."""
+        query = """
+            WITH RECURSIVE later(id) AS (
+                SELECT ?1 UNION SELECT job FROM follows JOIN later ON earlier = later.id JOIN jobs ON jobs.id = job
+                WHERE state IN ('running', 'succeeded', 'failed') OR job IN (SELECT value FROM json_each(?2))
+            ) SELECT id FROM later WHERE id > 0 AND id != ?1"""
+        return [each for (each,) in self.database.rows(query, id, json.dumps(list(taken)))]
+
+    def reopen(self, ids: Sequence[int]) -> None:
+        """Let jobs wait again whose results do not count, unless they were cancelled."""
+        changes = "state = 'waiting', reason = '', started = NULL, ended = NULL"
+        self.database.rows(
+            f"UPDATE jobs SET {changes} WHERE state IN ('succeeded', 'failed') AND {_AMONG}", json.dumps(ids)
+        )
+        self._pass_on(ids)
+        self._pass_on(list(filter(self._settle, sorted(ids))))
+
+    def skip(self, ids: range, reason: str) -> None:
+        """Skip those of these jobs that wait, unless somebody has retried them."""
+        chosen = "state = 'waiting' AND round = 0 AND id >= ? AND id < ?"
+        skipped = [id for (id,) in self.database.rows(f"SELECT id FROM jobs WHERE {chosen}", ids.start, ids.stop)]
+        changes = "state = 'skipped', is_ready = 0, reason = ?, ended = ?"
+        self.database.rows(f"UPDATE jobs SET {changes} WHERE {chosen}", reason, time.time(), ids.start, ids.stop)
+        self._pass_on(skipped)
+
+    def put_in_place_of_followers(self, point: int, job: NewJob, among: range) -> int:
+        """Add a job that does the work of all that follow a point. Those only wait for it, and then count as done."""
+        followers = [id for id in self.with_followers(point) if id != point and (id < 0 or id in among)]
+        (id,) = self.add([job])
+        self.database.many(
+            "INSERT OR IGNORE INTO follows VALUES (?, ?, ?)", ((id, each, _Bar.PENDING) for each in followers)
+        )
+        replaced = f"(id > 0 OR kind = '{CHECK}') AND {_AMONG}"
+        self.database.rows(f"UPDATE jobs SET kind = ? WHERE {replaced}", REPLACED, json.dumps(followers))
+        return id
+
+    def explain_waiting(self, reasons: Mapping[int, str]) -> None:
+        query = f"UPDATE jobs SET reason = ? WHERE id = ? AND {_UNFINISHED}"
+        self.database.many(query, ((reason, id) for id, reason in reasons.items()))
+
     def uncount(self, tries: Iterable[tuple[int, int]]) -> None:
         """Forget tries that never began, each given by its job and its number."""
         self.database.many("UPDATE jobs SET tries = tries - 1 WHERE id = ? AND tries = ?", tries)
@@ -322,7 +390,7 @@ class Jobs:
         """Bring one that has not run in line with those that it follows. Returns whether its state has changed."""
         database = self.database
         before, kind = database.rows("SELECT state, kind FROM jobs WHERE id = ?", id)[0]
-        is_point = id < 0 and kind != CHECK
+        is_point = id < 0 and not kind
         if before not in (JobState.WAITING, JobState.SKIPPED) and not is_point:
             return False
         worst = database.rows("SELECT bar, earlier FROM follows WHERE job = ? ORDER BY bar DESC LIMIT 1", id)

@@ -3,7 +3,6 @@
 This may run in any Python 3, so it uses only the standard library, and old syntax.
 """
 
-import importlib.util
 import json
 import os
 import sys
@@ -15,50 +14,12 @@ TENSORFLOW_VIEW_VARIABLE = "GPULEASE_TENSORFLOW_VIEW"
 _TORCH_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
-def install() -> None:
+def install(when_imported: Any) -> None:
     if TENSORFLOW_VIEW_VARIABLE in os.environ:
         when_imported("tensorflow", _narrow_view)
     if FRACTION_VARIABLE in os.environ:
         when_imported("torch", _cap_torch)
         when_imported("tensorflow", _cap_tensorflow)
-
-
-def when_imported(name: str, action: Any) -> Any:
-    """Call `action` with the module once it is imported. Return the import hook, if it needed one."""
-    if name in sys.modules:
-        action(sys.modules[name])
-        return None
-    sys.meta_path.insert(0, _AfterImport(name, action))
-    return sys.meta_path[0]
-
-
-class _AfterImport:
-    """An import hook that leaves the finding and loading to Python, and then calls `action`."""
-
-    def __init__(self, name: str, action: Any) -> None:
-        self._name = name
-        self._action = action
-        self._searching = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._name or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is None or spec.loader is None:
-            return spec
-        load = spec.loader.exec_module
-
-        def load_and_act(module: Any) -> None:
-            load(module)
-            if module.__name__ == name:
-                self._action(module)
-
-        spec.loader.exec_module = load_and_act
-        return spec
 
 
 def _narrow_view(_: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from gpulease._host.child.forwarding import LogMirror
-from gpulease._host.child.site.gpulease_caps import when_imported
+from gpulease._host.child.site.gpulease_imports import when_imported
 from gpulease._host.child.state import bundles, randomness, residents
 from gpulease._host.child.state.capture import CallerState, present_umask
 from gpulease._host.child.state.functions import OWN_OBJECTS, Function

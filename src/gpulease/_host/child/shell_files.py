@@ -1,0 +1,88 @@
+"""Recording the files that a watched job's shell and file tools are about to use, which no Python will report."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+
+from gpulease._host.calls import programs
+from gpulease._host.calls.files import SHARED, absolute, changed_by, operands_in
+from gpulease._host.calls.reader import EITHER, UNKNOWN, Call, calls_in
+from gpulease._host.child.site import gpulease_watch as watch
+
+_TOOLS = programs.READERS | programs.FILE_TOOLS | programs.EDITORS | programs.SHELLS | {"test"}
+_WORTH_READING = re.compile(rf"[<>\[]|\b({'|'.join(_TOOLS)})\b|(^|[\s;&|(])\./")
+_COMPARISON = re.compile(r"(?<!\$)\(\(.*?\)\)|\[\[.*?\]\]")  # A > in there is no redirection.
+
+
+def record_shell_files(terms: str, text: str, folder: str, variables: Mapping[str, str]) -> None:
+    if not _WORTH_READING.search(text):
+        return
+    calls = calls_in(_COMPARISON.sub(":", text), folder, variables)
+    # What a lone Python appends is listed by that Python, write by write.
+    appending = watch.APPENDED if len(calls) == 1 else watch.SHELL_APPENDED
+    with suppress(OSError), closing(watch.Recorder(terms, may_ask=False)) as recorder:
+        for call in calls:
+            _record_changes(recorder, call, appending)
+        for call in calls if recorder.has_rivals else ():
+            _record_reads(recorder, call)
+
+
+def _record_changes(recorder: watch.Recorder, call: Call, appending: str) -> None:
+    for operator, word in call.redirections:
+        for path in _paths(recorder, word, call):
+            if operator == ">>":
+                recorder.append(path, appending)
+            elif operator in (">", ">|"):
+                recorder.write(path)
+    if call.name == "mkdir":
+        for path in (path for word in operands_in(call.arguments) for path in _paths(recorder, word, call)):
+            recorder.make_folder(path, is_timed=False)
+    if call.is_work or call.name in SHARED:
+        return
+    removed = operands_in(call.arguments)[: -1 if call.name == "mv" else None]
+    sources = [os.path.basename(each) for word in removed for each in glob.glob(absolute(word, call.folder))]
+    for word, replaces in changed_by(call.name, call.arguments, call.folder):
+        is_removed = call.name in ("mv", "rm", "rmdir") and word in removed
+        into, name = os.path.split(word)
+        words = [os.path.join(into, each) for each in sources] if glob.has_magic(name) and not is_removed else [word]
+        for path in (path for each in words for path in _paths(recorder, each, call)):
+            if not replaces:
+                recorder.append(path, watch.SHELL_APPENDED)
+            elif is_removed:
+                recorder.remove(path)
+            else:
+                recorder.put(path, unlinks=call.name in ("mv", "ln"))
+
+
+def _record_reads(recorder: watch.Recorder, call: Call) -> None:
+    words = [word for operator, word in call.redirections if operator == "<"]
+    if call.name in programs.READERS or call.name in ("cp", "rsync", "tar", "zip"):
+        words += operands_in(call.arguments)[: -1 if call.name in ("cp", "rsync") else None]
+    elif call.name in ("[", "test"):
+        tested = (word for flag, word in zip(call.arguments, call.arguments[1:], strict=False) if flag in ("-e", "-f"))
+        for path in (path for word in tested for path in _paths(recorder, word, call)):
+            recorder.test(path)
+    for word in filter(_is_known, words):
+        path = absolute(word, call.folder)
+        names = path.split("/")
+        fixed = next((place for place, name in enumerate(names) if glob.has_magic(name)), len(names))
+        root = os.path.realpath("/".join(names[:fixed]))
+        if recorder.is_shared(path):
+            continue
+        if names[fixed:] or os.path.isdir(path):
+            recorder.add(watch.READ_MANY, root, "/".join(names[fixed:]) or "**/*")
+        else:
+            recorder.observe(watch.READ, root)
+
+
+def _paths(recorder: watch.Recorder, word: str, call: Call) -> Iterator[str]:
+    path = absolute(word, call.folder) if _is_known(word) and _is_known(call.folder) else ""
+    for each in glob.glob(path) if glob.has_magic(word) else [path]:
+        if each and not recorder.is_shared(each):
+            yield recorder.resolve(each)
+
+
+def _is_known(word: str) -> bool:
+    return word[:1] not in ("", "<", ">") and UNKNOWN not in word and EITHER not in word

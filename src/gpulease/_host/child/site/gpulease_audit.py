@@ -1,0 +1,359 @@
+"""Watching the files and ports that this Python process uses, through audit events and a few wrappers.
+
+It must cost next to nothing for each file, so once a process has read many, it records a pattern in their place.
+This runs in any Python from 3.8 on.
+"""
+
+from __future__ import annotations
+
+import builtins
+import errno
+import fcntl
+import io
+import os
+import sys
+import time
+from _struct import pack
+from _thread import get_ident
+from _weakref import ref
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from gpulease._host.child.site import gpulease_watch as watch
+
+WRITE_FORMAT = "<dqq"  # Of each write to a shared file: its time, and where it starts and ends
+_MOST_NAMED = 256  # Files of one kind of use, before some become a pattern
+_MOST_PATTERNS = 64
+_WRITES = os.O_WRONLY | os.O_RDWR
+_IMPORTERS = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "pkg_resources")
+_GLOBBERS = ("glob", "pathlib")
+_SIZE_OF_PATH = 4096
+
+
+def install(module: Any, terms: str) -> Watcher | None:
+    global watch
+    watch = module
+    try:
+        watcher = Watcher(terms)
+    except (OSError, ValueError):  # Its folder is gone.
+        return None
+    watcher.install()
+    return watcher
+
+
+class _Many:
+    """The files of one kind of use. A pattern stands for those that it fits."""
+
+    def __init__(self, kind: str, recorder: watch.Recorder) -> None:
+        self._kind = kind
+        self._recorder = recorder
+        self._named: list[str] = []
+        self._patterns: list[tuple[str, str]] = []  # Each is a start and an end.
+        self.known: set[object] = set()
+
+    def fits(self, path: str) -> bool:
+        for start, end in self._patterns:  # noqa: SIM110  This runs for each file, and `any` is slower.
+            if path.startswith(start) and path.endswith(end):
+                return True
+        return False
+
+    def count(self, path: str) -> None:
+        self._named.append(path)
+        if len(self._named) >= _MOST_NAMED:
+            self._add_pattern()
+
+    def _add_pattern(self) -> None:
+        """Add the narrowest pattern that fits many of the files."""
+        counts: dict[tuple[str, str], int] = {}
+        for path in self._named:
+            extension = os.path.splitext(path)[1] if len(self._patterns) < _MOST_PATTERNS else ""
+            for start in (path[: place + 1] for place, letter in enumerate(path) if letter == "/"):
+                for end in {extension if extension[1:].isalpha() else "", ""}:
+                    counts[start, end] = counts.get((start, end), 0) + 1
+        least = _MOST_NAMED // 2 if len(self._patterns) < _MOST_PATTERNS else _MOST_NAMED
+        start, end = max((each for each in counts if counts[each] >= least), key=lambda each: (len(each[0]), each[1]))
+        self._recorder.add(self._kind, os.path.realpath(start), f"**/*{end}")
+        self._patterns.insert(0, (start, end))
+        self._named = [path for path in self._named if not self.fits(path)]
+        self.known.clear()
+
+
+class _Wrapper:
+    """A function's stand-in. Like a built-in function, and unlike one of Python's, it is never bound as a method."""
+
+    def __init__(self, original: Any, call: Any) -> None:
+        self.__dict__.update({name: getattr(original, name) for name in ("__name__", "__qualname__", "__doc__")})
+        self.__wrapped__ = original
+        self.__module__ = "os" if original.__module__ == "posix" else "builtins"
+        self._call = call
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._call(*arguments, **options)
+
+    def __reduce__(self) -> str:
+        return str(self.__dict__["__name__"])
+
+
+class Watcher:
+    def __init__(self, terms: str) -> None:
+        libraries = (os.path.dirname(os.__file__), os.path.dirname(__file__), f"{sys.prefix}/lib", f"{sys.prefix}/bin")
+        self._recorder = recorder = watch.Recorder(terms, libraries)
+        self._reads = _Many(watch.READ_MANY, recorder)
+        self._tests = _Many(watch.TESTED_MANY, recorder)
+        self._folder = ""
+        self._busy: set[int] = set()  # The threads that are in this code, whose own files are none of the job's
+        self._stems: set[str] = set()  # Of the paths that it has found, without the numbers at their ends
+        self._ports: set[tuple[str, int]] = set()
+        self._appended: set[str] = set()
+        self._lists_of_writes: dict[str, int] = {}  # A descriptor for each file that others may add to as well
+        self._handlers: dict[str, Any] = {
+            "open": self._open,
+            "os.remove": lambda path, fd: self._change(recorder.remove, path, fd),
+            "os.rmdir": lambda path, fd: self._change(self._remove_folder, path, fd),
+            "os.mkdir": lambda path, _, fd: self._change(self._make_folder, path, fd),
+            "os.truncate": lambda path, _: self._change(recorder.write, path),
+            "os.symlink": lambda _, path, fd: self._change(self._link, path, fd),
+            "os.link": lambda _, path, __, fd: self._change(self._link, path, fd),
+            "os.rename": self._rename,
+            "os.chdir": self._forget_folder,
+            "socket.bind": lambda _, address: self._use_address(watch.BOUND, address),
+        }
+        if recorder.has_rivals:
+            self._handlers.update(dict.fromkeys(("os.listdir", "os.scandir"), self._list))
+            self._handlers["glob.glob"] = lambda pattern, _: self._glob(pattern)
+            self._handlers["pathlib.Path.glob"] = lambda folder, pattern: self._glob(f"{folder}/{pattern}")
+            self._handlers["pathlib.Path.rglob"] = lambda folder, pattern: self._glob(f"{folder}/**/{pattern}")
+            self._handlers["socket.connect"] = lambda _, address: self._use_address(watch.CONNECTED, address)
+
+    def install(self) -> None:
+        handlers = self._handlers
+        report = self.report
+        shared = self._recorder.shared_starts
+
+        def hear(event: str, arguments: Any) -> None:
+            if event in handlers:
+                path = arguments[0]
+                if event != "open" or path.__class__ is not str or not path.startswith(shared):  # As for each import
+                    report(handlers[event], *arguments)
+
+        sys.addaudithook(hear)
+        builtins.open = io.open = _Wrapper(io.open, self._tracking(io.open))
+        if self._recorder.has_rivals:  # Python has no audit event for these.
+            os.stat = self._testing(os.stat)
+            os.access = self._testing(os.access)
+        for stream in (sys.stdout, sys.stderr):
+            report(self._track_stream, stream)
+
+    def report(self, handler: Any, *arguments: Any) -> None:
+        """Call a handler. No error of ours may reach the program."""
+        thread = get_ident()
+        if thread in self._busy:
+            return
+        recorder = self._recorder
+        if not recorder.has_rivals and time.time() > recorder.began + watch.FIRST_SECONDS_OF_NAMES:
+            self._handlers.clear()
+            return
+        self._busy.add(thread)
+        try:
+            handler(*arguments)
+        except Exception as error:
+            if getattr(error, "errno", None) == errno.EBADF:
+                recorder.reopen()
+        finally:
+            self._busy.discard(thread)
+
+    # For libraries that open files from native code
+
+    def read(self, name: Any) -> None:
+        path = self._absolute(name)
+        reads = self._reads
+        if not self._recorder.has_rivals or not path or reads.fits(path) or path in reads.known:
+            return
+        reads.known.add(path)
+        if self._recorder.is_shared(path):
+            if len(reads.known) > 100 * _MOST_NAMED:
+                reads.known.clear()
+            return
+        real = os.path.realpath(path)
+        for each in {self._recorder.resolve(path), real}:
+            self._recorder.observe(watch.READ, each)
+        if not path.endswith(".py"):  # A pattern for a project's source would be as wide as the project.
+            reads.count(path)
+
+    def read_all(self, name: Any) -> None:
+        """Record the reading of a file, or of all that is in a folder."""
+        if os.path.isdir(name) and self._recorder.has_rivals:
+            self._change(lambda path: self._recorder.add(watch.READ_MANY, path, "**/*"), name)
+        else:
+            self.read(name)
+
+    def write(self, name: Any) -> None:
+        self._change(self._recorder.write, name)
+
+    def overwrite(self, name: Any) -> None:
+        self._change(lambda path: self._recorder.write(path, empties=True), name)
+
+    def put(self, name: Any) -> None:
+        self._change(lambda path: self._recorder.put(path, unlinks=False), name)
+
+    def bind(self, port: int) -> None:
+        self._use_address(watch.BOUND, ("", port))
+
+    # Audit events
+
+    def _absolute(self, name: Any, folder_fd: int = -1) -> str:
+        """Return "" for a descriptor or an open file."""
+        if name.__class__ is not str:
+            if not isinstance(name, (str, bytes, os.PathLike)):
+                return ""
+            name = os.fsdecode(name)
+        if name.startswith("/") or len(name) > _SIZE_OF_PATH:
+            return str(name) if len(name) <= _SIZE_OF_PATH else ""
+        if folder_fd >= 0:
+            return f"{os.readlink(f'/proc/self/fd/{folder_fd}')}/{name}"
+        self._folder = self._folder or os.getcwd()
+        return f"{self._folder}/{name}"
+
+    def _forget_folder(self, _: object) -> None:
+        self._folder = ""
+
+    def _change(self, action: Any, name: Any, folder_fd: int = -1) -> None:
+        path = self._absolute(name, folder_fd)
+        if path and not self._recorder.is_shared(path):
+            action(self._recorder.resolve(path))
+
+    def _open(self, name: Any, _: object, flags: int) -> None:
+        if not flags & (_WRITES | os.O_CREAT):
+            self.read(name)
+        elif not flags & os.O_APPEND:
+            path = self._absolute(name)
+            if path and not self._recorder.is_shared(path):
+                empties = flags & (os.O_TRUNC | os.O_EXCL) == os.O_TRUNC
+                self._recorder.write(self._recorder.resolve(path), empties=empties)
+        else:
+            self._change(self._append, name)
+
+    def _append(self, path: str) -> None:
+        if path not in self._appended:
+            self._recorder.append(path)
+            if len(self._appended) > 100 * _MOST_NAMED:
+                self._appended.clear()
+            self._appended.add(path)
+
+    def _link(self, path: str) -> None:
+        self._recorder.write(path, unlinks=True)
+
+    def _rename(self, source: Any, target: Any, source_fd: int, target_fd: int) -> None:
+        is_folder = os.path.isdir(self._absolute(source, source_fd))
+        put = self._recorder.put if is_folder else self._recorder.write
+        self._change(lambda path: put(path, unlinks=True), target, target_fd)
+        self._change(self._recorder.remove, source, source_fd)
+
+    def _remove_folder(self, path: str) -> None:
+        if not os.listdir(path):
+            self._recorder.remove(path)
+
+    def _make_folder(self, path: str) -> None:
+        stem = path.rstrip("0123456789")
+        if stem != path and stem in self._stems:  # As in exp, exp2, exp3: it has counted its forerunners.
+            self._glob(f"{stem}*")
+        name = os.path.basename(watch.timed_part(path, self._recorder.began, time.time()))
+        is_given = name and any(name in text for text in (*sys.argv, *os.environ.values()))
+        self._recorder.make_folder(path, is_timed=not is_given)
+
+    def _list(self, name: Any) -> None:
+        caller = sys._getframe(3)  # Above `report` and `hear`
+        module = caller.f_globals.get("__name__", "")
+        is_glob = module.startswith(_GLOBBERS) and caller.f_code.co_name not in ("iterdir", "walk")
+        if not is_glob and not module.startswith(_IMPORTERS):  # A glob has an event of its own, with the pattern.
+            self._note_listing(self._absolute("." if name is None else name), "*")
+
+    def _glob(self, pattern: Any) -> None:
+        names = self._absolute(pattern).split("/")
+        fixed = next((place for place, name in enumerate(names) if set(name) & set("*?[")), len(names) - 1)
+        self._note_listing("/".join(names[:fixed]), "/".join(names[fixed:]))
+
+    def _note_listing(self, folder: str, pattern: str) -> None:
+        path = f"{folder}/"
+        if folder and not self._tests.fits(path) and not self._recorder.is_shared(path):
+            self._recorder.add(watch.LISTED, os.path.realpath(folder), pattern)
+            self._tests.count(path)
+
+    def _use_address(self, kind: str, address: Any) -> None:
+        if not isinstance(address, tuple) or not address[1] or (kind, address[1]) in self._ports:
+            return
+        if kind == watch.BOUND or str(address[0]).startswith(("127.", "::1", "0.0.0.0", "localhost")):
+            self._recorder.use_port(kind, address[1])
+            self._ports.add((kind, address[1]))
+
+    # Wrappers
+
+    def _testing(self, original: Any) -> Any:
+        shared = self._recorder.shared_starts
+        fits = self._tests.fits
+
+        def call(path: Any, *arguments: Any, **options: Any) -> Any:
+            is_passed = path.__class__ is str and (path.startswith(shared) or fits(path))
+            if not is_passed and options.get("dir_fd") is None:
+                self.report(self._test, path)
+            return original(path, *arguments, **options)
+
+        wrapper = _Wrapper(original, call)
+        for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+            if original in able:
+                able.add(wrapper)
+        return wrapper
+
+    def _test(self, name: Any) -> None:
+        path = self._absolute(name)
+        tests = self._tests
+        if not path or tests.fits(path) or path.endswith(".py") or self._recorder.is_shared(path):
+            return
+        exists = os.path.lexists(path)
+        if (path, exists) not in tests.known:
+            tests.known.add((path, exists))
+            real = self._recorder.resolve(path)
+            self._recorder.test(real)
+            tests.count(path)
+            if exists and len(self._stems) < _MOST_NAMED:
+                self._stems.add(real.rstrip("0123456789"))
+
+    def _tracking(self, original: Any) -> Any:
+        def call(file: Any, mode: Any = "r", *arguments: Any, **options: Any) -> Any:
+            opened = original(file, mode, *arguments, **options)
+            if "a" in mode:
+                self.report(self._track_stream, opened)
+            return opened
+
+        return call
+
+    def _track_stream(self, stream: Any) -> None:
+        """List where each write to an appended file lands, so that the job's lines can be taken out again."""
+        buffer = getattr(stream, "buffer", stream)
+        raw = getattr(buffer, "raw", buffer)
+        fd = raw.fileno()
+        path = os.readlink(f"/proc/self/fd/{fd}")
+        is_appended = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND and os.path.isfile(path)
+        if not is_appended or self._recorder.is_shared(path):
+            return
+        if path not in self._lists_of_writes:
+            if len(self._lists_of_writes) >= _MOST_PATTERNS:
+                return
+            listed = self._recorder.new_file()
+            self._lists_of_writes[path] = watch.open_high(listed, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+            self._recorder.add(watch.TRACKED, path, os.path.basename(listed))
+        writes = self._lists_of_writes[path]
+
+        def note(count: int) -> None:
+            end = os.lseek(fd, 0, os.SEEK_CUR)
+            os.write(writes, pack(WRITE_FORMAT, time.time(), end - count, end))
+
+        def write(data: Any) -> int | None:
+            count = os.write(fd, data) if reference() is None else io.FileIO.write(reference(), data)
+            self.report(note, count)
+            return count
+
+        reference: Any = ref(raw)  # A strong one would keep the file open. It is gone if garbage is being collected.
+        raw.write = write

@@ -1,0 +1,143 @@
+"""What a job's Python does to libraries as it imports them. This runs in any Python from 3.8 on.
+
+Some open files and ports from native code, where no audit event sees them. Launchers have one default port for all.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_DEFAULT_PORT = 29500
+_FIRST = (0, "source", "path", "filename", "name")
+_SECOND = (1, "where", "dest", "f", "filename", "output_file", "base_dir")
+_SINK = (0, "sink", "where", "filename")
+_BY_MODE = "by mode"
+# By module: the function, what it does, and the place and possible names of its argument
+_NATIVE: dict[str, list[tuple[str, str, tuple[Any, ...]]]] = {
+    "torch.serialization": [("save", "overwrite", _SECOND)],
+    "torch.jit._serialization": [("save", "overwrite", _SECOND), ("load", "read", (0, "f"))],
+    "torch.jit._script": [("RecursiveScriptModule.save", "overwrite", _SECOND)],
+    "torch.distributed.rendezvous": [("_create_c10d_store", "bind", (1, "port"))],
+    "safetensors": [("serialize_file", "write", _SECOND), ("safe_open", "read", _FIRST)],
+    "h5py": [("File.__init__", _BY_MODE, (1, "name"))],
+    "pyarrow": [
+        ("OSFile", _BY_MODE, _FIRST),
+        ("memory_map", _BY_MODE, _FIRST),
+        ("input_stream", "read", _FIRST),
+        ("output_stream", "write", _FIRST),
+    ],
+    "pyarrow.ipc": [
+        ("RecordBatchFileWriter.__init__", "write", (1, "sink")),
+        ("RecordBatchStreamWriter.__init__", "write", (1, "sink")),
+        ("RecordBatchFileReader.__init__", "read", (1, "source")),
+        ("RecordBatchStreamReader.__init__", "read", (1, "source")),
+    ],
+    "pyarrow.parquet": [
+        ("ParquetWriter.__init__", "write", _SECOND),
+        ("ParquetFile.__init__", "read", (1, "source")),
+        ("ParquetDataset.__init__", "read_all", (1, "path_or_paths")),
+    ],
+    "pyarrow.feather": [("write_feather", "write", _SECOND), ("read_table", "read", _FIRST)],
+    "pyarrow.csv": [("write_csv", "write", _SECOND), ("read_csv", "read", (0, "input_file"))],
+    "pyarrow.json": [("read_json", "read", (0, "input_file"))],
+    "pyarrow.dataset": [("write_dataset", "put", _SECOND), ("dataset", "read_all", _FIRST)],
+    "cv2": [("imwrite", "write", _SINK), ("imread", "read", _FIRST)],
+}
+
+
+def actions(watcher: Any) -> dict[str, Any]:
+    """Return what to do with each module once it is imported. `watcher` is None if the job is not watched."""
+    found: dict[str, Any] = {name: lambda module: _watch(module, watcher) for name in _NATIVE if watcher}
+    found["deepspeed.constants"] = _move_deepspeed
+    found["accelerate.utils.launch"] = _move_accelerate
+    found["torch.distributed.launcher.api"] = _move_torchrun
+    return found
+
+
+def _before(owner: Any, name: str, action: Any) -> None:
+    """Have `action` called with the arguments of a function or class, if this version of its library has it."""
+    import functools
+
+    original: Any = getattr(owner, name, None)
+    if original is None:
+        return
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        action(arguments, options)
+        return original(*arguments, **options)
+
+    if not isinstance(original, type):
+        setattr(owner, name, functools.wraps(original)(call))
+        return
+
+    class StandIn(type):  # A native class can be neither changed nor derived from.
+        def __call__(cls, *arguments: Any, **options: Any) -> Any:
+            return call(*arguments, **options)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, original)
+
+        def __getattr__(cls, attribute: str) -> Any:
+            return getattr(original, attribute)
+
+    setattr(owner, name, StandIn(name, (), {"__module__": original.__module__, "__doc__": original.__doc__}))
+
+
+def _watch(module: Any, watcher: Any) -> None:
+    for path, use, argument in _NATIVE[module.__name__]:
+        owner, _, name = path.rpartition(".")
+        _before(getattr(module, owner, None) if owner else module, name, _reporter(watcher, use, *argument))
+
+
+def _reporter(watcher: Any, use: str, place: int, *names: str) -> Any:
+    def report(arguments: Any, options: Any) -> None:
+        value = arguments[place] if len(arguments) > place else next((options[n] for n in names if n in options), None)
+        mode = arguments[place + 1] if len(arguments) > place + 1 else options.get("mode")
+        method = use if use != _BY_MODE else "read" if mode in (None, "r", "rb") else "write"
+        for each in value if isinstance(value, list) else [value]:
+            watcher.report(getattr(watcher, method), each)
+
+    return report
+
+
+def _free_port() -> int:
+    import socket
+
+    with socket.socket() as trial:
+        trial.bind(("", 0))
+        return int(trial.getsockname()[1])
+
+
+def _move_deepspeed(constants: Any) -> None:
+    """Change the default in the launcher alone, which tells its ranks. Ranks that MPI starts must agree on theirs."""
+    if sys.argv[0].rpartition("/")[2] in ("deepspeed", "ds") and not any("no_ssh" in word for word in sys.argv):
+        constants.TORCH_DISTRIBUTED_DEFAULT_PORT = _free_port()
+
+
+def _move_accelerate(launch: Any) -> None:
+    def choose(arguments: Any, _: Any) -> None:
+        given = arguments[0]
+        if given.main_process_port in (None, _DEFAULT_PORT) and int(given.num_machines or 1) == 1 and not _names_port():
+            given.main_process_port = _free_port()
+
+    for name in ("prepare_simple_launcher_cmd_env", "prepare_multi_gpu_env", "prepare_deepspeed_cmd_env"):
+        _before(launch, name, choose)
+
+
+def _move_torchrun(api: Any) -> None:
+    """Move the default of older versions. Newer ones find a free port themselves."""
+
+    def choose(arguments: Any, _: Any) -> None:
+        config = arguments[0]
+        if config.max_nodes == 1 and config.rdzv_endpoint == f"127.0.0.1:{_DEFAULT_PORT}" and not _names_port():
+            config.rdzv_endpoint = f"127.0.0.1:{_free_port()}"
+
+    _before(api, "launch_agent", choose)
+
+
+def _names_port() -> bool:
+    return any(word.endswith(str(_DEFAULT_PORT)) for word in sys.argv)

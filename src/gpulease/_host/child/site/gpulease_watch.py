@@ -1,0 +1,345 @@
+"""Recording what a job does to files and ports, so that its engine can find clashes and take the changes back.
+
+A run's jobs share one folder. There each has a log, and copies of what it has overwritten. A table says who last wrote
+and who first read each file. The table may forget: it only lets a job ask before a clash, and the logs decide.
+
+This runs in any Python from 3.8 on, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+import time
+import zlib
+
+# The kinds of record, each with what its detail is
+READ = "r"
+FOUND = "L"
+MISSED = "l"
+LISTED = "g"  # The pattern, below the folder
+READ_MANY = "G"  # Likewise. From then on, it may read whatever fits.
+TESTED_MANY = "H"
+CREATED = "c"
+REPLACED = "w"  # The name of the saved copy, if there is one
+REMOVED = "x"  # Likewise
+CREATED_TREE = "t"  # All below it too
+REMOVED_TREE = "X"
+MADE_FOLDER = "m"
+WANTED_FOLDER = "M"  # It was there already.
+TIMED_FOLDER = "T"
+APPENDED = "a"  # Its size before, or -1
+SHELL_APPENDED = "A"  # Likewise. Programs that are not Python may write there too.
+TRACKED = "k"  # The name of the file that lists where each write has landed
+BOUND = "p"
+CONNECTED = "n"
+ENDED = "e"  # The engine adds this, and one with the size of each file that the job has appended to.
+ASKING = "?"  # Before a kind: it has not happened, and the job waits for an answer.
+
+LOG, ANSWER, SAVED = ".log", ".answer", ".saved"  # After the job's key
+TABLE = "table"
+STOP = "stop"  # Any other answer is how much of the log the engine has accepted.
+FIRST_SECONDS = 10
+FIRST_SECONDS_OF_NAMES = 60  # For ports, and folders named by the time. Imports alone may take long.
+
+_SLOTS = 1 << 18
+_SLOT_BYTES = 12  # A fingerprint, the latest writer and the first reader
+_LARGEST_COPY = 1 << 30
+_MOST_REMEMBERED = 10_000
+_HIGH_DESCRIPTOR = 512  # A program that closes all its files would give a low number to one of its own.
+_POLL = 0.01
+_SYSTEM = ("/proc/", "/sys/", "/dev/fd/", "/dev/std", "/etc/", "/usr/lib/", "/usr/share/", "/usr/local/lib/")
+_IN_HOME = (".cache", ".config", ".local", ".triton", ".nv", ".keras", ".cupy", ".conda")
+_CACHE_VARIABLES = ("_CACHE", "_CACHE_DIR", "_CACHE_HOME", "HF_HOME", "TORCH_HOME", "_EXTENSIONS_DIR", "MPLCONFIGDIR")
+# Libraries, caches and experiment trackers are made to be shared.
+_SHARED_PARTS = ("/__pycache__/", "-packages/", "/.cache/", "/torchinductor_", "/models--", "/wandb/", "/mlruns/")
+_LOCKS = (".lock", "/lock", "_lock", ".lck", "/LOCK", "lockfile", "/__pycache__", "/wandb", "/mlruns")
+_DIGITS_ONLY = {code: " " for code in range(128) if not chr(code).isdigit()}
+
+_lstat = os.lstat  # Before they are wrapped
+_stat = os.stat
+
+
+def timed_part(path: str, since: float, until: float) -> str:
+    """Return the path up to its first name that holds a second between these times, or "" if none does."""
+    names = path.split("/")
+    digits = [name.translate(_DIGITS_ONLY).replace(" ", "") for name in names]
+    if max(map(len, digits)) < 6:
+        return ""
+    stamps = set()
+    for second in range(int(max(since, until - FIRST_SECONDS_OF_NAMES)), int(until) + 1):
+        moments = (time.localtime(second), time.gmtime(second))
+        stamps.update([str(second), *(time.strftime("%H%M%S", each) for each in moments)])
+    for place, each in enumerate(digits):
+        if len(each) >= 6 and any(stamp in each for stamp in stamps):
+            return "/".join(names[: place + 1])
+    return ""
+
+
+def encode(kind: str, path: str, detail: object = "") -> bytes:
+    return f"{kind}\1{time.time()}\1{detail}\1{path}\0".encode("utf-8", "surrogateescape")
+
+
+def open_high(path: str, flags: int) -> int:
+    fd = os.open(path, flags, 0o600)
+    try:
+        high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+    except OSError:
+        return fd
+    os.close(fd)
+    return high
+
+
+class Recorder:
+    def __init__(self, terms: str, libraries: tuple[str, ...] = (), *, may_ask: bool = True) -> None:
+        """`terms` are the job's start, its id, the ids of its rivals as "1-3,5-9" or "-", and its path in the folder.
+
+        Its rivals are the jobs that gpulease has put beside it. With none, only its first seconds are watched.
+        """
+        began, id, rivals, self._base = terms.split(" ", 3)
+        self._id = int(id)
+        self.began = float(began)
+        self._rivals = [range(*map(int, each.split("-"))) for each in rivals.split(",") if each != "-"]
+        self.has_rivals = bool(self._rivals)
+        self._may_ask = may_ask
+        self._log = self._table = -1
+        self._cleared = {0, self._id}  # The jobs that it need not ask about
+        self._own: set[str] = set()  # Files that it has changed, and need not save again
+        self._own_folders: set[str] = set()
+        self._folders: dict[str, str] = {}  # Without links
+        here = os.getcwd() + "/"
+        home = os.environ.get("HOME", "")
+        roots = [os.path.dirname(self._base), *libraries, *(f"{home}/{name}" for name in _IN_HOME)]
+        roots += (os.environ[name] for name in os.environ if name.endswith(_CACHE_VARIABLES))
+        roots = [each for root in roots if root.startswith("/") for each in (root, os.path.realpath(root))]
+        starts = (*_SYSTEM, *(root.rstrip("/") + "/" for root in roots))
+        self.shared_starts = tuple({start for start in starts if not here.startswith(start)})
+        self._shared_parts = [part for part in _SHARED_PARTS if part not in here]
+
+    def is_shared(self, path: str) -> bool:
+        """Return whether jobs may use the file as they like: a library, a cache or a lock."""
+        if path.startswith(self.shared_starts) or path.endswith(_LOCKS):
+            return True
+        for part in self._shared_parts:  # noqa: SIM110  This runs for each file, and `any` is three times as slow.
+            if part in path:
+                return True
+        return False
+
+    def resolve(self, path: str) -> str:
+        """Return an absolute path without links among its folders."""
+        folder, _, name = path.rpartition("/")
+        if name in ("", ".", ".."):
+            return os.path.realpath(path)
+        if folder not in self._folders:
+            if len(self._folders) > _MOST_REMEMBERED:
+                self._folders.clear()
+            self._folders[folder] = os.path.realpath(folder + "/").rstrip("/")
+        return f"{self._folders[folder]}/{name}"
+
+    def observe(self, kind: str, path: str, detail: str = "") -> None:
+        """Record a read, a test or a listing that is about to happen."""
+        if path not in self._own:
+            self._announce(kind, path, detail, is_change=False)
+
+    def test(self, path: str) -> None:
+        """Record whether a file exists, once no job that bash would run later has a hand in that."""
+        if path not in self._own:
+            self._ask_if_contested(FOUND, path, is_change=False)
+            self._announce(FOUND if _status(path) else MISSED, path, "", is_change=False)
+
+    def write(self, path: str, *, empties: bool = False, unlinks: bool = False) -> None:
+        """Record that a file is about to be written. With `unlinks`, another takes its place."""
+        if path in self._own:
+            return
+        status = _status(path)
+        if status and stat.S_ISLNK(status.st_mode) and not unlinks:
+            path = os.path.realpath(path)
+            status = _status(path)
+        if status and not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+            return
+        slot = self._read_slot(path)
+        if self._is_contested(slot, REPLACED, is_change=True):
+            self._ask(REPLACED, path, slot)
+            status = _status(path)
+        is_others = status and not self._has_written(slot, status)
+        saved = self._save(path, status, empties=empties, unlinks=unlinks) if status and is_others else ""
+        self._note_change(REPLACED if status else CREATED, path, saved, slot)
+
+    def remove(self, path: str) -> None:
+        """Record that a file, or a folder with all in it, is about to go."""
+        if path in self._own:  # Undoing its first change undoes this one too.
+            return
+        self._ask_if_contested(REMOVED, path, is_change=True)
+        if not (status := _status(path)):
+            self.observe(MISSED, path)
+            return
+        slot = self._read_slot(path)
+        is_folder = stat.S_ISDIR(status.st_mode)
+        is_own = path in self._own_folders if is_folder else self._has_written(slot, status)
+        saved = "" if is_own else self._save(path, status, unlinks=True)
+        self._note_change(REMOVED_TREE if is_folder else REMOVED, path, saved, slot)
+
+    def put(self, path: str, *, unlinks: bool) -> None:
+        """Record that a file or a whole folder is about to be moved or copied here."""
+        self._ask_if_contested(CREATED_TREE, path, is_change=True)
+        if _status(path):
+            self.write(path, unlinks=unlinks)
+        else:
+            self._note_change(CREATED_TREE, path, "", self._read_slot(path))
+
+    def append(self, path: str, kind: str = APPENDED) -> None:
+        path = os.path.realpath(path)
+        status = _status(path)
+        if path not in self._own and (not status or stat.S_ISREG(status.st_mode)):
+            self.add(kind, path, status.st_size if status else -1)
+
+    def make_folder(self, path: str, *, is_timed: bool) -> None:
+        if is_timed and (timed := timed_part(path, self.began, time.time())):
+            self._announce(TIMED_FOLDER, timed, "", is_change=True)
+        is_new = not _status(path)
+        self.add(MADE_FOLDER if is_new else WANTED_FOLDER, path)
+        if is_new and len(self._own_folders) < _MOST_REMEMBERED:
+            self._own_folders.add(path)
+
+    def use_port(self, kind: str, port: int) -> None:
+        self._announce(kind, f"port {port} of {os.uname().nodename}", "", is_change=kind == BOUND)
+
+    def add(self, kind: str, path: str, detail: object = "") -> None:
+        if self._log < 0:
+            self._log = open_high(self._base + LOG, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        os.write(self._log, encode(kind, path, detail))
+
+    def new_file(self) -> str:
+        """Return a new path in the job's folder of saved files."""
+        os.makedirs(self._base + SAVED, 0o700, exist_ok=True)
+        return f"{self._base}{SAVED}/{os.urandom(8).hex()}"
+
+    def reopen(self) -> None:
+        """Forget the descriptors, which the program has closed."""
+        self._log = self._table = -1
+
+    def close(self) -> None:
+        for fd in {self._log, self._table} - {-1}:
+            os.close(fd)
+
+    def _announce(self, kind: str, path: str, detail: str, *, is_change: bool) -> None:
+        slot = self._ask_if_contested(kind, path, is_change=is_change)
+        self.add(kind, path, detail)
+        if is_change or (kind in (READ, CONNECTED) and not 0 < slot[3] <= self._id):
+            self._write_slot(slot, is_change=is_change)
+
+    def _note_change(self, kind: str, path: str, saved: str, slot: tuple[int, int, int, int]) -> None:
+        self.add(kind, path, saved)
+        self._write_slot(slot, is_change=True)
+        if len(self._own) > _MOST_REMEMBERED:
+            self._own.clear()
+        self._own.add(path)
+
+    def _has_written(self, slot: tuple[int, int, int, int], status: os.stat_result) -> bool:
+        """Return whether another process of this try has written the file."""
+        return slot[2] == self._id and status.st_mtime >= self.began
+
+    def _read_slot(self, path: str) -> tuple[int, int, int, int]:
+        """Return the path's place in the table, its fingerprint, its latest writer and its first reader."""
+        if self._table < 0:
+            self._table = open_high(f"{os.path.dirname(self._base)}/{TABLE}", os.O_RDWR | os.O_CREAT)
+        name = path.encode("utf-8", "surrogateescape")
+        place = zlib.crc32(name) % _SLOTS * _SLOT_BYTES
+        fingerprint = zlib.adler32(name)
+        bits = int.from_bytes(os.pread(self._table, _SLOT_BYTES, place), "little")
+        if bits & 0xFFFFFFFF != fingerprint:
+            return place, fingerprint, 0, 0
+        return place, fingerprint, bits >> 32 & 0xFFFFFFFF, bits >> 64
+
+    def _write_slot(self, slot: tuple[int, int, int, int], *, is_change: bool) -> None:
+        place, fingerprint, writer, reader = slot
+        jobs = self._id | reader << 32 if is_change else writer | self._id << 32
+        os.pwrite(self._table, (fingerprint | jobs << 32).to_bytes(_SLOT_BYTES, "little"), place)
+
+    def _is_contested(self, slot: tuple[int, int, int, int], kind: str, *, is_change: bool) -> bool:
+        _, _, writer, reader = slot
+        if not (writer or reader) or not self._may_ask:
+            return False
+        others = ({writer, reader} if is_change else {writer}) - self._cleared
+        if any(other in ids for other in others for ids in self._rivals):
+            return True
+        seconds = FIRST_SECONDS_OF_NAMES if kind in (TIMED_FOLDER, BOUND) else FIRST_SECONDS
+        return is_change and writer in others and time.time() < self.began + seconds
+
+    def _ask_if_contested(self, kind: str, path: str, *, is_change: bool) -> tuple[int, int, int, int]:
+        slot = self._read_slot(path)
+        if self._is_contested(slot, kind, is_change=is_change):
+            self._ask(kind, path, slot)
+        return slot
+
+    def _ask(self, kind: str, path: str, slot: tuple[int, int, int, int]) -> None:
+        """Wait until the engine lets the job go on. If it has stopped the job instead, there is nothing to save."""
+        self.add(ASKING + kind, path)
+        os.fsync(self._log)  # For an engine on another host
+        asked = os.lseek(self._log, 0, os.SEEK_CUR)
+        began = time.monotonic()
+        while _status(self._base + LOG):
+            try:
+                with open(self._base + ANSWER) as file:
+                    answer = file.read()
+            except FileNotFoundError:
+                answer = ""
+            if answer == STOP:
+                os.kill(os.getpid(), 9)
+            if answer.isdigit() and int(answer) >= asked:
+                break
+            time.sleep(min(1, _POLL + (time.monotonic() - began) / 10))
+        if kind not in (FOUND, MISSED):  # A test may be in order where a read is not.
+            self._cleared.update(slot[2:] if kind not in (READ, CONNECTED) else slot[2:3])
+
+    def _save(self, path: str, status: os.stat_result, *, empties: bool = False, unlinks: bool = False) -> str:
+        """Keep what is about to be lost, and return the name of the copy, or "" if there is no room for one."""
+        is_plain = status.st_nlink == 1 and status.st_uid == os.geteuid() and os.access(path, os.W_OK)
+        saved = self.new_file()
+        try:
+            if unlinks and not stat.S_ISDIR(status.st_mode):
+                os.link(path, saved, follow_symlinks=False)
+            elif empties and is_plain and status.st_size > 1 << 20:  # Moving it costs nothing.
+                os.rename(path, saved)
+                os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+                os.chmod(path, stat.S_IMODE(status.st_mode))
+        except OSError:  # Such as another file system
+            pass
+        if not _status(saved):
+            _copy(path, saved, status)
+        return os.path.basename(saved) if _status(saved) else ""
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return _lstat(path)
+    except OSError:
+        return None
+
+
+def _copy(path: str, saved: str, status: os.stat_result) -> None:
+    import shutil
+
+    def copy_file(source: str, target: str) -> None:
+        room = os.statvfs(os.path.dirname(target))
+        if _stat(source).st_size > min(_LARGEST_COPY, room.f_bavail * room.f_frsize // 4):
+            raise OSError
+        shutil.copy2(source, target)
+
+    def link_or_copy(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            copy_file(source, target)
+
+    try:
+        if stat.S_ISDIR(status.st_mode):
+            shutil.copytree(path, saved + "~", symlinks=True, copy_function=link_or_copy)
+        elif stat.S_ISLNK(status.st_mode):
+            os.symlink(os.readlink(path), saved + "~")
+        else:
+            copy_file(path, saved + "~")
+        os.rename(saved + "~", saved)
+    except OSError:
+        pass

@@ -1,0 +1,83 @@
+"""A job that does what its hidden steps say, so that no argument shows a file or a port. It prints what it has seen.
+
+The argument is hex for steps such as "read a; await b; write c". `await` and `mark` use files that are not watched.
+"""
+
+import glob
+import os
+import shutil
+import socket
+import sys
+import time
+
+SIGNALS = os.environ.get("ACT_SIGNALS", "")
+name, *hidden = sys.argv[1:]
+seen = []
+listeners = []
+
+
+def signal_path(word):
+    return f"{SIGNALS}/{word}.lock"
+
+
+def made():
+    return f"{name} <{' '.join(seen)}>\n"
+
+
+def run(verb, word="", *more):
+    match verb:
+        case "read":
+            with open(word) as file:
+                seen.append(file.read().strip())
+        case "try":
+            run("read", word) if os.path.exists(word) else seen.append("none")
+        case "test":
+            seen.append(str(os.path.exists(word)))
+        case "list":
+            seen.append(",".join(sorted(os.listdir(word))))
+        case "glob":
+            seen.append(",".join(sorted(glob.glob(word))))
+        case "write" | "append":
+            os.makedirs(os.path.dirname(word) or ".", exist_ok=True)
+            with open(word, verb[0]) as file:
+                file.write(made())
+        case "replace":
+            run("write", f"{word}.{name}.tmp")
+            os.replace(f"{word}.{name}.tmp", word)
+        case "remove":
+            shutil.rmtree(word) if os.path.isdir(word) else os.remove(word)
+        case "mkdir":
+            os.mkdir(word)
+        case "number":
+            folder = next(each for each in (f"{word}{n or ''}" for n in range(99)) if not os.path.exists(each))
+            run("write", f"{folder}/result")
+        case "stamp":
+            folder = time.strftime(f"{word}/%Y-%m-%d/%H-%M-%S")
+            os.makedirs(folder, exist_ok=not more)
+            run("write", f"{folder}/{name}")
+        case "bind":
+            listeners.append(socket.create_server(("127.0.0.1", int(word))))
+        case "serve":
+            run("bind", word)
+            while True:
+                with listeners[0].accept()[0] as connection:
+                    connection.sendall(made().encode())
+        case "ask":
+            with socket.create_connection(("127.0.0.1", int(word))) as connection:
+                seen.append(connection.makefile().read().strip())
+        case "sleep" if SIGNALS:
+            time.sleep(float(word))
+        case "mark" if SIGNALS:
+            with open(signal_path(word), "a") as file:
+                file.write(f"{name}\n")
+        case "await" if SIGNALS:
+            while not os.path.exists(signal_path(word)):
+                time.sleep(0.01)
+        case "tick":  # So that jobs which start together are in one second
+            time.sleep(1.05 - time.time() % 1)
+
+
+run("mark", "tries")
+for step in bytes.fromhex(hidden[0][1:]).decode().replace("@", name).split(";"):
+    run(*step.split())
+print(made(), end="")
