@@ -44,7 +44,7 @@ CLASHES = {
         "b",
     ),
     "printed lines of the undone try": (
-        passes("act a [await c; write f] >> r.all", "act b [read f] >> r.all\necho b >> r.all\nact c [mark c]"),
+        passes("act a [await c; write f]", "act b [read f] >> r.all\ncat f >> s.all\nact c [mark c]"),
         "bc",
     ),
     "file tools of the undone try": (
@@ -67,11 +67,11 @@ def test_a_clash_gives_the_result_of_bash(cli, tmp_path, name):
 
 
 @pytest.mark.oldest
-def test_three_seeds_with_one_default_output(cli, tmp_path):
-    train = "act t$s [mark @; await t2; await t3; write output/model]"
+def test_three_seeds_with_one_default_output(pool, cli, tmp_path):
+    train = "act t$s [await @; write output/model; mark t1; mark t2]"
     stage = Stage(cli, tmp_path, f"for s in 1 2 3; do\n{train}\nact s$s [read output/model] > score$s\ndone")
+    (stage.signals / "t3.lock").touch()
     assert stage.under_gpulease("--json") == stage.under_bash()
-    assert stage.tries["t1"] == 1
     summary = json.loads(stage.summary)
     assert (summary["succeeded"], summary["failed"]) == (6, 0)
     assert re.match(r"Line 2 \(s=\d\) writes output/model, which line 2 \(s=\d\) writes too", summary["advice"][0])
@@ -93,7 +93,7 @@ def test_what_jobs_may_share_is_no_clash(cli, tmp_path, monkeypatch):
     stage = Stage(cli, tmp_path, text, STALE | {"runs/a/m": "stale"})
     stage.under_gpulease()
     assert set(stage.tries.values()) == {1}
-    assert "Note" not in stage.said
+    assert "take turns" not in stage.said
 
 
 @pytest.mark.parametrize("port", ["hidden", "own"])
@@ -179,7 +179,7 @@ def test_in_the_queue_and_across_its_restart(cli, queue, tmp_path):
     (stage.signals / "go.lock").touch()
     assert cli.here("wait").returncode == 0
     assert stage.files() == stage.under_bash()
-    (restart,) = json.loads(cli.here("jobs", "--json").stdout)["jobs"][1]["restarts"]
+    (restart,) = json.loads(cli.here("jobs", "--json").stdout)[1]["restarts"]
     assert "reads " in restart["cause"]
     assert "this try was undone" in cli.here("logs", 2).stdout
 

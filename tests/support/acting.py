@@ -14,7 +14,9 @@ ACT = Path(__file__).with_name("programs") / "act.py"
 def hide(text):
     """Turn each `act NAME [steps]` into a call whose words show nothing."""
     return re.sub(
-        r"\bact (\S+) \[(.*?)\]", lambda found: f"{sys.executable} {ACT} {found[1]} x{found[2].encode().hex()}", text
+        r"\bact (\S+) \[(.*?)\]",
+        lambda found: f"{sys.executable} {ACT} {found[1]} --steps x{found[2].encode().hex()}",
+        text,
     )
 
 

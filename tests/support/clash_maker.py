@@ -1,4 +1,4 @@
-"""Random scripts whose jobs depend on each other in ways that no argument shows. Half of the files are there, but stale."""
+"""Random scripts whose jobs depend on each other in ways that no argument shows. Some of their files are stale."""
 
 import random
 

@@ -197,7 +197,8 @@ class Feed(ABC):
         """Have the results judged before any counts."""
         results = self._unreviewed
         ended = {each.item.id: _output_of(each.error) for each in results if each.ran or not each.error}
-        self._gates.review(self._running, ended, [each.item.id for each in results if each.item.id not in ended])
+        ran = [*self._running, *(each.ran for each in results if each.ran)]
+        self._gates.review(ran, ended, [each.item.id for each in results if each.item.id not in ended])
         self._unreviewed = []
         self._heed_verdicts()
         self._note_endings([self._ending(result) for result in results])

@@ -11,7 +11,7 @@ import sys
 import time
 
 SIGNALS = os.environ.get("ACT_SIGNALS", "")
-name, *hidden = sys.argv[1:]
+name, _, hidden = sys.argv[1:]
 seen = []
 listeners = []
 
@@ -78,6 +78,6 @@ def run(verb, word="", *more):
 
 
 run("mark", "tries")
-for step in bytes.fromhex(hidden[0][1:]).decode().replace("@", name).split(";"):
+for step in bytes.fromhex(hidden[1:]).decode().replace("@", name).split(";"):
     run(*step.split())
 print(made(), end="")

@@ -74,7 +74,7 @@ def _record_reads(recorder: watch.Recorder, call: Call) -> None:
         if names[fixed:] or os.path.isdir(path):
             recorder.add(watch.READ_MANY, root, "/".join(names[fixed:]) or "**/*")
         else:
-            recorder.observe(watch.READ, root)
+            recorder.read(root)
 
 
 def _paths(recorder: watch.Recorder, word: str, call: Call) -> Iterator[str]:

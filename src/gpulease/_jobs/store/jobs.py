@@ -299,9 +299,6 @@ class Jobs:
     def name_of(self, id: int) -> str:
         return str(self.database.value("SELECT name FROM jobs WHERE id = ?", id) or f"job {id}")
 
-    def start_of(self, id: int) -> float:
-        return float(self.database.value("SELECT started FROM jobs WHERE id = ?", id) or time.time())
-
     def end_of(self, ids: range, but: Collection[int]) -> float:
         """Return when the last of these jobs ended: infinity if one has not, and 0 if all did in an earlier run."""
         query = f"SELECT max(iif({_UNFINISHED}, 1e999, ended)) FROM jobs WHERE id >= ? AND id < ? AND NOT {_AMONG}"

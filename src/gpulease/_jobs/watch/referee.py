@@ -126,9 +126,11 @@ class Referee:
         self._running = {each.id: each.started for each in running if each.id in self.in_pool}
         for id, began in self._running.items():
             self.starts.note_start(id, began)
+        asked = sum(map(len, self._asking.values()))
         for id in [*self._running, *ended]:
-            log = self._log_of(id, self.in_pool[id])
-            self._read(log, to_its_end=id in ended or id in self._asking)
+            self._read(self._log_of(id, self.in_pool[id]), to_its_end=id in ended)
+        if asked < sum(map(len, self._asking.values())):  # An answer must count all that came before its question.
+            self._read_all()
         for id, output in ended.items():
             self._note_end(id, output)
         for id in [*ended, *unused]:
@@ -139,15 +141,21 @@ class Referee:
         if ended:
             self._drop_copies()
 
+    def _read_all(self) -> None:
+        for id, terms in self.in_pool.items():
+            self._read(self._log_of(id, terms))
+
     def _read(self, log: JobLog, *, to_its_end: bool = True) -> None:
         while (chunk := log.read(log.offset))[1] > log.offset:
             accesses, offset = chunk
-            for access in accesses if log.job not in self.doomed else ():
+            for access in accesses:
                 if access.is_asked:
                     self._asking.setdefault(log.job, []).append(access)
-                else:
+                elif log.job not in self.doomed:
                     self._judge(access)
             self._index.add(accesses)
+            for change in accesses if log.job in self.doomed else ():
+                self._doom_users_of(change)
             log.offset = offset
             if not to_its_end:
                 return
@@ -297,13 +305,13 @@ class Referee:
     def _note_port_in_use(self, id: int) -> None:
         """Mend a clash over a port that native code has opened."""
         terms = self._terms[id]
-        others = [each for each in self._running if self._terms[each].program == terms.program]
+        others = [each for each in self._running if each != id and self._terms[each].program == terms.program]
         cause = f"{self._jobs.name_of(id)} found its port in use"
         lanes = (terms.lane_beside(self._terms[each]) for each in self._running)
         if lane := next(filter(None, lanes), None):
             self._impose_turns(lane.line, cause)
-            others = list(self._running)
-        if lane or time.time() < self._jobs.start_of(id) + watch.FIRST_SECONDS_OF_NAMES:
+            others = [each for each in self._running if each != id]
+        if lane or time.time() < self._running.get(id, 0) + watch.FIRST_SECONDS_OF_NAMES:
             self._wait_for_port(id, others, cause)
 
     def _note_folder_in_the_way(self, id: int) -> None:
@@ -357,9 +365,12 @@ class Referee:
                 self.unwanted.update({each} & self.in_pool.keys())
         for each in [id, *followers]:
             for change in self._index.of(each, WRITES + APPENDS):
-                for user in self._index.conflicts(change):
-                    if user.job > each and user.time > change.time and user.job not in self.doomed:
-                        self._doom_if_misled(user, change)
+                self._doom_users_of(change)
+
+    def _doom_users_of(self, change: Access) -> None:
+        for user in self._index.conflicts(change) if change.kind in WRITES + APPENDS else ():
+            if user.job not in self.doomed:
+                self._doom_if_misled(user, change)
 
     def confirm_stops(self) -> None:
         """End the doomed jobs that wait for an answer. The pool knows by now, and will not take that for a failure."""
@@ -368,15 +379,17 @@ class Referee:
                 self._logs[id].answer(watch.STOP)
 
     def _undo_if_stopped(self) -> None:
-        undo = Undo(self.folder, self._index, self._logs) if self.doomed else None
-        while undo and self.doomed.keys().isdisjoint(self.in_pool):
+        if self.doomed and self.doomed.keys().isdisjoint(self.in_pool):
+            self._read_all()
+        while self.doomed and self.doomed.keys().isdisjoint(self.in_pool):
+            undo = Undo(self.folder, self._index, self._logs)
             logged = self.doomed.keys() & self._logs.keys()
             entangled = undo.entangled(logged)
             for id, path in entangled.items():
                 self._doom(id, f"its lines in {path} cannot be told from those of a job that runs again")
             if entangled:
                 continue
-            undo.undo(logged)
+            undo.undo(logged, [each.path for asked in self._asking.values() for each in asked])
             for id in logged:
                 self._index.forget(range(id, id + 1))
                 self._logs.pop(id).delete()
@@ -397,6 +410,7 @@ class Referee:
 
     def _note_gone(self, id: int, *, has_run: bool) -> None:
         terms = self.in_pool.pop(id)
+        self._running.pop(id, None)
         self.starts.note_gone(id, terms, has_run=has_run)
         self._asking.pop(id, None)
         self._held.pop(id, None)

@@ -44,8 +44,8 @@ class Undo:
                     found[job] = path
         return found
 
-    def undo(self, jobs: Collection[int]) -> None:
-        """Undo the jobs, whose processes are gone. What anybody else has changed since stays as it is."""
+    def undo(self, jobs: Collection[int], asked_for: Iterable[str]) -> None:
+        """Undo the jobs, whose processes are gone. What others have changed since stays, as do their folders."""
         accesses = [each for job in jobs for each in self._logs[job] if not each.is_asked]
         ends = {each.job: each.time for each in accesses}
         changes = [each for each in accesses if each.kind in WRITES + watch.MADE_FOLDER]
@@ -53,6 +53,8 @@ class Undo:
         for change in changes:
             latest[change.path] = max(latest[change.path], ends[change.job])
         kept = {path for path, end in latest.items() if _changed_at(path) > end + _SLACK}
+        above = {str(folder) for path in asked_for for folder in Path(path).parents}
+        kept.update(each.path for each in changes if each.kind == watch.MADE_FOLDER and each.path in above)
         for change in sorted(changes, key=lambda each: -each.time):
             if change.path not in kept and not self._is_needed(change, jobs):
                 with suppress(OSError):

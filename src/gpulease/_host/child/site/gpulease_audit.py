@@ -178,7 +178,7 @@ class Watcher:
             return
         real = os.path.realpath(path)
         for each in {self._recorder.resolve(path), real}:
-            self._recorder.observe(watch.READ, each)
+            self._recorder.read(each)
         if not path.endswith(".py"):  # A pattern for a project's source would be as wide as the project.
             reads.count(path)
 

@@ -13,6 +13,7 @@ import os
 import stat
 import time
 import zlib
+from _struct import Struct
 
 # The kinds of record, each with what its detail is
 READ = "r"
@@ -44,7 +45,7 @@ FIRST_SECONDS = 10
 FIRST_SECONDS_OF_NAMES = 60  # For ports, and folders named by the time. Imports alone may take long.
 
 _SLOTS = 1 << 18
-_SLOT_BYTES = 12  # A fingerprint, the latest writer and the first reader
+_SLOT = Struct("<III")  # A fingerprint, the latest writer and the first reader
 _LARGEST_COPY = 1 << 30
 _MOST_REMEMBERED = 10_000
 _HIGH_DESCRIPTOR = 512  # A program that closes all its files would give a low number to one of its own.
@@ -137,16 +138,15 @@ class Recorder:
             self._folders[folder] = os.path.realpath(folder + "/").rstrip("/")
         return f"{self._folders[folder]}/{name}"
 
-    def observe(self, kind: str, path: str, detail: str = "") -> None:
-        """Record a read, a test or a listing that is about to happen."""
+    def read(self, path: str) -> None:
         if path not in self._own:
-            self._announce(kind, path, detail, is_change=False)
+            self._announce(READ, path)
 
     def test(self, path: str) -> None:
         """Record whether a file exists, once no job that bash would run later has a hand in that."""
         if path not in self._own:
-            self._ask_if_contested(FOUND, path, is_change=False)
-            self._announce(FOUND if _status(path) else MISSED, path, "", is_change=False)
+            self._claim(FOUND, path)
+            self.add(FOUND if _status(path) else MISSED, path)
 
     def write(self, path: str, *, empties: bool = False, unlinks: bool = False) -> None:
         """Record that a file is about to be written. With `unlinks`, another takes its place."""
@@ -158,35 +158,35 @@ class Recorder:
             status = _status(path)
         if status and not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return
-        slot = self._read_slot(path)
-        if self._is_contested(slot, REPLACED, is_change=True):
-            self._ask(REPLACED, path, slot)
-            status = _status(path)
-        is_others = status and not self._has_written(slot, status)
-        saved = self._save(path, status, empties=empties, unlinks=unlinks) if status and is_others else ""
-        self._note_change(REPLACED if status else CREATED, path, saved, slot)
+        writer = self._claim(REPLACED, path)
+        status = _status(path) if writer else status
+        if not status:
+            self._note_change(CREATED, path)
+        elif self._has_written(writer, status):
+            self._note_change(REPLACED, path)
+        else:
+            self._note_change(REPLACED, path, self._save(path, status, empties=empties, unlinks=unlinks))
 
     def remove(self, path: str) -> None:
         """Record that a file, or a folder with all in it, is about to go."""
         if path in self._own:  # Undoing its first change undoes this one too.
             return
-        self._ask_if_contested(REMOVED, path, is_change=True)
+        writer = self._claim(REMOVED, path)
         if not (status := _status(path)):
-            self.observe(MISSED, path)
+            self.add(MISSED, path)
             return
-        slot = self._read_slot(path)
         is_folder = stat.S_ISDIR(status.st_mode)
-        is_own = path in self._own_folders if is_folder else self._has_written(slot, status)
+        is_own = path in self._own_folders if is_folder else self._has_written(writer, status)
         saved = "" if is_own else self._save(path, status, unlinks=True)
-        self._note_change(REMOVED_TREE if is_folder else REMOVED, path, saved, slot)
+        self._note_change(REMOVED_TREE if is_folder else REMOVED, path, saved)
 
     def put(self, path: str, *, unlinks: bool) -> None:
         """Record that a file or a whole folder is about to be moved or copied here."""
-        self._ask_if_contested(CREATED_TREE, path, is_change=True)
+        self._claim(CREATED_TREE, path)
         if _status(path):
             self.write(path, unlinks=unlinks)
         else:
-            self._note_change(CREATED_TREE, path, "", self._read_slot(path))
+            self._note_change(CREATED_TREE, path)
 
     def append(self, path: str, kind: str = APPENDED) -> None:
         path = os.path.realpath(path)
@@ -196,14 +196,14 @@ class Recorder:
 
     def make_folder(self, path: str, *, is_timed: bool) -> None:
         if is_timed and (timed := timed_part(path, self.began, time.time())):
-            self._announce(TIMED_FOLDER, timed, "", is_change=True)
+            self._announce(TIMED_FOLDER, timed)
         is_new = not _status(path)
         self.add(MADE_FOLDER if is_new else WANTED_FOLDER, path)
         if is_new and len(self._own_folders) < _MOST_REMEMBERED:
             self._own_folders.add(path)
 
     def use_port(self, kind: str, port: int) -> None:
-        self._announce(kind, f"port {port} of {os.uname().nodename}", "", is_change=kind == BOUND)
+        self._announce(kind, f"port {port} of {os.uname().nodename}")
 
     def add(self, kind: str, path: str, detail: object = "") -> None:
         if self._log < 0:
@@ -223,57 +223,48 @@ class Recorder:
         for fd in {self._log, self._table} - {-1}:
             os.close(fd)
 
-    def _announce(self, kind: str, path: str, detail: str, *, is_change: bool) -> None:
-        slot = self._ask_if_contested(kind, path, is_change=is_change)
-        self.add(kind, path, detail)
-        if is_change or (kind in (READ, CONNECTED) and not 0 < slot[3] <= self._id):
-            self._write_slot(slot, is_change=is_change)
+    def _announce(self, kind: str, path: str) -> None:
+        self._claim(kind, path)
+        self.add(kind, path)
 
-    def _note_change(self, kind: str, path: str, saved: str, slot: tuple[int, int, int, int]) -> None:
+    def _note_change(self, kind: str, path: str, saved: str = "") -> None:
         self.add(kind, path, saved)
-        self._write_slot(slot, is_change=True)
         if len(self._own) > _MOST_REMEMBERED:
             self._own.clear()
         self._own.add(path)
 
-    def _has_written(self, slot: tuple[int, int, int, int], status: os.stat_result) -> bool:
+    def _has_written(self, writer: int, status: os.stat_result) -> bool:
         """Return whether another process of this try has written the file."""
-        return slot[2] == self._id and status.st_mtime >= self.began
+        return writer == self._id and status.st_mtime >= self.began
 
-    def _read_slot(self, path: str) -> tuple[int, int, int, int]:
-        """Return the path's place in the table, its fingerprint, its latest writer and its first reader."""
+    def _claim(self, kind: str, path: str) -> int:
+        """Enter the job in the table, after asking if another is there. Returns the file's latest writer, or 0."""
         if self._table < 0:
             self._table = open_high(f"{os.path.dirname(self._base)}/{TABLE}", os.O_RDWR | os.O_CREAT)
         name = path.encode("utf-8", "surrogateescape")
-        place = zlib.crc32(name) % _SLOTS * _SLOT_BYTES
+        place = zlib.crc32(name) % _SLOTS * _SLOT.size
         fingerprint = zlib.adler32(name)
-        bits = int.from_bytes(os.pread(self._table, _SLOT_BYTES, place), "little")
-        if bits & 0xFFFFFFFF != fingerprint:
-            return place, fingerprint, 0, 0
-        return place, fingerprint, bits >> 32 & 0xFFFFFFFF, bits >> 64
+        is_change = kind not in (READ, FOUND, CONNECTED)
+        found, writer, reader = _SLOT.unpack(os.pread(self._table, _SLOT.size, place).ljust(_SLOT.size, b"\0"))
+        if found != fingerprint:
+            writer = reader = 0
+        elif others := self._contenders(kind, writer, reader if is_change else 0):
+            self._ask(kind, path)
+            self._cleared |= others if kind != FOUND else set()  # A test may be in order where a read is not.
+        if is_change:
+            os.pwrite(self._table, _SLOT.pack(fingerprint, self._id, reader), place)
+        elif kind != FOUND and not 0 < reader <= self._id:
+            os.pwrite(self._table, _SLOT.pack(fingerprint, writer, self._id), place)
+        return int(writer)
 
-    def _write_slot(self, slot: tuple[int, int, int, int], *, is_change: bool) -> None:
-        place, fingerprint, writer, reader = slot
-        jobs = self._id | reader << 32 if is_change else writer | self._id << 32
-        os.pwrite(self._table, (fingerprint | jobs << 32).to_bytes(_SLOT_BYTES, "little"), place)
-
-    def _is_contested(self, slot: tuple[int, int, int, int], kind: str, *, is_change: bool) -> bool:
-        _, _, writer, reader = slot
-        if not (writer or reader) or not self._may_ask:
-            return False
-        others = ({writer, reader} if is_change else {writer}) - self._cleared
-        if any(other in ids for other in others for ids in self._rivals):
-            return True
+    def _contenders(self, kind: str, writer: int, reader: int) -> set[int]:
+        others = {writer, reader} - self._cleared if self._may_ask else set()
         seconds = FIRST_SECONDS_OF_NAMES if kind in (TIMED_FOLDER, BOUND) else FIRST_SECONDS
-        return is_change and writer in others and time.time() < self.began + seconds
+        is_early_change = kind not in (READ, FOUND, CONNECTED) and time.time() < self.began + seconds
+        rivals = {other for other in others if any(other in ids for ids in self._rivals)}
+        return rivals | (others & {writer} if is_early_change else set())
 
-    def _ask_if_contested(self, kind: str, path: str, *, is_change: bool) -> tuple[int, int, int, int]:
-        slot = self._read_slot(path)
-        if self._is_contested(slot, kind, is_change=is_change):
-            self._ask(kind, path, slot)
-        return slot
-
-    def _ask(self, kind: str, path: str, slot: tuple[int, int, int, int]) -> None:
+    def _ask(self, kind: str, path: str) -> None:
         """Wait until the engine lets the job go on. If it has stopped the job instead, there is nothing to save."""
         self.add(ASKING + kind, path)
         os.fsync(self._log)  # For an engine on another host
@@ -290,8 +281,6 @@ class Recorder:
             if answer.isdigit() and int(answer) >= asked:
                 break
             time.sleep(min(1, _POLL + (time.monotonic() - began) / 10))
-        if kind not in (FOUND, MISSED):  # A test may be in order where a read is not.
-            self._cleared.update(slot[2:] if kind not in (READ, CONNECTED) else slot[2:3])
 
     def _save(self, path: str, status: os.stat_result, *, empties: bool = False, unlinks: bool = False) -> str:
         """Keep what is about to be lost, and return the name of the copy, or "" if there is no room for one."""
