@@ -36,6 +36,7 @@ CLASHES = {
     "a test that comes too late": (two("test new; write g", "write new"), "b"),
     "a listing": (two("write d/a", "list d; write g"), "b"),
     "a listing that comes too late": (two("glob d/*; write g", "write d/b"), "ab"),
+    "a folder that is listed too soon": (two("list d; write g", "mkdir d/b"), "ab"),
     "numbered folders": (two("number exp", "number exp"), "ab"),
     "reading what is appended": (two("append r", "try r; write g"), "b"),
     "lines of the undone try": (two("append r.all; write f", "append r.all; read f; append r.all"), "b"),

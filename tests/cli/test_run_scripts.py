@@ -71,10 +71,15 @@ def test_a_script_from_its_dry_run_to_a_new_seed(driver, cli, gate, tmp_path):
     assert sorted((tmp_path / "results/scored").read_text().split()) == ["0", "1", "2", "2"]
 
 
-def test_a_refused_script_starts_no_job(cli, tmp_path):
-    done = cli.here("run", cli.file("touch ran", "BEST=$(python best.py)", "python train.py $BEST"), *SIMULATED)
-    assert (done.returncode, os.listdir(tmp_path)) == (2, ["jobs.txt"])
-    assert "jobs.txt, line 2: This needs the output of python" in done.stderr
+def test_a_dry_run_says_why_lines_are_one_job(cli):
+    done = cli.here(
+        "run", cli.file("touch ran", "BEST=$(python best.py)", "python train.py $BEST"), "--dry-run", "--json"
+    )
+    assert [step["one_job_because"] for step in json.loads(done.stdout)["steps"]] == [
+        None,
+        "it needs the output of python",
+    ]
+    assert "jobs.txt, line 2: lines 2 to 3 are one job, because it needs the output of python" in done.stderr
 
 
 def test_a_sweep(cli, tmp_path):
@@ -102,14 +107,12 @@ def test_slips_around_the_two_dashes(cli, words, message):
 
 
 @pytest.mark.slow
-def test_a_dry_run_marks_nothing_as_done_and_a_summary_that_is_out_of_date_is_named(cli, tmp_path):
+def test_a_dry_run_marks_nothing_as_done_and_a_summary_runs_again_after_a_new_pass(cli, tmp_path):
     loop = "for s; do", "[ -d $s ] || mkdir $s", "sh -c : $s", "done", "sh -c : plot"
     cli.here("run", cli.file(*loop), "a", "--dry-run")
     assert not (tmp_path / "a").exists() and cli.here("run", cli.file(*loop), "a", *SIMULATED).returncode == 0
     resumed = json.loads(cli.here("run", cli.file(*loop), "a", "b", *SIMULATED, "--resume", "--json").stdout)
-    assert resumed["succeeded"] == 1 and "Line 5 succeeded earlier and did not run again" in resumed["advice"][-1]
-    again = cli.here("run", cli.file(*loop[:-1], "sh -c : plot # again"), *SIMULATED, "--resume").stdout
-    assert "1 succeeded, 2 done earlier" in again and (tmp_path / "a").exists()
+    assert (resumed["succeeded"], resumed["skipped"]) == (2, 1)
 
 
 def test_a_failure_that_the_script_now_skips_is_named(cli):

@@ -1,11 +1,11 @@
 """What keeps a job from the pool once those that it follows have succeeded: a port, failures, or a clash."""
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from gpulease._host.child.shell import FailureLimit, ShellCommand
 from gpulease._jobs.store.jobs import Jobs, Running
@@ -76,7 +76,7 @@ class Gates:
         for port in terms.ports:
             self._ports[port][id] = terms
         ports = sorted(port for port, is_launchers in terms.ports.items() if is_launchers or not terms.is_script)
-        limit = FailureLimit(f"{terms.folder}/{_FAILURES}", terms.max_failures, retries)
+        limit = FailureLimit(f"{terms.folder}/{_FAILURES}/{id}", terms.max_failures, retries)
         batch = command.batch._replace(
             watch=self._referee(terms).take(id, terms) if terms.key else "",
             ports=tuple(ports) if self._remote else (),
@@ -177,13 +177,23 @@ class Gates:
     def _has_too_many_failures(self, terms: Terms) -> bool:
         ids = terms.submission
         if ids not in self._failed:
-            self._failed[ids] = self._jobs.count_failed(ids)
+            failed = self._jobs.failed_among(ids)
+            self._failed[ids] = len(failed)
             self._limited[ids] = terms
             self._referee(terms)  # It makes the folder, and removes it at the end.
-            with suppress(OSError), open(f"{terms.folder}/{_FAILURES}", "ab") as file:
-                os.ftruncate(file.fileno(), self._failed[ids])
+            with suppress(OSError):
+                self._list_failures(Path(terms.folder, _FAILURES), failed)
         if self._failed[ids] >= terms.max_failures:
             self._given_up[ids] = self._failed[ids]
         else:
             self._given_up.pop(ids, None)
         return ids in self._given_up
+
+    def _list_failures(self, folder: Path, failed: Collection[int]) -> None:
+        """Bring the files in line with the list of jobs. One of a job in the pool is ahead of that."""
+        folder.mkdir(exist_ok=True)
+        listed = {int(path.name) for path in folder.iterdir()}
+        for id in set(failed) - listed:
+            (folder / str(id)).touch()
+        for id in listed - {*failed, *self._taken}:
+            (folder / str(id)).unlink()

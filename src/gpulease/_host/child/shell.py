@@ -120,21 +120,21 @@ class JobIdentity(NamedTuple):
 
 
 class FailureLimit(NamedTuple):
-    """A file with a byte for each failed job. The next job starts at once, before the engine has heard of a failure."""
+    """A folder with a file for each failed job, since the next job starts before the engine hears of a failure."""
 
-    path: str
+    path: str  # This job's file
     most: int
     retries: int
 
     def is_reached(self) -> bool:
         with suppress(OSError):
-            return os.path.getsize(self.path) >= self.most
+            return len(set(os.listdir(os.path.dirname(self.path))) - {os.path.basename(self.path)}) >= self.most
         return False
 
     def count_failure(self) -> None:
         if int(os.environ.get(RESTARTS_VARIABLE, 0)) >= self.retries:
-            with suppress(OSError), open(self.path, "ab") as file:
-                file.write(b".")
+            with suppress(OSError):
+                Path(self.path).touch()
 
 
 class BatchJob(NamedTuple):
@@ -223,8 +223,7 @@ class ShellCommand:
         pass_fds: Sequence[int] = (),
     ) -> subprocess.Popen[bytes]:
         """Start the command. Its $GPULEASE_PORT is its own until `stack` closes."""
-        is_first_try = os.environ.get(RESTARTS_VARIABLE, "0") == "0"
-        if self.batch and self.batch.limit and is_first_try and self.batch.limit.is_reached():
+        if self.batch and self.batch.limit and self.batch.limit.is_reached():
             raise CommandFailedError.about("The command", NOT_STARTED)
         arguments = [find_shell(), "-c", self.command] if isinstance(self.command, str) else list(self.command)
         leased = lease_if_any() is not None

@@ -310,9 +310,9 @@ class Jobs:
         found = (self.database.value(query, state, start, others) for state in (JobState.WAITING, JobState.RUNNING))
         return float(min(filter(None, found), default=math.inf))
 
-    def count_failed(self, ids: range) -> int:
-        query = "SELECT count(*) FROM jobs WHERE state = 'failed' AND id >= ? AND id < ?"
-        return int(self.database.value(query, ids.start, ids.stop))
+    def failed_among(self, ids: range) -> list[int]:
+        query = "SELECT id FROM jobs WHERE state = 'failed' AND id >= ? AND id < ?"
+        return [id for (id,) in self.database.rows(query, ids.start, ids.stop)]
 
     def begun_followers(self, id: int, taken: Collection[int]) -> list[int]:
         """Return the jobs that follow this one, and have run, do run or are among those `taken`."""

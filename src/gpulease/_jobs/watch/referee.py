@@ -48,6 +48,7 @@ class Referee:
         self._remote = remote
         self._terms: dict[int, Terms] = {}  # Of those in the pool, and those with a log
         self._logs: dict[int, JobLog] = {}
+        self._just_gone: set[int] = set()  # Their results may not be in the list of jobs yet.
         self._background: set[int] = set()
         self._running: dict[int, float] = {}  # Since when
         self._asking: dict[int, list[Access]] = {}
@@ -89,7 +90,8 @@ class Referee:
     # Starts
 
     def begin_round(self) -> None:
-        """Note that the list of jobs may have changed."""
+        """Note that the list of jobs is up to date."""
+        self._just_gone.clear()
         self._fronts.clear()
         self.starts.is_timing = False
 
@@ -202,9 +204,11 @@ class Referee:
 
     def _doom_if_misled(self, access: Access, undone: Access) -> None:
         """Doom a job that may have met a change that is to be undone."""
-        if undone.is_asked or undone.kind not in CHANGES or undone.kind in FOLDERS + watch.TIMED_FOLDER:
+        if undone.is_asked or undone.kind not in CHANGES or undone.kind == watch.TIMED_FOLDER:
             return
         if not self._terms[access.job].lane_beside(self._terms[undone.job]):
+            return
+        if access.kind in TESTS and undone.kind in FOLDERS:  # That is a doubt.
             return
         if access.is_asked and undone.kind != watch.BOUND:  # Its clients may not be Python, and so cannot ask.
             return
@@ -358,17 +362,17 @@ class Referee:
         """Doom a job, all that follows it and has begun, and those that have used its files."""
         if id in self.doomed:
             return
-        followers = self._jobs.begun_followers(id, self.in_pool)
+        followers = self._jobs.begun_followers(id, {*self.in_pool, *self._just_gone})
         for each in [id, *followers]:
             if each not in self.doomed:
                 self.doomed[each] = self.newly_doomed[each] = cause
                 self.unwanted.update({each} & self.in_pool.keys())
         for each in [id, *followers]:
-            for change in self._index.of(each, WRITES + APPENDS):
+            for change in self._index.of(each, WRITES + APPENDS + FOLDERS):
                 self._doom_users_of(change)
 
     def _doom_users_of(self, change: Access) -> None:
-        for user in self._index.conflicts(change) if change.kind in WRITES + APPENDS else ():
+        for user in self._index.conflicts(change) if change.kind in WRITES + APPENDS + FOLDERS else ():
             if user.job not in self.doomed:
                 self._doom_if_misled(user, change)
 
@@ -410,6 +414,7 @@ class Referee:
 
     def _note_gone(self, id: int, *, has_run: bool) -> None:
         terms = self.in_pool.pop(id)
+        self._just_gone.add(id)
         self._running.pop(id, None)
         self.starts.note_gone(id, terms, has_run=has_run)
         self._asking.pop(id, None)

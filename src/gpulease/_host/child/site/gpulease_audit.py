@@ -104,7 +104,7 @@ class Watcher:
         self._tests = _Many(watch.TESTED_MANY, recorder)
         self._folder = ""
         self._busy: set[int] = set()  # The threads that are in this code, whose own files are none of the job's
-        self._stems: set[str] = set()  # Of the paths that it has found, without the numbers at their ends
+        self._stems: dict[str, str] = {}  # A path that it has found, by what is left without the number at its end
         self._ports: set[tuple[str, int]] = set()
         self._appended: set[str] = set()
         self._lists_of_writes: dict[str, int] = {}  # A descriptor for each file that others may add to as well
@@ -257,7 +257,8 @@ class Watcher:
 
     def _make_folder(self, path: str) -> None:
         stem = path.rstrip("0123456789")
-        if stem != path and stem in self._stems:  # As in exp, exp2, exp3: it has counted its forerunners.
+        has_counted = stem != path and not stem.endswith("/") and self._stems.get(stem, path) != path
+        if has_counted and not os.path.lexists(path):  # As in exp, exp2, exp3
             self._glob(f"{stem}*")
         name = os.path.basename(watch.timed_part(path, self._recorder.began, time.time()))
         is_given = name and any(name in text for text in (*sys.argv, *os.environ.values()))
@@ -318,7 +319,7 @@ class Watcher:
             self._recorder.test(real)
             tests.count(path)
             if exists and len(self._stems) < _MOST_NAMED:
-                self._stems.add(real.rstrip("0123456789"))
+                self._stems.setdefault(real.rstrip("0123456789"), real)
 
     def _tracking(self, original: Any) -> Any:
         def call(file: Any, mode: Any = "r", *arguments: Any, **options: Any) -> Any:
