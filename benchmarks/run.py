@@ -28,6 +28,8 @@ WORKS = {
     "fresh_torch": ("functions", ("ray",)),
     "long_queue": ("functions", ("dask",)),
     "long_script": ("commands", ()),
+    "watched_import": ("watching", ()),
+    "watched_files": ("watching", ()),
     "queue_commands": ("queueing", ()),
     "quiet_queue": ("queueing", ()),
     "behind_a_colleague": ("queueing", ()),

@@ -48,7 +48,7 @@ class JobLog:
         for record in whole.decode(errors="surrogateescape").split("\0") if end else ():
             with suppress(ValueError):  # Torn, as by a full disk
                 kind, time, detail, path = record.split("\1", 3)
-                found.append(Access(self.job, kind[-1:], float(time), detail, path, kind.startswith(watch.ASKING)))
+                found.append(Access(self.job, kind[-1:], int(time) / 1e9, detail, path, kind.startswith(watch.ASKING)))
         return found, offset + len(whole) + len(end)
 
     def __iter__(self) -> Iterator[Access]:

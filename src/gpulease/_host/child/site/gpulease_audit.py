@@ -19,14 +19,19 @@ from _weakref import ref
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from functools import partial
     from typing import Any
 
     from gpulease._host.child.site import gpulease_watch as watch
+else:
+    from _functools import partial  # The module around it takes milliseconds to import.
 
 WRITE_FORMAT = "<dqq"  # Of each write to a shared file: its time, and where it starts and ends
 _MOST_NAMED = 256  # Files of one kind of use, before some become a pattern
 _MOST_PATTERNS = 64
+_MOST_SIBLINGS = 7  # Patterns in one folder, before that becomes one
 _WRITES = os.O_WRONLY | os.O_RDWR
+_MAY_CREATE = os.O_CREAT | os.O_APPEND
 _IMPORTERS = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "pkg_resources")
 _GLOBBERS = ("glob", "pathlib")
 _SIZE_OF_PATH = 4096
@@ -74,26 +79,31 @@ class _Many:
                     counts[start, end] = counts.get((start, end), 0) + 1
         least = _MOST_NAMED // 2 if len(self._patterns) < _MOST_PATTERNS else _MOST_NAMED
         start, end = max((each for each in counts if counts[each] >= least), key=lambda each: (len(each[0]), each[1]))
+        above = start[: start.rfind("/", 0, -1) + 1]
+        if sum(each.startswith(above) and its_end == end for each, its_end in self._patterns) >= _MOST_SIBLINGS:
+            start = above
+            self._patterns = [each for each in self._patterns if not (each[0].startswith(above) and each[1] == end)]
         self._recorder.add(self._kind, os.path.realpath(start), f"**/*{end}")
         self._patterns.insert(0, (start, end))
         self._named = [path for path in self._named if not self.fits(path)]
         self.known.clear()
 
 
-class _Wrapper:
-    """A function's stand-in. Like a built-in function, and unlike one of Python's, it is never bound as a method."""
+class _Wrapper(partial):  # type: ignore[type-arg]
+    """A built-in function's stand-in, which is pickled by its name and never bound as a method."""
 
-    def __init__(self, original: Any, call: Any) -> None:
-        self.__dict__.update({name: getattr(original, name) for name in ("__name__", "__qualname__", "__doc__")})
-        self.__wrapped__ = original
-        self.__module__ = "os" if original.__module__ == "posix" else "builtins"
-        self._call = call
+    def __get__(self, *_: Any) -> _Wrapper:
+        return self
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self._call(*arguments, **options)
+    def __reduce__(self) -> Any:
+        return self.__dict__["__name__"]
 
-    def __reduce__(self) -> str:
-        return str(self.__dict__["__name__"])
+
+def _wrap(original: Any, call: Any) -> Any:
+    wrapper = _Wrapper(call)
+    wrapper.__dict__.update({name: getattr(original, name) for name in ("__name__", "__qualname__", "__doc__")})
+    wrapper.__dict__.update(__wrapped__=original, __module__="os" if original.__module__ == "posix" else "builtins")
+    return wrapper
 
 
 class Watcher:
@@ -130,16 +140,21 @@ class Watcher:
     def install(self) -> None:
         handlers = self._handlers
         report = self.report
+        create_quickly = self._recorder.create_quickly
         shared = self._recorder.shared_starts
 
         def hear(event: str, arguments: Any) -> None:
             if event in handlers:
                 path = arguments[0]
-                if event != "open" or path.__class__ is not str or not path.startswith(shared):  # As for each import
-                    report(handlers[event], *arguments)
+                if event == "open" and path.__class__ is str:
+                    if path.startswith(shared):  # As for each import
+                        return
+                    if arguments[2] & _MAY_CREATE == os.O_CREAT and create_quickly(path):
+                        return
+                report(handlers[event], *arguments)
 
         sys.addaudithook(hear)
-        builtins.open = io.open = _Wrapper(io.open, self._tracking(io.open))
+        builtins.open = io.open = _wrap(io.open, self._tracking(io.open))
         if self._recorder.has_rivals:  # Python has no audit event for these.
             os.stat = self._testing(os.stat)
             os.access = self._testing(os.access)
@@ -218,6 +233,7 @@ class Watcher:
 
     def _forget_folder(self, _: object) -> None:
         self._folder = ""
+        self._recorder.busy_folders.clear()
 
     def _change(self, action: Any, name: Any, folder_fd: int = -1) -> None:
         path = self._absolute(name, folder_fd)
@@ -231,7 +247,9 @@ class Watcher:
             path = self._absolute(name)
             if path and not self._recorder.is_shared(path):
                 empties = flags & (os.O_TRUNC | os.O_EXCL) == os.O_TRUNC
-                self._recorder.write(self._recorder.resolve(path), empties=empties)
+                real = self._recorder.resolve(path)
+                self._recorder.write(real, empties=empties)
+                self._recorder.note_busy(os.fsdecode(name), real)
         else:
             self._change(self._append, name)
 
@@ -301,7 +319,7 @@ class Watcher:
                 self.report(self._test, path)
             return original(path, *arguments, **options)
 
-        wrapper = _Wrapper(original, call)
+        wrapper = _wrap(original, call)
         for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             if original in able:
                 able.add(wrapper)

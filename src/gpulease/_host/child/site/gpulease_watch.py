@@ -48,6 +48,7 @@ _SLOTS = 1 << 18
 _SLOT = Struct("<III")  # A fingerprint, the latest writer and the first reader
 _LARGEST_COPY = 1 << 30
 _MOST_REMEMBERED = 10_000
+_MOST_ENTERED = 1000  # New files of one process
 _HIGH_DESCRIPTOR = 512  # A program that closes all its files would give a low number to one of its own.
 _POLL = 0.01
 _SYSTEM = ("/proc/", "/sys/", "/dev/fd/", "/dev/std", "/etc/", "/usr/lib/", "/usr/share/", "/usr/local/lib/")
@@ -60,6 +61,7 @@ _DIGITS_ONLY = {code: " " for code in range(128) if not chr(code).isdigit()}
 
 _lstat = os.lstat  # Before they are wrapped
 _stat = os.stat
+_access = os.access
 
 
 def timed_part(path: str, since: float, until: float) -> str:
@@ -79,7 +81,7 @@ def timed_part(path: str, since: float, until: float) -> str:
 
 
 def encode(kind: str, path: str, detail: object = "") -> bytes:
-    return f"{kind}\1{time.time()}\1{detail}\1{path}\0".encode("utf-8", "surrogateescape")
+    return f"{kind}\1{time.time_ns()}\1{detail}\1{path}\0".encode("utf-8", "surrogateescape")
 
 
 def open_high(path: str, flags: int) -> int:
@@ -105,6 +107,8 @@ class Recorder:
         self.has_rivals = bool(self._rivals)
         self._may_ask = may_ask
         self._log = self._table = -1
+        self._changes = 0
+        self.busy_folders: dict[str, str] = {}  # As the program names them, and without links
         self._cleared = {0, self._id}  # The jobs that it need not ask about
         self._own: set[str] = set()  # Files that it has changed, and need not save again
         self._own_folders: set[str] = set()
@@ -166,6 +170,25 @@ class Recorder:
             self._note_change(REPLACED, path)
         else:
             self._note_change(REPLACED, path, self._save(path, status, empties=empties, unlinks=unlinks))
+
+    def create_quickly(self, name: str) -> bool:
+        """Record a new file with two system calls, if it lies in a busy folder. Returns whether it has.
+
+        It is not entered in the table, so a clash over it shows only afterwards.
+        """
+        folder, _, last = name.rpartition("/")
+        try:
+            if folder in self.busy_folders and not _access(name, 0) and not last.endswith(_LOCKS):
+                record = f"{CREATED}\1{time.time_ns()}\1\1{self.busy_folders[folder]}/{last}\0"
+                return bool(os.write(self._log, record.encode()))
+        except (OSError, ValueError):
+            pass
+        return False
+
+    def note_busy(self, name: str, path: str) -> None:
+        """Note that the job has written this file, so that its neighbours cost less once there are many."""
+        if self._changes > _MOST_ENTERED and len(self.busy_folders) < _MOST_REMEMBERED:
+            self.busy_folders[name.rpartition("/")[0]] = os.path.dirname(path)
 
     def remove(self, path: str) -> None:
         """Record that a file, or a folder with all in it, is about to go."""
@@ -229,6 +252,7 @@ class Recorder:
 
     def _note_change(self, kind: str, path: str, saved: str = "") -> None:
         self.add(kind, path, saved)
+        self._changes += 1
         if len(self._own) > _MOST_REMEMBERED:
             self._own.clear()
         self._own.add(path)
@@ -284,7 +308,7 @@ class Recorder:
 
     def _save(self, path: str, status: os.stat_result, *, empties: bool = False, unlinks: bool = False) -> str:
         """Keep what is about to be lost, and return the name of the copy, or "" if there is no room for one."""
-        is_plain = status.st_nlink == 1 and status.st_uid == os.geteuid() and os.access(path, os.W_OK)
+        is_plain = status.st_nlink == 1 and status.st_uid == os.geteuid() and _access(path, os.W_OK)
         saved = self.new_file()
         try:
             if unlinks and not stat.S_ISDIR(status.st_mode):
