@@ -80,7 +80,8 @@ def test_three_seeds_with_one_default_output(pool, cli, tmp_path):
 
 def test_a_job_that_has_worked_long_waits_for_its_turn_before_the_write(cli, tmp_path):
     first = "act a [write m; mark a; await b; sleep 0.5]\nact s [read m; write score]"
-    stage = Stage(cli, tmp_path, passes(first, "act b [await a; sleep 3; mark b; write m]"))
+    later = "act b [await a; sleep 4; await c; mark b; write m]", "act c [await a; sleep 4; mark c; write m]"
+    stage = Stage(cli, tmp_path, passes(first, *later))
     assert stage.under_gpulease() == stage.under_bash()
     assert set(stage.tries.values()) == {1}
     assert "writes m, which" in stage.said
@@ -175,10 +176,14 @@ def test_in_the_queue_and_across_its_restart(cli, queue, tmp_path):
     stage = Stage(cli, tmp_path, passes("act a [await go; write f]", "act b [read f] >> r"), STALE)
     stage.reset()
     assert stage.start("--detach").communicate()[0].split() == ["1", "2"]
-    cli.here("wait", 2)
+    wait_for(lambda: queue.states()[2] == "succeeded")
+    queue("submit", "--after", 2, "cat work/r > after")
+    waiting = cli.start("wait", 2)
     cli.here("queue", "restart")
     (stage.signals / "go.lock").touch()
     assert cli.here("wait").returncode == 0
+    assert waiting.wait() == 0
+    assert (tmp_path / "after").read_text() == "b <a <>>\n"
     assert stage.files() == stage.under_bash()
     (restart,) = json.loads(cli.here("jobs", "--json").stdout)[1]["restarts"]
     assert "reads " in restart["cause"]

@@ -205,8 +205,8 @@ class Feed(ABC):
 
     def _heed_verdicts(self) -> None:
         doomed, undone = self._gates.take_verdicts()
-        self._note_doomed(doomed)
         self._reopened = dict.fromkeys(doomed, "") | self._reopened | undone
+        self._note_doomed(doomed)
 
     def _note_endings(self, endings: Sequence[Ending]) -> None:
         self._endings += endings

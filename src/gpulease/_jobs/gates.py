@@ -58,7 +58,9 @@ class Gates:
                 # Within a script, one may be the other's client.
                 is_shared = terms.is_script and terms.submission == theirs.submission
                 if not is_shared or (is_launchers and theirs.ports[port]):
-                    return f"waits for port {port}, which {self._jobs.name_of(other)} names too"
+                    return f"waits for port {port}, which {self._jobs.progress.name_of(other)} names too"
+        if terms.after and self._jobs.progress.may_be_undone(terms.after):
+            return "waits until no clash can undo the job that it comes after"
         if terms.awaits_background and self._has_background_to_start(id, terms):
             self._awaits_start = True
             return "waits for a job in the background to start"
@@ -94,16 +96,16 @@ class Gates:
         if is_due:
             self._next_look = now + _EAGER_POLL / 2
         for referee in self._referees.values():
-            own = {id: output for id, output in ended.items() if id in referee.in_pool}
-            never = [id for id in unused if id in referee.in_pool]
-            if own or never or referee.doomed or (is_due and referee.in_pool):
+            own = {id: output for id, output in ended.items() if id in referee.books.in_pool}
+            never = [id for id in unused if id in referee.books.in_pool]
+            if own or never or referee.books.doomed or (is_due and referee.books.in_pool):
                 referee.review(running, own, never)
         for id in self._taken.keys() & {*ended, *unused}:
             for port in self._taken.pop(id).ports:
                 del self._ports[port][id]
 
     def is_doomed(self, id: int) -> bool:
-        return any(id in referee.doomed for referee in self._referees.values())
+        return any(id in referee.books.doomed for referee in self._referees.values())
 
     def given_up(self, *, has_failures: bool) -> list[tuple[range, str]]:
         """Return the submissions whose waiting jobs are to be skipped, and why. A clash may yet undo a failure."""
@@ -120,9 +122,9 @@ class Gates:
         unwanted = self._unwanted
         self._unwanted = set()
         for referee in self._referees.values():
-            referee.confirm_stops()
-            unwanted |= referee.unwanted
-            referee.unwanted = set()
+            referee.books.confirm_stops()
+            unwanted |= referee.books.unwanted
+            referee.books.unwanted = set()
         return unwanted
 
     def take_verdicts(self) -> tuple[dict[int, str], dict[int, str]]:
@@ -130,10 +132,10 @@ class Gates:
         doomed: dict[int, str] = {}
         undone: dict[int, str] = {}
         for referee in self._referees.values():
-            doomed |= referee.newly_doomed
-            undone |= referee.newly_undone
-            referee.newly_doomed = {}
-            referee.newly_undone = {}
+            doomed |= referee.books.newly_doomed
+            undone |= referee.books.newly_undone
+            referee.books.newly_doomed = {}
+            referee.books.newly_undone = {}
         return doomed, undone
 
     @property
@@ -142,22 +144,25 @@ class Gates:
         return self._awaits_start or any(referee.starts.is_timing for referee in self._referees.values())
 
     def longest_sleep(self) -> float | None:
-        if any(referee.doomed or referee.starts.is_timing for referee in self._referees.values()):
+        if any(referee.books.doomed or referee.starts.is_timing for referee in self._referees.values()):
             return _EAGER_POLL
-        if not any(referee.in_pool for referee in self._referees.values()):
+        if not any(referee.books.in_pool for referee in self._referees.values()):
             return None
         return _EAGER_POLL if time.monotonic() < self._eager_until else _POLL
 
     def close(self) -> None:
         while self._referees:
-            self._referees.popitem()[1].close()
+            self._referees.popitem()[1].books.close()
 
     def remove_finished(self) -> None:
         """Remove the records of the submissions that have no job left."""
         for ids, referee in list(self._referees.items()):
-            if not (referee.in_pool or referee.doomed) and self._jobs.first_unfinished(ids.start, ()) >= ids.stop:
-                self._referees.pop(ids).close()
-                remove(referee.folder)
+            if (
+                not (referee.books.in_pool or referee.books.doomed)
+                and self._jobs.progress.first_unfinished(ids.start) >= ids.stop
+            ):
+                self._referees.pop(ids).books.close()
+                remove(referee.books.folder)
                 for each in (self._limited, self._failed, self._given_up):
                     each.pop(ids, None)
 
@@ -169,7 +174,7 @@ class Gates:
 
     def _referee(self, terms: Terms) -> Referee:
         if terms.submission not in self._referees:
-            referee = Referee(terms.folder, self._jobs, self._tell, remote=self._remote)
+            referee = Referee(terms.folder, self._jobs.progress, self._tell, remote=self._remote)
             referee.load(self._find)
             self._referees[terms.submission] = referee
         return self._referees[terms.submission]
@@ -177,7 +182,7 @@ class Gates:
     def _has_too_many_failures(self, terms: Terms) -> bool:
         ids = terms.submission
         if ids not in self._failed:
-            failed = self._jobs.failed_among(ids)
+            failed = self._jobs.progress.failed_among(ids)
             self._failed[ids] = len(failed)
             self._limited[ids] = terms
             self._referee(terms)  # It makes the folder, and removes it at the end.

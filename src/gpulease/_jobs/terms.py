@@ -1,6 +1,6 @@
 """What decides when a job may start, beyond its GPUs and the jobs that it follows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -32,6 +32,7 @@ class Terms(NamedTuple):
     is_script: bool = False
     ports: Mapping[str, bool] = {}  # Those that it names, and whether each is a launcher's
     max_failures: int = 0
+    after: Sequence[int] = ()  # The jobs of other submissions that it follows
 
     def lane_beside(self, other: "Terms") -> Lane | None:
         """Return its lane, if gpulease has put that beside the other job's."""

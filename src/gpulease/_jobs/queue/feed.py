@@ -166,8 +166,10 @@ class QueueFeed(Feed):
         text = f"{details.get('set_up', '')}\n{details['command']}"
         variables = {**dict(options.request.env), **details.get("env", {})}
         stored = details.get("terms", {})
+        submission = range(*stored.get("submission", (row.id, row.id + 1)))
         return Terms(**stored)._replace(
-            submission=range(*stored.get("submission", (row.id, row.id + 1))),
+            submission=submission,
+            after=self.jobs.progress.followed_by(row.id, but=submission),
             lanes=tuple(Lane(*each) for each in stored.get("lanes", ())),
             ports=claimed_ports(text, details.get("folder") or context["folder"], variables),
         )

@@ -160,7 +160,7 @@ class Run(Feed):
     def close(self) -> None:
         """Remove the records of watched jobs, unless a resumed run will need them."""
         self._gates.close()
-        if not (self.tally.unfinished or self.tally.failures):
+        if not ((self.tally.unfinished or self.tally.failures) and any(job.lanes for job in self._plan.jobs)):
             remove(self._watch_folder)
 
     def _say_if_only_background_runs(self, running: Sequence[Running]) -> None:
@@ -177,7 +177,7 @@ class Run(Feed):
         first = min(jobs, key=lambda job: job.number)
         those = f"line {place(first.line, first.label)}" + (f" and {len(jobs) - 1} more" if jobs[1:] else "")
         if in_front:
-            name = self.jobs.name_of(min(in_front))
+            name = self.jobs.progress.name_of(min(in_front))
             self.notify(
                 f"{name} waits for a GPU, and only {those}, in the background, runs. If that is its server, "
                 "give the server a share or no GPU with a #gpulease line, or put both in ( )."

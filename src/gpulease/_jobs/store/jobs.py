@@ -5,14 +5,14 @@ waiting ◀──▶ running ──▶ succeeded or failed       Either of the f
 """
 
 import json
-import math
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum, StrEnum
 from itertools import count
 from typing import Any, NamedTuple
 
 from gpulease._jobs.store.database import WAITER_BYTE, Database, is_locked
+from gpulease._jobs.store.progress import Progress
 from gpulease._jobs.store.restarts import AS_JSON, Restart, store_restart
 from gpulease._model.errors import InputError
 
@@ -86,6 +86,7 @@ class Change(NamedTuple):
 class Jobs:
     def __init__(self, database: Database) -> None:
         self.database = database
+        self.progress = Progress(database)
 
     # For people
 
@@ -225,6 +226,9 @@ class Jobs:
         return int(self.database.value(f"SELECT count(*) FROM jobs WHERE {_UNFINISHED}"))
 
     def any_going_on(self, ids: Sequence[int] = (), but: Sequence[int] = ()) -> bool:
+        """Return whether one of these jobs, or of all, has not ended or may yet have to run again."""
+        if ids and not but and self.progress.may_be_undone(ids):
+            return True
         among = f"AND NOT {_AMONG}" + (f" AND {_AMONG}" if ids else "")
         values = [json.dumps(but), *([json.dumps(ids)] if ids else ())]
         return any(
@@ -295,33 +299,6 @@ class Jobs:
             )
             query = "SELECT DISTINCT earlier FROM follows WHERE earlier IN (SELECT value FROM json_each(?))"
             self._pass_on([id for (id,) in database.rows(query, json.dumps([each.id for each in ended]))])
-
-    def name_of(self, id: int) -> str:
-        return str(self.database.value("SELECT name FROM jobs WHERE id = ?", id) or f"job {id}")
-
-    def end_of(self, ids: range, but: Collection[int]) -> float:
-        """Return when the last of these jobs ended: infinity if one has not, and 0 if all did in an earlier run."""
-        query = f"SELECT max(iif({_UNFINISHED}, 1e999, ended)) FROM jobs WHERE id >= ? AND id < ? AND NOT {_AMONG}"
-        return float(self.database.value(query, ids.start, ids.stop, json.dumps([id for id in but if id in ids])) or 0)
-
-    def first_unfinished(self, start: int, but: Collection[int]) -> float:
-        query = f"SELECT min(id) FROM jobs WHERE state = ? AND id >= ? AND NOT {_AMONG}"
-        others = json.dumps([id for id in but if id >= start])
-        found = (self.database.value(query, state, start, others) for state in (JobState.WAITING, JobState.RUNNING))
-        return float(min(filter(None, found), default=math.inf))
-
-    def failed_among(self, ids: range) -> list[int]:
-        query = "SELECT id FROM jobs WHERE state = 'failed' AND id >= ? AND id < ?"
-        return [id for (id,) in self.database.rows(query, ids.start, ids.stop)]
-
-    def begun_followers(self, id: int, taken: Collection[int]) -> list[int]:
-        """Return the jobs that follow this one, and have run, do run or are among those `taken`."""
-        query = """
-            WITH RECURSIVE later(id) AS (
-                SELECT ?1 UNION SELECT job FROM follows JOIN later ON earlier = later.id JOIN jobs ON jobs.id = job
-                WHERE state IN ('running', 'succeeded', 'failed') OR job IN (SELECT value FROM json_each(?2))
-            ) SELECT id FROM later WHERE id > 0 AND id != ?1"""
-        return [each for (each,) in self.database.rows(query, id, json.dumps(list(taken)))]
 
     def reopen(self, ids: Sequence[int]) -> None:
         """Let jobs wait again whose results do not count, unless they were cancelled."""

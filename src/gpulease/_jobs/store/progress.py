@@ -1,0 +1,57 @@
+"""How far the jobs of a list have come, as gates and the watch need to know."""
+
+import json
+import math
+from collections.abc import Collection, Sequence
+
+from gpulease._jobs.store.database import Database
+
+_AMONG = "IN (SELECT value FROM json_each(?))"
+
+
+class Progress:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def name_of(self, id: int) -> str:
+        return str(self._database.value("SELECT name FROM jobs WHERE id = ?", id) or f"job {id}")
+
+    def is_running(self, id: int) -> bool:
+        return bool(self._database.rows("SELECT 1 FROM jobs WHERE id = ? AND state = 'running'", id))
+
+    def end_of(self, ids: range, but: Collection[int] = ()) -> float:
+        """Return when the last of these jobs ended: infinity if one has not, and 0 if all did in an earlier run."""
+        end = "CASE WHEN state IN ('waiting', 'running') THEN 1e999 ELSE ended END"
+        query = f"SELECT max({end}) FROM jobs WHERE id >= ? AND id < ? AND id NOT {_AMONG}"
+        return float(self._database.value(query, ids.start, ids.stop, json.dumps([id for id in but if id in ids])) or 0)
+
+    def first_unfinished(self, start: int, but: Collection[int] = ()) -> float:
+        query = f"SELECT min(id) FROM jobs WHERE state = ? AND id >= ? AND id NOT {_AMONG}"
+        others = json.dumps([id for id in but if id >= start])
+        found = (self._database.value(query, state, start, others) for state in ("waiting", "running"))
+        return float(min(filter(None, found), default=math.inf))
+
+    def failed_among(self, ids: range) -> list[int]:
+        query = "SELECT id FROM jobs WHERE state = 'failed' AND id >= ? AND id < ?"
+        return [id for (id,) in self._database.rows(query, ids.start, ids.stop)]
+
+    def begun_followers(self, id: int, taken: Collection[int]) -> list[int]:
+        """Return the jobs that follow this one, and have run, do run or are among those `taken`."""
+        query = f"""
+            WITH RECURSIVE later(id) AS (
+                SELECT ? UNION SELECT job FROM follows JOIN later ON earlier = later.id JOIN jobs ON jobs.id = job
+                WHERE state IN ('running', 'succeeded', 'failed') OR job {_AMONG}
+            ) SELECT id FROM later WHERE id > 0"""
+        return [each for (each,) in self._database.rows(query, id, json.dumps(list(taken))) if each != id]
+
+    def may_be_undone(self, ids: Sequence[int]) -> bool:
+        """Return whether a job that bash would have run before one of these queued jobs has not ended."""
+        lane = "json_extract(details, '$.terms.lanes[0][1]')"
+        query = f"""
+            SELECT 1 FROM (SELECT {lane} AS first, max(id) AS last FROM jobs WHERE id {_AMONG} GROUP BY 1)
+            JOIN jobs ON id >= first AND id < last WHERE state IN ('waiting', 'running') AND {lane} LIMIT 1"""
+        return bool(self._database.rows(query, json.dumps(ids)))
+
+    def followed_by(self, id: int, but: range) -> list[int]:
+        query = "SELECT earlier FROM follows WHERE job = ? AND earlier > 0"
+        return [earlier for (earlier,) in self._database.rows(query, id) if earlier not in but]
