@@ -28,7 +28,7 @@ CALLS = {
     "placement.md": [1, 1, 1, 2],
     "python.md": [1, 1],
     "queue.md": [1, 1, 1, 1, 2],
-    "scripts.md": [1] * 22 + [2],
+    "scripts.md": [1] * 19 + [2],
     "stopping.md": [1],
     "watching.md": [1],
 }

@@ -82,8 +82,8 @@ class Undo:
             os.makedirs(os.path.dirname(change.path), exist_ok=True)
             if change.kind == watch.REMOVED_TREE and os.path.isdir(change.path):
                 _merge(saved, change.path)
-            elif os.path.isfile(change.path) and os.lstat(change.path).st_nlink > 1 and os.stat(saved).st_nlink == 1:
-                shutil.copy2(saved, change.path)  # It was written in place, and so under its other names too.
+            elif saved.endswith(watch.IN_PLACE):
+                shutil.copy2(saved, change.path)
             else:
                 remove(change.path)
                 shutil.move(saved, change.path)

@@ -171,13 +171,15 @@ class Watcher:
             self._handlers.clear()
             return
         self._busy.add(thread)
+        is_lost = False
         try:
             handler(*arguments)
         except Exception as error:
-            if getattr(error, "errno", None) == errno.EBADF:
-                recorder.reopen()
+            is_lost = getattr(error, "errno", None) == errno.EBADF and recorder.forget_closed()
         finally:
             self._busy.discard(thread)
+        if is_lost:
+            self.report(handler, *arguments)
 
     # For libraries that open files from native code
 

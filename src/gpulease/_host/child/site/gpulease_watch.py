@@ -39,6 +39,7 @@ ENDED = "e"  # The engine adds this, and one with the size of each file that the
 ASKING = "?"  # Before a kind: it has not happened, and the job waits for an answer.
 
 LOG, ANSWER, SAVED = ".log", ".answer", ".saved"  # After the job's key
+IN_PLACE = ".linked"  # Ends the name of a saved file that was written under its other names too
 TABLE = "table"
 STOP = "stop"  # Any other answer is how much of the log the engine has accepted.
 FIRST_SECONDS = 10
@@ -238,9 +239,12 @@ class Recorder:
         os.makedirs(self._base + SAVED, 0o700, exist_ok=True)
         return f"{self._base}{SAVED}/{os.urandom(8).hex()}"
 
-    def reopen(self) -> None:
-        """Forget the descriptors, which the program has closed."""
-        self._log = self._table = -1
+    def forget_closed(self) -> bool:
+        """Forget the descriptors if the program has closed them, and return whether it has."""
+        is_closed = any(fd >= 0 and not _access(f"/proc/self/fd/{fd}", 0) for fd in (self._log, self._table))
+        if is_closed:
+            self._log = self._table = -1
+        return is_closed
 
     def close(self) -> None:
         for fd in {self._log, self._table} - {-1}:
@@ -309,7 +313,7 @@ class Recorder:
     def _save(self, path: str, status: os.stat_result, *, empties: bool = False, unlinks: bool = False) -> str:
         """Keep what is about to be lost, and return the name of the copy, or "" if there is no room for one."""
         is_plain = status.st_nlink == 1 and status.st_uid == os.geteuid() and _access(path, os.W_OK)
-        saved = self.new_file()
+        saved = self.new_file() + (IN_PLACE if status.st_nlink > 1 and not unlinks else "")
         try:
             if unlinks and not stat.S_ISDIR(status.st_mode):
                 os.link(path, saved, follow_symlinks=False)
