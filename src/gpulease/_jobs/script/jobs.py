@@ -49,7 +49,7 @@ def ask_for_needs(
     bash: Bash, text: JobText, values: Sequence[str], functions: Mapping[str, Function], facts: Facts
 ) -> Needs:
     _, *arguments = bash.event()
-    is_open = any("$" in name or name in masks.RUN_TEXT for name, _ in text.commands)
+    is_open = any("$" in name or name in (*masks.RUN_TEXT, "trap") for name, _ in text.commands)
     code = " ".join([text.code, *(values if is_open else ())])
     names = [name for name, _ in text.commands]
     if is_open:  # Any word may turn out to be a function.

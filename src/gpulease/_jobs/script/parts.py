@@ -34,6 +34,12 @@ _ARITHMETIC = ("arithmetic_expansion", "test_command", "subscript", "c_style_for
 _TAKE_NAMES = ("let", "eval", "export", "declare", "typeset")
 _READS_MORE = re.compile(rb"(^|[\s;&|(])(source|eval|\.)\s")
 _MAY_FAIL = r"kill*|pkill*|wait*|rm\ *|grep*|which*|command*|\[*|\(\(*"
+# Under bash, what it has put in the background would go on after its end.
+_OUTLASTING = """exec {{__gl_log}}>&2
+exit() {{ local __gl_status=${{1:-$?}} __gl_left=$(jobs -pr)
+[[ $__gl_status != 0 || ! $__gl_left ]] || {{ {notice}; wait $__gl_left || :; }}; builtin exit "$__gl_status"; }}
+"""
+_NOTICE = 'echo "gpulease: this job ends with what it has put in the background." >&$__gl_log'
 
 
 class Part(NamedTuple):
@@ -41,6 +47,7 @@ class Part(NamedTuple):
     last: int
     span: range
     contents: Contents
+    text: bytes  # With that of the functions that it may call
     why: str
     is_background: bool
     is_final: bool
@@ -96,13 +103,15 @@ class Block:
         contents = contents_of((node for node, _ in listed), contained=is_background)
         contents.backgrounds += (mark for _, mark in listed if mark and not is_background)
         is_final = node.parent == self._root and last == len(self._statements) - 1
-        return Part(first, last, span, contents, why, is_background, is_final)
+        text = self._source[span.start : span.stop]
+        functions = functions_named(re.findall(r"[\w.:-]+", as_str(text)), self._facts.functions)
+        text += os.fsencode("".join(f"\n{each.text}" for each in functions.values()))
+        return Part(first, last, span, contents, text, why, is_background, is_final)
 
     def _first_needed(self, part: Part) -> int | None:
         """Return where it must start to have the statuses and processes that it uses, or None if before its block."""
         contents = part.contents
-        functions = functions_named((each.name for each in contents.commands), self._facts.functions)
-        text = self._source[part.span.start : part.span.stop] + os.fsencode("".join(f.text for f in functions.values()))
+        text = part.text
         is_outermost = self._statements[0][0].parent == self._root
         if any(STATUS.match(each.text or b"") and contents.uses_earlier(each) for each in contents.expansions):
             return part.first - 1 if part.first else 0 if is_outermost else None
@@ -284,8 +293,7 @@ def wrapping(part: Part, last: Node, text: str, *, is_in_function: bool) -> tupl
     is_telling &= all(programs.is_work(each.name, each.arguments) and each.name != "wait" for each in head)
     is_telling &= bool(head)
     closing += "\n__gl_ending=$?" if is_telling or (handles_failures and last.type == "test_command") else ""
-    if (contents.backgrounds or part.functions) and not re.search(r"\btrap\b", text):
-        closing += (
-            '\n[[ ! $(jobs -pr) ]] || echo "gpulease: this job ends with what it has put in the background."; wait'
-        )
+    kills = _KILLS.search(part.text)
+    if re.search(rb"(?<![&>|])&(?![&>])", part.text) and not (kills and re.search(rb"\btrap\b", part.text)):
+        opening = _OUTLASTING.format(notice=":" if kills else _NOTICE) + opening
     return opening, f"{closing}\nexit ${{__gl_failed:-${{__gl_ending:-0}}}}"
