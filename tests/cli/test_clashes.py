@@ -40,6 +40,8 @@ CLASHES = {
     "numbered folders": (two("number exp", "number exp"), "ab"),
     "reading what is appended": (two("append r", "try r; write g"), "b"),
     "lines of the undone try": (two("append r.all; write f", "append r.all; read f; append r.all"), "b"),
+    "a header of the undone try": (two("row r.all; write f", "row r.all; read f"), "ab"),
+    "a header in a file that was empty": (two("row r.all tell; write f", "row r.all tell; read f"), "ab"),
     "a missing input": (
         passes("act a [await b; sleep 0.5; write new]", "act b [mark b; read new; write g]"),
         "b",
@@ -85,6 +87,13 @@ def test_a_job_that_has_worked_long_waits_for_its_turn_before_the_write(cli, tmp
     assert stage.under_gpulease() == stage.under_bash()
     assert set(stage.tries.values()) == {1}
     assert "writes m, which" in stage.said
+
+
+@pytest.mark.parametrize("how", ["", "tell"])
+def test_the_first_job_to_come_may_write_the_header(cli, tmp_path, how):
+    stage = Stage(cli, tmp_path, two(f"row r.all {how}", f"row r.all {how}"))
+    assert stage.under_gpulease() == stage.under_bash()
+    assert set(stage.tries.values()) == {1}
 
 
 def test_what_jobs_may_share_is_no_clash(cli, tmp_path, monkeypatch):

@@ -19,6 +19,7 @@ HOLD = "until [ -e go ]; do sleep 0.02; done"
         ("torchrun --nnodes 1 --node_rank 0 --rdzv-endpoint=localhost:5 a.py", {"5": True}),
         ("MASTER_PORT=5 python a.py server.port=6 --dist-url tcp://h:7", dict.fromkeys("567", False)),
         ("python a.py --port 0 --report 3 --import 4 --url http://localhost:8000", {}),
+        ("python a.py --port ${GPULEASE_PORT:-8000}", {}),
         ("torchrun --nnodes 2 --master_port 5 a.py", {}),
         ("python a.py --rank 1 --port 5", {}),
     ],

@@ -31,7 +31,7 @@ class ClashMaker:
         steps = [
             *self.rng.choices(uses, k=self.rng.randint(0, 2)),
             "write own/@",
-            *self.rng.choices(["append a.all", "try own/@"]),
+            *self.rng.choices(["append a.all", "try own/@", "row e.all", "row f.all tell"]),
         ]
         timed = (f"sleep {self.rng.choice([0, 0, 0.1, 0.4])}; {step}" for step in steps)
         return f"act {name} [{'; '.join(timed)}]"

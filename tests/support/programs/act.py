@@ -41,6 +41,10 @@ def run(verb, word="", *more):
             os.makedirs(os.path.dirname(word) or ".", exist_ok=True)
             with open(word, verb[0]) as file:
                 file.write(made())
+        case "row":  # With a header, if the file is new or else if it is empty
+            is_new = not more and not os.path.exists(word)
+            with open(word, "a") as file:
+                file.write("header\n" * (is_new or bool(more and not file.tell())) + f"{name}\n")
         case "replace":
             run("write", f"{word}.{name}.tmp")
             os.replace(f"{word}.{name}.tmp", word)

@@ -63,7 +63,7 @@ class Call(NamedTuple):
 
 def calls_in(text: str, folder: str, variables: Mapping[str, str], mask: str = "") -> list[Call]:
     """Return the text's calls. `variables` add to this process's, and `mask` is the one that it starts under."""
-    own = dict.fromkeys(MASK_VARIABLES, "") | {MASK_VARIABLES[0]: mask, "PWD": folder}
+    own = dict.fromkeys(MASK_VARIABLES, "") | {MASK_VARIABLES[0]: mask, "PWD": folder, "GPULEASE_PORT": UNKNOWN}
     reader = _Reader(ChainMap({}, own, variables, os.environ), [UNKNOWN], folder, [], 0)  # type: ignore[arg-type]
     reader.read(tokens_of(text), is_inner=False)
     return reader.calls

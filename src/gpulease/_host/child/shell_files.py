@@ -61,7 +61,9 @@ def _record_reads(recorder: watch.Recorder, call: Call) -> None:
     if call.name in programs.READERS or call.name in ("cp", "rsync", "tar", "zip"):
         words += operands_in(call.arguments)[: -1 if call.name in ("cp", "rsync") else None]
     elif call.name in ("[", "test"):
-        tested = (word for flag, word in zip(call.arguments, call.arguments[1:], strict=False) if flag in ("-e", "-f"))
+        tested = (
+            word for flag, word in zip(call.arguments, call.arguments[1:], strict=False) if flag in ("-e", "-f", "-s")
+        )
         for path in (path for word in tested for path in _paths(recorder, word, call)):
             recorder.test(path)
     for word in filter(_is_known, words):

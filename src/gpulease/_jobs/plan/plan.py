@@ -272,6 +272,8 @@ class Plan:
             return f"Side by side: {self.all_at_once}"
         if not self.is_ordered:
             return "Side by side: all jobs, up to a wait. For bash's order, leave out --unordered."
+        if not self.side_by_side and any(step.why not in ("", "wait") for step in self.steps):
+            return "All jobs run in bash's order. --dry-run says why each waits."
         if not self.side_by_side:
             return "All jobs run in bash's order. If they are independent, add --unordered, or end their lines in &."
         more = len(self.side_by_side) - _MOST_NAMED

@@ -87,7 +87,7 @@ def assigned_in_expansions(contents: Contents) -> set[str]:
 def check_set_up(command: Command, contents: Contents, facts: Facts) -> None:
     name = command.name
     if name == "exec" and (any(contents.targets()) or any(each.is_substituted for each in contents.commands)):
-        raise CannotSpread("its exec redirects the output of what follows")
+        raise CannotSpread("its exec redirects all that follows. Without it, each job has a log of its own")
     if name == "trap" and command.arguments[1:] and not _only_stops_jobs(command):
         raise CannotSpread("it sets a trap")
     if name == "alias" and "expand_aliases" in facts.words:

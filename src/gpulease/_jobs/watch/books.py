@@ -150,7 +150,7 @@ class Books:
         undo = Undo(self.folder, self.index, self.logs)
         while entangled := undo.entangled(self.doomed.keys() & self.logs.keys()):
             for id, path in entangled.items():
-                self.doom(id, f"its lines in {path} cannot be told from those of a job that runs again")
+                self.doom(id, f"its lines in {path} go together with those of a job that runs again")
             if not self.can_undo:
                 return set()
         undone = set(self.doomed)

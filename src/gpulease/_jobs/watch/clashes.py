@@ -28,6 +28,10 @@ def is_out_of_order(earlier: Access, later: Access, end_of_earlier: Callable[[],
     look, change = (later, earlier) if earlier.kind in CHANGES else (earlier, later)
     if look.kind in LISTINGS and change.kind in APPENDS and change.detail != "-1":
         return False
+    if look.kind == watch.MISSED and change.kind in APPENDS:
+        return look is later and end_of_earlier() > look.time
+    if look.kind == watch.MISSED and look.detail == watch.EMPTY:
+        return False
     if look.kind not in TESTS + watch.LISTED:
         return end_of_earlier() > later.time
     has_seen_it = (look.kind == watch.FOUND) != (change.kind in REMOVALS)

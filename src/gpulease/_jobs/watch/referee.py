@@ -36,7 +36,7 @@ class Referee:
         self._asking: dict[int, list[Access]] = {}
         self._held: dict[int, str] = {}  # Those that have waited for their turn in this try, each with the cause
         self._stuck_since = math.inf
-        self._doubts: list[tuple[Access, Access]] = []  # A test for a folder, and its making by another job
+        self._doubts: list[tuple[Access, Access]] = []  # A test, and another job's mkdir or append
         self._in_turn: dict[int, range] = {}  # The jobs that had ended before each one was let go, whatever clocks say
         with suppress(OSError):
             os.makedirs(folder, 0o700, exist_ok=True)
@@ -163,7 +163,8 @@ class Referee:
         books = self.books
         earlier, later = sorted([access, other])
         look, change = (other, access) if access.kind in CHANGES else (access, other)
-        if look.kind in TESTS and change.kind == watch.MADE_FOLDER:
+        is_for_header = look.kind in TESTS and change.kind in APPENDS and not self._has_missed(change)
+        if is_for_header or (look.kind in TESTS and change.kind == watch.MADE_FOLDER):
             self._doubts.append((look, change))
         elif books.times_undone[access.job] >= _MOST_STAGGERED or not self._remedies.stagger(access, other):
             cause = self._remedies.take_turns(earlier, later)
@@ -172,6 +173,9 @@ class Referee:
             else:
                 books.doom(later.job, cause)
                 books.doom_if_misled(earlier, later)
+
+    def _has_missed(self, append: Access) -> bool:
+        return self.books.index.has_within(append.job, append.path, watch.MISSED)
 
     def _note_end(self, id: int, output: str | None) -> None:
         books = self.books
@@ -186,14 +190,19 @@ class Referee:
             self._remedies.for_failure(id, output)
 
     def _settle_doubts(self) -> None:
-        """A job that looks for a folder and then uses it shares it. One that does not may have gone by what it saw."""
+        """Judge tests for shared folders and appended files, once both jobs have ended.
+
+        A job that goes on to use the thing only shares it, unless both found no header. Another may have gone by it.
+        """
         books = self.books
         for look, made in self._doubts[:]:
             if look.job in books.in_pool or made.job in books.in_pool:
                 continue
             self._doubts.remove((look, made))
             has = books.index.has_within
-            if not has(look.job, look.path, WRITES + APPENDS + FOLDERS) and has(made.job, made.path, WRITES + APPENDS):
+            is_shared = has(look.job, look.path, WRITES + APPENDS + FOLDERS)
+            is_shared &= made.kind not in APPENDS or not self._has_missed(made)
+            if not is_shared and has(made.job, made.path, WRITES + APPENDS):
                 cause = self._remedies.take_turns(*sorted([look, made]))
                 for job in {look.job, max(look.job, made.job)}:
                     books.doom(job, cause)

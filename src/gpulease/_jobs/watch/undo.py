@@ -33,12 +33,20 @@ class Undo:
             self._cuts = [tuple(json.loads(line)) for line in self._cuts_file.read_text().splitlines()]
 
     def entangled(self, jobs: Collection[int]) -> dict[int, str]:
-        """Return the other jobs whose lines in a file cannot be told from those of these jobs, each with that file."""
-        found = {}
+        """Return the other jobs whose lines in a file depend on those of these jobs, each with that file.
+
+        Either the lines cannot be told apart, or the others have seen that the file had its header.
+        """
+        found: dict[int, str] = {}
         for path in self._appended_by(jobs):
             spans = self._spans(path)
             exact = [span for listed, _ in spans.values() for span in listed]
             doubtful = _without((span for job in jobs if job in spans for span in spans[job][1]), exact)
+            starts = (
+                start for job in jobs if job in spans for each in spans[job] for start, stop in each if stop > start
+            )
+            if 0 in starts or any(each.job in jobs and each.detail == "-1" for each in self._index.at(path, APPENDS)):
+                found |= {each.job: path for each in self._index.at(path, watch.FOUND) if each.job not in jobs}
             for job, (_, guessed) in spans.items():
                 if job not in jobs and _without(doubtful, guessed) != doubtful:
                     found[job] = path

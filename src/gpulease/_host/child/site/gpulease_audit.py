@@ -378,3 +378,17 @@ class Watcher:
 
         reference: Any = ref(raw)  # A strong one would keep the file open. It is gone if garbage is being collected.
         raw.write = write
+        if self._recorder.has_rivals and stream not in (sys.stdout, sys.stderr):
+            self._watch_position(stream, path)
+
+    def _watch_position(self, stream: Any, path: str) -> None:
+        """Take `tell` for a test of the file, as programs write a header if it gives 0."""
+        reference: Any = ref(stream)
+
+        def tell() -> Any:
+            opened = reference()
+            del opened.tell
+            self.report(self._recorder.test, path)
+            return opened.tell()
+
+        stream.tell = tell

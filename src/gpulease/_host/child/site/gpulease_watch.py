@@ -18,7 +18,7 @@ from _struct import Struct
 # The kinds of record, each with what its detail is
 READ = "r"
 FOUND = "L"
-MISSED = "l"
+MISSED = "l"  # EMPTY, if only what is to be appended is missing
 LISTED = "g"  # The pattern, below the folder
 READ_MANY = "G"  # Likewise. From then on, it may read whatever fits.
 TESTED_MANY = "H"
@@ -40,6 +40,7 @@ ASKING = "?"  # Before a kind: it has not happened, and the job waits for an ans
 
 LOG, ANSWER, SAVED = ".log", ".answer", ".saved"  # After the job's key
 IN_PLACE = ".linked"  # Ends the name of a saved file that was written under its other names too
+EMPTY = "empty"
 TABLE = "table"
 STOP = "stop"  # Any other answer is how much of the log the engine has accepted.
 FIRST_SECONDS = 10
@@ -151,7 +152,10 @@ class Recorder:
         """Record whether a file exists, once no job that bash would run later has a hand in that."""
         if path not in self._own:
             self._claim(FOUND, path)
-            self.add(FOUND if _status(path) else MISSED, path)
+            status = _status(path)
+            self.add(FOUND if status else MISSED, path)
+            if status and not status.st_size and stat.S_ISREG(status.st_mode):
+                self.add(MISSED, path, EMPTY)
 
     def write(self, path: str, *, empties: bool = False, unlinks: bool = False) -> None:
         """Record that a file is about to be written. With `unlinks`, another takes its place."""
