@@ -24,6 +24,7 @@ _ANSWER_IS_NEEDED = "it needs the answer of a function that holds a job"
 _FILE_TESTS = dict.fromkeys(("-e", "-f", "-s", "-r", "-L", "-h", "-x", "-nt", "-ot"), FileAccess.EXISTS)
 _FILE_TESTS["-d"] = FileAccess.IS_FOLDER
 _ONLY_READ = frozenset({"cat", "wc", "ls", "stat", "md5sum", "sha1sum", "sha256sum", "paste", "tac"})
+_MAY_LOOK = re.compile(rb"[<(`]|^(\.|source|eval|cd|pushd|test)\s")  # A plain command is otherwise a job.
 _RUNS_A_PROGRAM = re.compile(rb"[<>]\(|(\$\((?!\()|`)(?!dirname|basename|pwd|realpath)")
 
 
@@ -207,6 +208,8 @@ def _is_name(text: str) -> bool:
 
 def has_looks(node: Node) -> bool:
     """Return whether set-up may look at a file in here."""
+    if node.type == "command" and not _MAY_LOOK.search(node.text or b""):
+        return False
     contents = contents_of([node])
     listed = [word for loop in contents.loops for word in loop.children_by_field_name("value")]
     return any(_looks(contents, listed)) or any(each.name in ("source", ".", "eval") for each in contents.commands)
