@@ -73,9 +73,8 @@ test-one-by-one:
 test-side-by-side:
 	MAKEFLAGS= $(MAKE) --keep-going test test-heavy test-oldest
 
-# All that the targets above install, for running several of them at once
-environments: .venv/has-test .venv-cuda/has-packages .venv-conda-3.11/has-packages \
-	.venv-conda-$(NEWEST_PYTHON)/has-packages $(NEWEST_SLURM)/has-packages $(OLDER_SLURM)/has-packages $(OLDEST) compiled
+# What both of those install into .venv. The first installs its other environments while the second runs.
+environments: .venv/has-test $(OLDEST) compiled
 
 lint: .venv/has-lint
 	.venv/bin/ruff check

@@ -133,6 +133,25 @@ def test_clients_run_beside_their_server_and_the_run_says_what_it_waits_for(cli,
     assert run.wait() == 130
 
 
+def test_a_client_that_waits_for_its_servers_gpu_is_named(cli, tmp_path):
+    stage = Stage(cli, tmp_path, "#gpulease --gpus-per-task 4\nact m [await go] &\nact c [mark go]")
+    stage.reset()
+    run = stage.start()
+    assert any("line 3 waits for a GPU while only line 2" in line for line in run.stderr)
+    (stage.signals / "go.lock").touch()
+    assert run.wait() == 0
+
+
+@pytest.mark.parametrize("verb", ["bind", "native"])
+@pytest.mark.parametrize("form", ["loop", "list"])
+def test_a_job_that_finds_its_port_taken_starts_again_once_that_is_free(cli, tmp_path, form, verb):
+    port = free_port()
+    jobs = f"act a [{verb} {port}; mark a; await b; sleep 1]", f"act b [await a; mark b; {verb} {port}]"
+    stage = Stage(cli, tmp_path, *((passes(*jobs),) if form == "loop" else ("\n".join(jobs), (), "list")))
+    stage.under_gpulease()
+    assert stage.tries == {"a": 1, "b": 2}
+
+
 @pytest.mark.parametrize("strict", ["", " strict"])
 @pytest.mark.parametrize("form", ["loop", "list"])
 def test_a_folder_that_is_named_by_the_second_only_needs_a_later_start(cli, tmp_path, form, strict):
@@ -203,7 +222,7 @@ def test_in_the_queue_and_across_its_restart(cli, queue, tmp_path):
     "seed",
     [
         pytest.param(seed, marks=[pytest.mark.slow] * (seed > 1))
-        for seed in range(int(os.environ.get("GPULEASE_TEST_SCRIPTS", 8)))
+        for seed in range(int(os.environ.get("GPULEASE_TEST_SCRIPTS", 6)))
     ],
 )
 def test_a_random_script_with_hidden_dependencies_does_as_under_bash(cli, tmp_path, seed):

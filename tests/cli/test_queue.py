@@ -135,7 +135,8 @@ def test_a_detached_script_keeps_its_order(queue, pool, cli, tmp_path):
     (tmp_path / "list").write_text("old")
     script = cli.file("for n in 1; do sh -c 'echo new > list'; done", "name=$(cat list)", "sh -c 'touch $0' $name")
     ids = queue("run", "--detach", script).stdout.split()
-    assert "has changed since" in queue.here("wait", *ids).stderr and not (tmp_path / "old").exists()
+    assert queue.here("wait", *ids).returncode == 0
+    assert [(tmp_path / name).exists() for name in ("old", "new")] == [False, True]
 
     odd = os.fsdecode(b"\xff \x1b[2J $(touch no)")
     [id] = queue("submit", "--name", odd, "--ranks", 2, "--", "touch", odd).stdout.split()

@@ -6,6 +6,7 @@ import pickle
 import pickletools
 import re
 import shutil
+from contextlib import closing
 
 import dask
 import interface
@@ -14,7 +15,10 @@ from conftest import ROOT, SUPPORT
 
 import gpulease
 from gpulease._dask.client.connect import ClusterFile
+from gpulease._jobs.queue.control import job_of
 from gpulease._jobs.run.report import report_data
+from gpulease._jobs.store.database import Database
+from gpulease._jobs.store.jobs import CHECK, Jobs, NewJob
 from gpulease._model.options import OPTIONS
 
 STORED = SUPPORT / "formats/0.1.0"
@@ -42,6 +46,16 @@ def test_a_run_folder_resumes_and_reports_whole(cli, tmp_path):
     assert (summary["skipped"], summary["succeeded"]) == (2, 1)
     assert (tmp_path / "out/journal").read_bytes().startswith((STORED / "run/journal").read_bytes())
     assert [each["count"] for each in report_data(tmp_path / "out")["sorts"]] == [4]
+
+
+def test_a_check_that_version_0_4_has_queued_still_holds(queue, tmp_path):
+    queue("queue", "start", "--simulate", 1)
+    (tmp_path / "list").write_text("new")
+    details = {"where": "run.sh, line 2", "word": "list", "look": "READS", "seen": [3, 1], "path": f"{tmp_path}/list"}
+    with closing(Database(queue.folder)) as database:
+        jobs = Jobs(database)
+        jobs.add([NewJob(None, details=details, kind=CHECK), job_of(jobs, {}, "true", "")._replace(after=[0])])
+    assert "run.sh, line 2 looked at list when it was submitted" in queue("wait").stderr
 
 
 def test_a_cluster_file_opens_whole(tmp_path):

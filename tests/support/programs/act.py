@@ -3,10 +3,12 @@
 The argument is hex for steps such as "read a; await b; write c". `await` and `mark` use files that are not watched.
 """
 
+import ctypes
 import glob
 import os
 import shutil
 import socket
+import struct
 import sys
 import time
 
@@ -61,6 +63,11 @@ def run(verb, word="", *more):
             run("write", f"{folder}/{name}")
         case "bind":
             listeners.append(socket.create_server(("127.0.0.1", int(word))))
+        case "native":  # As a library would, with no audit event
+            listeners.append(socket.socket())
+            address = struct.pack("=H", socket.AF_INET) + struct.pack("!H4B8x", int(word), 127, 0, 0, 1)
+            if ctypes.CDLL(None).bind(listeners[0].fileno(), address, len(address)):
+                sys.exit("Address already in use")
         case "serve":
             run("bind", word)
             while True:

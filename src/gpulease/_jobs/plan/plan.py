@@ -232,7 +232,6 @@ class Plan:
         self.job_name = ""  # From #SBATCH
         self.tests_files = False  # Set-up tests for files, and so may skip what is done.
         self.markers: set[str] = set()  # Folders that set-up has looked for, and then made
-        self.last_wait = 0  # How many jobs come before the last `wait` for all
         self.max_failures = 0
         self.spares = 0  # Jobs that were added while it ran
         self._suffixes: dict[Hashable, int] = {}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import math
 import os
 import sys
 import time
@@ -28,6 +27,7 @@ from gpulease._jobs.feed import (
     reason_of,
 )
 from gpulease._jobs.plan.plan import Check, Job, Plan, Step, first_changed, place
+from gpulease._jobs.run.background import BackgroundNotices
 from gpulease._jobs.run.folder import RunFolder
 from gpulease._jobs.run.resume import UNDONE, Done, to_do, unfinished_tries
 from gpulease._jobs.store.jobs import CHECK, Change, Ending, JobState, NewJob, Running
@@ -40,7 +40,6 @@ from gpulease._model.events import Try
 
 _SHOWN_LINES = 5
 _LOOK_INTERVAL = 1  # Seconds. No watch sees a `cancel` that is typed on another host.
-_BACKGROUND_PATIENCE = 2
 _ENDED = sys.maxsize  # In place of a count of tries
 
 
@@ -109,8 +108,7 @@ class Run(Feed):
         self._submissions: dict[int, int] = {}  # How often each job was given to the pool again
         self._points: list[Step] = []  # Their ids count down from -1.
         self._may_have_skipped = False
-        self._idle_since = math.inf
-        self._said_of_background: set[bool] = set()
+        self._background = BackgroundNotices(plan)
         self._unreported: list[Failure] | None = None  # Since `on_progress` was last called, if any job has ended
         self.jobs.add(self._new_jobs())
 
@@ -155,39 +153,14 @@ class Run(Feed):
         if self._in_slurm_job:
             self._note_beginnings(running)
         super().record(running, results, restarts)
-        self._say_if_only_background_runs(running)
+        if notice := self._background.notice({each.id for each in running}, self._taken):
+            self.notify(notice)
 
     def close(self) -> None:
         """Remove the records of watched jobs, unless a resumed run will need them."""
         self._gates.close()
         if not ((self.tally.unfinished or self.tally.failures) and any(job.lanes for job in self._plan.jobs)):
             remove(self._watch_folder)
-
-    def _say_if_only_background_runs(self, running: Sequence[Running]) -> None:
-        """Say what the run waits for, because a server that nothing ends looks like a hang."""
-        jobs = [self._plan.jobs[each.id - 1] for each in running]
-        waiting = (self._taken - {each.id for each in running}) if all(job.background_depth for job in jobs) else ()
-        is_idle = bool(jobs) and all(job.background_depth for job in jobs)
-        in_front = [id for id in waiting if id > 0 and not self._plan.jobs[id - 1].background_depth]
-        is_news = is_idle and bool(in_front or (self.tally.left == len(jobs) and not self._awaits(jobs)))
-        self._idle_since = min(self._idle_since, time.monotonic()) if is_news else math.inf
-        if time.monotonic() < self._idle_since + _BACKGROUND_PATIENCE or bool(in_front) in self._said_of_background:
-            return
-        self._said_of_background.add(bool(in_front))
-        first = min(jobs, key=lambda job: job.number)
-        those = f"line {place(first.line, first.label)}" + (f" and {len(jobs) - 1} more" if jobs[1:] else "")
-        if in_front:
-            name = self.jobs.progress.name_of(min(in_front))
-            self.notify(
-                f"{name} waits for a GPU, and only {those}, in the background, runs. If that is its server, "
-                "give the server a share or no GPU with a #gpulease line, or put both in ( )."
-            )
-        else:
-            self.notify(f"the run now waits only for {those}, in the background: {first.text[:100]}. Ctrl-C stops it.")
-
-    def _awaits(self, jobs: Sequence[Job]) -> bool:
-        """Return whether the script itself has a `wait` for all of these."""
-        return all(job.number < self._plan.last_wait for job in jobs)
 
     async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None:
         self.measured += (each for each in tries if each.peak_gpu_memory is not None or each.remarks)

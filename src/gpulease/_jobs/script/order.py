@@ -190,7 +190,6 @@ class Order:
             awaited += [*scope.foreground(), *(step for step in scope.background if is_for_all or step in named)]
             scope.background = [] if is_for_all else [step for step in scope.background if step not in named]
         self.has_background &= any(scope.background for scope in self.scopes)
-        self._plan.last_wait = self._plan.last_wait if self.has_background else len(self._plan.jobs)
         barrier = Step(tuple(dict.fromkeys(awaited)), "wait")
         self._plan.steps.append(barrier)
         self._calls = None
