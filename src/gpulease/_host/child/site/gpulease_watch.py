@@ -110,7 +110,7 @@ class Recorder:
         self._may_ask = may_ask
         self._log = self._table = -1
         self._changes = 0
-        self.busy_folders: dict[str, str] = {}  # As the program names them, and without links
+        self.busy_folders: dict[str, tuple[str, bool]] = {}  # Each without links, and whether it held others' files
         self._cleared = {0, self._id}  # The jobs that it need not ask about
         self._own: set[str] = set()  # Files that it has changed, and need not save again
         self._own_folders: set[str] = set()
@@ -177,23 +177,30 @@ class Recorder:
             self._note_change(REPLACED, path, self._save(path, status, empties=empties, unlinks=unlinks))
 
     def create_quickly(self, name: str) -> bool:
-        """Record a new file with two system calls, if it lies in a busy folder. Returns whether it has.
+        """Record a new file with one or two system calls, if it lies in a busy folder. Returns whether it has.
 
         It is not entered in the table, so a clash over it shows only afterwards.
         """
         folder, _, last = name.rpartition("/")
+        if folder not in self.busy_folders or last.endswith(_LOCKS):
+            return False
+        real, had_files = self.busy_folders[folder]
         try:
-            if folder in self.busy_folders and not _access(name, 0) and not last.endswith(_LOCKS):
-                record = f"{CREATED}\1{time.time_ns()}\1\1{self.busy_folders[folder]}/{last}\0"
-                return bool(os.write(self._log, record.encode()))
+            if had_files and _access(name, os.F_OK):
+                return False
+            return bool(os.write(self._log, f"{CREATED}\1{time.time_ns()}\1\1{real}/{last}\0".encode()))
         except (OSError, ValueError):
-            pass
-        return False
+            return False
 
     def note_busy(self, name: str, path: str) -> None:
-        """Note that the job has written this file, so that its neighbours cost less once there are many."""
-        if self._changes > _MOST_ENTERED and len(self.busy_folders) < _MOST_REMEMBERED:
-            self.busy_folders[name.rpartition("/")[0]] = os.path.dirname(path)
+        """Note that the job writes this file, so that its neighbours cost less once there are many."""
+        folder = name.rpartition("/")[0]
+        if self._changes > _MOST_ENTERED and folder not in self.busy_folders:
+            if len(self.busy_folders) > _MOST_REMEMBERED:
+                self.busy_folders.clear()
+            real = os.path.dirname(path)
+            with os.scandir(real) as entries:
+                self.busy_folders[folder] = real, any(entry.path not in self._own for entry in entries)
 
     def remove(self, path: str) -> None:
         """Record that a file, or a folder with all in it, is about to go."""
