@@ -200,6 +200,18 @@ def test_a_file_that_the_user_has_edited_since_is_not_undone(cli, tmp_path):
     assert stage.under_gpulease("--resume")["notes"] == "b <mine a <>>\n"
 
 
+def test_a_job_fails_if_its_input_was_too_large_to_keep(cli, tmp_path):
+    stage = Stage(cli, tmp_path, two("open huge; write g", "update huge"), {"huge": ""})
+    stage.reset()
+    os.truncate(stage.work / "huge", 2 << 30)
+    summary, said = stage.start("--json").communicate()
+    assert "Traceback" not in said, said
+    (failure,) = json.loads(summary)["failures"]
+    assert failure["pass"] == "s=1"
+    assert "no room to keep its old content" in failure["reason"]
+    assert not (stage.work / "g").exists()
+
+
 def test_in_the_queue_and_across_its_restart(cli, queue, tmp_path):
     stage = Stage(cli, tmp_path, passes("act a [await go; write f]", "act b [read f] >> r"), STALE)
     stage.reset()

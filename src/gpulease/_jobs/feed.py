@@ -314,8 +314,8 @@ class Feed(ABC):
         if obstacle:
             held[row.id] = terms, obstacle
             return None
-        if self._gates.is_hopeless(row.id, terms):
-            raise GPULeaseError("it has clashed with other jobs again and again. Put 'wait' between them.")
+        if why := self._gates.why_hopeless(row.id, terms):
+            raise GPULeaseError(why)
         return self._take(row, terms)
 
     def _next_batches(self) -> list[Batch]:

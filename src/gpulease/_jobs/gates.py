@@ -66,8 +66,8 @@ class Gates:
             return "waits for a job in the background to start"
         return self._referee(terms).obstacle(id, terms) if terms.key else ""
 
-    def is_hopeless(self, id: int, terms: Terms) -> bool:
-        return bool(terms.key) and self._referee(terms).is_hopeless(id)
+    def why_hopeless(self, id: int, terms: Terms) -> str:
+        return self._referee(terms).why_hopeless(id) if terms.key else ""
 
     def take(self, id: int, terms: Terms, command: ShellCommand, retries: int, *, is_retried: bool) -> ShellCommand:
         """Note that the job goes to the pool, and return its command with what its host must know."""

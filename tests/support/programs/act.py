@@ -47,6 +47,11 @@ def run(verb, word="", *more):
             is_new = not more and not os.path.exists(word)
             with open(word, "a") as file:
                 file.write("header\n" * (is_new or bool(more and not file.tell())) + f"{name}\n")
+        case "update":
+            with open(word, "r+") as file:
+                file.write(made())
+        case "open":
+            open(word).close()
         case "replace":
             run("write", f"{word}.{name}.tmp")
             os.replace(f"{word}.{name}.tmp", word)

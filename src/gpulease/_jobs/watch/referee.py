@@ -35,6 +35,7 @@ class Referee:
         self._remedies = Remedies(self.books, self.starts, tell)
         self._asking: dict[int, list[Access]] = {}
         self._held: dict[int, str] = {}  # Those that have waited for their turn in this try, each with the cause
+        self._hopeless: dict[int, str] = {}
         self._stuck_since = math.inf
         self._doubts: list[tuple[Access, Access]] = []  # A test, and another job's mkdir or append
         self._in_turn: dict[int, range] = {}  # The jobs that had ended before each one was let go, whatever clocks say
@@ -62,8 +63,11 @@ class Referee:
     def obstacle(self, id: int, terms: Terms) -> str:
         return "waits for a clash to be undone" if self.books.doomed else self.starts.obstacle(id, terms)
 
-    def is_hopeless(self, id: int) -> bool:
-        return self.books.times_undone[id] >= _MOST_UNDONE
+    def why_hopeless(self, id: int) -> str:
+        """Return why the job must fail instead of running again, or "" if it may run."""
+        if self.books.times_undone[id] >= _MOST_UNDONE:
+            return "it has clashed with other jobs again and again. Put 'wait' between them."
+        return self._hopeless.pop(id, "")
 
     def take(self, id: int, terms: Terms) -> str:
         """Note that the job goes to the pool, or is adopted. Returns its `BatchJob.watch`."""
@@ -107,12 +111,25 @@ class Referee:
         self._answer()
         if books.can_undo:
             self._read_all()
+            self._note_losses()
         if books.can_undo:
             undone = books.undo([each.path for asked in self._asking.values() for each in asked])
             self._doubts = [pair for pair in self._doubts if undone.isdisjoint(each.job for each in pair)]
             self._answer()
         if ended:
             books.drop_copies()
+
+    def _note_losses(self) -> None:
+        """Find the earlier jobs that need a file which cannot be restored. Running them would give a wrong result."""
+        books = self.books
+        changes = [each for id in books.doomed for each in books.index.of(id, WRITES) if each.detail == watch.UNSAVED]
+        for change in changes:
+            asked = (each for accesses in self._asking.values() for each in accesses if each.path == change.path)
+            for read in [*books.index.at(change.path, watch.READ), *asked]:
+                if read.kind == watch.READ and read.job <= change.job:
+                    cause = books.describe(read, change)
+                    self._hopeless[read.job] = f"{cause}, and there was no room to keep its old content. Restore that."
+                    books.doom(read.job, cause)
 
     def _read_all(self) -> None:
         for id, terms in self.books.in_pool.items():

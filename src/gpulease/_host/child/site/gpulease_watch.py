@@ -41,6 +41,7 @@ ASKING = "?"  # Before a kind: it has not happened, and the job waits for an ans
 LOG, ANSWER, SAVED = ".log", ".answer", ".saved"  # After the job's key
 IN_PLACE = ".linked"  # Ends the name of a saved file that was written under its other names too
 EMPTY = "empty"
+UNSAVED = "unsaved"
 TABLE = "table"
 STOP = "stop"  # Any other answer is how much of the log the engine has accepted.
 FIRST_SECONDS = 10
@@ -322,7 +323,7 @@ class Recorder:
             time.sleep(min(1, _POLL + (time.monotonic() - began) / 10))
 
     def _save(self, path: str, status: os.stat_result, *, empties: bool = False, unlinks: bool = False) -> str:
-        """Keep what is about to be lost, and return the name of the copy, or "" if there is no room for one."""
+        """Keep what is about to be lost, and return the name of the copy. Without room for one, that is `UNSAVED`."""
         is_plain = status.st_nlink == 1 and status.st_uid == os.geteuid() and _access(path, os.W_OK)
         saved = self.new_file() + (IN_PLACE if status.st_nlink > 1 and not unlinks else "")
         try:
@@ -336,7 +337,7 @@ class Recorder:
             pass
         if not _status(saved):
             _copy(path, saved, status)
-        return os.path.basename(saved) if _status(saved) else ""
+        return os.path.basename(saved) if _status(saved) else UNSAVED
 
 
 def _status(path: str) -> os.stat_result | None:
