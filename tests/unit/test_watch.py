@@ -1,5 +1,6 @@
 """What a watched Python records, and which records concern each other."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -110,6 +111,23 @@ os.system('echo other{0} >> r.all'); print({0}, file=file)"""
     assert (work / "r.all").read_text().split() == ["old", "1", "other1", "1", "other2", "3", "other3", "3"]
     undo(work, [logs[0], logs[2]], 3)
     assert (work / "r.all").read_text().split() == ["old", "1", "other1", "1", "other2", "other3"]
+
+
+def test_on_a_full_disk_a_job_waits_rather_than_go_unwatched(work, monkeypatch):
+    room = []
+    write = os.write
+
+    def write_what_fits(fd, data, *_):
+        if not room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(fd, data[: room.pop()])
+
+    with closing(watch.Recorder(f"0 1 2-3 {work.parent}/watch/1")) as recorder, monkeypatch.context() as patch:
+        patch.setattr(os, "pwrite", write_what_fits)
+        patch.setattr(os, "write", write_what_fits)
+        patch.setattr(time, "sleep", lambda _: room.extend([1000, 5]))
+        recorder.write(f"{work}/model")
+    assert [(each.kind, each.path) for each in JobLog(f"{work.parent}/watch", "1", 1)] == [("c", f"{work}/model")]
 
 
 def test_a_watched_program_behaves_as_any_other(work):

@@ -8,6 +8,7 @@ This runs in any Python from 3.8 on, so it imports next to nothing.
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import stat
@@ -54,6 +55,8 @@ _MOST_REMEMBERED = 10_000
 _MOST_ENTERED = 1000  # New files of one process
 _HIGH_DESCRIPTOR = 512  # A program that closes all its files would give a low number to one of its own.
 _POLL = 0.01
+_ROOM_POLL = 1
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _SYSTEM = ("/proc/", "/sys/", "/dev/fd/", "/dev/std", "/etc/", "/usr/lib/", "/usr/share/", "/usr/local/lib/")
 _IN_HOME = (".cache", ".config", ".local", ".triton", ".nv", ".keras", ".cupy", ".conda")
 _CACHE_VARIABLES = ("_CACHE", "_CACHE_DIR", "_CACHE_HOME", "HF_HOME", "TORCH_HOME", "_EXTENSIONS_DIR", "MPLCONFIGDIR")
@@ -189,7 +192,8 @@ class Recorder:
         try:
             if had_files and _access(name, os.F_OK):
                 return False
-            return bool(os.write(self._log, f"{CREATED}\1{time.time_ns()}\1\1{real}/{last}\0".encode()))
+            self.add(CREATED, f"{real}/{last}")
+            return True
         except (OSError, ValueError):
             return False
 
@@ -242,9 +246,17 @@ class Recorder:
         self._announce(kind, f"port {port} of {os.uname().nodename}")
 
     def add(self, kind: str, path: str, detail: object = "") -> None:
-        if self._log < 0:
-            self._log = open_high(self._base + LOG, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        os.write(self._log, encode(kind, path, detail))
+        """Append a record. On a full disk, a job with rivals waits for room, as a clash might otherwise go unseen."""
+        record = encode(kind, path, detail)
+        while record:
+            try:
+                if self._log < 0:
+                    self._log = open_high(self._base + LOG, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+                record = record[os.write(self._log, record) :]
+            except OSError as error:
+                if error.errno not in _DISK_FULL or not self.has_rivals:
+                    raise
+                time.sleep(_ROOM_POLL)
 
     def new_file(self) -> str:
         """Return a new path in the job's folder of saved files."""
@@ -279,6 +291,14 @@ class Recorder:
 
     def _claim(self, kind: str, path: str) -> int:
         """Enter the job in the table, after asking if another is there. Returns the file's latest writer, or 0."""
+        try:
+            return self._enter(kind, path)
+        except OSError as error:
+            if error.errno not in _DISK_FULL:
+                raise
+            return 0  # The logs decide.
+
+    def _enter(self, kind: str, path: str) -> int:
         if self._table < 0:
             self._table = open_high(f"{os.path.dirname(self._base)}/{TABLE}", os.O_RDWR | os.O_CREAT)
         name = path.encode("utf-8", "surrogateescape")
@@ -325,7 +345,10 @@ class Recorder:
     def _save(self, path: str, status: os.stat_result, *, empties: bool = False, unlinks: bool = False) -> str:
         """Keep what is about to be lost, and return the name of the copy. Without room for one, that is `UNSAVED`."""
         is_plain = status.st_nlink == 1 and status.st_uid == os.geteuid() and _access(path, os.W_OK)
-        saved = self.new_file() + (IN_PLACE if status.st_nlink > 1 and not unlinks else "")
+        try:
+            saved = self.new_file() + (IN_PLACE if status.st_nlink > 1 and not unlinks else "")
+        except OSError:
+            return UNSAVED
         try:
             if unlinks and not stat.S_ISDIR(status.st_mode):
                 os.link(path, saved, follow_symlinks=False)
