@@ -9,8 +9,10 @@ from ._dask.client.queries import usage as usage
 from ._dask.deploy.local import LocalCluster as LocalCluster
 from ._dask.deploy.slurm.allocation import AllocationCluster as AllocationCluster
 from ._dask.deploy.slurm.cluster import SLURMCluster as SLURMCluster
-from ._dask.sweeps.map import map as map
+from ._dask.maps.api import imap as imap
+from ._dask.maps.api import map as map
 from ._dask.tasks.command import command as command
+from ._dask.tasks.inline import inline as inline
 from ._dask.tasks.resident import Resident as Resident
 from ._dask.tasks.resident import ResidentClass as ResidentClass
 from ._dask.tasks.resident import resident as resident

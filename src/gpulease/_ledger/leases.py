@@ -20,7 +20,7 @@ from gpulease._ledger.records import Adopted, Demand, Grant, Node, Order, Ticket
 from gpulease._model.errors import GPULeaseError, PickledError
 from gpulease._model.events import NO_RESULT, Blame, Setback
 from gpulease._model.lease import Rerun, StopReason, Usage
-from gpulease._model.messages import LeaseEnded, Submission
+from gpulease._model.messages import LeaseEnded, Rescued, Submission
 from gpulease._model.request import WHOLE, ModelKind, ModelSpec, Request
 
 _MOST_LEARNED = 10_000
@@ -55,6 +55,8 @@ class TaskRecord:
     job_ends: int = 0  # How many Slurm jobs it has outlasted
     printed: int = 0  # Bytes
     reached: int | None = None  # If it is a batch of calls, as its keeper has said
+    rescued: tuple[Rescued, ...] = ()  # Likewise
+    has_run: bool = False  # In its latest try, which means that its model had loaded
     usage: Usage | None = None
     setback: Setback | None = None  # Of its latest try
     places: tuple[str, ...] = ()  # The GPUs of its latest try, with those of all ranks
@@ -192,6 +194,9 @@ class LeaseTable:
             self.observer.lease_started(lease)
         if report.usage or report.has_begun:
             task.restarts = max(task.restarts, lease.restarts + 1)
+        task.has_run = bool(report.usage) and not report.load_error
+        if report.stop is StopReason.JOB_ENDING:  # Slurm's signal may have cut calls short before the keeper knew.
+            task.rescued = ()
         self._close(lease, _setback(report, lease.reason))
         task.note(now, f"{report.result}: {lease.reason}" if lease.reason else report.result)
         if report.lease in task.leases:

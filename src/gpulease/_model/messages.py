@@ -10,7 +10,7 @@ from gpulease._model.lease import Kept, Rerun, StopReason, Usage
 from gpulease._model.request import Member, ModelSpec, Request
 from gpulease._model.turns import Want
 
-PROTOCOL = "15"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "16"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 TASKS_CLIENT = "gpulease-task"  # The name of a client inside a lease
@@ -100,6 +100,14 @@ class Reached(NamedTuple):
     calls: int
 
 
+class Rescued(NamedTuple):
+    """A piece of the results that a batch had when its process ended. From its keeper."""
+
+    lease: int
+    data: bytes
+    is_last: bool
+
+
 class Exited(NamedTuple):
     """A command in a terminal has ended, and has left other processes running. From its keeper."""
 
@@ -126,7 +134,7 @@ class Leave(NamedTuple):
 
 
 _AboutWorker = Join | WillLeave | ConditionChanged | Readings | Rivals | Ping | Leave
-_AboutTasks = LeaseEnded | Loaded | Unloaded | Remark | Printed | Reached | Exited | GiveWay
+_AboutTasks = LeaseEnded | Loaded | Unloaded | Remark | Printed | Reached | Rescued | Exited | GiveWay
 ToBroker = _AboutWorker | _AboutTasks
 
 
@@ -170,6 +178,7 @@ class Reprioritise(NamedTuple):
 class Revoke(NamedTuple):
     lease: int
     reason: StopReason  # A lease that is RECALLED stays if its task has started.
+    unless_running: bool = False  # If it is, another `Revoke` follows when it takes too long.
 
 
 class Unload(NamedTuple):
@@ -277,6 +286,8 @@ class Question(StrEnum):
     FOLLOW = "gpulease_follow"
     LOGS = "gpulease_logs"
     REACHED = "gpulease_reached"
+    REMAINS = "gpulease_remains"
+    STOP_NOW = "gpulease_stop_now"
     CANCEL_ALL = "gpulease_cancel_all"
     PAUSE = "gpulease_pause"
     PRIORITY = "gpulease_priority"

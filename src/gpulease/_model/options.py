@@ -165,11 +165,13 @@ OPTIONS = {
 }
 
 
-def parse_request(options: Mapping[str, object], spell: Callable[[str], str] = str) -> Request:
-    """Check a task's options. `None` leaves one unset. Errors name each as `spell` does."""
+def parse_request(
+    options: Mapping[str, object], spell: Callable[[str], str] = str, also: Sequence[str] = ()
+) -> Request:
+    """Check a task's options. `None` leaves one unset. Errors name each as `spell` does, and suggest `also`."""
     for name in options:
         if name not in OPTIONS:
-            raise InputError(_unknown_option(name))
+            raise InputError(_unknown_option(name, [*OPTIONS, *also]))
     given = {name: value for name, value in options.items() if value is not None}
     fields = {OPTIONS[name].field or name: OPTIONS[name].parse(value, spell(name)) for name, value in given.items()}
     pin = fields.get("pin", ())
@@ -207,15 +209,15 @@ def merge_requests(first: Request, second: Request) -> Request:
     return Request(**merged)
 
 
-def _unknown_option(name: str) -> str:
+def _unknown_option(name: str, known: Sequence[str]) -> str:
     if name in ("retries", "priority", "workers"):
         return f"{name} is Dask's own option: pass it to client.submit() or client.map()."
     if name in ("replicas", "load_timeout"):
         return f"{name} is an option of gpulease.resident, which takes a class that loads its model in __init__."
     import difflib  # Late, for the sake of `gpulease submit`
 
-    close = difflib.get_close_matches(name, OPTIONS, n=1)
-    remedy = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(OPTIONS)}."
+    close = difflib.get_close_matches(name, known, n=1)
+    remedy = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
     return f"There is no option {name!r}. {remedy}"
 
 

@@ -11,7 +11,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
 from gpulease._model.text import plain, without_colour
@@ -148,8 +148,13 @@ def terminal_bar(*, leave: bool) -> Iterator[Draw | None]:
         bar.set_description_str(text)
 
     above: Any = _AboveBar(stream, bar)
-    with closing(above), redirect_stderr(above):
+    sys.stderr = above
+    try:
         yield draw
+    finally:
+        above.close()
+        while isinstance(sys.stderr, _AboveBar) and sys.stderr.is_done:  # Iterators close their bars in any order.
+            sys.stderr = sys.stderr.stream
 
 
 def _width(stream: TextIO) -> int:
@@ -162,19 +167,23 @@ class _AboveBar:
     """A stream that writes whole lines above the bar."""
 
     def __init__(self, stream: TextIO, bar: Any) -> None:
-        self._stream = stream
+        self.stream = stream
+        self.is_done = False
         self._bar = bar
         self._unfinished = ""
 
     def write(self, text: str) -> int:
+        if self.is_done:
+            return self.stream.write(text)
         lines, newline, self._unfinished = (self._unfinished + text).rpartition("\n")
         if newline:
-            self._bar.write(lines, file=self._stream)
+            self._bar.write(lines, file=self.stream)
         return len(text)
 
     def close(self) -> None:
+        self.is_done = True
         self._bar.close()
-        self._stream.write(self._unfinished)
+        self.stream.write(self._unfinished)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+        return getattr(self.stream, name)

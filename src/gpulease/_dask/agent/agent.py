@@ -21,6 +21,7 @@ from gpulease._dask.tasks.task import Task
 from gpulease._host.agent.agent import LeaseAgent, allow_many_files
 from gpulease._host.agent.transfer import INLINE_BYTES, Packed, Returned, pack_command
 from gpulease._host.child import pickling
+from gpulease._host.child.batch import Batch
 from gpulease._host.child.shell import ShellCommand
 from gpulease._host.child.state.packing import pack_received_function
 from gpulease._host.devices.discovery import discover
@@ -147,6 +148,8 @@ def _pack_call(make_call: Callable[[], Call]) -> Packed:
         if len(args) + len(kwargs) != (function._load() is ShellCommand.__call__):
             raise InputError("A command takes no arguments. Make one gpulease.command() for each command line.")
         return pack_command(commands[0])
+    if args and type(args[0]) is Batch:
+        args = args[0].with_prepared(args[1:])
     arguments, _ = pickling.dump((args, kwargs))
     return Packed(function._pack() if isinstance(function, Task) else pack_received_function(function), arguments)
 

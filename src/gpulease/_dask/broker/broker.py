@@ -66,7 +66,8 @@ class Broker(LeaseBroker, SchedulerPlugin):
         self._notices.describe_holders = partial(notebook_warnings.describe_own_holders, self.table)
         notebook_warnings.tables_here.add(self.table)
         dask.hook_in(self._receive, self._hear_client, self._can_run_one_day, self._released, self._leave)
-        dask.answer({Question.REACHED: self._reached, Question.CANCEL_ALL: self._cancel_all})
+        dask.answer({Question.REACHED: self._reached, Question.REMAINS: self._remains})
+        dask.answer({Question.CANCEL_ALL: self._cancel_all, Question.STOP_NOW: self._stop_now})
         strangers = web.Strangers()
         routes = web.routes(self.queries, self._outputs.of_running_tasks, strangers)
         dask.add_pages(routes, in_menu="gpus", on_removal=strangers.free_dasks_pages)
@@ -190,6 +191,7 @@ class Broker(LeaseBroker, SchedulerPlugin):
             self.table.withdraw(task)
             self.dispatcher.revoke(task)
             self.finish(task, Finished(key, is_cancelled=True))
+        self._stop_now(list(self.table.tasks))
         self.table.tasks.clear()
         self._feeder.let_all_run()
         for model in self.table.models.all():
@@ -224,6 +226,8 @@ class Broker(LeaseBroker, SchedulerPlugin):
                 self._outputs.add(news)
             case messages.Reached(lease, count) if lease in self.table.leases:
                 self.table.leases[lease].task.reached = count
+            case messages.Rescued(lease) if lease in self.table.leases:
+                self.table.leases[lease].task.rescued += (news,)
             case messages.Ping():
                 self.membership.answer_ping(worker)
             case messages.Leave():
@@ -241,10 +245,22 @@ class Broker(LeaseBroker, SchedulerPlugin):
         counts = [task and task.reached for task in map(self.table.tasks.get, keys)]
         return {"counts": counts, "leased": len(leased), "running": len(self.table.occupants())}
 
+    def _remains(self, key: Hashable) -> dict[str, Any]:
+        """Say how far a batch got that has failed or was cut short, and give the results that it had by then."""
+        task = self.table.tasks.get(key)
+        pieces = task.rescued if task and task.rescued and task.rescued[-1].is_last else ()
+        saved = b"".join(each.data for each in pieces)
+        return {"count": task and task.reached, "saved": saved, "has_run": bool(task and task.has_run)}
+
+    def _stop_now(self, keys: Sequence[Hashable]) -> bool:
+        self.dispatcher.spared.stop_now(set(keys))
+        return True
+
     def _cancel_all(self, client: str) -> list[Hashable]:
         own = [key for key, task in self.table.tasks.items() if task.owner == client]
         unfinished = [key for key in own if self.dask.task(key).state in ("waiting", "no-worker", "processing")]
         self.dask.cancel(unfinished, client)
+        self._stop_now(unfinished)
         return unfinished
 
     # Deciding

@@ -55,6 +55,11 @@ def holds_futures(arguments: object) -> bool:
     return bool(futures_of(arguments))
 
 
+def with_values_of_futures(arguments: Any) -> Any:
+    futures = futures_of(arguments)
+    return futures[0].client.gather(arguments) if futures else arguments
+
+
 def catch_up(client: Client) -> None:
     """Send the state for the graph that this thread is pickling, if it began that before the client was patched."""
     for frame, _ in traceback.walk_stack(None):

@@ -1,11 +1,16 @@
 """What `map`, Optuna and Hydra have in common: which cluster, and which task."""
 
+from __future__ import annotations
+
 import functools
 import logging
+import os
 import pickle
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from distributed import Client, get_client
@@ -25,15 +30,29 @@ from gpulease._model.options import merge_requests
 
 _DASK_OPTIONS = ("retries", "priority", "workers")
 
+_own_clusters: dict[object, _SharedCluster] = {}  # By what they simulate
+_own_clusters_lock = threading.RLock()
+
+
+@dataclass
+class _SharedCluster:
+    stack: ExitStack
+    client: Client
+    users: int = 0
+
+
+def current_client() -> Client | None:
+    with suppress(ValueError):
+        return get_client()
+    return None
+
 
 @contextmanager
 def client_for(caller: str, client: Client | None, simulate: int | str | None) -> Iterator[Client]:
     """Yield that client, else the current one, else that of a local cluster that lasts as long."""
+    client = client or current_client()
     if client is None:
-        with suppress(ValueError):
-            client = get_client()
-    if client is None:
-        with own_cluster(simulate=simulate) as client:
+        with _shared_own_cluster(simulate) as client:
             yield client
         return
     if not isinstance(client, Client):
@@ -45,8 +64,28 @@ def client_for(caller: str, client: Client | None, simulate: int | str | None) -
     gpus = client.sync(ask, client, Question.STATUS)["gpus"]
     if simulate is not None and simulate != sum(gpu["simulated"] for gpu in gpus):
         message = f"simulate={simulate!r} has no effect: {caller} uses the cluster of the client that is open."
-        warnings.warn(message, GPULeaseWarning, stacklevel=4)
+        warnings.warn(message, GPULeaseWarning, stacklevel=1)
     yield client
+
+
+@contextmanager
+def _shared_own_cluster(simulate: int | str | None) -> Iterator[Client]:
+    """Yield the client of a cluster that maps share while they overlap, as when one reads another's results."""
+    key = os.getpid(), str(simulate)
+    with _own_clusters_lock:
+        if key not in _own_clusters:
+            stack = ExitStack()
+            _own_clusters[key] = _SharedCluster(stack, stack.enter_context(own_cluster(simulate=simulate)))
+        shared = _own_clusters[key]
+        shared.users += 1
+    try:
+        yield shared.client
+    finally:
+        with _own_clusters_lock:
+            shared.users -= 1
+            if not shared.users:
+                del _own_clusters[key]
+                shared.stack.close()
 
 
 @contextmanager

@@ -42,7 +42,7 @@ class TrialCaller(Caller):
     key: str
     requests: str  # The name of a queue
 
-    def call(self, invoke: Invoke, link: Link) -> Dumped:
+    def call(self, invoke: Invoke, link: Link, /, *others: Any) -> Dumped:
         with link.timeout_paused():  # The timeout is for the objective.
             trial_class = _trial_class()
             requests = _queue(self.requests)

@@ -1,9 +1,11 @@
 """`command`: a shell command as a task."""
 
+from __future__ import annotations
+
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Unpack
 
 from gpulease._dask.tasks.task import Task
 from gpulease._host.calls.launchers import with_launchers
@@ -11,6 +13,7 @@ from gpulease._host.child.shell import CommandResult, ShellCommand
 from gpulease._host.files.server import file_server
 from gpulease._host.files.shipment import plan_shipment
 from gpulease._model.errors import InputError
+from gpulease._model.option_types import RequestOptions
 from gpulease._model.options import parse_variables
 from gpulease._model.text import check_length
 
@@ -24,7 +27,7 @@ def command(
     outputs: PathLike | Sequence[PathLike] | None = None,
     env: Mapping[str, object] | None = None,
     cwd: PathLike | None = None,
-    **options: Any,
+    **options: Unpack[RequestOptions],
 ) -> Task[[], CommandResult]:
     """Return a task that runs `cmd`: a string through a shell, a list without one.
 

@@ -9,20 +9,22 @@ import textwrap
 import threading
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any, overload
+from typing import Any, TypeVar, Unpack, overload
 
-from gpulease._dask.tasks import guard
+from gpulease._dask.tasks import guard, inline
 from gpulease._host.child.current import lease_if_any
 from gpulease._host.child.state import residents
 from gpulease._host.child.state.capture import prepare, token_of_state
-from gpulease._host.child.state.packing import digest, pack
+from gpulease._host.child.state.packing import digest, pack, unpack
 from gpulease._host.child.state.randomness import present_seeds
 from gpulease._host.child.state.summary import search
-from gpulease._model.errors import InputError
+from gpulease._model.errors import InputError, TransferError
+from gpulease._model.option_types import ResidentOptions
 from gpulease._model.options import parse_request
 from gpulease._model.request import Leased, ModelKind, ModelSpec, Request, Wrapper
 from gpulease._model.text import parse_count, parse_duration, plain
 
+T = TypeVar("T")
 _lock = threading.RLock()
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
@@ -41,9 +43,9 @@ class ResidentClass(Wrapper):
             _class=kind, _options=dict(options), _request=request, _replicas=replicas, _load_timeout=timeout
         )
 
-    def options(self, **options: Any) -> ResidentClass:
+    def options(self, **options: Unpack[ResidentOptions]) -> ResidentClass:
         """Return a copy with these options changed. `None` unsets one."""
-        return ResidentClass(self._class, self._options | options)
+        return ResidentClass(self._class, {**self._options, **options})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Resident:
         prepare(self._class)
@@ -111,7 +113,12 @@ class _Recipe:
             args = bound.args
             kwargs = dict(sorted(bound.kwargs.items()))
         self._arguments = (args, kwargs)
-        self._packed_arguments = pack((args, kwargs), self.name, as_data=True)
+        try:
+            self._packed_arguments = pack((args, kwargs), self.name, as_data=True)
+        except TransferError:
+            if not inline.active():  # There they may be mocks.
+                raise
+            self._packed_arguments = b""
         members = (name for base in kind.__mro__[:-1] for name in vars(base))
         public = (name for name in members if name == "__call__" or not name.startswith("_"))
         self.methods = frozenset(name for name in public if callable(getattr(kind, name, None)))
@@ -131,6 +138,17 @@ class _Recipe:
 
     def contents(self) -> object:
         return self.made_by._class, search(self._arguments).code
+
+    def call_inline(self, block: inline.Inline, method: str, args: Any, kwargs: Any) -> Any:
+        kind = self.made_by._class
+        build = functools.partial(residents.construct, kind, *self._arguments)
+        model = block.model((kind, self._packed_arguments or self.token), self.name, build)
+        return getattr(model, method)(*args, **kwargs)
+
+    def class_and_arguments(self) -> tuple[object, object]:
+        """Return its class, and its arguments as they were when it was made."""
+        packed = self._packed_arguments
+        return self.made_by._class, unpack(packed).value if packed else self._arguments
 
     def instance(self) -> object:
         with _lock:
@@ -156,6 +174,9 @@ class Resident(Leased, Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._method not in self._recipe.methods:
             raise InputError(f"{self._recipe.name} has no __call__. Use one of its methods: {self._list_methods()}.")
+        if (block := inline.active()) and isinstance(self._recipe, _Recipe):
+            call = functools.partial(self._recipe.call_inline, block, self._method, args, kwargs)
+            return block.call_directly(self.__name__, self._request, call)
         if caller := guard.trial_caller_of(self._request):
             return guard.run_trial(caller, self.__name__, functools.partial(self, *args, **kwargs))
         guard.check_lease(self.__name__, self._request)
@@ -238,10 +259,11 @@ class Resident(Leased, Wrapper):
         return textwrap.shorten(", ".join(sorted(self._recipe.methods)), 200) or "none"
 
 
+# To a type checker it stays the class, whose constructor and methods a resident takes over.
 @overload
-def resident(kind: type, /, **options: Any) -> ResidentClass: ...
+def resident(kind: type[T], /, **options: Unpack[ResidentOptions]) -> type[T]: ...
 @overload
-def resident(**options: Any) -> Callable[[type], ResidentClass]: ...
+def resident(**options: Unpack[ResidentOptions]) -> Callable[[type[T]], type[T]]: ...
 def resident(kind: Any = None, /, **options: Any) -> Any:
     """Make a class stand for a model that is loaded once and stays on its GPU between calls.
 

@@ -9,14 +9,15 @@ import types
 import uuid
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
-from gpulease._dask.tasks import guard
+from gpulease._dask.tasks import guard, inline
 from gpulease._host.child.current import current_lease, lease_if_any
 from gpulease._host.child.state import residents
 from gpulease._host.child.state.capture import prepare, token_of_state
 from gpulease._host.child.state.packing import digest, pack, unpickling_error
 from gpulease._model.errors import InputError, NoLeaseError
+from gpulease._model.option_types import GroupOptions, TaskOptions
 from gpulease._model.options import parse_request, parse_roles
 from gpulease._model.request import Leased, Role, Wrapper
 
@@ -49,14 +50,17 @@ class Task(Leased, Wrapper, Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self.__name__ = "command" if is_command else name_of(function)
 
-    def options(self, **options: Any) -> Self:
+    def options(self, **options: Unpack[TaskOptions]) -> Self:
         """Return a copy with these options changed. `None` unsets one."""
         changed = copy.copy(self)
-        changed._options = self._options | options
+        changed._options = {**self._options, **options}
         changed._request = parse_request(changed._options)
         return changed
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if block := inline.active():
+            call = functools.partial(self._load(), *args, **kwargs)
+            return block.call_directly(self.__name__, self._request, call)  # type: ignore[no-any-return]
         if caller := guard.trial_caller_of(self._request):
             return guard.run_trial(caller, self.__name__, functools.partial(self, *args, **kwargs))  # type: ignore[no-any-return]
         guard.check_lease(self.__name__, self._request)
@@ -129,14 +133,30 @@ def name_of(function: object) -> str:
 
 
 @overload
-def task(function: Callable[P, R], /, **options: Any) -> Task[P, R]: ...
+def task(function: Callable[P, R], /, **options: Unpack[TaskOptions]) -> Task[P, R]: ...
 @overload
-def task(**options: Any) -> Callable[[Callable[P, R]], Task[P, R]]: ...
+def task(**options: Unpack[TaskOptions]) -> Callable[[Callable[P, R]], Task[P, R]]: ...
 def task(function: Any = None, /, **options: Any) -> Any:
     """Make a function run under a lease when Dask calls it. Called directly, it is the plain function.
 
-    Use it as `@task`, `@task(gpus=2)` or `task(function, gpu_memory="10GB")`. The options are listed in
-    docs/reference.md.
+    Use it as `@task`, `@task(gpus=2)` or `task(function, gpu_memory="10GB")`. `None` leaves an option unset.
+
+    gpus: whole GPUs on one host (default 1), a fraction of one, "all", "up to 8", or 0.
+    gpu_memory: a share of one GPU, such as "10GB". With `gpus`, the least size of each.
+    pin: this GPU or these, by index or UUID.
+    host: this host.
+    model: part of the GPU's name, such as "a100", or a list of alternatives.
+    cpus: cores, counted against the host.
+    memory: RAM, counted against the host. The task is killed past it.
+    exclusive: no other task runs on its worker meanwhile.
+    timeout: running time after which it is killed, such as "2h", or seconds.
+    grace: time from the stop signal to SIGKILL.
+    stop_signal: the signal that asks it to stop (default "TERM").
+    preemptible: it gives way to a higher priority or another user's turn, and runs again.
+    env: a dict of variables to add.
+    keep_warm: how long its idle process stays loaded.
+    fresh: a process that has run no other task.
+    grow_on_oom: after running out of GPU memory, run again with more.
     """
     if function is None:
         parse_request(options)
@@ -156,7 +176,7 @@ def run_group(
     *args: Any,
     size: int | None = None,
     roles: Mapping[str, int | Mapping[str, Any]] | None = None,
-    **options: Any,
+    **options: Unpack[GroupOptions],
 ) -> Future[list[Any]]:
     """Call `function(*args)`, or run a `command`, in `size` processes that all start together or not at all.
 
@@ -164,7 +184,8 @@ def run_group(
     Dask's `retries`, `priority`, `workers` and `key`. In place of `size`, `roles` gives each role its own
     size and options: `{"ps": {"size": 2, "gpus": 0}, "worker": {"size": 4, "gpus": 0.5}}`.
     """
-    for_dask = {name: options.pop(name) for name in _DASK_OPTIONS if name in options}
+    for_ranks: dict[str, Any] = dict(options)
+    for_dask = {name: for_ranks.pop(name) for name in _DASK_OPTIONS if name in options}
     if not callable(function):
         raise InputError(f"run_group takes a function or a gpulease.command, not {function!r}.")
     if size is None and roles is None:
@@ -174,7 +195,7 @@ def run_group(
     if isinstance(function, functools.partial) and isinstance(inner := function.func, Task):
         function = Task(functools.partial(inner._load(), *function.args, **function.keywords), inner._options)
     group = function.options() if isinstance(function, Task) else Task(function, {})
-    group._roles = parse_roles(size, roles, {**group._options, **options})
+    group._roles = parse_roles(size, roles, {**group._options, **for_ranks})
     return client.submit(group, *args, pure=False, **for_dask)
 
 

@@ -63,10 +63,10 @@ class LeaseAgent:
         match message:
             case messages.Granted():
                 self.leases.grant(message)
-            case messages.Revoke(lease, reason):
+            case messages.Revoke(lease, reason, unless_running):
                 if reason is StopReason.JOB_ENDING:
                     self._ranks.excuse(lease)
-                self.leases.revoke(lease, reason)
+                self.leases.revoke(lease, reason, unless_running=unless_running)
             case messages.Wanted():
                 self.supervisor.sharing.want(message)
             case messages.Reprioritise(lease, priority) if lease in self.leases.leases:

@@ -135,8 +135,9 @@ class WorkerLeases:
             held.remarks += (remark,)
             _log_remarks(held)
 
-    def revoke(self, lease: int, reason: StopReason) -> None:
-        if not (held := self.leases.get(lease)):
+    def revoke(self, lease: int, reason: StopReason, *, unless_running: bool = False) -> None:
+        held = self.leases.get(lease)
+        if not held or (unless_running and self._supervisor.is_under_way(held.attempt)):
             return
         if reason is StopReason.RECALLED:
             self._supervisor.recall(held.attempt)

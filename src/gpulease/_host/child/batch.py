@@ -1,22 +1,35 @@
 """Several calls of `gpulease.map` under one lease. Each has its own arguments, result, timeout and label."""
 
+import io
 import os
+import pickle
 import sys
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol, Self
 
-from gpulease._host.child import pickling
+from gpulease._host.child import pickling, shell
+from gpulease._host.child.current import lease_hidden
+from gpulease._host.child.failures import describe_error, drop_our_frames, pack_error
 from gpulease._host.child.link import Link
+from gpulease._host.child.state import residents
 from gpulease._host.child.wire import Buffer
 from gpulease._model.lease import RESTARTS_VARIABLE
 
 OPEN_FOR = 0.25  # Seconds. Calls that it has not begun by then go elsewhere, so that none waits behind a long one.
+_SMALL_RESULT = 1 << 12  # Bytes
 
 Pickled = list[bytearray]
 Dumped = tuple[list[Buffer], bool]  # As `pickling.dump` gives it
-Invoke = Callable[[tuple[Any, ...], dict[str, Any], int], Dumped]  # Takes arguments, and the call's place in the task
+
+_values_of_futures: dict[Hashable, object] = {}  # For the present batch
+
+
+class Invoke(Protocol):
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], index: int, gives_many: bool = False) -> Dumped:
+        """Call the task's function. `index` chooses its random streams."""
 
 
 def pickled(buffers: Sequence[Any]) -> Pickled:
@@ -24,62 +37,157 @@ def pickled(buffers: Sequence[Any]) -> Pickled:
     return [bytearray(buffer) for buffer in buffers]
 
 
-def note_item(error: BaseException, name: str, index: int) -> None:
-    error.add_note(f"gpulease.map: this was the call of {name} for item {index}, counted from 0.")
+def size_of(buffers: Pickled) -> int:
+    return sum(map(len, buffers))
+
+
+def value_of_future(key: Hashable) -> object:
+    return _values_of_futures[key]
+
+
+def as_results(returned: object) -> object:
+    """Run a function with `batch_size` to its end, if it yields its results."""
+    return list(returned) if isinstance(returned, Iterator) else returned
+
+
+class Kept(NamedTuple):
+    """A result of `prepare` that has stayed on its worker."""
+
+    key: Hashable  # Of its batch
+    position: int
+    size: int
+
+
+class Calling(NamedTuple):
+    """How one map calls its function, or its `prepare`."""
+
+    name: str
+    survives_errors: bool = False
+    takes_lists: bool = False
+    takes_prepared: bool = False  # Then an item is one value, and else a tuple of arguments.
+    is_preparation: bool = False
+
+    def arguments_for(self, items: list[Any]) -> tuple[Any, ...]:
+        rows = [(each,) for each in items] if self.takes_prepared else items
+        return tuple(map(list, zip(*rows, strict=True))) if self.takes_lists else rows[0]
 
 
 @dataclass
 class BatchResult:
-    results: list[Pickled] = field(default_factory=list)  # Of its first calls
+    results: list[Pickled | Kept] = field(default_factory=list)  # Of its first calls
+    failed: set[int] = field(default_factory=set)  # The positions of those that are exceptions
     seconds: float = 0
     restarts: int = 0  # If it has made no call, because an earlier try was cut short
+    lacks_items: bool = False  # If it has made no call, because what was prepared for it went with a worker
+
+    @classmethod
+    def rescued_from(cls, saved: bytes) -> Self:
+        """Return what a batch had finished when its process ended."""
+        done = cls()
+        stream = io.BytesIO(saved)
+        while stream.tell() < len(saved):
+            done.add(*pickle.load(stream))
+        return done
+
+    def add(self, result: Pickled, has_failed: bool) -> None:
+        if has_failed:
+            self.failed.add(len(self.results))
+        self.results.append(result)
+
+
+def without_large_results(batch: BatchResult, key: Hashable) -> BatchResult:
+    """Return what the client needs to know of a batch that `prepare` has made."""
+    results = list(batch.results)
+    for position, result in enumerate(results):
+        if isinstance(result, list) and position not in batch.failed and size_of(result) > _SMALL_RESULT:
+            results[position] = Kept(key, position, size_of(result))
+    return replace(batch, results=results)
 
 
 class Caller:
-    """An object that, as a task's only argument, is given the function to call.
+    """An object that, as a task's first argument, is given the function to call.
 
     The scheduler thus sees the user's own task, with its request and its model.
     """
 
-    def call(self, invoke: Invoke, link: Link) -> Dumped:
+    def call(self, invoke: Invoke, link: Link, /, *others: Any) -> Dumped:
         raise NotImplementedError
 
 
 @dataclass
 class Batch(Caller):
-    name: str
-    first: int  # The index of its first call in the whole map
-    calls: list[Pickled]
+    calling: Calling
+    calls: list[tuple[int, list[Any]]]  # Each with the index of its first item, and its items, `Pickled` or `Kept`
+    keys: Sequence[Hashable] = ()  # Of the futures whose values are the task's next arguments
+    bound: Pickled | None = None  # The arguments and keywords of a partial that holds futures
     earlier_tries: int = 0  # Of its one call, in another batch
 
-    def call(self, invoke: Invoke, link: Link) -> Dumped:
-        began = time.monotonic()
+    def with_prepared(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """Return the task's arguments, with only its own part of what was prepared. The worker calls this."""
+        by_key = dict(zip(self.keys, values, strict=False))
+        try:
+            calls = [(index, [_fetched(each, by_key) for each in items]) for index, items in self.calls]
+        except IndexError:  # Dask has run their batch again, which made fewer calls.
+            calls = []
+        of_user = {key: value for key, value in by_key.items() if not isinstance(value, BatchResult)}
+        return replace(self, calls=calls, keys=list(of_user)), *of_user.values()
+
+    def call(self, invoke: Invoke, link: Link, /, *others: Any) -> Dumped:
         restarts = int(os.environ[RESTARTS_VARIABLE])
-        done = BatchResult()
+        if not self.calls:
+            return pickling.dump_result(BatchResult(lacks_items=True))
         if restarts and len(self.calls) > 1:  # Some of its calls may have gone elsewhere since.
             return pickling.dump_result(BatchResult(restarts=restarts))
         if self.earlier_tries:
             os.environ[RESTARTS_VARIABLE] = str(restarts + self.earlier_tries)
+        _values_of_futures.update(zip(self.keys, others, strict=True))
+        try:
+            with lease_hidden() if self.calling.is_preparation else nullcontext():
+                return pickling.dump_result(self._call_each(invoke, link))
+        finally:
+            _values_of_futures.clear()
+
+    def _call_each(self, invoke: Invoke, link: Link) -> BatchResult:
+        began = time.monotonic()
+        done = BatchResult()
         link.begin_batch(began + OPEN_FOR)
-        for position, arguments in enumerate(self.calls):
-            if position and link.is_stopping():
-                break
+        for position, (index, items) in enumerate(self.calls):
             link.begin_item(position)  # Before the look at the clock, so that the keeper's count is never short
             if position and time.monotonic() >= began + OPEN_FOR:
                 break
-            done.results.append(self._call(invoke, arguments, position, link))
+            if position:
+                for stream in (sys.stdout, sys.stderr):
+                    stream.flush()
+                link.flush_output()
+            link.label_output(f"[{self.calling.name}-{index}] ".encode())
+            result, has_failed = self._call(invoke, index, items)
+            done.add(result, has_failed)
+            if position + 1 == len(self.calls) or link.is_stopping():
+                break
+            if has_failed and not self.calling.survives_errors:
+                break
+            if size_of(result) > link.ROOM or not link.save_result(pickle.dumps((result, has_failed))):
+                break  # The next call might crash, and take this result with it.
         done.seconds = time.monotonic() - began
-        return pickling.dump_result(done)
+        return done
 
-    def _call(self, invoke: Invoke, arguments: Pickled, position: int, link: Link) -> Pickled:
-        index = self.first + position
-        if position:
-            for stream in (sys.stdout, sys.stderr):
-                stream.flush()
-            link.flush_output()
-        link.label_output(f"[{self.name}-{index}] ".encode())
+    def _call(self, invoke: Invoke, index: int, items: list[Pickled]) -> tuple[Pickled, bool]:
+        """Return the call's result or exception, and whether it has failed."""
         try:
-            return pickled(invoke(pickling.load_arguments(arguments), {}, position)[0])
-        except Exception as error:
-            note_item(error, self.name, index)
+            args = self.calling.arguments_for([pickling.load_arguments(each) for each in items])
+            bound, keywords = pickling.load_arguments(self.bound) if self.bound else ((), {})
+            return pickled(invoke((*bound, *args), keywords, index, self.calling.takes_lists)[0]), False
+        except (SystemExit, KeyboardInterrupt):
             raise
+        except BaseException as error:
+            if len(self.calls) == 1 or error is residents.runner.error:
+                raise
+            drop_our_frames(error)
+            text = describe_error(error)
+            if shell.spoils_process(text):
+                raise  # The runner then ends, and its keeper sends the results so far.
+            return pickled(pack_error(error, text)), True
+
+
+def _fetched(item: Pickled | Kept, batches: dict[Hashable, BatchResult]) -> Any:
+    return batches[item.key].results[item.position] if isinstance(item, Kept) else item

@@ -1,9 +1,13 @@
 """The lease of the task that this process runs."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from gpulease._model.errors import NoLeaseError
 from gpulease._model.lease import LEASE_VARIABLE, Lease, lease_in
+
+shown: list[Lease | None] = []  # The last is what `current_lease` gives in place of this process's own.
 
 
 def is_under_lease() -> bool:
@@ -14,9 +18,19 @@ def lease_if_any() -> Lease | None:
     return lease_in(os.environ)
 
 
+@contextmanager
+def lease_hidden() -> Iterator[None]:
+    """Hide the lease on which a map's `prepare` is supervised, which has no GPU."""
+    shown.append(None)
+    try:
+        yield
+    finally:
+        shown.pop()
+
+
 def current_lease() -> Lease:
     """Return the lease of the running task. Also works in the processes and commands that it starts."""
-    if lease := lease_if_any():
+    if lease := shown[-1] if shown else lease_if_any():
         return lease
     raise NoLeaseError(
         "current_lease() was called outside a leased task. Wrap the function in gpulease.task "

@@ -20,7 +20,7 @@ from gpulease._host.child.link import Link
 from gpulease._host.child.output import Output
 from gpulease._host.child.stop_signal import Shutdown, StopSignal
 from gpulease._host.child.terminal import Terminal
-from gpulease._model.messages import Ended, Exited, Launch, Loading, Order, Reached, Stack, Started, Stopping
+from gpulease._model.messages import Ended, Exited, Launch, Loading, Order, Reached, Rescued, Stack, Started, Stopping
 
 Run = Callable[[Launch, int, int, Link], NoReturn]  # What the runner does, with its channel and its mailbox
 
@@ -79,6 +79,8 @@ def keep(launch: Launch, fds: list[int], lock_fd: int, run: Run | Terminal) -> N
     code = watch.until_all_are_gone()
     os.close(lock_fd)  # Held so far, so that even a dead worker's GPUs stay claimed while in use.
     output.finish()
+    for piece in link.saved_results():
+        watch.tell(piece)
     watch.tell(Ended(code, link.stacks.text(), bool(watch.shutdown and watch.shutdown.grace_ran_out)))
 
 
@@ -101,7 +103,7 @@ class _Watch:
         self._beats_missed = 0  # Counted, not timed: a job that is suspended as a whole has not lost its worker.
         self._beat_due = time.monotonic() + self._launch.silence / BEATS
 
-    def tell(self, message: Started | Loading | Reached | Stack | Stopping | Exited | Ended) -> None:
+    def tell(self, message: Started | Loading | Reached | Rescued | Stack | Stopping | Exited | Ended) -> None:
         with suppress(OSError):
             self._control.send(pickle.dumps(message))
 

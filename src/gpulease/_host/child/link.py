@@ -15,11 +15,11 @@ from typing import NamedTuple
 from gpulease._host.child import wire
 from gpulease._host.child.stacks import Stacks
 from gpulease._model.errors import GPULeaseWarning
-from gpulease._model.messages import EventPiece, Limits, Loading, Reached
+from gpulease._model.messages import EventPiece, Limits, Loading, Reached, Rescued
 
 _LARGEST_PIECE = 1 << 15
 _PRESENT_CALL = struct.Struct("q120p")  # Its lease and its label
-_BEGAN, _ITEM, _HAS_OUTPUT = range(3)
+_BEGAN, _ITEM, _HAS_OUTPUT, _SAVED = range(4)
 _PEEK = int(socket.MSG_DONTWAIT | socket.MSG_PEEK)
 
 
@@ -34,6 +34,8 @@ class BatchBegan(NamedTuple):
 
 
 class Link:
+    ROOM = 2 << 20  # Bytes, for the results of one batch
+
     def __init__(self) -> None:
         self.keepers_end, self._runners_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.keepers_notes, self._runners_notes = socket.socketpair(type=socket.SOCK_SEQPACKET)  # For `Output`
@@ -48,9 +50,11 @@ class Link:
         # What changes with each call lies in memory that both share, so that it wakes nobody.
         self._present = mmap.mmap(-1, _PRESENT_CALL.size)
         self._numbers = memoryview(mmap.mmap(-1, mmap.PAGESIZE)).cast("d")
+        self._saved = mmap.mmap(-1, self.ROOM)
         self._began = 0.0
         self.limits: Limits | None = None  # Of the call that runs, as far as the keeper has heard
         self.batch: BatchBegan | None = None  # Until the keeper has reported how far it got
+        self._latest_batch = 0  # Its lease
         self.lease = 0
         self.after_call: list[Callable[[], object]] = []
 
@@ -105,6 +109,7 @@ class Link:
                 self._runners_end.send(pickle.dumps(Loading(began=False, seconds=seconds)))
 
     def begin_batch(self, closes: float) -> None:
+        self._numbers[_SAVED] = 0
         self._runners_end.send(pickle.dumps(BatchBegan(self.lease, closes)))
         self._numbers[_ITEM] = 0
 
@@ -112,6 +117,15 @@ class Link:
         """Start the next call of a batch, which gets the whole timeout."""
         self._numbers[_ITEM] = position + 1
         self._numbers[_BEGAN] = time.monotonic()
+
+    def save_result(self, data: bytes) -> bool:
+        """Put a result of the batch where it outlasts this process. Return False if there is no room."""
+        start = int(self._numbers[_SAVED])
+        if start + len(data) > self.ROOM:
+            return False
+        self._saved[start : start + len(data)] = data
+        self._numbers[_SAVED] = start + len(data)
+        return True
 
     def is_stopping(self) -> bool:
         try:
@@ -156,6 +170,7 @@ class Link:
                 pass_on(message)
             elif isinstance(message, BatchBegan):
                 self.batch = message
+                self._latest_batch = message.lease
             else:
                 self.limits, self._began = message
 
@@ -168,6 +183,13 @@ class Link:
             self.batch = None
             if count:
                 pass_on(Reached(batch.lease, count))
+
+    def saved_results(self) -> Iterator[Rescued]:
+        """Yield what the runner had saved of its latest batch. Call it once that is gone."""
+        size = int(self._numbers[_SAVED])
+        for start in range(0, size, _LARGEST_PIECE):
+            end = min(size, start + _LARGEST_PIECE)
+            yield Rescued(self._latest_batch, self._saved[start:end], end == size)
 
     def say_stopping(self) -> None:
         self.keepers_end.send(b"!")

@@ -17,19 +17,18 @@ from functools import partial
 from typing import Any, NoReturn
 
 from gpulease._host.child import call_checks, forwarding, no_script, pickling, preload, shell, sources, unwinding, wire
-from gpulease._host.child.batch import Caller, Dumped
+from gpulease._host.child.batch import Caller, Dumped, as_results
 from gpulease._host.child.call_checks import Leftovers, left_processes, wait_for_kernels
 from gpulease._host.child.command_runner import evidence_in, outlive_the_command, prepare_process
+from gpulease._host.child.failures import describe_error, drop_our_frames, pack_error
 from gpulease._host.child.link import Link
 from gpulease._host.child.site import gpulease_caps, gpulease_hook
 from gpulease._host.child.site.gpulease_imports import when_imported
 from gpulease._host.child.state import residents
 from gpulease._host.child.state.calls import Calls
-from gpulease._model.errors import CommandFailedError, TransferError
+from gpulease._model.errors import CommandFailedError
 from gpulease._model.lease import LEASE_VARIABLE, RESTARTS_VARIABLE
 from gpulease._model.messages import Call, Launch, Limits, Reply
-
-_OUR_FOLDER = __file__.rpartition("_host")[0]
 
 
 def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoReturn:
@@ -153,17 +152,15 @@ def _answer(
     except (SystemExit, KeyboardInterrupt):
         raise
     except BaseException as error:
-        _drop_our_frames(error)
+        drop_our_frames(error)
         load_failed = error is residents.runner.error
         if isinstance(error, CommandFailedError):
             failure = str(error)
             evidence = evidence_in(error)
             reason = error.reason
         else:
-            if hint := shell.hint_for("".join(traceback.format_exception_only(error))):
-                error.add_note(hint)
-            failure = evidence = "".join(traceback.format_exception(error))
-        buffers = _pack_error(error, failure)
+            failure = evidence = describe_error(error)
+        buffers = pack_error(error, failure)
         plain = False
     residents.runner.error = None
     signal.setitimer(signal.ITIMER_REAL, 0)
@@ -206,10 +203,12 @@ def _call(call: Call, arguments: list[wire.Buffer], calls: Calls, link: Link) ->
         except Exception as error:
             pickling.fail_to_unpickle(repr(error))
 
-    def invoke(args: tuple[Any, ...], kwargs: dict[str, Any], position: int) -> Dumped:
-        calls.begin(call.call_index + position)
+    def invoke(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, gives_many: bool = False) -> Dumped:
+        calls.begin(call.call_index + index)
         try:
             result = _call_to_the_end(function(), *args, **kwargs)
+            if gives_many:
+                result = as_results(result)
             if call.has_real_gpus:
                 wait_for_kernels()
             dumped = pickling.dump_result(result)
@@ -222,8 +221,8 @@ def _call(call: Call, arguments: list[wire.Buffer], calls: Calls, link: Link) ->
     function()  # Before its arguments, so that its modules are imported together
     args, kwargs = pickling.load_arguments(arguments)
     arguments.clear()
-    if len(args) == 1 and issubclass(type(args[0]), Caller):
-        return args[0].call(invoke, link)  # type: ignore[no-any-return]
+    if args and issubclass(type(args[0]), Caller):
+        return args[0].call(invoke, link, *args[1:])  # type: ignore[no-any-return]
     return invoke(args, kwargs, 0)
 
 
@@ -242,26 +241,6 @@ def _call_to_the_end(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 def call_each(calls: Iterable[tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]]) -> list[Any]:
     return [function(*args, **kwargs) for function, args, kwargs in calls]
-
-
-def _drop_our_frames(error: BaseException) -> None:
-    while (
-        (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER)
-    ):
-        error.__traceback__ = frame.tb_next
-
-
-def _pack_error(error: BaseException, text: str) -> list[wire.Buffer]:
-    from tblib import pickling_support
-
-    for _ in range(2):
-        try:
-            pickling_support.install(error)
-            return pickling.dump(error, to_host=True)[0]
-        except Exception as problem:
-            message = f"The task raised an exception that could not be pickled ({problem!r}):\n{text[-6000:]}"
-            error.__cause__ = error.__context__ = None  # The fault may lie in an earlier exception.
-    return pickling.dump(TransferError(message))[0]
 
 
 def _cpu_time() -> float:

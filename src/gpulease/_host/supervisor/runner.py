@@ -224,7 +224,7 @@ class KeptRunner(Runner):
                 earlier = self._output.lines if self._output.lease == lease else b""
                 self._output = message._replace(lines=(earlier + lines)[-TAIL_BYTES:])
                 self.on_news(message)
-            case messages.Reached() | messages.Exited():
+            case messages.Reached() | messages.Rescued() | messages.Exited():
                 self.on_news(message)
             case messages.EventPiece(sender, data, left):
                 self._events[sender] = self._events.get(sender, b"") + data

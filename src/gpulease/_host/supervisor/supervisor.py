@@ -122,6 +122,10 @@ class Supervisor:
         if attempt.state is AttemptState.WAITING and self._unpost(attempt):
             self.stop(attempt, StopReason.RECALLED)
 
+    def is_under_way(self, attempt: Attempt) -> bool:
+        """Return whether a runner has the attempt's call. One that only lies in a mailbox is taken back."""
+        return bool(attempt.runner) or not self._unpost(attempt)
+
     async def run(self, attempt: Attempt, function: bytes, arguments: Sequence[wire.Buffer]) -> Outcome:
         """Run the attempt, and return once its processes are idle or gone, or its GPUs are out of service."""
         attempt.call = attempt.make_call(function, self.settings.grace)

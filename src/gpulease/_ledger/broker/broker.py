@@ -62,7 +62,7 @@ class LeaseBroker:
         self.table = LeaseTable(ledger, settings.grace)
         self.history = History(settings.history)
         self.events = EventStreams(scheduler, self.table)
-        self.dispatcher = Dispatcher(scheduler, self.table)
+        self.dispatcher = Dispatcher(scheduler, self.table, settings.idle_timeout)
         self.endings = Endings(scheduler, self.table, self.dispatcher, settings)
         self._turns = TurnTaking(scheduler, self.table, self.dispatcher, settings.least_run)
         self._roster = Roster(scheduler, ledger, self.endings, store, announce, self.decide_soon, own_job)
@@ -202,6 +202,7 @@ class LeaseBroker:
             self.dispatcher.enqueue(task)
             self._note_waiting(task)
         self._turns.tick()
+        self.dispatcher.spared.tick(now_ms())
         self.endings.tick()
         if not self.endings.own_job_ended:
             self._notices.tell_the_blocked(now_ms())

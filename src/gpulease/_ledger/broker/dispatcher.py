@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpulease._ledger.broker.scheduler import Scheduler, now_ms
+from gpulease._ledger.broker.spared import SparedCalls
 from gpulease._ledger.leases import LeaseTable, TaskRecord, grown
 from gpulease._ledger.ledger import wants_on
 from gpulease._ledger.preemption import to_preempt
@@ -24,7 +25,8 @@ class _GroupTry(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, scheduler: Scheduler, table: LeaseTable) -> None:
+    def __init__(self, scheduler: Scheduler, table: LeaseTable, keep_warm: float) -> None:
+        self.spared = SparedCalls(scheduler, table, keep_warm)
         self._scheduler = scheduler
         self._table = table
         self._ledger = table.ledger
@@ -79,7 +81,8 @@ class Dispatcher:
         """Stop the task's leases. If the scheduler still has it, it runs again once its processes have ended."""
         for lease in [self._table.leases[number] for number in task.leases]:
             self._table.stop(lease, reason)
-            self._scheduler.send(lease.grant.worker, Revoke(lease.grant.lease, reason))
+            is_spared = reason is StopReason.CANCELLED and self.spared.spare(lease, now_ms())
+            self._scheduler.send(lease.grant.worker, Revoke(lease.grant.lease, reason, is_spared))
 
     def fail_groups_on(self, worker: str) -> None:
         """Fail the groups that have lost this worker, which costs each a retry like any other failure."""
@@ -107,6 +110,7 @@ class Dispatcher:
                 if scheduled.state not in ("waiting", "no-worker"):
                     continue
                 task.note(now_ms(), "its model failed to load")
+                task.has_run = False
                 if scheduled.retries:
                     scheduled.use_retry()
                 else:

@@ -182,10 +182,10 @@ def _restore(states: dict[str, Any]) -> None:
 
 def is_generator(value: object) -> bool:
     """Return True for a random generator that is not one of the global streams."""
-    return (type(value).__module__, type(value).__name__) in _KINDS and not _global_name(value)
+    return (type(value).__module__, type(value).__name__) in _KINDS and not global_stream_name(value)
 
 
-def _global_name(value: object) -> tuple[str, str] | None:
+def global_stream_name(value: object) -> tuple[str, str] | None:
     return next((each for each in _GLOBAL if getattr(sys.modules.get(each[0]), each[1], None) is value), None)
 
 
@@ -239,7 +239,7 @@ def reduce_generator(value: Any) -> Any:
     kind = type(value)
     if (kind.__module__, kind.__name__) not in _KINDS:
         return None
-    if name := _global_name(value):
+    if name := global_stream_name(value):
         return _global_stream, name
     if kind is random.Random:
         return _unpickle_generator, (identity(value), kind, None)

@@ -31,6 +31,7 @@ _ORDERING = frozenset({"<", "<=", ">", ">=", "min", "max"})
 _ADDING = frozenset({"append", "appendleft", "extend", "add", "update"})
 _RUNS_A_GRAPH = frozenset({"compute", "persist"})
 _BUILDS_A_GRAPH = frozenset({"dask", "delayed", "map_blocks", "map_overlap", "map_partitions", "from_sequence"})
+_SWEEPS = frozenset({("gpulease", "map"), ("gpulease", "imap"), ("gpulease", "optuna")})
 
 _of_constants: WeakKeyDictionary[ModuleVariables, dict[Variable, Summary]] = WeakKeyDictionary()
 
@@ -81,7 +82,7 @@ def uses_in(code: types.CodeType) -> Uses:
 
 def _starts_a_sweep(steps: list[dis.Instruction]) -> bool:
     names = (step.argval for step in steps)
-    return any(pair in (("gpulease", "map"), ("gpulease", "optuna")) for pair in itertools.pairwise(names))
+    return any(pair in _SWEEPS for pair in itertools.pairwise(names))
 
 
 def _read_names(steps: list[dis.Instruction]) -> set[str]:
@@ -211,7 +212,7 @@ class Reach:
         self.names |= uses.names | {function.__name__}
         self.read |= uses.read
         self._add_module(home)
-        imported = [module for name in uses.imports for module in _candidates(name, home)]
+        imported = [module for name in uses.imports for module in modules_meant_by(name, home)]
         for module in imported:
             self._add_module(module)
         resolve_imported(function.__globals__, uses.names)
@@ -230,7 +231,7 @@ class Reach:
             self.modules[module] = None
 
 
-def _candidates(name: str, importer: str) -> list[str]:
+def modules_meant_by(name: str, importer: str) -> list[str]:
     """Return the modules that an import of this name may mean, whether it is relative or not."""
     parts = importer.split(".")
     names = (".".join([*parts[:length], name]).strip(".") for length in range(len(parts) + 1))

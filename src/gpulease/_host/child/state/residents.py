@@ -72,6 +72,9 @@ class Recipe(NamedTuple):
     def contents(self) -> object:
         return type(copies[self.id].instance) if self.id in copies else None
 
+    def class_and_arguments(self) -> tuple[object, object]:
+        return unpack(self.packed_class).value, unpack(self.packed_arguments).value
+
     def instance(self) -> object:
         with _lock:
             if self.id in copies and not copies[self.id].seeds.items() <= self.seeds._asdict().items():

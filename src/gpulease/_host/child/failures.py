@@ -1,0 +1,36 @@
+"""A call's exception, as a runner sends it back."""
+
+import traceback
+
+from gpulease._host.child import pickling, shell
+from gpulease._host.child.wire import Buffer
+from gpulease._model.errors import TransferError
+
+_OUR_FOLDER = __file__.rpartition("_host")[0]
+
+
+def drop_our_frames(error: BaseException) -> None:
+    while (
+        (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER)
+    ):
+        error.__traceback__ = frame.tb_next
+
+
+def describe_error(error: BaseException) -> str:
+    """Return its traceback as text. It first gets a note, if the lease has to do with it."""
+    if hint := shell.hint_for("".join(traceback.format_exception_only(error))):
+        error.add_note(hint)
+    return "".join(traceback.format_exception(error))
+
+
+def pack_error(error: BaseException, text: str) -> list[Buffer]:
+    from tblib import pickling_support
+
+    for _ in range(2):
+        try:
+            pickling_support.install(error)
+            return pickling.dump(error, to_host=True)[0]
+        except Exception as problem:
+            message = f"The task raised an exception that could not be pickled ({problem!r}):\n{text[-6000:]}"
+            error.__cause__ = error.__context__ = None  # The fault may lie in an earlier exception.
+    return pickling.dump(TransferError(message))[0]

@@ -1,0 +1,316 @@
+"""`resume`. Most of its rules are tested inline, where a second run costs no cluster."""
+
+import functools
+import json
+import os
+import random
+import shutil
+import sqlite3
+import subprocess
+import sys
+import textwrap
+import threading
+from contextlib import closing
+from pathlib import Path
+
+import numpy
+import pytest
+from conftest import SUPPORT
+
+import gpulease
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Maps a function over the items, and gives those that it was called for, and the results."""
+    monkeypatch.chdir(tmp_path)
+    calls = []
+
+    def run(items, function=repr, **options):
+        def call(item):
+            calls.append(item)
+            return function(item)
+
+        calls.clear()
+        with gpulease.inline():
+            results = gpulease.map(call, items, resume="out", **options)
+        return list(calls), results
+
+    return run
+
+
+def test_items_may_be_added_dropped_and_moved_and_failures_run_again(run):
+    calls, results = run([1, 2, 0, 4], lambda x: 4 // x, errors="return")
+    assert calls == [1, 2, 0, 4]
+    calls, results = run([4, 3, 0, 1], lambda x: 4 // x, errors="return")
+    assert calls == [3, 0]
+    assert [results[0], results[1], results[2].item_index, results[3]] == [1, 1, 2, 4]
+    assert run([2], lambda x: 4 // x) == ([], [2])
+
+
+def test_equal_items_keep_a_result_each(run):
+    first = run("aab", lambda _: random.random())[1]
+    calls, second = run("abaa", lambda _: random.random())
+    assert calls == ["a"]
+    assert second[:3] == [first[0], first[2], first[1]]
+    assert len(set(second)) == 4
+
+
+def test_items_that_only_look_alike_are_told_apart(run):
+    zeros = numpy.zeros(2000)
+    items = [1, 1.0, True, "1", b"1", [1], (1,), {1}, frozenset({1}), {1: 2, 3: 4}, {3: 4, 1: 2}, Path("1"), 0.0, -0.0]
+    items += [zeros, zeros.astype(int), zeros.reshape(2, -1), numpy.eye(1, 2000, 1000)[0], lambda: 1, lambda: 2]
+    for each in items:
+        assert len(run([each], type)[0]) == 1, each
+    assert run(items, type)[0] == []
+
+
+def test_an_item_whose_file_has_changed_runs_again_but_not_for_its_own_output(run):
+    def convert(paths):
+        Path(paths[1]).write_text(text := paths[0].read_text())
+        return text
+
+    items = [(Path(name), f"{name}.out") for name in "abcd"]
+    for source, _ in items:
+        source.write_text("old")
+    run(items, convert)
+    Path("a").write_text("new")
+    os.utime("a", ns=(0, 1))
+    os.utime("b", ns=(0, 1))  # As a copy has it
+    Path("c.out").unlink()
+    assert run(items, convert) == ([items[0], items[2]], ["new", "old", "old", "old"])
+
+
+def test_the_functions_files_count_but_not_those_that_it_writes(run):
+    def call(x):
+        with open("log.txt", "a") as log:
+            log.write("called\n")
+        return Path("weights.txt").read_text() * x
+
+    Path("log.txt").touch()
+    Path("weights.txt").write_text("a")
+    run([1], call)
+    Path("log.txt").write_text("")
+    assert run([1, 2], call) == ([2], ["a", "aa"])
+    Path("weights.txt").write_text("bb")
+    with pytest.raises(gpulease.InputError, match=r"changed since: the file weights\.txt\."):
+        run([1], call)
+    Path("out/function.json").unlink()
+    assert run([1], call) == ([], ["a"])
+
+
+@pytest.mark.parametrize("item", [threading.Lock(), (each for each in "ab"), sys.__stdin__])
+def test_items_that_cannot_be_identified_are_refused(run, item):
+    with pytest.raises(gpulease.InputError, match=r"resume cannot tell item 1 from another.*Map over plain data"):
+        run([0, [item]], errors="return")
+
+
+def test_futures_are_refused(shared, tmp_path):
+    with pytest.raises(gpulease.InputError, match="item 0 from another: a future"):
+        gpulease.map(abs, [shared.scatter(1)], resume=tmp_path, client=shared)
+    with pytest.raises(gpulease.InputError, match="what the results of pow depend on"):
+        gpulease.map(functools.partial(pow, shared.scatter(1)), [1], resume=tmp_path, client=shared)
+
+
+PROJECT = {
+    "main.py": """
+        import dataclasses, enum, functools, logging, os, threading
+        import gpulease, helpers
+        from helpers import shift
+
+        LABELS = {"cat", "dog", "bird", "fish"}
+        SCALE = 2
+        UNUSED = 1
+        log = logging.getLogger("main")
+
+        @dataclasses.dataclass
+        class Row:
+            value: int
+
+        class Mode(enum.Enum):
+            FAST = 1
+
+        @functools.cache
+        def table():
+            return 3
+
+        def read(row):
+            return row.value + 0
+
+        @gpulease.resident(gpus=1)
+        class Model:
+            def __init__(self, name, mode=Mode.FAST):
+                self.name = name
+
+            def __call__(self, value):
+                import late
+                log.info("called")
+                print("called")
+                total = shift(value) * SCALE + table() + helpers.OFFSET + len(LABELS) + late.extra()
+                return Row(total + int(os.environ.get("BIAS", 0)))
+
+        try:
+            results = gpulease.map(Model("small"), [Row(1), Row(2)], prepare=read, resume="out", simulate=1)
+            print(results == [Row(11), Row(13)])
+        except gpulease.InputError as error:
+            print(error)
+    """,
+    "helpers.py": """
+        import threading
+        OFFSET = 0
+        lock = threading.Lock()
+
+        def shift(x):
+            with lock:
+                return x + 1
+
+        def unrelated():
+            return 1
+    """,
+    "late.py": "def extra():\n    return 0\n",
+}
+EDITS = [  # And the part that is named, if it is refused
+    ("main.py", "UNUSED = 1", "# A comment\n\nUNUSED = 2", ""),
+    ("main.py", "gpus=1", "gpus=0.5, timeout=60", ""),
+    ("helpers.py", "    return 1", "    return 2", ""),
+    ("main.py", '"small"', '"large"', "the function or its arguments"),
+    ("main.py", "* SCALE", "** SCALE", "the function or its arguments"),
+    ("main.py", "SCALE = 2", "SCALE = 3", "SCALE"),
+    ("main.py", "return 3", "return 4", "table"),
+    ("main.py", "value + 0", "value + 1", "prepare"),
+    ("main.py", "UNUSED = 1", "os.environ['BIAS'] = '1'", "$BIAS"),
+    ("main.py", "UNUSED = 1", "helpers.OFFSET = 1", "helpers.OFFSET"),
+    ("helpers.py", "x + 1", "x + 2", "shift, helpers.shift"),
+    ("late.py", "return 0", "return 1", "the module late (late.py)"),
+]
+
+
+@pytest.mark.slow
+def test_another_process_gets_the_results_unless_what_they_depend_on_has_changed(tmp_path):
+    def run(name="", old="", new=""):
+        for each, source in PROJECT.items():
+            source = textwrap.dedent(source)
+            assert each != name or old in source
+            (tmp_path / each).write_text(source.replace(old, new) if each == name else source)
+        env = os.environ | {"PYTHONHASHSEED": "random", "PYTHONDONTWRITEBYTECODE": "1"}
+        return subprocess.check_output([sys.executable, "main.py"], cwd=tmp_path, env=env, text=True)
+
+    assert run().count("called") == 2
+    for name, old, new, part in EDITS:
+        output = run(name, old, new)
+        assert (f"What has changed since: {part}. Name another folder" if part else "True\n") in output
+        assert "called" not in output
+    assert run() == "True\n"
+
+
+def test_on_a_cluster_a_second_map_in_the_same_process_repeats_nothing(shared, tmp_path):
+    class Row(list):
+        def total(self):
+            return sum(self)
+
+    def call(batch):
+        with open(tmp_path / "calls", "a") as calls:
+            calls.write(f"{batch}")
+        return [Row([1 / x]) for x in batch]
+
+    def run(items, **options):
+        return gpulease.map(call, items, batch_size=2, resume=tmp_path / "out", client=shared, **options)
+
+    assert run([1, 2]) == [[1], [0.5]]
+    with pytest.raises(ZeroDivisionError):
+        run([1, 2, 0])
+    assert run([4, 2, 1]) == [[0.25], [0.5], [1]]
+    assert (tmp_path / "calls").read_text() == "[1, 2][0][4]"
+    lines = [f"echo {word} | tee -a {tmp_path}/said" for word in "ab"]
+    for count in (1, 2):
+        done = gpulease.map(gpulease.command, lines[:count], resume=tmp_path / "commands", client=shared)
+    assert [each.stdout for each in done] == (tmp_path / "said").read_text().splitlines(keepends=True)
+
+
+def test_another_function_is_refused_unless_nothing_is_stored(tmp_path):
+    with gpulease.inline():
+        gpulease.map(len, [1], resume=tmp_path, errors="return")
+        gpulease.map(abs, [1], resume=tmp_path)
+        with pytest.raises(gpulease.InputError, match=r"holds the results of abs, not of hex\. Name another folder"):
+            gpulease.map(hex, [1], resume=tmp_path)
+
+
+def test_the_folder_is_private_and_has_one_user_at_a_time(tmp_path):
+    folder = tmp_path / "out"
+    with gpulease.inline(), closing(gpulease.imap(abs, [1, 2], resume=folder)) as first:
+        next(first)
+        assert {path.stat().st_mode & 0o077 for path in (folder, *folder.iterdir())} == {0}
+        with pytest.raises(gpulease.InputError, match="Another map is using"):
+            gpulease.map(abs, [1], resume=folder)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="It needs root.")
+def test_another_users_results_are_refused(run):
+    run([1])
+    os.chown("out/results.sqlite", 12345, 12345)
+    with pytest.raises(gpulease.InputError, match="belongs to another user"):
+        run([1])
+
+
+@pytest.mark.parametrize("harm", ["newer", "damaged", "record", "file"])
+def test_what_cannot_be_read_is_named_and_left(run, harm):
+    run([1])
+    path = Path("out/results.sqlite")
+    if harm == "newer":
+        with closing(sqlite3.connect(path)) as database:
+            database.execute("PRAGMA user_version = 2")
+    elif harm == "damaged":
+        path.write_bytes(b"no database" * 1000)
+    elif harm == "record":
+        path = Path("out/function.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    else:
+        shutil.rmtree(path := Path("out"))
+        path.write_text("a file")
+    before = path.read_bytes()
+    with pytest.raises(gpulease.InputError, match={"damaged": "is damaged", "file": "cannot use"}.get(harm, "Upgrade")):
+        run([1])
+    assert path.read_bytes() == before
+
+
+def test_a_folder_of_version_1_opens_whole(tmp_path):
+    """Version 0.6.0 made it. Had a digest changed, `id` would be refused, or would give other results."""
+    shutil.copytree(SUPPORT / "formats/0.6.0/resume", tmp_path / "out")
+    for each in (tmp_path / "out").iterdir():
+        os.chown(each, os.geteuid(), -1)
+    items = [1, 1, "é", b"b", 0.5, None, [1, (2, {"a": {3, 4}})], Path("a/b")]
+    with gpulease.inline():
+        assert gpulease.map(id, items, resume=tmp_path / "out") == [f"stored {index}" for index in range(len(items))]
+
+
+FULL_DISK = """
+import os, subprocess, gpulease
+
+def run():
+    calls = []
+    results = []
+    with gpulease.inline():
+        try:
+            results += gpulease.imap(lambda x: calls.append(x) or bytes([x]) * 50_000, range(100), resume="disk/out")
+        except gpulease.GPULeaseError as error:
+            assert "Those stored so far are safe" in str(error), error
+    assert results == [bytes([x]) * 50_000 for x in range(len(results))]
+    return calls, len(results)
+
+os.mkdir("disk")
+subprocess.run("mount -t tmpfs -o size=2m none disk", shell=True, check=True)
+_, stored = run()
+assert 0 < stored < 100
+subprocess.run("cat /dev/zero > disk/rest", shell=True)
+calls, stored_later = run()
+assert calls[0] == stored <= stored_later < 100, (calls, stored)
+subprocess.run("mount -o remount,size=20m disk", shell=True, check=True)
+assert run() == (list(range(stored_later, 100)), 100)
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="It needs root.")
+def test_a_full_disk_ends_the_map_and_loses_nothing_that_it_has_given(tmp_path):
+    command = ["unshare", "--mount", sys.executable, "-c", FULL_DISK]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
