@@ -58,8 +58,9 @@ class Ledger(Books):
         return decisions
 
     def depends_on_time(self) -> bool:
-        """Return whether a GPU is free that a waiting task may come to take, with no event to say so."""
-        return bool(self._delayed or (self.deferred and self._with_room))
+        """Return whether a waiting task may come to take a GPU, or to be sent ahead, with no event to say so."""
+        may_follow = self._lookahead.ending and self.waiting.tickets
+        return bool(self._delayed or (self.deferred and self._with_room) or may_follow)
 
     def refusal(self, demand: Demand) -> str | None:
         """Return why a task with this demand would be refused, if it would."""
@@ -226,6 +227,7 @@ class Ledger(Books):
         return GroupGrant(ticket.key, tuple(self._grant(booking, ticket, now) for booking in bookings))
 
     def _send_ahead(self, now: int) -> None:
+        self._lookahead.mark_those_ending(now)
         short_bookings = self._lookahead.short_bookings
         for queue in sorted((queue for queue in short_bookings if queue.tickets), key=lambda queue: queue.tickets[0]):
             while queue.tickets and queue in short_bookings:

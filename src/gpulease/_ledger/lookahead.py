@@ -1,6 +1,8 @@
-"""Putting the next task on its worker while a short one runs, so that no GPU waits for the network."""
+"""Putting the next task on its worker shortly before the present one ends, so that no GPU waits for the network."""
 
+import heapq
 from collections.abc import Iterable
+from itertools import count
 
 from cachetools import FIFOCache
 
@@ -11,6 +13,9 @@ from gpulease._ledger.records import NEVER, Booking, DemandQueue, Head, Recall, 
 _SHORT_MS = 200  # A task this short gets its successor sent ahead
 _ROUND_TRIP_MS = 40  # Shorter tasks get enough successors to bridge this...
 _LONGEST_BOOKING = 24  # ...up to this many
+_LONGEST_STEADY_MS = 10_000  # So does one of up to this length...
+_STEADY_MS = 100  # ...whose last two calls differed by no more than this...
+_LEAD_MS = 130  # ...this long before its end.
 _MOST_FUNCTIONS = 10_000
 
 
@@ -18,6 +23,9 @@ class Lookahead:
     def __init__(self) -> None:
         self.short_bookings: dict[DemandQueue, dict[Booking, None]] = {}  # They may take a task ahead of time.
         self._durations: FIFOCache[str, int] = FIFOCache(_MOST_FUNCTIONS)
+        self._steady: FIFOCache[str, int] = FIFOCache(_MOST_FUNCTIONS)  # The durations of those that are not short
+        self.ending: list[tuple[int, int, Booking]] = []  # A heap of their bookings, by when they count as short
+        self._serial = count()
         self._sent: dict[float, dict[int, Booking]] = {}  # By priority and lease
 
     def note_sent(self, lease: int, booking: Booking, ticket: Ticket) -> None:
@@ -33,11 +41,29 @@ class Lookahead:
             # Quick to believe that a function is long, slow to believe that it is short.
             before = self._durations.get(ticket.function_id, 0)
             self._durations[ticket.function_id] = max(ran_ms, (before + ran_ms) // 2)
+            if _SHORT_MS < ran_ms <= _LONGEST_STEADY_MS and abs(ran_ms - before) <= _STEADY_MS:
+                self._steady[ticket.function_id] = min(ran_ms, before)
+            else:
+                self._steady.pop(ticket.function_id, None)
             self.mark_if_short(booking, ticket)
 
     def mark_if_short(self, booking: Booking, ticket: Ticket) -> None:
         if self._durations.get(ticket.function_id, NEVER) <= _SHORT_MS:
             self.short_bookings.setdefault(booking.queue, {})[booking] = None
+        elif (end := self._steady_end(booking)) != NEVER:
+            heapq.heappush(self.ending, (end - _LEAD_MS, next(self._serial), booking))
+
+    def mark_those_ending(self, now: int) -> None:
+        while self.ending and self.ending[0][0] <= now:
+            booking = heapq.heappop(self.ending)[2]
+            if booking.leases:
+                self.short_bookings.setdefault(booking.queue, {})[booking] = None
+
+    def _steady_end(self, booking: Booking) -> int:
+        if len(booking.leases) != 1:
+            return NEVER
+        (ticket,) = booking.leases.values()
+        return booking.since + self._steady[ticket.function_id] if ticket.function_id in self._steady else NEVER
 
     def forget(self, booking: Booking) -> None:
         if bookings := self.short_bookings.get(booking.queue):
@@ -60,10 +86,10 @@ class Lookahead:
         devices = booking.devices
         copy = booking.copy
         model_matters = copy.is_worth_keeping or ticket.model_worth_keeping
+        is_short = work <= (_SHORT_MS if len(booking.leases) == 1 else _ROUND_TRIP_MS)
         return (
-            work <= (_SHORT_MS if len(booking.leases) == 1 else _ROUND_TRIP_MS)
+            ((is_short and now - booking.since <= _SHORT_MS) or abs(self._steady_end(booking) - now) <= _LEAD_MS)
             and len(booking.leases) < _LONGEST_BOOKING
-            and now - booking.since <= _SHORT_MS
             and not (booking.node.paused or booking.node.ends_before(request) or request.exclusive)
             and (not ticket.near or booking.node.offer.host in ticket.near)
             and not any(d.state.fault or d.condition.outside_work or outside_obstacle(request, d) for d in devices)

@@ -34,6 +34,7 @@ from gpulease._host.child.batch import (
     value_of_future,
     without_large_results,
 )
+from gpulease._host.child.state.variables import SCALARS
 from gpulease._model.errors import (
     ClusterError,
     GPULeaseError,
@@ -48,6 +49,8 @@ from gpulease._model.request import Leased
 _BATCH_SECONDS = 0.03  # Of work in one batch
 _MOST_CALLS = 256  # In one batch
 _MOST_BYTES = 1 << 20  # In one batch
+_PREPARED_SECONDS = 0.1  # These two are for a batch of `prepare`, which holds no GPU and stays on its worker.
+_PREPARED_BYTES = 1 << 24
 _SPARE_CALLS = 64  # These three limit what is in flight, beyond two tasks for each that runs.
 _SPARE_BATCHES = 8
 _SPARE_BYTES = 1 << 27
@@ -105,7 +108,7 @@ class ClusterStage(Stage):
 
     def pack(self, item: Item) -> None:
         if self._to.submission:
-            pack_arguments(item, f"Item {item.index}")
+            pack_arguments(item)
         else:
             item.arguments = self._to.function(*item.arguments)
 
@@ -130,24 +133,26 @@ class ClusterStage(Stage):
 
     def add(self, call: Call) -> None:
         self._items_per_call = max(self._items_per_call, len(call.items))
-        call.is_alone = any(item.for_dask for item in call.items)  # Calls must not share a future's value.
+        for item in call.items:
+            call.size += item.size
+            call.is_alone |= bool(item.for_dask)  # Calls must not share a future's value.
         self._waiting.append(call)
-        self._waiting_size += _size_of(call)
+        self._waiting_size += call.size
 
     def _repeat(self, calls: list[Call]) -> None:
         self._waiting.extendleft(reversed(calls))
-        self._waiting_size += sum(map(_size_of, calls))
+        self._waiting_size += sum(call.size for call in calls)
 
     def send(self) -> bool:
         waiting = self._waiting
         before = len(waiting)
         while waiting and self._has_room():
             calls = [waiting.popleft()]
-            size = _size_of(calls[0])
+            size = calls[0].size
             most = 1 if calls[0].is_alone else self._calls_per_task
             while waiting and len(calls) < most and size < _MOST_BYTES and not waiting[0].is_alone:
                 calls.append(waiting.popleft())
-                size += _size_of(calls[-1])
+                size += calls[-1].size
             self._waiting_size -= size
             self._submit(calls, size)
         return len(waiting) < before
@@ -188,7 +193,7 @@ class ClusterStage(Stage):
 
     def drop_from(self, index: int) -> None:
         self._waiting = deque(call for call in self._waiting if call.index < index)
-        self._waiting_size = sum(map(_size_of, self._waiting))
+        self._waiting_size = sum(call.size for call in self._waiting)
         dropped = [watched for watched, sent in self._sent.items() if min(each.index for each in sent.calls) >= index]
         futures = [self._take(watched).future for watched in dropped]
         self._cancelled += (future.key for future in futures)
@@ -252,15 +257,19 @@ class ClusterStage(Stage):
         elif value.restarts:  # The call that it had reached may have a checkpoint to go on from.
             reached, others, _ = self._rescue(sent)
             if reached:
-                self._submit([reached], _size_of(reached), value.restarts)
+                self._submit([reached], reached.size, value.restarts)
             self._repeat(others)
         else:
             self._repeat(self._unpack(sent, value))
             self._learn_from(value)
 
     def _unpack(self, sent: _Sent, batch: BatchResult) -> list[Call]:
-        """Take the results, and return the calls that have none."""
+        """Take the results, and return the calls that have none, the one that was next first."""
+        unsaved = []
         for position, (call, result) in enumerate(zip(sent.calls, batch.results, strict=False)):
+            if not result:
+                unsaved.append(call)
+                continue
             size = _size_of_result(result)
             if self.calling.is_preparation and position not in batch.failed:
                 item = call.items[0]
@@ -281,7 +290,7 @@ class ClusterStage(Stage):
                 self._fail(call, value)
             else:
                 self._succeed(call, value, size)
-        return sent.calls[len(batch.results) :]
+        return sent.calls[len(batch.results) :] + unsaved
 
     def _learn_from(self, batch: BatchResult) -> None:
         count = len(batch.results)
@@ -289,9 +298,11 @@ class ClusterStage(Stage):
         if not self._to.keeps_all_results:
             self._result_size = int(size)
         if self._may_share:
-            by_time = _BATCH_SECONDS * count / batch.seconds
+            is_preparation = self.calling.is_preparation
+            by_time = (_PREPARED_SECONDS if is_preparation else _BATCH_SECONDS) * count / batch.seconds
+            by_size = (_PREPARED_BYTES if is_preparation else _MOST_BYTES) / size
             by_growth = 8 * max(count, self._calls_per_task // 8)  # In steps, because a few quick calls prove little
-            self._calls_per_task = max(1, int(min(by_time, _MOST_BYTES / size, by_growth, _MOST_CALLS)))
+            self._calls_per_task = max(1, int(min(by_time, by_size, by_growth, _MOST_CALLS)))
 
     def _rescue(self, sent: _Sent) -> tuple[Call | None, list[Call], bool]:
         """Take the results that a task had when it was cut short.
@@ -301,7 +312,7 @@ class ClusterStage(Stage):
         remains = self._ask(Question.REMAINS, key=sent.future.key)
         done = BatchResult.rescued_from(remains["saved"])
         left = self._unpack(sent, done)
-        if left and (not sent.is_shared or remains["count"] == len(done.results) + 1):
+        if len(done.results) < len(sent.calls) and (not sent.is_shared or remains["count"] == len(done.results) + 1):
             return left[0], left[1:], remains["has_run"]
         return None, left, remains["has_run"]
 
@@ -330,10 +341,6 @@ def _error_of(future: Future[Any]) -> BaseException:
         return cancelled
 
 
-def _size_of(call: Call) -> int:
-    return sum(item.size for item in call.items)
-
-
 def _size_of_result(result: Pickled | Kept) -> int:
     return result.size if isinstance(result, Kept) else size_of(result)
 
@@ -351,13 +358,18 @@ class _ArgumentPickler(pickling.Pickler):
         return super().reducer_override(value)
 
 
-def pack_arguments(item: Item, subject: str) -> None:
+def pack_arguments(item: Item, subject: str = "") -> None:
+    if SCALARS.issuperset(map(type, item.arguments)):  # Making a pickler takes longer than such a call.
+        item.arguments = [pickle.dumps(item.arguments)]
+        item.size = len(item.arguments[0])
+        return
     stream = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _ArgumentPickler(stream, protocol=5, buffer_callback=buffers.append)
     try:
         pickler.dump(item.arguments)
     except Exception as error:
+        subject = subject or f"Item {item.index}"
         raise TransferError(f"{subject} cannot be pickled: {error!r}. Make that object inside the function.") from error
     item.arguments = pickled([stream.getbuffer(), *(buffer.raw() for buffer in buffers)])
     item.size = size_of(item.arguments)

@@ -28,6 +28,7 @@ class Item:
 class Call:
     items: list[Item]  # One, but for `batch_size`
     is_alone: bool = False  # It shares its lease with no other call.
+    size: int = 0  # Of its items, once it has been added to a stage
 
     @property
     def index(self) -> int:
@@ -114,7 +115,8 @@ class Stage:
         if is_own and self.calling.survives_errors and len(items) > 1:
             # Halves need fewer calls, but the bad item would crash, or run into its timeout, in each round.
             step = 1 if is_costly else (len(items) + 1) // 2
-            self._repeat([Call(items[at : at + step], call.is_alone) for at in range(0, len(items), step)])
+            parts = (items[at : at + step] for at in range(0, len(items), step))
+            self._repeat([Call(part, call.is_alone, sum(item.size for item in part)) for part in parts])
             return
         if is_own:
             mark_error(error, self.calling.name, items[0].index, items[-1].index)

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, Self
 
-from gpulease._host.child import pickling, shell
+from gpulease._host.child import pickling, shell, wire
 from gpulease._host.child.current import lease_hidden
 from gpulease._host.child.failures import describe_error, drop_our_frames, pack_error
 from gpulease._host.child.link import Link
@@ -21,7 +21,7 @@ from gpulease._model.lease import RESTARTS_VARIABLE
 OPEN_FOR = 0.25  # Seconds. Calls that it has not begun by then go elsewhere, so that none waits behind a long one.
 _SMALL_RESULT = 1 << 12  # Bytes
 
-Pickled = list[bytearray]
+Pickled = list[Any]  # Buffers
 Dumped = tuple[list[Buffer], bool]  # As `pickling.dump` gives it
 
 _values_of_futures: dict[Hashable, object] = {}  # For the present batch
@@ -74,7 +74,7 @@ class Calling(NamedTuple):
 
 @dataclass
 class BatchResult:
-    results: list[Pickled | Kept] = field(default_factory=list)  # Of its first calls
+    results: list[Pickled | Kept] = field(default_factory=list)  # Of its first calls. Empty if it could not be saved.
     failed: set[int] = field(default_factory=set)  # The positions of those that are exceptions
     seconds: float = 0
     restarts: int = 0  # If it has made no call, because an earlier try was cut short
@@ -88,6 +88,9 @@ class BatchResult:
         while stream.tell() < len(saved):
             done.add(*pickle.load(stream))
         return done
+
+    def __sizeof__(self) -> int:
+        return sum(size_of(each) for each in self.results if isinstance(each, list))
 
     def add(self, result: Pickled, has_failed: bool) -> None:
         if has_failed:
@@ -143,9 +146,12 @@ class Batch(Caller):
         _values_of_futures.update(zip(self.keys, others, strict=True))
         try:
             with lease_hidden() if self.calling.is_preparation else nullcontext():
-                return pickling.dump_result(self._call_each(invoke, link))
+                done = self._call_each(invoke, link)
         finally:
             _values_of_futures.clear()
+        if self.calling.is_preparation:
+            done.results = [_uncopied(each) for each in done.results if isinstance(each, list)]
+        return pickling.dump_result(done)
 
     def _call_each(self, invoke: Invoke, link: Link) -> BatchResult:
         began = time.monotonic()
@@ -166,7 +172,9 @@ class Batch(Caller):
                 break
             if has_failed and not self.calling.survives_errors:
                 break
-            if size_of(result) > link.ROOM or not link.save_result(pickle.dumps((result, has_failed))):
+            if self.calling.is_preparation and not has_failed and size_of(result) > _SMALL_RESULT:
+                result = []  # It is quicker to prepare it again after a crash.
+            if size_of(result) > link.ROOM or not link.save_result(pickle.dumps((result, has_failed), 5)):
                 break  # The next call might crash, and take this result with it.
         done.seconds = time.monotonic() - began
         return done
@@ -190,4 +198,9 @@ class Batch(Caller):
 
 
 def _fetched(item: Pickled | Kept, batches: dict[Hashable, BatchResult]) -> Any:
-    return batches[item.key].results[item.position] if isinstance(item, Kept) else item
+    return _uncopied(batches[item.key].results[item.position] if isinstance(item, Kept) else item)
+
+
+def _uncopied(buffers: Any) -> Pickled:
+    """Have large buffers travel beside the pickle. Huge ones would arrive as maps of memory, which Dask cannot send."""
+    return [pickle.PickleBuffer(each) if wire.LARGE <= len(each) < wire.HUGE else each for each in buffers]

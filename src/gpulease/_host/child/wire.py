@@ -19,7 +19,7 @@ _LENGTH = struct.Struct("!Q")
 _DESCRIPTOR = struct.Struct("i")
 _AT_ONCE = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
 LARGE = 1 << 16
-_HUGE = 1 << 24
+HUGE = 1 << 24
 
 
 class Unpickled:
@@ -61,7 +61,7 @@ def decode() -> Generator[memoryview, None, tuple[Any, list[Buffer]]]:
 
 
 def _allocate(size: int) -> bytearray | mmap.mmap:
-    if size < _HUGE:  # The allocator reuses such memory, where each new page would cost a fault.
+    if size < HUGE:  # The allocator reuses such memory, where each new page would cost a fault.
         return bytearray(size)
     # Unlike a bytearray, this is not zeroed first, and arrays can use it in place.
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
