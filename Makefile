@@ -16,7 +16,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: test-one-by-one test-side-by-side
 .PHONY: compiled environments demo test test-gpu test-slurm test-newest-slurm test-older-slurms test-heavy test-slow test-oldest test-cuda test-pythons lint benchmark
-.PHONY: chaos chaos-cluster chaos-queue
+.PHONY: test-types chaos chaos-cluster chaos-queue
 
 demo: .venv/has-demo
 	sh examples/demo.sh
@@ -66,9 +66,12 @@ test-pythons: .venv-conda-3.11/has-packages .venv-conda-$(NEWEST_PYTHON)/has-pac
 	.venv-conda-$(NEWEST_PYTHON)/bin/python $(WHEEL_TESTS) tests/pythons/test_lazy_imports.py \
 		tests/dask_compat/test_f[ai]*.py tests/unit/test_packing.py tests/frameworks/test_hydra.py -k "not pytorch"
 
+test-types: .venv/has-lint .venv/has-test .venv-pyright/has-packages
+	PATH=$$PATH:$(CURDIR)/.venv-pyright/bin $(PYTEST) tests/types/test_types.py
+
 # CI runs these two at once. The first often waits, and more processes would only starve each other.
 test-one-by-one:
-	MAKEFLAGS= $(MAKE) --keep-going test-newest-slurm test-older-slurms test-cuda test-pythons
+	MAKEFLAGS= $(MAKE) --keep-going test-newest-slurm test-older-slurms test-cuda test-pythons test-types
 
 test-side-by-side:
 	MAKEFLAGS= $(MAKE) --keep-going test test-heavy test-oldest
@@ -116,6 +119,11 @@ benchmark: .venv/has-peers compiled
 	@command -v micromamba >/dev/null || { echo "This needs micromamba: install it, and try again." >&2; exit 1; }
 	[ -d $(@D) ] || micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=$* "pip>=25.1"
 	$(@D)/bin/python -m pip install --quiet . --group pythons
+	touch $@
+
+.venv-pyright/has-packages:
+	@command -v micromamba >/dev/null || { echo "This needs micromamba: install it, and try again." >&2; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge pyright
 	touch $@
 
 .venv/slurm-%/has-packages: tests/slurm/unpack | .venv/has-package

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 from conftest import ROOT
 
@@ -18,6 +19,7 @@ from gpulease._model.settings import Settings
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [(page.name, code) for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
 SHELL_EXAMPLES = {page.name: re.findall(r"```sh\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+PRINTED = ["Skipped texts/b.txt", "{'text': 'two words', 'words': 2}", "{'length': 5}"]  # By the recipes
 NOT_HERE = ("pip install", "#SBATCH", "--slurm")  # tests/cli/test_packaging.py and tests/slurm install and use Slurm.
 
 # For each page, how many GPUs each call of the reader's programs must see
@@ -50,12 +52,27 @@ main()
 
 
 @pytest.mark.slow
-def test_examples_run(script):
+def test_examples_run(script, tmp_path):
     """In one process, each with globals of its own."""
+    (tmp_path / "texts").mkdir()
+    for name, data in {"a": b"one two", "b": b"\xff", "c": b"three"}.items():
+        (tmp_path / f"texts/{name}.txt").write_bytes(data)
     source = "\n".join(
         f"exec(compile({code!r}, {page!r}, 'exec'), {{'__name__': '__main__'}})" for page, code in EXAMPLES
     )
-    assert len(EXAMPLES) >= 5 and script(f"{source}\nprint('done')").endswith("done\n")
+    output = script(f"{source}\nprint('done')", HF_HOME=str(tmp_path))
+    assert len(EXAMPLES) >= 5
+    assert output.endswith("done\n")
+    assert [text for text in PRINTED if text not in output] == []
+    rows = [{"file": "a.txt", "vector": [7, 1]}, {"file": "c.txt", "vector": [5, 0]}]
+    assert pyarrow.parquet.read_table(tmp_path / "vectors.parquet").to_pylist() == rows
+
+
+def test_the_example_of_a_test_passes(tmp_path):
+    (code,) = (code for _, code in EXAMPLES if "def test_" in code)
+    (tmp_path / "test_example.py").write_text(code)
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True)
+    assert "1 passed" in done.stdout, done.stdout
 
 
 @pytest.mark.slow

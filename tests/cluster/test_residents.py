@@ -1,5 +1,7 @@
 """Models that stay loaded, on a cluster."""
 
+import functools
+import itertools
 import subprocess
 import sys
 import time
@@ -52,6 +54,40 @@ def test_an_exception_keeps_the_copy_and_a_crash_or_timeout_ends_it(shared, tmp_
         shared.submit(model.run, lambda: time.sleep(600)).result()
     crashes_once = shared.submit(model.run, lambda: gpulease.current_lease().restarts or work.segfault(), retries=1)
     assert crashes_once.result() == "m:1" and len(loads(tmp_path)) == 3
+
+
+def test_cancelling_a_short_call_or_one_that_loads_keeps_the_copy_and_a_long_one_ends_it(shared, tmp_path, gate):
+    def cancel_at(name):
+        future = shared.submit(model.run, functools.partial(gate.hold, name), pure=False)
+        gate.expect(name)
+        future.cancel()
+        wait_for(lambda: future.key not in shared.cluster.scheduler.tasks)
+
+    model = Model.options(replicas=1)(tmp_path, before=functools.partial(gate.hold, "load"))
+    for name in ("load", "short"):
+        cancel_at(name)
+        gate.open(name)
+        assert pid_of(shared, model) == gate.pid("load")
+    assert len(loads(tmp_path)) == 1
+    cancel_at("long")
+    wait_for(lambda: not is_alive(gate.pid("long")))
+
+
+def test_a_load_that_hangs_ends_with_its_map_or_once_its_gpu_is_wanted(shared, tmp_path, gate):
+    def model(name):
+        return Model.options(pin=0, gpus=1)(tmp_path, before=functools.partial(gate.hold, name))
+
+    def items():
+        yield from itertools.takewhile(lambda _: "map" not in gate.arrived(), itertools.repeat(0))
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        gpulease.map(model("map"), (time.sleep(0.1) for _ in items()), client=shared)
+    assert not is_alive(gate.pid("map"))
+    future = shared.submit(model("future"), 0)
+    pid = gate.pid("future")
+    future.cancel()
+    assert shared.submit(task(is_alive, pin=0), pid).result() is False
 
 
 def test_loading_has_a_timeout_of_its_own(shared, tmp_path):

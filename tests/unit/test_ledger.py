@@ -203,6 +203,18 @@ def test_tasks_are_sent_ahead_only_behind_short_ones_and_recalled_for_a_higher_p
     assert desk.recalled == [desk.running[2].lease]
 
 
+def test_behind_a_longer_task_of_steady_length_one_is_sent_ahead_shortly_before_its_end():
+    desk = Desk(offer("a", 16))
+    for key in range(6):
+        desk.submit(key, function_id="f")
+    assert desk.end(0, ran_ms=1000) == [1]
+    assert desk.end(1, ran_ms=1020) == [2]
+    assert desk.ledger.depends_on_time()
+    began = desk.ledger.bookings[desk.running[2].lease].since
+    assert desk.ledger.decide(began + 800) == []
+    assert [grant.key for grant in desk.ledger.decide(began + 900)] == [3]
+
+
 def random_options(rng):
     wholes = [{}, {}, {"gpus": 2}, {"gpus": 4}, {"gpus": 0}, {"gpus": 1, "gpu_memory": 20 * GB}]
     shares = [{"gpus": rng.choice([0.2, 1 / 3, 0.6])}, {"gpu_memory": rng.choice([5, 10, 30]) * GB}]

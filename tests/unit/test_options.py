@@ -1,5 +1,6 @@
 import datetime
 import math
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import dask.utils
 import pytest
 
 import gpulease
-from gpulease._model.options import merge_requests, parse_request
+from gpulease._model.option_types import TaskOptions
+from gpulease._model.options import OPTIONS, merge_requests, parse_request
 from gpulease._model.request import Request
 from gpulease._model.settings import load_settings
 from gpulease._model.text import parse_duration, parse_size
@@ -139,3 +141,8 @@ def test_units_are_read_as_dask_reads_them():
             round(dask.utils.parse_timedelta(f"200{unit}") * 1000, 6)
         )
     assert parse_duration(".5h", "timeout") == 1_800_000  # Dask takes it for 1.5 hours.
+
+
+def test_type_checkers_and_the_docstring_know_every_option():
+    assert TaskOptions.__optional_keys__ == OPTIONS.keys()
+    assert re.findall(r"(?m)^ *(\w+): ", gpulease.task.__doc__) == list(OPTIONS)
