@@ -15,6 +15,7 @@ import work
 from work import wait_for
 
 import gpulease
+from gpulease._host.child.batch import Batch
 
 QUICK = 2000  # Calls, so that the last ones surely travel in batches
 FATES = {
@@ -98,6 +99,11 @@ def test_results_behind_a_slow_call_are_bounded_too_but_a_list_goes_on(shared, g
     assert len(read) < 500
 
 
+def test_no_arguments_stay_behind_on_the_cluster(shared):
+    gpulease.map(abs, range(QUICK), client=shared)
+    wait_for(lambda: gc.collect() >= 0 and sum(type(each) is Batch for each in gc.get_objects()) < 5)
+
+
 def test_a_failure_comes_after_the_results_before_it(shared, gate):
     def call(x):
         if x == 0:
@@ -150,6 +156,7 @@ async def _collect():
     gc.collect()
 
 
+@pytest.mark.slow
 def test_its_own_cluster_is_shared_while_maps_overlap_and_ends_with_them(script):
     output = script("""
 import itertools, os, psutil, gpulease
@@ -328,6 +335,7 @@ def test_mistakes_are_named_at_the_call(options, message):
         gpulease.imap(abs, [1], **options)
 
 
+@pytest.mark.slow
 def test_the_progress_bar_counts_failures(terminal, tmp_path):
     (tmp_path / "job.py").write_text(
         "import gpulease\ngpulease.map(lambda x: 1 / x, [0, 1, 2], errors='return', simulate=1, resume='out')"

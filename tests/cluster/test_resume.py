@@ -114,7 +114,7 @@ def test_futures_are_refused(shared, tmp_path):
 
 PROJECT = {
     "main.py": """
-        import dataclasses, enum, functools, logging, os, threading
+        import contextlib, dataclasses, enum, functools, logging, os, threading
         import gpulease, helpers
         from helpers import shift
 
@@ -150,7 +150,8 @@ PROJECT = {
                 return Row(total + int(os.environ.get("BIAS", 0)))
 
         try:
-            results = gpulease.map(Model("small"), [Row(1), Row(2)], prepare=read, resume="out", simulate=1)
+            with gpulease.inline() if os.path.exists("out") else contextlib.nullcontext():  # Which is quicker
+                results = gpulease.map(Model("small"), [Row(1), Row(2)], prepare=read, resume="out", simulate=1)
             print(results == [Row(11), Row(13)])
         except gpulease.InputError as error:
             print(error)

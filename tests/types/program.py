@@ -38,6 +38,7 @@ def right(embed: Embedder, paths: list[Path]) -> None:
     assert_type(train.options(gpus="all", timeout=None)(0.1), float)
     assert_type(gpulease.map(train, [0.1], timeout="1h", retries=1), list[float])
     assert_type(gpulease.map(train, [0.1], [2], errors="return"), list[float | Exception])
+    assert_type(gpulease.map(lambda x: x + 1, [1]), list[int])
     assert_type(gpulease.map(fetch, ["a"]), list[bytes])
     assert_type(gpulease.map(gpulease.command, ["true"], cwd="/"), list[gpulease.CommandResult])
     assert_type(gpulease.map(embed.count, paths, prepare=read, resume=Path("out")), list[int])

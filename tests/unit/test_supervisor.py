@@ -10,11 +10,12 @@ import signal
 import sys
 from contextlib import asynccontextmanager
 
+import numpy
 import pytest
 import work
 from standin import GB
 
-from gpulease._host.child import wire
+from gpulease._host.child import pickling, wire
 from gpulease._host.child.state.packing import pack_received_function
 from gpulease._host.devices.discovery import discover
 from gpulease._host.supervisor.attempt import Attempt, AttemptState
@@ -218,3 +219,19 @@ def test_a_process_that_its_keeper_has_not_yet_named_may_hold_gpu_memory():
         return answer
 
     assert asyncio.run(ask_at_once())
+
+
+def test_a_parcel_is_used_in_place_but_arguments_that_are_kept_hold_only_one():
+    def opened(number):
+        buffers = pickling.dump([b"small", numpy.full(wire.LARGE + 1, number, "u1"), numpy.ones(wire.LARGE)])[0]
+        with wire.make_parcel("head", buffers) as parcel:
+            head, buffers = wire._open_parcel(os.dup(parcel.fileno()))
+        return head, *wire.load(buffers)
+
+    before = len(os.listdir("/proc/self/fd"))
+    kept = [opened(number) for number in range(5)]
+    assert len(os.listdir("/proc/self/fd")) == before + 1
+    for number, (head, small, first, second) in enumerate(kept):
+        first += 1
+        assert (head, small, set(first), set(second)) == ("head", b"small", {number + 1}, {1})
+        assert second.flags.aligned

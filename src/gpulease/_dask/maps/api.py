@@ -15,7 +15,8 @@ from gpulease._model.option_types import ResidentOptions, SubmitOptions
 
 T = TypeVar("T")
 R = TypeVar("R")
-Gives: TypeAlias = Coroutine[Any, Any, R] | Task[[], R] | R  # The second is what `gpulease.command` gives.
+Later: TypeAlias = Coroutine[Any, Any, R] | Task[[], R]  # The second is what `gpulease.command` gives.
+Many: TypeAlias = Iterable[R] | Coroutine[Any, Any, Iterable[R]]
 Results: TypeAlias = Generator[R, None, None]
 Items: TypeAlias = Iterable[Any]
 Function: TypeAlias = Callable[..., Any]
@@ -36,46 +37,56 @@ class MapOptions(SubmitOptions, ResidentOptions, total=False):
     outputs: PathLike | Sequence[PathLike] | None
 
 
-# The overloads go through four forms (one iterable, several, `prepare`, `batch_size`) for each kind of result.
+# For each kind of result there are five forms: `Later`, one iterable, several, `prepare` and `batch_size`.
 # fmt: off
 @overload
 def map(
-    function: Callable[[T], Gives[R]], items: Iterable[T], /, *,
+    function: Callable[..., Later[R]], /, *iterables: Items,
+    prepare: Function | None = ..., errors: Raise = ..., **options: Unpack[MapOptions],
+) -> list[R]: ...
+@overload
+def map(
+    function: Callable[[T], R], items: Iterable[T], /, *,
     errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> list[R]: ...
 @overload
 def map(
-    function: Callable[..., Gives[R]], first: Items, second: Items, /, *more: Items,
+    function: Callable[..., R], first: Items, second: Items, /, *more: Items,
     errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> list[R]: ...
 @overload
 def map(
-    function: Callable[[T], Gives[R]], /, *iterables: Items,
-    prepare: Callable[..., Gives[T]], errors: Raise = ..., **options: Unpack[MapOptions],
+    function: Callable[[T], R], /, *iterables: Items,
+    prepare: Callable[..., T], errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> list[R]: ...
 @overload
 def map(
-    function: Callable[..., Gives[Iterable[R]]], /, *iterables: Items,
+    function: Callable[..., Many[R]], /, *iterables: Items,
     batch_size: int, prepare: Function | None = ..., errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> list[R]: ...
 @overload
 def map(
-    function: Callable[[T], Gives[R]], items: Iterable[T], /, *,
+    function: Callable[..., Later[R]], /, *iterables: Items,
+    prepare: Function | None = ..., errors: Errors, **options: Unpack[MapOptions],
+) -> list[R | Exception]: ...
+@overload
+def map(
+    function: Callable[[T], R], items: Iterable[T], /, *,
     errors: Errors, **options: Unpack[MapOptions],
 ) -> list[R | Exception]: ...
 @overload
 def map(
-    function: Callable[..., Gives[R]], first: Items, second: Items, /, *more: Items,
+    function: Callable[..., R], first: Items, second: Items, /, *more: Items,
     errors: Errors, **options: Unpack[MapOptions],
 ) -> list[R | Exception]: ...
 @overload
 def map(
-    function: Callable[[T], Gives[R]], /, *iterables: Items,
-    prepare: Callable[..., Gives[T]], errors: Errors, **options: Unpack[MapOptions],
+    function: Callable[[T], R], /, *iterables: Items,
+    prepare: Callable[..., T], errors: Errors, **options: Unpack[MapOptions],
 ) -> list[R | Exception]: ...
 @overload
 def map(
-    function: Callable[..., Gives[Iterable[R]]], /, *iterables: Items,
+    function: Callable[..., Many[R]], /, *iterables: Items,
     batch_size: int, prepare: Function | None = ..., errors: Errors, **options: Unpack[MapOptions],
 ) -> list[R | Exception]: ...
 # fmt: on
@@ -92,83 +103,103 @@ def map(function: Function, /, *iterables: Items, **options: Any) -> list[Any]:
 # fmt: off
 @overload
 def imap(
-    function: Callable[[T], Gives[R]], items: Iterable[T], /, *,
+    function: Callable[..., Later[R]], /, *iterables: Items,
+    prepare: Function | None = ..., ordered: Yes = ..., errors: Raise = ..., **options: Unpack[MapOptions],
+) -> Results[R]: ...
+@overload
+def imap(
+    function: Callable[[T], R], items: Iterable[T], /, *,
     ordered: Yes = ..., errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> Results[R]: ...
 @overload
 def imap(
-    function: Callable[..., Gives[R]], first: Items, second: Items, /, *more: Items,
+    function: Callable[..., R], first: Items, second: Items, /, *more: Items,
     ordered: Yes = ..., errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> Results[R]: ...
 @overload
 def imap(
-    function: Callable[[T], Gives[R]], /, *iterables: Items,
-    ordered: Yes = ..., prepare: Callable[..., Gives[T]], errors: Raise = ..., **options: Unpack[MapOptions],
+    function: Callable[[T], R], /, *iterables: Items,
+    ordered: Yes = ..., prepare: Callable[..., T], errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> Results[R]: ...
 @overload
 def imap(
-    function: Callable[..., Gives[Iterable[R]]], /, *iterables: Items,
+    function: Callable[..., Many[R]], /, *iterables: Items,
     batch_size: int, prepare: Function | None = ..., errors: Raise = ..., ordered: Yes = ...,
     **options: Unpack[MapOptions],
 ) -> Results[R]: ...
 @overload
 def imap(
-    function: Callable[[T], Gives[R]], items: Iterable[T], /, *,
+    function: Callable[..., Later[R]], /, *iterables: Items,
+    prepare: Function | None = ..., ordered: Yes = ..., errors: Errors, **options: Unpack[MapOptions],
+) -> Results[R | Exception]: ...
+@overload
+def imap(
+    function: Callable[[T], R], items: Iterable[T], /, *,
     ordered: Yes = ..., errors: Errors, **options: Unpack[MapOptions],
 ) -> Results[R | Exception]: ...
 @overload
 def imap(
-    function: Callable[..., Gives[R]], first: Items, second: Items, /, *more: Items,
+    function: Callable[..., R], first: Items, second: Items, /, *more: Items,
     ordered: Yes = ..., errors: Errors, **options: Unpack[MapOptions],
 ) -> Results[R | Exception]: ...
 @overload
 def imap(
-    function: Callable[[T], Gives[R]], /, *iterables: Items,
-    ordered: Yes = ..., prepare: Callable[..., Gives[T]], errors: Errors, **options: Unpack[MapOptions],
+    function: Callable[[T], R], /, *iterables: Items,
+    ordered: Yes = ..., prepare: Callable[..., T], errors: Errors, **options: Unpack[MapOptions],
 ) -> Results[R | Exception]: ...
 @overload
 def imap(
-    function: Callable[..., Gives[Iterable[R]]], /, *iterables: Items,
+    function: Callable[..., Many[R]], /, *iterables: Items,
     ordered: Yes = ..., batch_size: int, prepare: Function | None = ..., errors: Errors, **options: Unpack[MapOptions],
 ) -> Results[R | Exception]: ...
 @overload
 def imap(
-    function: Callable[[T], Gives[R]], items: Iterable[T], /, *,
+    function: Callable[..., Later[R]], /, *iterables: Items,
+    prepare: Function | None = ..., ordered: No, errors: Raise = ..., **options: Unpack[MapOptions],
+) -> Results[tuple[int, R]]: ...
+@overload
+def imap(
+    function: Callable[[T], R], items: Iterable[T], /, *,
     ordered: No, errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> Results[tuple[int, R]]: ...
 @overload
 def imap(
-    function: Callable[..., Gives[R]], first: Items, second: Items, /, *more: Items,
+    function: Callable[..., R], first: Items, second: Items, /, *more: Items,
     ordered: No, errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> Results[tuple[int, R]]: ...
 @overload
 def imap(
-    function: Callable[[T], Gives[R]], /, *iterables: Items,
-    ordered: No, prepare: Callable[..., Gives[T]], errors: Raise = ..., **options: Unpack[MapOptions],
+    function: Callable[[T], R], /, *iterables: Items,
+    ordered: No, prepare: Callable[..., T], errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> Results[tuple[int, R]]: ...
 @overload
 def imap(
-    function: Callable[..., Gives[Iterable[R]]], /, *iterables: Items,
+    function: Callable[..., Many[R]], /, *iterables: Items,
     ordered: No, batch_size: int, prepare: Function | None = ..., errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> Results[tuple[int, R]]: ...
 @overload
 def imap(
-    function: Callable[[T], Gives[R]], items: Iterable[T], /, *,
+    function: Callable[..., Later[R]], /, *iterables: Items,
+    prepare: Function | None = ..., ordered: No, errors: Errors, **options: Unpack[MapOptions],
+) -> Results[tuple[int, R | Exception]]: ...
+@overload
+def imap(
+    function: Callable[[T], R], items: Iterable[T], /, *,
     ordered: No, errors: Errors, **options: Unpack[MapOptions],
 ) -> Results[tuple[int, R | Exception]]: ...
 @overload
 def imap(
-    function: Callable[..., Gives[R]], first: Items, second: Items, /, *more: Items,
+    function: Callable[..., R], first: Items, second: Items, /, *more: Items,
     ordered: No, errors: Errors, **options: Unpack[MapOptions],
 ) -> Results[tuple[int, R | Exception]]: ...
 @overload
 def imap(
-    function: Callable[[T], Gives[R]], /, *iterables: Items,
-    ordered: No, prepare: Callable[..., Gives[T]], errors: Errors, **options: Unpack[MapOptions],
+    function: Callable[[T], R], /, *iterables: Items,
+    ordered: No, prepare: Callable[..., T], errors: Errors, **options: Unpack[MapOptions],
 ) -> Results[tuple[int, R | Exception]]: ...
 @overload
 def imap(
-    function: Callable[..., Gives[Iterable[R]]], /, *iterables: Items,
+    function: Callable[..., Many[R]], /, *iterables: Items,
     ordered: No, batch_size: int, prepare: Function | None = ..., errors: Errors, **options: Unpack[MapOptions],
 ) -> Results[tuple[int, R | Exception]]: ...
 # fmt: on

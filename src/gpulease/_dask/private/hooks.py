@@ -28,7 +28,7 @@ HOOKS = {
     "distributed:SpecCluster": "_close _correct_state _correct_state_internal _start _update_worker_status",
     "distributed:Worker": "_async_instructions _finish_async_instruction batched_stream handle_stimulus "
     "scheduler_delay stream_handlers",
-    "distributed.batched:BatchedSend": "batch_count message_count next_deadline",
+    "distributed.batched:BatchedSend": "batch_count message_count next_deadline recent_message_log",
     "distributed:as_completed": "_deadline",
     "distributed.client": "_wait futures_of tokenize",
     "distributed.diagnostics.nvml": "device_get_count",

@@ -1,18 +1,20 @@
 """Changes to how Dask sends things.
 
-It holds each message back for 2 to 10 ms in case more follow, while a GPU idles. And it sends PyTorch's tensors through
-NumPy, which knows neither bfloat16, fp8 nor sparse tensors, and unties tied weights.
+It holds each message back for 2 to 10 ms in case more follow, while a GPU idles. It keeps the last thousand, with the
+arguments of their tasks, for debugging. And it sends PyTorch's tensors through NumPy, which knows neither bfloat16, fp8
+nor sparse tensors, and unties tied weights.
 """
 
 import math
 import pickle
 import sys
 import time
+from collections import deque
 from contextlib import suppress
 from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from distributed import Client, Scheduler
 from distributed.batched import BatchedSend
@@ -50,13 +52,14 @@ class _PromptSend(BatchedSend):
 
 class PromptStreams:
     def __init__(self, patches: Patches) -> None:
-        self._streams: WeakSet[BatchedSend] = WeakSet()
+        self._streams: WeakKeyDictionary[BatchedSend, Any] = WeakKeyDictionary()  # With their logs
         patches.callback(self._undo)
 
     def add(self, stream: BatchedSend | None) -> None:
         if type(stream) is BatchedSend:
             stream.__class__ = _PromptSend
-            self._streams.add(stream)
+            self._streams[stream] = stream.recent_message_log
+            stream.recent_message_log = deque(maxlen=0)
 
     def add_client(self, scheduler: Scheduler, client: str) -> None:
         """Speed up a client's stream, and both ways if the client is in this process."""
@@ -67,7 +70,8 @@ class PromptStreams:
                     self.add(each.scheduler_comm)
 
     def _undo(self) -> None:
-        for stream in self._streams:
+        for stream, log in self._streams.items():
+            stream.recent_message_log = log
             stream.__class__ = BatchedSend
 
 

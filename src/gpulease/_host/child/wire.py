@@ -8,6 +8,7 @@ import pickle
 import socket
 import struct
 import tempfile
+import weakref
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -20,6 +21,8 @@ _DESCRIPTOR = struct.Struct("i")
 _AT_ONCE = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
 LARGE = 1 << 16
 HUGE = 1 << 24
+
+_mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()  # The parcels that arguments still lie in
 
 
 class Unpickled:
@@ -93,7 +96,9 @@ def make_parcel(head: object, buffers: Sequence[Buffer]) -> IO[bytes] | None:
     try:
         with ExitStack() as stack:
             parcel = stack.enter_context(tempfile.TemporaryFile(dir="/dev/shm"))
-            parcel.writelines(encode(head, buffers))
+            for piece in encode(head, buffers):
+                parcel.seek(_aligned(parcel.tell()))
+                parcel.write(piece)
             parcel.flush()
             stack.pop_all()
     except OSError:
@@ -110,10 +115,26 @@ def take_call(mailbox: socket.socket) -> Callable[[], tuple[Any, list[Buffer]]] 
     return partial(_open_parcel, *_DESCRIPTOR.unpack(parts[0][2])) if parts else partial(pickle.loads, letter)
 
 
+def _aligned(offset: int) -> int:
+    return offset + -offset % mmap.PAGESIZE
+
+
 def _open_parcel(fd: int) -> tuple[Any, list[Buffer]]:
+    """Use its arrays in place, unless a function has kept those of an earlier one. Each map holds a descriptor."""
     with open(fd, "rb", buffering=0) as parcel:
-        parcel.seek(0)
-        return _read(parcel.readinto)
+        memory = mmap.mmap(parcel.fileno(), 0, access=mmap.ACCESS_COPY)
+    view = memoryview(memory)
+    end = _LENGTH.size + _LENGTH.unpack_from(view)[0]
+    head, parts = pickle.loads(view[_LENGTH.size : end])
+    buffers: list[Buffer] = []
+    for part in parts:
+        if isinstance(part, int):
+            end = _aligned(end) + part
+            buffers.append(bytearray(view[end - part : end]) if _mapped else view[end - part : end])
+        else:
+            buffers.append(part)
+    _mapped.add(memory)
+    return head, buffers
 
 
 def send(channel: socket.socket, head: object, buffers: Sequence[Buffer]) -> None:
@@ -122,16 +143,12 @@ def send(channel: socket.socket, head: object, buffers: Sequence[Buffer]) -> Non
 
 
 def receive(channel: socket.socket) -> tuple[Any, list[Buffer]]:
-    return _read(lambda space: channel.recv_into(space, 0, socket.MSG_WAITALL))
-
-
-def _read(read_into: Callable[[memoryview], int]) -> tuple[Any, list[Buffer]]:
     decoder = decode()
     try:
         while True:
             space = next(decoder)
             while space:
-                count = read_into(space)
+                count = channel.recv_into(space, 0, socket.MSG_WAITALL)
                 if not count:
                     raise EOFError
                 space = space[count:]
