@@ -41,8 +41,8 @@ class MapOptions(SubmitOptions, ResidentOptions, total=False):
 # fmt: off
 @overload
 def map(
-    function: Callable[..., Later[R]], /, *iterables: Items,
-    prepare: Function | None = ..., errors: Raise = ..., **options: Unpack[MapOptions],
+    function: Callable[[T], Later[R]], items: Iterable[T], /, *,
+    errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> list[R]: ...
 @overload
 def map(
@@ -66,8 +66,8 @@ def map(
 ) -> list[R]: ...
 @overload
 def map(
-    function: Callable[..., Later[R]], /, *iterables: Items,
-    prepare: Function | None = ..., errors: Errors, **options: Unpack[MapOptions],
+    function: Callable[[T], Later[R]], items: Iterable[T], /, *,
+    errors: Errors, **options: Unpack[MapOptions],
 ) -> list[R | Exception]: ...
 @overload
 def map(
@@ -103,8 +103,8 @@ def map(function: Function, /, *iterables: Items, **options: Any) -> list[Any]:
 # fmt: off
 @overload
 def imap(
-    function: Callable[..., Later[R]], /, *iterables: Items,
-    prepare: Function | None = ..., ordered: Yes = ..., errors: Raise = ..., **options: Unpack[MapOptions],
+    function: Callable[[T], Later[R]], items: Iterable[T], /, *,
+    ordered: Yes = ..., errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> Results[R]: ...
 @overload
 def imap(
@@ -129,8 +129,8 @@ def imap(
 ) -> Results[R]: ...
 @overload
 def imap(
-    function: Callable[..., Later[R]], /, *iterables: Items,
-    prepare: Function | None = ..., ordered: Yes = ..., errors: Errors, **options: Unpack[MapOptions],
+    function: Callable[[T], Later[R]], items: Iterable[T], /, *,
+    ordered: Yes = ..., errors: Errors, **options: Unpack[MapOptions],
 ) -> Results[R | Exception]: ...
 @overload
 def imap(
@@ -154,8 +154,8 @@ def imap(
 ) -> Results[R | Exception]: ...
 @overload
 def imap(
-    function: Callable[..., Later[R]], /, *iterables: Items,
-    prepare: Function | None = ..., ordered: No, errors: Raise = ..., **options: Unpack[MapOptions],
+    function: Callable[[T], Later[R]], items: Iterable[T], /, *,
+    ordered: No, errors: Raise = ..., **options: Unpack[MapOptions],
 ) -> Results[tuple[int, R]]: ...
 @overload
 def imap(
@@ -179,8 +179,8 @@ def imap(
 ) -> Results[tuple[int, R]]: ...
 @overload
 def imap(
-    function: Callable[..., Later[R]], /, *iterables: Items,
-    prepare: Function | None = ..., ordered: No, errors: Errors, **options: Unpack[MapOptions],
+    function: Callable[[T], Later[R]], items: Iterable[T], /, *,
+    ordered: No, errors: Errors, **options: Unpack[MapOptions],
 ) -> Results[tuple[int, R | Exception]]: ...
 @overload
 def imap(
