@@ -114,13 +114,14 @@ def test_futures_are_refused(shared, tmp_path):
 
 PROJECT = {
     "main.py": """
-        import contextlib, dataclasses, enum, functools, logging, os, threading
+        import argparse, contextlib, dataclasses, enum, functools, logging, os, threading
         import gpulease, helpers
         from helpers import shift
 
         LABELS = {"cat", "dog", "bird", "fish"}
         SCALE = 2
         UNUSED = 1
+        args = argparse.Namespace(factor=1, limit=10)
         log = logging.getLogger("main")
 
         @dataclasses.dataclass
@@ -146,7 +147,7 @@ PROJECT = {
                 import late
                 log.info("called")
                 print("called")
-                total = shift(value) * SCALE + table() + helpers.OFFSET + len(LABELS) + late.extra()
+                total = shift(value) * SCALE * args.factor + table() + helpers.OFFSET + len(LABELS) + late.extra()
                 return Row(total + int(os.environ.get("BIAS", 0)))
 
         try:
@@ -172,10 +173,12 @@ PROJECT = {
 }
 EDITS = [  # And the part that is named, if it is refused
     ("main.py", "UNUSED = 1", "# A comment\n\nUNUSED = 2", ""),
+    ("main.py", "limit=10", "limit=20", ""),
     ("main.py", "gpus=1", "gpus=0.5, timeout=60", ""),
     ("helpers.py", "    return 1", "    return 2", ""),
     ("main.py", '"small"', '"large"', "the function or its arguments"),
     ("main.py", "* SCALE", "** SCALE", "the function or its arguments"),
+    ("main.py", "factor=1", "factor=2", "args.factor"),
     ("main.py", "SCALE = 2", "SCALE = 3", "SCALE"),
     ("main.py", "return 3", "return 4", "table"),
     ("main.py", "value + 0", "value + 1", "prepare"),

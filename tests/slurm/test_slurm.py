@@ -1,10 +1,12 @@
 """Against a real Slurm, with the stand-in driver: `make test-slurm`."""
 
+import itertools
 import json
 import os
 import signal
 import subprocess
 import sys
+import time
 
 import distributed
 import pytest
@@ -60,6 +62,22 @@ def test_a_resident_brings_no_more_jobs_than_its_replicas_and_outlives_one(slurm
     subprocess.run(["scancel", job], check=True)
     wait_for(lambda: not gpulease.status(client)["workers"])
     assert client.submit(model, 50).result() == 60 and work.loads(tmp_path) == ["m", "m"]
+
+
+def test_a_corpus_is_mapped_from_zero_jobs_and_past_the_end_of_one(slurm, tmp_path):
+    def infer(batch):
+        time.sleep(0.1)
+        return [len(each) for each in batch]
+
+    client = slurm(gpus=1)
+    client.cluster.adapt(minimum=0, maximum=2, interval="0.2s", wait_count=1000)
+    sizes = [-1, *range(10_000, 10_999)]
+    options = {"prepare": bytes, "batch_size": 8, "errors": "return", "resume": tmp_path / "out", "client": client}
+    results = gpulease.imap(infer, sizes, **options)
+    assert type(next(results)) is ValueError
+    seen = list(itertools.islice(results, 200))
+    subprocess.run(["scancel", min(jobs())], check=True)
+    assert [*seen, *results] == sizes[1:]
 
 
 def test_a_task_that_waits_for_a_gpu_is_deadlocked_only_if_no_job_can_come(slurm):

@@ -56,7 +56,7 @@ class TaskRecord:
     printed: int = 0  # Bytes
     reached: int | None = None  # If it is a batch of calls, as its keeper has said
     rescued: tuple[Rescued, ...] = ()  # Likewise
-    has_run: bool = False  # In its latest try, which means that its model had loaded
+    call_has_failed: bool = False  # In its latest try, and not in its model's constructor
     usage: Usage | None = None
     setback: Setback | None = None  # Of its latest try
     places: tuple[str, ...] = ()  # The GPUs of its latest try, with those of all ranks
@@ -194,7 +194,7 @@ class LeaseTable:
             self.observer.lease_started(lease)
         if report.usage or report.has_begun:
             task.restarts = max(task.restarts, lease.restarts + 1)
-        task.has_run = bool(report.usage) and not report.load_error
+        task.call_has_failed = report.result == "failed" and not report.load_error
         if report.stop is StopReason.JOB_ENDING:  # Slurm's signal may have cut calls short before the keeper knew.
             task.rescued = ()
         self._close(lease, _setback(report, lease.reason))

@@ -191,7 +191,7 @@ class Broker(LeaseBroker, SchedulerPlugin):
             self.table.withdraw(task)
             self.dispatcher.revoke(task)
             self.finish(task, Finished(key, is_cancelled=True))
-        self._stop_now(list(self.table.tasks))
+        self.dispatcher.spared.stop_now(lambda _: True)
         self.table.tasks.clear()
         self._feeder.let_all_run()
         for model in self.table.models.all():
@@ -250,17 +250,17 @@ class Broker(LeaseBroker, SchedulerPlugin):
         task = self.table.tasks.get(key)
         pieces = task.rescued if task and task.rescued and task.rescued[-1].is_last else ()
         saved = b"".join(each.data for each in pieces)
-        return {"count": task and task.reached, "saved": saved, "has_run": bool(task and task.has_run)}
+        return {"count": task and task.reached, "saved": saved, "is_own": bool(task and task.call_has_failed)}
 
     def _stop_now(self, keys: Sequence[Hashable]) -> bool:
-        self.dispatcher.spared.stop_now(set(keys))
+        self.dispatcher.spared.stop_now(lambda task: task.key in keys)
         return True
 
     def _cancel_all(self, client: str) -> list[Hashable]:
         own = [key for key, task in self.table.tasks.items() if task.owner == client]
         unfinished = [key for key in own if self.dask.task(key).state in ("waiting", "no-worker", "processing")]
         self.dask.cancel(unfinished, client)
-        self._stop_now(unfinished)
+        self.dispatcher.spared.stop_now(lambda task: task.owner == client)
         return unfinished
 
     # Deciding

@@ -307,23 +307,23 @@ class ClusterStage(Stage):
     def _rescue(self, sent: _Sent) -> tuple[Call | None, list[Call], bool]:
         """Take the results that a task had when it was cut short.
 
-        Returns the call that it had reached if that is known, the other calls, and whether its function ever ran.
+        Returns the call that it had reached if that is known, the other calls, and whether a call itself failed.
         """
         remains = self._ask(Question.REMAINS, key=sent.future.key)
         done = BatchResult.rescued_from(remains["saved"])
         left = self._unpack(sent, done)
         if len(done.results) < len(sent.calls) and (not sent.is_shared or remains["count"] == len(done.results) + 1):
-            return left[0], left[1:], remains["has_run"]
-        return None, left, remains["has_run"]
+            return left[0], left[1:], remains["is_own"]
+        return None, left, remains["is_own"]
 
     def _receive_failure(self, sent: _Sent, watched: Future[Any]) -> None:
         error = _error_of(watched)
         if watched.status == "cancelled":
             self._fail(sent.calls[0], error, is_own=False)
             return
-        reached, others, has_run = self._rescue(sent)
+        reached, others, is_own = self._rescue(sent)
         inputs = (each for item in sent.calls[0].items for each in item.for_dask if isinstance(each, Future))
-        if not (has_run or isinstance(error, KilledWorker) or any(each.status == "error" for each in inputs)):
+        if not (is_own or isinstance(error, KilledWorker) or any(each.status == "error" for each in inputs)):
             self._fail(reached or (others or sent.calls)[0], error, is_own=False)
             return
         for call in () if reached else others:  # So that the next failure has an owner

@@ -3,10 +3,12 @@
 Installed packages count by name alone. The parts are kept apart, so that a refusal can say which one has changed.
 """
 
+import argparse
 import ast
 import dis
 import functools
 import hashlib
+import itertools
 import os
 import sys
 import types
@@ -29,6 +31,7 @@ from gpulease._model.errors import InputError
 from gpulease._model.lease import SET_BY_LEASE
 from gpulease._model.request import Wrapper
 
+_BAGS = (argparse.Namespace, types.SimpleNamespace)
 _COLLECTORS = (list, set, dict, deque)
 _OF_THE_JOB = ("SLURM_", "GPULEASE_", *SET_BY_LEASE)  # Variables that differ from run to run
 _LARGEST_CHOSEN_SEED = 1 << 32
@@ -55,7 +58,7 @@ class Identity:
                     f"resume cannot tell what the results of {name} depend on, because of {label}: {problem}. "
                     "Pass plain data or a path in its place."
                 ) from None
-            self.texts += fingerprinter.texts
+            self.texts += (each for each in fingerprinter.texts if each.strip("./"))  # Those are mostly separators.
             if not self._waiting:
                 self._queue_variables_of_modules()
         for module, source in _sources_not_imported(self._imports):
@@ -102,10 +105,14 @@ class Identity:
         self._names |= uses.names
         self._digests["the version of Python"].add("{}.{}".format(*sys.version_info))
         named = _globals_in(function.__code__)
-        resolve_imported(function.__globals__, named)
-        for name in sorted(named & function.__globals__.keys()):
-            if _is_input(name, function.__globals__[name], uses.read):
-                self._queue(function.__globals__, home, name)
+        resolve_imported(function.__globals__, (name for name, _ in named))
+        prefix = "" if home == "__main__" else f"{home}."
+        for name, attribute in sorted(each for each in named if each[0] in function.__globals__):
+            value = function.__globals__[name]
+            if type(value) in _BAGS and attribute in vars(value):  # So that the program's other flags do not count
+                self._queue(vars(value), f"{prefix}{name}.", attribute)
+            elif _is_input(name, value, uses.read):
+                self._queue(function.__globals__, prefix, name)
         for name in uses.imports:  # It may be a relative one.
             self._imports |= {each.partition(".")[0] for each in (name, function.__globals__.get("__package__") or "")}
             self._modules |= {each: sys.modules[each] for each in modules_meant_by(name, home) if users_file(each)}
@@ -117,16 +124,16 @@ class Identity:
         cells = {name: each for name, each in closure_of(function).items() if _is_input(name, each, uses.read)}
         return b"function", function.__code__, function.__defaults__, function.__kwdefaults__, cells
 
-    def _queue(self, namespace: Mapping[str, object], module: str, name: str) -> None:
+    def _queue(self, namespace: Mapping[str, object], prefix: str, name: str) -> None:
         if (id(namespace), name) not in self._queued and not name.startswith("__"):
             self._queued.add((id(namespace), name))
-            self._waiting.append((name if module == "__main__" else f"{module}.{name}", namespace[name]))
+            self._waiting.append((prefix + name, namespace[name]))
 
     def _queue_variables_of_modules(self) -> None:
         for home, module in self._modules.items():
             namespace = namespace_of(module)
             for name in sorted(namespace if "getattr" in self._names else self._names & namespace.keys()):
-                self._queue(namespace, home, name)
+                self._queue(namespace, f"{home}.", name)
 
 
 def _name_of(value: Any) -> bytes:
@@ -139,8 +146,14 @@ def _is_input(name: str, value: object, read: frozenset[str]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _globals_in(code: types.CodeType) -> frozenset[str]:
-    own = (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+def _globals_in(code: types.CodeType) -> frozenset[tuple[str, str]]:
+    """Return each global that the code reads, with the attribute that it takes of it, or with "" for any other use."""
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    own = (
+        (step.argval, following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else "")
+        for step, following in itertools.pairwise(steps)
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    )
     return frozenset(own).union(*(_globals_in(each) for each in code.co_consts if type(each) is types.CodeType))
 
 

@@ -24,7 +24,7 @@ from gpulease._host import file_locks
 from gpulease._host.child import pickling
 from gpulease._host.child.state.loads import files_named
 from gpulease._host.json_file import JsonFormat
-from gpulease._model.errors import GPULeaseError, InputError
+from gpulease._model.errors import GPULeaseError, InputError, TransferError
 
 RESULTS_FILE = "results.sqlite"
 FUNCTION_FILE = "function.json"
@@ -234,7 +234,10 @@ class _ResultPickler(pickling.Pickler):
 
 def _pickled(result: object) -> memoryview:
     stream = io.BytesIO()
-    _ResultPickler(stream, protocol=5).dump(result)
+    try:
+        _ResultPickler(stream, protocol=5).dump(result)
+    except Exception as error:
+        raise TransferError(f"resume cannot pickle a result: {error!r}. Return plain data.") from error
     if stream.tell() > _LARGEST_RESULT:
         raise InputError("A result is larger than resume's limit of 999 MB. Save it to a file, and return the path.")
     return stream.getbuffer()

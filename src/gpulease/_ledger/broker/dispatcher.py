@@ -110,7 +110,7 @@ class Dispatcher:
                 if scheduled.state not in ("waiting", "no-worker"):
                     continue
                 task.note(now_ms(), "its model failed to load")
-                task.has_run = False
+                task.call_has_failed = False
                 if scheduled.retries:
                     scheduled.use_retry()
                 else:

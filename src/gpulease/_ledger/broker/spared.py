@@ -1,9 +1,9 @@
 """Cancelled calls of residents that may run to their end, because stopping one would cost its copy."""
 
-from collections.abc import Container, Hashable
+from collections.abc import Callable
 
 from gpulease._ledger.broker.scheduler import Scheduler
-from gpulease._ledger.leases import LeaseRecord, LeaseTable
+from gpulease._ledger.leases import LeaseRecord, LeaseTable, TaskRecord
 from gpulease._model.lease import StopReason
 from gpulease._model.messages import Revoke
 
@@ -33,8 +33,8 @@ class SparedCalls:
             elif not self._may_go_on(lease, now):
                 self._stop(lease)
 
-    def stop_now(self, keys: Container[Hashable]) -> None:
-        for lease in [each for each in self._leases if each.task.key in keys]:
+    def stop_now(self, is_meant: Callable[[TaskRecord], bool]) -> None:
+        for lease in [each for each in self._leases if is_meant(each.task)]:
             self._stop(lease)
 
     def _stop(self, lease: LeaseRecord) -> None:
