@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 import time
-from collections import Counter
+from collections import Counter, namedtuple
 
 import numpy
 import pytest
@@ -61,16 +61,18 @@ def test_results_come_in_order_or_as_calls_end(shared, gate):
 
 
 @pytest.mark.parametrize("options", [{}, {"ordered": False}, {"batch_size": 2, "prepare": abs}])
-def test_it_reads_only_a_bounded_way_ahead_of_its_consumer(shared, options):
+def test_it_reads_only_a_bounded_way_ahead_of_its_consumer(shared, options, monkeypatch):
     def large(x):
         return [bytes(10**5)] * len(x) if "batch_size" in options else bytes(10**5)
 
+    monkeypatch.setattr("gpulease._dask.maps.cluster._MOST_CALLS", 2)
+    monkeypatch.setattr("gpulease._dask.maps.cluster._SPARE_CALLS", 16)
     items = itertools.count()
     results = gpulease.imap(large, items, client=shared, **options)
-    for _ in range(30):
+    for _ in range(50):
         next(results)
         wait_for(lambda: is_idle(shared))
-    assert next(items) < 1000
+    assert next(items) < 400
 
 
 def test_results_behind_a_slow_call_are_bounded_too_but_a_list_goes_on(shared, gate, monkeypatch):
@@ -161,11 +163,13 @@ def test_its_own_cluster_is_shared_while_maps_overlap_and_ends_with_them(script)
     output = script("""
 import itertools, os, psutil, gpulease
 
+os.dup2(1, 2)
+
 def worker(_):
     return psutil.Process().parent().parent().ppid()
 
 def inner():
-    return gpulease.imap(worker, itertools.count(), simulate=2)
+    return gpulease.imap(worker, itertools.count(), simulate=2, prepare=abs)
 
 for first, second in gpulease.imap(lambda x: (x, worker(x)), inner(), simulate=2):
     break
@@ -213,6 +217,20 @@ def test_with_batch_size_too_a_failure_costs_only_its_item(shared, fate, where):
     )
     assert failures(results) == {13: (kind, 13)}
     assert results[:13] + results[14:] == [*range(13), *range(14, 40)]
+
+
+def test_prepare_has_the_functions_own_timeout_and_variables(shared):
+    function = gpulease.task(str, timeout=1, env={"A": "set"})
+    results = gpulease.map(
+        function, [0, 200], prepare=lambda x: time.sleep(x) or os.environ["A"], errors="return", client=shared
+    )
+    assert (results[0], type(results[1])) == ("set", gpulease.TaskTimeoutError)
+
+
+def test_named_tuples_of_a_script_are_no_change_to_it(shared, recwarn):
+    pair = namedtuple("pair", "a b")
+    assert gpulease.map(lambda x: pair(x.b, x.a), [pair(1, 2)] * 3, client=shared) == [(2, 1)] * 3
+    assert [each for each in recwarn if "changes" in str(each.message)] == []
 
 
 def test_items_commands_and_futures_can_fail_too(shared):
@@ -263,7 +281,14 @@ def test_batches_of_functions_tasks_and_residents(shared, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("result", "said"), [([1], "1"), (None, "a NoneType"), ("ab", "a str"), ({"a": [1, 2], "b": [1, 2]}, "a dict")]
+    ("result", "said"),
+    [
+        ([1], "1"),
+        (None, "a NoneType"),
+        ("ab", "a str"),
+        ({"a": [1, 2], "b": [1, 2]}, "a dict"),
+        (([1, 2], [3, 4]), "a tuple .*"),
+    ],
 )
 def test_a_batch_without_one_result_for_each_item_ends_the_map(shared, result, said):
     with pytest.raises(gpulease.InputError, match=f"For 2 it returned {said}\\."):
@@ -282,7 +307,12 @@ def test_prepare_has_no_gpu_and_its_results_do_not_pass_through_the_client(share
 
     gathered = []
     gather = shared.gather
-    monkeypatch.setattr(shared, "gather", lambda futures: gathered.append(gather(futures)) or gathered[-1])
+
+    async def noting(*args, **options):
+        gathered.append(await gather(*args, **options))
+        return gathered[-1]
+
+    monkeypatch.setattr(shared, "gather", noting)
     sizes = [1, 20_000] * 50
     results = gpulease.map(infer, range(100), sizes, prepare=prepare, client=shared)
     assert results == [(number * size, [], 1) for number, size in enumerate(sizes)]

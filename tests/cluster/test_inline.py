@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -69,6 +70,39 @@ def test_mocks_reach_residents_which_load_once_for_each_block_and_are_closed(mon
             assert Model("small")([4]) == [-4]
         assert loader.call_count == loader.return_value.close.call_count == blocks
     assert Model(mock.Mock())([1]) == [-1]
+
+
+@pytest.mark.parametrize("name", ["__init__", "__call__", "close"])
+def test_a_residents_methods_can_be_patched_and_come_back(name):
+    before = dict(vars(Model.__wrapped__))
+    for patch in (mock.patch.object, lambda *arguments: patched(pytest.MonkeyPatch(), *arguments)):
+        calls = []
+        with (
+            mock.patch(f"{__name__}.load", mock.MagicMock()),
+            patch(Model, name, lambda self, *_, calls=calls: calls.append(vars(self).update(model=mock.Mock()))),
+            gpulease.inline(),
+        ):
+            Model("small")([1])
+        assert len(calls) == 1
+        assert dict(vars(Model.__wrapped__)) == before
+
+
+@contextmanager
+def patched(monkeypatch, *arguments):
+    monkeypatch.setattr(*arguments)
+    yield
+    monkeypatch.undo()
+
+
+def test_a_failed_batch_runs_again_from_unchanged_items_and_each_item_has_its_own_error():
+    def call(batch):
+        for each in batch:
+            each.append(1 / each[0])
+        return batch
+
+    assert gpulease.map(call, [[1], [0]], batch_size=2, errors="return")[0] == [1, 1]
+    errors = gpulease.map(mock.Mock(side_effect=OSError(), __name__="call"), "ab", errors="return")
+    assert [(each.item_index, len(each.__notes__)) for each in errors] == [(0, 1), (1, 1)]
 
 
 def test_errors_are_the_same_objects_and_a_failing_constructor_ends_the_map():

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import textwrap
 import threading
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import numpy
@@ -81,6 +81,67 @@ def test_an_item_whose_file_has_changed_runs_again_but_not_for_its_own_output(ru
     assert run(items, convert) == ([items[0], items[2]], ["new", "old", "old", "old"])
 
 
+@pytest.mark.parametrize("where", ["cluster", "inline"])
+@pytest.mark.parametrize("way", ["alone", "prepare", "batches"])
+def test_files_whose_names_the_code_builds_count_too(shared, tmp_path, where, way):
+    def path(name):
+        return tmp_path / "data" / f"{name}.txt"
+
+    def read(number):
+        with open(path("calls"), "a") as calls:
+            calls.write(f"{number}")
+        return path(number).read_text() + ("!" if path(f"loud-{number}").exists() else "")
+
+    @gpulease.resident
+    class Model:
+        def __init__(self):
+            self.label = path("label").read_text()
+
+        def __call__(self, x):
+            return self.label + (read(x) if way == "alone" else x)
+
+        def many(self, batch):
+            return [self.label + read(x) for x in batch]
+
+    def run(items):
+        path("calls").write_text("")
+        options = {"alone": {}, "prepare": {"prepare": read}, "batches": {"batch_size": 2}}[way]
+        with gpulease.inline() if where == "inline" else nullcontext():
+            function = Model().many if way == "batches" else Model()
+            results = gpulease.map(function, items, resume=tmp_path / "out", client=shared, **options)
+        return "".join(sorted(path("calls").read_text())), results
+
+    path("").parent.mkdir()
+    for name in ("label", *range(6)):
+        path(name).write_text("a")
+    assert run(range(6)) == ("012345", ["aa"] * 6)
+    path(0).write_text("b")
+    path("loud-2").touch()
+    path(5).unlink()
+    assert run(range(5)) == ("0123" if way == "batches" else "02", ["ab", "aa", "aa!", "aa", "aa"])
+    path("label").write_text("b")
+    with pytest.raises(gpulease.InputError, match=r"changed since: the file .*label\.txt"):
+        run(range(5))
+
+
+def test_a_file_that_changes_while_its_call_runs_is_read_again(run):
+    def call(name):
+        text = Path(name).read_text()
+        subprocess.run(f"printf newer > {name}", shell=True, check=True)
+        return text
+
+    Path("a").write_text("old")
+    assert [run("a", call)[1] for _ in range(2)] == [["old"], ["newer"]]
+
+
+def test_another_seed_of_numpy_is_refused(run):
+    numpy.random.seed(0)
+    run([1])
+    numpy.random.seed(7)
+    with pytest.raises(gpulease.InputError, match="NumPy's seed"):
+        run([1])
+
+
 def test_the_functions_files_count_but_not_those_that_it_writes(run):
     def call(x):
         with open("log.txt", "a") as log:
@@ -96,7 +157,7 @@ def test_the_functions_files_count_but_not_those_that_it_writes(run):
     with pytest.raises(gpulease.InputError, match=r"changed since: the file weights\.txt\."):
         run([1], call)
     Path("out/function.json").unlink()
-    assert run([1], call) == ([], ["a"])
+    assert run([1], call) == ([1], ["bb"])
 
 
 @pytest.mark.parametrize("item", [threading.Lock(), (each for each in "ab"), sys.__stdin__])

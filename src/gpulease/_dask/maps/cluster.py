@@ -6,7 +6,6 @@ import functools
 import io
 import pickle
 import queue
-import threading
 import time
 import uuid
 from collections import deque
@@ -18,7 +17,7 @@ from typing import Any
 from distributed import Client, Future, KilledWorker
 
 from gpulease._dask.maps.stage import Call, Ended, Item, Stage
-from gpulease._dask.private.client import ask
+from gpulease._dask.private.client import ask, run_on_loop
 from gpulease._dask.private.finder import Finder
 from gpulease._dask.private.submissions import part_of
 from gpulease._host.child import pickling, wire
@@ -68,7 +67,7 @@ class Dispatch:
     function: Callable[..., Any]
     submission: Submission | None  # None if each item is a command
     for_dask: Mapping[str, Any]
-    news: threading.Event  # Set when a task ends
+    news: queue.SimpleQueue[None]  # Hears of each task that ends
     bound: Item | None = None  # The arguments and keywords of a partial that holds futures
     keeps_all_results: bool = False
 
@@ -187,7 +186,7 @@ class ClusterStage(Stage):
 
     def _note_done(self, future: Future[Any]) -> None:
         self._done.put(future)
-        self._to.news.set()
+        self._to.news.put(None)
 
     # Cancelling
 
@@ -213,7 +212,7 @@ class ClusterStage(Stage):
     def _ask(self, question: Question, **arguments: Any) -> Any:
         if self._client.status != "running":
             raise ClusterError("The client was closed, or has lost its scheduler, before gpulease.map had finished.")
-        return self._client.sync(ask, self._client, question, **arguments)
+        return run_on_loop(self._client, lambda: ask(self._client, question, **arguments))
 
     # Receiving
 
@@ -224,7 +223,8 @@ class ClusterStage(Stage):
             self._take_back_from_slow_tasks()
         failed = [each for each in done if each.status in ("error", "cancelled")]
         if finished := [each for each in done if each not in failed]:
-            for watched, value in zip(finished, self._client.gather(finished), strict=True):
+            values = run_on_loop(self._client, lambda: self._client.gather(finished, asynchronous=True))
+            for watched, value in zip(finished, values, strict=True):
                 self._receive(self._take(watched), value)
         for watched in failed:
             self._receive_failure(self._take(watched), watched)
@@ -265,12 +265,15 @@ class ClusterStage(Stage):
 
     def _unpack(self, sent: _Sent, batch: BatchResult) -> list[Call]:
         """Take the results, and return the calls that have none, the one that was next first."""
+        self.loaded |= batch.loaded
         unsaved = []
         for position, (call, result) in enumerate(zip(sent.calls, batch.results, strict=False)):
             if not result:
                 unsaved.append(call)
                 continue
             size = _size_of_result(result)
+            if position in batch.reads and position not in batch.failed:
+                self._note_reads(call, batch.reads[position])
             if self.calling.is_preparation and position not in batch.failed:
                 item = call.items[0]
                 item.prepared = result

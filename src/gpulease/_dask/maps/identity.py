@@ -25,6 +25,7 @@ from gpulease._dask.maps.fingerprint import Fingerprinter, Unidentifiable
 from gpulease._dask.tasks.resident import Resident
 from gpulease._host.child.pickling import CACHED, resolve_imported
 from gpulease._host.child.sources import is_library, is_users, users_file
+from gpulease._host.child.state.randomness import chosen_seeds
 from gpulease._host.child.state.reach import closure_of, modules_meant_by, uses_in
 from gpulease._host.child.state.variables import namespace_of, variables_in
 from gpulease._model.errors import InputError
@@ -34,7 +35,6 @@ from gpulease._model.request import Wrapper
 _BAGS = (argparse.Namespace, types.SimpleNamespace)
 _COLLECTORS = (list, set, dict, deque)
 _OF_THE_JOB = ("SLURM_", "GPULEASE_", *SET_BY_LEASE)  # Variables that differ from run to run
-_LARGEST_CHOSEN_SEED = 1 << 32
 
 
 class Identity:
@@ -66,10 +66,7 @@ class Identity:
 
     def parts(self) -> dict[str, str]:
         parts = {label: " ".join(sorted(digests)) for label, digests in self._digests.items()}
-        seed = sys.modules["torch"].initial_seed() if hasattr(sys.modules.get("torch"), "initial_seed") else None
-        if seed is not None and seed < _LARGEST_CHOSEN_SEED:
-            parts["PyTorch's seed"] = str(seed)
-        return parts
+        return parts | {f"{library}'s seed": str(seed) for library, seed in chosen_seeds().items()}
 
     def digest(self) -> bytes:
         return hashlib.sha256(
@@ -82,6 +79,8 @@ class Identity:
             return b"resident", value._recipe.class_and_arguments(), value._method.encode()
         if issubclass(kind, Wrapper):
             return b"task", value._unwrap()
+        if kind.__module__ == "unittest.mock":  # Without its record of calls
+            return b"mock", vars(value).get("_mock_wraps")
         if kind is CACHED:
             return b"cache", value.__wrapped__
         if issubclass(kind, types.ModuleType):

@@ -1,12 +1,15 @@
 """Making a map's calls in this process, under `gpulease.inline`."""
 
+import copy
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from gpulease._dask.maps.stage import Call, Stage
 from gpulease._dask.tasks.inline import Inline, is_from_loading
 from gpulease._host.child.batch import Calling, as_results
+from gpulease._host.child.state.file_marks import marks_of_reads
 
 
 class InlineStage(Stage):
@@ -38,6 +41,12 @@ class InlineStage(Stage):
     def _run(self, call: Call) -> None:
         calling = self.calling
         items = [item.prepared if calling.takes_prepared else item.arguments for item in call.items]
+        if calling.survives_errors and len(items) > 1:  # It may change them and fail, and they would run again.
+            with suppress(Exception):
+                items = copy.deepcopy(items)
+        reads = self._inline.reads() if calling.notes_reads else None
+        if reads:
+            reads.clear()
         try:
             value = self._inline.run(
                 self._function,
@@ -49,8 +58,21 @@ class InlineStage(Stage):
             )
         except Exception as error:
             is_debuggers = type(error).__name__ == "BdbQuit"
-            self._fail(call, error, is_own=not (is_from_loading(error) or is_debuggers))
+            self._fail(call, _of_its_own(error), is_own=not (is_from_loading(error) or is_debuggers))
             return
+        if reads:
+            self._note_reads(call, marks_of_reads(reads.take()))
+            self.loaded = marks_of_reads(self._inline.loaded)
         if calling.is_preparation:
             call.items[0].prepared = value
         self._succeed(call, value, 0)
+
+
+def _of_its_own(error: Exception) -> Exception:
+    """Return a copy of an exception that another item has raised already, as a mock's does."""
+    with suppress(Exception):
+        if "item_index" in vars(error):
+            twin = copy.copy(error).with_traceback(error.__traceback__)
+            twin.__notes__ = error.__notes__[:-1]
+            return twin
+    return error

@@ -1,12 +1,12 @@
 """One call of `map` or `imap`: checking its arguments, setting it up, and clearing up however it ends."""
 
-import atexit
 import functools
 import gc
 import itertools
 import os
+import queue
 import threading
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Generator, Iterable, Sequence, Sized
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,8 @@ from gpulease._dask.tasks.resident import Resident
 from gpulease._dask.tasks.task import Task, name_of
 from gpulease._host.child.batch import Calling
 from gpulease._model.errors import InputError
-from gpulease._model.options import OPTIONS, parse_request
+from gpulease._model.options import OPTIONS, merge_requests, parse_request
 from gpulease._model.text import parse_count
-
-_ALSO_FOR_PREPARE = ("host", "timeout", "grace", "stop_signal", "env")
 
 _unclosed: set[ExitStack] = set()  # Held here, so that no collection of garbage finalises their parts
 _collecting_in: set[int] = set()  # The thread in which one is going on
@@ -57,10 +55,11 @@ class Plan:
         prepare = options.pop("prepare", None)
         self._for_dask = take_dask_options(options)
         self._calling = Calling(name_of(function), survives_errors, size is not None, prepare is not None)
+        self._calling = self._calling._replace(notes_reads=bool(self._folder))
         self._is_commands = function is command
         self._bound: tuple[tuple[Any, ...], dict[str, Any]] | None = None
         self._function = self._leased(function, options)
-        self._prepare = None if prepare is None else _as_preparation(prepare, options)
+        self._prepare = None if prepare is None else _as_preparation(prepare, self._function)
         self._total = min((len(each) for each in iterables if isinstance(each, Sized)), default=None)
         self._rows = zip(*iterables, strict=False)
 
@@ -113,11 +112,11 @@ class Plan:
 
     def _open(self, stack: ExitStack, first: tuple[Any, ...], is_list: bool) -> Stream:
         store = stack.enter_context(closing(ResultStore(self._folder, self._identity()))) if self._folder else None
-        news = threading.Event()
+        news: queue.SimpleQueue[None] = queue.SimpleQueue()
         functions = [(self._calling, self._function)]
         if self._prepare:
             calling = Calling(name_of(self._prepare), self._calling.survives_errors, is_preparation=True)
-            functions.append((calling, self._prepare))
+            functions.append((calling._replace(notes_reads=bool(store)), self._prepare))
         if self._inline:
             stages = [self._inline_stage(self._inline, *each) for each in functions]
         else:
@@ -182,17 +181,17 @@ def _parse_folder(folder: object) -> Path | None:
     return Path(folder).expanduser().absolute()
 
 
-def _as_preparation(prepare: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
+def _as_preparation(prepare: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     """Return it as a task without a GPU. In a process of its own, its crash or hang costs only its item."""
     own = prepare.func if isinstance(prepare, functools.partial) else prepare
     if isinstance(own, Task | Resident):
         if own._request.gpu_count:
             raise InputError(f"prepare runs on a CPU, but {name_of(own)} asks for a GPU. Give it gpus=0.")
         return as_task("prepare", prepare, {})
-    shared = {name: options[name] for name in _ALSO_FOR_PREPARE if options.get(name) is not None}
-    if "OMP_NUM_THREADS" not in os.environ:  # One runs on each core.
-        shared["env"] = {"OMP_NUM_THREADS": 1, **dict(parse_request(options).env)}
-    return as_task("prepare", prepare, shared | {"gpus": 0})
+    request = functools.reduce(merge_requests, (each._request for each in Finder().find(function)))
+    env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"), **dict(request.env)}  # One runs on each core.
+    options = {"gpus": 0, "host": request.host or None, "timeout": request.timeout_ms / 1000 or None, "env": env}
+    return as_task("prepare", prepare, options)
 
 
 def _close(stack: ExitStack) -> None:
@@ -208,7 +207,6 @@ def _note_collection(phase: str, _: object, thread: Callable[[], int] = threadin
         _collecting_in.add(thread())
 
 
-@atexit.register  # After Dask's own were registered, so that it runs before them
 def _close_all() -> None:
     gc.callbacks.remove(_note_collection)
     for stack in list(_unclosed):
@@ -216,3 +214,5 @@ def _close_all() -> None:
 
 
 gc.callbacks.append(_note_collection)
+# `atexit` is too late: by then Python has shut down the pools of threads that Dask needs.
+threading._register_atexit(_close_all)  # type: ignore[attr-defined]

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from gpulease._host.child.batch import Calling
+from gpulease._host.child.state.file_marks import Marks
 from gpulease._model.errors import InputError
 
-if TYPE_CHECKING:
-    from gpulease._dask.maps.store import Receipt
+
+class Receipt(NamedTuple):
+    """Where an item's result belongs."""
+
+    item: bytes
+    repeat: int  # How many earlier items are equal to it. Each has a result of its own, as in a loop.
+    texts: list[str]  # That may name files
 
 
 @dataclass(slots=True, eq=False)
@@ -22,6 +29,7 @@ class Item:
     prepared: Any = None
     kept_by: Any = None  # The future that keeps that on its worker
     receipt: Receipt | None = None
+    reads: tuple[Marks, ...] = ()  # What its calls have read. The items of one call share the same object.
 
 
 @dataclass(slots=True, eq=False)
@@ -49,6 +57,7 @@ class Stage:
     def __init__(self, calling: Calling) -> None:
         self.calling = calling
         self.starved: list[Call] = []  # Those whose items must be prepared again
+        self.loaded: Marks = {}  # The files that its loads have read, until the store has taken them
         self._ended: list[Ended] = []
 
     def pack(self, item: Item) -> None:
@@ -80,6 +89,10 @@ class Stage:
         """Cancel the calls for the items from this one on."""
         raise NotImplementedError
 
+    def _note_reads(self, call: Call, reads: Marks) -> None:
+        for item in call.items:
+            item.reads += (reads,)
+
     def _succeed(self, call: Call, value: Any, size: int) -> None:
         if not self.calling.takes_lists:
             self._ended.append(Ended(call.items[0], value, size))
@@ -102,7 +115,9 @@ class Stage:
                 results = []
             else:
                 problem = f"{len(results):,}"
-            if len(results) == count:
+            if type(value) is tuple and count > 1 and all(_has_length(each, count) for each in value):
+                problem = "a tuple that may have one list for each kind of result: zip those, or make it a list"
+            elif len(results) == count:
                 return results
         raise InputError(
             f"With batch_size, {self.calling.name} must return one result for each item, as a list or an array. "
@@ -125,6 +140,12 @@ class Stage:
     def _repeat(self, calls: list[Call]) -> None:
         """Put these before the calls that wait."""
         raise NotImplementedError
+
+
+def _has_length(value: object, length: int) -> bool:
+    with suppress(TypeError):
+        return not isinstance(value, str | bytes | Mapping) and len(value) == length  # type: ignore[arg-type]
+    return False
 
 
 def mark_error(error: BaseException, name: str, first: int, last: int) -> None:

@@ -4,7 +4,6 @@ The results are in SQLite, with a log written ahead, so that a commit needs no s
 which spares that log the shared memory that NFS does not give.
 """
 
-import hashlib
 import io
 import json
 import os
@@ -17,11 +16,15 @@ import types
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from cachetools import LRUCache
 
 from gpulease._dask.maps.identity import Identity, ItemKeys
+from gpulease._dask.maps.stage import Ended, Receipt
 from gpulease._host import file_locks
 from gpulease._host.child import pickling
+from gpulease._host.child.state.file_marks import MISSING, Marks, mark_of, state_of, still_holds
 from gpulease._host.child.state.loads import files_named
 from gpulease._host.json_file import JsonFormat
 from gpulease._model.errors import GPULeaseError, InputError, TransferError
@@ -41,25 +44,16 @@ _SCHEMA = f"""
         repeat INTEGER NOT NULL,
         files TEXT NOT NULL,
         result BLOB NOT NULL,
+        batch INTEGER,
         PRIMARY KEY (item, repeat)
     );
+    CREATE TABLE batches (id INTEGER PRIMARY KEY, files TEXT NOT NULL);
     COMMIT;
 """
 _LARGEST_RESULT = 999_000_000  # SQLite's limit for a row is 10**9 bytes.
-_LARGEST_READ = 1 << 20  # Up to this size a file counts by its content, and above it by its time.
 _MOST_FOLDERS = 4
 _LOOK_EVERY = 1  # Seconds
 _MOST_SHOWN = 5
-
-Mark = tuple[int, int, str]  # A file's size, when it last changed, and the digest of a small one
-
-
-class Receipt(NamedTuple):
-    """Where an item's result belongs."""
-
-    item: bytes
-    repeat: int  # How many earlier items are equal to it. Each has a result of its own, as in a loop.
-    texts: list[str]  # That may name files
 
 
 class ResultStore:
@@ -67,6 +61,8 @@ class ResultStore:
         self._folder = folder
         self._keys = ItemKeys()
         self._look_at = 0.0
+        self._loaded: set[str] = set()
+        self._verdicts: LRUCache[int, bool] = LRUCache(1024)  # On the files of batches
         # Items may be names in a folder that the function knows.
         self._roots = ["", *[each for each in dict.fromkeys(identity.texts) if os.path.isdir(each)][:_MOST_FOLDERS]]
         with ExitStack() as self._stack, self._explained():
@@ -88,17 +84,26 @@ class ResultStore:
         item, texts = self._keys.of(arguments, index)
         try:
             receipt = Receipt(item, self._count(item), texts)
-            query = "SELECT files, result FROM results WHERE item = ? AND repeat = ?"
+            query = "SELECT files, batch, result FROM results WHERE item = ? AND repeat = ?"
             row = self._results.execute(query, receipt[:2]).fetchone()
         except sqlite3.Error as error:
             raise self._failure(error) from None
-        if row:
-            marks = json.loads(row[0]) if row[0] else {}
-            files = self._files_among(texts)
-            if files.keys() == marks.keys() and all(_still_holds(marks[name], name, files[name]) for name in files):
-                with suppress(Exception):  # Its class may be gone. Then it is computed again.
-                    return receipt, (pickle.loads(row[1]), len(row[1]))
+        if row and self._is_current(texts, row[0], row[1]):
+            with suppress(Exception):  # Its class may be gone. Then it is computed again.
+                return receipt, (pickle.loads(row[2]), len(row[2]))
         return receipt, None
+
+    def _is_current(self, texts: list[str], files: str, of_batch: int | None) -> bool:
+        marks = json.loads(files) if files else {}
+        if not self._files_among(texts).keys() <= marks.keys() or _changed_files(marks):
+            return False
+        if not all(mark[0] == MISSING[0] or state_of(name) for name, mark in marks.items()):
+            return False
+        if of_batch and of_batch not in self._verdicts:  # Some of those files may be of items that were dropped.
+            with self._explained():
+                (shared,) = self._results.execute("SELECT files FROM batches WHERE id = ?", [of_batch]).fetchone()
+            self._verdicts[of_batch] = not _changed_files(json.loads(shared))
+        return not of_batch or self._verdicts[of_batch]
 
     def _count(self, item: bytes) -> int:
         if self._seen.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", [item]).rowcount:
@@ -106,23 +111,48 @@ class ResultStore:
         self._seen.execute("UPDATE seen SET count = count + 1 WHERE item = ?", [item])
         return int(self._seen.execute("SELECT count FROM seen WHERE item = ?", [item]).fetchone()[0])
 
-    def save(self, results: Sequence[tuple[Receipt | None, object]]) -> None:
-        """Store the results, with the state that their items' files have now: a call may have written them."""
+    def save(self, results: Sequence[Ended]) -> None:
         if not results:
             return
-        rows = []
-        for receipt, result in results:
-            assert receipt
-            marks = {name: _mark(name, state) for name, state in self._files_among(receipt.texts).items()}
-            rows.append((receipt.item, receipt.repeat, json.dumps(marks) if marks else "", _pickled(result)))
         if time.monotonic() >= self._look_at:
             self._forget_own_outputs()
+        calls: dict[int, list[Ended]] = {}
+        for each in results:
+            calls.setdefault(id(each.item.reads[-1]) if each.item.reads else 0, []).append(each)
         with self._explained(), self._results:
-            self._results.executemany("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?)", rows)
+            rows = [row for call in calls.values() for row in self._rows_of(call)]
+            self._results.executemany("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?, ?)", rows)
+
+    def _rows_of(self, call: list[Ended]) -> list[tuple[object, ...]]:
+        """Return the rows of results that have read the same. A file that an item names counts for that item alone."""
+        shared = _visible(call[0].item.reads[-1]) if len(call) > 1 and call[0].item.reads else {}
+        unclaimed = dict(shared)
+        rows = []
+        for item, value, *_ in call:
+            assert item.receipt
+            marks: Marks = {}
+            for reads in item.reads[:-1] if len(call) > 1 else item.reads:
+                marks |= _visible(reads)
+            for name, state in self._files_among(item.receipt.texts).items():
+                # As it is now, if no Python has read it: native code may have, or the call may have written it.
+                marks[name] = marks.get(name) or shared.get(name) or mark_of(name, state)
+                unclaimed.pop(name, None)
+            rows.append((*item.receipt[:2], json.dumps(marks) if marks else "", _pickled(value)))
+        query = "INSERT INTO batches (files) VALUES (?)"
+        of_batch = self._results.execute(query, [json.dumps(unclaimed)]).lastrowid if unclaimed else None
+        return [(*row, of_batch) for row in rows]
+
+    def note_loads(self, marks: Marks) -> None:
+        """Add the files that its model was loaded from to those of the function."""
+        new = {path: mark for path, mark in marks.items() if path not in self._loaded}
+        self._loaded |= new.keys()
+        if new := {name: mark for name, mark in _visible(new).items() if not os.path.isdir(name)}:
+            self._function["files"] = new | self._function["files"]
+            self._write_function()
 
     def _files_among(self, texts: Iterable[str]) -> dict[str, os.stat_result]:
         names = (os.path.join(root, text) if root else text for text in texts for root in self._roots)
-        return {name: state for name in names if (state := _state_of(name))}
+        return {_short_name(os.path.abspath(name)): state for name in names if (state := _regular_file(name))}
 
     # Opening
 
@@ -176,7 +206,7 @@ class ResultStore:
                 raise InputError(_refusal(self._folder, record["name"], identity.name, changed))
             return record
         named = (_short_name(name) for name in files_named(identity.texts, of_any_kind=True))
-        files = {name: _mark(name, state) for name in named if (state := _state_of(name))}
+        files = {name: mark_of(name, state) for name in named if (state := state_of(name))}
         record = {"name": identity.name, "parts": parts, "files": files}
         _FUNCTION.write(path, record)
         return record
@@ -186,8 +216,11 @@ class ResultStore:
         if changed := _changed_files(self._function["files"]):
             for name in changed:
                 del self._function["files"][name]
-            _FUNCTION.write(self._folder / FUNCTION_FILE, self._function, "The results so far are safe.")
+            self._write_function()
         self._look_at = time.monotonic() + _LOOK_EVERY
+
+    def _write_function(self) -> None:
+        _FUNCTION.write(self._folder / FUNCTION_FILE, self._function, "The results so far are safe.")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -251,26 +284,15 @@ def _short_name(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
-def _state_of(name: str) -> os.stat_result | None:
-    try:
-        state = os.stat(name)
-    except (OSError, ValueError):
-        return None
-    return state if stat.S_ISREG(state.st_mode) else None
+def _changed_files(marks: Marks) -> list[str]:
+    return [name for name, mark in marks.items() if (state := state_of(name)) and not still_holds(mark, name, state)]
 
 
-def _mark(name: str, state: os.stat_result) -> Mark:
-    content = ""
-    if state.st_size <= _LARGEST_READ:
-        with suppress(OSError), open(name, "rb") as file:
-            content = hashlib.sha256(file.read(_LARGEST_READ)).hexdigest()[:32]
-    return state.st_size, state.st_mtime_ns, content
+def _visible(marks: Marks) -> Marks:
+    """Return the marks under short names, without the files that only a worker's own disk has."""
+    return {_short_name(path): mark for path, mark in marks.items() if (mark == MISSING) == (not state_of(path))}
 
 
-def _still_holds(mark: Mark, name: str, state: os.stat_result) -> bool:
-    size, changed_at, content = mark
-    return size == state.st_size and (changed_at == state.st_mtime_ns or "" != content == _mark(name, state)[2])
-
-
-def _changed_files(marks: dict[str, Mark]) -> list[str]:
-    return [name for name, mark in marks.items() if (state := _state_of(name)) and not _still_holds(mark, name, state)]
+def _regular_file(name: str) -> os.stat_result | None:
+    state = state_of(name)
+    return state if state and stat.S_ISREG(state.st_mode) else None

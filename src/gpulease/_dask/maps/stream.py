@@ -1,10 +1,11 @@
 """The way of a map's items: from the iterables, past the stored results, through the stages, and to the consumer."""
 
 import math
-import threading
+import queue
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,7 +40,7 @@ class Stream:
     preparation: Stage | None
     store: ResultStore | None
     bar: ProgressBar
-    news: threading.Event
+    news: queue.SimpleQueue[None]  # An `Event` that is interrupted may keep its lock.
     batch_size: int
     is_ordered: bool
     is_list: bool  # Nobody sees a result before the end.
@@ -60,7 +61,9 @@ class Stream:
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         while self._unread or not self._is_over():
-            if not (self._advance() or self._unread):
+            if self._unread:
+                self._advance()
+            else:
                 self._wait()
             until = time.monotonic() + _YIELD_FOR
             while self._unread:
@@ -74,7 +77,8 @@ class Stream:
 
     def _advance(self) -> bool:
         """Take in results, read items and start calls. Return whether there was anything to do."""
-        self.news.clear()
+        for _ in range(self.news.qsize()):
+            self.news.get()
         has_moved = self._collect()
         has_moved |= self._read_more()
         for stage in self._stages:
@@ -85,8 +89,9 @@ class Stream:
 
     def _wait(self) -> None:
         with waiting_for([future for stage in self._stages for future in stage.futures()]):
-            while not (self.news.wait(_LONGEST_WAIT) or self._advance()):
-                pass
+            while not self._advance():
+                with suppress(queue.Empty):
+                    self.news.get(timeout=_LONGEST_WAIT)
 
     def _is_over(self) -> bool:
         if self._end == math.inf:
@@ -171,7 +176,10 @@ class Stream:
             self._pass_on(each)
         ended = self.calls.collect()
         if self.store:
-            self.store.save([(each.item.receipt, each.value) for each in ended if not each.has_failed])
+            for stage in self._stages:
+                self.store.note_loads(stage.loaded)
+                stage.loaded = {}
+            self.store.save([each for each in ended if not each.has_failed])
         for each in ended:
             self._finish(each)
         while self.calls.starved:

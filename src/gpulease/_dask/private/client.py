@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import queue
 import sys
 import traceback
 from collections.abc import Awaitable, Callable
@@ -99,6 +100,24 @@ async def ask(client: Client, question: Question, /, **arguments: Any) -> Any:
     if answer is None:  # What Dask answers when it has no handler, and the broker never does
         raise ClusterError("This cluster gives no leases. Call gpulease.attach(client) first.")
     return answer
+
+
+def run_on_loop(client: Client, start: Callable[[], Awaitable[Any]]) -> Any:
+    """Do as `client.sync`, which an interrupt can leave with a lock held, or with its connection half cancelled."""
+    outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+
+    async def run() -> None:
+        try:
+            outcomes.put((await start(), None))
+        except BaseException as error:
+            outcomes.put((None, error))
+
+    assert client.loop
+    client.loop.add_callback(run)
+    result, error = outcomes.get()
+    if error:
+        raise error
+    return result
 
 
 async def patch_and_serve_files(client: Client) -> None:

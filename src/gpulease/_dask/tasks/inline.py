@@ -7,12 +7,13 @@ import socket
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
 from gpulease._dask.private.patches import Patches
 from gpulease._host.child import current
+from gpulease._host.child.state.loads import Files, Reads
 from gpulease._model.errors import NoLeaseError
 from gpulease._model.gpu import GPU
 from gpulease._model.lease import Lease
@@ -23,6 +24,7 @@ _OF_CLIENTS = "gpulease._dask.client.in_place"
 _LOAD_NOTE = "gpulease: raised while loading"
 
 _blocks: list["Inline"] = []
+_reads_of_this_process = functools.cache(Reads)
 
 
 def active() -> "Inline | None":
@@ -55,14 +57,22 @@ class Inline:
     def __init__(self, at_end: ExitStack) -> None:
         self._at_end = at_end
         self._models: dict[Hashable, object] = {}
+        self.loaded: Files = {}  # What constructors have read, if that is being noted
+        self._reads: Reads | None = None
         self._lease_ids = itertools.count(1)
         self._turn = threading.RLock()
         self._outsiders: set[threading.Thread] | None = None  # While a call runs, the threads that are no part of it
 
+    def reads(self) -> Reads:
+        """Begin to note which files are read, for `resume`."""
+        self._reads = _reads_of_this_process()
+        return self._reads
+
     def model(self, key: Hashable, name: str, build: Callable[[], object]) -> object:
         if key not in self._models:
             try:
-                self._models[key] = instance = build()
+                with self._reads.isolated(self.loaded) if self._reads else nullcontext():
+                    self._models[key] = instance = build()
             except Exception as error:
                 error.add_note(f"{_LOAD_NOTE} {name}.")
                 raise

@@ -10,6 +10,7 @@ import threading
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, Unpack, overload
+from weakref import WeakKeyDictionary
 
 from gpulease._dask.tasks import guard, inline
 from gpulease._host.child.current import lease_if_any
@@ -25,6 +26,8 @@ from gpulease._model.request import Leased, ModelKind, ModelSpec, Request, Wrapp
 from gpulease._model.text import parse_count, parse_duration, plain
 
 T = TypeVar("T")
+_OF_THE_MODEL = ("__init__", "__call__")
+_replaced: WeakKeyDictionary[type, dict[str, Any]] = WeakKeyDictionary()
 _lock = threading.RLock()
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
@@ -56,11 +59,24 @@ class ResidentClass(Wrapper):
             raise AttributeError(name)
         return getattr(self._class, name)
 
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(self._class, name) if name in _OF_THE_MODEL else super().__getattribute__(name)
+
     def __setattr__(self, name: str, value: object) -> None:
-        if name.startswith("__"):
+        if name.startswith("__") and name not in _OF_THE_MODEL:
             super().__setattr__(name, value)
+            return
+        member = vars(self._class).get(name)
+        if callable(member) or isinstance(member, classmethod | property):
+            _replaced.setdefault(self._class, {}).setdefault(name, member)
+        setattr(self._class, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        """Bring back a method that was replaced. Tools that patch take it for inherited, and undo by deleting."""
+        if member := _replaced.get(self._class, {}).pop(name, None):
+            setattr(self._class, name, member)
         else:
-            setattr(self._class, name, value)
+            delattr(self._class, name)
 
     def __mro_entries__(self, bases: tuple[object, ...]) -> tuple[type]:
         return (self._class,)

@@ -1,11 +1,13 @@
 """Several calls of `gpulease.map` under one lease. Each has its own arguments, result, timeout and label."""
 
+import functools
 import io
+import itertools
 import os
 import pickle
 import sys
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, Self
@@ -15,11 +17,14 @@ from gpulease._host.child.current import lease_hidden
 from gpulease._host.child.failures import describe_error, drop_our_frames, pack_error
 from gpulease._host.child.link import Link
 from gpulease._host.child.state import residents
+from gpulease._host.child.state.file_marks import Marks, marks_of_reads
+from gpulease._host.child.state.loads import Files
 from gpulease._host.child.wire import Buffer
 from gpulease._model.lease import RESTARTS_VARIABLE
 
 OPEN_FOR = 0.25  # Seconds. Calls that it has not begun by then go elsewhere, so that none waits behind a long one.
 _SMALL_RESULT = 1 << 12  # Bytes
+_MOST_LOADED_FILES = 200  # The earliest. More come from a cache of items, and not from a model.
 
 Pickled = list[Any]  # Buffers
 Dumped = tuple[list[Buffer], bool]  # As `pickling.dump` gives it
@@ -28,8 +33,10 @@ _values_of_futures: dict[Hashable, object] = {}  # For the present batch
 
 
 class Invoke(Protocol):
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], index: int, gives_many: bool = False) -> Dumped:
-        """Call the task's function. `index` chooses its random streams."""
+    def __call__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], index: int, finish: Callable[[Any], Any] | None = None
+    ) -> Dumped:
+        """Call the task's function. `index` chooses its random streams, and `finish` gets its result first."""
 
 
 def pickled(buffers: Sequence[Any]) -> Pickled:
@@ -66,6 +73,7 @@ class Calling(NamedTuple):
     takes_lists: bool = False
     takes_prepared: bool = False  # Then an item is one value, and else a tuple of arguments.
     is_preparation: bool = False
+    notes_reads: bool = False
 
     def arguments_for(self, items: list[Any]) -> tuple[Any, ...]:
         rows = [(each,) for each in items] if self.takes_prepared else items
@@ -76,6 +84,8 @@ class Calling(NamedTuple):
 class BatchResult:
     results: list[Pickled | Kept] = field(default_factory=list)  # Of its first calls. Empty if it could not be saved.
     failed: set[int] = field(default_factory=set)  # The positions of those that are exceptions
+    reads: dict[int, Marks] = field(default_factory=dict)  # The files of each call, by position, for `resume`
+    loaded: Marks = field(default_factory=dict)  # Those of the loads in its process
     seconds: float = 0
     restarts: int = 0  # If it has made no call, because an earlier try was cut short
     lacks_items: bool = False  # If it has made no call, because what was prepared for it went with a worker
@@ -92,7 +102,9 @@ class BatchResult:
     def __sizeof__(self) -> int:
         return sum(size_of(each) for each in self.results if isinstance(each, list))
 
-    def add(self, result: Pickled, has_failed: bool) -> None:
+    def add(self, result: Pickled, has_failed: bool, reads: Marks) -> None:
+        if reads:
+            self.reads[len(self.results)] = reads
         if has_failed:
             self.failed.add(len(self.results))
         self.results.append(result)
@@ -166,25 +178,37 @@ class Batch(Caller):
                     stream.flush()
                 link.flush_output()
             link.label_output(f"[{self.calling.name}-{index}] ".encode())
-            result, has_failed = self._call(invoke, index, items)
-            done.add(result, has_failed)
+            read: Files = {}
+            result, has_failed = self._call(invoke, index, items, read)
+            marks = marks_of_reads(read)
+            done.add(result, has_failed, marks)
             if position + 1 == len(self.calls) or link.is_stopping():
                 break
             if has_failed and not self.calling.survives_errors:
                 break
             if self.calling.is_preparation and not has_failed and size_of(result) > _SMALL_RESULT:
                 result = []  # It is quicker to prepare it again after a crash.
-            if size_of(result) > link.ROOM or not link.save_result(pickle.dumps((result, has_failed), 5)):
+            if size_of(result) > link.ROOM or not link.save_result(pickle.dumps((result, has_failed, marks), 5)):
                 break  # The next call might crash, and take this result with it.
         done.seconds = time.monotonic() - began
+        if self.calling.notes_reads:
+            done.loaded = _marks_of_loads()
         return done
 
-    def _call(self, invoke: Invoke, index: int, items: list[Pickled]) -> tuple[Pickled, bool]:
-        """Return the call's result or exception, and whether it has failed."""
+    def _call(self, invoke: Invoke, index: int, items: list[Pickled], read: Files) -> tuple[Pickled, bool]:
+        """Return the call's result or exception, and whether it has failed. Its files are added to `read`."""
+
+        def finish(result: object) -> object:
+            if self.calling.takes_lists:
+                result = as_results(result)
+            if self.calling.notes_reads and residents.runner.loads:
+                read.update(residents.runner.loads.reads.so_far())
+            return result
+
         try:
             args = self.calling.arguments_for([pickling.load_arguments(each) for each in items])
             bound, keywords = pickling.load_arguments(self.bound) if self.bound else ((), {})
-            return pickled(invoke((*bound, *args), keywords, index, self.calling.takes_lists)[0]), False
+            return pickled(invoke((*bound, *args), keywords, index, finish)[0]), False
         except (SystemExit, KeyboardInterrupt):
             raise
         except BaseException as error:
@@ -195,6 +219,16 @@ class Batch(Caller):
             if shell.spoils_process(text):
                 raise  # The runner then ends, and its keeper sends the results so far.
             return pickled(pack_error(error, text)), True
+
+
+def _marks_of_loads() -> Marks:
+    files = residents.runner.loads.files if residents.runner.loads else {}
+    return _marks_once(tuple(itertools.islice(reversed(files.items()), _MOST_LOADED_FILES)))
+
+
+@functools.lru_cache(maxsize=1)
+def _marks_once(files: tuple[tuple[str, Any], ...]) -> Marks:
+    return marks_of_reads(dict(files))
 
 
 def _fetched(item: Pickled | Kept, batches: dict[Hashable, BatchResult]) -> Any:

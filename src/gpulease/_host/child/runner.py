@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from gpulease._host.child import call_checks, forwarding, no_script, pickling, preload, shell, sources, unwinding, wire
-from gpulease._host.child.batch import Caller, Dumped, as_results
+from gpulease._host.child.batch import Caller, Dumped
 from gpulease._host.child.call_checks import Leftovers, left_processes, wait_for_kernels
 from gpulease._host.child.command_runner import evidence_in, outlive_the_command, prepare_process
 from gpulease._host.child.failures import describe_error, drop_our_frames, pack_error
@@ -203,12 +203,12 @@ def _call(call: Call, arguments: list[wire.Buffer], calls: Calls, link: Link) ->
         except Exception as error:
             pickling.fail_to_unpickle(repr(error))
 
-    def invoke(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, gives_many: bool = False) -> Dumped:
+    def invoke(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, finish: Any = None) -> Dumped:
         calls.begin(call.call_index + index)
         try:
             result = _call_to_the_end(function(), *args, **kwargs)
-            if gives_many:
-                result = as_results(result)
+            if finish:
+                result = finish(result)
             if call.has_real_gpus:
                 wait_for_kernels()
             dumped = pickling.dump_result(result)

@@ -86,15 +86,21 @@ class Reads:
         self._read = read
 
     def take(self) -> Files:
+        files = self.so_far()
+        self.clear()
+        return files
+
+    def so_far(self) -> Files:
         """Return what was read since the last `clear`, without what this process writes.
 
         A named file that lies beside such a one, and is of its kind, is taken for the output of another copy.
         """
+        if not (self._read or self._named):
+            return {}
         written = self._written | open_for_writing()
         outputs = set(map(_folder_and_kind, written))
         files = {path: state for path, state in self._named.items() if _folder_and_kind(path) not in outputs}
         files |= {path: state for path, state in self._read.items() if path not in written}
-        self.clear()
         # Without what it has made since, such as folders
         return {path: state for path, state in files.items() if state or not file_state(path)}
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum, auto
+from types import FunctionType
 from typing import Any
 
 from gpulease._host.child.sources import users_file
@@ -36,6 +37,8 @@ class Watch:
             return False
         if not (self.summary and self.summary.is_whole):
             is_equal = type(now) is type(self.value) and type(now) in SCALARS and now == self.value
+            if type(now) is type(self.value) is FunctionType:  # A named tuple's method, once an argument has come
+                is_equal = now.__code__ == self.value.__code__ and now.__module__ == "collections"
             return now is not self.value and not is_equal
         return summarise(now, with_cells=self._with_cells).checksum != self.summary.checksum
 
