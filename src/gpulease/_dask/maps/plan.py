@@ -97,6 +97,8 @@ class Plan:
             return
         stack = ExitStack()
         _unclosed.add(stack)
+        gc.callbacks.append(_note_collection)  # Only meanwhile, because an interrupt that lands in it is lost
+        stack.callback(gc.callbacks.remove, _note_collection)
         try:
             stream = self._open(stack, first, is_list)
             if self._is_ordered:
@@ -201,18 +203,16 @@ def _close(stack: ExitStack) -> None:
         _unclosed.discard(stack)
 
 
-def _note_collection(phase: str, _: object, thread: Callable[[], int] = threading.get_ident) -> None:
+def _note_collection(phase: str, _: object) -> None:
     _collecting_in.clear()
     if phase == "start":
-        _collecting_in.add(thread())
+        _collecting_in.add(threading.get_ident())
 
 
 def _close_all() -> None:
-    gc.callbacks.remove(_note_collection)
     for stack in list(_unclosed):
         _close(stack)
 
 
-gc.callbacks.append(_note_collection)
 # `atexit` is too late: by then Python has shut down the pools of threads that Dask needs.
 threading._register_atexit(_close_all)  # type: ignore[attr-defined]
