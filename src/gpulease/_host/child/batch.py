@@ -45,7 +45,7 @@ def pickled(buffers: Sequence[Any]) -> Pickled:
 
 
 def size_of(buffers: Pickled) -> int:
-    return sum(map(len, buffers))
+    return len(buffers[0]) if len(buffers) == 1 else sum(map(len, buffers))
 
 
 def value_of_future(key: Hashable) -> object:
@@ -139,6 +139,8 @@ class Batch(Caller):
 
     def with_prepared(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """Return the task's arguments, with only its own part of what was prepared. The worker calls this."""
+        if not self.keys and len(self.calls) > 1:  # Their items are small.
+            return (self,)
         by_key = dict(zip(self.keys, values, strict=False))
         try:
             calls = [(index, [_fetched(each, by_key) for each in items]) for index, items in self.calls]
@@ -180,15 +182,16 @@ class Batch(Caller):
             link.label_output(f"[{self.calling.name}-{index}] ".encode())
             read: Files = {}
             result, has_failed = self._call(invoke, index, items, read)
-            marks = marks_of_reads(read)
+            marks = marks_of_reads(read) if read else {}
             done.add(result, has_failed, marks)
             if position + 1 == len(self.calls) or link.is_stopping():
                 break
             if has_failed and not self.calling.survives_errors:
                 break
-            if self.calling.is_preparation and not has_failed and size_of(result) > _SMALL_RESULT:
+            size = size_of(result)
+            if self.calling.is_preparation and not has_failed and size > _SMALL_RESULT:
                 result = []  # It is quicker to prepare it again after a crash.
-            if size_of(result) > link.ROOM or not link.save_result(pickle.dumps((result, has_failed, marks), 5)):
+            if (result and size > link.ROOM) or not link.save_result(pickle.dumps((result, has_failed, marks), 5)):
                 break  # The next call might crash, and take this result with it.
         done.seconds = time.monotonic() - began
         if self.calling.notes_reads:

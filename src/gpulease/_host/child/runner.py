@@ -1,6 +1,7 @@
 """The runner: it keeps one mask for life, and calls the functions that its worker sends."""
 
 import atexit
+import gc
 import os
 import pickle
 import resource
@@ -66,6 +67,7 @@ def _leave(calls: Calls | None, unwinder: unwinding.Unwinder) -> None:
 
 
 def _prepare_python(launch: Launch, link: Link) -> None:
+    gc.freeze()  # Or a collection would touch, and so copy, every page that it shares with the template.
     sys.path[:] = launch.path
     sys.argv[:] = [no_script.__file__]
     sys.modules["__main__"].__spec__ = no_script.__spec__
