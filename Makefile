@@ -71,10 +71,10 @@ test-types: .venv/has-lint .venv/has-test .venv-pyright/has-packages
 
 # CI runs these two at once. The first often waits, and more processes would only starve each other.
 test-one-by-one:
-	MAKEFLAGS= $(MAKE) --keep-going test-newest-slurm test-older-slurms test-cuda test-pythons test-types
+	MAKEFLAGS= $(MAKE) --keep-going test-newest-slurm test-older-slurms test-cuda test-pythons test-types test-oldest
 
 test-side-by-side:
-	MAKEFLAGS= $(MAKE) --keep-going test test-heavy test-oldest
+	MAKEFLAGS= $(MAKE) --keep-going test test-heavy
 
 # What both of those install into .venv. The first installs its other environments while the second runs.
 environments: .venv/has-test $(OLDEST) compiled
