@@ -9,14 +9,16 @@ import pytest
 
 PROGRAM = Path(__file__).with_name("program.py")
 CHECKERS = {
-    "mypy": [sys.executable, "-m", "mypy", "--strict"],
+    # Without other packages, through which it would spend a minute in PyTorch
+    "mypy": [sys.executable, "-m", "mypy", "--strict", "--no-site-packages", "--follow-imports=silent"],
     "pyright": ["pyright", "--pythonpath", sys.executable],
 }
 
 
 @pytest.mark.parametrize("checker", CHECKERS)
-def test_it_rejects_the_planted_mistakes_and_nothing_else(checker, tmp_path):
-    """Away from the project, so that it sees the installed package, with none of our settings."""
+def test_it_rejects_the_planted_mistakes_and_nothing_else(checker, tmp_path, monkeypatch):
+    """Away from the project, so that it has none of our settings."""
+    monkeypatch.setenv("MYPYPATH", str(PROGRAM.parents[2] / "src"))
     source = PROGRAM.read_text()
     (tmp_path / "program.py").write_text(source)
     done = subprocess.run([*CHECKERS[checker], "program.py"], cwd=tmp_path, capture_output=True, text=True)

@@ -30,6 +30,8 @@ from gpulease._model.events import Finished
 from gpulease._model.messages import Question
 from gpulease._model.settings import Settings
 
+_UNFINISHED = ("waiting", "queued", "no-worker", "processing")
+
 
 class Broker(LeaseBroker, SchedulerPlugin):
     name = messages.PLUGIN_NAME
@@ -240,10 +242,12 @@ class Broker(LeaseBroker, SchedulerPlugin):
                 self.hear(worker, news)
 
     def _reached(self, keys: Sequence[Hashable]) -> dict[str, Any]:
-        """Say how far these batches have got, how many of them have a lease, and how many tasks do."""
-        leased = {lease.task.key for lease in self.table.leases.values()}.intersection(keys)
+        """Say how far these batches have got, how many of them have not ended, and how many tasks have a lease."""
+        alive = {lease.task.key for lease in self.table.leases.values()}.intersection(keys)
+        known = self.dask.task_keys()
+        alive.update(key for key in keys if key in known and self.dask.task(key).state in _UNFINISHED)
         counts = [task and task.reached for task in map(self.table.tasks.get, keys)]
-        return {"counts": counts, "leased": len(leased), "running": len(self.table.occupants())}
+        return {"counts": counts, "alive": len(alive), "running": len(self.table.occupants())}
 
     def _remains(self, key: Hashable) -> dict[str, Any]:
         """Say how far a batch got that has failed or was cut short, and give the results that it had by then."""
@@ -258,7 +262,7 @@ class Broker(LeaseBroker, SchedulerPlugin):
 
     def _cancel_all(self, client: str) -> list[Hashable]:
         own = [key for key, task in self.table.tasks.items() if task.owner == client]
-        unfinished = [key for key in own if self.dask.task(key).state in ("waiting", "no-worker", "processing")]
+        unfinished = [key for key in own if self.dask.task(key).state in _UNFINISHED]
         self.dask.cancel(unfinished, client)
         self.dispatcher.spared.stop_now(lambda task: task.owner == client)
         return unfinished

@@ -194,7 +194,7 @@ class ClusterStage(Stage):
         self._waiting = deque(call for call in self._waiting if call.index < index)
         self._waiting_size = sum(call.size for call in self._waiting)
         dropped = [watched for watched, sent in self._sent.items() if min(each.index for each in sent.calls) >= index]
-        futures = [self._take(watched).future for watched in dropped]
+        futures = list({*dropped, *(self._take(watched).future for watched in dropped)})
         self._cancelled += (future.key for future in futures)
         if futures and self._client.status == "running":
             self._client.cancel(futures)
@@ -204,7 +204,7 @@ class ClusterStage(Stage):
         self.drop_from(0)
         insist_at = time.monotonic() + _PATIENCE
         with suppress(GPULeaseError, OSError):
-            while self._cancelled and self._ask(Question.REACHED, keys=self._cancelled)["leased"]:
+            while self._cancelled and self._ask(Question.REACHED, keys=self._cancelled)["alive"]:
                 if time.monotonic() > insist_at:
                     self._ask(Question.STOP_NOW, keys=self._cancelled)
                 time.sleep(_POLL)
