@@ -87,6 +87,15 @@ def test_a_residents_methods_can_be_patched_and_come_back(name):
         assert dict(vars(Model.__wrapped__)) == before
 
 
+def test_nested_patches_are_undone_one_by_one():
+    real = Model.__call__
+    with mock.patch.object(Model, "__call__") as outer:
+        with mock.patch.object(Model, "__call__"):
+            assert Model.__call__ is not outer
+        assert Model.__call__ is outer
+    assert Model.__call__ is real
+
+
 @contextmanager
 def patched(monkeypatch, *arguments):
     monkeypatch.setattr(*arguments)

@@ -14,6 +14,7 @@ from typing import Any
 from gpulease._dask.private.patches import Patches
 from gpulease._host.child import current
 from gpulease._host.child.state.loads import Files, Reads
+from gpulease._host.child.state.residents import LOAD_NOTE
 from gpulease._model.errors import NoLeaseError
 from gpulease._model.gpu import GPU
 from gpulease._model.lease import Lease
@@ -21,7 +22,6 @@ from gpulease._model.options import merge_requests
 from gpulease._model.request import WHOLE, Request
 
 _OF_CLIENTS = "gpulease._dask.client.in_place"
-_LOAD_NOTE = "gpulease: raised while loading"
 
 _blocks: list["Inline"] = []
 _reads_of_this_process = functools.cache(Reads)
@@ -50,7 +50,7 @@ def inline() -> Iterator[None]:
 
 
 def is_from_loading(error: BaseException) -> bool:
-    return any(note.startswith(_LOAD_NOTE) for note in getattr(error, "__notes__", ()))
+    return any(note.startswith(LOAD_NOTE) for note in getattr(error, "__notes__", ()))
 
 
 class Inline:
@@ -74,7 +74,7 @@ class Inline:
                 with self._reads.isolated(self.loaded) if self._reads else nullcontext():
                     self._models[key] = instance = build()
             except Exception as error:
-                error.add_note(f"{_LOAD_NOTE} {name}.")
+                error.add_note(f"{LOAD_NOTE} {name}.")
                 raise
             if callable(getattr(type(instance), "close", None)):
                 self._at_end.callback(instance.close)  # type: ignore[attr-defined]

@@ -27,7 +27,7 @@ from gpulease._model.text import parse_count, parse_duration, plain
 
 T = TypeVar("T")
 _OF_THE_MODEL = ("__init__", "__call__")
-_replaced: WeakKeyDictionary[type, dict[str, Any]] = WeakKeyDictionary()
+_replaced: WeakKeyDictionary[type, dict[str, list[Any]]] = WeakKeyDictionary()
 _lock = threading.RLock()
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 60
@@ -68,13 +68,13 @@ class ResidentClass(Wrapper):
             return
         member = vars(self._class).get(name)
         if callable(member) or isinstance(member, classmethod | property):
-            _replaced.setdefault(self._class, {}).setdefault(name, member)
+            _replaced.setdefault(self._class, {}).setdefault(name, []).append(member)
         setattr(self._class, name, value)
 
     def __delattr__(self, name: str) -> None:
         """Bring back a method that was replaced. Tools that patch take it for inherited, and undo by deleting."""
-        if member := _replaced.get(self._class, {}).pop(name, None):
-            setattr(self._class, name, member)
+        if earlier := _replaced.get(self._class, {}).get(name):
+            setattr(self._class, name, earlier.pop())
         else:
             delattr(self._class, name)
 

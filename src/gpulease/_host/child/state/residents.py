@@ -13,6 +13,8 @@ from gpulease._host.child.state.packing import unpack, unpickling_error
 from gpulease._host.child.state.randomness import Seeds
 from gpulease._model.errors import TaskCrashedError
 
+LOAD_NOTE = "gpulease: raised while loading"
+
 
 class Stopped(SystemExit):
     """Raised in a function that gets its stop signal, and has no handler for it."""
@@ -96,7 +98,7 @@ class Recipe(NamedTuple):
             runner.error = TaskCrashedError(f"{self.name} called sys.exit({request.code!r}) while it loaded.")
             raise runner.error.with_traceback(request.__traceback__) from None
         except Exception as error:
-            error.add_note(f"gpulease: raised while loading {self.name}.")
+            error.add_note(f"{LOAD_NOTE} {self.name}.")
             runner.error = error
             raise
         finally:
