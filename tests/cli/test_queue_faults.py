@@ -71,7 +71,7 @@ def test_a_job_that_finds_no_room_to_start_has_had_no_try(queue, disk, gate):
         wait_for(lambda: queue.states() == {1: "succeeded", 2: "waiting"})
         queue("queue", "restart")
     assert queue("wait").returncode == 0
-    assert (queue("logs", 2).stdout, queue.jobs()[2]["tries"]) == ("0\n", 1)
+    assert (work.own(queue("logs", 2).stdout), queue.jobs()[2]["tries"]) == ("0\n", 1)
 
 
 @pytest.mark.slow

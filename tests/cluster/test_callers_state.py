@@ -492,3 +492,24 @@ def test_a_kernel_that_fails_after_the_return_fails_its_own_task(run):
         run(launch, [0, 1])
     assert "item 1" in caught.value.__notes__[-1]
     assert run(launch, [0]) == [0]
+
+
+LIKE_OPENCV = """
+import importlib, os, sys
+sys.path.insert(0, os.path.dirname(__file__))
+package = sys.modules.pop("twofold")
+answer = importlib.import_module("twofold").answer
+sys.modules["twofold"] = package
+del sys.path[0]
+"""
+
+
+def test_a_package_may_import_its_namesake_from_its_own_folder(shared, tmp_path, monkeypatch):
+    (tmp_path / "twofold").mkdir()
+    (tmp_path / "twofold/__init__.py").write_text(LIKE_OPENCV)
+    (tmp_path / "twofold/twofold.py").write_text("answer = 42")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "twofold", None)
+    del sys.modules["twofold"]
+    twofold = __import__("twofold")
+    assert gpulease.map(lambda x: x + twofold.answer, [1], client=shared) == [43]

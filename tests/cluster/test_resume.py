@@ -49,8 +49,8 @@ def test_items_may_be_added_dropped_and_moved_and_failures_run_again(run):
 
 
 def test_equal_items_keep_a_result_each(run):
-    first = run("aab", lambda _: random.random())[1]
-    calls, second = run("abaa", lambda _: random.random())
+    first = run("aab", lambda _: os.urandom(8))[1]
+    calls, second = run("abaa", lambda _: os.urandom(8))
     assert calls == ["a"]
     assert second[:3] == [first[0], first[2], first[1]]
     assert len(set(second)) == 4
@@ -134,12 +134,110 @@ def test_a_file_that_changes_while_its_call_runs_is_read_again(run):
     assert [run("a", call)[1] for _ in range(2)] == [["old"], ["newer"]]
 
 
-def test_another_seed_of_numpy_is_refused(run):
-    numpy.random.seed(0)
-    run([1])
-    numpy.random.seed(7)
-    with pytest.raises(gpulease.InputError, match="NumPy's seed"):
-        run([1])
+@pytest.fixture(params=["cluster", "inline"])
+def resume(request, shared, tmp_path):
+    """Maps a function with one folder, in both places."""
+
+    def resume(function, items, **options):
+        with gpulease.inline() if request.param == "inline" else nullcontext():
+            return gpulease.map(function, items, resume=tmp_path / "out", client=shared, **options)
+
+    return resume
+
+
+@pytest.mark.parametrize("stream", [random, numpy.random])
+@pytest.mark.parametrize("drawer", ["call", "constructor", "nobody"])
+def test_another_seed_is_refused_if_the_calls_have_drawn_from_it(resume, stream, drawer):
+    @gpulease.resident
+    class Model:
+        def __init__(self):
+            self.weight = stream.random() if drawer == "constructor" else 0
+
+        def __call__(self, _):
+            for _ in range(312 * (drawer == "call")):  # Which ends at the position where seeding leaves it
+                stream.random()
+            return os.urandom(8)
+
+    def run(seed):
+        stream.seed(seed)
+        stream.shuffle(list(range(1000)))
+        return resume(Model(), [1])
+
+    first = run(0)
+    assert run(0) == first
+    with nullcontext() if drawer == "nobody" else pytest.raises(gpulease.InputError, match=r"since: .*seed"):
+        assert run(7) == first
+
+
+@pytest.mark.parametrize("seed", [0, 42, 2**200, -1.5, "run " * 50])
+def test_a_program_that_sets_no_seed_is_resumed_until_it_sets_one(run, seed):
+    def draw(_):
+        return random.random()
+
+    random.seed()  # As a new process has it
+    first = run([1], draw)[1]
+    random.seed()
+    assert run([1], draw) == ([], first)
+    random.seed(seed)
+    with pytest.raises(gpulease.InputError, match="the seed of Python's random"):
+        run([1], draw)
+
+
+def test_another_version_of_a_package_that_the_calls_import_is_refused(resume, tmp_path):
+    def call(_):
+        import yaml
+
+        return yaml.__version__
+
+    assert resume(call, [1]) == resume(call, [1])
+    path = tmp_path / "out/function.json"
+    record = json.loads(path.read_text())
+    assert "gpulease" not in record["packages"]
+    record["packages"]["PyYAML"] += ".dev0"
+    path.write_text(json.dumps(record))
+    with pytest.raises(gpulease.InputError, match=r"since: the package PyYAML \(.*dev0, now "):
+        resume(call, [1])
+
+
+@pytest.mark.parametrize("reader", ["library", "folder", "program", "shell"])
+def test_files_count_that_only_native_code_or_a_program_reads(resume, tmp_path, reader):
+    def path(number):
+        return f"{tmp_path}/part {number}/data.csv"
+
+    def read(number):
+        import pyarrow.csv
+        import pyarrow.dataset
+
+        if reader == "library":
+            text = pyarrow.csv.read_csv(path(number)).column_names[0]
+        elif reader == "folder":
+            text = pyarrow.dataset.dataset(os.path.dirname(path(number)), format="csv").schema.names[0]
+        elif reader == "program":
+            text = subprocess.check_output(["cat", path(number)], text=True)
+        else:
+            text = subprocess.check_output(f"cat <'{path(number)}' | tee -a {tmp_path}/log", shell=True, text=True)
+        return text.strip(), os.urandom(8)
+
+    for number in range(2):
+        Path(path(number)).parent.mkdir()
+        Path(path(number)).write_text("old\n")
+    first = resume(read, range(2))
+    Path(path(1)).write_text("new\n")
+    second = resume(read, range(2))
+    assert (second[0], second[1][0]) == (first[0], "new")
+
+
+def test_a_command_runs_again_when_its_script_or_its_input_has_changed(resume, tmp_path):
+    def run():
+        return resume(gpulease.command, ["sh show.sh in.txt"], cwd=tmp_path)[0].stdout
+
+    (tmp_path / "show.sh").write_text("cat $1; echo $$")
+    (tmp_path / "in.txt").write_text("old")
+    assert run() == run()
+    (tmp_path / "in.txt").write_text("new")
+    assert run().startswith("new")
+    (tmp_path / "show.sh").write_text("echo other")
+    assert run() == "other\n"
 
 
 def test_the_functions_files_count_but_not_those_that_it_writes(run):

@@ -143,7 +143,7 @@ def test_each_job_has_its_own_submitters_cores_nice_and_ulimit(host):
     host.gate.open()
     assert me.gpulease("wait").returncode == 0
     in_bash = [me.run("bash", "-c", f'{shell} "$@"', "bash", "bash", "-c", show).stdout for shell in shells]
-    assert [me.gpulease("logs", id).stdout for id in range(1, 5)] == in_bash
+    assert [work.own(me.gpulease("logs", id).stdout) for id in range(1, 5)] == in_bash
     assert len(set(in_bash)) == 4 or len(os.sched_getaffinity(0)) == 1
 
 

@@ -33,6 +33,9 @@ from gpulease._host.child.batch import (
     value_of_future,
     without_large_results,
 )
+from gpulease._host.child.shell import ShellCommand
+from gpulease._host.child.state.file_marks import marks_of_reads
+from gpulease._host.child.state.reads import Files, files_in, unchanged
 from gpulease._host.child.state.variables import SCALARS
 from gpulease._model.errors import (
     ClusterError,
@@ -80,6 +83,7 @@ class _Sent:
     calls: list[Call]
     size: int  # With what its results are expected to take
     is_shared: bool  # It had several calls, though some may have gone elsewhere since.
+    files: Files  # That its command names, for `resume`
     at: float = field(default_factory=time.monotonic)
 
 
@@ -160,13 +164,14 @@ class ClusterStage(Stage):
         to = self._to
         key = f"{self.calling.name}-{calls[0].index}-{uuid.uuid4().hex}"
         task = [to.function, *self._batch_of(calls, earlier_tries)] if to.submission else [calls[0].items[0].arguments]
+        files = _files_of(task[0]) if self.calling.notes_reads and not to.submission else {}
         with part_of(to.submission, 0):
             future = watched = self._client.submit(*task, key=key, **to.for_dask)
             if self.calling.is_preparation:
                 report = functools.partial(without_large_results, key=key)
                 watched = self._client.submit(report, future, key=f"report-{key}", priority=_BEFORE_ALL)
         size += len(calls) * self._result_size
-        self._sent[watched] = _Sent(future, calls, size, is_shared=len(calls) > 1)
+        self._sent[watched] = _Sent(future, calls, size, is_shared=len(calls) > 1, files=files)
         self._sent_size += size
         watched.add_done_callback(self._note_done)
 
@@ -251,6 +256,7 @@ class ClusterStage(Stage):
     def _receive(self, sent: _Sent, value: Any) -> None:
         if not self._to.submission:
             self._result_size = len(value.stdout) + len(value.stderr)
+            self._note_reads(sent.calls[0], marks_of_reads(unchanged(sent.files)))
             self._succeed(sent.calls[0], value, self._result_size)
         elif value.lacks_items:
             self.starved += sent.calls
@@ -265,7 +271,8 @@ class ClusterStage(Stage):
 
     def _unpack(self, sent: _Sent, batch: BatchResult) -> list[Call]:
         """Take the results, and return the calls that have none, the one that was next first."""
-        self.loaded |= batch.loaded
+        if batch.dependencies:
+            self.dependencies.append(batch.dependencies)
         unsaved = []
         for position, (call, result) in enumerate(zip(sent.calls, batch.results, strict=False)):
             if not result:
@@ -342,6 +349,11 @@ def _error_of(future: Future[Any]) -> BaseException:
         return error.with_traceback(future.traceback())
     except Exception as cancelled:
         return cancelled
+
+
+def _files_of(command: Any) -> Files:
+    job: ShellCommand = command._unwrap()
+    return dict(files_in([job.command] if isinstance(job.command, str) else job.command, job.caller_cwd))
 
 
 def _size_of_result(result: Pickled | Kept) -> int:

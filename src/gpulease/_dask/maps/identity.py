@@ -25,7 +25,6 @@ from gpulease._dask.maps.fingerprint import Fingerprinter, Unidentifiable
 from gpulease._dask.tasks.resident import Resident
 from gpulease._host.child.pickling import CACHED, resolve_imported
 from gpulease._host.child.sources import is_library, is_users, users_file
-from gpulease._host.child.state.randomness import chosen_seeds
 from gpulease._host.child.state.reach import closure_of, modules_meant_by, uses_in
 from gpulease._host.child.state.variables import namespace_of, variables_in
 from gpulease._model.errors import InputError
@@ -65,8 +64,7 @@ class Identity:
             self._digests[f"the module {module}"].add(hashlib.sha256(source.encode()).hexdigest()[:40])
 
     def parts(self) -> dict[str, str]:
-        parts = {label: " ".join(sorted(digests)) for label, digests in self._digests.items()}
-        return parts | {f"{library}'s seed": str(seed) for library, seed in chosen_seeds().items()}
+        return {label: " ".join(sorted(digests)) for label, digests in self._digests.items()}
 
     def digest(self) -> bytes:
         return hashlib.sha256(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpulease._host.child.batch import Calling
+from gpulease._host.child.state.dependencies import Dependencies
 from gpulease._host.child.state.file_marks import Marks
 from gpulease._model.errors import InputError
 
@@ -57,7 +58,7 @@ class Stage:
     def __init__(self, calling: Calling) -> None:
         self.calling = calling
         self.starved: list[Call] = []  # Those whose items must be prepared again
-        self.loaded: Marks = {}  # The files that its loads have read, until the store has taken them
+        self.dependencies: list[Dependencies] = []  # Until the store has taken them
         self._ended: list[Ended] = []
 
     def pack(self, item: Item) -> None:

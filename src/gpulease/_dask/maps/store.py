@@ -21,20 +21,18 @@ from typing import Any
 from cachetools import LRUCache
 
 from gpulease._dask.maps.identity import Identity, ItemKeys
+from gpulease._dask.maps.record import FunctionRecord
 from gpulease._dask.maps.stage import Ended, Receipt
 from gpulease._host import file_locks
 from gpulease._host.child import pickling
-from gpulease._host.child.state.file_marks import MISSING, Marks, mark_of, state_of, still_holds
-from gpulease._host.child.state.loads import files_named
-from gpulease._host.json_file import JsonFormat
+from gpulease._host.child.state.dependencies import Dependencies
+from gpulease._host.child.state.file_marks import MISSING, Marks, changed_files, mark_of, short_name, state_of, visible
 from gpulease._model.errors import GPULeaseError, InputError, TransferError
 
 RESULTS_FILE = "results.sqlite"
-FUNCTION_FILE = "function.json"
 LOCK_FILE = "results.lock"
 APPLICATION = 0x47504C52
 VERSION = 1
-_FUNCTION = JsonFormat("gpulease-resume", VERSION, "record of a map's function", "name another folder")
 _SCHEMA = f"""
     BEGIN;
     PRAGMA application_id = {APPLICATION};
@@ -53,7 +51,6 @@ _SCHEMA = f"""
 _LARGEST_RESULT = 999_000_000  # SQLite's limit for a row is 10**9 bytes.
 _MOST_FOLDERS = 4
 _LOOK_EVERY = 1  # Seconds
-_MOST_SHOWN = 5
 
 
 class ResultStore:
@@ -61,13 +58,13 @@ class ResultStore:
         self._folder = folder
         self._keys = ItemKeys()
         self._look_at = 0.0
-        self._loaded: set[str] = set()
         self._verdicts: LRUCache[int, bool] = LRUCache(1024)  # On the files of batches
         # Items may be names in a folder that the function knows.
         self._roots = ["", *[each for each in dict.fromkeys(identity.texts) if os.path.isdir(each)][:_MOST_FOLDERS]]
         with ExitStack() as self._stack, self._explained():
             self._results = self._open()
-            self._function = self._check_function(identity)
+            has_results = bool(self._results.execute("SELECT 1 FROM results").fetchone())
+            self._function = FunctionRecord(folder, identity, has_results=has_results)
             # A temporary file, so that memory does not grow with the items
             self._seen = self._stack.enter_context(closing(sqlite3.connect("", check_same_thread=False)))
             self._seen.executescript(
@@ -77,7 +74,7 @@ class ResultStore:
 
     def close(self) -> None:
         with self._stack, suppress(GPULeaseError):
-            self._forget_own_outputs()
+            self._function.forget_own_outputs()
 
     def look_up(self, arguments: object, index: int) -> tuple[Receipt, tuple[Any, int] | None]:
         """Return the next item's receipt, and its result with that one's size if it is stored and still holds."""
@@ -95,14 +92,14 @@ class ResultStore:
 
     def _is_current(self, texts: list[str], files: str, of_batch: int | None) -> bool:
         marks = json.loads(files) if files else {}
-        if not self._files_among(texts).keys() <= marks.keys() or _changed_files(marks):
+        if not self._files_among(texts).keys() <= marks.keys() or changed_files(marks):
             return False
         if not all(mark[0] == MISSING[0] or state_of(name) for name, mark in marks.items()):
             return False
         if of_batch and of_batch not in self._verdicts:  # Some of those files may be of items that were dropped.
             with self._explained():
                 (shared,) = self._results.execute("SELECT files FROM batches WHERE id = ?", [of_batch]).fetchone()
-            self._verdicts[of_batch] = not _changed_files(json.loads(shared))
+            self._verdicts[of_batch] = not changed_files(json.loads(shared))
         return not of_batch or self._verdicts[of_batch]
 
     def _count(self, item: bytes) -> int:
@@ -115,7 +112,8 @@ class ResultStore:
         if not results:
             return
         if time.monotonic() >= self._look_at:
-            self._forget_own_outputs()
+            self._function.forget_own_outputs()
+            self._look_at = time.monotonic() + _LOOK_EVERY
         calls: dict[int, list[Ended]] = {}
         for each in results:
             calls.setdefault(id(each.item.reads[-1]) if each.item.reads else 0, []).append(each)
@@ -125,14 +123,14 @@ class ResultStore:
 
     def _rows_of(self, call: list[Ended]) -> list[tuple[object, ...]]:
         """Return the rows of results that have read the same. A file that an item names counts for that item alone."""
-        shared = _visible(call[0].item.reads[-1]) if len(call) > 1 and call[0].item.reads else {}
+        shared = visible(call[0].item.reads[-1]) if len(call) > 1 and call[0].item.reads else {}
         unclaimed = dict(shared)
         rows = []
         for item, value, *_ in call:
             assert item.receipt
             marks: Marks = {}
             for reads in item.reads[:-1] if len(call) > 1 else item.reads:
-                marks |= _visible(reads)
+                marks |= visible(reads)
             for name, state in self._files_among(item.receipt.texts).items():
                 # As it is now, if no Python has read it: native code may have, or the call may have written it.
                 marks[name] = marks.get(name) or shared.get(name) or mark_of(name, state)
@@ -142,17 +140,12 @@ class ResultStore:
         of_batch = self._results.execute(query, [json.dumps(unclaimed)]).lastrowid if unclaimed else None
         return [(*row, of_batch) for row in rows]
 
-    def note_loads(self, marks: Marks) -> None:
-        """Add the files that its model was loaded from to those of the function."""
-        new = {path: mark for path, mark in marks.items() if path not in self._loaded}
-        self._loaded |= new.keys()
-        if new := {name: mark for name, mark in _visible(new).items() if not os.path.isdir(name)}:
-            self._function["files"] = new | self._function["files"]
-            self._write_function()
+    def note(self, dependencies: Dependencies) -> None:
+        self._function.add(dependencies)
 
     def _files_among(self, texts: Iterable[str]) -> dict[str, os.stat_result]:
         names = (os.path.join(root, text) if root else text for text in texts for root in self._roots)
-        return {_short_name(os.path.abspath(name)): state for name in names if (state := _regular_file(name))}
+        return {short_name(os.path.abspath(name)): state for name in names if (state := _regular_file(name))}
 
     # Opening
 
@@ -193,35 +186,6 @@ class ResultStore:
                 if owner != os.fstat(ours.fileno()).st_uid:
                     raise InputError(f"{path} belongs to another user. Name a folder of your own for resume.")
 
-    def _check_function(self, identity: Identity) -> dict[str, Any]:
-        """Return the record of the function, once it is sure that the stored results are this one's."""
-        path = self._folder / FUNCTION_FILE
-        parts = identity.parts()
-        if path.exists() and self._results.execute("SELECT 1 FROM results").fetchone():
-            record = _FUNCTION.read(path, _parse_function)
-            # A part that only one has comes with a change to another, or from a module that was imported by chance.
-            changed = [label for label, digest in parts.items() if record["parts"].get(label, digest) != digest]
-            changed += (f"the file {name}" for name in _changed_files(record["files"]))
-            if changed:
-                raise InputError(_refusal(self._folder, record["name"], identity.name, changed))
-            return record
-        named = (_short_name(name) for name in files_named(identity.texts, of_any_kind=True))
-        files = {name: mark_of(name, state) for name in named if (state := state_of(name))}
-        record = {"name": identity.name, "parts": parts, "files": files}
-        _FUNCTION.write(path, record)
-        return record
-
-    def _forget_own_outputs(self) -> None:
-        """Stop checking the function's files that change while it runs, such as a log. They are no inputs."""
-        if changed := _changed_files(self._function["files"]):
-            for name in changed:
-                del self._function["files"][name]
-            self._write_function()
-        self._look_at = time.monotonic() + _LOOK_EVERY
-
-    def _write_function(self) -> None:
-        _FUNCTION.write(self._folder / FUNCTION_FILE, self._function, "The results so far are safe.")
-
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
@@ -244,19 +208,6 @@ class ResultStore:
         )
 
 
-def _parse_function(stored: dict[str, Any]) -> dict[str, Any]:
-    return {"name": str(stored["name"]), "parts": dict(stored["parts"]), "files": dict(stored["files"])}
-
-
-def _refusal(folder: Path, then: str, now: str, changed: list[str]) -> str:
-    shown = ", ".join(changed[:_MOST_SHOWN]) + (" and more" if len(changed) > _MOST_SHOWN else "")
-    whose = f"{then}, not of {now}" if then != now else f"{now} as it was earlier. What has changed since: {shown}"
-    return (
-        f"{folder} holds the results of {whose}. Name another folder, or delete this one. If the stored results are "
-        f"still right, delete only its {FUNCTION_FILE} to keep them."
-    )
-
-
 class _ResultPickler(pickling.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Pickle the script's classes by name. By value, the next run would get classes that are not its own."""
@@ -274,23 +225,6 @@ def _pickled(result: object) -> memoryview:
     if stream.tell() > _LARGEST_RESULT:
         raise InputError("A result is larger than resume's limit of 999 MB. Save it to a file, and return the path.")
     return stream.getbuffer()
-
-
-# Files
-
-
-def _short_name(path: str) -> str:
-    """Return the path from the current folder if it lies below that, so that a project can be moved."""
-    return path.removeprefix(os.path.join(os.getcwd(), ""))
-
-
-def _changed_files(marks: Marks) -> list[str]:
-    return [name for name, mark in marks.items() if (state := state_of(name)) and not still_holds(mark, name, state)]
-
-
-def _visible(marks: Marks) -> Marks:
-    """Return the marks under short names, without the files that only a worker's own disk has."""
-    return {_short_name(path): mark for path, mark in marks.items() if (mark == MISSING) == (not state_of(path))}
 
 
 def _regular_file(name: str) -> os.stat_result | None:

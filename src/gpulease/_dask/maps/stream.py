@@ -177,8 +177,8 @@ class Stream:
         ended = self.calls.collect()
         if self.store:
             for stage in self._stages:
-                self.store.note_loads(stage.loaded)
-                stage.loaded = {}
+                while stage.dependencies:
+                    self.store.note(stage.dependencies.pop())
             self.store.save([each for each in ended if not each.has_failed])
         for each in ended:
             self._finish(each)

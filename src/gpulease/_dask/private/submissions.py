@@ -20,8 +20,8 @@ from gpulease._dask.private.gpu_steps import gpus_in
 from gpulease._dask.private.patches import Patches
 from gpulease._dask.private.streams import tell_broker
 from gpulease._host.child.state.capture import capture, capture_for_commands
-from gpulease._host.child.state.loads import files_named
 from gpulease._host.child.state.reach import Reach
+from gpulease._host.child.state.reads import files_named
 from gpulease._host.child.state.summary import search
 from gpulease._host.child.state.surroundings import Environ
 from gpulease._model.messages import LOG_TOPIC, Submission

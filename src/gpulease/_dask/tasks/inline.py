@@ -13,7 +13,7 @@ from typing import Any
 
 from gpulease._dask.private.patches import Patches
 from gpulease._host.child import current
-from gpulease._host.child.state.loads import Files, Reads
+from gpulease._host.child.state.reads import Files, Reads
 from gpulease._host.child.state.residents import LOAD_NOTE
 from gpulease._model.errors import NoLeaseError
 from gpulease._model.gpu import GPU

@@ -17,8 +17,10 @@ from gpulease._host.child.current import lease_hidden
 from gpulease._host.child.failures import describe_error, drop_our_frames, pack_error
 from gpulease._host.child.link import Link
 from gpulease._host.child.state import residents
+from gpulease._host.child.state.dependencies import Dependencies, imported_libraries
 from gpulease._host.child.state.file_marks import Marks, marks_of_reads
-from gpulease._host.child.state.loads import Files
+from gpulease._host.child.state.reads import Files
+from gpulease._host.child.state.seeding import drawn_streams
 from gpulease._host.child.wire import Buffer
 from gpulease._model.lease import RESTARTS_VARIABLE
 
@@ -85,7 +87,7 @@ class BatchResult:
     results: list[Pickled | Kept] = field(default_factory=list)  # Of its first calls. Empty if it could not be saved.
     failed: set[int] = field(default_factory=set)  # The positions of those that are exceptions
     reads: dict[int, Marks] = field(default_factory=dict)  # The files of each call, by position, for `resume`
-    loaded: Marks = field(default_factory=dict)  # Those of the loads in its process
+    dependencies: Dependencies | None = None  # For `resume`
     seconds: float = 0
     restarts: int = 0  # If it has made no call, because an earlier try was cut short
     lacks_items: bool = False  # If it has made no call, because what was prepared for it went with a worker
@@ -170,6 +172,7 @@ class Batch(Caller):
     def _call_each(self, invoke: Invoke, link: Link) -> BatchResult:
         began = time.monotonic()
         done = BatchResult()
+        drawn: set[str] = set()
         link.begin_batch(began + OPEN_FOR)
         for position, (index, items) in enumerate(self.calls):
             link.begin_item(position)  # Before the look at the clock, so that the keeper's count is never short
@@ -181,7 +184,7 @@ class Batch(Caller):
                 link.flush_output()
             link.label_output(f"[{self.calling.name}-{index}] ".encode())
             read: Files = {}
-            result, has_failed = self._call(invoke, index, items, read)
+            result, has_failed = self._call(invoke, index, items, read, drawn)
             marks = marks_of_reads(read) if read else {}
             done.add(result, has_failed, marks)
             if position + 1 == len(self.calls) or link.is_stopping():
@@ -195,17 +198,21 @@ class Batch(Caller):
                 break  # The next call might crash, and take this result with it.
         done.seconds = time.monotonic() - began
         if self.calling.notes_reads:
-            done.loaded = _marks_of_loads()
+            done.dependencies = _dependencies(drawn)
         return done
 
-    def _call(self, invoke: Invoke, index: int, items: list[Pickled], read: Files) -> tuple[Pickled, bool]:
-        """Return the call's result or exception, and whether it has failed. Its files are added to `read`."""
+    def _call(
+        self, invoke: Invoke, index: int, items: list[Pickled], read: Files, drawn: set[str]
+    ) -> tuple[Pickled, bool]:
+        """Return the call's result or exception, and whether it has failed. It adds its files and random streams."""
 
         def finish(result: object) -> object:
             if self.calling.takes_lists:
                 result = as_results(result)
             if self.calling.notes_reads and residents.runner.loads:
-                read.update(residents.runner.loads.reads.so_far())
+                reads = residents.runner.loads.reads
+                read.update(reads.passed_to_programs() | reads.so_far())
+                drawn.update(drawn_streams())
             return result
 
         try:
@@ -224,9 +231,11 @@ class Batch(Caller):
             return pickled(pack_error(error, text)), True
 
 
-def _marks_of_loads() -> Marks:
-    files = residents.runner.loads.files if residents.runner.loads else {}
-    return _marks_once(tuple(itertools.islice(reversed(files.items()), _MOST_LOADED_FILES)))
+def _dependencies(drawn: set[str]) -> Dependencies:
+    loads = residents.runner.loads
+    assert loads
+    files = _marks_once(tuple(itertools.islice(reversed(loads.files.items()), _MOST_LOADED_FILES)))
+    return Dependencies(files, imported_libraries(), frozenset(drawn | loads.drawn))
 
 
 @functools.lru_cache(maxsize=1)

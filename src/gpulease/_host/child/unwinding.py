@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from gpulease._host.child.call_checks import helpers
 from gpulease._host.child.link import Link
 from gpulease._host.child.state import residents
-from gpulease._host.child.state.loads import open_for_writing
+from gpulease._host.child.state.reads import open_for_writing
 from gpulease._host.child.stop_signal import StopSignal
 
 _MOST_OF_THE_GRACE = 0.9

@@ -16,6 +16,7 @@ _FIRST = (0, "source", "path", "filename", "name")
 _SECOND = (1, "where", "dest", "f", "filename", "output_file", "base_dir")
 _SINK = (0, "sink", "where", "filename")
 _BY_MODE = "by mode"
+_READS = ("read", "read_all")
 # By module: the function, what it does, and the place and possible names of its argument
 _NATIVE: dict[str, list[tuple[str, str, tuple[Any, ...]]]] = {
     "torch.serialization": [("save", "overwrite", _SECOND)],
@@ -45,17 +46,34 @@ _NATIVE: dict[str, list[tuple[str, str, tuple[Any, ...]]]] = {
     "pyarrow.csv": [("write_csv", "write", _SECOND), ("read_csv", "read", (0, "input_file"))],
     "pyarrow.json": [("read_json", "read", (0, "input_file"))],
     "pyarrow.dataset": [("write_dataset", "put", _SECOND), ("dataset", "read_all", _FIRST)],
-    "cv2": [("imwrite", "write", _SINK), ("imread", "read", _FIRST)],
+    "cv2": [("imwrite", "write", _SINK), ("imread", "read", _FIRST), ("VideoCapture", "read", _FIRST)],
+    "soundfile": [("SoundFile.__init__", _BY_MODE, (1, "file"))],
+    "av": [("open", _BY_MODE, (0, "file"))],
+    "torchvision.io.image": [("read_file", "read", _FIRST)],
 }
 
 
 def actions(watcher: Any) -> dict[str, Any]:
     """Return what to do with each module once it is imported. `watcher` is None if the job is not watched."""
-    found: dict[str, Any] = {name: lambda module: _watch(module, watcher) for name in _NATIVE if watcher}
+
+    def hear(use: str, name: Any) -> None:
+        watcher.report(getattr(watcher, use), name)
+
+    found: dict[str, Any] = {name: lambda module: _watch(module, hear) for name in _NATIVE if watcher}
     found["deepspeed.constants"] = _move_deepspeed
     found["accelerate.utils.launch"] = _move_accelerate
     found["torch.distributed.launcher.api"] = _move_torchrun
     return found
+
+
+def actions_for_reads(note: Any) -> dict[str, Any]:
+    """Return what makes each module call `note` with the files and folders that it reads."""
+
+    def hear(use: str, name: Any) -> None:
+        if use in _READS:
+            note(name)
+
+    return {name: lambda module: _watch(module, hear, (*_READS, _BY_MODE)) for name in _NATIVE}
 
 
 def _before(owner: Any, name: str, action: Any) -> None:
@@ -87,19 +105,20 @@ def _before(owner: Any, name: str, action: Any) -> None:
     setattr(owner, name, StandIn(name, (), {"__module__": original.__module__, "__doc__": original.__doc__}))
 
 
-def _watch(module: Any, watcher: Any) -> None:
+def _watch(module: Any, hear: Any, only: tuple[str, ...] = ()) -> None:
     for path, use, argument in _NATIVE[module.__name__]:
-        owner, _, name = path.rpartition(".")
-        _before(getattr(module, owner, None) if owner else module, name, _reporter(watcher, use, *argument))
+        if use in only or not only:
+            owner, _, name = path.rpartition(".")
+            _before(getattr(module, owner, None) if owner else module, name, _reporter(hear, use, *argument))
 
 
-def _reporter(watcher: Any, use: str, place: int, *names: str) -> Any:
+def _reporter(hear: Any, use: str, place: int, *names: str) -> Any:
     def report(arguments: Any, options: Any) -> None:
         value = arguments[place] if len(arguments) > place else next((options[n] for n in names if n in options), None)
         mode = arguments[place + 1] if len(arguments) > place + 1 else options.get("mode")
         method = use if use != _BY_MODE else "read" if mode in (None, "r", "rb") else "write"
         for each in value if isinstance(value, list) else [value]:
-            watcher.report(getattr(watcher, method), each)
+            hear(method, each)
 
     return report
 

@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from gpulease._host.child import forwarding, sources, tree
 from gpulease._host.child.pickling import LAZY, Origin, origin
-from gpulease._host.child.state.loads import Files, Reads, have_changed
+from gpulease._host.child.state.reads import Files, Reads, have_changed
 from gpulease._host.child.state.summary import summarise
 from gpulease._host.child.state.surroundings import ProcessState, Setting, Surroundings
 from gpulease._host.child.state.variables import module_variables, user_modules

@@ -18,10 +18,10 @@ from gpulease._host.child.sources import Imports
 from gpulease._host.child.state import randomness
 from gpulease._host.child.state.baseline import Baselines, may_import
 from gpulease._host.child.state.bundles import Bundle, changed_data
-from gpulease._host.child.state.loads import files_named
 from gpulease._host.child.state.packing import digest
 from gpulease._host.child.state.randomness import Seeds, draw_seeds, present_seeds
 from gpulease._host.child.state.reach import Reach
+from gpulease._host.child.state.reads import files_named
 from gpulease._host.child.state.surroundings import Environ, Surroundings, changed_variables, present_surroundings
 from gpulease._host.child.state.variables import Key, forget_unused, identity, is_constant, is_empty, user_modules
 from gpulease._model.errors import GPULeaseWarning

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from gpulease._host.child.sources import file_state
-from gpulease._host.child.state.loads import Files
+from gpulease._host.child.state.reads import Files
 
 _LARGEST_READ = 1 << 20  # Up to this size a file counts by its content, and above it by its time.
 _OF_THE_SYSTEM = ("/etc/", "/usr/", "/lib", "/run/", os.path.expanduser("~/."))  # With the caches of libraries
@@ -58,3 +58,17 @@ def marks_of_reads(files: Files) -> Marks:
         elif not (state or then or path.startswith(_OF_THE_SYSTEM)):
             marks[path] = MISSING
     return marks
+
+
+def short_name(path: str) -> str:
+    """Return the path from the current folder if it lies below that, so that a project can be moved."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def changed_files(marks: Marks) -> list[str]:
+    return [name for name, mark in marks.items() if (state := state_of(name)) and not still_holds(mark, name, state)]
+
+
+def visible(marks: Marks) -> Marks:
+    """Return the marks under short names, without the files that only a worker's own disk has."""
+    return {short_name(path): mark for path, mark in marks.items() if (mark == MISSING) == (not state_of(path))}

@@ -22,7 +22,6 @@ from gpulease._host.child.state.variables import identity
 
 _HIGH_BIT = 1 << 31
 _WORDS = 624  # Of a Mersenne Twister, and so its position after seeding
-_SEEDING_FACTOR = 1812433253  # By which each word follows from the one before
 _TORCH_FIRST_WORD = slice(24, 28)  # After the seed and three counters
 _KINDS = {
     ("random", "Random"),
@@ -53,19 +52,6 @@ def present_seeds() -> Seeds:
     state = _numpy().get_state(legacy=False)["state"] if _numpy() else {}
     numpy = mix(zlib.crc32(state["key"][1:]), state["pos"]) if "pos" in state else mix("numpy", state or python)
     return Seeds(python, numpy, mix("torch", _torch().initial_seed() if _torch() else python))
-
-
-def chosen_seeds() -> dict[str, int]:
-    """Return what stands for the seeds that the caller has set itself, as far as that can be told."""
-    seeds = {}
-    if _torch() and _torch().initial_seed() < 1 << 32:  # Its own have 64 bits.
-        seeds["PyTorch"] = _torch().initial_seed()
-    state = _numpy().get_state(legacy=False) if _numpy() else {}
-    if state.get("bit_generator") == "MT19937":
-        second, third = map(int, state["state"]["key"][1:3])
-        if third == (_SEEDING_FACTOR * (second ^ second >> 30) + 2) % (1 << 32):  # So it is until the first draw.
-            seeds["NumPy"] = second
-    return seeds
 
 
 def draw_seeds() -> Seeds:

@@ -131,7 +131,13 @@ class ProcessState:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         """Import a module from where the caller did, whatever the path has become since."""
         home = self._entered.homes.get(name)
-        return PathFinder.find_spec(name, [home]) if home else None
+        if not home:
+            return None
+        # OpenCV adds its own folder while it is imported, and imports a native module of the same name from there.
+        added = [
+            each for each in sys.path if each not in self._entered.path and f"{each}/".startswith(f"{home}/{name}/")
+        ]
+        return PathFinder.find_spec(name, [*added, home])
 
     def suits(self, wanted: Surroundings, *, is_warm: bool) -> bool:
         """Return False if what this process has imported or loaded might have been different in those surroundings."""
