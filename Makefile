@@ -16,7 +16,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: test-one-by-one test-side-by-side
 .PHONY: compiled environments demo test test-gpu test-slurm test-newest-slurm test-older-slurms test-heavy test-slow test-oldest test-cuda test-pythons lint benchmark
-.PHONY: test-types chaos chaos-cluster chaos-queue
+.PHONY: other-environments test-types chaos chaos-cluster chaos-queue
 
 demo: .venv/has-demo
 	sh examples/demo.sh
@@ -76,8 +76,10 @@ test-one-by-one:
 test-side-by-side:
 	MAKEFLAGS= $(MAKE) --keep-going test test-heavy
 
-# What both of those install into .venv. The first installs its other environments while the second runs.
+# What both of those install into .venv
 environments: .venv/has-test $(OLDEST) compiled
+
+other-environments: $(addsuffix /has-packages,.venv-cuda .venv-conda-3.11 .venv-conda-$(NEWEST_PYTHON) .venv-pyright)
 
 lint: .venv/has-lint
 	.venv/bin/ruff check

@@ -21,6 +21,12 @@ from types import SimpleNamespace
 os.environ["DASK_DISTRIBUTED__SCHEDULER__VALIDATE"] = "true"
 # Idle threads of numpy and PyTorch would spin, on cores that other tests need.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
+# Dask's watch on itself takes a twentieth of a core for each idle cluster.
+os.environ |= {
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "5s",
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+}
 
 import dask
 import namespaces
@@ -133,7 +139,7 @@ def root(tmp_path, driver):
 
 def quick(settings):
     config = {f"gpulease.{name}": value for name, value in (QUICK | dict(settings)).items()}
-    return dask.config.set(config | {"distributed.worker.validate": True, "distributed.worker.profile.enabled": False})
+    return dask.config.set(config | {"distributed.worker.validate": True})
 
 
 @contextmanager
@@ -316,9 +322,13 @@ def pool(request, cli):
 
 
 @pytest.fixture(autouse=True)
-def own_queue(tmp_path, monkeypatch):
-    """No test sees the queue of whoever runs it."""
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+def own_queue(request, tmp_path, tmp_path_factory, monkeypatch):
+    """No test sees the queue of whoever runs it.
+
+    Only those that can start one have their own: a changed variable costs new runners and a new baseline.
+    """
+    has_queue = not {"cli", "terminal"}.isdisjoint(request.fixturenames)
+    monkeypatch.setenv("XDG_STATE_HOME", str((tmp_path if has_queue else tmp_path_factory.getbasetemp()) / "state"))
     monkeypatch.delenv("DASK_GPULEASE__QUEUE_DIR", raising=False)
 
 

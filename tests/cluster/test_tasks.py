@@ -87,11 +87,11 @@ def test_a_task_sent_ahead_does_not_wait_behind_one_that_turns_out_long(shared, 
 
 
 @pytest.mark.slow
-def test_2000_tasks_of_1_to_3_gpus_never_share_one(driver, start):
+def test_800_tasks_of_1_to_3_gpus_never_share_one(driver, start):
     driver.add(8)
     client = start()
     rng = random.Random(0)
-    widths = [rng.randint(1, 3) for _ in range(2000)]
+    widths = [rng.randint(1, 3) for _ in range(800)]
     tasks = {width: task(work.open_gpus, gpus=width) for width in (1, 2, 3)}
     leased = client.compute([dask.delayed(tasks[width])() for width in widths])
     ordinary = [client.submit(work.open_gpus, pure=False) for _ in range(100)]

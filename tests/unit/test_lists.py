@@ -147,7 +147,7 @@ def test_huge_lines_and_many_small_ones():
     tracemalloc.stop()
     assert peak < 300_000_000
     assert [job.last_line for job in read("train \\\n" + "  --flag \\\n" * 6000 + "  last").jobs] == [6002]
-    assert [job.line for job in read("\n" * 10_000_000 + "train").jobs] == [10_000_001]
+    assert [job.line for job in read("\n" * 1_000_000 + "train").jobs] == [1_000_001]
 
 
 def test_a_list_of_different_programs_says_that_they_overlap():

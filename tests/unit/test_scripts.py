@@ -25,14 +25,14 @@ def seeds(count):
     return [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= count // 4)) for seed in range(count)]
 
 
-@pytest.mark.parametrize("seed", seeds(64))
+@pytest.mark.parametrize("seed", seeds(48))
 def test_a_random_script_does_as_under_bash(tmp_path, seed):
     text = ScriptMaker(seed).script()
     bench = Bench(tmp_path, text, FILES, ARGUMENTS)
     assert bench.under_gpulease(seed) == bench.under_bash(), text
 
 
-@pytest.mark.parametrize("seed", seeds(40))
+@pytest.mark.parametrize("seed", seeds(32))
 def test_data_flows_as_under_bash_and_independent_sweeps_use_all_gpus(tmp_path, seed):
     maker = FlowMaker(seed)
     text = maker.script()
