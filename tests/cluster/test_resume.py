@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import pickle
 import random
 import shutil
 import sqlite3
@@ -225,6 +226,23 @@ def test_files_count_that_only_native_code_or_a_program_reads(resume, tmp_path, 
     Path(path(1)).write_text("new\n")
     second = resume(read, range(2))
     assert (second[0], second[1][0]) == (first[0], "new")
+
+
+def test_the_readers_that_are_followed_can_be_pickled_and_derived_from(shared, tmp_path):
+    def call(path):
+        import pyarrow.csv
+
+        class Loud(pyarrow.OSFile):
+            def shout(self):
+                return self.read().upper()
+
+        readers = [pyarrow.csv.read_csv, pyarrow.OSFile]
+        assert pickle.loads(pickle.dumps(readers)) == readers
+        files = Loud(path), pyarrow.OSFile(path)
+        return files[0].shout(), [isinstance(file, kind) for file in files for kind in (Loud, pyarrow.OSFile)]
+
+    (tmp_path / "a").write_text("a")
+    assert gpulease.map(call, [f"{tmp_path}/a"], client=shared) == [(b"A", [True, True, False, True])]
 
 
 def test_a_command_runs_again_when_its_script_or_its_input_has_changed(resume, tmp_path):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _DEFAULT_PORT = 29500
+_CAN_BE_DERIVED_FROM = 1 << 10  # Py_TPFLAGS_BASETYPE
 _FIRST = (0, "source", "path", "filename", "name")
 _SECOND = (1, "where", "dest", "f", "filename", "output_file", "base_dir")
 _SINK = (0, "sink", "where", "filename")
@@ -88,21 +89,31 @@ def _before(owner: Any, name: str, action: Any) -> None:
         action(arguments, options)
         return original(*arguments, **options)
 
-    if not isinstance(original, type):
-        setattr(owner, name, functools.wraps(original)(call))
-        return
+    stand_in = _class_for(original, call, action) if isinstance(original, type) else functools.wraps(original)(call)
+    if not isinstance(owner, type):  # So that it is pickled by the name under which it is found
+        stand_in.__module__ = owner.__name__
+    setattr(owner, name, stand_in)
 
-    class StandIn(type):  # A native class can be neither changed nor derived from.
+
+def _class_for(original: Any, call: Any, action: Any) -> Any:
+    """Return a stand-in for a native class, which cannot be changed. It makes instances of the original."""
+
+    class StandIn(type(original)):  # type: ignore[misc]  # It may be a stand-in itself.
         def __call__(cls, *arguments: Any, **options: Any) -> Any:
-            return call(*arguments, **options)
+            if cls is made:
+                return call(*arguments, **options)
+            action(arguments, options)
+            return super().__call__(*arguments, **options)
 
         def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, original)
+            return isinstance(instance, original) if cls is made else super().__instancecheck__(instance)
 
         def __getattr__(cls, attribute: str) -> Any:
             return getattr(original, attribute)
 
-    setattr(owner, name, StandIn(name, (), {"__module__": original.__module__, "__doc__": original.__doc__}))
+    bases = (original,) if original.__flags__ & _CAN_BE_DERIVED_FROM else ()
+    made = StandIn(original.__name__, bases, {"__doc__": original.__doc__})
+    return made
 
 
 def _watch(module: Any, hear: Any, only: tuple[str, ...] = ()) -> None:
