@@ -69,7 +69,6 @@ def test_a_clash_gives_the_result_of_bash(cli, tmp_path, name):
     assert not (stage.run_dir / "watch-1").exists()
 
 
-@pytest.mark.oldest
 def test_three_seeds_with_one_default_output(pool, cli, tmp_path):
     train = "act t$s [await @; write output/model; mark t1; mark t2]"
     stage = Stage(cli, tmp_path, f"for s in 1 2 3; do\n{train}\nact s$s [read output/model] > score$s\ndone")

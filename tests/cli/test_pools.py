@@ -81,7 +81,7 @@ def test_a_run_explains_what_a_line_waits_for(cli, pool, gate):
     assert run.wait() == 0
 
 
-def test_wait_shows_failures_as_a_run_does(queue, pool):
+def test_wait_shows_failures_as_a_run_does(queue):
     queue("queue", "start", "--simulate", 1)
     queue("submit", "--param", "n=1..3", "echo no data; exit 3; : {n}")
     said = queue("wait").stderr

@@ -114,7 +114,7 @@ def test_status_shows_its_warnings_until_it_is_cleared(queue, pool, driver):
 
 
 @pytest.mark.slow
-def test_a_detached_script_keeps_its_order(queue, pool, cli, tmp_path):
+def test_a_detached_script_keeps_its_order(queue, cli, tmp_path):
     script = cli.file(
         "export KIND=$1",
         "note() { sh -c 'echo $KIND-$0 >> notes' $1; }",

@@ -73,7 +73,7 @@ def test_bad_input_runs_nothing(driver, cli, tmp_path, arguments, message):
     assert sorted(os.listdir(tmp_path)) == ["gpus", "jobs.txt"]
 
 
-def test_standard_input_and_default_folders(cli, pool, tmp_path):
+def test_standard_input_and_default_folders(cli, tmp_path):
     for flags, succeeded in (([], 2), ([], 2), (["--resume"], 0)):
         done = cli.here("run", "-", "--simulate", "1", "--json", *flags, input="echo x >> count\necho x >> count")
         assert (done.returncode, json.loads(done.stdout)["succeeded"]) == (0, succeeded)
@@ -244,7 +244,7 @@ def test_closed_input_and_a_full_disk_for_output_get_a_message(cli):
             assert (done.returncode, done.stderr) == (1, "Error: [Errno 28] No space left on device\n")
 
 
-def test_resuming_tells_lines_apart_by_their_variables(cli, pool, tmp_path):
+def test_resuming_tells_lines_apart_by_their_variables(cli, tmp_path):
     for seeds in ("2", "12"):
         file = cli.file(*(f"#gpulease --env SEED=secret{seed}\necho $SEED >> ran" for seed in seeds))
         cli.here("run", file, *SIMULATED, "--resume")

@@ -29,7 +29,6 @@ def test_a_random_script_does_as_under_bash(cli, tmp_path, seed):
     assert calls and (calls, files) == bench.under_bash()
 
 
-@pytest.mark.oldest
 def test_a_script_from_its_dry_run_to_a_new_seed(driver, cli, gate, tmp_path):
     driver.add(2)
     file = cli.file(

@@ -167,7 +167,7 @@ def test_models_their_loads_and_equal_failures_are_shown(start_here, tmp_path):
             expect(page.locator("table", has_text="Time loading")).to_contain_text(f"Model('{NASTY[:30]}')")
 
 
-def test_equal_failures_of_a_run_are_shown_once(cli, pool, tmp_path):
+def test_equal_failures_of_a_run_are_shown_once(cli, tmp_path):
     file = cli.file(*(f"echo no data; exit 3  # {n}" for n in range(4)), "echo other; exit 3")
     done = cli("run", file, "--simulate", 1, "--run-dir", "out")
     assert done.stdout.count("| no data") == 1 and "3 more lines failed in the same way: 2, 3, 4" in done.stdout

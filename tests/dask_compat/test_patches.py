@@ -95,11 +95,11 @@ def test_an_attached_cluster_works_on_when_the_plugins_are_removed(driver, gate)
 
         # Again, and now the new agent arrives while the old one still waits for its task.
         slow = client.submit(task(work.spin_holding_the_gil, grace=2), gate, "slow")
-        gate.expect("slow")
+        old = gate.pid("slow")  # The new agent may run it again before it is cancelled.
         client.unregister_scheduler_plugin("gpulease")
         gpulease.attach(client, simulate=1)
         slow.cancel()
-        assert not work.is_alive(gate.pid("slow")) and client.submit(task(abs), -3).result() == 3
+        assert not work.is_alive(old) and client.submit(task(abs), -3).result() == 3
         client.unregister_worker_plugin("gpulease-bootstrap")
         wait_for(lambda: not gpulease.status(client)["workers"] and client.run(inspect) == as_it_was)
         assert client.submit(abs, -2).result() == 2

@@ -174,7 +174,6 @@ def test_simulations_on_hosts_that_share_nothing_one_of_which_is_cut_off(network
     assert cpu.driver.records() == old.driver.records() == good.driver.double_bookings() == []
 
 
-@pytest.mark.oldest
 def test_bad_flags_and_a_scheduler_that_stops_give_no_tracebacks(cli, tmp_path):
     assert "not a port" in cli.here("scheduler", *HERE, "--port", 99999).stderr
     scheduler = cli.serve("scheduler", *HERE, until="On each machine")
