@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy
 import pytest
-from conftest import SUPPORT
+from conftest import SUPPORT, as_a_script
 
 import gpulease
 
@@ -200,7 +200,7 @@ def test_another_version_of_a_package_that_the_calls_import_is_refused(resume, t
         resume(call, [1])
 
 
-@pytest.mark.parametrize("reader", ["library", "folder", "program", "shell"])
+@pytest.mark.parametrize("reader", ["library", "folder", "program", "shell", "pattern", "cd", "update"])
 def test_files_count_that_only_native_code_or_a_program_reads(resume, tmp_path, reader):
     def path(number):
         return f"{tmp_path}/part {number}/data.csv"
@@ -213,6 +213,11 @@ def test_files_count_that_only_native_code_or_a_program_reads(resume, tmp_path, 
             text = pyarrow.csv.read_csv(path(number)).column_names[0]
         elif reader == "folder":
             text = pyarrow.dataset.dataset(os.path.dirname(path(number)), format="csv").schema.names[0]
+        elif reader == "update":
+            text = numpy.memmap(path(number)).tobytes().decode()
+        elif reader in ("pattern", "cd"):
+            line = f"cat part{number}/*.csv" if reader == "pattern" else f"cd part{number} && cat data.csv"
+            text = subprocess.check_output(line, shell=True, text=True, cwd=tmp_path)
         elif reader == "program":
             text = subprocess.check_output(["cat", path(number)], text=True)
         else:
@@ -222,10 +227,83 @@ def test_files_count_that_only_native_code_or_a_program_reads(resume, tmp_path, 
     for number in range(2):
         Path(path(number)).parent.mkdir()
         Path(path(number)).write_text("old\n")
+        (tmp_path / f"part{number}").symlink_to(f"part {number}")
     first = resume(read, range(2))
     Path(path(1)).write_text("new\n")
     second = resume(read, range(2))
     assert (second[0], second[1][0]) == (first[0], "new")
+
+
+@pytest.mark.parametrize("journal", ["DELETE", "WAL"])
+def test_a_database_is_an_input_unless_the_calls_write_to_it(resume, tmp_path, journal):
+    def execute(name, query):
+        with closing(sqlite3.connect(tmp_path / name)) as database, database:
+            return database.execute(query).fetchall()
+
+    def call(number):
+        execute("outputs", f"INSERT INTO t VALUES ({number})")
+        return execute("inputs", "SELECT count(*) FROM t")[0][0]
+
+    for name in ("inputs", "outputs"):
+        execute(name, "CREATE TABLE t (x)")
+    with closing(sqlite3.connect(tmp_path / "outputs")) as kept_open:
+        kept_open.executescript(f"PRAGMA journal_mode = {journal}; SELECT * FROM t")
+        assert resume(call, range(3)) == [0] * 3
+    assert resume(call, range(3)) == [0] * 3
+    assert len(execute("outputs", "SELECT * FROM t")) == 3
+    execute("inputs", "INSERT INTO t VALUES (1)")
+    assert resume(call, range(3)) == [1] * 3
+
+
+@pytest.mark.parametrize("way", ["function", "command"])
+def test_calls_that_add_to_a_file_that_their_items_name_do_so_once(resume, tmp_path, way):
+    def add(words):
+        with open(words[-1], "a") as file:
+            file.write(f"{words[-2]}\n")
+
+    items = [["sh", "-c", 'echo $0 >> "$1"', str(number), f"{tmp_path}/all"] for number in range(9)]
+    for count in (4, 8, 9):
+        resume(add if way == "function" else gpulease.command, items[:count])
+    assert sorted((tmp_path / "all").read_text().split()) == list("012345678")
+
+
+@pytest.mark.parametrize("batch_size", [None, 2])
+@pytest.mark.parametrize("writer", ["python", "library", "rename", "program"])
+def test_a_call_whose_output_is_gone_runs_again(resume, tmp_path, writer, batch_size):
+    def write(number):
+        import pyarrow.feather
+
+        path = f"{tmp_path}/{number}.shard"
+        if writer == "library":
+            pyarrow.feather.write_feather(pyarrow.table({"a": [1]}), path)
+        elif writer == "program":
+            subprocess.run(["touch", path], check=True)
+            return path
+        elif writer == "python":
+            Path(path).write_text("")
+        else:
+            Path(f"{path}.part").write_text("")
+            os.rename(f"{path}.part", path)
+        return None
+
+    def run():
+        resume((lambda batch: list(map(write, batch))) if batch_size else write, range(4), batch_size=batch_size)
+        return [(tmp_path / f"{number}.shard").stat().st_mtime_ns for number in range(4)]
+
+    first = run()
+    (tmp_path / "3.shard").unlink()
+    assert run()[:2] == first[:2]
+
+
+def test_a_generator_with_no_seed_is_named_with_the_remedy(tmp_path):
+    def run():
+        draw = as_a_script("import random\nrng = random.Random()\ndef draw(_): return rng.random()")["draw"]
+        with gpulease.inline():
+            gpulease.map(draw, [1], resume=tmp_path)
+
+    run()
+    with pytest.raises(gpulease.InputError, match=r"since: rng \(a random generator, which needs the same seed"):
+        run()
 
 
 def test_the_readers_that_are_followed_can_be_pickled_and_derived_from(shared, tmp_path):

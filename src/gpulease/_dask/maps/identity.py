@@ -25,6 +25,7 @@ from gpulease._dask.maps.fingerprint import Fingerprinter, Unidentifiable
 from gpulease._dask.tasks.resident import Resident
 from gpulease._host.child.pickling import CACHED, resolve_imported
 from gpulease._host.child.sources import is_library, is_users, users_file
+from gpulease._host.child.state.randomness import is_generator
 from gpulease._host.child.state.reach import closure_of, modules_meant_by, uses_in
 from gpulease._host.child.state.variables import namespace_of, variables_in
 from gpulease._model.errors import InputError
@@ -50,6 +51,8 @@ class Identity:
         fingerprinter = Fingerprinter(self._describe, is_lenient=True)
         while self._waiting:
             label, value = self._waiting.popleft()
+            if is_generator(value):
+                label += " (a random generator, which needs the same seed in each run)"
             try:
                 self._digests[label].add(fingerprinter.digest(value).hex())
             except Unidentifiable as problem:

@@ -10,7 +10,7 @@ from gpulease._dask.maps.stage import Call, Stage
 from gpulease._dask.tasks.inline import Inline, is_from_loading
 from gpulease._host.child.batch import Calling, as_results
 from gpulease._host.child.state.dependencies import Dependencies, imported_libraries
-from gpulease._host.child.state.file_marks import marks_of_reads
+from gpulease._host.child.state.file_marks import marks_of_call, marks_of_reads
 from gpulease._host.child.state.randomness import present_seeds
 
 
@@ -64,7 +64,7 @@ class InlineStage(Stage):
             self._fail(call, _of_its_own(error), is_own=not (is_from_loading(error) or is_debuggers))
             return
         if reads:
-            self._note_reads(call, marks_of_reads(reads.passed_to_programs() | reads.take()))
+            self._note_reads(call, marks_of_call(reads))
             drawn = frozenset(name for name, now in present_seeds()._asdict().items() if now != getattr(seeds, name))
             self.dependencies.append(Dependencies(marks_of_reads(self._inline.loaded), imported_libraries(), drawn))
         if calling.is_preparation:

@@ -19,6 +19,7 @@ class Receipt(NamedTuple):
     item: bytes
     repeat: int  # How many earlier items are equal to it. Each has a result of its own, as in a loop.
     texts: list[str]  # That may name files
+    changed_at: dict[str, int]  # When each of those had last changed, before the call
 
 
 @dataclass(slots=True, eq=False)

@@ -13,9 +13,9 @@ import stat
 import tempfile
 import time
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from cachetools import LRUCache
@@ -26,7 +26,16 @@ from gpulease._dask.maps.stage import Ended, Receipt
 from gpulease._host import file_locks
 from gpulease._host.child import pickling
 from gpulease._host.child.state.dependencies import Dependencies
-from gpulease._host.child.state.file_marks import MISSING, Marks, changed_files, mark_of, short_name, state_of, visible
+from gpulease._host.child.state.file_marks import (
+    MISSING,
+    OUTPUT,
+    Marks,
+    changed_files,
+    mark_of,
+    short_name,
+    state_of,
+    visible,
+)
 from gpulease._model.errors import GPULeaseError, InputError, TransferError
 
 RESULTS_FILE = "results.sqlite"
@@ -79,27 +88,30 @@ class ResultStore:
     def look_up(self, arguments: object, index: int) -> tuple[Receipt, tuple[Any, int] | None]:
         """Return the next item's receipt, and its result with that one's size if it is stored and still holds."""
         item, texts = self._keys.of(arguments, index)
+        named = {name: state.st_ctime_ns for name, state in self._files_among(texts).items()}
         try:
-            receipt = Receipt(item, self._count(item), texts)
+            receipt = Receipt(item, self._count(item), texts, named)
             query = "SELECT files, batch, result FROM results WHERE item = ? AND repeat = ?"
             row = self._results.execute(query, receipt[:2]).fetchone()
         except sqlite3.Error as error:
             raise self._failure(error) from None
-        if row and self._is_current(texts, row[0], row[1]):
+        if row and self._is_current(named.keys(), row[0], row[1]):
             with suppress(Exception):  # Its class may be gone. Then it is computed again.
                 return receipt, (pickle.loads(row[2]), len(row[2]))
         return receipt, None
 
-    def _is_current(self, texts: list[str], files: str, of_batch: int | None) -> bool:
+    def _is_current(self, named: Set[str], files: str, of_batch: int | None) -> bool:
         marks = json.loads(files) if files else {}
-        if not self._files_among(texts).keys() <= marks.keys() or changed_files(marks):
+        if not named <= marks.keys() or changed_files(marks):
             return False
         if not all(mark[0] == MISSING[0] or state_of(name) for name, mark in marks.items()):
             return False
         if of_batch and of_batch not in self._verdicts:  # Some of those files may be of items that were dropped.
             with self._explained():
                 (shared,) = self._results.execute("SELECT files FROM batches WHERE id = ?", [of_batch]).fetchone()
-            self._verdicts[of_batch] = not changed_files(json.loads(shared))
+            marks = json.loads(shared)
+            has_outputs = all(state_of(name) for name, mark in marks.items() if mark[0] == OUTPUT[0])
+            self._verdicts[of_batch] = has_outputs and not changed_files(marks)
         return not of_batch or self._verdicts[of_batch]
 
     def _count(self, item: bytes) -> int:
@@ -132,9 +144,12 @@ class ResultStore:
             for reads in item.reads[:-1] if len(call) > 1 else item.reads:
                 marks |= visible(reads)
             for name, state in self._files_among(item.receipt.texts).items():
-                # As it is now, if no Python has read it: native code may have, or the call may have written it.
-                marks[name] = marks.get(name) or shared.get(name) or mark_of(name, state)
+                # If no read of it was seen, native code may have read it, or the call may have written it.
+                is_input = item.receipt.changed_at.get(name) == state.st_ctime_ns
+                marks[name] = marks.get(name) or shared.get(name) or (mark_of(name, state) if is_input else OUTPUT)
                 unclaimed.pop(name, None)
+            if isinstance(value, str | PurePath) and _regular_file(str(value)):
+                marks.setdefault(short_name(os.path.abspath(value)), OUTPUT)
             rows.append((*item.receipt[:2], json.dumps(marks) if marks else "", _pickled(value)))
         query = "INSERT INTO batches (files) VALUES (?)"
         of_batch = self._results.execute(query, [json.dumps(unclaimed)]).lastrowid if unclaimed else None

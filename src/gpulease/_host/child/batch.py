@@ -18,8 +18,7 @@ from gpulease._host.child.failures import describe_error, drop_our_frames, pack_
 from gpulease._host.child.link import Link
 from gpulease._host.child.state import residents
 from gpulease._host.child.state.dependencies import Dependencies, imported_libraries
-from gpulease._host.child.state.file_marks import Marks, marks_of_reads
-from gpulease._host.child.state.reads import Files
+from gpulease._host.child.state.file_marks import Marks, marks_of_call, marks_of_reads
 from gpulease._host.child.state.seeding import drawn_streams
 from gpulease._host.child.wire import Buffer
 from gpulease._model.lease import RESTARTS_VARIABLE
@@ -183,9 +182,8 @@ class Batch(Caller):
                     stream.flush()
                 link.flush_output()
             link.label_output(f"[{self.calling.name}-{index}] ".encode())
-            read: Files = {}
-            result, has_failed = self._call(invoke, index, items, read, drawn)
-            marks = marks_of_reads(read) if read else {}
+            marks: Marks = {}
+            result, has_failed = self._call(invoke, index, items, marks, drawn)
             done.add(result, has_failed, marks)
             if position + 1 == len(self.calls) or link.is_stopping():
                 break
@@ -202,7 +200,7 @@ class Batch(Caller):
         return done
 
     def _call(
-        self, invoke: Invoke, index: int, items: list[Pickled], read: Files, drawn: set[str]
+        self, invoke: Invoke, index: int, items: list[Pickled], marks: Marks, drawn: set[str]
     ) -> tuple[Pickled, bool]:
         """Return the call's result or exception, and whether it has failed. It adds its files and random streams."""
 
@@ -210,8 +208,7 @@ class Batch(Caller):
             if self.calling.takes_lists:
                 result = as_results(result)
             if self.calling.notes_reads and residents.runner.loads:
-                reads = residents.runner.loads.reads
-                read.update(reads.passed_to_programs() | reads.so_far())
+                marks.update(marks_of_call(residents.runner.loads.reads))
                 drawn.update(drawn_streams())
             return result
 

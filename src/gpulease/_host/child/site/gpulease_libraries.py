@@ -17,7 +17,6 @@ _FIRST = (0, "source", "path", "filename", "name")
 _SECOND = (1, "where", "dest", "f", "filename", "output_file", "base_dir")
 _SINK = (0, "sink", "where", "filename")
 _BY_MODE = "by mode"
-_READS = ("read", "read_all")
 # By module: the function, what it does, and the place and possible names of its argument
 _NATIVE: dict[str, list[tuple[str, str, tuple[Any, ...]]]] = {
     "torch.serialization": [("save", "overwrite", _SECOND)],
@@ -67,14 +66,12 @@ def actions(watcher: Any) -> dict[str, Any]:
     return found
 
 
-def actions_for_reads(note: Any) -> dict[str, Any]:
-    """Return what makes each module call `note` with the files and folders that it reads."""
+def actions_for_files(hear: Any) -> dict[str, Any]:
+    """Return what makes each module call `hear` with the use and the name of its files.
 
-    def hear(use: str, name: Any) -> None:
-        if use in _READS:
-            note(name)
-
-    return {name: lambda module: _watch(module, hear, (*_READS, _BY_MODE)) for name in _NATIVE}
+    PyTorch is left out. A runner may have it imported already, with its functions under other names too.
+    """
+    return {name: lambda module: _watch(module, hear) for name in _NATIVE if not name.startswith("torch.")}
 
 
 def _before(owner: Any, name: str, action: Any) -> None:
@@ -116,11 +113,10 @@ def _class_for(original: Any, call: Any, action: Any) -> Any:
     return made
 
 
-def _watch(module: Any, hear: Any, only: tuple[str, ...] = ()) -> None:
+def _watch(module: Any, hear: Any) -> None:
     for path, use, argument in _NATIVE[module.__name__]:
-        if use in only or not only:
-            owner, _, name = path.rpartition(".")
-            _before(getattr(module, owner, None) if owner else module, name, _reporter(hear, use, *argument))
+        owner, _, name = path.rpartition(".")
+        _before(getattr(module, owner, None) if owner else module, name, _reporter(hear, use, *argument))
 
 
 def _reporter(hear: Any, use: str, place: int, *names: str) -> Any:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from gpulease._host.child.sources import file_state
-from gpulease._host.child.state.reads import Files
+from gpulease._host.child.state.reads import Files, Reads
 
 _LARGEST_READ = 1 << 20  # Up to this size a file counts by its content, and above it by its time.
 _OF_THE_SYSTEM = ("/etc/", "/usr/", "/lib", "/run/", os.path.expanduser("~/."))  # With the caches of libraries
@@ -16,6 +16,7 @@ Mark = tuple[int, int, str]  # A size, a time, and the digest of a small file
 Marks = dict[str, Mark]
 
 MISSING: Mark = (-1, 0, "")
+OUTPUT: Mark = (-3, 0, "")  # Any file matches it, for other calls may add to it.
 _UNSURE: Mark = (-2, 0, "")  # No file matches it.
 
 
@@ -42,7 +43,7 @@ def _digest(name: str, *_: int) -> str:
 def still_holds(mark: Mark, name: str, state: os.stat_result) -> bool:
     size, time, digest = mark
     if size != state.st_size:
-        return False
+        return size == OUTPUT[0]
     if digest:
         return time == state.st_ctime_ns or digest == mark_of(name, state)[2]
     return time == state.st_mtime_ns
@@ -58,6 +59,11 @@ def marks_of_reads(files: Files) -> Marks:
         elif not (state or then or path.startswith(_OF_THE_SYSTEM)):
             marks[path] = MISSING
     return marks
+
+
+def marks_of_call(reads: Reads) -> Marks:
+    outputs = {path: OUTPUT for path in reads.made() if not path.startswith(_OF_THE_SYSTEM) and file_state(path)}
+    return outputs | marks_of_reads(reads.left_unchanged() | reads.so_far())
 
 
 def short_name(path: str) -> str:

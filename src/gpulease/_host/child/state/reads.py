@@ -1,6 +1,7 @@
-"""Which files a process reads: through Python, through the usual native libraries, and through programs."""
+"""Which files a process reads and makes: through Python, through the usual native libraries, and through programs."""
 
 import functools
+import glob
 import itertools
 import os
 import re
@@ -11,10 +12,10 @@ from pathlib import PurePath
 from typing import Any
 
 from gpulease._host.child.site.gpulease_imports import when_each_is_imported
-from gpulease._host.child.site.gpulease_libraries import actions_for_reads
+from gpulease._host.child.site.gpulease_libraries import actions_for_files
 from gpulease._host.child.sources import FileState, file_state, is_library
 
-_EVENTS = frozenset({"open", "os.listdir", "os.scandir"})
+_EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
 _STARTS = frozenset({"subprocess.Popen", "os.system"})
 _WORD = re.compile(r"""[^\s'"=<>|;&(),]+""")
 _QUOTED = re.compile(r"""['"]([^'"]+)['"]""")
@@ -38,18 +39,21 @@ class Reads:
         def audit(event: str, arguments: tuple[Any, ...]) -> None:  # Python calls a method far more slowly here.
             if event in _EVENTS and isinstance(arguments[0], str | bytes | os.PathLike):
                 self._note_event(event, arguments)
+            elif event == "os.rename" and arguments[3] < 0:
+                self._note_native("write", arguments[1])
             elif event in _STARTS:
                 self._note_program(*(arguments[1:3] if event == "subprocess.Popen" else (arguments, None)))
 
         sys.addaudithook(audit)
-        when_each_is_imported(actions_for_reads(self._note_native))
+        when_each_is_imported(actions_for_files(self._note_native))
         self._note_missing_files()
 
     def clear(self) -> None:
         self._read: Files = {}
         self._named: Files = {}
         self._written: set[str] = set()
-        self._passed: Files = {}  # To programs
+        self._passed: Files = {}  # To what may read or write them
+        self._made: set[str] = set()
 
     def _note_missing_files(self) -> None:
         """Notice failed checks such as `os.path.exists(path)`, for which Python has no audit event."""
@@ -76,26 +80,42 @@ class Reads:
             path = os.path.abspath(os.fsdecode(arguments[0]))
             if len(self._read) + len(self._written) > _MOST_NOTED or not _is_data(path):
                 return
-            if event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY:
+            if event == "sqlite3.connect":
+                self._passed.setdefault(path, file_state(path))
+            elif event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY:
                 self._written.update((path, os.path.dirname(path)))
+                if arguments[2] & os.O_TRUNC:
+                    self._made.add(path)
+                elif arguments[2] & (os.O_ACCMODE | os.O_CREAT) == os.O_RDWR:  # As `numpy.memmap` does by default
+                    self._passed.setdefault(path, file_state(path))
             elif path not in self._read and not _is_importing(event):
                 self._read[path] = file_state(path)
 
-    def _note_native(self, name: object) -> None:
-        if isinstance(name, str | bytes | os.PathLike) and len(self._read) < _MOST_NOTED:
+    def _note_native(self, use: str, name: object) -> None:
+        if isinstance(name, str | bytes | os.PathLike) and len(self._read) + len(self._made) < _MOST_NOTED:
             with suppress(OSError, ValueError):
                 path = os.path.abspath(os.fsdecode(name))
-                paths = [path, *_entries_below(path)] if os.path.isdir(path) else [path]
-                for each in filter(_is_data, paths):
-                    self._read.setdefault(each, file_state(each))
+                if use.startswith("read"):
+                    for each in filter(_is_data, [path, *_entries_below(path)]):
+                        self._read.setdefault(each, file_state(each))
+                elif _is_data(path):
+                    self._made.add(path)
+                    self._passed.setdefault(path, file_state(path))  # A mode such as "r+" may only read.
 
     def _note_program(self, command: Any, folder: Any) -> None:
         if len(self._passed) < _MOST_NOTED:
+            read, self._read = self._read, {}  # Without our own listings
             with suppress(OSError, TypeError, ValueError):
                 self._passed |= {path: state for path, state in files_in(command, folder) if path not in self._passed}
+            self._read = read
 
-    def passed_to_programs(self) -> Files:
+    def left_unchanged(self) -> Files:
+        """Return the files that were given to a program or opened for update, and have turned out to be inputs."""
         return unchanged(self._passed)
+
+    def made(self) -> list[str]:
+        """Return the files that were written from their start."""
+        return list(self._made)
 
     def note_paths(self, values: Iterable[object], *, of_any_kind: bool = False) -> None:
         """Count the models and tables that these values name as read, because native code may have read them."""
@@ -125,16 +145,18 @@ class Reads:
     @contextmanager
     def isolated(self, files: Files) -> Iterator[None]:
         """Add what is read meanwhile to `files`."""
-        outer = self._read, self._named, self._written, self._passed
+        outer = self._read, self._named, self._written, self._passed, self._made
         self.clear()
         try:
             yield
         finally:
             files |= self.take() | files
-            self._read, self._named, self._written, self._passed = outer
+            self._read, self._named, self._written, self._passed, self._made = outer
 
 
 def _entries_below(folder: str) -> list[str]:
+    if not file_state(folder) or not os.path.isdir(folder):
+        return []
     entries = (os.path.join(root, name) for root, folders, files in os.walk(folder) for name in folders + files)
     return list(itertools.islice(entries, _MOST_ENTRIES))
 
@@ -150,19 +172,26 @@ def files_named(values: Iterable[object], *, of_any_kind: bool) -> Files:
 
 
 def files_in(command: Iterable[Any], folder: Any) -> Iterator[tuple[str, FileState | None]]:
-    """Yield the files that a command's arguments name, or words of those, with their states."""
+    """Yield the files that a command's arguments name, or words and patterns in those, with their states."""
     arguments = map(os.fsdecode, command)
     words = (word for each in arguments for word in (each, *_WORD.findall(each), *_QUOTED.findall(each)))
-    for word in itertools.islice(words, _MOST_ENTRIES):
-        path = os.path.abspath(os.path.join(os.fsdecode(folder or ""), word))
-        state = file_state(path)  # First, because `isfile` would count each other word as a missing file
-        if state and os.path.isfile(path) and not path.startswith(("/dev/std", "/proc/")):
-            yield path, state
+    folders = [os.path.abspath(os.fsdecode(folder or ""))]
+    for before, word in itertools.pairwise(["", *itertools.islice(words, _MOST_ENTRIES)]):
+        if before == "cd":
+            folders.append(os.path.join(folders[-1], word))
+        for root in folders:
+            matches = glob.iglob(word, root_dir=root) if "*" in word or "?" in word else ()
+            for name in (word, *itertools.islice(matches, _MOST_ENTRIES)):
+                path = os.path.abspath(os.path.join(root, name))
+                state = file_state(path)  # First, because `isfile` would count each other word as a missing file
+                if state and os.path.isfile(path) and not path.startswith(("/dev/std", "/proc/")):
+                    yield path, state
 
 
 def unchanged(files: Files) -> Files:
-    """Return a command's inputs, given the files that it named at its start."""
-    return {path: state for path, state in files.items() if file_state(path) == state}
+    """Return the files that are as they were. SQLite may still hold a database's changes in its log."""
+    same = {path: state for path, state in files.items() if state and file_state(path) == state}
+    return {path: state for path, state in same.items() if not file_state(f"{path}-wal")}
 
 
 def have_changed(files: Files) -> bool:
