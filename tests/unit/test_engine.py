@@ -1,10 +1,13 @@
 """What the engine stores, for the events that a pool gives it."""
 
+import asyncio
 from contextlib import closing
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
+from gpulease._host.child.shell import BatchJob, ShellCommand
 from gpulease._jobs.engine import Engine
 from gpulease._jobs.feed import Feed, Item
 from gpulease._jobs.plan.plan import CommandOptions
@@ -68,3 +71,28 @@ def test_only_a_failure_of_its_own_uses_a_retry(hear):
 
 def test_a_job_that_is_refused_after_a_stop_fails(hear):
     assert hear(*failing(Blame.STOPPED), FAILED)["reason"] == "it is so"
+
+
+class ThreeJobs(OneJob):
+    def is_over(self, last_asked):
+        return False
+
+    def _terms(self, row):
+        return Terms(range(1, 4), str(self.jobs.database.folder / "watch"), max_failures=1)
+
+    def _item(self, row):
+        return Item(row.id, str(row.id), ShellCommand("true", batch=BatchJob()), CommandOptions({}), 0)
+
+
+@pytest.mark.parametrize("setback", [None, Setback(Blame.FAILED, "it is so")])
+def test_too_many_failures_cancel_no_job_whose_result_is_on_its_way(tmp_path, setback):
+    with closing(Database(tmp_path, durable=False)) as database:
+        jobs, pool = Jobs(database), AsyncMock(submit=Mock())
+        jobs.add([NewJob(name, kind="any") for name in "abc"])
+        engine = Engine(pool, ThreeJobs(jobs, remote=False))
+        asyncio.run(engine._step())
+        for event in (Started("1", 1, [], 0), Stopped("1", 2, setback), Started("2", 2, [], 0), Stopped("2", 3)):
+            engine._hear(event)
+        engine._hear(FAILED._replace(key="2"))
+        asyncio.run(engine._step())
+        pool.cancel.assert_called_once_with(["3"])

@@ -98,7 +98,8 @@ class Engine:
             if self._feed.is_over(self._pool.last_asked):
                 return False
             await self._follow_changes()
-            if unwanted := [self._keys[id] for id in self._feed.take_unwanted() if id in self._keys]:
+            under_way = self._last_tries.keys() - self._setbacks.keys()
+            if unwanted := [self._keys[id] for id in self._feed.take_unwanted(under_way) if id in self._keys]:
                 await self._pool.cancel(unwanted)
             while batch := self._feed.take():
                 self._submit(batch)

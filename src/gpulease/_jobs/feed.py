@@ -149,9 +149,12 @@ class Feed(ABC):
         """Return the seconds after which the engine must come back, even if nothing has happened."""
         return _STALL_POLL if self._is_stalled else self._gates.longest_sleep()
 
-    def take_unwanted(self) -> set[int]:
-        """Return the jobs to take out of the pool, which will wait again."""
-        return self._gates.take_unwanted()
+    def take_unwanted(self, under_way: Collection[int]) -> set[int]:
+        """Return the jobs to take out of the pool, which will wait again.
+
+        Those `under_way` run, or have run and their result is yet to come.
+        """
+        return self._gates.take_unwanted(under_way)
 
     def note_changes(self, changes: Sequence[Change], serial: int) -> None:
         """Note that another process has written, and that the engine has acted on these changes."""

@@ -112,14 +112,14 @@ class Gates:
         if has_failures:
             self._failed.clear()
             full = [ids for ids, terms in self._limited.items() if self._has_too_many_failures(terms)]
-            self._unwanted.update(id for ids in full for id in self._taken if id in ids and id not in self._running)
+            self._unwanted.update(id for ids in full for id in self._taken if id in ids)
         busy = {terms.submission for terms in self._taken.values()} if self._given_up else set()
         due = [(ids, most) for ids, most in self._given_up.items() if ids not in busy]
         return [(ids, f"{plural(most, 'job')} had failed (--max-failures)") for ids, most in due]
 
-    def take_unwanted(self) -> set[int]:
+    def take_unwanted(self, under_way: Collection[int]) -> set[int]:
         """Return the jobs to take out of the pool. Those of the last call have been."""
-        unwanted = self._unwanted
+        unwanted = self._unwanted.difference(under_way)
         self._unwanted = set()
         for referee in self._referees.values():
             referee.books.confirm_stops()
