@@ -2,7 +2,7 @@
 
     a clash ──▶ its loser is doomed ──▶ stopped ──▶ undone ──▶ run again
 
-With the loser go the jobs that follow it, and those that may have used its files.
+With the loser go the jobs that follow it, and those that may have used its files or met its ports.
 """
 
 from collections import Counter
@@ -116,7 +116,7 @@ class Books:
             self.doom_users_of(self.index.of(each, _UNDOABLE))
 
     def doom_users_of(self, accesses: Iterable[Access]) -> None:
-        for change in (each for each in accesses if each.kind in _UNDOABLE):
+        for change in (each for each in accesses if each.kind in _UNDOABLE + watch.BOUND):
             for user in self.index.conflicts(change):
                 self.doom_if_misled(user, change)
 
