@@ -195,17 +195,18 @@ def test_a_worker_that_restarts_is_not_closed_as_lost(start):
     assert client.submit(task(abs), -2).result() == 2
 
 
-def test_a_lost_connection_is_logged_without_a_traceback(script):
+def test_a_lost_connection_is_logged_without_a_traceback_and_not_while_closing(script):
     source = """
 import logging, sys, distributed.comm
 from gpulease._dask.private.clusters import shorten_lost_connections
 logger = logging.getLogger("distributed")
 logger.handlers[0].setStream(sys.stdout)
-shorten_lost_connections()
-for error in (distributed.comm.CommClosedError("hidden"), KeyError("shown")):
-    logger.error("It failed", exc_info=error)"""
+shorten_lost_connections(lambda: is_closing)
+for is_closing in (False, True):
+    for error in (distributed.comm.CommClosedError("hidden"), KeyError("shown")):
+        logger.error("It failed", exc_info=error)"""
     output = script(source)
-    assert (output.count("It failed"), "hidden" in output, "shown" in output) == (2, False, True)
+    assert (output.count("It failed"), "hidden" in output, "shown" in output) == (3, False, True)
 
 
 @pytest.mark.parametrize("form", ["task", "group", "failure"])

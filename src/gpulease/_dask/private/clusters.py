@@ -6,8 +6,9 @@ import logging
 import os
 import tempfile
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import distributed.utils
@@ -187,18 +188,18 @@ class ExplainingNanny(Nanny):
         super()._on_worker_exit_sync(exitcode)
 
 
-def shorten_lost_connections() -> Patches:
-    """Log lost connections, as at any shutdown, without pages of tracebacks. Use it only in processes that are ours."""
+def shorten_lost_connections(is_closing: Callable[[], bool] = bool) -> Patches:
+    """Log lost connections without pages of tracebacks, and not at all while closing. Only for our own processes."""
     patches = Patches()
     for handler in logging.getLogger("distributed").handlers:
-        patches.filter_logs(handler, _without_traceback)
+        patches.filter_logs(handler, partial(_without_traceback, is_closing))
     return patches
 
 
-def _without_traceback(record: logging.LogRecord) -> bool:
+def _without_traceback(is_closing: Callable[[], bool], record: logging.LogRecord) -> bool:
     _, error, trace = record.exc_info or (None, None, None)
     in_comms = any("/distributed/comm/" in frame.f_code.co_filename for frame, _ in traceback.walk_tb(trace))
     if in_comms or isinstance(error, CommClosedError | asyncio.CancelledError):
         record.exc_info = record.exc_text = None
-        return bool(record.getMessage())
+        return bool(record.getMessage()) and not is_closing()
     return True

@@ -95,7 +95,7 @@ class DaskWorker:
                 return DaskTask(None, Unopened(repr(error), partial(real.loads, *args, **kwargs)))
 
         self._patches.replace(distributed.protocol.core, "pickle", types.SimpleNamespace(dumps=real.dumps, loads=loads))
-        undo = shorten_lost_connections()
+        undo = shorten_lost_connections(self.is_closing)
         self._patches.callback(lambda: None if self.is_closing() else undo.close())  # A last heartbeat may yet fail.
 
     def listen(
