@@ -2,6 +2,7 @@
 
 import json
 import socket
+from pathlib import Path
 
 import pytest
 from work import wait_for
@@ -36,6 +37,12 @@ def test_a_port_is_free_and_given_once(monkeypatch):
         port, holder = ports.reserve_free_port()
         with holder:
             assert (port, ports.reserve_free_port()) == (free, None)
+
+
+def test_ports_for_later_are_none_that_the_kernel_hands_out():
+    lowest = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    found = set(ports.free_ports(200))
+    assert len(found) == 200 and max(found) < lowest
 
 
 def test_each_job_has_a_port_of_its_own(cli, queue, tmp_path):

@@ -11,7 +11,7 @@ from work import is_alive, wait_for
 
 import gpulease
 from gpulease import command, status, task
-from gpulease._host.agent.ranks import free_ports
+from gpulease._host.child.ports import free_ports
 
 LOADER = str(ROOT / "tests/support/programs/loader.py")
 
@@ -34,7 +34,7 @@ def test_a_data_loader_outlives_the_signal(patient, tmp_path):
             f"{sys.executable} -m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} {LOADER} {folder}"
         ),
     }
-    (port,), futures = free_ports("127.0.0.1", 1), []
+    (port,), futures = free_ports(1), []
     for name, form in forms.items():
         (tmp_path / name).mkdir()
         futures.append(patient.submit(form(tmp_path / name)))

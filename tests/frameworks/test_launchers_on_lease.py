@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from conftest import SUPPORT, TESTS
 
-from gpulease._host.agent.ranks import free_ports
+from gpulease._host.child.ports import free_ports
 
 PROGRAM = SUPPORT / "programs/own_mask.py"
 # With no CUDA build of PyTorch, DeepSpeed counts the host's devices by these.
@@ -32,7 +32,7 @@ def test_each_rank_has_a_card_of_its_lease(cli, driver, outsider, monkeypatch, c
     (cli.folder / "two.yaml").write_text(
         "compute_environment: LOCAL_MACHINE\ndistributed_type: MULTI_GPU\nnum_processes: 2\ngpu_ids: 0,1\n"
     )
-    (cli.folder / "inner.sh").write_text(f"{command.format(port=free_ports('127.0.0.1', 1)[0])} {PROGRAM}\n")
+    (cli.folder / "inner.sh").write_text(f"{command.format(port=free_ports(1)[0])} {PROGRAM}\n")
     done = cli("run", cli.file("bash inner.sh"), "--devices", "1,2,3", "--run-dir", "r", env=ENV)
     log = (cli.folder / "r/logs/line-0001.log").read_text()
     assert done.returncode == 0, log

@@ -2,11 +2,12 @@
 
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+
+from gpulease._host.child.ports import free_ports
 
 ACT = Path(__file__).with_name("programs") / "act.py"
 
@@ -21,8 +22,7 @@ def hide(text):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as trial:
-        return trial.getsockname()[1]
+    return free_ports(1)[0]
 
 
 class Stage:

@@ -3,15 +3,15 @@
 import asyncio
 import itertools
 import re
-import socket
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 from gpulease._host.agent import transfer
 from gpulease._host.agent.leases import Worker, WorkerLeases
+from gpulease._host.child.ports import free_ports
 from gpulease._host.files.scratch import delivery_name
 from gpulease._host.files.server import SignedShipment
 from gpulease._host.files.shipment import FileRequest
@@ -30,15 +30,6 @@ _ECHO = re.compile(
     r"|UnavailableError|AbortedError|UNAVAILABLE|coordination service|Socket closed|[Gg]loo.*(Read|Write) error"
 )
 _WAIT_FOR_CAUSE = 2  # Seconds that ranks may go on after an echo, so that the cause can show itself
-
-
-def free_ports(address: str, count: int) -> list[int]:
-    with ExitStack() as stack:
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        return [
-            stack.enter_context(socket.create_server((address, 0), family=family)).getsockname()[1]
-            for _ in range(count)
-        ]
 
 
 class Ranks:
@@ -106,7 +97,7 @@ class Ranks:
     async def _do(self, request: ToRank) -> Any:
         match request:
             case FindPorts(number):
-                return self._worker.host_address, free_ports(self._worker.host_address, number)
+                return self._worker.host_address, free_ports(number)
             case Revoke(lease, reason):
                 return self._leases.revoke(lease, reason)
             case RunRank():

@@ -4,7 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 _OURS = range(20000, 29400)  # Below those of the launchers, and those that the kernel hands out
 _POLL = 0.1
@@ -19,6 +19,18 @@ def reserve_free_port() -> tuple[int, socket.socket] | None:
             trial.bind(("", port))
             return port, _hold(port)
     return None
+
+
+def free_ports(count: int) -> list[int]:
+    """Return ports that are free. The kernel will not hand them to another program before theirs has started."""
+    ports = []
+    with ExitStack() as stack:
+        for _ in range(count):
+            if not (reserved := reserve_free_port()):
+                raise OSError(f"No port from {_OURS[0]} to {_OURS[-1]} is free on {os.uname().nodename}.")
+            ports.append(reserved[0])
+            stack.enter_context(reserved[1])
+    return ports
 
 
 def wait_for_port(port: str, tell: Callable[[str], object], is_stopping: Callable[[], bool]) -> socket.socket | None:
