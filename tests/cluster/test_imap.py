@@ -178,7 +178,7 @@ left_open = inner()
 print(next(left_open))
 """)
     *facts, worker = output.split()
-    assert facts == ["True", "False"]
+    assert facts == ["True", "False"], output
     assert not work.is_alive(int(worker))
 
 

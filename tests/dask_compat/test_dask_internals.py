@@ -198,7 +198,7 @@ def test_a_worker_that_restarts_is_not_closed_as_lost(start):
 def test_a_lost_connection_is_logged_without_a_traceback_and_not_while_closing(script):
     source = """
 import logging, sys, distributed.comm
-from gpulease._dask.private.clusters import shorten_lost_connections
+from gpulease._dask.private.logs import shorten_lost_connections
 logger = logging.getLogger("distributed")
 logger.handlers[0].setStream(sys.stdout)
 shorten_lost_connections(lambda: is_closing)
@@ -207,6 +207,25 @@ for is_closing in (False, True):
         logger.error("It failed", exc_info=error)"""
     output = script(source)
     assert (output.count("It failed"), "hidden" in output, "shown" in output) == (3, False, True)
+
+
+def test_a_peer_that_leaves_during_the_tls_handshake_is_not_logged_but_a_wrong_one_is(script):
+    source = """
+import contextlib, os, socket, distributed, gpulease
+from distributed.comm import get_address_host_port
+os.dup2(1, 2)
+with gpulease.LocalCluster(simulate=1) as cluster, distributed.Client(cluster) as client:
+    ((worker, about),) = client.scheduler_info()["workers"].items()
+    for address in (cluster.scheduler_address, worker, about["nanny"]):
+        for greeting in (b"", b"GET / HTTP/1.1"):
+            with socket.create_connection(get_address_host_port(address)) as peer:
+                peer.sendall(greeting)
+                peer.shutdown(socket.SHUT_WR)
+                with contextlib.suppress(ConnectionError):
+                    peer.makefile("rb").read()
+    client.run(int), client.run(int, nanny=True)  # Each has logged by now."""
+    failures = [line for line in script(source).splitlines() if "TLS handshake failed" in line]
+    assert ["HTTP_REQUEST" in line for line in failures] == [True] * 3, failures
 
 
 @pytest.mark.parametrize("form", ["task", "group", "failure"])

@@ -22,7 +22,8 @@ from gpulease._dask.deploy.launcher import CANNOT_START, Exit
 from gpulease._dask.deploy.local import scheduler_options
 from gpulease._dask.deploy.worker import WorkerProcess, WorkerRecipe, make_folder
 from gpulease._dask.doctor.checks import check_required, parse_required
-from gpulease._dask.private.clusters import SchedulerWithoutGpuMetrics, cause_of, shorten_lost_connections
+from gpulease._dask.private.clusters import SchedulerWithoutGpuMetrics, cause_of
+from gpulease._dask.private.logs import shorten_lost_connections
 from gpulease._host.devices.discovery import check_pool_options, discover
 from gpulease._host.devices.inventory import Inventory
 from gpulease._host.out_of_service import GpuStore

@@ -54,7 +54,7 @@ def _report(channel: socket.socket, news: str | float) -> None:
 def _prepare(channel: socket.socket) -> Plan | None:
     import dask.config
 
-    from gpulease._dask.private.clusters import shorten_lost_connections
+    from gpulease._dask.private.logs import shorten_lost_connections
 
     try:
         with channel.makefile("rb") as stream:

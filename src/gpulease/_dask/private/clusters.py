@@ -5,15 +5,12 @@ import errno
 import logging
 import os
 import tempfile
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import distributed.utils
 from distributed import Nanny, Scheduler, SpecCluster, Status, Worker
-from distributed.comm import CommClosedError
 from distributed.deploy.cluster import Cluster
 from distributed.diagnostics import nvml
 from tornado.ioloop import PeriodicCallback
@@ -186,20 +183,3 @@ class ExplainingNanny(Nanny):
     def _on_worker_exit_sync(self, exitcode: int) -> None:
         self._exit_code = exitcode
         super()._on_worker_exit_sync(exitcode)
-
-
-def shorten_lost_connections(is_closing: Callable[[], bool] = bool) -> Patches:
-    """Log lost connections without pages of tracebacks, and not at all while closing. Only for our own processes."""
-    patches = Patches()
-    for handler in logging.getLogger("distributed").handlers:
-        patches.filter_logs(handler, partial(_without_traceback, is_closing))
-    return patches
-
-
-def _without_traceback(is_closing: Callable[[], bool], record: logging.LogRecord) -> bool:
-    _, error, trace = record.exc_info or (None, None, None)
-    in_comms = any("/distributed/comm/" in frame.f_code.co_filename for frame, _ in traceback.walk_tb(trace))
-    if in_comms or isinstance(error, CommClosedError | asyncio.CancelledError):
-        record.exc_info = record.exc_text = None
-        return bool(record.getMessage()) and not is_closing()
-    return True

@@ -11,6 +11,7 @@ from typing import Any
 
 from gpulease._dask.private import gpu_steps
 from gpulease._dask.private.client import client_patches
+from gpulease._dask.private.logs import ignore_hang_ups
 from gpulease._dask.private.patches import Patches
 from gpulease._dask.private.scheduled import Graph, ScheduledTask, in_parts, is_leased, stimulus
 from gpulease._dask.private.streams import PromptStreams
@@ -81,6 +82,7 @@ class DaskScheduler:
         patches.replace(scheduler, "remove_plugin", remove_and_tell)
         patches.enter_context(client_patches.held_by(scheduler.id))  # Its clients may be in this process.
         patches.filter_logs(logging.getLogger("distributed.scheduler"), self._is_unexpected)
+        ignore_hang_ups(patches)
         gpu_steps.keep_gpu_steps_apart(patches, scheduler)
 
     def _is_unexpected(self, record: logging.LogRecord) -> bool:

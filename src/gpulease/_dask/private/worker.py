@@ -28,7 +28,7 @@ from distributed.protocol import to_serialize
 from distributed.sizeof import safe_sizeof
 
 from gpulease._dask.private import in_lease
-from gpulease._dask.private.clusters import shorten_lost_connections
+from gpulease._dask.private.logs import shorten_lost_connections
 from gpulease._dask.private.patches import Patches
 from gpulease._dask.private.scheduled import is_leased, stimulus
 from gpulease._dask.private.streams import PromptStreams, whole_tensors_always
