@@ -370,7 +370,8 @@ class Terminal:
         self._master, slave = os.openpty()
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         env = os.environ | {"PATH": path, "PS1": "PROMPT ", "TERM": "dumb", "HISTFILE": "", "PYTHON_BASIC_REPL": "1"}
-        command = ["setsid", "--ctty", "bash", "--norc", "-i"]
+        # A terminal ignores no signal, even if the tests run under nohup.
+        command = ["env", "--default-signal", "setsid", "--ctty", "bash", "--norc", "-i"]
         self._shell = subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave, cwd=folder, env=env)
         os.close(slave)
         self.type("", expect="PROMPT")
