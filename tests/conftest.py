@@ -260,7 +260,7 @@ class Cli:
     def __call__(self, *arguments, input="", **options):
         process = self.start(*arguments, stdin=subprocess.PIPE, **options)
         stdout, stderr = process.communicate(input)
-        assert "Traceback" not in stderr, stderr
+        assert "Traceback" not in stderr.replace("| Traceback", ""), stderr  # A summary quotes a job's.
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
     def here(self, *arguments, env=(), input=""):

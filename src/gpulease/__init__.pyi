@@ -9,6 +9,7 @@ from ._dask.client.queries import usage as usage
 from ._dask.deploy.local import LocalCluster as LocalCluster
 from ._dask.deploy.slurm.allocation import AllocationCluster as AllocationCluster
 from ._dask.deploy.slurm.cluster import SLURMCluster as SLURMCluster
+from ._dask.deploy.ssh.cluster import SSHCluster as SSHCluster
 from ._dask.maps.api import imap as imap
 from ._dask.maps.api import map as map
 from ._dask.tasks.command import command as command

@@ -1,9 +1,10 @@
 """The flags of the commands that are slow to import. Each parses first, so that help and mistakes are quick."""
 
+import os
 import sys
 from pathlib import Path
 
-from gpulease._cli.flags import POOL_FLAGS, CommandParser, max_failures, pool_flags, task_flags
+from gpulease._cli.flags import POOL_FLAGS, CommandParser, max_failures, on_end_command, pool_flags, task_flags
 from gpulease._model.errors import InputError
 
 
@@ -19,15 +20,17 @@ def run(parser: CommandParser) -> int:
     time or was pre-empted.
     """
     parser.unknown_flag_advice = "\nPut -- before a sweep's command, or before flags for a script."
+    parser.group_rare_flags()
     parser.add_positional("FILE", "A shell script, or one command a line; - reads standard input.")
     parser.add_positional("ARGUMENT", "For the script. Put -- before any flags.", nargs="*")
+    parser.add_limit_flag()
     parser.add_flag("--dry-run", "", "Print the jobs and their order, and start none. A script's set-up lines do run.")
     parser.add_flag("--unordered", "", "Drop the order that a script implies. 'wait' still holds.")
     parser.add_flag("--detach", "", "Hand the jobs to your lasting queue, and print their ids.")
     parser.add_flag("--run-dir", "DIR", "For logs and the journal (default: in gpulease-runs/).", type=Path)
     parser.add_flag("--resume", "", "Skip what already succeeded, and keep the earlier flags.")
     parser.add_task_flags()
-    args = parser.parse("--param", "--params", "--max-failures", "--json", *POOL_FLAGS)
+    args = parser.parse("--param", "--params", "--max-failures", "--snapshot", "--on-end", "--json", *POOL_FLAGS)
     from gpulease._cli.run import Source, detach_source, run_source
     from gpulease._cli.run_in_slurm import once_for_all_tasks
     from gpulease._jobs.run.folder import DEFAULT_PARENT, RunFlags
@@ -37,6 +40,8 @@ def run(parser: CommandParser) -> int:
         raise InputError(f"{args.file!r} stands before the --. Separate a parameter's values with commas: lr=0.1,0.01.")
     words = source.words if source.is_sweep else source.words[1:]
     given = RunFlags(task_flags(args), pool_flags(args), list(words), args.unordered, max_failures(args))
+    origin = {"folder": os.getcwd(), **source._asdict()}
+    given = given._replace(on_end=on_end_command(args), snapshot=args.snapshot, source=origin)
     if args.detach and (args.resume or args.run_dir):
         raise InputError(
             "With --detach the queue keeps the logs and results. Leave out --resume and --run-dir; "
@@ -82,9 +87,18 @@ def doctor(parser: CommandParser) -> int:
     """Say why each installed framework does or does not see the GPUs.
 
     Exits with 1 if something is wrong. With --slurm it submits a real job, as
-    `run` would with the same flags, and checks there.
+    `run` would with the same flags, and checks there. With --hosts it checks each.
     """
+    parser.group_rare_flags()
     args = parser.parse("--json", *POOL_FLAGS)
     from gpulease._cli.doctor import run_doctor
 
     return run_doctor(pool_flags(args), as_json=args.json)
+
+
+def _ssh(parser: CommandParser) -> None:
+    """Be a host of --hosts, for the gpulease at the other end of standard input and output."""
+    parser.parse()
+    from gpulease._dask.deploy.ssh.host_main import main
+
+    main()

@@ -13,11 +13,14 @@ from distributed import Client
 from gpulease._dask.client.connect import connect
 from gpulease._dask.deploy.local import LocalCluster
 from gpulease._dask.deploy.slurm.allocation import StepCluster
+from gpulease._dask.deploy.ssh.cluster import HostsCluster, NoHostError
 from gpulease._dask.doctor.checks import PROBE_SECONDS, Finding, check_versions, check_workers
+from gpulease._host.child.submitter import for_jobs, for_other_hosts
 from gpulease._host.devices.discovery import discover
 from gpulease._host.devices.slurm import JobNode, is_login_node, job_id
 from gpulease._jobs.pools.flags import LOCAL_OPTIONS, check_pool_flags
 from gpulease._jobs.pools.slurm import job_options, own_job
+from gpulease._jobs.pools.ssh import cluster_options
 from gpulease._model.errors import ClusterError, DriverError, GPULeaseWarning
 from gpulease._model.settings import load_settings
 from gpulease._model.text import plural
@@ -56,6 +59,8 @@ def _examine(flags: Mapping[str, Any]) -> Reports:
         with connect(cluster_file) as client:
             nobody = Finding("Workers", False, "none has joined", "Start one with `gpulease worker`, and read its log.")
             return check_workers(client) or {cluster_file: [nobody]}
+    if "hosts" in flags:
+        return _examine_hosts(flags)
     pool = {name: flags[name] for name in LOCAL_OPTIONS if name in flags}
     try:
         if "slurm" in flags:
@@ -87,6 +92,21 @@ def _examine_allocation(nodes: Sequence[JobNode], interface: str | None) -> Repo
     with cluster, Client(cluster) as client:
         left_out = {name: [Finding("Worker", False, problem)] for name, problem in cluster.problems.items()}
         return check_workers(client) | left_out
+
+
+def _examine_hosts(flags: Mapping[str, Any]) -> Reports:
+    problems: dict[str, str] = {}
+    reports: Reports = {}
+    options = cluster_options(flags, needs_folder=True)
+    options |= {"needs_own_ports": True, "waits_for_all": True}
+    caller = {"environ": for_other_hosts(for_jobs(os.environ))}
+    try:
+        with HostsCluster(**options, caller=caller, on_problems=len) as cluster, Client(cluster) as client:
+            problems = cluster.problems
+            reports = check_workers(client)
+    except NoHostError as error:
+        problems = error.problems
+    return reports | {name: [Finding("Host", False, problem.partition(": ")[2])] for name, problem in problems.items()}
 
 
 def _examine_new_job(flags: Mapping[str, Any]) -> Reports:

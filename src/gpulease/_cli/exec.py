@@ -35,6 +35,7 @@ _LONGEST_MESSAGE = 1 << 18
 
 def exec(parser: CommandParser) -> int:
     """Wait for GPUs, then run one command in this terminal. Exits with its status."""
+    parser.group_rare_flags()
     parser.add_command_words()
     parser.add_task_flags(gpus_alias=True, hidden=NEED_A_CLUSTER)
     args = parser.parse("--devices", "--simulate")

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from gpulease._jobs.plan.flags import FLAGS, VALUE_MARK, Flag, FlagParser, spell
-from gpulease._jobs.plan.text import count_assignments
+from gpulease._jobs.plan.text import check_words, count_assignments
 from gpulease._model.errors import InputError
-from gpulease._model.text import parse_count
+from gpulease._model.text import parse_count, parse_hosts
 from gpulease._report.output import notify
 
 Command = Callable[["CommandParser"], int | None]  # Its docstring is its help.
@@ -23,17 +23,18 @@ _POOL = {
     "--gpus": Flag("N", "Use this many GPUs (default: all).", type=int),
     "--devices": Flag("0,2", "Use these GPUs, by index or UUID."),
     "--simulate": Flag("SPEC", "Pretend GPUs: 4, or 2xA100:80GB,2xT4:16GB."),
+    "--hosts": Flag("A,B", "Use these machines, through ssh.", repeats=True),
     "--cluster-file": Flag("FILE", "Use the running cluster that wrote this.", type=Path),
     "--slurm": Flag("", "Run in Slurm jobs, each with --gpus GPUs (default 1)."),
-    "--jobs": Flag("N", "Slurm: at most this many jobs at once (default 1).", type=int),
-    "--partition": Flag("NAME", "Slurm: the partition."),
-    "--account": Flag("NAME", "Slurm: the account."),
-    "--time": Flag("TIME", "Slurm: each job's time limit (default 00:30:00)."),
-    "--gpu-type": Flag("NAME", "Slurm: the type of GPU."),
-    "--job-cpus": Flag("N", "Slurm: cores of a job (default 4 a GPU).", type=int),
-    "--job-memory": Flag("SIZE", "Slurm: RAM of a job (default 16GB a GPU)."),
-    "--module": Flag("NAME", "Slurm: load this module in each job.", repeats=True),
-    "--sbatch": Flag("OPTION", "Slurm: any other option, as --sbatch=--qos=long; may be repeated.", repeats=True),
+    "--jobs": Flag("N", "At most this many jobs at once (default 1).", type=int),
+    "--partition": Flag("NAME", "The partition."),
+    "--account": Flag("NAME", "The account."),
+    "--time": Flag("TIME", "Each job's time limit (default 00:30:00)."),
+    "--gpu-type": Flag("NAME", "The type of GPU."),
+    "--job-cpus": Flag("N", "Cores of a job (default 4 a GPU).", type=int),
+    "--job-memory": Flag("SIZE", "RAM of a job (default 16GB a GPU)."),
+    "--module": Flag("NAME", "Load this module in each job.", repeats=True),
+    "--sbatch": Flag("OPTION", "Any other option, as --sbatch=--qos=long; may be repeated.", repeats=True),
     "--require": Flag("NAME", "Join only if torch, tensorflow, jax or cupy can use the GPUs.", repeats=True),
     "--interface": Flag("NAME", "Use this network interface, such as ib0."),
 }
@@ -42,13 +43,15 @@ _SHARED = _POOL | {
     "--json": Flag("", "Print JSON."),
     "--param": Flag("NAME=VALUES", "Sweep a command over 0.1,0.01 or 1..3; may be repeated.", repeats=True),
     "--max-failures": Flag("N", "Start no more of these jobs once N have failed.", type=int),
+    "--on-end": Flag("CMD", "Run this once all have ended, with the summary as its input."),
+    "--snapshot": Flag("", "Run the code as it is now, whatever you edit later."),
     "--params": Flag("FILE.csv", "Sweep a command over these rows.", repeats=True),
     "--run-dir": Flag("DIR", "Use the run that has this folder.", type=Path),
     "--threads": Flag("N", "How many ordinary Dask tasks run at once.", type=int),
     "--host": Flag("ADDRESS", "Listen on this address."),
 }
 _MOST_IDS = 1_000_000
-_OUR_FLAGS = {*map(spell, FLAGS), "--gpus", "--after", "--name", "--param"}
+_OUR_FLAGS = {*map(spell, FLAGS), "--gpus", "--after", "--name", "--param", "--on-end", "--snapshot"}
 _PLAIN_WORD = re.compile(r"[\w.+-]+")
 
 
@@ -69,13 +72,16 @@ class CommandParser(FlagParser):
         self.usage = f"{self.usage} [--]"
         self.add_positional("COMMAND", help, nargs="+")
 
+    def add_limit_flag(self) -> None:
+        self.add_flag("--gpus", "N", "Hold at most this many GPUs, whichever are free (default: all).", type=int)
+
     def parse(self, *shared_flags: str) -> argparse.Namespace:
         """Add these shared flags, and return the values of all flags and arguments. Exit if the words are wrong.
 
         Flags may follow arguments, a value may begin with a dash, and only the first `--` is ours. argparse does
         these badly, and differently in each version of Python, so it gets the words sorted and the values marked.
         """
-        for name in shared_flags:
+        for name in [name for name in shared_flags if name not in self.takes_value]:
             self.add_flag(name, *_SHARED[name])
         flags: list[str] = []
         arguments: list[str] = []
@@ -94,8 +100,9 @@ class CommandParser(FlagParser):
 
     def run_subcommand(self, names: Collection[str], find: Callable[[str], Command]) -> int | None:
         if not self.words or self.words[0] in ("-h", "--help"):
+            shown = (name for name in names if not name.startswith("_"))
             self.epilog = "Commands:" + "".join(
-                f"\n  {name:10} {_help_of(find(name)).splitlines()[0]}" for name in names
+                f"\n  {name:10} {_help_of(find(name)).splitlines()[0]}" for name in shown
             )
         self.add_command_words("One of those below, and its arguments.")
         if not self.words:
@@ -149,10 +156,20 @@ def max_failures(args: argparse.Namespace) -> int:
     return 0 if args.max_failures is None else parse_count(args.max_failures, "--max-failures", least=1)
 
 
+def on_end_command(args: argparse.Namespace) -> str:
+    """Return the command of --on-end, or "". A mistake in it is refused now, not found when the jobs have ended."""
+    if args.on_end is not None:
+        check_words([args.on_end])
+        refuse_unrunnable([args.on_end], is_sweep=False)
+    return args.on_end or ""
+
+
 def pool_flags(args: argparse.Namespace) -> dict[str, Any]:
     """Return the pool's flags that were given, by their names without the first dashes."""
     values = {name[2:]: getattr(args, name[2:].replace("-", "_"), None) for name in _POOL}
     given = {name: value for name, value in values.items() if value is not None and value is not False}
+    if "hosts" in given:
+        given["hosts"] = ",".join(parse_hosts(given["hosts"]))
     return {name: str(value) if isinstance(value, Path) else value for name, value in given.items()}
 
 

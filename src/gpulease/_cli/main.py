@@ -17,11 +17,14 @@ _MODULES = (
     ("commands", "run"),
     ("exec", "exec"),
     ("submit", "submit"),
-    ("jobs", "jobs logs cancel retry"),
+    ("jobs", "jobs"),
+    ("logs", "logs"),
+    ("cancel", "cancel"),
+    ("retry", "retry"),
     ("wait", "wait"),
-    ("jobs", "priority"),
+    ("cancel", "priority"),
     ("queue", "queue"),
-    ("commands", "scheduler worker doctor"),
+    ("commands", "scheduler worker doctor _ssh"),
     ("status", "devices status explain drain undrain report"),
 )
 COMMANDS = {name: module for module, names in _MODULES for name in names.split()}

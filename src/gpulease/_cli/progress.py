@@ -1,25 +1,22 @@
-"""What a run prints: its plan, its progress, and the summary that `gpulease wait` ends with too."""
+"""What a run prints: its plan, and its progress."""
 
 from __future__ import annotations
 
 import os
-import textwrap
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import groupby
 from typing import Any
 
 from gpulease._jobs.plan.plan import Job, Plan, Step, place
-from gpulease._jobs.run.run import Failure, Tally
-from gpulease._model.text import as_sentence, format_duration, plain, plural, without_colour
-from gpulease._report.output import notify, print_json, say, terminal_bar
+from gpulease._jobs.results.summary import Failure, Tally
+from gpulease._model.text import format_duration, plain, plural
+from gpulease._report.output import notify, print_json, terminal_bar
 
 _WIDEST = 40
 _MOST_RANGES = 8
 _DEFAULT_REASON = "bash's order"
 _LINE_INTERVAL = 5  # Seconds between lines when there is no terminal
-_MOST_FAILURES_SHOWN = 20
 
 
 def show_plan(plan: Plan, done_earlier: set[Job], *, as_json: bool) -> None:
@@ -112,36 +109,3 @@ class RunProgress(ExitStack):
             left = (self._last_finish - self._started) / tally.finished * tally.left
             parts.append(f"about {format_duration(max(1, round(left - time.monotonic() + self._last_finish)))} left")
         return ", ".join(parts)
-
-
-def print_failures(failures: list[Failure], noun: str, write: Callable[[str, str], None]) -> None:
-    """Print each failure with the end of its log, and equal ones once. `noun` is what their numbers count."""
-    equal: dict[tuple[str, str], list[Failure]] = {}
-    for failure in sorted(failures):
-        equal.setdefault((failure.reason, failure.output), []).append(failure)
-    for failure, *alike in list(equal.values())[:_MOST_FAILURES_SHOWN]:
-        command = textwrap.shorten(failure.command.replace("\\\n", ""), 300, placeholder=" ...")
-        write(f"{noun.capitalize()} {failure.place} failed: {command}", "bold red")
-        lines = [as_sentence(failure.reason)]
-        lines += (f"| {line[:300]}" for line in without_colour(failure.output).splitlines())
-        lines += [_list_of(alike, noun, " in the same way")] if alike else []
-        write(textwrap.indent("\n".join([*lines, f"Log: {failure.log}\n"]), "  "), "")
-    if more := sorted(failure for alike in list(equal.values())[_MOST_FAILURES_SHOWN:] for failure in alike):
-        write(_list_of(more, noun) + "\n", "bold red")
-
-
-def print_summary(tally: Tally, seconds: float, folder: str) -> None:
-    print_failures(tally.failures, "line", say)
-    for advice in tally.advice:
-        say(textwrap.fill(advice, 80, break_on_hyphens=False) + "\n", "yellow")
-    counts = [(len(tally.failures), "failed"), (tally.not_run, "not run because of what came before")]
-    counts += [(tally.left, "not finished"), (tally.skipped, "done earlier")]
-    others = "".join(f", {count:,} {what}" for count, what in counts if count)
-    say(f"{tally.succeeded:,} succeeded{others}, in {format_duration(seconds)}. Logs: {folder}/logs", "bold")
-
-
-def _list_of(failures: list[Failure], noun: str, how: str = "") -> str:
-    noun = "more job" if failures[0].label else f"more {noun}"
-    most = 20 if failures[0].label else 200
-    numbers = ", ".join(failure.place for failure in failures[:most]) + (", ..." if len(failures) > most else "")
-    return textwrap.fill(f"{plural(len(failures), noun)} failed{how}: {numbers}", 78)

@@ -9,36 +9,39 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from gpulease._cli import run_in_slurm
-from gpulease._cli.progress import RunProgress, print_summary, show_plan
-from gpulease._cli.run_in_slurm import FAILED, INTERRUPTED, SUCCEEDED
-from gpulease._cli.submit import submit_plan
+from gpulease._cli.progress import RunProgress, show_plan
+from gpulease._cli.run_in_slurm import FAILED, INTERRUPTED, JOB_ENDED, SUCCEEDED
+from gpulease._cli.submit import Extras, submit_plan
 from gpulease._host.child import tree
 from gpulease._host.devices.slurm import job_id
 from gpulease._host.signals import fork_out_of_shells_job, until_interrupted
 from gpulease._jobs.engine import Engine
+from gpulease._jobs.on_end import run_on_end
 from gpulease._jobs.plan import sweep
-from gpulease._jobs.plan.plan import CommandOptions, LineError, Plan
+from gpulease._jobs.plan.plan import CommandOptions, Job, LineError, Plan
 from gpulease._jobs.plan.text import read_text
 from gpulease._jobs.pools.choice import choose_pool
-from gpulease._jobs.pools.flags import check_pool_flags, for_queue
+from gpulease._jobs.pools.flags import check_pool_flags, for_queue, limit_in, with_limit
 from gpulease._jobs.pools.pool import Choice
 from gpulease._jobs.queue.control import open_for_work
 from gpulease._jobs.queue.home import is_remote
+from gpulease._jobs.results.summary import Tally
+from gpulease._jobs.results.table import mixed_versions
 from gpulease._jobs.run.folder import JOURNAL, RunFlags, RunFolder, earlier_folders, new_folder, read_flags, write_flags
-from gpulease._jobs.run.resume import Earlier, find_done
-from gpulease._jobs.run.run import Run, Tally
+from gpulease._jobs.run.resume import Earlier, find_done, find_retried
+from gpulease._jobs.run.run import Run
 from gpulease._jobs.run.source import read_plan
 from gpulease._jobs.store.journal import read_journal
 from gpulease._model.errors import ClusterError, GPULeaseError, InputError, JobEndedError
 from gpulease._model.text import plural
 from gpulease._report.advice import advise
-from gpulease._report.output import notify, outliving_the_reader, pass_on, print_json, show_warnings
+from gpulease._report.output import notify, outliving_the_reader, pass_on, print_json, say, show_warnings
 
 _REDRAW_INTERVAL = 0.25
 _INPUT_PATIENCE = 1
@@ -63,11 +66,19 @@ class Source(NamedTuple):
 
 
 def run_source(
-    source: Source, given: RunFlags, run_dir: Path | None, *, resume: bool, dry_run: bool, as_json: bool
+    source: Source,
+    given: RunFlags,
+    run_dir: Path | None,
+    *,
+    resume: bool,
+    dry_run: bool = False,
+    as_json: bool = False,
+    choose: Callable[[Plan], set[Job]] | None = None,
 ) -> int:
+    """Run it, and return the exit status. For a retry, `choose` gives the jobs, and may change their options."""
     earlier = (run_dir or _folder_to_resume(source, given)) if resume else None
     flags = given.over(read_flags(earlier)) if earlier else given
-    if kept := flags.beyond(given):
+    if not choose and (kept := flags.beyond(given)):
         notify(f"As in the earlier run: {kept}")
     check_pool_flags(flags.pool)
     if dry_run:
@@ -79,23 +90,28 @@ def run_source(
     with outliving_the_reader(), ExitStack() as unless_all_succeed:
         plan = _plan(source, flags)
         unless_all_succeed.callback(plan.remove_markers)
+        chosen = choose(plan) if choose else None
         # A local pool must go on watching its commands, and free the GPUs of those that end.
         is_local = not (is_remote(flags.pool) or job_id(os.environ))
         front = fork_out_of_shells_job() if is_local else 0
-        pins = {name for options in plan.options() for name in options.request.pin}
         needs_folder = not all(options.moves_files for options in plan.options())
-        with choose_pool(flags.pool, pins, in_steps=True, needs_folder=needs_folder, owner=front) as pool:
-            plan.refuse_impossible(pool.ledger, pool.advice)
-            if pool.job:
-                run_in_slurm.refuse_endless_grace(plan, pool.job)
-            path = run_dir or earlier or new_folder(source.name)
-            started = time.monotonic()
-            with closing(RunFolder(path, resume=resume, notify=notify)) as folder:
-                if resume and not folder.journal.records:
-                    notify(f"There is nothing to resume in {path}, so all commands will run.", "yellow")
-                write_flags(path, flags)
-                tally, status = _run(plan, folder, pool, front)
-        _sum_up(tally, path, time.monotonic() - started, as_json=as_json)
+        pool = choose_pool(flags.pool, in_steps=True, needs_folder=needs_folder, owner=front)
+        plan.refuse_impossible(pool.ledger, pool.advice, limit_in(flags.pool))
+        if pool.job:
+            run_in_slurm.refuse_endless_grace(plan, pool.job)
+        path = run_dir or earlier or new_folder(source.name)
+        started = time.monotonic()
+        with closing(RunFolder(path, resume=resume, notify=notify)) as folder:
+            if resume and not folder.journal.records:
+                notify(f"There is nothing to resume in {path}, so all commands will run.", "yellow")
+            write_flags(path, flags)
+            tally, status = _run(plan, folder, pool, flags, front, chosen)
+        tally.seconds = time.monotonic() - started
+        _sum_up(tally, path, as_json=as_json)
+        if choose:
+            return status or (FAILED if tally.unfinished or tally.failures else SUCCEEDED)
+        if flags.on_end and status != JOB_ENDED:
+            _run_on_end(flags.on_end, tally, path)
         if tally.unfinished or tally.failures:
             more = [*([] if run_dir else ["--run-dir", str(path)]), *([] if resume else ["--resume"])]
             end = [*sys.argv, "--"].index("--")
@@ -110,7 +126,9 @@ def detach_source(source: Source, flags: RunFlags, *, as_json: bool) -> int:
     plan = _plan(source, flags)
     try:
         name = "" if source.is_sweep else plan.job_name or Path(source.name).name
-        ids = submit_plan(open_for_work(pool), plan, pool, name=name, is_file=not source.is_sweep)
+        extras = Extras(flags.on_end, flags.snapshot)
+        queue = open_for_work(pool, must_be_current=any(extras))
+        ids = submit_plan(queue, plan, pool, extras, name=name, is_file=not source.is_sweep)
     except BaseException:
         plan.remove_markers()
         raise
@@ -182,19 +200,22 @@ def _open(file: str) -> Iterator[BinaryIO]:
         reminder.cancel()
 
 
-def _run(plan: Plan, folder: RunFolder, pool: Choice, front: int) -> tuple[Tally, int]:
+def _run(
+    plan: Plan, folder: RunFolder, pool: Choice, flags: RunFlags, front: int, chosen: set[Job] | None
+) -> tuple[Tally, int]:
     show_warnings()
     logging.disable(logging.ERROR)  # What matters in Dask's logs also arrives as an error or a warning.
     earlier = Earlier(folder.journal.records)
-    done = find_done(plan, earlier.when_done)
-    if earlier.successes and not plan.tests_files and all(job.is_progress for job in done.jobs):
+    done = find_retried(plan, earlier, chosen) if chosen else find_done(plan, earlier.when_done)
+    if earlier.successes and not chosen and not plan.tests_files and all(job.is_progress for job in done.jobs):
         why = "If that is a surprise, look for a value or an exported variable that has changed, such as a date."
         notify(f"Note: none of these jobs is known to be done, so all will run. {why}", "yellow")
-    run = Run(plan, done, folder, remote=pool.remote, in_slurm_job=bool(pool.job))
+    run = Run(plan, done, folder, pool, flags)
     run.is_suspended = lambda: bool(front) and tree.is_stopped(front)
     status = SUCCEEDED
     if run.tally.left:
-        notify(f"Running {plural(run.tally.left, 'command')} on {pool.description}. Logs: {folder.path}/logs")
+        where = with_limit(pool.description, run.limit)
+        notify(f"Running {plural(run.tally.left, 'command')} on {where}. Logs: {folder.path}/logs")
         try:
             status = INTERRUPTED if asyncio.run(until_interrupted(_execute(run, plan, folder, pool))) else SUCCEEDED
             if status and pool.job:
@@ -212,7 +233,7 @@ def _run(plan: Plan, folder: RunFolder, pool: Choice, front: int) -> tuple[Tally
     run.close()
     if run.tally.not_run and 0 < plan.max_failures <= len(run.tally.failures):
         run.tally.advice.append(f"No job was started after {plural(plan.max_failures, 'failure')} (--max-failures).")
-    run.tally.advice += [*advise(run.measured), *earlier.warnings(plan, done)]
+    run.tally.advice += [*mixed_versions(run.jobs), *advise(run.measured), *earlier.warnings(plan, done)]
     return run.tally, status
 
 
@@ -243,9 +264,15 @@ async def _execute(run: Run, plan: Plan, folder: RunFolder, choice: Choice) -> N
                 folder.journal.sync()
 
 
-def _sum_up(tally: Tally, path: Path, seconds: float, *, as_json: bool) -> None:
+def _run_on_end(command: str, tally: Tally, path: Path) -> None:
+    if reason := run_on_end(command, tally, tally.lines("line", path), os.environ, stdout=2):
+        notify(f"Warning: the --on-end command {reason}.", "yellow")
+
+
+def _sum_up(tally: Tally, path: Path, *, as_json: bool) -> None:
     if not as_json:
-        print_summary(tally, seconds, str(path))
+        for line in tally.lines("line", path):
+            say(*line)
         return
     counts = {"succeeded": tally.succeeded, "failed": len(tally.failures), "skipped": tally.skipped}
     counts |= {"unfinished": tally.unfinished, "not_run": tally.not_run}

@@ -10,14 +10,16 @@ from typing import Any
 
 from gpulease import __version__
 from gpulease._cli.flags import CommandParser
-from gpulease._cli.jobs import jobs_of_run, verdict
+from gpulease._cli.target import jobs_of_run
 from gpulease._host.devices.discovery import discover
 from gpulease._host.settings import read_settings
 from gpulease._host.status import host_status
 from gpulease._jobs.pools import contact
 from gpulease._jobs.queue import control, home
+from gpulease._jobs.results.table import verdict
 from gpulease._jobs.run.folder import DEFAULT_PARENT, JOURNAL
 from gpulease._jobs.run.report import queue_report_data, report_data
+from gpulease._jobs.store import on_end
 from gpulease._jobs.store.database import FILE, StorageError
 from gpulease._jobs.store.jobs import Jobs, JobState
 from gpulease._jobs.store.journal import Record, read_journal
@@ -57,6 +59,7 @@ class Target:
                 status |= {name: counts[JobState(name)] for name in ("succeeded", "failed")}
                 status["waiting"] = max(0, counts[JobState.WAITING] + counts[JobState.RUNNING] - status["running"])
             status["advice"] += [*control.obstacles(self.queue), *self.queue.database.note(home.WARNINGS, ())]
+            status["advice"] += on_end.failures(self.queue.jobs)
         return status
 
     def ask(self, question: Question, **arguments: Any) -> Any:

@@ -7,21 +7,32 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpulease._cli.flags import CommandParser, max_failures, note_late_flags, parse_ids, refuse_unrunnable, task_flags
+from gpulease._cli.flags import (
+    CommandParser,
+    max_failures,
+    note_late_flags,
+    on_end_command,
+    parse_ids,
+    refuse_unrunnable,
+    task_flags,
+)
 from gpulease._host.calls.launchers import with_launchers
 from gpulease._jobs.plan.flags import priority_in, spell
 from gpulease._jobs.plan.text import check_words, line_of
 from gpulease._jobs.queue import control, home
-from gpulease._jobs.queue.control import job_of, jobs_of
+from gpulease._jobs.queue.submission import Context, context_here, job_of, jobs_of, store_snapshot
 from gpulease._jobs.store.database import StorageError
 from gpulease._jobs.store.jobs import JobState, NewJob
+from gpulease._jobs.store.on_end import add_on_end
 from gpulease._model.errors import InputError
 from gpulease._model.options import parse_request
 from gpulease._report.output import notify
 
 if TYPE_CHECKING:
+    from gpulease._jobs.code.snapshot import Contents
     from gpulease._jobs.plan.plan import Plan
 
 _MOST_ACCEPTED = 50
@@ -31,16 +42,22 @@ _SBATCH_HEAD = re.compile(rb"(\xef\xbb\xbf)?(?!#!.*(python|zsh|csh|fish))(?>\s*+
 _NEEDS_THE_GRAMMAR = re.compile(r"_VISIBLE_DEVICES=|\btee\b")
 
 
+class Extras(NamedTuple):
+    on_end: str
+    snapshot: bool
+
+
 def submit(parser: CommandParser) -> None:
     """Add a command to your lasting queue, and print its id.
 
     It runs in this folder and with this environment, also after you log out.
     """
+    parser.group_rare_flags()
     parser.add_command_words()
     parser.add_flag("--after", "ID,ID", "Start only once these have succeeded.", repeats=True)
     parser.add_flag("--name", "NAME", "For `gpulease jobs` to show.", default="")
     parser.add_task_flags(gpus_alias=True)
-    args = parser.parse("--param", "--params", "--max-failures")
+    args = parser.parse("--param", "--params", "--max-failures", "--snapshot", "--on-end")
     words = args.command
     flags = task_flags(args)
     is_sweep = bool(args.param or args.params)
@@ -50,7 +67,8 @@ def submit(parser: CommandParser) -> None:
     if len(args.name) > _LONGEST_NAME:
         raise InputError(f"--name may have {_LONGEST_NAME} characters. Shorten it.")
     note_late_flags(words)
-    queue = control.open_for_work({})
+    extras = Extras(on_end_command(args), args.snapshot)
+    queue = control.open_for_work({}, must_be_current=any(extras))
     pool = queue.database.note(home.POOL, {})
     sets_path = any(each.startswith("PATH=") for each in flags.get("env", ()))
     script = None if is_sweep else _sbatch_script(words)
@@ -71,12 +89,14 @@ def submit(parser: CommandParser) -> None:
         plan.max_failures = most_failures
         for note in plan.notes:
             notify(f"Note: {note}")
-        ids = submit_plan(queue, plan, pool, name=args.name or plan.job_name, after=earlier, is_file=False)
+        ids = submit_plan(queue, plan, pool, extras, name=args.name or plan.job_name, after=earlier, is_file=False)
     else:
         variables = dict(each.partition("=")[::2] for each in flags.get("env", ()))
         flags = with_launchers(flags, line, os.getcwd(), variables)
         accepted = _check(queue, pool, flags)
-        ids = _store(queue, pool, lambda: [job_of(queue.jobs, flags, line, args.name)], earlier, accepted)
+        frozen = _take_snapshot(line, flags, variables) if extras.snapshot else None
+        new = partial(job_of, queue.jobs, flags, line, args.name)
+        ids = _store(queue, pool, lambda more: [new(more)], earlier, extras.on_end, frozen, accepted)
     print(*ids, sep="\n")
 
 
@@ -92,14 +112,31 @@ def _sbatch_script(words: Sequence[str]) -> Sequence[str] | None:
     return None
 
 
+def _take_snapshot(line: str, flags: Mapping[str, Any], variables: Mapping[str, str]) -> Contents:
+    from gpulease._jobs.code import snapshot
+
+    if "inputs" in flags:
+        raise InputError(snapshot.WITH_INPUTS)
+    return snapshot.take(os.getcwd(), [snapshot.Command(line, os.getcwd(), variables)])
+
+
 def submit_plan(
-    queue: home.Queue, plan: Plan, pool: Mapping[str, Any], *, name: str, after: Sequence[int] = (), is_file: bool
+    queue: home.Queue,
+    plan: Plan,
+    pool: Mapping[str, Any],
+    extras: Extras,
+    *,
+    name: str,
+    after: Sequence[int] = (),
+    is_file: bool,
 ) -> list[int]:
+    from gpulease._jobs.code import snapshot
+
     pool = pool or queue.database.note(home.POOL, {})
-    ledger, advice = control.ledger_of(queue, pool, has_pins=any(each.request.pin for each in plan.options()))
-    plan.refuse_impossible(ledger, advice)
-    remote = home.is_remote(pool)
-    return _store(queue, pool, lambda: jobs_of(queue.jobs, plan, name, is_file=is_file, remote=remote), after)
+    plan.refuse_impossible(*control.ledger_of(queue, pool), queue.limit_with(pool))
+    frozen = snapshot.take(os.getcwd(), snapshot.commands_in(plan)) if extras.snapshot else None
+    new = partial(jobs_of, queue.jobs, plan, name, is_file=is_file, remote=home.is_remote(pool))
+    return _store(queue, pool, new, after, extras.on_end, frozen)
 
 
 def _check(queue: home.Queue, pool: Mapping[str, Any], flags: Mapping[str, Any]) -> str:
@@ -112,22 +149,26 @@ def _check(queue: home.Queue, pool: Mapping[str, Any], flags: Mapping[str, Any])
     from gpulease._jobs.plan.plan import CommandOptions
 
     options = CommandOptions(flags)
-    ledger, advice = control.ledger_of(queue, pool, has_pins=bool(options.request.pin))
-    if refusal := ledger.refusal(options.demand):
-        raise InputError(f"{refusal.replace('this cluster', 'your queue')}\n{advice}".strip())
+    if refusal := options.refusal(*control.ledger_of(queue, pool), queue.limit_with(pool)):
+        raise InputError(refusal.replace("this cluster", "your queue"))
     return "" if options.moves_files else key
 
 
 def _store(
     queue: home.Queue,
     pool: Mapping[str, Any],
-    new: Callable[[], list[NewJob]],
+    new: Callable[[Context], list[NewJob]],
     after: Sequence[int],
+    on_end: str,
+    frozen: Contents | None,
     accepted: str = "",
 ) -> list[int]:
     database = queue.database
     with database.transaction():
-        ids = queue.jobs.add(new(), after)
+        more = store_snapshot(queue, frozen, os.getcwd(), remote=home.is_remote(pool)) if frozen else {}
+        ids = queue.jobs.add(new(more), after)
+        if on_end and ids:
+            add_on_end(queue.jobs, on_end, queue.jobs.context_id(context_here({})), ids)
         was_on = control.want(queue, pool)
         if accepted:
             database.set_note(home.ACCEPTED, [*database.note(home.ACCEPTED, ()), accepted][-_MOST_ACCEPTED:])

@@ -169,6 +169,7 @@ class LocalScheduler:
         label = f"command: {demand.describe()}"
         for key, command in commands.items():
             record = TaskRecord(key, CLIENT, plain(command.describe()), label, kind, demand, demand, _SPECS[kind])
+            record.job = command.job
             self._tasks[key] = _Task(record, command, retries)
             broker.add(record, priority, broker.dispatcher.submissions)
             broker.enqueue(record)

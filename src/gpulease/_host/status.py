@@ -48,6 +48,8 @@ def host_status(settings: Settings) -> dict[str, Any]:
                 "leased_fraction": float(is_held),
                 "used": reading.used,
                 "utilisation": reading.utilisation,
+                "unused_seconds": now - holder.unused_since if holder and holder.unused_since else None,
+                "outsiders": [each._asdict() for each in outsiders.named()],
                 "outside_memory": condition.outside_memory,
                 "health": condition.health(condition.fault),
                 "holders": [],

@@ -17,7 +17,7 @@ from tornado.routing import Matcher
 from tornado.web import Application, HTTPError, RedirectHandler, RequestHandler
 
 from gpulease._ledger.broker.queries import Queries
-from gpulease._report import page
+from gpulease._report import page, tables
 
 _WINDOW = 600  # Seconds of the timeline
 _MOST_TRIES = 5000
@@ -36,7 +36,7 @@ _OPEN = ("/metrics", "/health")  # They name no command.
 
 
 def routes(
-    queries: Queries, outputs: Callable[[], list[dict[str, Any]]], strangers: Strangers
+    queries: Queries, outputs: Callable[[], list[dict[str, Any]]], strangers: Strangers, *, has_dask: bool = True
 ) -> list[tuple[Any, type[RequestHandler]]]:
     """Return the handlers of the live page, and add the broker to the metrics. `outputs` gives what tasks print."""
 
@@ -48,8 +48,10 @@ def routes(
         def get(self) -> None:
             now = time.time()
             tries = queries.history.since(now - _WINDOW, _MOST_TRIES) + queries.running_tries()
-            live = {"now": now, "window": _WINDOW, "queue": queries.queue(), "running": outputs()}
-            data = page.page_data("GPUs", queries.gpus(), tries, queries.models(), **live)
+            queue = [group | {"tasks": tables.count_of(group)} for group in queries.queue()]
+            gpus = [gpu | {"remarks": tables.remarks_on(gpu)} for gpu in queries.gpus()]
+            live = {"now": now, "window": _WINDOW, "queue": queue, "running": outputs(), "has_dask": has_dask}
+            data = page.page_data("GPUs", gpus, tries, queries.models(), **live)
             self.set_header("Content-Type", "application/json")
             self.write(page.to_json(data))
 
@@ -75,7 +77,7 @@ def serve_alone(listener: socket.socket, queries: Queries, outputs: Callable[[],
             self.write("ok")
 
     own = [("/metrics", Metrics), ("/health", Health), ("/", RedirectHandler, {"url": "/gpus"})]
-    handlers: Any = [*routes(queries, outputs, Strangers()), *own]
+    handlers: Any = [*routes(queries, outputs, Strangers(), has_dask=False), *own]
     server = HTTPServer(Application(handlers, log_function=lambda _: None))
     server.add_socket(listener)
     return server

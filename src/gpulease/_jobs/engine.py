@@ -39,6 +39,8 @@ class Engine:
         self._is_following = self._is_stopping = False
         self._seen_changes = -1
         self._is_paused = False
+        self._limit: int | None = None
+        self._adopted: set[object] = set()  # The keys of tries that began under an earlier engine
         self._history_due: float | None = None
         self._history_serial = 0  # As far as it is recorded
         self._gpus: set[str] = set()
@@ -50,9 +52,11 @@ class Engine:
         for item, ranks in tries:
             if item.key not in self._items:
                 self._submit(Batch(item.options, item.priority, item.retries, [item]))
+            self._adopted.add(item.key)
             await self._pool.adopt(item.key, ranks)
         await self._pool.cancel(unwanted)
         await asyncio.sleep(0)  # The latest events are on their way.
+        self._adopted.clear()
         self._record_events()
 
     async def execute(self) -> None:
@@ -63,6 +67,8 @@ class Engine:
                 watch.call_on_change(self._woken.set)
                 while await self._step():
                     await self._wait(watch)
+            await self._feed.versions.wait_briefly()
+            self._feed.flush()
             await self._record_history(stopping=True)
         except asyncio.CancelledError:
             with suppress(ClusterError, TimeoutError):  # The scheduler may be gone or frozen.
@@ -85,13 +91,19 @@ class Engine:
         if not self._is_following:
             self._is_following = True
             await self._pool.follow(self._hear)
+            self._limit = self._feed.limit
+            await self._pool.set_limit(self._limit)
 
     def _hear(self, event: Event | ClusterError) -> None:
+        if isinstance(event, Started) and event.key not in self._adopted:
+            item = self._items[event.key]
+            self._feed.versions.note_start(item.id, item.earlier_tries + event.restarts + 1, item.code)
         self._inbox.append(event)
         self._woken.set()
 
     async def _step(self) -> bool:
         """Act on all that has happened. Returns False once the feed is over."""
+        await self._feed.versions.wait_briefly()
         self._woken.clear()
         self._record_events()
         try:
@@ -133,7 +145,7 @@ class Engine:
             await self._pool.set_paused(paused)
 
     async def _follow_changes(self) -> None:
-        """Act on what people have cancelled, retried, moved or paused."""
+        """Act on what people have cancelled, retried, moved, limited or paused."""
         feed = self._feed
         seen = feed.jobs.database.others_changes()
         has_news = seen != self._seen_changes
@@ -147,6 +159,9 @@ class Engine:
                 await self._pool.set_priority(key, change.priority)
         if unwanted:
             await self._pool.cancel(unwanted)
+        if has_news and feed.limit != self._limit:
+            self._limit = feed.limit
+            await self._pool.set_limit(self._limit)
         await self._set_paused(feed.is_paused)
         self._seen_changes = seen
         if has_news:

@@ -9,11 +9,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
 from gpulease._host.child.log import add_to_log
 from gpulease._host.child.shell import NOT_STARTED, ShellCommand
+from gpulease._jobs.code.recorder import VersionRecorder, store_versions
+from gpulease._jobs.code.version import Version
 from gpulease._jobs.gates import Gates
 from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.store.database import StorageError
@@ -22,7 +25,8 @@ from gpulease._jobs.store.journal import Record
 from gpulease._jobs.store.restarts import MOST_CUT_OFF, Restart, latest_in, store_restart, used_in
 from gpulease._jobs.terms import Terms
 from gpulease._model.errors import GPULeaseError
-from gpulease._model.events import NO_RESULT, Blame, Setback, Try
+from gpulease._model.events import NO_RESULT, Blame, JobName, Setback, Try
+from gpulease._model.text import plain
 
 WINDOW = 1000  # Of each kind of request in the pool, so that many jobs of one kind hide none that fits an idle GPU
 _MOST_PASSED_OVER = 2 * WINDOW  # Jobs that a gate holds
@@ -43,6 +47,7 @@ class Row(NamedTuple):
     log: str
     details: str
     submitted: float
+    name: str
 
 
 class Item(NamedTuple):
@@ -56,6 +61,7 @@ class Item(NamedTuple):
     round: int = 0
     earlier_tries: int = 0
     retries: int = 0  # Those that it has left
+    code: str | Version | None = None  # The folder of its project, or the version in its snapshot
 
 
 class Batch(NamedTuple):
@@ -112,6 +118,7 @@ class Feed(ABC):
         self._heard = 0  # The serial of the last change that was acted on, until that is stored
         self._is_stalled = False  # The folder is full, locked or unreadable, so no job starts.
         self._next_trial = 0.0
+        self.versions = VersionRecorder()
 
     @abstractmethod
     def is_over(self, last_asked: float) -> bool:
@@ -145,9 +152,16 @@ class Feed(ABC):
     def is_paused(self) -> bool:
         return self._is_stalled
 
+    @property
+    @abstractmethod
+    def limit(self) -> int | None:
+        """The most GPUs that its jobs may hold at once."""
+
     def longest_sleep(self) -> float | None:
         """Return the seconds after which the engine must come back, even if nothing has happened."""
-        return _STALL_POLL if self._is_stalled else self._gates.longest_sleep()
+        if self._is_stalled:
+            return _STALL_POLL
+        return self._gates.longest_sleep() or (_STALL_POLL if self.versions.is_waiting else None)
 
     def take_unwanted(self, under_way: Collection[int]) -> set[int]:
         """Return the jobs to take out of the pool, which will wait again.
@@ -229,8 +243,10 @@ class Feed(ABC):
     def _store(self) -> None:
         if self._is_stalled and time.monotonic() < self._next_trial:
             return
+        versions = self.versions.answered()
         if (
             self._endings
+            or versions
             or self._restarts
             or self._false_starts
             or self._reopened
@@ -239,12 +255,13 @@ class Feed(ABC):
             or self._running != self._stored_running
         ):
             try:
-                self._database.even_if_full(self._write)
+                self._database.even_if_full(lambda: self._write(versions))
             except StorageError as error:
                 self.stall(error)
                 return
             self._may_have_more |= bool(self._endings or self._reopened)
             self._note_stored(self._endings, self._restarts)
+            self.versions.forget(versions)
             self._reopened = {}
             self._explanations = {}
             self._stored_running = self._running
@@ -257,7 +274,8 @@ class Feed(ABC):
             self._next_trial = time.monotonic() + _STALL_POLL
             self._may_have_more = True
 
-    def _write(self) -> None:
+    def _write(self, versions: Sequence[tuple[int, int, Version]]) -> None:
+        store_versions(self._database, versions)
         self.jobs.uncount((each.id, each.tries) for each in self._false_starts)
         self.jobs.record(self._running, self._endings, self._restarts)
         self.jobs.explain_waiting(self._explanations)
@@ -306,6 +324,9 @@ class Feed(ABC):
         used = used_in(json.loads(row.details), row.round).retries if row.tries else 0
         retries = max(0, item.options.retries - used)
         command = self._gates.take(row.id, terms, item.command, retries, is_retried=bool(row.round))
+        assert command.batch
+        batch = command.batch._replace(name=JobName(row.id, plain(row.name)), needs_folder=not item.options.moves_files)
+        command = replace(command, batch=batch)
         self._taken.add(row.id)
         return item._replace(command=command, retries=retries)
 

@@ -10,6 +10,7 @@ from gpulease._ledger.copies import Copies
 from gpulease._ledger.lookahead import Lookahead
 from gpulease._ledger.models import CallTiming, Model
 from gpulease._ledger.placement import Placement
+from gpulease._ledger.quota import Quota
 from gpulease._ledger.records import NEVER, Booking, Counter, DemandQueue, GpuState, Grant, Node, Ticket
 from gpulease._ledger.waiting import Waiting
 from gpulease._model.gpu import Condition, Offer, OutOfService
@@ -24,6 +25,7 @@ class Books:
         self.waiting = Waiting()
         self.bookings: dict[int, Booking] = {}  # By lease
         self.copies = Copies()
+        self.checks_folders = False  # If so, a worker shares no folder until `set_folders` says that it does.
         self._gpu_states: dict[str, GpuState] = {}
         self._unclaimed: dict[str, OutOfService] = {}  # From an earlier scheduler, for GPUs that are not back yet
         self._hosts: dict[str, list[Node]] = {}
@@ -111,6 +113,7 @@ class Books:
             context = offer.context_memory if gpu.memory and not gpu.simulated else 0
             devices.append(records.WorkerGpu(gpu, state, context=context))
         node = self.nodes[offer.worker] = Node(offer, tuple(devices), counters, neighbours, self._clock)
+        node.folders = set() if self.checks_folders else None
         neighbours.append(node)
         self._mark_changed(node)
         queues = self.waiting.queues.values()
@@ -149,6 +152,17 @@ class Books:
         node.offer = replace(node.offer, ends_at=ends_at)
         self._unreserve_groups_on(node)
         self._mark_changed(node)
+
+    def set_folders(self, worker: str, folders: set[str]) -> None:
+        """Let the worker run only the tasks that need one of these folders, or none."""
+        node = self.nodes[worker]
+        node.folders = folders
+        self._rematch([node])
+        self._mark_changed(node)
+
+    def set_limit(self, quota: Quota, most: float) -> None:
+        quota.most = most
+        self._mark_all_changed()
 
     def set_condition(self, worker: str, uuid: str, condition: Condition) -> None:
         node = self.nodes[worker]
@@ -207,6 +221,8 @@ class Books:
         """Stop a task from waiting, if it does."""
         if waiting := self.waiting.tickets.get(key):
             ticket, queue = waiting
+            if queue.demand.limit and queue.tickets[0] is ticket:  # It may have kept part of that.
+                self._mark_all_changed()
             if queue.reserved_on and queue.tickets.index(ticket) < len(queue.reserved_on):
                 self._dequeue(queue, ticket, None)
             else:
@@ -251,9 +267,13 @@ class Books:
         self._lookahead.forget(booking)
         self.waiting.drop_if_unused(queue)
         self._mark_changed(booking.node)
+        if queue.demand.limit:
+            self._mark_all_changed()
 
     def _dequeue(self, queue: DemandQueue, ticket: Ticket, node: Node | None) -> None:
         """Take out a task, and with it one reservation: that on `node`, if there is one."""
+        if queue.demand.limit and queue.passes:
+            self._mark_all_changed()
         for site in queue.reserved_on:  # With a younger task in front, they hold back fewer others.
             self._mark_changed(site)
         if queue.roles:
@@ -290,6 +310,10 @@ class Books:
         """Note that something on this worker's host may now fit that did not before."""
         for other in node.neighbours:
             self._changed[other] = self._with_room[other] = None
+
+    def _mark_all_changed(self) -> None:
+        for node in self.nodes.values():
+            self._changed[node] = self._with_room[node] = None
 
     def _rematch(self, nodes: list[Node]) -> None:
         """Forget what is known to fit these workers, which have gone, or have lost or regained a GPU."""

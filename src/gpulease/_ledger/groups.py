@@ -9,6 +9,7 @@ from enum import Enum, auto
 from itertools import groupby
 
 from gpulease._ledger.placement import NO_HOLDS, Holds, Placement, place, queue_of
+from gpulease._ledger.quota import Quota
 from gpulease._ledger.records import Booking, Counter, DemandQueue, GpuState, Node, Ticket, WorkerGpu
 from gpulease._model.gpu import Condition, Standing
 from gpulease._model.lease import in_mask_order
@@ -28,9 +29,14 @@ def plan_group(
 ) -> list[Placement] | None:
     """Return a placement for each rank, in order of rank, or None if they do not all fit."""
     clones = _Clones(when)
-    spare = [clones.of(node, holds_on(node)) for node in nodes]
+    holds = {node: holds_on(node) for node in nodes}
+    spare = [clones.of(node, its_holds) for node, its_holds in holds.items()]
+    quota = None
+    if queue.demand.limit and when is When.NOW:
+        kept = max((each.of_limit for each in holds.values()), default=0)
+        quota = Quota(queue.demand.limit.most - kept, queue.demand.limit.held.copy())
     # Copies of the roles too, because a queue caches what it learns about each worker.
-    roles = [replace(role, matches={}) for role, _ in queue.roles]
+    roles = [replace(role, demand=role.demand._replace(quota=quota), matches={}) for role, _ in queue.roles]
     ranks = [role for role, (_, count) in zip(roles, queue.roles, strict=True) for _ in range(count)]
     left = sorted(range(len(ranks)), key=lambda rank: _strictness(ranks[rank]), reverse=True)
     placed: dict[int, Booking] = {}
@@ -82,7 +88,7 @@ def _hold_all_but_the_best(role: DemandQueue, count: int, node: Node) -> Holds:
     """Hold all but the best connected set of GPUs, chosen as if the role's ranks were one wide task."""
     request = role.demand.request
     if request.gpus and 1 < count * request.gpus < len(node.devices):
-        demand = role.demand._replace(request=request._replace(gpus=count * request.gpus))
+        demand = role.demand._replace(request=request._replace(gpus=count * request.gpus), quota=None)
         if wide := place(queue_of(demand), _TICKET, node, NO_HOLDS):
             return Holds(gpu_states={device.state for device in node.devices if device not in wide.devices})
     return NO_HOLDS

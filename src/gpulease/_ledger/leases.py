@@ -9,6 +9,7 @@ Its process may then stay, as one of the ledger's idle copies.
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Protocol
 
 from cachetools import FIFOCache
@@ -16,9 +17,10 @@ from cachetools import FIFOCache
 from gpulease._ledger.ledger import Ledger
 from gpulease._ledger.models import CallTiming, Model, Models
 from gpulease._ledger.placement import matching_devices, queue_of
+from gpulease._ledger.quota import Quota
 from gpulease._ledger.records import Adopted, Demand, Grant, Node, Order, Ticket
 from gpulease._model.errors import GPULeaseError, PickledError
-from gpulease._model.events import NO_RESULT, Blame, Setback
+from gpulease._model.events import NO_RESULT, Blame, JobName, Setback
 from gpulease._model.lease import Rerun, StopReason, Usage
 from gpulease._model.messages import LeaseEnded, Rescued, Submission
 from gpulease._model.request import WHOLE, ModelKind, ModelSpec, Request
@@ -59,8 +61,13 @@ class TaskRecord:
     call_has_failed: bool = False  # In its latest try, and not in its model's constructor
     usage: Usage | None = None
     setback: Setback | None = None  # Of its latest try
+    job: JobName | None = None
     places: tuple[str, ...] = ()  # The GPUs of its latest try, with those of all ranks
     story: tuple[tuple[int, str], ...] = ()  # The latest events, with their times
+
+    @property
+    def title(self) -> str:
+        return f"{self.job.describe()}: {self.name}" if self.job else self.name
 
     def note(self, now: int, event: str) -> None:
         if not self.story or self.story[-1][1] != event:  # The ranks of a group all say the same.
@@ -108,6 +115,7 @@ class LeaseTable:
         self.ledger = ledger
         self._grace = grace
         self.tasks: dict[Hashable, TaskRecord] = {}
+        self.quotas: dict[str, Quota] = {}  # By client
         self.models = Models()
         self.observer: Observer | None = None
         self.leases: dict[int, LeaseRecord] = {}
@@ -118,6 +126,8 @@ class LeaseTable:
 
     def add(self, task: TaskRecord) -> None:
         self.tasks[task.key] = task
+        if quota := self.quotas.get(task.owner):
+            task.asked = task.demand = _with_quota(task.asked, quota)
         if not (task.asked.roles or task.asked.request.fresh or task.error):
             task.model = self.models.get(task.spec, task.asked.request)
 
@@ -274,6 +284,12 @@ def _timing(report: LeaseEnded, task: TaskRecord) -> CallTiming | None:
         return None
     seconds = report.usage.wall_time - (report.load_time if task.spec.kind is ModelKind.RESIDENT else 0)
     return CallTiming(round(seconds * 1000) + 1, report.was_first, is_typical=report.result == "succeeded")
+
+
+@lru_cache(maxsize=256)
+def _with_quota(demand: Demand, quota: Quota) -> Demand:
+    """Return one object for all equal demands."""
+    return demand._replace(quota=quota)
 
 
 def grown(demand: Demand, grant: Grant, nodes: Iterable[Node]) -> Request | None:

@@ -73,16 +73,20 @@ class Ledger(Books):
         of_one = queue_of(demand._replace(request=demand.request._replace(gpus=1)))
         counts = [len(matching_devices(of_one, node) or ()) for node in self.nodes.values()]
         most = max(1, *counts, self.planned.gpus if self.planned else 0)
+        if demand.limit:
+            most = max(1, min(most, int(demand.limit.most)))
         return demand._replace(request=demand.request._replace(gpus=min(demand.request.gpus, most)))
 
     def explain(self, key: Hashable, now: int) -> reasons.Explanation:
         ticket, queue = self.waiting.tickets[key]
         ahead = [head for head in self._not_deferred(self.waiting.ahead_of(ticket)) if head[1] is not queue]
-        passing = Passing(ahead, ticket, queue.demand.request, self.most_passes, now)
+        passing = Passing(ahead, ticket, queue.demand.request, self.most_passes, now, limit=queue.demand.limit)
         nodes = self.nodes.values()
         return reasons.explain(queue, ((node, passing.holds_on(node, nodes, may_reserve=False)) for node in nodes))
 
     def waits_only_its_turn(self, queue: DemandQueue) -> bool:
+        if queue.demand.limit and queue.demand.least_gpus > queue.demand.limit.most:
+            return False
         return queue in self.deferred or reasons.waits_only_its_turn(queue, self.nodes.values())
 
     def _start_all_that_fit(self, now: int) -> None:
@@ -150,7 +154,9 @@ class Ledger(Books):
                 nodes = [node for node, (parts, room) in free.items() if queue.parts <= parts and queue.room <= room]
             ticket = heads[position][0]
             ahead = self._not_deferred(heads[:position])
-            passing = Passing(ahead, ticket, queue.demand.request, self.most_passes, now, self.waiting.borrowers > 0)
+            demand = queue.demand
+            borrowers_wait = self.waiting.borrowers > 0
+            passing = Passing(ahead, ticket, demand.request, self.most_passes, now, borrowers_wait, demand.limit)
             is_deferred = queue.model and self._defer_if_it_waits(queue, now)
             decision = self._start(queue, passing, nodes) if nodes and not is_deferred else None
             if decision:
@@ -210,7 +216,7 @@ class Ledger(Books):
         if holds.leaves_no_gpu:
             self._free.pop(option.node, None)
             return None
-        return place(queue, passing.ticket, option.node, holds) if holds.nodes else option
+        return place(queue, passing.ticket, option.node, holds) if holds.nodes or holds.of_limit else option
 
     def _start_group(self, queue: DemandQueue, passing: Passing) -> Decision | None:
         nodes = self.nodes.values()
@@ -245,9 +251,14 @@ class Ledger(Books):
 
 def wants_on(ledger: Ledger, node: Node, since: Callable[[Ticket], float]) -> Iterator[Want]:
     """Yield the wants of the tasks that only GPUs keep waiting, since a GPU that is kept for any other would idle."""
+    wanted = 0  # Of a quota
     for ticket, queue in ledger.waiting.heads:
         gpus, needs = reasons.gpus_wanted(queue, node, ledger.nodes.values())
         if 0 < needs <= len(gpus) and queue not in ledger.deferred:
             # Those of a lower priority are not shown until these have started.
             tasks = queue.tickets.bisect_left(Ticket((ticket.order[0], float("inf")), None))
-            yield Want(gpus, needs, tasks, since(ticket), -ticket.order[0], queue.demand.request.preemptible)
+            if limit := queue.demand.limit:
+                tasks = min(tasks, max(0, int(limit.room) - wanted) // needs)
+                wanted += tasks * needs
+            if tasks:
+                yield Want(gpus, needs, tasks, since(ticket), -ticket.order[0], queue.demand.request.preemptible)

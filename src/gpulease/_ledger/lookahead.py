@@ -85,12 +85,14 @@ class Lookahead:
         request = booking.queue.demand.request
         devices = booking.devices
         copy = booking.copy
+        limit = booking.queue.demand.limit
         model_matters = copy.is_worth_keeping or ticket.model_worth_keeping
         is_short = work <= (_SHORT_MS if len(booking.leases) == 1 else _ROUND_TRIP_MS)
         return (
             ((is_short and now - booking.since <= _SHORT_MS) or abs(self._steady_end(booking) - now) <= _LEAD_MS)
             and len(booking.leases) < _LONGEST_BOOKING
             and not (booking.node.paused or booking.node.ends_before(request) or request.exclusive)
+            and not (limit and limit.room < 0)
             and (not ticket.near or booking.node.offer.host in ticket.near)
             and not any(d.state.fault or d.condition.outside_work or outside_obstacle(request, d) for d in devices)
             and (not model_matters or (copy.model is ticket.model and copy.is_loaded))

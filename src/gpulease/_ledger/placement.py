@@ -47,6 +47,7 @@ class Holds:
     nodes: set[Node] = field(default_factory=set)  # Those with any reservation
     whole_nodes: set[Node] = field(default_factory=set)
     leaves_no_gpu: bool = False  # For this task, or any that is behind it
+    of_limit: int = 0  # GPUs of its quota
 
     def add(self, reservation: Reservation) -> None:
         node = reservation.node
@@ -70,15 +71,19 @@ def queue_of(demand: Demand, model: Model | None = None, *, is_rank: bool = Fals
     needs = [("cpus", request.cpus), ("memory", request.memory), ("slots", slots)]
     needs += ((f"resource {name}", amount) for name, amount in demand.resources)
     queue = DemandQueue(demand, tuple((name, amount) for name, amount in needs if amount), parts, room, model)
-    queue.roles = [(queue_of(Demand(role.request, demand.workers), is_rank=True), role.size) for role in demand.roles]
+    for role in demand.roles:
+        queue.roles.append((queue_of(demand._replace(request=role.request, roles=()), is_rank=True), role.size))
     return queue
 
 
 def node_mismatch(queue: DemandQueue, node: Node) -> tuple[Cause, str] | None:
     """Return why this worker can never run the task, its GPUs aside, with the counter's name if one is short."""
     demand = queue.demand
-    if demand.request.host and not is_host(node.offer.host, demand.request.host):
+    host = demand.request.host
+    if host and not is_host(node.offer.host, host) and host not in node.offer.aliases:
         return Cause.OTHER_HOST, ""
+    if demand.folder and node.folders is not None and demand.folder not in node.folders:
+        return Cause.NO_FOLDER, demand.folder
     if demand.workers and demand.workers.isdisjoint(node.offer.aliases):
         return Cause.OTHER_WORKER, ""
     for name, amount in queue.needs:
@@ -182,6 +187,15 @@ def node_obstacle(queue: DemandQueue, node: Node, holds: Holds) -> tuple[Cause, 
     return None
 
 
+def within_limit(queue: DemandQueue, devices: list[WorkerGpu], holds: Holds) -> list[WorkerGpu]:
+    """Return those of these GPUs that the task's quota allows it. A share may join one that is held already."""
+    limit = queue.demand.limit
+    if not limit or limit.room - holds.of_limit >= queue.demand.request.gpu_count:
+        return devices
+    may_join = limit.room >= 0 and not holds.of_limit
+    return [device for device in devices if may_join and device.gpu.uuid in limit.held]
+
+
 def place(queue: DemandQueue, ticket: Ticket, node: Node, holds: Holds) -> Placement | None:
     """Return the best way to start the task on this worker now."""
     devices = matching_devices(queue, node)
@@ -196,6 +210,7 @@ def place(queue: DemandQueue, ticket: Ticket, node: Node, holds: Holds) -> Place
     if len(with_room) < request.gpu_count or node_obstacle(queue, node, holds):
         return None
     free = [device for device in with_room if not device_obstacle(request, device, node, holds)]
+    free = within_limit(queue, free, holds)
     if queue.model:
         free = [device for device in free if not has_own_copy(queue, device)]
     if len(free) < request.gpu_count:
@@ -336,6 +351,8 @@ def is_harmless(request: Request, reservation: Reservation, now: int) -> bool:
 
 def competes(queue: DemandQueue, booking: Booking) -> bool:
     """Return whether the booking holds anything that a task of this queue could use."""
+    if booking.devices and queue.demand.limit and queue.demand.quota is booking.queue.demand.quota:
+        return True
     if queue.roles:
         return any(competes(role, booking) for role, _ in queue.roles)
     if booking.devices and len(queue.matches.get(booking.node) or ()) == len(booking.node.devices):

@@ -75,7 +75,10 @@ class _Trial:
 
     def _fit(self, ticket: Ticket, queue: DemandQueue) -> list[Booking]:
         nodes = self._ledger.nodes.values()
-        passing = Passing(self._blocked, ticket, queue.demand.request, self._ledger.most_passes, self._now)
+        demand = queue.demand
+        passing = Passing(
+            self._blocked, ticket, demand.request, self._ledger.most_passes, self._now, limit=demand.limit
+        )
         if queue.roles:
             places = plan_group(queue, nodes, When.NOW, lambda node: passing.holds_on(node, nodes)) or []
             return [at.planned_for(role) for role, at in zip(queue.ranks(), places, strict=False)]

@@ -27,6 +27,7 @@ _PLAIN = {
     Cause.PAUSED: "the worker is paused or closing",
     Cause.ENDING: "its job ends too soon for this task",
     Cause.RESERVED: "reserved for a task that has waited longer",
+    Cause.LIMIT: "free, but beyond the limit of its run or queue",
     Cause.EXCLUSIVE: "other tasks run here, and one of the two must run alone",
 }
 
@@ -70,6 +71,8 @@ def explain(queue: DemandQueue, nodes: Iterable[tuple[Node, Holds]]) -> Explanat
             causes = {s: cause or device_obstacle(request, s, node, holds) for s, cause in mismatches.items()}
             if now := node_obstacle(queue, node, holds):
                 obstacles.append(Obstacle(host, "", now[0], _node_detail(node, *now)))
+            free = [device for device, cause in causes.items() if not cause]
+            causes |= dict.fromkeys(set(free).difference(placement.within_limit(queue, free, holds)), Cause.LIMIT)
         obstacles += (
             Obstacle(host, device.gpu.describe(), cause, _device_detail(device, cause))
             for device, cause in causes.items()
@@ -99,6 +102,8 @@ def _capacity(node: Node, suitable: int) -> str:
 
 
 def _node_detail(node: Node, cause: Cause, name: str) -> str:
+    if cause is Cause.NO_FOLDER:
+        return f"does not share the folder {name}. Submit from one that it shares, or use --inputs and --outputs"
     if cause not in (Cause.TOO_LITTLE, Cause.USED_UP):
         return _PLAIN[cause]
     counter = node.counters.get(name)

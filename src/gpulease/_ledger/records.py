@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sortedcontainers import SortedList
 
 from gpulease._ledger.models import Model
+from gpulease._ledger.quota import Quota
 from gpulease._model.gpu import GPU, Condition, Offer
 from gpulease._model.lease import Kept
 from gpulease._model.request import WHOLE, Request, Role, describe_roles
@@ -26,6 +27,8 @@ class Demand(NamedTuple):
     workers: frozenset[str] = frozenset()
     resources: tuple[tuple[str, int], ...] = ()
     roles: tuple[Role, ...] = ()  # For a group, whose `request` holds only the time after which all have ended
+    folder: str = ""  # Its worker must share this one.
+    quota: Quota | None = None  # Of its run or queue
 
     def describe(self) -> str:
         return describe_roles(self.roles) if self.roles else self.request.describe()
@@ -33,6 +36,18 @@ class Demand(NamedTuple):
     def requests(self) -> list[tuple[Request, int]]:
         """Return each request with the number of processes that need it."""
         return [(role.request, role.size) for role in self.roles] or [(self.request, 1)]
+
+    @property
+    def least_gpus(self) -> int:
+        """The fewest GPUs that it can run on."""
+        parts = ((WHOLE if each.takes_fewer else each.gpus * WHOLE or each.fraction, n) for each, n in self.requests())
+        uses_any = any(request.gpu_count for request, _ in self.requests())
+        return max(int(uses_any), -(-sum(part * count for part, count in parts) // WHOLE))
+
+    @property
+    def limit(self) -> Quota | None:
+        """Its quota, if that limits anything."""
+        return self.quota if self.quota and self.quota.is_set else None
 
 
 class Ticket(NamedTuple):
@@ -102,6 +117,7 @@ class Node:
     idle: dict[Copy, None] = field(default_factory=dict)  # Least recently used first
     exclusive: bool = False
     paused: bool = False
+    folders: set[str] | None = None  # Those that it is known to share with the client. None if nobody checks.
 
     def stops_at(self, request: Request) -> int:
         """Return when such a task must get its stop signal, to have all its grace."""
@@ -191,7 +207,10 @@ class Booking:
         return max(request.fraction, size * WHOLE // device.state.capacity, 1), size if device.gpu.memory else 0
 
     def book(self) -> None:
+        quota = self.queue.demand.quota
         for device, size in zip(self.devices, self.sizes, strict=True):
+            if quota:
+                quota.take(device.gpu.uuid)
             device.state.booked += size
             device.state.bookings.add(self)
             device.state.user = self.node
@@ -201,7 +220,10 @@ class Booking:
         self.node.exclusive = self.queue.demand.request.exclusive
 
     def unbook(self) -> None:
+        quota = self.queue.demand.quota
         for device, size in zip(self.devices, self.sizes, strict=True):
+            if quota:
+                quota.give_back(device.gpu.uuid)
             device.state.booked -= size
             device.state.bookings.remove(self)
         for name, amount in self.queue.needs:

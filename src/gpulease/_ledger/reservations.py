@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from gpulease._ledger.groups import When, plan_group
 from gpulease._ledger.placement import NO_HOLDS, Holds, Reservation, competes, is_harmless, reservation_of, reserve
+from gpulease._ledger.quota import Quota
+from gpulease._ledger.reasons import waits_only_its_turn
 from gpulease._ledger.records import NEVER, Booking, DemandQueue, Head, Node, Ticket
 from gpulease._model.request import SHORT, Request
 
@@ -19,6 +21,7 @@ class Passing:
     most_passes: int
     now: int
     borrowers_wait: bool = False
+    limit: Quota | None = None
 
     def reserve_best(self, nodes: Sequence[Node]) -> None:
         """Let each task that may not be passed reserve the one of these workers that is closest to free."""
@@ -34,7 +37,7 @@ class Passing:
         A task that may not be passed, and has no reservation yet, makes one here.
         """
         taken = Holds()
-        binding = Holds()
+        binding = Holds(of_limit=self._kept_of_limit(everywhere))
         unreserved = {device.state for device in node.devices if device.state.booked < device.state.capacity}
         for queue in self._candidates(node):
             site = _reserved_neighbour(queue, node) if queue.reserved_on else None
@@ -54,6 +57,17 @@ class Passing:
                 binding.leaves_no_gpu = True
                 break
         return binding
+
+    def _kept_of_limit(self, everywhere: Iterable[Node]) -> int:
+        """Return what a wide task that may not be passed needs of the quota. Free GPUs alone would not start it."""
+        if not self.limit:
+            return 0
+        for ticket, queue in self.ahead:
+            needs = queue.demand.least_gpus if queue.demand.quota is self.limit else 0
+            is_due = queue.passes >= self.most_passes or ticket.order[0] < self.ticket.order[0]
+            if is_due and 0 < needs <= self.limit.most and waits_only_its_turn(queue, list(everywhere)):
+                return needs
+        return 0
 
     def count(self, bookings: Sequence[Booking]) -> None:
         most = self.most_passes

@@ -16,6 +16,16 @@ NO_RESULT = "gave no result"  # How the reason begins if a process of ours was k
 NEVER_OPENED = f"never opened its GPU. {UNOPENED_REMEDY}"
 
 
+class JobName(NamedTuple):
+    """A job of a run or of the queue, as `gpulease jobs` lists it."""
+
+    id: int
+    name: str
+
+    def describe(self) -> str:
+        return f"job {self.id} {self.name}".strip()
+
+
 class Accepted(NamedTuple):
     key: Hashable
 
@@ -82,6 +92,11 @@ class Try(NamedTuple):
     load: float = 0  # The seconds of it that went to loading a model
     remarks: Sequence[str] = ()  # What its worker noticed, in words that can follow its name
     key: str = ""  # Its task's
+    job: str = ""  # Its id and name, if it is one
+
+    @property
+    def title(self) -> str:
+        return f"{self.job}: {self.name}" if self.job else self.name
 
     @property
     def all_remarks(self) -> list[str]:

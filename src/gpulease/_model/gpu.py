@@ -58,6 +58,7 @@ class Other(NamedTuple):
     since: float = 0  # In Unix seconds
     is_frozen: bool = False
     is_preemptible: bool = False
+    unused_since: float = 0  # As in `Use`
 
     def describe(self) -> str:
         yields = ", preemptible once it has had its least running time" if self.is_preemptible else ""
@@ -87,6 +88,22 @@ class Standing(NamedTuple):
     def keeps_off(self, request: Request) -> bool:
         may_borrow = (self.is_lent and request.preemptible) or (self.is_lent_briefly and request.is_short)
         return bool(self.kept_for) and not may_borrow
+
+
+class Outsider(NamedTuple):
+    """A process on a GPU that no gpulease run has started."""
+
+    user: str | None  # None if it cannot be seen, as from a container
+    pid: int
+
+
+class Use(NamedTuple):
+    """What a worker last measured on a GPU. It is only shown, and decides nothing."""
+
+    memory: int | None = None
+    utilisation: int | None = None
+    outsiders: tuple[Outsider, ...] = ()
+    unused_since: float = 0  # In Unix seconds, once whoever holds it has long given it no work
 
 
 class Condition(NamedTuple):
@@ -159,6 +176,7 @@ class Cause(StrEnum):
     OTHER_VENDOR = "other-vendor"
     OTHER_HOST = "other-host"
     OTHER_WORKER = "other-worker"
+    NO_FOLDER = "no-folder"
     TOO_FEW_GPUS = "too-few-gpus"
     TOO_LITTLE = "too-little"
     QUARANTINED = "quarantined"
@@ -174,13 +192,14 @@ class Cause(StrEnum):
     RESERVED = "reserved"
     USED_UP = "used-up"
     EXCLUSIVE = "exclusive"
+    LIMIT = "limit"
 
     @property
     def is_temporary(self) -> bool:
         return list(Cause).index(self) >= list(Cause).index(Cause.DRAINED)
 
 
-CAUSED_BY_OWN_TASKS = frozenset({Cause.LEASED, Cause.RESERVED, Cause.USED_UP, Cause.EXCLUSIVE})
+CAUSED_BY_OWN_TASKS = frozenset({Cause.LEASED, Cause.RESERVED, Cause.USED_UP, Cause.EXCLUSIVE, Cause.LIMIT})
 
 
 def mismatch(request: Request, gpu: GPU) -> Cause | None:

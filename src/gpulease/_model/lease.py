@@ -24,6 +24,7 @@ CAP_VARIABLES = (  # A share sets these, unless the user has.
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
     "XLA_CLIENT_MEM_FRACTION",
 )
+ON_END_VARIABLE = "GPULEASE_SUCCEEDED"  # Only the command of --on-end has it.
 QUEUE_MAIN = "gpulease._jobs.queue.daemon"  # The module of the queue's processes
 T = TypeVar("T")
 

@@ -5,12 +5,12 @@ from enum import Enum, StrEnum
 from typing import Any, NamedTuple
 
 from gpulease._model.errors import EndCause, PickledError
-from gpulease._model.gpu import Condition, Offer, Waiter
+from gpulease._model.gpu import Condition, Offer, Use, Waiter
 from gpulease._model.lease import Kept, Rerun, StopReason, Usage
 from gpulease._model.request import Member, ModelSpec, Request
 from gpulease._model.turns import Want
 
-PROTOCOL = "16"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "17"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 TASKS_CLIENT = "gpulease-task"  # The name of a client inside a lease
@@ -74,7 +74,7 @@ class Unloaded(NamedTuple):
 
 
 class Readings(NamedTuple):
-    gpus: dict[str, tuple[int | None, int | None]]  # Memory used and utilisation, by UUID
+    gpus: dict[str, Use]  # By UUID
     unopened: list[int]  # The leases whose tasks have not opened their GPUs in UNOPENED_AFTER
 
 
@@ -290,6 +290,7 @@ class Question(StrEnum):
     STOP_NOW = "gpulease_stop_now"
     CANCEL_ALL = "gpulease_cancel_all"
     PAUSE = "gpulease_pause"
+    LIMIT = "gpulease_limit"
     PRIORITY = "gpulease_priority"
     FILES = "gpulease_files"
     OFFER_FILES = "gpulease_offer_files"

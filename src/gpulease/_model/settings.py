@@ -44,6 +44,7 @@ class Settings:
     idle_timeout: float = _setting(60, _seconds_or_zero)
     poll_interval: float = _setting(0.25, _seconds)
     warn_after: float = _setting(2, _seconds_or_zero)
+    unused_after: float = _setting(600, _seconds)
     contact_timeout: float = _setting(120, _seconds)
     slurm_poll: float = _setting(30, _seconds)
     max_job_ends: int = _setting(10, partial(parse_count, least=1))

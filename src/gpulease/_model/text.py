@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from string import ascii_lowercase
 
@@ -12,6 +12,7 @@ LONGEST_ARGUMENT = 128 * 1024 - 1  # Linux's own limit, in bytes
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 MOST_COUNT = 1_000_000
+_MOST_HOSTS = 256
 _SMALLEST_BARE_SIZE = 1_000_000
 _LARGEST_SIZE = 2**60
 _LONGEST_SECONDS = 10 * 365 * 24 * 3600
@@ -131,3 +132,17 @@ def format_duration(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def parse_hosts(value: object) -> list[str]:
+    """Return the names in a list, or in text with commas, each once. None can be taken for an option of ssh."""
+    given = [value] if isinstance(value, str) else value
+    names = (
+        [name for each in given for name in str(each).replace(",", " ").split()] if isinstance(given, Iterable) else []
+    )
+    if not 0 < len(names) <= _MOST_HOSTS:
+        raise InputError(f"Give from 1 to {_MOST_HOSTS} hosts as ssh knows them, such as gpu1,gpu2.")
+    for name in names:
+        if not re.fullmatch(r"(ssh://\S+)|[\w][\w.@%+-]*|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:]*", name):
+            raise InputError(f"{name!r} is not a host for ssh. Put a port or any other option in ~/.ssh/config.")
+    return list(dict.fromkeys(names))

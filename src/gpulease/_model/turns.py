@@ -51,6 +51,7 @@ class Entry(NamedTuple):
     holds: tuple[Hold, ...] = ()
     wants: tuple[Want, ...] = ()  # In the order in which it would start them
     is_frozen: bool = False
+    unused: tuple[tuple[str, float], ...] = ()  # The GPUs that its tasks have long given no work, and since when
 
 
 class Held(NamedTuple):

@@ -28,7 +28,7 @@ def advise(tries: Collection[Try]) -> list[str]:
     for label, measured in by_label(usable):
         if unopened := [each for each in measured if not each.peak_gpu_memory]:
             their = "its" if len(unopened) == 1 else "their"
-            who = f"{plural(len(unopened), 'task')} never opened {their} GPU, such as: {unopened[0].name}."
+            who = f"{plural(len(unopened), 'task')} never opened {their} GPU, such as: {unopened[0].title}."
             advice.append(f"{who} {UNOPENED_REMEDY}")
         if sharing := _advise_on_sharing([each for each in measured if each.peak_gpu_memory], label):
             advice.append(sharing)
@@ -52,15 +52,16 @@ def advise_on_loads(models: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def _remarks(tries: Iterable[Try]) -> list[str]:
-    names: dict[str, dict[str, str]] = {}
+    names: dict[str, dict[str, Try]] = {}
     for each in tries:
         for remark in each.remarks:
-            names.setdefault(remark, {})[each.key] = each.name
+            names.setdefault(remark, {})[each.key] = each
     advice = []
     for remark, tasks in names.items():
         first, *others = tasks.values()
         like = f", like {plural(len(others), 'other')}," if others else ""
-        advice.append(f"The task {first}{like} {remark}")
+        who = f"The task {first.name}" + (f" ({first.job})" if first.job else "")
+        advice.append(f"{who}{like} {remark}")
     return advice
 
 

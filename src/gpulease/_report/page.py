@@ -31,7 +31,7 @@ def page_data(
         end = round(each.end - origin, 3)
         for uuid in each.gpus:
             if uuid in lanes:
-                name = names.setdefault(each.name, len(names))
+                name = names.setdefault(each.title, len(names))
                 rows.append([lanes[uuid], start, end, each.fraction, each.result, name, round(each.load, 3)])
     counts = {result: sum(each.result == result for each in tries) for result in ("succeeded", "failed", "stopped")}
     return {
@@ -41,7 +41,7 @@ def page_data(
         "names": list(names),
         "rows": rows,
         "counts": counts,
-        "failures": equal_once((each.name, each.detail) for each in tries if each.result == "failed"),
+        "failures": equal_once((each.title, each.detail) for each in tries if each.result == "failed"),
         "sorts": _label_rows(tries),
         "models": list(models),
         "advice": advise_on_loads(models) + advise(tries),
@@ -79,7 +79,7 @@ def _label_rows(tries: Sequence[Try]) -> list[dict[str, Any]]:
 
 def _readable(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: value[name] if name == "rows" else _readable(value[name]) for name in value}
+        return {name: _readable(each) for name, each in value.items()}
     if isinstance(value, list):
         return [_readable(each) for each in value]
     return plain(value) if isinstance(value, str) else value
@@ -87,7 +87,8 @@ def _readable(value: Any) -> Any:
 
 def to_json(data: dict[str, Any]) -> str:
     # With no "<" left, nothing in it can end the script element that holds it.
-    return json.dumps(_readable(data), separators=(",", ":")).replace("<", "\\u003c")
+    readable = {name: value if name == "rows" else _readable(value) for name, value in data.items()}
+    return json.dumps(readable, separators=(",", ":")).replace("<", "\\u003c")
 
 
 def render(data: dict[str, Any] | None) -> str:

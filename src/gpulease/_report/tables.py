@@ -4,6 +4,7 @@ import html
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpulease._model.events import JobName
 from gpulease._model.text import format_duration, plain, plural
 
 Table = tuple[Sequence[str], list[list[str]]]
@@ -45,8 +46,8 @@ def tables(status: Mapping[str, Any]) -> list[Table]:
         sizes = f"{_gigabytes(gpu['leased'])}/{_gigabytes(gpu['memory'])}"
         leased = sizes if gpu["memory"] else f"{gpu['leased_fraction']:.0%}"
         load = "-" if gpu["utilisation"] is None else f"{gpu['utilisation']}%"
-        gpus.append([name, model, leased, _gigabytes(gpu["used"]), load, "\n".join(_remarks(gpu)) or "free"])
-    queue = [[f"{group['count']:,}", group["asks_for"], group["reason"]] for group in status["queue"]]
+        gpus.append([name, model, leased, _gigabytes(gpu["used"]), load, "\n".join(remarks_on(gpu)) or "free"])
+    queue = [[count_of(group), group["asks_for"], group["reason"]] for group in status["queue"]]
     models = []
     for model in status["models"]:
         copies, loads, calls = (f"{model[name]:,}" for name in ("copies", "loads", "calls"))
@@ -74,18 +75,34 @@ def _who(other: Mapping[str, Any]) -> str:
     return f"{other['user']}, pid {other['pid']}" + (", frozen" if other["frozen"] else "")
 
 
-def _remarks(gpu: Mapping[str, Any]) -> list[str]:
+def count_of(group: Mapping[str, Any]) -> str:
+    """Say how many tasks wait, and which job is the first."""
+    first = f", first {_shortened(JobName(**group['job']).describe())}" if group.get("job") else ""
+    return f"{group['count']:,}{first}"
+
+
+def _shortened(name: str) -> str:
+    name = " ".join(name.split())
+    return f"{name[:57]}..." if len(name) > 60 else name
+
+
+def remarks_on(gpu: Mapping[str, Any]) -> list[str]:
+    """Say what is wrong with a GPU, and who has it."""
     holders = gpu["holders"]
     remarks = [] if gpu["health"] == "ok" else [gpu["health"]]
     if other := gpu.get("held_by"):
         remarks.append(f"{_who(other)} ({format_duration(round(other['seconds']))})")
     if gpu["outside_memory"]:
         remarks.append(f"outsiders hold {_gigabytes(gpu['outside_memory'])} GB")
+    outsiders = gpu.get("outsiders", [])
+    remarks += (f"{each['user'] or 'unknown user'}, pid {each['pid']}" for each in outsiders[:_MOST_HOLDERS])
     for holder in holders[:_MOST_HOLDERS]:
-        name = " ".join(holder["name"].split())
-        remarks.append(f"{name[:57] + '...' if len(name) > 60 else name} ({format_duration(round(holder['seconds']))})")
+        job = f"{JobName(**holder['job']).describe()}: " if holder.get("job") else ""
+        remarks.append(f"{_shortened(job + holder['name'])} ({format_duration(round(holder['seconds']))})")
     if len(holders) > _MOST_HOLDERS:
         remarks.append(f"and {len(holders) - _MOST_HOLDERS} more")
+    if gpu.get("unused_seconds"):
+        remarks.append(f"unused for {format_duration(round(gpu['unused_seconds']))}")
     for each in gpu["loaded"]:
         remarks.append(f"{each['name']}: {'loaded, idle' if each['state'] == 'idle' else each['state']}")
     return remarks

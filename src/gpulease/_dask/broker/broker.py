@@ -178,6 +178,7 @@ class Broker(LeaseBroker, SchedulerPlugin):
         self._next_submissions.pop(client, None)
         self._latest_state = b""
         self.table.paused.discard(client)
+        self.table.quotas.pop(client, None)
         self.events.followers.discard(client)
 
     @fails_closed
@@ -304,8 +305,13 @@ class Broker(LeaseBroker, SchedulerPlugin):
         if hasattr(self, "ledger"):  # Else it has not started yet.
             self.ledger.planned = self.planned
 
+    def worker_named(self, name: str) -> str:
+        """Return the address of the worker that has joined under this name, or ""."""
+        names = self.dask.worker_names()
+        return next((worker for worker in self.ledger.nodes if names.get(worker) == name), "")
+
     def has_worker(self, name: str) -> bool:
-        return any(each == name and worker in self.ledger.nodes for worker, each in self.dask.worker_names().items())
+        return bool(self.worker_named(name))
 
     def is_busy(self, worker: str) -> bool:
         """Return whether the worker has leases. Dask does not know of the ranks that it runs for another."""

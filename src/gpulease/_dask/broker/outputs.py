@@ -76,7 +76,7 @@ class Outputs:
         for task in [task for task in places if task.key in self._kept][:_MOST_SHOWN]:
             output = self._kept[task.key]
             text = without_colour((output.lines[-TAIL_BYTES:] + output.rest()).decode(errors="replace"))
-            rows.append({"name": task.name, "gpus": places[task], "output": last_lines(text, _LINES_SHOWN)})
+            rows.append({"name": task.title, "gpus": places[task], "output": last_lines(text, _LINES_SHOWN)})
         return rows
 
     async def _read(self, key: Hashable, offset: int, wait: bool) -> dict[str, Any]:

@@ -79,14 +79,18 @@ class TaskReader:
         name = str(task.key)
         prefix = task.prefix
         function = task.function
-        demand = _shared(demand)
+        job = None
         if type(function) is Task and function._is_command:
             lines = (each for each in (function._load(), *task.arguments()) if isinstance(each, ShellCommand))
-            # Dask's messages cannot carry the bytes of a command that is not UTF-8.
-            name = next((plain(line.describe()) for line in lines), name)
             prefix = "command"
+            if line := next(lines, None):
+                name = plain(line.describe())  # Dask's messages cannot carry bytes that are not UTF-8.
+                job = line.job
+                demand = demand._replace(folder=line.needed_folder)
+        demand = _shared(demand)
         spec = spec or _shared_spec(function_id, prefix)
         record = TaskRecord(task.key, self._client, name, _label(prefix, demand), function_id, demand, demand, spec)
+        record.job = job
         if self._submission:
             record.start = self._submission
             record.call_index = self._submission.first + int(task.priority[-1])

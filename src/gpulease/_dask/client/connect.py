@@ -66,11 +66,14 @@ class ClusterFile:
         keys = {f"tls_{role}_key": self.key for role in roles}
         return Security(require_encryption=True, tls_ca_file=self.authority, **certificates, **keys)
 
-    def problem(self) -> str:
+    def problem(self, timeout: float = 10) -> str:
         """Return why the scheduler cannot be reached, or "" if it can. Dask itself would retry for half a minute."""
         context = self.security().get_connection_args("client")["ssl_context"]
         try:
-            with socket.create_connection(get_address_host_port(self.address), 10) as raw, context.wrap_socket(raw):
+            with (
+                socket.create_connection(get_address_host_port(self.address), timeout) as raw,
+                context.wrap_socket(raw),
+            ):
                 return ""
         except ssl.SSLError:
             return f"the scheduler at {self.address} has other credentials than the cluster file"

@@ -66,7 +66,7 @@ class LocalCluster(ProcessCluster):
             _warn_of_other_nodes()
         if held := held_by_earlier_clusters({gpu.uuid for gpu in self._inventory.gpus}):
             warnings.warn(held, GPULeaseWarning, stacklevel=2)
-        options = {"host": LOOPBACK, "resources": resources, "silence_logs": silence_logs}
+        options: dict[str, Any] = {"host": LOOPBACK, "resources": resources, "silence_logs": silence_logs}
         recipe = WorkerRecipe(self._inventory, settings, threads, remote=False, **options)
         with self._setting_up() as undo:
             undo.callback(recipe.close)

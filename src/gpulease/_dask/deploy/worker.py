@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -37,7 +38,14 @@ class WorkerRecipe:
     """All that is needed to start workers, but for the scheduler's address. Close it afterwards."""
 
     def __init__(
-        self, inventory: Inventory, settings: Settings, threads: int | None, *, remote: bool, **nanny_options: Any
+        self,
+        inventory: Inventory,
+        settings: Settings,
+        threads: int | None,
+        *,
+        remote: bool,
+        environ: Mapping[str, str] = os.environ,
+        **nanny_options: Any,
     ) -> None:
         """Prepare a worker. If `remote`, the scheduler is another process's, so the worker may lose contact with it."""
         threads = usable_cpus(os.environ) if threads is None else parse_count(threads, "threads", least=1)
@@ -53,7 +61,7 @@ class WorkerRecipe:
             "nthreads": threads,
             "memory_limit": usable_memory(os.environ),
             "local_directory": self.folder,
-            "plugins": [Agent(inventory, settings, dict(os.environ), remote=remote)],
+            "plugins": [Agent(inventory, settings, dict(environ), remote=remote)],
             "protocol": "tls",
             "dashboard_address": f"{LOOPBACK}:0",
             "dashboard": False,

@@ -84,13 +84,13 @@ class ProcessCluster(OwnCluster):
         await super()._correct_state_internal()
         try:
             if self.workers and self.status == Status.running:
-                self.workers_have_started()
+                await self.until_workers_have_started()
         except BaseException:
             await self._close()
             raise
 
-    def workers_have_started(self) -> None:
-        """Act on the start of the workers. It may be called again."""
+    async def until_workers_have_started(self) -> None:
+        """Wait for the workers, and act on their start. It may be called again."""
 
     async def _start(self) -> None:
         self.periodic_callbacks.setdefault("gpulease", PeriodicCallback(self._fail_if_abandoned, _WATCH_MS))

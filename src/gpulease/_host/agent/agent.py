@@ -117,9 +117,10 @@ class LeaseAgent:
 
     def _report_readings(self) -> None:
         monitor = self.supervisor.monitor
-        gpus = {uuid: (reading.used, reading.utilisation) for uuid, reading in monitor.readings.items()}
-        readings = messages.Readings(gpus, monitor.unopened())
-        if readings != self._readings and time.monotonic() >= self._next_readings:
+        if time.monotonic() < self._next_readings:
+            return
+        readings = messages.Readings(monitor.uses(), monitor.unopened())
+        if readings != self._readings:
             self._readings = readings
             self._next_readings = time.monotonic() + _POLLS_FOR_EACH_REPORT * self._settings.poll_interval
             self._send(readings)

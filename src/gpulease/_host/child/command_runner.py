@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from gpulease._host.child import shell, tree, wire
 from gpulease._host.child.link import Link
-from gpulease._host.child.shell import note_lease_variables
+from gpulease._host.child.submitter import note_lease_variables
 from gpulease._model.errors import CommandFailedError, GPULeaseError
 from gpulease._model.lease import LEASE_VARIABLE, RESTARTS_VARIABLE, Usage
 from gpulease._model.messages import Launch, Reply

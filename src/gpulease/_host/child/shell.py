@@ -19,22 +19,19 @@ from gpulease._host.child.current import lease_if_any
 from gpulease._host.child.lines import WholeLines, rank_label
 from gpulease._host.child.log import Log, LossyLog
 from gpulease._host.child.ports import reserve_free_port, wait_for_port
-from gpulease._host.child.process_limits import ProcessLimits
 from gpulease._host.child.shell_files import record_shell_files
-from gpulease._host.child.site import gpulease_hook
+from gpulease._host.child.site import gpulease_hook, gpulease_snapshot
+from gpulease._host.child.submitter import Snapshot, Submitter
 from gpulease._host.file_locks import SHARED, hold_lock
 from gpulease._model.errors import CommandFailedError, GPULeaseError
+from gpulease._model.events import JobName
 from gpulease._model.lease import (
-    CAP_VARIABLES,
-    DEFAULT_VARIABLE,
-    LEASE_VARIABLE,
     RESTARTS_VARIABLE,
     SET_BY_LEASE,
     Usage,
 )
 from gpulease._model.text import plural
 
-set_by_lease: dict[str, str] = {}
 KEPT_BYTES = 16 << 20  # Of each stream, from its end
 TAIL_BYTES = 4000
 NOT_STARTED = "was not started, because too many jobs had failed"
@@ -56,35 +53,6 @@ _CUDA_ERROR = re.compile(
     r"(CUDA|HIP)( driver)? error|Triton Error \[|CUDA_ERROR_|cudaError[A-Z]|hipError[A-Z]|CU\w+_STATUS_"
     r"|AcceleratorError|illegal memory access|device-side assert|unspecified launch failure|misaligned address"
 )
-
-
-def note_lease_variables(variables: Mapping[str, str]) -> None:
-    """Remember the variables that a runner is about to set."""
-    set_by_lease.update(variables)
-    if variables.get("PYTHONPATH") == gpulease_hook.python_path(os.environ.get("PYTHONPATH")):
-        set_by_lease["PYTHONPATH"] = ""  # Only the hook was added, and it will go before the submitter's.
-
-
-def is_default(name: str) -> bool:
-    """Return whether the user's own value of this variable wins over the lease's."""
-    return name in CAP_VARIABLES or name == set_by_lease.get(DEFAULT_VARIABLE)
-
-
-class Submitter(NamedTuple):
-    environ: Mapping[str, str]
-    umask: int
-    is_here: bool  # On another host, the variables are added to the worker's.
-    limits: ProcessLimits | None = None
-
-    def environment(self) -> dict[str, str]:
-        """Return the job's environment. As anywhere, the user's own caps on memory stand."""
-        users = {**({} if self.is_here else os.environ), **self.environ}
-        ours = {name: value for name, value in set_by_lease.items() if not (is_default(name) and name in users)}
-        if "XLA_CLIENT_MEM_FRACTION" in users:  # JAX refuses to start if both spellings are set.
-            ours.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)
-        if ours.get("PYTHONPATH") == "":
-            ours["PYTHONPATH"] = gpulease_hook.python_path(users.get("PYTHONPATH"))
-        return users | ours | {name: os.environ[name] for name in (LEASE_VARIABLE, RESTARTS_VARIABLE)}
 
 
 @dataclass
@@ -149,6 +117,9 @@ class BatchJob(NamedTuple):
     watch: str = ""  # As `gpulease_watch.Recorder` takes it, but for the time of its start
     ports: tuple[str, ...] = ()  # It must wait for its turn on these, as only its host can tell.
     limit: FailureLimit | None = None
+    name: JobName | None = None
+    snapshot: Snapshot | None = None
+    needs_folder: bool = False  # It has no inputs and outputs that would travel.
 
 
 @dataclass(frozen=True)
@@ -164,6 +135,15 @@ class ShellCommand:
     lock_file: str | None = None  # Locked while the command runs
     shipment: tuple[str, bytes, bytes] | None = None  # Its files, which the worker moves
     batch: BatchJob | None = None
+
+    @property
+    def job(self) -> JobName | None:
+        return self.batch.name if self.batch else None
+
+    @property
+    def needed_folder(self) -> str:
+        """The submitter's folder, if a host that does not share it cannot give the right result."""
+        return (self.caller_cwd or "") if self.batch and self.batch.needs_folder else ""
 
     def __call__(self) -> CommandResult:
         if self.shipment and lease_if_any():
@@ -250,6 +230,9 @@ class ShellCommand:
                 env[RESTARTS_VARIABLE] = str(int(os.environ.get(RESTARTS_VARIABLE, 0)) + self.batch.earlier_tries)
             arguments += filter(None, [self.batch.script])
             env.setdefault("PYTHONUNBUFFERED", inherited.get("PYTHONUNBUFFERED", "1"))  # So that its log keeps up
+            if self.batch.snapshot:
+                env |= self.batch.snapshot.variables(inherited)
+                arguments = [env[gpulease_snapshot.HELPER_VARIABLE], "job", *arguments]
         try:
             return subprocess.Popen(
                 arguments,

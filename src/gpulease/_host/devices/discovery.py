@@ -4,11 +4,10 @@ import os
 import re
 import socket
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gpulease._host.devices import amd, nvidia, nvml
 from gpulease._host.devices.inventory import Inventory, LeftOut, Probe, Reading
@@ -19,9 +18,6 @@ from gpulease._model.lease import lease_in
 from gpulease._model.options import parse_gpu_list
 from gpulease._model.settings import Settings
 from gpulease._model.text import parse_count, parse_size, plural
-
-if TYPE_CHECKING:
-    from gpulease._host.turns.locks import HostLocks
 
 _MOST_SIMULATED = 1024
 _SIMULATED_MEMORY = 16 * 10**9
@@ -191,22 +187,3 @@ def _simulate(spec: object, host: str, pool: str = "") -> Inventory:
 
 def _inventory_of(gpus: Sequence[GPU]) -> Inventory:
     return Inventory(tuple(gpus), mask_entries={gpu.uuid: str(gpu.index) for gpu in gpus})
-
-
-def choose(
-    inventory: Inventory, count: int, pins: Collection[int | str], locks: "HostLocks", settings: Settings
-) -> list[GPU]:
-    """Choose `count` GPUs: the pinned ones, then free ones. Other runs avoid them until `locks` is closed."""
-    busy = {gpu.uuid for gpu in inventory.gpus if locks.claimed_by_another(gpu.uuid)}
-    readings = read_probes(open_probes(inventory.gpus, settings))
-    busy.update(uuid for uuid, reading in readings.items() if reading.processes or reading.fault)
-    pinned = [gpu for gpu in inventory.gpus if any(map(gpu.is_named, pins))][:count]
-    others = [gpu for gpu in inventory.gpus if gpu not in pinned]
-    chosen = list(pinned)
-    for gpu in pinned:
-        locks.choose(gpu.uuid)
-    for gpu in sorted(others, key=lambda gpu: gpu.uuid in busy):
-        if len(chosen) < count and locks.choose(gpu.uuid):
-            chosen.append(gpu)
-    chosen += [gpu for gpu in others if gpu not in chosen][: count - len(chosen)]
-    return [gpu for gpu in inventory.gpus if gpu in chosen]

@@ -1,11 +1,16 @@
 """Working out how much of a GPU other people use, from what its driver reports."""
 
+from contextlib import suppress
+
+import psutil
+
 from gpulease._host.devices.inventory import Reading
-from gpulease._model.gpu import GPU
+from gpulease._model.gpu import GPU, Outsider
 from gpulease._model.lease import Lease
 
 _STEP = 50 * 10**6  # Figures are rounded up to this, so that small changes cause no messages
 _WORKING_PERCENT = 50
+_MOST_NAMED = 16
 _LARGEST_DESKTOP = 2 * 10**9  # Where the driver lists compute processes, but not those that draw
 
 
@@ -17,6 +22,7 @@ class Outsiders:
         self._within = within if within and any(gpu.uuid == each.uuid for each in within.gpus) else None
         self.memory = 0
         self.working = False
+        self.pids: frozenset[int] = frozenset()  # Of those that compute
         self._tolerance = tolerance
         self._gpu = gpu
         # As last seen while we had nothing on the GPU
@@ -28,6 +34,7 @@ class Outsiders:
     def update_while_absent(self, reading: Reading, strays: frozenset[int], *, quiet: bool) -> None:
         """Count all use as theirs, since we have no process on the GPU. `quiet`: nor have we had one lately."""
         processes = reading.processes
+        self.pids = frozenset(processes or ()) - strays
         listed = sum(size or 0 for size in (processes or {}).values())
         busy = quiet and (reading.utilisation or 0) >= _WORKING_PERCENT
         self._unlisted = _unlisted(reading, may_be_left_over=bool(processes) or not busy)
@@ -45,6 +52,7 @@ class Outsiders:
         """Count only what is certainly theirs, since we have processes there too."""
         if reading.processes is not None:
             theirs = strangers | strays | self._known
+            self.pids = theirs.intersection(reading.processes) - strays
             listed = sum(size or 0 for pid, size in reading.processes.items() if pid in theirs)
             # What is unlisted may be ours by now, so it can only have fallen.
             unlisted = self._unlisted
@@ -54,8 +62,12 @@ class Outsiders:
         elif reading.used is not None and reading.used < self.memory:
             self._set(0, reading.used, False)
 
+    def named(self) -> tuple[Outsider, ...]:
+        return tuple(Outsider(_user_of(pid), pid) for pid in sorted(self.pids)[:_MOST_NAMED])
+
     def _set(self, listed: int, unlisted: int, working: bool) -> None:
         if self._within:  # What works there is our own caller, or has another share.
+            self.pids = frozenset()
             share = self._within.gpu_memory
             self.memory = (self._gpu.memory or share) - share if share else _rounded(listed + unlisted)
             return
@@ -64,6 +76,12 @@ class Outsiders:
         rounded = _rounded(listed + unlisted)
         if rounded > self.memory or rounded < self.memory - _STEP or not rounded:
             self.memory = rounded
+
+
+def _user_of(pid: int) -> str | None:
+    with suppress(psutil.Error, OSError):
+        return psutil.Process(pid).username()
+    return None
 
 
 def _rounded(size: int) -> int:

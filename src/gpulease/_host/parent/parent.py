@@ -26,6 +26,7 @@ from gpulease._host.child.keeper import IGNORED_SIGNALS, readable, wake_on_child
 from gpulease._host.child.log import LossyLog, add_to_log
 from gpulease._host.child.process_limits import ProcessLimits
 from gpulease._host.child.stop_signal import Shutdown, StopSignal
+from gpulease._host.child.submitter import note_lease_variables
 from gpulease._host.file_locks import unlock_all
 from gpulease._host.parent import survivors
 from gpulease._host.parent.memory import MemoryWatch
@@ -135,7 +136,7 @@ class Parent:
             return
         (command,), _ = pickle.loads(arguments[0])
         env = self._assignment.env | {survivors.TAG_VARIABLE: str(self._head.tag)}
-        shell.note_lease_variables(env)
+        note_lease_variables(env)
         os.environ.update(env | {LEASE_VARIABLE: call.lease, RESTARTS_VARIABLE: str(call.restarts)})
         is_recorded = self._tell(self._keep(command, call.limits.timeout or math.inf))
         while not (is_recorded or self._is_forgotten()):

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakSet
 
 from gpulease._host.child.sample import Sample, take_sample
 from gpulease._host.devices.discovery import open_probes
@@ -18,12 +19,14 @@ from gpulease._host.devices.outsiders import Outsiders
 from gpulease._host.supervisor.attempt import Attempt
 from gpulease._host.supervisor.hook import off_lease
 from gpulease._host.supervisor.pool import RunnerPool
+from gpulease._host.supervisor.unused import UnusedSince
 from gpulease._host.turns.locks import HostLocks
 from gpulease._host.turns.turns import Turns
-from gpulease._model.gpu import GPU, Condition, Standing
+from gpulease._model.gpu import GPU, Condition, Standing, Use
 from gpulease._model.lease import StopReason
 from gpulease._model.messages import UNOPENED_AFTER, ConditionChanged
 from gpulease._model.settings import Settings
+from gpulease._model.text import format_duration
 
 logger = logging.getLogger("gpulease")
 
@@ -66,6 +69,8 @@ class Monitor:
         self._outsiders = {
             gpu.uuid: Outsiders(self._settings.outside_tolerance, gpu, self._locks.within) for gpu in gpus
         }
+        self._unused = {gpu.uuid: UnusedSince(self._settings.unused_after) for gpu in gpus}
+        self._told_of_unused: WeakSet[Attempt] = WeakSet()
         self._never_read = {gpu.uuid for gpu in gpus if not gpu.simulated}
         self.conditions = {gpu.uuid: Condition() for gpu in gpus}
         self.last_used = dict.fromkeys(self.conditions, 0.0)
@@ -144,6 +149,7 @@ class Monitor:
                     ]
                     strays = frozenset(pid for use in trees if use for pid in use.pids)
                     self._update_outsiders(gpu, sample, strays, began, was_absent=gpu.uuid in absent)
+                self._note_unused()
             for uuid in self.conditions:
                 self.publish(uuid)
             for attempt in list(self.running):
@@ -167,6 +173,12 @@ class Monitor:
         if condition != before:
             self.conditions[uuid] = condition
             self._send(ConditionChanged(uuid, condition))
+
+    def uses(self) -> dict[str, Use]:
+        return {
+            uuid: Use(each.used, each.utilisation, self._outsiders[uuid].named(), self._unused[uuid].time)
+            for uuid, each in self.readings.items()
+        }
 
     def is_failing(self, uuid: str) -> bool:
         return bool(self.conditions[uuid].fault or self.readings.get(uuid, Reading()).error)
@@ -284,6 +296,21 @@ class Monitor:
             outsiders.update_while_absent(reading, strays, quiet=idle_for > _UTILISATION_LAG)
         else:
             outsiders.update_while_present(reading, sample.strangers, strays)
+
+    def _note_unused(self) -> None:
+        """Tell the other runs which GPUs our tasks leave unused, and each such task's client once."""
+        for uuid, reading in self.readings.items():
+            ours = frozenset(each.lease.id for each in self.running if uuid in each.gpus)
+            self._unused[uuid].note(reading, ours or self._outsiders[uuid].pids, time.time())
+        unused = {uuid: each.time for uuid, each in self._unused.items() if each.time}
+        self._turns.entry = self._turns.entry._replace(unused=tuple(unused.items()))
+        for attempt in self.running if unused else ():
+            has_opened = attempt.measured.peak_gpu_memory != 0  # Else it gets another warning.
+            if has_opened and not unused.keys().isdisjoint(attempt.gpus) and attempt not in self._told_of_unused:
+                self._told_of_unused.add(attempt)
+                self._tell(
+                    attempt.lease.id, f"left its GPU unused for over {format_duration(self._settings.unused_after)}."
+                )
 
     def _check_use(self, attempt: Attempt, sample: Sample, keeper: int) -> None:
         seen = attempt.measured

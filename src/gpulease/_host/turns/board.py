@@ -148,7 +148,8 @@ def _listen(addresses: list[str]) -> socket.socket | None:
 
 def _pack(entry: Entry) -> bytes:
     """Return the entry as JSON. What not every version knows stands in the user's place, which none reads."""
-    optional = {"ends": {hold.id: hold.ends_at for hold in entry.holds if hold.ends_at < math.inf}}
+    ends = {hold.id: hold.ends_at for hold in entry.holds if hold.ends_at < math.inf}
+    optional = {"ends": ends, "unused": entry.unused}
     holds = [hold[:-1] for hold in entry.holds]
     fields = entry.run, optional, entry.pid, entry.gpus, entry.served, holds, entry.wants, entry.is_frozen
     return json.dumps(fields).encode()
@@ -165,7 +166,8 @@ def _parse(data: bytes, user: int) -> Entry | None:
 
     try:
         run, optional, pid, gpus, served, holds, wants, is_frozen = json.loads(data)
-        ends = dict(optional.get("ends", ())) if isinstance(optional, dict) else {}
+        optional = optional if isinstance(optional, dict) else {}
+        ends = dict(optional.get("ends", ()))
         return Entry(
             str(run),
             user,
@@ -189,6 +191,7 @@ def _parse(data: bytes, user: int) -> Entry | None:
                 for options, needs, tasks, since, priority, preemptible in wants
             ),
             bool(is_frozen),
+            tuple((str(uuid), moment(since)) for uuid, since in optional.get("unused", ())),
         )
     except (ValueError, TypeError, OverflowError, RecursionError):
         return None

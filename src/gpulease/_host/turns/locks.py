@@ -102,10 +102,6 @@ class HostLocks:
     def unmark(self, uuid: str) -> None:
         self._set(f"{uuid} warm", UNLOCKED)
 
-    def choose(self, uuid: str) -> bool:
-        """Mark the GPU as chosen by this run, and return whether no other run has. This keeps nobody off it."""
-        return self._set(f"{uuid} chosen", EXCLUSIVE)
-
     def claimed_by_another(self, uuid: str) -> bool:
         return self._held_by_another(uuid)
 

@@ -31,7 +31,9 @@ def holders_in(entries: Iterable[Entry]) -> dict[str, Other]:
     held = sorted(((hold, entry) for entry in entries for hold in entry.holds), key=lambda each: -each[0].since)
     firm = {uuid for hold, _ in held if hold.yields_at == math.inf for uuid in hold.gpus}
     return {
-        uuid: _other(entry, hold.since)._replace(is_preemptible=uuid not in firm)
+        uuid: _other(entry, hold.since)._replace(
+            is_preemptible=uuid not in firm, unused_since=dict(entry.unused).get(uuid, 0)
+        )
         for hold, entry in held
         for uuid in hold.gpus
     }

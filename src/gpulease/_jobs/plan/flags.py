@@ -29,6 +29,15 @@ FLAGS = {name: Flag(option.metavar, option.help, option.repeats) for name, optio
 }
 NEED_A_CLUSTER = ("ranks", "inputs", "outputs", "exclusive", "grow_on_oom")  # So `exec` has none of them.
 NO_RESOURCES = ("env", "priority", "retries", "timeout", "grace", "stop_signal")  # They do not decide where it fits.
+_GROUPS = {  # In the order of the help. All other flags come first.
+    "Each job's needs": "--gpu-memory --pin --host --model --cpus --memory --exclusive --grow-on-oom --ranks",
+    "Stopping and trying again": "--grace --stop-signal --preemptible --max-failures",
+    "Variables and files": "--env --inputs --outputs --params",
+    "Where the jobs run": "--devices --simulate --hosts --cluster-file --interface",
+    "Slurm": (
+        "--slurm --jobs --partition --account --time --gpu-type --job-cpus --job-memory --module --sbatch --require"
+    ),
+}
 _USAGE = {None: "{}", "?": "[{}]", "*": "[{}...]", "+": "{}..."}  # By argparse's nargs
 VALUE_MARK = "\0"  # argparse cannot take a word that begins with this for a flag, and no real argument holds it.
 
@@ -42,6 +51,12 @@ class FlagParser(argparse.ArgumentParser):
         # Adding to a group is also faster: the parser itself would build a help formatter each time.
         self._argument_group = self.add_argument_group("Arguments")
         self._flag_group = self.add_argument_group("Options")
+        self._groups: dict[str, argparse._ArgumentGroup] = {}  # By flag
+
+    def group_rare_flags(self) -> None:
+        """Have the help show the common flags first, and the rest under headings. Call it before adding any."""
+        for title, names in _GROUPS.items():
+            self._groups |= dict.fromkeys(names.split(), self.add_argument_group(title))
 
     def add_positional(self, metavar: str, help: str, type: type = str, dest: str = "", **options: Any) -> None:
         if options.get("nargs") == "*":
@@ -57,7 +72,7 @@ class FlagParser(argparse.ArgumentParser):
         defaults: dict[str, Any] = {"action": "store_true"}
         if metavar:
             defaults = {"action": "append" if repeats else "store", "metavar": metavar, "type": partial(_convert, type)}
-        self._flag_group.add_argument(*names.split(), help=help, **defaults | options)
+        self._groups.get(names, self._flag_group).add_argument(*names.split(), help=help, **defaults | options)
         self.takes_value |= dict.fromkeys(names.split(), bool(metavar))
 
     def add_task_flags(self, *, gpus_alias: bool = False, hidden: Collection[str] = ()) -> None:

@@ -26,7 +26,7 @@ from gpulease._ledger.records import Demand
 from gpulease._model.errors import InputError
 from gpulease._model.options import group_request, parse_request, parse_roles
 from gpulease._model.request import ALL
-from gpulease._model.text import check_length, parse_count
+from gpulease._model.text import check_length, parse_count, plural
 
 MOST_JOBS = 1_000_000
 LONGEST_LABEL = 60  # Of one value
@@ -58,7 +58,7 @@ class CommandOptions:
         self.env_digest = hashlib.sha256(json.dumps(env).encode()).hexdigest()[:16] if env else ""
         ignored = (*NO_RESOURCES, "inputs", "outputs")
         self.resources = repr(sorted(each for each in flags.items() if each[0] not in ignored))
-        self._by_gpus: dict[str, CommandOptions] = {}
+        self._changed: dict[str, CommandOptions] = {}
 
     @cached_property
     def light(self) -> CommandOptions:
@@ -76,18 +76,28 @@ class CommandOptions:
         needed = 0 if mask_size == 0 else gpus_needed(text, self.flags, folder, variables, mask_size or 0)
         if default is not None and mask_size is None and needed in (0, ALL) and not says_how_many(self.flags):
             return self.with_gpus(default)
-        return self._with_gpus_flag(as_option(needed)) if needed > (mask_size or 1) else self.with_gpus(mask_size)
+        return self.with_flags({"gpus": as_option(needed)}) if needed > (mask_size or 1) else self.with_gpus(mask_size)
+
+    def refusal(self, ledger: Ledger, advice: str, limit: int | None) -> str:
+        """Return why such a job can never run on those GPUs and under that limit, or ""."""
+        if refusal := ledger.refusal(self.demand):
+            return f"{refusal}\n{advice}".strip()
+        if limit is None or self.demand.least_gpus <= limit:
+            return ""
+        remedy = "Raise that with --gpus, or in the queue with `gpulease queue limit`."
+        return f"The task asks for {self.demand.describe()}, but the limit is {plural(limit, 'GPU')}. {remedy}"
 
     def with_gpus(self, count: int | None) -> CommandOptions:
         """Return options for a job that names `count` GPUs. A share counts as one, and ranks keep their own counts."""
         if count is None or self.request.gpu_count in (0, count) or "ranks" in self.flags:
             return self
-        return self._with_gpus_flag(str(count))
+        return self.with_flags({"gpus": str(count)})
 
-    def _with_gpus_flag(self, gpus: str) -> CommandOptions:
-        if gpus not in self._by_gpus:
-            self._by_gpus[gpus] = CommandOptions(override(self.flags, {"gpus": gpus}))
-        return self._by_gpus[gpus]
+    def with_flags(self, flags: Mapping[str, object]) -> CommandOptions:
+        key = repr(flags)
+        if key not in self._changed:
+            self._changed[key] = CommandOptions(override(self.flags, flags))
+        return self._changed[key]
 
 
 class LineError(InputError):
@@ -119,6 +129,7 @@ class Job(Step):
     set_up: str = ""  # To run before the command
     last_line: int = 0
     label: str = ""  # Its pass, such as "lr=0.1, seed=2"
+    params: tuple[tuple[str, str], ...] = ()  # The same, whole
     digest: str = ""  # Of what else decides its result, which may be secret
     repeat: int = 0  # How many earlier jobs have the same text and digest
     shell: Shell = field(default=Shell())
@@ -295,10 +306,10 @@ class Plan:
             found.setdefault(job.options, job)
         return found
 
-    def refuse_impossible(self, ledger: Ledger, advice: str = "") -> None:
+    def refuse_impossible(self, ledger: Ledger, advice: str = "", limit: int | None = None) -> None:
         for options, job in self.options().items():
-            if refusal := ledger.refusal(options.demand):
-                raise self.error(options.line or job.line, f"{refusal}\n{advice}".strip())
+            if refusal := options.refusal(ledger, advice, limit):
+                raise self.error(options.line or job.line, refusal)
 
     def note(self, line: int, text: str, topic: str = "") -> None:
         """Add a note for the user. Only the first on each topic is kept."""

@@ -69,6 +69,7 @@ class Sbatch:
             label = "" if index is None else f"task={index}"
             shown = text if index is None else f"SLURM_ARRAY_TASK_ID={index} {text}"
             job = Job(line=self._lines.get("array", 1), label=label, text=shown, command=command, options=options)
+            job.params = () if index is None else (("task", str(index)),)
             job.set_up = set_up
             job.digest = options.env_digest
             job.shell = Shell(env=self._of_array(index, indices), script=self.name)

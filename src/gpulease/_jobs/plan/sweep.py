@@ -61,6 +61,7 @@ def plan_sweep(words: Sequence[str], params: Sequence[str], files: Sequence[str]
         values = dict(zip(names, itertools.chain(*rows), strict=True))
         label = ", ".join(f"{name}={value}"[:LONGEST_LABEL] for name, value in values.items())
         _add(plan, line, label, command.filled(values), command.ending, options, command.sets_mask)
+        plan.jobs[-1].params = tuple(values.items())
     plan.all_at_once = "all combinations."
     note_misfits(plan)
     return plan

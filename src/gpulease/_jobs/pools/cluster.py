@@ -4,7 +4,7 @@ import asyncio
 import os
 import pickle
 import warnings
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from gpulease._model.events import NO_RESULT
 from gpulease._model.messages import Question
 from gpulease._report.output import notify
 
+NO_PROFILE = {"distributed.worker.profile.enabled": False}  # It would profile only Dask itself.
 _CHECK_INTERVAL = 0.5
 _WORKER_PATIENCE = 5
 _GONE = "The cluster has gone away: its scheduler was stopped, killed or cut off. Its workers stop what they ran."
@@ -33,6 +34,7 @@ class ClusterPool(Pool):
     def __init__(self, client: Client) -> None:
         self._client = client
         self.client = client.id
+        self.on_folder: Callable[[str], object] = len  # Hears of each folder that a command needs
         self._futures: dict[Any, Future[Any]] = {}  # By key, until each is finished or cancelled
         self._on_their_way: set[Any] = set()  # Dask may let a later request overtake these.
         self._all_arrived = asyncio.Event()
@@ -53,6 +55,8 @@ class ClusterPool(Pool):
     def submit(
         self, commands: Mapping[str, ShellCommand], options: CommandOptions, priority: float, retries: int
     ) -> None:
+        for folder in {command.needed_folder for command in commands.values()} - {""}:
+            self.on_folder(folder)
         task: Task[..., Any] = Task(ShellCommand.__call__, options.values, is_command=True)
         task._roles = options.demand.roles
         for_dask: dict[str, Any] = {"key": list(commands), "retries": retries, "priority": priority}
@@ -115,7 +119,7 @@ class ClusterPool(Pool):
 
 
 @asynccontextmanager
-async def pool_of(client: Client, folder: Path) -> AsyncIterator[Pool]:
+async def pool_of(client: Client, folder: Path) -> AsyncIterator[ClusterPool]:
     """Open the pool of the run or queue in `folder`. Its commands run on until the client closes."""
     found = ClusterFile.of(client.scheduler_info()["address"], client.security)
     with suppress(InputError):  # Only `gpulease status` needs it, and others report a full disk.

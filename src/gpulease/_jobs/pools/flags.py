@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpulease._model.errors import InputError
-from gpulease._model.text import parse_count
+from gpulease._model.text import parse_count, parse_hosts
 
 LOCAL_OPTIONS = ("gpus", "devices", "simulate")
+REMOTE_KINDS = ("cluster-file", "slurm", "hosts")
 SLURM_OPTIONS = {  # SLURMCluster's name for each flag
     "partition": "queue",
     "account": "account",
@@ -23,16 +24,36 @@ SLURM_OPTIONS = {  # SLURMCluster's name for each flag
 
 
 def check_pool_flags(flags: Mapping[str, Any]) -> None:
-    in_a_job = {"interface"} if "SLURM_JOB_ID" in os.environ and "cluster-file" not in flags else set()
-    if "slurm" not in flags and flags.keys() & {"jobs", *SLURM_OPTIONS} - in_a_job:
+    has_network = "hosts" in flags or ("SLURM_JOB_ID" in os.environ and "cluster-file" not in flags)
+    if "slurm" not in flags and flags.keys() & {"jobs", *SLURM_OPTIONS} - ({"interface"} if has_network else set()):
         raise InputError("Some of these flags describe Slurm jobs. Add --slurm, or remove them.")
     parse_count(flags.get("jobs", 1), "--jobs", least=1)
-    others = [name for name in ("cluster-file", "slurm") if name in flags]
-    local = [name for name in LOCAL_OPTIONS if name in flags and not ("slurm" in flags and name == "gpus")]
+    parse_count(flags.get("gpus", 0), "--gpus")
+    others = [name for name in REMOTE_KINDS if name in flags]
     if others[1:]:
-        raise InputError("--cluster-file and --slurm are two different pools. Choose one.")
-    if local and others:
+        raise InputError(f"--{others[0]} and --{others[1]} are two different pools. Choose one.")
+    if "hosts" in flags:
+        parse_hosts(flags["hosts"])
+    elif others and (local := [name for name in ("devices", "simulate") if name in flags]):
         raise InputError(f"--{local[0]} chooses this machine's GPUs, so it cannot go with --{others[0]}. Remove one.")
+
+
+def limit_in(flags: Mapping[str, Any]) -> int | None:
+    """Return the most GPUs to hold at once. With --slurm, --gpus is the size of a job."""
+    return None if "slurm" in flags else flags.get("gpus")
+
+
+def with_limit(description: str, limit: int | None) -> str:
+    return f"{description}, at most {limit} at a time" if limit is not None else description
+
+
+def local_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments of `discover`. A limit leaves out no GPU, except that 0 needs no driver."""
+    return {
+        "gpus": 0 if flags.get("gpus") == 0 else None,
+        "devices": flags.get("devices"),
+        "simulate": flags.get("simulate"),
+    }
 
 
 def for_queue(flags: Mapping[str, Any]) -> dict[str, Any]:

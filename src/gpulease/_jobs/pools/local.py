@@ -88,7 +88,7 @@ class LocalPool(Pool):
         for task in [task for task in tasks if task.key in self._scheduler.task_keys()][:_MOST_SHOWN]:
             if text := read_tail(self._scheduler.task(task.key).command.log or ""):
                 output = last_lines(without_colour(text), _LINES_SHOWN)
-                rows.append({"name": task.name, "gpus": task.places, "output": output})
+                rows.append({"name": task.title, "gpus": task.places, "output": output})
         return rows
 
 

@@ -53,6 +53,10 @@ class Pool(ABC):
     async def set_priority(self, key: str, priority: float) -> None:
         await self.ask(Question.PRIORITY, key=key, priority=priority)
 
+    async def set_limit(self, most: int | None) -> None:
+        """Hold at most so many GPUs from now on. Call it before the first `submit`, with None for no limit."""
+        await self.ask(Question.LIMIT, client=self.client, most=most)
+
     async def set_paused(self, paused: bool) -> None:
         await self.ask(Question.PAUSE, client=self.client, paused=paused)
 
@@ -66,3 +70,4 @@ class Choice(NamedTuple):
     open: Callable[[Path], AbstractAsyncContextManager[Pool]]  # It takes the folder of the run or queue.
     advice: str = ""  # For a job that can never run there
     job: str = ""  # The Slurm job that it ends with
+    has_own_environment: bool = False  # Its workers have not inherited ours.

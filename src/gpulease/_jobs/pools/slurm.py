@@ -19,7 +19,7 @@ from gpulease._host.child.current import is_under_lease
 from gpulease._host.devices import slurm
 from gpulease._host.devices.inventory import Inventory
 from gpulease._host.devices.slurm import JobNode, job_nodes, node_names, own_node
-from gpulease._jobs.pools.cluster import pool_of, warn_of_missing_folder
+from gpulease._jobs.pools.cluster import NO_PROFILE, pool_of, warn_of_missing_folder
 from gpulease._jobs.pools.flags import LOCAL_OPTIONS, SLURM_OPTIONS
 from gpulease._jobs.pools.pool import Choice, Pool
 from gpulease._ledger.ledger import Ledger
@@ -29,7 +29,6 @@ from gpulease._model.text import parse_duration, plural
 from gpulease._report.output import notify
 
 _QUIET: dict[str, Any] = {"dashboard_address": None, "asynchronous": True, "silence_logs": logging.CRITICAL}
-_NO_PROFILE = {"distributed.worker.profile.enabled": False}  # It would profile only Dask itself.
 
 
 def job_options(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,7 +80,7 @@ def choose_other_hosts(flags: Mapping[str, Any], job: OwnJob | None, *, needs_fo
                     await warn_of_missing_folder(client)
                 yield pool
 
-        return Choice(f"the cluster of {file}", Ledger(), True, start)
+        return Choice(f"the cluster of {file}", Ledger(), True, start, has_own_environment=True)
     if "slurm" in flags:
         return _new_jobs(job_options(flags), flags.get("jobs", 1))
     if job and not (job.is_only_here or flags.keys() & LOCAL_OPTIONS):
@@ -94,7 +93,7 @@ async def open_own_node(
     options: Mapping[str, Any], inventory: Inventory, job: OwnJob | None, folder: Path
 ) -> AsyncIterator[Pool]:
     """Open this node of our Slurm job. Its worker follows the job's end, and has a process of its own for that."""
-    dask.config.set(_NO_PROFILE)
+    dask.config.set(NO_PROFILE)
     async with AsyncExitStack() as stack:
         pool = None
         # When a batch script dies of Slurm's signal, its children are killed at once. A step's are not.
@@ -122,7 +121,7 @@ async def _opened(cluster: Any, folder: Path) -> AsyncIterator[Pool]:
 def _allocation(nodes: Sequence[JobNode], interface: str | None, *, needs_folder: bool) -> Choice:
     @asynccontextmanager
     async def start(folder: Path) -> AsyncIterator[Pool]:
-        dask.config.set(_NO_PROFILE)
+        dask.config.set(NO_PROFILE)
         under_srun = slurm.step_tasks(os.environ) > 1
         cluster = StepCluster(nodes, interface=interface, needs_folder=needs_folder or under_srun, **_QUIET)
         async with _opened(cluster, folder) as pool:

@@ -1,4 +1,4 @@
-"""Finding and starting the queue, and making its jobs."""
+"""Finding and starting the queue, and saying what is in its way."""
 
 from __future__ import annotations
 
@@ -7,25 +7,22 @@ import os
 import shlex
 import time
 from collections.abc import Mapping
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from gpulease._host.child.current import is_under_lease
-from gpulease._host.child.process_limits import ProcessLimits
 from gpulease._host.settings import queue_folder, read_settings
-from gpulease._jobs.plan.flags import NO_RESOURCES, priority_in
+from gpulease._jobs.pools.flags import limit_in, local_options
 from gpulease._jobs.queue import home
-from gpulease._jobs.queue.home import Queue, for_jobs, for_queue
+from gpulease._jobs.queue.home import Queue, for_queue
 from gpulease._jobs.queue.restart import keep_current
 from gpulease._jobs.store.database import is_locked
-from gpulease._jobs.store.jobs import CHECK, Jobs, JobState, NewJob
+from gpulease._jobs.store.jobs import Jobs, JobState
 from gpulease._model.errors import ClusterError, InputError
 from gpulease._model.lease import MASK_VARIABLES
 from gpulease._model.text import plural
 from gpulease._report.output import notify
 
 if TYPE_CHECKING:
-    from gpulease._jobs.plan.plan import Plan
     from gpulease._ledger.ledger import Ledger
 
 POLL = 0.02
@@ -62,21 +59,24 @@ def need_queue() -> Queue:
     raise InputError("You have no queue on this host yet. `gpulease submit` starts one. For a run, give --run-dir.")
 
 
-def open_for_work(pool: Mapping[str, Any]) -> Queue:
+def open_for_work(pool: Mapping[str, Any], *, must_be_current: bool = False) -> Queue:
     """Return the queue, if it can take work from this shell. An empty `pool` means whatever it has."""
     queue = Queue(queue_folder())
     if postponed := keep_current(queue, is_submitting=True):
+        if must_be_current:
+            raise InputError(f"It could not do that yet. {postponed}")
         notify(postponed)
     stored = queue.database.note(home.POOL, {})
     if pool and pool != stored and (queue.is_running or _has_tries(queue)):
-        raise InputError(f"Your queue runs already, with {as_flags(stored)}. To change that: gpulease queue stop")
+        remedy = "gpulease queue limit N" if pool == stored | {"gpus": limit_in(pool)} else "gpulease queue stop"
+        raise InputError(f"Your queue runs already, with {as_flags(stored)}. To change that: {remedy}")
     if is_under_lease() and not (queue.is_running or (queue.may_revive and pool in ({}, stored))):
         raise InputError("A queue that a task starts would end with that task. Run `gpulease queue start` outside it.")
     if home.is_remote(pool or stored) or is_under_lease():
         return queue
     environ = environ_of(queue)
     for name in (*MASK_VARIABLES, "SLURM_JOB_ID"):
-        if name in os.environ and os.environ[name] != environ.get(name):
+        if name in home.of_shell(os.environ) and os.environ[name] != environ.get(name):
             there = f"with {name}={environ[name]}" if name in environ else "without it"
             raise InputError(
                 f"This shell has {name}={os.environ[name]}, and the queue was started {there}. Unset it, and choose "
@@ -97,19 +97,21 @@ def environ_of(queue: Queue) -> dict[str, str]:
     return queue.database.note(home.ENVIRON) if queue.is_running or queue.may_revive else for_queue(os.environ)
 
 
-def ledger_of(queue: Queue, pool: Mapping[str, Any], *, has_pins: bool = False) -> tuple[Ledger, str]:
+def ledger_of(queue: Queue, pool: Mapping[str, Any]) -> tuple[Ledger, str]:
     """Return a ledger that says what can never run in the queue, and advice for that case."""
     if home.is_remote(pool):
         from gpulease._jobs.pools.choice import choose_pool
 
-        with choose_pool(pool) as chosen:
-            return chosen.ledger, chosen.advice
+        chosen = choose_pool(pool)
+        return chosen.ledger, chosen.advice
     from gpulease._host.devices.discovery import discover
     from gpulease._host.offer import ledger_for
 
-    count = None if has_pins else pool.get("gpus")  # Which of them the queue has chosen is not known here.
     settings = read_settings()
-    inventory = discover(settings, count, pool.get("devices"), pool.get("simulate"), environ=environ_of(queue))
+    environ = environ_of(queue)
+    inventory = discover(settings, **local_options(pool), environ=environ)
+    if pool.get("gpus", 0) > len(inventory.gpus):
+        discover(settings, pool["gpus"], pool.get("devices"), pool.get("simulate"), environ=environ)  # It says why not.
     if pool:
         advice = f"The whole queue has {as_flags(pool)}. For all GPUs: gpulease queue stop; gpulease queue start"
     else:
@@ -126,7 +128,7 @@ def want(queue: Queue, pool: Mapping[str, Any]) -> bool:
             drains.unlink()
         database.set_note(home.ENVIRON, environ_of(queue))
         database.set_note(home.POOL, pool)
-        for name in (home.ACCEPTED, home.PROBLEM, home.DESCRIPTION, home.WARNINGS):
+        for name in (home.ACCEPTED, home.PROBLEM, home.DESCRIPTION, home.WARNINGS, home.HOSTS):
             database.set_note(name, None)
     if not database.note(home.IS_WANTED):
         database.set_note(home.IS_WANTED, True)
@@ -141,9 +143,11 @@ def launch(queue: Queue, *, was_on: bool) -> None:
         pool = queue.database.note(home.POOL)
         limits = [as_flags(pool)] if pool else []
         if not home.is_remote(pool):
-            limits += (f"{name}={os.environ[name]}" for name in MASK_VARIABLES if name in os.environ)
+            limits += (f"{name}={os.environ[name]}" for name in MASK_VARIABLES if name in home.of_shell(os.environ))
         with_limits = f", with {' '.join(limits)}" if limits else ""
         notify(f"Started your queue{with_limits}. It takes jobs until `gpulease queue stop`.")
+        if isinstance(limit := queue.database.note(home.LIMIT), int):
+            notify(f"It holds at most {plural(limit, 'GPU')}, as `gpulease queue limit` has set.")
         if not home.is_remote(pool) and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
             notify("It uses only this node of the Slurm job. `gpulease run` uses them all.")
     tell_obstacles(queue)
@@ -165,6 +169,12 @@ def obstacles(queue: Queue) -> list[str]:
         found.append("The queue is paused. `gpulease queue resume` lets it go on.")
     if problem := queue.database.note(home.PROBLEM):
         found.append(f"The queue cannot work, and keeps trying: {problem}")
+    found += queue.database.note(home.HOSTS, ())
+    limit = queue.limit_with(queue.database.note(home.POOL, {}))
+    if limit is not None and (wide := _beyond_limit(queue, limit)):
+        found.append(
+            f"Job {wide} needs more than the limit of {plural(limit, 'GPU')}. `gpulease queue limit` raises that."
+        )
     disk = os.statvfs(queue.folder)
     if disk.f_bavail * disk.f_frsize < _LITTLE_ROOM:
         found.append(f"The disk of {queue.folder} is full, or nearly. Once it is, logs lose lines, and no job starts.")
@@ -172,6 +182,18 @@ def obstacles(queue: Queue) -> list[str]:
         if folder.exists() and not os.access(folder, os.W_OK | os.X_OK):
             found.append(f"No job can start, because you may not write to {folder}.")
     return found
+
+
+def _beyond_limit(queue: Queue, limit: int) -> int:
+    """Return a job that is ready, and that `queue limit` has left too few GPUs for; or 0."""
+    if queue.database.note(home.LIMIT) is None:  # Under --gpus, it would have been refused.
+        return 0
+    from gpulease._jobs.plan.plan import CommandOptions
+
+    kinds = queue.database.rows("SELECT kind, min(id) FROM jobs WHERE is_ready AND kind LIKE '{%' GROUP BY kind")
+    return min(
+        (id for kind, id in kinds if CommandOptions(json.loads(kind), folder="/").demand.least_gpus > limit), default=0
+    )
 
 
 def tell_obstacles(queue: Queue) -> None:
@@ -225,49 +247,3 @@ def as_flags(pool: Mapping[str, Any]) -> str:
         for each in value if isinstance(value, list) else [value]:
             words += [f"--{name}"] if each is True else [f"--{name}", str(each)]
     return shlex.join(words) or "all GPUs of this host"
-
-
-def job_of(jobs: Jobs, flags: Mapping[str, Any], command: str, name: str) -> NewJob:
-    """Return a job with this process's folder, environment, umask and limits."""
-    umask = os.umask(0o077)
-    os.umask(umask)
-    own = {option: value for option, value in flags.items() if option != "priority"}
-    inherited = {"environ": for_jobs(os.environ), "umask": umask, "limits": ProcessLimits.of_this_process()}
-    context = jobs.context_id({"flags": own, "folder": os.getcwd(), **inherited})
-    kind = json.dumps({option: value for option, value in flags.items() if option not in NO_RESOURCES}, sort_keys=True)
-    return NewJob(command, name, priority_in(flags), context, {"command": command}, kind)
-
-
-def jobs_of(jobs: Jobs, plan: Plan, name: str, *, is_file: bool, remote: bool) -> list[NewJob]:
-    """Return the plan's steps. Add them in this transaction, because they know their ids."""
-    from gpulease._jobs.plan.plan import Check, Job, place
-    from gpulease._jobs.watch.logs import FOLDER, shared_watch_folder
-
-    like = cache(lambda options: job_of(jobs, options.flags, "", ""))
-    places = {step: number for number, step in enumerate(plan.steps)}
-    first_id = jobs.next_id()
-    own = os.urandom(8).hex()
-    folder = shared_watch_folder(own) if remote else str(jobs.database.folder / FOLDER / own)
-
-    def new_job(job: Job, terms: Mapping[str, object]) -> NewJob:
-        details: dict[str, object] = {"command": job.command, "text": job.text if job.text != job.command else None}
-        details |= {"set_up": job.set_up, "lead": job.earlier_in_pass, "terms": terms, **job.shell._asdict()}
-        where = f"line {place(job.line, job.label)}" if is_file else job.label
-        title = " ".join(filter(None, [name, where]))
-        details = {key: value for key, value in details.items() if value}
-        return like(job.options)._replace(command=job.text, name=title, details=details, is_needed=job.is_needed)
-
-    ids = first_id, first_id + plan.size
-    new = []
-    for step in plan.steps:
-        after = [places[earlier] for earlier in step.after]
-        if isinstance(step, Job):
-            terms = step.terms(plan, folder, str(first_id + step.number), first_id)._asdict() | {"submission": ids}
-            new.append(new_job(step, {key: value for key, value in terms.items() if value})._replace(after=after))
-        elif isinstance(step, Check):
-            spare = new_job(step.spare, {})
-            details = {"looks": step.looks, "spare": spare, "ids": ids}
-            new.append(NewJob(None, context=spare.context, details=details, kind=CHECK, after=after))
-        else:
-            new.append(NewJob(None, after=after))
-    return new

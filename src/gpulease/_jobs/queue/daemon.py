@@ -1,4 +1,7 @@
-"""The queue's two processes, `guardian FOLDER LOCK` and `engine FOLDER`. `wake FOLDER` starts them."""
+"""The queue's two processes, `guardian FOLDER LOCK` and `engine FOLDER`. `wake FOLDER` starts them.
+
+`on-end FOLDER ID` runs one command of `--on-end`.
+"""
 
 import os
 import signal
@@ -88,6 +91,10 @@ def _is_wanted(folder: Path) -> bool:
 if __name__ == "__main__":
     if sys.argv[1] == "guardian":
         guard(Path(sys.argv[2]), int(sys.argv[3]))
+    elif sys.argv[1] == "on-end":
+        from gpulease._jobs.queue import on_end
+
+        on_end.run(Path(sys.argv[2]), int(sys.argv[3]))
     elif sys.argv[1] == "wake":
         home.Queue(Path(sys.argv[2])).start()
     else:

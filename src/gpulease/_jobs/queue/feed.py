@@ -13,13 +13,16 @@ from itertools import count
 from typing import Any
 
 from gpulease._host.calls.ports import claimed_ports
-from gpulease._host.child.shell import BatchJob, JobIdentity, ShellCommand, Submitter
+from gpulease._host.child.shell import BatchJob, JobIdentity, ShellCommand
+from gpulease._host.child.submitter import Snapshot, Submitter, for_other_hosts
 from gpulease._host.files.server import file_server
 from gpulease._host.parent.folder import Tries
 from gpulease._host.parent.record import Head
+from gpulease._jobs.code.version import Version
 from gpulease._jobs.feed import Feed, Item, Row, history_records, priority_with_progress
 from gpulease._jobs.plan.plan import CommandOptions, Look, first_changed
 from gpulease._jobs.queue import home
+from gpulease._jobs.queue.on_end import EndCommands
 from gpulease._jobs.store.database import FILE, LOCK_FILE, StorageError
 from gpulease._jobs.store.jobs import Ending, JobState, NewJob
 from gpulease._jobs.store.journal import Record
@@ -44,6 +47,9 @@ class QueueFeed(Feed):
         self._serials = count()
         self._file = os.stat(queue.folder / FILE)
         self._idle_since: float | None = None
+        self._queue = queue
+        self._pool_flags = queue.database.note(home.POOL, {})
+        self._end_commands = EndCommands(queue.jobs)
         self._context: Callable[[int], tuple[dict[str, Any], CommandOptions]] = lru_cache(256)(self._read_context)
 
     def longest_grace(self, default: float) -> float:
@@ -63,7 +69,10 @@ class QueueFeed(Feed):
             raise StorageError(f"Cannot use {self._folder}: {error.strerror}.") from None
         if is_replaced:
             raise InputError(f"The folder {self._folder} was replaced.")
-        return not self._database.note(home.IS_WANTED) or self._falls_asleep(last_asked)
+        if not self._database.note(home.IS_WANTED):
+            return True
+        self._end_commands.start_due()
+        return self._falls_asleep(last_asked)
 
     def _falls_asleep(self, last_asked: float) -> bool:
         if self._taken or self._is_stalled or not self.may_sleep or self.jobs.any_going_on():
@@ -82,11 +91,15 @@ class QueueFeed(Feed):
 
     def longest_sleep(self) -> float | None:
         until_sleep = self._idle_since and max(0.01, self._idle_since + _LINGER - time.monotonic())
-        return super().longest_sleep() or until_sleep
+        return super().longest_sleep() or self._end_commands.poll or until_sleep
 
     @property
     def is_paused(self) -> bool:
         return self._is_stalled or bool(self._database.note(home.IS_PAUSED))
+
+    @property
+    def limit(self) -> int | None:
+        return self._queue.limit_with(self._pool_flags)
 
     async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None:
         self._history += history_records(gpus, tries)
@@ -138,12 +151,17 @@ class QueueFeed(Feed):
         context, options = self._context(row.context)
         details = json.loads(row.details)
         log = str(self._folder / row.log)
-        environ = home.for_other_hosts(context["environ"]) if self._remote else context["environ"]
+        environ = for_other_hosts(context["environ"]) if self._remote else context["environ"]
+        if "module" in self._pool_flags:  # The worker has inherited the others, and its modules have added to them.
+            environ = {name: value for name, value in environ.items() if value != os.environ.get(name)}
         environ = environ | {home.MARK: str(self._folder), "GPULEASE_JOB_ID": str(row.id)}
         limits = None if self._remote else home.limits_in(context)
         submitter = Submitter(environ, context["umask"], not self._remote, limits)
         shipment = options.shipment._replace(log=log if self._remote else None, is_log_lossy=True)
         queued = JobIdentity(row.id, row.round, row.submitted)
+        frozen = context.get("snapshot")
+        snapshot = frozen and Snapshot(frozen["folder"], frozen["taken"])
+        batch = BatchJob(details.get("text"), details.get("script"), details.get("set_up", ""), submitter, row.tries)
         command = ShellCommand(
             details["command"],
             details.get("env", {}),
@@ -152,13 +170,12 @@ class QueueFeed(Feed):
             log=None if self._remote else log,
             lock_file=str(self._folder / LOCK_FILE),
             shipment=file_server.sign(shipment) if self._remote or options.moves_files else None,
-            batch=BatchJob(
-                details.get("text"), details.get("script"), details.get("set_up", ""), submitter, row.tries, queued
-            ),
+            batch=batch._replace(queued=queued, snapshot=snapshot),
         )
         key = f"job-{row.id}-{self._id}-{next(self._serials)}"
         priority = priority_with_progress(row.priority, details.get("lead", 0))
-        return Item(row.id, key, command, options, priority, row.round, row.tries)
+        code = frozen["version"] and Version(*frozen["version"]) if frozen else context["folder"]
+        return Item(row.id, key, command, options, priority, row.round, row.tries, code=code)
 
     def _terms(self, row: Row) -> Terms:
         context, options = self._context(row.context)

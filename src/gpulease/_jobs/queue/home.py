@@ -19,6 +19,7 @@ from typing import Any
 from gpulease._host.child.current import is_under_lease
 from gpulease._host.child.process_limits import ProcessLimits
 from gpulease._host.file_locks import set_lock
+from gpulease._jobs.pools.flags import REMOTE_KINDS, limit_in
 from gpulease._jobs.queue.build import this_build
 from gpulease._jobs.store.database import (
     FILE,
@@ -31,7 +32,7 @@ from gpulease._jobs.store.database import (
 )
 from gpulease._jobs.store.jobs import Jobs
 from gpulease._model.errors import InputError
-from gpulease._model.lease import CAP_VARIABLES, QUEUE_MAIN, SET_BY_LEASE
+from gpulease._model.lease import CAP_VARIABLES, MASK_VARIABLES, ON_END_VARIABLE, QUEUE_MAIN
 from gpulease._report.output import notify
 
 MARK = "GPULEASE_QUEUE"  # In the environment of the engine and all that it starts
@@ -50,6 +51,9 @@ ENVIRON = "environ"  # What it was started in, to start it again in the same
 IS_WANTED = "is wanted"  # False after `queue stop`
 IS_ASLEEP = "is asleep"  # It ended for lack of work, and goes on as it was.
 IS_PAUSED = "is paused"
+LIMIT = "limit"  # From `queue limit`: a number or "none". It wins over the pool's --gpus.
+HOSTS = "hosts"  # What is wrong with those of --hosts
+SNAPSHOTS = "snapshots"  # The folders that hold some
 ENGINE = "engine"  # Its version and process, until it ends tidily
 BUILD = "build"  # That of the engine, or of the command that is starting one
 LIMITS = "limits"  # What its processes have inherited from `nice` and `ulimit`
@@ -58,9 +62,8 @@ WARNINGS = "warnings"
 PROBLEM = "problem"  # Why the engine last gave up
 ACCEPTED = "accepted"  # The latest sets of task flags that were found to fit the pool
 _OF_THIS_PYTHON = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE")
-_OF_THIS_LOGIN = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
+_OF_THIS_LOGIN = ("XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "SSH_AUTH_SOCK", "KRB5CCNAME")
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-_OF_THIS_HOST = ("SLURM_", "SLURMD_", "HOSTNAME", "TMPDIR", "XDG_RUNTIME_DIR")
 
 
 class Queue:
@@ -90,6 +93,11 @@ class Queue:
             status = Path(f"/proc/{self.database.note(ENGINE, {}).get('pid')}/stat").read_bytes()
             return status.rpartition(b")")[2].split()[0] == b"T"
         return False
+
+    def limit_with(self, pool: Mapping[str, Any]) -> int | None:
+        """Return the most GPUs that its jobs may hold at once, if it has this pool."""
+        limit = self.database.note(LIMIT, limit_in(pool))
+        return None if limit == "none" else limit
 
     def set_notes(self, notes: Mapping[str, object]) -> None:
         """Set them all at once, even on a full disk."""
@@ -192,7 +200,7 @@ def limits_in(context: Mapping[str, Any]) -> ProcessLimits | None:
 
 
 def is_remote(pool: Mapping[str, Any]) -> bool:
-    return "cluster-file" in pool or "slurm" in pool
+    return not pool.keys().isdisjoint(REMOTE_KINDS)
 
 
 @contextmanager
@@ -222,17 +230,14 @@ def _make(folder: Path) -> None:
             os.close(fd)
 
 
-def for_jobs(environ: Mapping[str, str]) -> dict[str, str]:
-    return _without(environ, ("GPULEASE_", *SET_BY_LEASE))
-
-
-def for_other_hosts(environ: Mapping[str, str]) -> dict[str, str]:
-    return _without(environ, _OF_THIS_HOST)
-
-
 def for_queue(environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables for the queue's own processes. One submitter's caps would take the place of all others'."""
-    return _without(environ, ("GPULEASE_", *CAP_VARIABLES))
+    return _without(of_shell(environ), ("GPULEASE_", *CAP_VARIABLES))
+
+
+def of_shell(environ: Mapping[str, str]) -> dict[str, str]:
+    """Leave out the masks that hide all GPUs from a command of --on-end, which may submit more jobs."""
+    return _without(environ, MASK_VARIABLES if ON_END_VARIABLE in environ else ())
 
 
 def _without(environ: Mapping[str, str], starts: tuple[str, ...]) -> dict[str, str]:

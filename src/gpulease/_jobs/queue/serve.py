@@ -10,6 +10,7 @@ import os
 import sys
 import traceback
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -50,7 +51,7 @@ def _serve(queue: home.Queue, settings: Settings) -> int:
     database = queue.database
     flags = database.note(home.POOL)
     keeps_jobs = queue.keeps_jobs
-    queue.set_notes({home.BUILD: this_build(), home.DESCRIPTION: None})
+    queue.set_notes({home.BUILD: this_build(), home.DESCRIPTION: None, home.HOSTS: None})
     tries = Tries(queue.folder)
     file_server.draft_prefix = f".{tries.prefix}"
     feed = QueueFeed(queue, tries, remote=home.is_remote(flags))
@@ -62,11 +63,15 @@ def _serve(queue: home.Queue, settings: Settings) -> int:
     queue.set_notes({home.ENGINE: engine | {"keeps_jobs": keeps_jobs, "boot": boot_id()}})
     logging.disable(logging.ERROR)  # What matters in Dask's logs also arrives as an error or a warning.
     _keep_warnings(queue)
-    in_use = [uuid for record in tries.records for uuid in record.head.gpus]
     drains = queue.folder / home.DRAINS
-    with choose_pool(flags, in_use, out_of_service=drains, tries=tries if keeps_jobs else None) as choice:
-        feed.may_sleep = not choice.job  # Only a shell of that job could wake it, and it ends with the job.
-        was_told_to_end = asyncio.run(until_interrupted(_execute(queue, choice, feed, adoptions, settings)))
+
+    def note_hosts(problems: Sequence[str]) -> None:
+        with suppress(StorageError):
+            queue.set_notes({home.HOSTS: problems})
+
+    choice = choose_pool(flags, out_of_service=drains, tries=tries if keeps_jobs else None, on_hosts=note_hosts)
+    feed.may_sleep = not choice.job  # Only a shell of that job could wake it, and it ends with the job.
+    was_told_to_end = asyncio.run(until_interrupted(_execute(queue, choice, feed, adoptions, settings)))
     if not home.was_removed():
         database.set_patience(PATIENCE)
         feed.flush()

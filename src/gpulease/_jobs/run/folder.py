@@ -15,11 +15,12 @@ from gpulease._host.file_locks import create_lock_file, hold_lock, uses_markers
 from gpulease._host.json_file import JsonFormat
 from gpulease._jobs.plan.flags import override, spell
 from gpulease._jobs.plan.plan import Job
+from gpulease._jobs.pools.flags import REMOTE_KINDS
+from gpulease._jobs.run.earlier import read_earlier_jobs
 from gpulease._jobs.store import database
 from gpulease._jobs.store.database import LOCK_FILE, OWNER_BYTE, is_locked
 from gpulease._jobs.store.jobs import Jobs
 from gpulease._jobs.store.journal import Journal, identity_of, is_journal_of
-from gpulease._jobs.watch.logs import FOLDER, shared_watch_folder
 from gpulease._model.errors import InputError
 
 DEFAULT_PARENT = Path("gpulease-runs")
@@ -27,7 +28,7 @@ JOURNAL = "journal"
 _EARLIER_COMMANDS_PATIENCE = 60
 FILE = "flags.json"
 _FORMAT = JsonFormat("gpulease-flags", 1, "file of earlier flags", "delete that file and give the flags again")
-_POOL_KINDS = {"devices", "simulate", "cluster-file", "slurm"}
+_POOL_KINDS = {"devices", "simulate", *REMOTE_KINDS}
 
 
 def earlier_folders(script_name: str) -> list[Path]:
@@ -71,6 +72,7 @@ class RunFolder:
             self._wait_for_earlier_commands(notify)
             self._old_logs = {log.name for log in path.glob("logs/*")}
             self.journal = stack.enter_context(closing(Journal(path / JOURNAL)))
+            self.earlier_jobs = read_earlier_jobs(self._absolute) if resume else {}
             for name in (database.FILE, f"{database.FILE}-journal"):  # It shows one run; the journal is the record.
                 (path / name).unlink(missing_ok=True)
             self.jobs = Jobs(stack.enter_context(closing(database.Database(self._absolute, durable=False))))
@@ -99,11 +101,11 @@ class RunFolder:
     def log_path(self, job: Job) -> str:
         return f"{self._absolute}/{self.log_name(job)}"
 
-    def watch_folder(self, *, remote: bool) -> str:
-        """Return where watched jobs leave their records. Other hosts see the present folder, if they share any."""
+    def place_for(self, name: str, *, remote: bool) -> Path:
+        """Return a folder that its jobs can use. Other hosts see the present folder, if they share any."""
         if remote and not self._absolute.is_relative_to(Path.cwd()):
-            return shared_watch_folder(hashlib.sha256(bytes(self._absolute)).hexdigest()[:16])
-        return str(self._absolute / FOLDER)
+            return Path(f".gpulease-{name}-{hashlib.sha256(bytes(self._absolute)).hexdigest()[:16]}").absolute()
+        return self._absolute / name
 
     def close(self) -> None:
         self._resources.close()
@@ -141,23 +143,30 @@ class RunFlags(NamedTuple):
     arguments: list[str]
     unordered: bool
     max_failures: int = 0
+    on_end: str = ""
+    snapshot: bool = False
+    source: dict[str, Any] | None = None  # Its `folder`, and the fields of its `Source`
 
     def over(self, earlier: "RunFlags") -> "RunFlags":
         """Return the earlier flags, overridden by these. Another kind of pool drops all earlier pool flags."""
-        kinds = _POOL_KINDS if "slurm" in earlier.pool else _POOL_KINDS | {"gpus"}
-        is_other_pool = kinds & (self.pool.keys() - earlier.pool.keys())
+        is_other_pool = _POOL_KINDS & (self.pool.keys() - earlier.pool.keys())
         return RunFlags(
             override(earlier.task, self.task),
             self.pool if is_other_pool else earlier.pool | self.pool,
             self.arguments or earlier.arguments,
             self.unordered or earlier.unordered,
             self.max_failures or earlier.max_failures,
+            self.on_end or earlier.on_end,
+            self.snapshot or earlier.snapshot,
+            self.source,
         )
 
     def beyond(self, given: "RunFlags") -> str:
         """Return the flags that `given` lacks, as one would type them. The values of variables are hidden."""
         words = ["--unordered"] if self.unordered and not given.unordered else []
         words += ["--max-failures", str(self.max_failures)] if self.max_failures != given.max_failures else []
+        words += ["--snapshot"] if self.snapshot and not given.snapshot else []
+        words += ["--on-end", "..."] if self.on_end != given.on_end else []
         flags = [(f"--{name}", value) for name, value in self.pool.items() if value != given.pool.get(name)]
         flags += ((spell(name), value) for name, value in self.task.items() if value != given.task.get(name))
         for flag, value in flags:

@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from gpulease._host.child.shell import last_lines, read_tail
 from gpulease._jobs.plan.plan import place
+from gpulease._jobs.results.table import mixed_versions, parameter_table
 from gpulease._jobs.run.folder import JOURNAL
 from gpulease._jobs.run.resume import UNDONE
+from gpulease._jobs.store.database import FILE, Database
 from gpulease._jobs.store.jobs import Jobs, JobState
 from gpulease._jobs.store.journal import Record, identity_of, read_journal
-from gpulease._model.errors import InputError
+from gpulease._model.errors import GPULeaseError, InputError
 from gpulease._model.events import Try
 from gpulease._model.text import as_sentence, without_colour
 from gpulease._report import page
@@ -35,13 +38,23 @@ def report_data(folder: Path) -> dict[str, Any]:
         for each in endings.values()
         if each["event"] == "failed"
     ]
-    return _page_data("".join(titles[-1:]), records, len(endings) - len(failed), failed)
+    data = _page_data("".join(titles[-1:]), records, len(endings) - len(failed), failed)
+    with suppress(GPULeaseError):  # The journal alone is enough for the rest.
+        if (folder / FILE).exists():
+            with closing(Database(folder.absolute(), durable=False)) as database:
+                return _with_parameters(data, Jobs(database))
+    return data
 
 
 def queue_report_data(jobs: Jobs) -> dict[str, Any]:
     records = [json.loads(text) for (text,) in jobs.database.rows("SELECT record FROM history ORDER BY rowid")]
-    failed = [(f"Job {job['id']}", job) for job in jobs.listed("state = 'failed' ORDER BY id")]
-    return _page_data("gpulease queue", records, jobs.counts()[JobState.SUCCEEDED], failed)
+    failed = [(f"Job {job['id']} {job['name']}".strip(), job) for job in jobs.listed("state = 'failed' ORDER BY id")]
+    return _with_parameters(_page_data("gpulease queue", records, jobs.counts()[JobState.SUCCEEDED], failed), jobs)
+
+
+def _with_parameters(data: dict[str, Any], jobs: Jobs) -> dict[str, Any]:
+    swept = jobs.listed("json_type(details, '$.params') = 'object' ORDER BY id")
+    return data | {"jobs": parameter_table(swept), "advice": [*mixed_versions(jobs), *data["advice"]]}
 
 
 def _page_data(

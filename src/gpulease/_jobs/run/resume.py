@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from gpulease._host.calls.programs import program_of
@@ -30,6 +30,7 @@ class Done(NamedTuple):
     """The jobs of a plan that do not run again."""
 
     jobs: set[Job]
+    left_out: dict[Job, bool]  # By a retry, though they have not succeeded. True for those that have failed.
 
 
 def find_done(plan: Plan, when_done: Callable[[Job], int]) -> Done:
@@ -49,7 +50,17 @@ def find_done(plan: Plan, when_done: Callable[[Job], int]) -> Done:
                 done.difference_update(job.made_from)
         if not plan.all_at_once:  # An array's order only limits the load.
             _drop_followers(plan, done, ends)
-    return Done(done)
+    return Done(done, {})
+
+
+def find_retried(plan: Plan, earlier: "Earlier", chosen: Set[Job]) -> Done:
+    """Return what does not run if only these jobs, and all that depend on them, are to run again."""
+    done = find_done(plan, lambda job: 0 if job in chosen else earlier.when_done(job)).jobs
+    wanted: set[Step] = {*chosen, *(find_done(plan, earlier.when_done).jobs - done)}
+    for step in plan.steps if not plan.all_at_once else ():
+        if not wanted.isdisjoint(step.after):
+            wanted.add(step)
+    return Done(done, {job: earlier.has_ended(job) for job in plan.jobs if job not in done and job not in wanted})
 
 
 def _drop_followers(plan: Plan, done: set[Job], ends: Mapping[Job, int]) -> None:
@@ -84,6 +95,9 @@ class Earlier:
         """Return the number of the job's success, or 0. Its text and variables identify it, so lines may move."""
         # If one that tidies found nothing then, now it would remove results.
         return (self._ends if job.is_tidying else self.successes).get(job.identity, 0)
+
+    def has_ended(self, job: Job) -> bool:
+        return job.identity in self._ends
 
     def warnings(self, plan: Plan, done: Done) -> Iterator[str]:
         if not self._records or not plan.is_script:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import json
 import os
 import sys
 import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from gpulease._host.calls.ports import claimed_ports
-from gpulease._host.child.shell import ShellCommand, last_lines, read_tail
-from gpulease._host.files.server import file_server
+from gpulease._host.child.shell import read_tail
 from gpulease._jobs.feed import (
     Feed,
     Item,
@@ -27,70 +25,30 @@ from gpulease._jobs.feed import (
     reason_of,
 )
 from gpulease._jobs.plan.plan import Check, Job, Plan, Step, first_changed, place
+from gpulease._jobs.pools.flags import limit_in
+from gpulease._jobs.pools.pool import Choice
+from gpulease._jobs.results.summary import Failure, Tally
 from gpulease._jobs.run.background import BackgroundNotices
-from gpulease._jobs.run.folder import RunFolder
+from gpulease._jobs.run.commands import RunCommands
+from gpulease._jobs.run.earlier import restore
+from gpulease._jobs.run.folder import RunFlags, RunFolder
 from gpulease._jobs.run.resume import UNDONE, Done, to_do, unfinished_tries
 from gpulease._jobs.store.jobs import CHECK, Change, Ending, JobState, NewJob, Running
 from gpulease._jobs.store.journal import Record
 from gpulease._jobs.store.restarts import Restart
 from gpulease._jobs.terms import Terms
-from gpulease._jobs.watch.logs import remove
+from gpulease._jobs.watch.logs import FOLDER, remove
 from gpulease._model.errors import GPULeaseError, too_many_ends
 from gpulease._model.events import Try
 
-_SHOWN_LINES = 5
 _LOOK_INTERVAL = 1  # Seconds. No watch sees a `cancel` that is typed on another host.
 _ENDED = sys.maxsize  # In place of a count of tries
 
 
-class Failure(NamedTuple):
-    line: int  # Or the id of a job of the queue
-    number: int  # Of the job in its plan
-    label: str
-    command: str
-    reason: str
-    output: str
-    log: str
-
-    @classmethod
-    def of(cls, line: int, command: str, reason: str, log: str, number: int = 0, label: str = "") -> Failure:
-        return cls(line, number, label, command, reason, last_lines(read_tail(log), _SHOWN_LINES), log)
-
-    @property
-    def place(self) -> str:
-        return place(self.line, self.label)
-
-    def to_json(self) -> dict[str, object]:
-        where = {"line": self.line, "pass": self.label, "command": self.command}
-        return where | {"reason": self.reason, "output": self.output, "log": self.log}
-
-
-@dataclass
-class Tally:
-    total: int
-    skipped: int
-    not_run: int = 0
-    succeeded: int = 0
-    failures: list[Failure] = field(default_factory=list)
-    advice: list[str] = field(default_factory=list)
-
-    @property
-    def finished(self) -> int:
-        return self.succeeded + len(self.failures)
-
-    @property
-    def unfinished(self) -> int:
-        return self.total - self.skipped - self.finished
-
-    @property
-    def left(self) -> int:
-        return self.unfinished - self.not_run
-
-
 class Run(Feed):
-    def __init__(self, plan: Plan, done: Done, folder: RunFolder, *, remote: bool, in_slurm_job: bool = False) -> None:
-        super().__init__(folder.jobs, remote=remote)
-        self.tally = Tally(len(plan.jobs), len(done.jobs))
+    def __init__(self, plan: Plan, done: Done, folder: RunFolder, pool: Choice, flags: RunFlags) -> None:
+        super().__init__(folder.jobs, remote=pool.remote)
+        self.tally = Tally(len(plan.jobs) - len(done.left_out), len(done.jobs))
         self.may_have_started = False  # Its pool was lost, so logs do not tell.
         self.notify: Callable[[str], object] = len
         self.measured: list[Try] = []  # The tries that may call for advice
@@ -100,17 +58,28 @@ class Run(Feed):
         self._plan = plan
         self._done = done
         self._folder = folder
-        self._watch_folder = folder.watch_folder(remote=remote)
-        self._in_slurm_job = in_slurm_job
+        self._limit = limit_in(flags.pool)
+        self._watch_folder = str(folder.place_for(FOLDER, remote=pool.remote))
+        self._in_slurm_job = bool(pool.job)
+        self._commands = RunCommands(folder, pool)
+        if flags.snapshot and self.tally.left:
+            self._commands.take_snapshot(plan)
+        self._context = self.jobs.context_id({"folder": os.getcwd()})
         self._id = uuid.uuid4().hex  # For keys, because others may share the cluster
         self._earlier_tries = unfinished_tries(folder.journal.records)
         self._begun: dict[int, int] = {}  # How many tries, by job
         self._submissions: dict[int, int] = {}  # How often each job was given to the pool again
         self._points: list[Step] = []  # Their ids count down from -1.
-        self._may_have_skipped = False
+        self._may_have_skipped = bool(done.left_out)
         self._background = BackgroundNotices(plan)
         self._unreported: list[Failure] | None = None  # Since `on_progress` was last called, if any job has ended
         self.jobs.add(self._new_jobs())
+        kept = (
+            (job.number + 1, folder.earlier_jobs.get(folder.earlier_log_name(job)))
+            for job in (*done.jobs, *done.left_out)
+        )
+        restore(self._database, ((id, each) for id, each in kept if each))
+        folder.earlier_jobs.clear()
 
     def begin(self) -> None:
         continued = sorted({(job.line, job.last_line) for job in self._plan.jobs if job.last_line > job.line})
@@ -141,12 +110,17 @@ class Run(Feed):
     def is_paused(self) -> bool:
         return self._is_stalled or self.is_suspended()
 
+    @property
+    def limit(self) -> int | None:
+        return self._limit
+
     def longest_sleep(self) -> float:
         return super().longest_sleep() or _LOOK_INTERVAL
 
     def note_changes(self, changes: Sequence[Change], serial: int) -> None:
         cancelled = (each.id for each in changes if each.state is JobState.CANCELLED)
         self._note_endings([Ending(id, 0, JobState.FAILED, JobCancelledError.reason) for id in cancelled])
+        self._uncount([each.id for each in changes if each.state is JobState.WAITING and each.round])
         super().note_changes(changes, serial)
 
     def record(self, running: Sequence[Running], results: Sequence[Result], restarts: Sequence[Restart] = ()) -> None:
@@ -159,7 +133,11 @@ class Run(Feed):
     def close(self) -> None:
         """Remove the records of watched jobs, unless a resumed run will need them."""
         self._gates.close()
-        if not ((self.tally.unfinished or self.tally.failures) and any(job.lanes for job in self._plan.jobs)):
+        self._commands.close()
+        if not (
+            (self.tally.unfinished or self.tally.failures or self._done.left_out)
+            and any(job.lanes for job in self._plan.jobs)
+        ):
             remove(self._watch_folder)
 
     async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None:
@@ -186,6 +164,10 @@ class Run(Feed):
                     places[step] = len(new)
                     self._points.append(Step())
                     new.append(NewJob(None, after=[*after, len(new) - 1]))
+            elif step in self._done.left_out:
+                state = JobState.FAILED if self._done.left_out[step] else JobState.CANCELLED
+                log = self._folder.earlier_log_name(step) or self._folder.log_name(step)
+                new.append(self._new_job(step)._replace(log=log, state=state))
             else:
                 new.append(self._new_job(step)._replace(after=after))
         return new
@@ -197,8 +179,8 @@ class Run(Feed):
             job.text,
             name,
             options.priority,
-            None,
-            None,
+            self._context,
+            {name: value for name, value in (("params", dict(job.params)), ("folder", job.shell.folder)) if value},
             options.resources,
             job.is_needed,
             (),
@@ -239,10 +221,17 @@ class Run(Feed):
 
     def _note_doomed(self, ids: Collection[int]) -> None:
         states = self.jobs.states(list(ids)) if ids else {}
+        self._uncount([id for id in ids if states[id] is not JobState.CANCELLED])
+
+    def _uncount(self, ids: Sequence[int]) -> None:
+        """Take back the results of these jobs, which are to run again."""
         undone = []
         for id in ids:
             job = self._plan.jobs[id - 1]
-            if states[id] is JobState.CANCELLED or not (self._begun.get(id) == _ENDED or job in self._done.jobs):
+            if job in self._done.left_out:
+                del self._done.left_out[job]
+                self.tally.total += 1
+            if not (self._begun.get(id) == _ENDED or job in self._done.jobs):
                 continue
             undone.append(job)
             failures = [each for each in self.tally.failures if each.number != job.number]
@@ -252,7 +241,7 @@ class Run(Feed):
             elif len(failures) == len(self.tally.failures):
                 self.tally.succeeded -= 1
             self.tally.failures = failures
-            self._may_have_skipped = True
+        self._may_have_skipped |= bool(ids)
         if undone:
             self._folder.journal.append({"event": UNDONE, "job": job.identity} for job in undone)
 
@@ -261,21 +250,13 @@ class Run(Feed):
         self._submissions[row.id] = self._submissions.get(row.id, -1) + 1
         tries = max(row.tries, len(self._earlier_tries.get(job.identity, ())))
         priority = priority_with_progress(row.priority, job.earlier_in_pass)
-        return Item(row.id, self._key(job), self._command(job, tries), job.options, priority, row.round, tries)
+        options = job.options.with_flags(json.loads(row.details).get("flags", {})) if row.round else job.options
+        command = self._commands.of(job, options, tries)
+        return Item(row.id, self._key(job), command, options, priority, row.round, tries, code=self._commands.code)
 
     def _key(self, job: Job) -> str:
         again = self._submissions.get(job.number + 1)
         return f"line-{job.line}-{self._id}{job.suffix}{f'~{again}' if again else ''}"
-
-    def _command(self, job: Job, earlier_tries: int) -> ShellCommand:
-        command = job.to_run(earlier_tries)
-        log = self._folder.log_path(job)
-        lock_file = self._folder.lock_file  # On a shared disk, a resumed run then waits for what is left of this one.
-        if self._remote:
-            with_log = file_server.sign(job.options.shipment._replace(log=log))
-            return replace(command, caller_cwd=os.getcwd(), lock_file=lock_file, shipment=with_log)
-        signed = file_server.sign(job.options.shipment) if job.options.moves_files else None
-        return replace(command, cwd=command.cwd or os.getcwd(), log=log, lock_file=lock_file, shipment=signed)
 
     def _note_beginnings(self, running: Sequence[Running]) -> None:
         """Journal them at once, because Slurm may kill this process before it hears of the job's end."""

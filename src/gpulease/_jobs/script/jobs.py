@@ -197,6 +197,7 @@ class Frame:
     line: int
     options: CommandOptions
     label: str = ""  # With those of the frames around it
+    params: tuple[tuple[str, str], ...] = ()  # Likewise, the variables of its loops
     scopes: int = 0  # How many it has open in the order
     keeps_order: bool = False  # Its jobs follow each other, even where others run side by side.
     has_job: bool = False
@@ -235,6 +236,7 @@ class Placer:
             line=line,
             last_line=line + text.lines if site.line else line,
             label=self._frames[-1].label,
+            params=self._frames[-1].params,
             text=filled.shown,
             command=filled.state.code + text.code + text.ending,
             set_up=filled.set_up(),

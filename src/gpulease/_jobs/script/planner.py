@@ -163,7 +163,9 @@ class Planner:
     def _on_enter(self, number: str, label: str = "") -> Frame:
         site = self._site(number)
         outer = self._frames[-1]
-        self._frames.append(Frame(site, self._line, site.options or outer.options, _joined(outer.label, label)))
+        self._frames.append(
+            Frame(site, self._line, site.options or outer.options, _joined(outer.label, label), outer.params)
+        )
         return self._frames[-1]
 
     def _on_call(self, number: str, *words: str) -> None:
@@ -189,6 +191,8 @@ class Planner:
         frame.value = value
         label = f"{frame.site.text}={value}" if frame.site.text else f"pass {frame.passes}"
         frame.label = _joined(self._frames[-2].label, label)
+        if frame.site.text:
+            frame.params = (*self._frames[-2].params, (frame.site.text, value))
         if frame.began and (frame.passes > MOST_PASSES or time.monotonic() > frame.began + MOST_LOOP_SECONDS):
             raise CannotSpread(f"the loop has not ended in {MOST_PASSES:,} passes or {MOST_LOOP_SECONDS} s of set-up")
 

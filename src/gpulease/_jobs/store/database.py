@@ -28,6 +28,7 @@ _DATABASE_BYTE = 2  # Held while the database is in use, where SQLite cannot loc
 WAITER_BYTE = 3  # Shared by all that run `gpulease wait`
 RESTARTABLE_BYTE = 4  # Taken before the first. The queues of earlier versions lack it.
 FIRST_JOB_BYTE = 100  # From here on, one for each job, which it holds while it runs `gpulease wait`
+ON_END_BYTE = 1 << 40  # From here on, one for each command of --on-end, which is held while it runs
 APPLICATION = 0x47504C51
 VERSION = 1
 PATIENCE = 60  # Seconds, with another process's lock

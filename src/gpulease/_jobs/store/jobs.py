@@ -19,9 +19,17 @@ from gpulease._model.errors import InputError
 MOST_UNFINISHED = 1_000_000
 CHECK = "check"  # The kind of a point in the order that the engine must look at before it is passed
 REPLACED = "replaced"  # The kind of a job whose work another has done
+ON_END = "on end"  # The kind of a point that stands for a command of --on-end
 _CLEARED = "cleared"  # A note for those who wait: the id, state and time of each job that was cleared without success
 _UNFINISHED = "state IN ('waiting', 'running')"
 _AMONG = "id IN (SELECT value FROM json_each(?))"
+_FROM_DETAILS = """
+    'params', json(coalesce(json_extract(details, '$.params'), '{}')),
+    'code', json(coalesce(json_extract(details, '$.code'), '[]')),
+    'folder', coalesce(
+        json_extract(details, '$.folder'),
+        (SELECT json_extract(value, '$.folder') FROM contexts WHERE contexts.id = context)
+    )"""
 
 
 class JobState(StrEnum):
@@ -122,7 +130,7 @@ class Jobs:
             )
             database.many("INSERT OR IGNORE INTO follows VALUES (?, ?, ?)", links)
             points = [id for id, job in zip(ids, new, strict=True) if id < 0 and not (job.after or after)]
-            done = [id for id, job in zip(ids, new, strict=True) if job.state is JobState.SUCCEEDED]
+            done = [id for id, job in zip(ids, new, strict=True) if job.state.has_ended]
             self._pass_on([*after, *done, *filter(self._settle, points)])
         return [id for id in ids if id > 0]
 
@@ -143,6 +151,10 @@ class Jobs:
             found += [id for (id,) in self.database.rows(query, ids[0], ids[-1])] or list(self.states([ids[0]]))
         return list(dict.fromkeys(found))
 
+    def ids_in(self, *states: JobState) -> list[int]:
+        query = "SELECT id FROM jobs WHERE id > 0 AND state IN (SELECT value FROM json_each(?)) ORDER BY id"
+        return [id for (id,) in self.database.rows(query, json.dumps(states))]
+
     def cancel(self, ids: Sequence[int]) -> dict[int, JobState]:
         """Cancel jobs, and return the states that they had."""
 
@@ -162,7 +174,7 @@ class Jobs:
                 raise InputError(f"Job {id} has ended ({state}), so its priority no longer matters.")
             self._update([id], "priority = ?", priority)
 
-    def retry(self, ids: Sequence[int]) -> None:
+    def retry(self, ids: Sequence[int], priority: int | None = None) -> None:
         """Let ended jobs wait again, with those that were skipped because of them."""
         with self.database.transaction():
             for id, state in self.states(ids).items():
@@ -171,6 +183,8 @@ class Jobs:
             lost = "job IN (SELECT value FROM json_each(?)) AND earlier NOT IN (SELECT id FROM jobs)"
             self.database.rows(f"DELETE FROM follows WHERE {lost}", json.dumps(ids))
             self._update(ids, "state = 'waiting', round = round + 1, reason = '', started = NULL, ended = NULL")
+            if priority is not None:
+                self._update(ids, "priority = ?", priority)
             self._pass_on(ids)
             self._pass_on(list(filter(self._settle, sorted(ids))))
             if skipped := [id for id, state in self.states(ids).items() if state is JobState.SKIPPED]:
@@ -178,16 +192,26 @@ class Jobs:
                     f"Job {skipped[0]} would be skipped: {self.get(skipped[0])['reason']}. Retry that one."
                 )
 
+    def add_flags(self, ids: Sequence[int], flags: Mapping[str, Any]) -> None:
+        """Note flags that replace those which a run's plan has for these jobs."""
+        changes = "details = json_patch(details, ?), kind = kind || ?"
+        self._update(ids, changes, json.dumps({"flags": flags}), json.dumps(flags))
+
     def clear(self, ended_before: float) -> int:
         """Forget ended jobs, and remove their logs. Returns how many. One stays while it holds up another that does."""
         database = self.database
         is_old = f"NOT {_UNFINISHED} AND NOT is_holding AND ended < ?1"
+        is_old += f""" AND id NOT IN (
+            SELECT counted.id FROM jobs AS point JOIN jobs AS counted
+            ON counted.id >= json_extract(point.details, '$.ids[0]')
+            AND counted.id < json_extract(point.details, '$.ids[1]')
+            WHERE point.state = 'waiting' AND point.kind = '{ON_END}')"""
         chosen = f"""{is_old} AND id NOT IN (
             WITH RECURSIVE needed(id) AS (
                 SELECT earlier FROM follows JOIN jobs ON id = job WHERE bar = {_Bar.BLOCKED} AND NOT ({is_old})
                 UNION SELECT earlier FROM follows JOIN needed ON job = id WHERE bar = {_Bar.BLOCKED}
             ) SELECT id FROM needed)"""
-        for (log,) in database.rows(f"SELECT log FROM jobs WHERE id > 0 AND {chosen}", ended_before):
+        for (log,) in database.rows(f"SELECT log FROM jobs WHERE (id > 0 OR tries) AND {chosen}", ended_before):
             (database.folder / log).unlink(missing_ok=True)  # First, to make room on a full disk
 
         def change() -> int:
@@ -211,12 +235,13 @@ class Jobs:
         return [json.loads(text) for text in self.as_json(condition, *values)]
 
     def as_json(self, condition: str, *values: object) -> list[str]:
-        """Return these jobs as JSON, which SQLite writes several times as fast as Python."""
+        """Return these jobs as JSON, which SQLite writes several times as fast as Python. A path may not be UTF-8."""
         plain = ("id", "state", "name", "command", "priority", "reason", "tries", "submitted", "started", "ended")
         fields = "".join(f"'{name}', {name}, " for name in plain)
-        fields += f"'gpus', json(gpus), 'log', ? || log, 'restarts', {AS_JSON}"
-        query = f"SELECT json_object({fields}) FROM jobs WHERE id > 0 AND {condition}"
-        return [text for (text,) in self.database.rows(query, _storable(f"{self.database.folder}/"), *values)]
+        fields += f"'gpus', json(gpus), 'log', ? || log, 'restarts', {AS_JSON}, {_FROM_DETAILS}"
+        query = f"SELECT CAST(json_object({fields}) AS BLOB) FROM jobs WHERE id > 0 AND {condition}"
+        rows = self.database.rows(query, storable(f"{self.database.folder}/"), *values)
+        return [text.decode(errors="replace") for (text,) in rows]
 
     def counts(self) -> dict[JobState, int]:
         found = dict(self.database.rows("SELECT state, count(*) FROM jobs WHERE id > 0 GROUP BY state"))
@@ -295,7 +320,7 @@ class Jobs:
             )
             database.many(
                 f"UPDATE jobs SET state = ?, is_ready = 0, reason = ?, ended = ?, tries = max(tries, ?) WHERE {ours}",
-                ((e.state, _storable(e.reason), (e.ran and e.ran.ended) or now, e.tries, e.id, e.round) for e in ended),
+                ((e.state, storable(e.reason), (e.ran and e.ran.ended) or now, e.tries, e.id, e.round) for e in ended),
             )
             query = "SELECT DISTINCT earlier FROM follows WHERE earlier IN (SELECT value FROM json_each(?))"
             self._pass_on([id for (id,) in database.rows(query, json.dumps([each.id for each in ended]))])
@@ -385,13 +410,13 @@ class Jobs:
 
 
 def _row(id: int, job: NewJob, now: float, *, is_ready: bool) -> tuple[object, ...]:
-    texts = _storable(job.name), _storable(job.command or "")
+    texts = storable(job.name), storable(job.command or "")
     details = json.dumps(job.details) if job.details else "{}"
     is_ready = is_ready and not job.after and job.state is JobState.WAITING
     where = job.log or f"logs/{id}.log"
     return id, job.state, *texts, job.priority, where, now, job.context, details, job.kind, job.is_needed, is_ready
 
 
-def _storable(text: str) -> str:
+def storable(text: str) -> str:
     """Return text for display. The command that runs is among the details, with its bytes as they were."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -1,5 +1,6 @@
 """The history of tries, and the answers, as plain data, to clients that look at the tasks or steer them."""
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -13,9 +14,10 @@ from gpulease._ledger.broker.roster import Roster
 from gpulease._ledger.broker.scheduler import Scheduler, now_ms, unix_time
 from gpulease._ledger.leases import LeaseRecord, LeaseTable, TaskRecord
 from gpulease._ledger.models import Model
+from gpulease._ledger.quota import Quota
 from gpulease._ledger.records import Copy, WorkerGpu
 from gpulease._model.events import Try
-from gpulease._model.gpu import CAUSED_BY_OWN_TASKS, Waiter, is_host
+from gpulease._model.gpu import CAUSED_BY_OWN_TASKS, Use, Waiter, is_host
 from gpulease._model.lease import Usage
 from gpulease._model.messages import Pardon, Question, Reprioritise
 from gpulease._model.request import WHOLE
@@ -41,6 +43,7 @@ def try_of(lease: LeaseRecord, start: float, end: float, result: str, usage: Usa
         result=result,
         label=task.label,
         key=str(task.key),
+        job=task.job.describe() if task.job else "",
         fraction=grant.fraction / WHOLE,
         leased_memory=grant.gpu_memory or min(sizes, default=None),
         peak_gpu_memory=usage and usage.peak_gpu_memory,
@@ -96,7 +99,7 @@ class Queries:
 
     def __post_init__(self) -> None:
         self._ledger = self._table.ledger
-        self.readings: dict[str, tuple[int | None, int | None]] = {}  # Memory used and utilisation, by UUID
+        self.readings: dict[str, Use] = {}  # By UUID
         self._scheduler.answer(
             {
                 Question.STATUS: self.status,
@@ -105,6 +108,7 @@ class Queries:
                 Question.USAGE: self._usage,
                 Question.DRAIN: self._drain,
                 Question.PAUSE: self._pause,
+                Question.LIMIT: self._set_limit,
                 Question.PRIORITY: self._set_priority,
             }
         )
@@ -146,20 +150,25 @@ class Queries:
         holders: dict[str, list[dict[str, Any]]] = {}
         for lease, start in self._running():
             for gpu in lease.grant.gpus:
-                holder = {"key": str(lease.task.key), "name": lease.task.name, "seconds": time.time() - start}
+                task = lease.task
+                holder = {"key": str(task.key), "name": task.name, "seconds": time.time() - start}
+                holder["job"] = task.job and task.job._asdict()
                 holders.setdefault(gpu.uuid, []).append(holder)
         rows = []
         for device in self._devices():
             gpu = device.gpu
             state = device.state
             drained = "draining" if state.bookings else "drained"
-            used, utilisation = self.readings.get(gpu.uuid, (None, None))
+            use = self.readings.get(gpu.uuid, Use())
             other = device.condition.standing.holder
+            unused_since = other.unused_since if other else use.unused_since
             row = {
                 "leased": state.booked if gpu.memory else None,
                 "leased_fraction": state.booked / state.capacity,
-                "used": used,
-                "utilisation": utilisation,
+                "used": use.memory,
+                "utilisation": use.utilisation,
+                "unused_seconds": time.time() - unused_since if unused_since else None,
+                "outsiders": [each._asdict() for each in use.outsiders],
                 "outside_memory": device.condition.outside_memory,
                 "health": device.condition.health(state.fault, drained if state.drained else ""),
                 "holders": holders.get(gpu.uuid, []),
@@ -171,17 +180,19 @@ class Queries:
 
     def queue(self) -> list[dict[str, Any]]:
         groups: Counter[tuple[str, str]] = Counter()
-        examples: dict[tuple[str, str], str] = {}
+        examples: dict[tuple[str, str], TaskRecord] = {}
         for position, (ticket, queue) in enumerate(self._ledger.waiting.all_heads()):
             group = "other requests", "not looked at"
             if position < _MOST_EXPLAINED:
                 group = queue.demand.describe(), self._reason(ticket.key)
             groups[group] += len(queue.tickets)
-            examples.setdefault(group, str(ticket.key))
-        return [
-            {"count": count, "asks_for": asks_for, "reason": reason, "first": examples[asks_for, reason]}
-            for (asks_for, reason), count in sorted(groups.items(), key=lambda item: item[0][1] == _TURN)
-        ]
+            examples.setdefault(group, self._table.tasks[ticket.key])
+        rows = []
+        for (asks_for, reason), count in sorted(groups.items(), key=lambda item: item[0][1] == _TURN):
+            first = examples[asks_for, reason]
+            row = {"count": count, "asks_for": asks_for, "reason": reason}
+            rows.append(row | {"first": str(first.key), "job": first.job and first.job._asdict()})
+        return rows
 
     def running_tries(self, client: str | None = None) -> list[Try]:
         running = ((lease, start) for lease, start in self._running() if client in (None, lease.owner))
@@ -200,6 +211,9 @@ class Queries:
         if queue.model and queue in self._ledger.deferred:
             is_loaded = any(copy.is_loaded for copy in queue.model.copies)
             return f"its turn on {queue.model.spec.name}" if is_loaded else f"{queue.model.spec.name} to load"
+        limit = queue.demand.limit
+        if limit and queue.demand.least_gpus > max(0, limit.room):
+            return f"{'room under' if queue.demand.least_gpus <= limit.most else 'a rise of'} {limit.describe()}"
         if self._ledger.waits_only_its_turn(queue):
             return _TURN
         if not queue.possible:
@@ -288,6 +302,14 @@ class Queries:
                 table.enqueue(table.tasks[key], now_ms())
         self._changed()
         return paused
+
+    def _set_limit(self, client: str, most: int | None) -> bool:
+        """Let the client's tasks hold at most so many GPUs. Only those submitted after its first call count."""
+        quota = self._table.quotas.setdefault(client, Quota())
+        self._ledger.set_limit(quota, math.inf if most is None else most)
+        self._table.fit_to_workers(now_ms())
+        self._changed()
+        return True
 
     def _set_priority(self, key: Hashable, priority: float) -> bool:
         """Change a task's priority. Returns False if it is gone."""

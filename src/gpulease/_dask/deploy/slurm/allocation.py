@@ -156,7 +156,7 @@ class StepCluster(ProcessCluster):
             workers = {node.label: {"cls": Step, "options": options | {"node": node}} for node in nodes}
             super().__init__(scheduler, workers=workers, asynchronous=asynchronous, silence_logs=silence_logs)
 
-    def workers_have_started(self) -> None:
+    async def until_workers_have_started(self) -> None:
         if self._has_started:
             return
         self._marker.close()

@@ -56,7 +56,7 @@ async def _serve(name: str, found: ClusterFile, plan: StepPlan) -> None:
         raise ClusterError("srun starts it outside this container.")
     unwanted = hang_up_event(sys.stdin)
     settings = load_settings()
-    options = {"threads": None} | plan.worker_options
+    options: dict[str, Any] = {"threads": None} | plan.worker_options
     with closing(WorkerRecipe(discover(settings, **plan.pool), settings, remote=True, **options)) as recipe:
         async with WorkerProcess(found.address, name, recipe, found.security()) as worker:
             ends = [asyncio.create_task(each) for each in (unwanted.wait(), worker.until_exited())]

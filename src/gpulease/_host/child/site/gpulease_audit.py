@@ -99,7 +99,7 @@ class _Wrapper(partial):  # type: ignore[type-arg]
         return self.__dict__["__name__"]
 
 
-def _wrap(original: Any, call: Any) -> Any:
+def wrap(original: Any, call: Any) -> Any:
     wrapper = _Wrapper(call)
     wrapper.__dict__.update({name: getattr(original, name) for name in ("__name__", "__qualname__", "__doc__")})
     wrapper.__dict__.update(__wrapped__=original, __module__="os" if original.__module__ == "posix" else "builtins")
@@ -154,7 +154,7 @@ class Watcher:
                 report(handlers[event], *arguments)
 
         sys.addaudithook(hear)
-        builtins.open = io.open = _wrap(io.open, self._tracking(io.open))
+        builtins.open = io.open = wrap(io.open, self._tracking(io.open))
         if self._recorder.has_rivals:  # Python has no audit event for these.
             os.stat = self._testing(os.stat)
             os.access = self._testing(os.access)
@@ -321,7 +321,7 @@ class Watcher:
                 self.report(self._test, path)
             return original(path, *arguments, **options)
 
-        wrapper = _wrap(original, call)
+        wrapper = wrap(original, call)
         for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             if original in able:
                 able.add(wrapper)

@@ -122,6 +122,7 @@ class Recorder:
         here = os.getcwd() + "/"
         home = os.environ.get("HOME", "")
         roots = [os.path.dirname(self._base), *libraries, *(f"{home}/{name}" for name in _IN_HOME)]
+        roots.append(os.path.dirname(os.environ.get("GPULEASE_SNAPSHOT", "").partition(" ")[2]))
         roots += (os.environ[name] for name in os.environ if name.endswith(_CACHE_VARIABLES))
         roots = [each for root in roots if root.startswith("/") for each in (root, os.path.realpath(root))]
         starts = (*_SYSTEM, *(root.rstrip("/") + "/" for root in roots))

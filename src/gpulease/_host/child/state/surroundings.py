@@ -10,12 +10,12 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpulease._host.child.shell import is_default, set_by_lease
 from gpulease._host.child.site import gpulease_hook
 from gpulease._host.child.site.gpulease_imports import when_imported
 from gpulease._host.child.sources import is_library, users_file
 from gpulease._host.child.state.modes import IRRELEVANT_TO_LOADS, MODES, modes_of
 from gpulease._host.child.state.variables import user_modules
+from gpulease._host.child.submitter import is_default, set_by_lease
 from gpulease._model.lease import LEASE_VARIABLE, RESTARTS_VARIABLE, SET_BY_LEASE
 
 Environ = dict[bytes, bytes]

@@ -1,0 +1,1 @@
+"""Workers on other machines, started through the user's own ssh."""

@@ -1,0 +1,211 @@
+"""What the rewritten shell text of a job with a snapshot calls.
+
+job WORDS       Start the job's own shell
+run WORDS       Run a program, with its script or its files from the snapshot
+source FILE     Print the path to source in its place
+path FILE       Print the path to read in its place
+text            Rewrite standard input, for `eval`
+"""
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from gpulease._host.calls import programs
+from gpulease._host.child.site import gpulease_hook
+from gpulease._host.child.site.gpulease_snapshot import VARIABLE, Files
+
+if TYPE_CHECKING:
+    from gpulease._jobs.code.redirect import Redirector
+
+_SHELLS = ("sh", "bash", "dash")
+_WRAPPERS = ("env", "nohup", "time", "timeout", "nice", "ionice", "setsid", "stdbuf", "taskset", "numactl", "srun")
+_PYTHON = re.compile(r"(.*/)?(python[\d.]*|torchrun|deepspeed|accelerate|uv|make)")  # make reads only names.
+_EDITED_BY_PEOPLE = (".py", ".sh", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".r", ".jl", ".pl", ".m")
+_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+
+
+def main() -> None:
+    action, *words = sys.argv[1:]
+    try:
+        helper = Helper(Files(os.environ[VARIABLE]))
+        if action == "job":
+            helper.start_job(words)
+        elif action == "run":
+            helper.run(words)
+        elif action == "text":
+            answer = helper.redirector.rewrite(os.fsdecode(sys.stdin.buffer.read()))
+        else:
+            answer = helper.script_copy(words[0]) if action == "source" else helper.path_to_read(words[0])
+    except OSError as error:
+        print(f"gpulease: cannot use the snapshot: {error.strerror}: {error.filename}", file=sys.stderr)
+        sys.exit(126)
+    sys.stdout.buffer.write(os.fsencode(answer))
+
+
+class Helper:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        # As it was given, since Python changes the locale in its own
+        entries = (each.partition(b"=") for each in Path("/proc/self/environ").read_bytes().split(b"\0") if each)
+        self._environ = {os.fsdecode(name): os.fsdecode(value) for name, _, value in entries}
+        self._environ["PYTHONPATH"] = gpulease_hook.python_path(self._environ.get("PYTHONPATH"))
+
+    @cached_property
+    def redirector(self) -> "Redirector":
+        from gpulease._jobs.code.redirect import Redirector
+        from gpulease._jobs.code.snapshot import FUNCTIONS
+
+        return Redirector(self._files.names, Path(self._files.folder, FUNCTIONS).read_text(errors="replace").split())
+
+    def path_to_read(self, name: str) -> str:
+        path = self._files.find_changed(name)
+        return self._files.copy_of(path) if path else name
+
+    def script_copy(self, name: str) -> str:
+        """Return a copy even of a script that has not changed, since a shell reads on while it runs."""
+        if not (path := self._files.find(name)):
+            return name
+        text = os.fsencode(self.redirector.rewrite_file(os.fsdecode(self._files.content(path)), name))
+        return self._files.keep(f"{hashlib.sha256(text).hexdigest()[:16]}/{os.path.basename(path)}", text)
+
+    def start_job(self, words: list[str]) -> NoReturn:
+        from gpulease._jobs.code.snapshot import functions_in
+
+        self.redirector.functions |= functions_in(self._environ.get("GPULEASE_SET_UP", ""))
+        self.run(words)
+
+    def run(self, words: list[str]) -> NoReturn:
+        start = self._place_of_program(words)
+        before = words[:start]
+        program, *arguments = self._with_interpreter(words[start:])
+        name = os.path.basename(program)
+        if name in _SHELLS:
+            arguments = self._for_shell(arguments)
+        elif name == "cp" and arguments:
+            arguments = [*map(self.path_to_read, arguments[:-1]), arguments[-1]]
+            self._files.note_written(arguments[-1])
+        elif name in programs.READERS:
+            arguments = list(map(self.path_to_read, arguments)) if programs.is_query(name, arguments) else arguments
+        elif not _is_python(program, arguments) and any(self._files.find(_value_of(each)) for each in arguments):
+            self._run_beside_copies([*before, program], arguments)
+        self._execute([*before, program, *arguments])
+
+    def _place_of_program(self, words: list[str]) -> int:
+        if os.path.basename(words[0]) in _WRAPPERS:
+            for place, word in enumerate(words):
+                is_program = shutil.which(word) or ("/" in word and self._is_script(word))
+                if is_program and os.path.basename(word) not in _WRAPPERS:
+                    return place
+        return 0
+
+    def _is_script(self, name: str) -> bool:
+        path = self._files.find(name)
+        return bool(path) and self._files.is_executable(path)
+
+    def _with_interpreter(self, words: list[str]) -> list[str]:
+        """Do what the kernel would with a script, which may have changed or gone."""
+        script = words[0] if "/" in words[0] else shutil.which(words[0]) or ""
+        if not self._is_script(script):
+            return words
+        line = os.fsdecode(self._files.content(self._files.find(script)).partition(b"\n")[0])
+        interpreter = line[2:].split() if line.startswith("#!") else ["bash"]
+        if os.path.basename(interpreter[0]) == "env":
+            interpreter = interpreter[1 + (interpreter[1:2] == ["-S"]) :]
+        return [*interpreter, script, *words[1:]]
+
+    def _for_shell(self, arguments: list[str]) -> list[str]:
+        place = 0
+        while place < len(arguments) and arguments[place].startswith(("-", "+")):
+            place += 1 + bool(re.fullmatch(r"[-+][a-zA-Z]*[oO]", arguments[place]))
+        options = arguments[:place]
+        if place >= len(arguments):
+            return arguments
+        first, *rest = arguments[place:]
+        if any(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", each) for each in options):
+            return [*options, self.redirector.rewrite(first), *rest]
+        if (copy := self.script_copy(first)) == first:
+            return arguments
+        return [*(each for each in options if each not in ("-", "--")), "-c", f". {shlex.quote(copy)}", first, *rest]
+
+    def _run_beside_copies(self, program: list[str], arguments: list[str]) -> NoReturn:
+        """Run a program that may read or write its arguments. What it does to a copy is done to the file."""
+        files = self._files
+        paths = {value: path for value in map(_value_of, arguments) if (path := files.find(value))}
+        changed = {value: path for value, path in paths.items() if files.find_changed(value)}
+        with tempfile.TemporaryDirectory(dir=files.folder) as scratch:
+            copies = {
+                value: self._private_copy(path, Path(scratch, str(n)))
+                for n, (value, path) in enumerate(changed.items())
+            }
+            given = [word.removesuffix(value := _value_of(word)) + str(copies.get(value, value)) for word in arguments]
+            status = self._wait_for([*program, *given])
+            for value, path in paths.items():
+                if value in copies:
+                    self._write_back(copies[value], path)
+                elif files.find_changed(value) and not path.lower().endswith(_EDITED_BY_PEOPLE):
+                    files.note_written(path)
+        sys.exit(status if status >= 0 else 128 - status)
+
+    def _private_copy(self, path: str, folder: Path) -> Path:
+        """Return a copy among links to the file's neighbours, which the program may look for."""
+        folder.mkdir()
+        copy = folder / os.path.basename(path)
+        copy.write_bytes(self._files.content(path))
+        for neighbour in Path(path).parent.glob("*"):
+            with suppress(FileExistsError):
+                (folder / neighbour.name).symlink_to(self.path_to_read(str(neighbour)))
+        return copy
+
+    def _write_back(self, copy: Path, path: str) -> None:
+        for made in copy.parent.iterdir():
+            if made != copy and not made.is_symlink():
+                shutil.move(made, Path(path).parent / made.name)
+        before = self._files.content(path)
+        after = copy.read_bytes() if copy.exists() else before
+        if after != before:
+            self._files.note_written(path)
+            is_appended = after.startswith(before)
+            with open(path, "ab" if is_appended else "wb") as file:
+                file.write(after[len(before) * is_appended :])
+
+    def _wait_for(self, words: list[str]) -> int:
+        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {*_SIGNALS, signal.SIGCHLD})
+        if not (child := os.fork()):
+            signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+            self._execute(words)
+        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+            heard = signal.sigwaitinfo({*_SIGNALS, signal.SIGCHLD})
+            if heard.si_signo in _SIGNALS and heard.si_pid == os.getppid():  # Our own stop reaches it by itself.
+                os.kill(child, heard.si_signo)
+        return os.waitstatus_to_exitcode(ended[1])
+
+    def _execute(self, words: list[str]) -> NoReturn:
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them.
+            signal.signal(number, signal.SIG_DFL)
+        with suppress(OSError):
+            os.execvpe(words[0], words, self._environ)
+        # The shell has its own ways with a file that has no #!, and its own words for a missing one.
+        os.execvpe("bash", ["bash", "-c", '"$@"', "bash", *words], self._environ)
+
+
+def _value_of(word: str) -> str:
+    return word.rpartition("=")[2].removeprefix("@")
+
+
+def _is_python(program: str, arguments: list[str]) -> bool:
+    """Return whether the files go to a Python, which reads them from the snapshot under their own paths."""
+    if any(map(_PYTHON.fullmatch, [program, *arguments])):
+        return True
+    with suppress(OSError), open(shutil.which(program) or "", "rb") as file:
+        return bool(re.match(rb"#!(.*\n'''exec)?.*python", file.read(1000)))
+    return False

@@ -1,0 +1,196 @@
+"""Taking a snapshot of a project, and storing it once."""
+
+import glob
+import hashlib
+import os
+import re
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from gpulease._host.calls.files import changed_by
+from gpulease._host.calls.reader import EITHER, UNKNOWN, Call, calls_in
+from gpulease._host.child.site import gpulease_snapshot
+from gpulease._host.child.submitter import Snapshot
+from gpulease._jobs.code.sources import SHELL_ENDINGS, TooSlow, Walk, git, is_source, repository_of
+from gpulease._jobs.code.version import Version, version_of
+from gpulease._model.errors import InputError
+
+if TYPE_CHECKING:
+    from gpulease._jobs.plan.plan import Plan
+
+FOLDER = "snapshots-1"
+FUNCTIONS = "functions"  # A file with the names of the shell functions that its scripts define
+WITH_INPUTS = "--snapshot is for jobs that run in your folder, and those with --inputs do not. Leave one out."
+_LARGEST_NAMED = 1 << 20
+_MOST_BYTES = 256 << 20
+_MOST_FILES = 50_000
+_LONGEST_WALK = 30  # Seconds
+_MOST_COMBINED = 1000  # Values of one word
+_INSTALLED = re.compile(r"/(proc|sys|dev|etc|usr|bin|sbin|lib\w*)/|.*/(site|dist)-packages/")
+_OUTPUT_FLAG = re.compile(r"(.*[-_.+])?(o|out(put)?|save|dump|dst|dest|export|results?|log)([-_.]?(path|file|to))?")
+_DEFINITION = re.compile(r"^\s*(?:function\s+([\w.:-]+)|([\w.:-]+)\s*\(\s*\))", re.MULTILINE)
+_SOURCED = re.compile(r"""(?:^|[\s;&(])(?:source|\.)\s+["']?([^\s"';&|)]+)""")
+_REMEDY = "Start from the project's own folder, or have git ignore the folders that hold no code."
+
+
+class Command(NamedTuple):
+    text: str
+    folder: str
+    variables: Mapping[str, str]
+
+
+class Contents(NamedTuple):
+    """A snapshot that is not stored yet."""
+
+    files: bytes
+    names: bytes
+    functions: bytes
+    version: Version | None
+    taken: float
+
+    def store(self, parent: Path) -> Snapshot:
+        """Write it safely to the disk, unless an equal one is there."""
+        folder = parent / hashlib.sha256(self.files).hexdigest()[:24]
+        try:
+            if not folder.exists():
+                self._write(folder)
+        except OSError as error:
+            if not folder.exists():  # Else another has just stored the same.
+                raise InputError(f"Cannot store the snapshot in {parent}: {error.strerror}. Make room.") from None
+        return Snapshot(str(folder), self.taken)
+
+    def _write(self, folder: Path) -> None:
+        folder.parent.mkdir(mode=0o700, exist_ok=True)
+        parts = {gpulease_snapshot.FILE: self.files, "names": self.names, FUNCTIONS: self.functions}
+        with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
+            for name, content in parts.items():
+                with open(f"{draft}/{name}", "wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file)
+            os.rename(draft, folder)
+
+
+def take(folder: str, commands: Iterable[Command]) -> Contents:
+    """Read the sources of the folder's project, and the small text files that the commands name and do not write."""
+    taken = time.time()
+    folder = os.path.realpath(folder)
+    named: set[str] = set()
+    written: set[str] = set()
+    for command in commands:
+        named.update(_paths(_SOURCED.findall(command.text), command.folder))
+        for call in calls_in(*command):
+            named.update(_paths(_words_of(call), call.folder))
+            written.update(_paths(_written_by(call), call.folder))
+    own = f"{repository_of(folder) or folder}/"
+    named = {path for path in named if path.startswith(own) or not _INSTALLED.match(path)}
+    try:
+        sources = _sources(folder, scripts=filter(is_source, named))
+    except TooSlow:
+        raise InputError(f"--snapshot has not found all sources of {folder} in {_LONGEST_WALK} s. {_REMEDY}") from None
+    files = _read((sources | named) - written, sources)
+    index = "".join(f"{path}\0{len(content)}\0{mode}\0" for path, (content, mode) in files.items())
+    head = b"%s%d\n%s" % (gpulease_snapshot.HEADER, len(os.fsencode(index)), os.fsencode(index))
+    scripts = (each for path, (each, _) in files.items() if path.endswith(SHELL_ENDINGS) or each.startswith(b"#!/bin"))
+    return Contents(
+        b"".join([head, *(content for content, _ in files.values())]),
+        os.fsencode(f"/{'/'.join(sorted(set(map(os.path.basename, files))))}/"),
+        os.fsencode(" ".join(sorted(functions_in(os.fsdecode(b"\n".join(scripts)))))),
+        version_of(folder),
+        taken,
+    )
+
+
+def commands_in(plan: "Plan") -> Iterator[Command]:
+    if any(options.shipment.inputs for options in plan.options()):
+        raise InputError(WITH_INPUTS)
+    for job in plan.jobs:
+        variables = {**dict(job.options.request.env), **job.shell.env}
+        for text in {f"{job.set_up}\n{job.command}".strip(), job.text}:
+            yield Command(text, job.shell.folder or os.getcwd(), variables)
+
+
+def functions_in(text: str) -> set[str]:
+    return {first or second for first, second in _DEFINITION.findall(text)}
+
+
+def remove_unused(parent: Path, in_use: Collection[str]) -> None:
+    """Remove the snapshots in `parent` whose folders are not among those `in_use`."""
+    with suppress(OSError):
+        kept = [each for each in parent.iterdir() if str(each) in in_use]
+        for each in parent.iterdir() if kept else [parent]:
+            if each not in kept and each.name != gpulease_snapshot.WRITTEN:
+                shutil.rmtree(each, ignore_errors=True)
+
+
+def _sources(folder: str, scripts: Iterable[str]) -> set[str]:
+    """Return the project's sources, and those beside each of the `scripts`, which it may import."""
+    top = repository_of(folder)
+    tracked = git(top, "ls-files", "-z") if top else None
+    ignored = git(top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory") if top else None
+    walk = Walk(_LONGEST_WALK, {f"{top}/{name[:-1]}" for name in ignored or () if name.endswith("/")})
+    found = set(walk.sources(folder if tracked is None else top))
+    found.update(filter(is_source, {f"{top}/{name}" for name in tracked or ()} - found))
+    for each in sorted({os.path.dirname(script) for script in scripts if script not in found}):
+        found.update(walk.sources(each) if _may_be_project(each) else ())
+    return found
+
+
+def _may_be_project(folder: str) -> bool:
+    """Return False for a home, /tmp, an environment's programs and the like."""
+    is_home = folder == os.path.realpath(os.path.expanduser("~"))
+    return folder.count("/") > 1 and not is_home and not os.path.exists(f"{folder}/python3")
+
+
+def _read(paths: Collection[str], sources: Collection[str]) -> dict[str, tuple[bytes, int]]:
+    if len(paths) > _MOST_FILES:
+        raise InputError(f"A snapshot may have {_MOST_FILES:,} files, and this has {len(paths):,}. {_REMEDY}")
+    files = {}
+    total = 0
+    for path in sorted(paths):
+        with suppress(OSError):
+            status = os.stat(path)
+            if not stat.S_ISREG(status.st_mode) or (path not in sources and status.st_size > _LARGEST_NAMED):
+                continue
+            total += status.st_size
+            if total > _MOST_BYTES:
+                raise InputError(f"A snapshot may have {_MOST_BYTES >> 20} MiB, and is past that at {path}. {_REMEDY}")
+            with open(path, "rb") as file:
+                content = file.read()
+            if path in sources or b"\0" not in content or content.startswith((b"\xff\xfe", b"\xfe\xff")):
+                files[path] = content, stat.S_IMODE(status.st_mode)
+    return files
+
+
+def _words_of(call: Call) -> Iterator[str]:
+    """Yield what may be paths, also in --config=a.yaml,b.yaml and @arguments.txt."""
+    read = (word for operator, word in call.redirections if operator == "<")
+    for word in (*call.words, *call.prefixes.values(), *read):
+        yield word
+        yield from re.split("[=,@]", word)
+
+
+def _written_by(call: Call) -> Iterator[str]:
+    yield from (word for operator, word in call.redirections if operator.startswith(">"))
+    yield from (word for word, _ in changed_by(call.name, call.arguments, call.folder))
+    for word, following in zip(call.arguments, [*call.arguments[1:], ""], strict=False):
+        flag, equals, value = word.partition("=")
+        if (equals or flag.startswith("-")) and _OUTPUT_FLAG.fullmatch(flag.lower()):
+            yield from (each for each in [value if equals else following] if not is_source(each))
+
+
+def _paths(words: Iterable[str], folder: str) -> Iterator[str]:
+    """Yield the files that the words may stand for, with no links in their folders. An unknown part fits any."""
+    for word in words:
+        for each in word.split(EITHER)[:_MOST_COMBINED]:
+            path = os.path.join(folder, os.path.expanduser(each.replace(UNKNOWN, "*"))).replace(UNKNOWN, "*")
+            is_pattern = glob.has_magic(each.replace(UNKNOWN, "*")) and os.path.splitext(each)[1][1:].isalnum()
+            for found in glob.glob(path) if is_pattern and not os.path.exists(path) else [path]:
+                if os.path.isfile(found):
+                    yield os.path.join(os.path.realpath(os.path.dirname(found)), os.path.basename(found))

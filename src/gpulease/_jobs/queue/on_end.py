@@ -1,0 +1,89 @@
+"""The queue's `--on-end` commands. Each is a hidden row, and gets a process of its own that needs no engine.
+
+That process holds a lock, and counts its try before the command starts. So the command runs at most once, and a row
+with a try and no lock was cut off.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpulease._host.child.log import open_log
+from gpulease._host.file_locks import hold_lock
+from gpulease._jobs.queue import home
+from gpulease._jobs.store import on_end
+from gpulease._jobs.store.database import LOCK_FILE, ON_END_BYTE, StorageError, is_locked
+from gpulease._jobs.store.jobs import Jobs
+from gpulease._model.lease import QUEUE_MAIN
+
+_POLL = 1
+_CUT_OFF = "was cut off, as by a restart of the host"
+
+
+class EndCommands:
+    """The engine's side."""
+
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._next_start: dict[int, float] = {}
+        self.poll: float | None = None  # No write to the list tells of one that is killed.
+
+    def start_due(self) -> None:
+        database = self._jobs.database
+        self._processes = {id: process for id, process in self._processes.items() if process.poll() is None}
+        self.poll = _POLL if self._processes else None
+        for id, ids in on_end.pending(self._jobs):
+            tries = database.value("SELECT tries FROM jobs WHERE id = ?", id)
+            if not (tries or self._have_ended(ids)):
+                continue
+            self.poll = _POLL
+            if id in self._processes or is_locked(database.folder, ON_END_BYTE - id):
+                continue
+            if tries:
+                on_end.finish(self._jobs, id, _CUT_OFF)
+            elif time.monotonic() >= self._next_start.get(id, 0):
+                self._next_start[id] = time.monotonic() + _POLL
+                self._start(id)
+
+    def _have_ended(self, ids: range) -> bool:
+        if self._jobs.progress.first_unfinished(ids.start) < ids.stop:
+            return False
+        holding = "SELECT 1 FROM jobs WHERE is_holding AND id >= ? AND id < ?"
+        return not self._jobs.database.rows(holding, ids.start, ids.stop)
+
+    def _start(self, id: int) -> None:
+        command = [sys.executable, "-P", "-m", QUEUE_MAIN, "on-end", str(self._jobs.database.folder), str(id)]
+        environ = {name: value for name, value in os.environ.items() if name != home.MARK}
+        with suppress(OSError):
+            self._processes[id] = subprocess.Popen(command, env=environ, start_new_session=True)
+
+
+def run(folder: Path, id: int) -> None:
+    """Be the process of one command."""
+    from gpulease._jobs.on_end import run_on_end
+    from gpulease._jobs.results.summary import tally_of
+
+    jobs = home.Queue(folder).jobs
+    database = jobs.database
+    with suppress(BlockingIOError), hold_lock(folder / LOCK_FILE, ON_END_BYTE - id):
+        query = "SELECT details, value, log FROM jobs, contexts AS c ON c.id = context WHERE jobs.id = ? AND NOT tries"
+        for details, context, log in database.rows(query, id):
+            details = json.loads(details)
+            context = json.loads(context)
+            tally = tally_of(jobs, "id >= {} AND id < {}".format(*details["ids"]))
+            output = subprocess.DEVNULL
+            with suppress(OSError):
+                output = open_log(str(folder / log))
+            database.even_if_full(lambda: database.rows("UPDATE jobs SET tries = 1 WHERE id = ?", id))
+            options = {"cwd": context["folder"], "umask": context["umask"], "stdout": output, "stderr": output}
+            reason = run_on_end(details["command"], tally, tally.lines("job", folder), context["environ"], **options)
+            while not home.was_removed():
+                with suppress(StorageError):
+                    on_end.finish(jobs, id, reason)
+                    return
+                time.sleep(_POLL)

@@ -1,0 +1,173 @@
+"""A job with a snapshot, in a project that is edited afterwards, gives what bash gave before the edit."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpulease._host.child.site import gpulease_hook
+from gpulease._jobs.code import snapshot
+from gpulease._jobs.code.version import version_of
+from gpulease._model.errors import InputError
+
+PROJECT = {
+    "train.py": """import multiprocessing, os, pathlib, sys
+import pkg.model, plain.part
+def work(n): return n, "OLD", pkg.model.WORD
+if __name__ == "__main__":
+    print(__file__, sys.argv, sys.path[0], __spec__, __package__, pkg.model.__file__, plain.part.WORD)
+    for word in sys.argv[1:]:
+        path = pathlib.Path(word.rpartition("=")[2])
+        print(path.is_file(), path.read_text(), open(path).name)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(pool.map(work, [1]))
+""",
+    "pkg/__init__.py": "",
+    "pkg/model.py": "WORD = 'OLD'\nif __name__ == '__main__': print(WORD, __file__)\n",
+    "plain/part.py": "WORD = 'OLD'\n",
+    "tool": "#!/usr/bin/env python\nprint('OLD')\n",
+    "calls.py": "import subprocess; subprocess.run(['bash', '-e', 'scripts/run.sh', 'x'])\n",
+    "writes.py": "open('stats.json', 'w').write('made by a job')\n",
+    "scripts/run.sh": """#!/bin/bash
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+source "$here/lib.sh"
+[[ ${BASH_SOURCE[0]} == "$0" ]] && echo OLD "$0" "$@" "$here" "$WORD" $LINENO "${-//[^e]/}"
+sort "$here/lib.sh"
+"$here/inner.sh" a 'b c'
+""",
+    "scripts/lib.sh": 'WORD="OLD ${BASH_SOURCE%/*}"\nsort() { echo own function; }\n',
+    "scripts/inner.sh": '#!/bin/sh\necho OLD "$0" "$#"; exit 3\n',
+    "settings.json": "OLD",
+    "stats.json": "stale",
+    "log.txt": "OLD\n",
+}
+LINES = [
+    "python train.py --config=settings.json",
+    "cd scripts && PYTHONPATH=.. python -m pkg.model",
+    "./tool",
+    "timeout 60 ./scripts/run.sh one; echo $?",
+    "sh scripts/inner.sh; . ./scripts/lib.sh; echo $WORD",
+    "python calls.py",
+    "cat settings.json; tr O o < settings.json; eval 'cat settings.json'; perl -pe 1 settings.json",
+    "cp settings.json copy && cat copy",
+]
+
+
+def make(folder):
+    for name, text in PROJECT.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755 if text.startswith("#!") else 0o644)
+
+
+def edit(folder):
+    for name, text in PROJECT.items():
+        (folder / name).write_text(text.replace("OLD", "NEW"))
+
+
+def run(folder, line, stored=None):
+    hook = os.path.dirname(gpulease_hook.__file__)
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "GPULEASE_HOOK": hook}
+    env |= stored.variables(env) if stored else {}
+    words = [*([env["GPULEASE_SNAPSHOT_HELPER"], "job"] if stored else []), "bash", "-c", line]
+    done = subprocess.run(words, cwd=folder, env=env, capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
+
+
+def take(folder, *lines):
+    commands = [snapshot.Command(line, str(folder), {}) for line in lines]
+    return snapshot.take(str(folder), commands).store(folder.parent / "store")
+
+
+@pytest.fixture
+def project(tmp_path):
+    make(tmp_path / "my project")
+    return tmp_path / "my project"
+
+
+@pytest.mark.parametrize("line", LINES)
+def test_an_edit_or_a_removal_changes_nothing(project, line):
+    expected = run(project, line)
+    assert "OLD" in expected[1], expected
+    stored = take(project, line)
+    edit(project)
+    assert run(project, line, stored) == expected
+    for folder in ("pkg", "plain"):
+        shutil.rmtree(project / folder)
+    for name in [name for name in PROJECT if (project / name).exists()]:
+        (project / name).unlink()
+    assert run(project, line, stored) == expected
+
+
+def test_the_present_code_keeps_its_own_bytecode(project, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    line = "python -c 'import pkg.model; print(pkg.model.WORD)'"
+    stored = take(project, line)
+    edit(project)
+    assert [run(project, line, each)[1] for each in (stored, None, stored)] == ["OLD\n", "NEW\n", "OLD\n"]
+
+
+@pytest.mark.parametrize(
+    "writer",
+    [
+        "python writes.py",
+        "printf 'made by a job' > stats.json",
+        "perl -e 'open F, q(>), $ARGV[0]; print F q(made by a job)' stats.json",
+    ],
+)
+def test_what_a_job_writes_is_read_as_it_is_now(project, writer):
+    reader = "python -c 'import sys; print(open(sys.argv[1]).read(), end=\"\")' stats.json; cat stats.json"
+    stored = take(project, writer, reader)
+    assert run(project, writer, stored)[0] == 0
+    assert run(project, reader, stored)[1] == "made by a job" * 2
+
+
+def test_what_an_unknown_program_adds_to_a_copy_or_puts_beside_it_is_kept(project):
+    line = "perl -e 'open F, q(>>), $ARGV[0]; print F qq(more\\n); open G, q(>), qq($ARGV[0].done)' log.txt"
+    stored = take(project, line)
+    edit(project)
+    assert run(project, line, stored) == (0, "", "")
+    assert (project / "log.txt").read_text() == "NEW\nmore\n"
+    assert (project / "log.txt.done").exists()
+
+
+def test_data_and_environments_are_not_copied(project):
+    (project / "big.csv").write_text("x" * 2_000_000)
+    (project / "weights.pt").write_bytes(b"\0")
+    (project / "env").mkdir()
+    for name in ("env/pyvenv.cfg", "env/library.py"):
+        (project / name).touch()
+    names = Path(take(project, "python train.py big.csv weights.pt settings.json --out=log.txt").folder, "names")
+    assert set(names.read_text().split("/")) - {os.path.basename(name) for name in PROJECT} == {""}
+    assert "/settings.json/" in names.read_text()
+    assert "/log.txt/" not in names.read_text()
+
+
+def test_too_large_a_snapshot_is_refused_and_a_lost_one_fails_its_job(project):
+    stored = take(project, "./tool")
+    shutil.rmtree(stored.folder)
+    code, _, error = run(project, "./tool", stored)
+    assert code == 126
+    assert "cannot use the snapshot" in error
+    with open(project / "huge.py", "w") as file:
+        file.truncate(300 << 20)
+    with pytest.raises(InputError, match=r"256 MiB.*huge\.py"):
+        take(project, "./tool")
+
+
+@pytest.mark.parametrize("has_git", [True, False])
+def test_a_version_changes_with_the_code_and_not_with_the_results(project, has_git):
+    if has_git:
+        commit = "git init -q; git add .; git -c user.name=n -c user.email=n@localhost commit -qm first"
+        subprocess.run(commit, shell=True, cwd=project, check=True)
+    seen = [version_of(str(project))]
+    (project / "log.txt").write_text("a result")
+    assert version_of(str(project)) == seen[0]
+    for name in ("pkg/model.py", "pkg/model.py", "new/file.py", "conf/model.yaml"):
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(f"# {len(seen)}")
+        seen.append(version_of(str(project)))
+    assert len(set(seen)) == len(seen)
