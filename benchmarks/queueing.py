@@ -44,6 +44,54 @@ def queue_commands(_):
     return figures
 
 
+def searching_logs(_):
+    """Each log has 10 MB of progress lines, and its score 100 lines before its end. It needs 10 GB of disk."""
+    os.environ["XDG_STATE_HOME"] = os.getcwd()
+    try:
+        seconds("queue", "start", "--simulate", "4")
+        seconds("submit", "--param", "n=1..1000", "true {n}")
+        seconds("wait")
+    finally:
+        seconds("queue", "stop")
+    lines = [f"step {step:7} loss 0.{step:07} lr 0.001 speed 1234.5/s\n" for step in range(200_000)]
+    text = "".join([*lines[:-100], "val_acc: 0.93\n", *lines[-100:]]).encode()
+    for log in Path("gpulease").glob("*/logs/*.log"):
+        with open(log, "wb") as file:
+            file.write(text)
+            os.fdatasync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    search = ("jobs", "--grep", r"acc=val_acc: ([\d.]+)", "--grep", r"loss=loss (\S+)", "--sort", "-acc")
+    return {f"jobs --grep over 1,000 logs, {state}, s": seconds(*search) for state in ("not cached", "cached")}
+
+
+def snapshots(_):
+    """2,000 sources of 10 kB. One is edited before each `submit`, so that each stores a new snapshot."""
+    os.environ["XDG_STATE_HOME"] = os.getcwd()
+    for number in range(2000):
+        path = Path(f"project/package{number % 100}/module{number}.py")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"x = {number:5}\n" * 1000)
+    os.chdir("project")
+    figures = {}
+    try:
+        seconds("queue", "start", "--simulate", "4")
+        seconds("queue", "pause")
+        for kind in ("without git", "with git"):
+            added = []
+            for number in range(7):
+                Path("train.py").write_text(f"# {kind} {number}")
+                added.append(
+                    seconds("submit", "--snapshot", "python", "train.py") - seconds("submit", "python", "train.py")
+                )
+            figures[f"What a snapshot of 2,000 files adds to submit, {kind}, s"] = statistics.median(added)
+            subprocess.run(
+                "git init -q; git add .; git -c user.name=n -c user.email=n@localhost commit -qm n", shell=True
+            )
+    finally:
+        seconds("queue", "stop")
+    return figures
+
+
 def quiet_queue(_):
     """All of the queue's processes, without its job's, over 30 s from 10 s after that job's start."""
 

@@ -35,6 +35,8 @@ WORKS = {
     "watched_import": ("watching", ()),
     "watched_files": ("watching", ()),
     "queue_commands": ("queueing", ()),
+    "searching_logs": ("queueing", ()),
+    "snapshots": ("queueing", ()),
     "quiet_queue": ("queueing", ()),
     "behind_a_colleague": ("queueing", ()),
     "ledger": ("ledger_alone", ()),

@@ -190,3 +190,17 @@ def test_a_limit_counts_whichever_gpus_are_free_and_changes_at_once(queue, drive
     queue("cancel", 1)
     assert "the limit of 1 GPU" in queue("explain", 3).stdout
     assert running() == ["3"]
+
+
+def test_a_runs_jobs_get_its_environment_on_every_pool(cli, pool, tmp_path):
+    cli("run", "--simulate", 1, cli.file("true"))  # On Dask, this starts the worker.
+    line = 'echo "$LATER $(umask)" > seen'
+    assert cli("run", "--simulate", 1, cli.file(line), env={"LATER": "set"}, umask=0o027).returncode == 0
+    assert (tmp_path / "seen").read_text() == "set 0027\n"
+
+
+def test_the_help_shows_the_common_flags_first(cli):
+    common, *groups = cli.here("submit", "--help").stdout.partition("Options:")[2].split("\n\n")
+    assert common.count("\n  -") <= 11
+    assert "--snapshot" in common
+    assert any(group.startswith("Stopping") and "--grace" in group for group in groups)

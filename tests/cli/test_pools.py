@@ -85,8 +85,8 @@ def test_wait_shows_failures_as_a_run_does(queue):
     queue("queue", "start", "--simulate", 1)
     queue("submit", "--param", "n=1..3", "echo no data; exit 3; : {n}")
     said = queue("wait").stderr
-    assert said.startswith("Job 1 failed: echo no data; exit 3; : 1\n  It exited with status 3\n  | no data\n")
-    assert "2 more jobs failed in the same way: 2, 3" in said
+    assert said.startswith("Job 1 (n=1) failed: echo no data; exit 3; : 1\n  It exited with status 3\n  | no data\n")
+    assert "2 more jobs failed in the same way: 2 (n=2), 3 (n=3)" in said
 
 
 def test_the_live_page_and_the_metrics(cli, pool, gate):

@@ -15,7 +15,7 @@ from conftest import ROOT, SUPPORT
 
 import gpulease
 from gpulease._dask.client.connect import ClusterFile
-from gpulease._jobs.queue.control import job_of
+from gpulease._jobs.queue.submission import job_of
 from gpulease._jobs.run.report import report_data
 from gpulease._jobs.store.database import Database
 from gpulease._jobs.store.jobs import CHECK, Jobs, NewJob
@@ -54,7 +54,7 @@ def test_a_check_that_version_0_4_has_queued_still_holds(queue, tmp_path):
     details = {"where": "run.sh, line 2", "word": "list", "look": "READS", "seen": [3, 1], "path": f"{tmp_path}/list"}
     with closing(Database(queue.folder)) as database:
         jobs = Jobs(database)
-        jobs.add([NewJob(None, details=details, kind=CHECK), job_of(jobs, {}, "true", "")._replace(after=[0])])
+        jobs.add([NewJob(None, details=details, kind=CHECK), job_of(jobs, {}, "true", "", {})._replace(after=[0])])
     assert "run.sh, line 2 looked at list when it was submitted" in queue("wait").stderr
 
 

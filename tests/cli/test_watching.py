@@ -1,11 +1,13 @@
 """Status, explanations, the dashboard and reports."""
 
+import getpass
 import json
 import os
 import re
 import shutil
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
 import dask
 import pytest
@@ -200,3 +202,44 @@ def test_explain_knows_continued_lines_and_keeps_to_its_own_run(cli, gate, tmp_p
     for line in (1, 2):
         text = cli.here("explain", line, "--run-dir", "mine-run").stdout
         assert "It is running" in text and "at-mine" in text and "at-theirs" not in text
+
+
+@pytest.mark.slow
+def test_the_pages_name_jobs_and_show_a_sweeps_parameters(queue, tmp_path):
+    queue("queue", "start", "--simulate", 2)
+    queue("queue", "limit", 1)
+    queue("submit", "--param", "tag=<b>x</b>,y", "--", "sh", "-c", "test {tag} = y")
+    queue("submit", "--name", "long", "--param", "n=1,2", "--", "sleep", "100{n}")
+    wait_for(lambda: queue.states()[3] == "running")
+    with opened(json.loads(queue("status", "--json").stdout)["dashboard"], tmp_path / "live.png") as page:
+        busy, free = (page.locator("#gpus tr").nth(row) for row in (1, 2))
+        expect(busy).to_contain_text("16 GB leased-job 3 long n=1: sleep 1001")
+        expect(free).to_contain_text("none leased-free")
+        expect(page.locator("table", has_text="Waiting for")).to_contain_text("first job 4 long n=2")
+        expect(page.locator("nav")).to_be_hidden()
+    with opened(Path(queue("report").stdout.strip()).as_uri(), tmp_path / "sweep.png") as page:
+        rows = page.locator("table", has_text="State").locator("tr")
+        expect(rows.nth(0)).to_have_text("JobtagnStateTimeCode")
+        expect(rows.nth(1)).to_contain_text("1<b>x</b>failed")
+        expect(page.locator("b")).to_contain_text("Job 1 tag=<b>x</b>: sh -c")
+
+
+def test_status_names_outsiders_and_holders_that_leave_their_gpu_unused(cli, driver, gate, outsider):
+    driver.add(2)
+    stranger = outsider(0, 20)
+    soon = {"DASK_GPULEASE__UNUSED_AFTER": "0.5s"}
+    run = cli.start("run", cli.file(f"{work.COMMAND} 1 {gate.folder} mine"), "--run-dir", "out", env=soon)
+    gate.expect("mine")
+
+    def gpus(*place):
+        return json.loads(cli("status", "--json", *place).stdout)["gpus"]
+
+    wait_for(lambda: gpus("out")[1]["unused_seconds"] and gpus()[1]["unused_seconds"])  # Its owner's view, and anyone's
+    for seen in (gpus("out"), gpus()):
+        assert [gpu["outsiders"] for gpu in seen] == [[{"user": getpass.getuser(), "pid": stranger.pid}], []]
+    shown = cli("status", "--run-dir", "out", env={"COLUMNS": "200"}).stdout
+    assert f"{getpass.getuser()}, pid {stranger.pid}" in shown
+    assert "job 1 line 1: " in shown
+    assert "unused for" in shown
+    gate.open()
+    assert "left its GPU unused for over 0.5 s" in " ".join(run.communicate()[0].split())

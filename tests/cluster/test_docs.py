@@ -20,7 +20,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [(page.name, code) for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
 SHELL_EXAMPLES = {page.name: re.findall(r"```sh\n(.*?)```", page.read_text(), re.S) for page in PAGES}
 PRINTED = ["Skipped texts/b.txt", "{'text': 'two words', 'words': 2}", "{'length': 5}"]  # By the recipes
-NOT_HERE = ("pip install", "#SBATCH", "--slurm")  # tests/cli/test_packaging.py and tests/slurm install and use Slurm.
+NOT_HERE = ("pip install", "#SBATCH", "--slurm", "--hosts")  # Those have tests of their own, with Slurm or OpenSSH.
 
 # For each page, how many GPUs each call of the reader's programs must see
 CALLS = {
@@ -30,6 +30,7 @@ CALLS = {
     "placement.md": [1, 1, 1, 2],
     "python.md": [1, 1],
     "queue.md": [1, 1, 1, 1, 2],
+    "results.md": [1] * 6,
     "scripts.md": [1] * 19 + [2],
     "stopping.md": [1],
     "watching.md": [1],
@@ -105,6 +106,21 @@ def test_shell_examples_run(page, queue, driver, tmp_path):
     done = subprocess.run(["bash", "-exc", "\n".join(lines)], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
     assert sorted(len(mask.split(",")) for mask in calls.read_text().split()) == CALLS[page]
+
+
+@pytest.mark.slow
+def test_the_recipe_for_make_runs_side_by_side(driver, tmp_path):
+    driver.add(2)
+    (recipe,) = re.findall(r"```make\n(.*?)```", (ROOT / "docs/queue.md").read_text(), re.S)
+    (tmp_path / "Makefile").write_text(recipe)
+    meeting = (
+        "import glob, os, time\nopen(f'at-{os.getpid()}', 'w')\nwhile len(glob.glob('at-*')) < 2: time.sleep(0.05)\n"
+    )
+    (tmp_path / "train.py").write_text(meeting + PROGRAM.format(calls=str(tmp_path / "calls")))
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "MAKEFLAGS": ""}
+    command = re.match("# Run with: (.*)", recipe)[1].split()
+    subprocess.run(command, cwd=tmp_path, env=env, check=True)
+    assert sorted((tmp_path / "calls").read_text().split()) == ["0", "1"]
 
 
 def anchors(page):

@@ -143,4 +143,6 @@ with gpulease.SSHCluster(["gpu"], dashboard_address=None) as cluster, distribute
     assert json.loads((lab.project / "result").read_text()) == [[["gpu-box", "1", "yes", "echo"]] * 2, ["gpu-box", "0"]]
     assert "printed 1" in done.stdout
     assert local_user.wait() == 0
+    report = json.loads(cli("doctor", "--json", "--hosts", "nowhere.invalid", on=lab).stdout)
+    assert "Check its spelling" in report["workers"]["nowhere.invalid"][0]["text"]
     assert lab.left_on(server) == []

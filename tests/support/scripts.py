@@ -11,7 +11,8 @@ from unittest import mock
 
 from gpulease._jobs.feed import Result
 from gpulease._jobs.plan.plan import CommandOptions
-from gpulease._jobs.run.folder import RunFolder
+from gpulease._jobs.pools.pool import Choice
+from gpulease._jobs.run.folder import RunFlags, RunFolder
 from gpulease._jobs.run.resume import find_done
 from gpulease._jobs.run.run import Run
 from gpulease._jobs.run.source import read_plan
@@ -79,7 +80,8 @@ class Player:
 @contextmanager
 def playing(plan, when_done=lambda job: 0):
     with tempfile.TemporaryDirectory() as path, closing(RunFolder(Path(path), resume=False, notify=print)) as folder:
-        yield Player(Run(plan, find_done(plan, when_done), folder, remote=False), plan)
+        pool = Choice("", None, False, None)
+        yield Player(Run(plan, find_done(plan, when_done), folder, pool, RunFlags({}, {}, [], False)), plan)
 
 
 def waves_of(plan, failing="", done=()):

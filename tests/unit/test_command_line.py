@@ -47,7 +47,7 @@ def parse(monkeypatch):
         ("cancel 1 --run-dir d 2", {"id": ["1", "2"], "run_dir": Path("d")}),
         ("report -oa=b d", {"output": Path("a=b"), "folder": Path("d")}),
         ("report --run-dir d", {"run_dir": Path("d")}),
-        ("logs -f 3", {"follow": True, "id": "3"}),
+        ("logs -f 3", {"follow": True, "id": ["3"]}),
         ("-- queue clear --older-than 7d", {"older_than": "7d"}),
     ],
 )
@@ -62,7 +62,7 @@ def test_arguments(parse, line, expected):
         ("queue", "Commands:"),
         ("job", "No such command: 'job'. Did you mean jobs"),
         ("jobs --jso", "No such option: '--jso'. Did you mean --json?"),
-        ("jobs 3", "unexpected argument: '3'"),
+        ("devices 3", "unexpected argument: '3'"),
         ("run", "required: FILE\n"),
         ("run a -1", "Put -- before"),
         ("submit --gpus", "expected one argument"),

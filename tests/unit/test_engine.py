@@ -19,13 +19,15 @@ from gpulease._model.events import Blame, Finished, Setback, Started, Stopped
 
 
 class OneJob(Feed):
-    is_over = record_history = _pass_check = _job_of_key = _tell = None
+    is_over = limit = record_history = _pass_check = _job_of_key = _tell = None
 
     def _terms(self, row):
         return Terms()
 
     def _item(self, row):
-        return Item(row.id, "key", None, CommandOptions({"retries": "1"}), 0, row.round, row.tries)
+        return Item(
+            row.id, "key", ShellCommand("", batch=BatchJob()), CommandOptions({"retries": "1"}), 0, row.round, row.tries
+        )
 
 
 @pytest.fixture

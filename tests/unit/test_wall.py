@@ -16,7 +16,7 @@ DOCUMENTED = {
     "dask.utils": "key_split parse_bytes parse_timedelta",
     "distributed": "Client Future KilledWorker Nanny Reschedule SchedulerPlugin Security Status Worker "
     "Queue WorkerPlugin as_completed get_client rpc wait",
-    "distributed.comm": "get_address_host get_address_host_port",
+    "distributed.comm": "get_address_host get_address_host_port unparse_host_port",
     "distributed.deploy.spec": "ProcessInterface",
     "distributed.system": "MEMORY_LIMIT",
 }

@@ -141,8 +141,9 @@ def _help_of(command: Command) -> str:
 def suggest(typed: str, names: Iterable[str]) -> str:
     from difflib import get_close_matches
 
-    close = get_close_matches(typed, list(names))
-    return f" Did you mean {' or '.join(close)}?" if close else ""
+    bare = {name.lstrip("-"): name for name in names}  # Equal dashes would make all look alike.
+    close = get_close_matches(typed.lstrip("-"), bare)
+    return f" Did you mean {' or '.join(map(bare.__getitem__, close))}?" if close else ""
 
 
 def task_flags(args: argparse.Namespace) -> dict[str, Any]:
