@@ -152,6 +152,18 @@ def test_a_snapshot_and_on_end_outlast_a_restart_and_other_jobs_record_the_edit(
     assert not list((queue.folder / "logs").iterdir())
 
 
+def test_a_snapshot_keeps_a_named_file_unless_a_job_before_has_made_it_anew(queue, tmp_path):
+    for name in ("edited.txt", "made.txt"):
+        (tmp_path / name).write_text("old\n")
+    queue("queue", "start", "--simulate", 1)
+    queue("queue", "pause")
+    queue("submit", "echo new > made.txt")
+    queue("submit", "--snapshot", "--after", 1, "cat edited.txt made.txt")
+    (tmp_path / "edited.txt").write_text("new\n")
+    queue("queue", "resume")
+    assert queue("logs", "-f").stdout == "old\nnew\n"
+
+
 def test_on_end_follows_a_run_or_cancelled_jobs_and_may_submit(queue, tmp_path):
     queue("queue", "start", "--simulate", 1)
     queue("queue", "pause")
@@ -204,3 +216,9 @@ def test_the_help_shows_the_common_flags_first(cli):
     assert common.count("\n  -") <= 11
     assert "--snapshot" in common
     assert any(group.startswith("Stopping") and "--grace" in group for group in groups)
+
+
+def test_a_job_from_an_ssh_login_does_not_read_bashrc(cli, tmp_path):
+    (tmp_path / ".bashrc").write_text("export MINE=theirs")
+    env = {"HOME": str(tmp_path), "SSH_CLIENT": "127.0.0.1 1 22", "SHLVL": "0", "MINE": "mine"}
+    assert cli("exec", "--simulate", 1, "echo $MINE", env=env).stdout == "mine\n"

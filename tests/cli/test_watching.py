@@ -83,7 +83,7 @@ def test_looking_at_and_steering_a_run(driver, pool, cli, gate, outsider, tmp_pa
 
     with opened(status()["dashboard"], tmp_path / "dashboard-4.png") as page:
         expect(page.locator("main")).to_contain_text("in use by processes outside")
-        expect(page.locator("#gpus tr").nth(1)).to_contain_text("5 GB of 80 GB")
+        expect(page.locator("#gpus tr").nth(1)).to_contain_text("5 GB used, 80 GB leased")
         assert painted_lanes(page) == 3
         page.locator("canvas").first.hover()
         expect(page.locator("#tip")).to_contain_text(SHOWN)

@@ -49,11 +49,12 @@ def test_a_run_uses_the_hosts_that_work_and_says_what_is_wrong_with_the_others(l
     older.hide(ROOT / ".venv")
     older.sh("mount -t tmpfs none /usr/local/bin; cd /usr/local/bin; echo 'echo gpulease 0.4.0; exit 2' > gpulease")
     older.sh("chmod +x /usr/local/bin/gpulease")
-    line = 'echo "$SECRET $(umask) $(id -un) $PWD" > seen-{n}; bash job.sh {n}'
+    line = 'echo "$SECRET $(umask) $(nice) $(id -un) $PWD" > seen-{n}; bash job.sh {n}'
     hosts = "good,walled,bare,apart,locked,down,older"
-    run = cli.start(
-        "run", "--hosts", hosts, "--param", "n=1..3", "--", line, on=lab, env={"SECRET": "a b"}, umask=0o027
+    niced = SimpleNamespace(
+        prefix=[*lab.prefix, "nice", f"-n{3 - os.nice(0)}"], env=lab.env | {"SECRET": "a b", "SHLVL": "0"}
     )
+    run = cli.start("run", "--hosts", hosts, "--param", "n=1..3", "--", line, on=niced, umask=0o027)
     wait_for(lambda: len(events(lab)) == 3 or run.poll() is not None)
     everywhere = [word for host in (lab.desk, good) for each in lab.processes_on(host) for word in each.cmdline()]
     for number in (1, 2, 3):
@@ -61,8 +62,9 @@ def test_a_run_uses_the_hosts_that_work_and_says_what_is_wrong_with_the_others(l
     summary, said = run.communicate()
     assert run.returncode == 0, said
     assert "3 succeeded" in summary
+    assert "8.8.8.8" not in said
     assert sorted(each.split()[2] for each in events(lab)[:3]) == ["good-box", "good-box", "walled-box"]
-    assert {(lab.project / f"seen-{n}").read_text() for n in (1, 2, 3)} == {f"a b 0027 daemon {lab.project}\n"}
+    assert {(lab.project / f"seen-{n}").read_text() for n in (1, 2, 3)} == {f"a b 0027 3 daemon {lab.project}\n"}
     assert not [word for word in everywhere if "BEGIN" in word or "a b" in word]
     problems = {line.split()[3]: line for line in said.splitlines() if "is left out" in line}
     assert problems.keys() == {"bare", "apart", "locked", "down", "older"}, said
@@ -94,7 +96,9 @@ def test_the_queue_outlasts_a_cut_link_and_a_reboot(lab, cli):
     lab.boot(shaky)
     wait_for(lambda: events(lab).count("start 2 shaky-box") == 3)
     lab.write("go-2", "")
-    assert cli("wait", "2", on=lab).returncode == 0
+    waited = cli("wait", "2", on=lab)
+    assert waited.returncode == 0
+    assert "A try of job 2 was cut off" in waited.stderr
 
     # A folder that only one of them has, and one that neither has
     for name, hosts in (("partly", [steady]), ("nowhere", [steady, shaky])):
@@ -114,7 +118,7 @@ def test_the_queue_outlasts_a_cut_link_and_a_reboot(lab, cli):
     assert events(lab).count("end 2 shaky-box") == 1
     cli("queue", "clear", on=lab)
     cli("queue", "stop", on=lab)
-    assert lab.left_on(steady) == []
+    assert lab.left_on(steady) == lab.left_on(shaky) == []
     assert not list(lab.project.glob(".gpulease*"))
 
 

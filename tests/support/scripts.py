@@ -2,6 +2,7 @@
 
 import os
 import random
+import shlex
 import subprocess
 import tempfile
 import time
@@ -9,6 +10,8 @@ from contextlib import chdir, closing, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+from gpulease._host.child.site import gpulease_hook
+from gpulease._jobs.code import snapshot
 from gpulease._jobs.feed import Result
 from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.pools.pool import Choice
@@ -36,7 +39,7 @@ for word; do
 done
 [ -t 0 ] || read_in+=$(cat)
 made="${0##*/} ${*@Q} <$read_in>"
-own='^(_|SHLVL|OLDPWD|PYTHONUNBUFFERED|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPULEASE_[A-Z_]*|STUB_CALLS)='
+own='^(_|SHLVL|BASH_ENV|OLDPWD|PYTHONUNBUFFERED|CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPULEASE_[A-Z_]*|STUB_CALLS)='
 PYTHONPATH=$(sed -E "s#^${GPULEASE_HOOK:-^}:?##" <<<"$PYTHONPATH") && [ -n "$PYTHONPATH" ] || unset PYTHONPATH
 printf '%s\n' "$made" "$PWD" "$(umask)" "$(env | grep -Ev "$own" | sort)" >"$(mktemp -p "$STUB_CALLS")"
 [ -z "$out" ] || echo "$made" >"$out"
@@ -136,6 +139,21 @@ class Bench:
         command = ["bash", "-c", 'exec bash run.sh "$@" 9>&1 >/dev/null 2>&1', "", *self.arguments]
         options = {"cwd": self.work, "env": self.env, "stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
         return self.outcome(lambda: subprocess.run(command, **options))
+
+    def from_a_snapshot(self):
+        """Whole, as one job, after the script has been emptied."""
+
+        def run():
+            line = f"exec bash run.sh {shlex.join(self.arguments)} 9>&1 >/dev/null 2>&1"
+            contents = snapshot.take(str(self.work), [snapshot.Command(line, str(self.work), {})])
+            env = self.env | contents.store(self.root / "snapshots").variables({})
+            (self.work / "run.sh").write_text("")
+            command = [env["GPULEASE_SNAPSHOT_HELPER"], "job", "bash", "-c", line]
+            subprocess.run(command, cwd=self.work, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+            (self.work / "run.sh").write_text(self._files["run.sh"])
+
+        with mock.patch.dict(self.env, GPULEASE_HOOK=os.path.dirname(gpulease_hook.__file__)):
+            return self.outcome(run)
 
     def under_gpulease(self, seed=0):
         def run():

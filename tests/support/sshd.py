@@ -34,7 +34,7 @@ class Lab:
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
         shutil.copy(self.home / ".ssh/id_ed25519.pub", self.home / ".ssh/authorized_keys")
         (self.home / ".ssh/known_hosts").write_text(f"10.77.0.* {(folder / 'host-key.pub').read_text()}")
-        (self.home / ".bashrc").write_text("echo Welcome to the lab\n")
+        (self.home / ".bashrc").write_text("echo Welcome to the lab; export SECRET=from-bashrc\n")
         (self.home / ".ssh/config").touch()
         # Its own home and shell, in the hosts' view alone
         line = f"{ACCOUNT.pw_name}:*:{ACCOUNT.pw_uid}:{ACCOUNT.pw_gid}::{self.home}:/bin/bash\n"

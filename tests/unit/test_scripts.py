@@ -32,6 +32,14 @@ def test_a_random_script_does_as_under_bash(tmp_path, seed):
     assert bench.under_gpulease(seed) == bench.under_bash(), text
 
 
+@pytest.mark.parametrize("seed", seeds(4))
+def test_data_flows_past_the_stale_files_of_a_snapshot(tmp_path, seed):
+    maker = FlowMaker(seed)
+    text = maker.script()
+    bench = Bench(tmp_path, text, maker.files)
+    assert bench.from_a_snapshot() == bench.under_bash(), text
+
+
 @pytest.mark.parametrize("seed", seeds(32))
 def test_data_flows_as_under_bash_and_independent_sweeps_use_all_gpus(tmp_path, seed):
     maker = FlowMaker(seed)

@@ -30,6 +30,12 @@ if __name__ == "__main__":
     "plain/part.py": "WORD = 'OLD'\n",
     "tool": "#!/usr/bin/env python\nprint('OLD')\n",
     "calls.py": "import subprocess; subprocess.run(['bash', '-e', 'scripts/run.sh', 'x'])\n",
+    "archives.py": """import os, sys, tarfile
+with tarfile.open("code.tar", "w") as archive: archive.add("settings.yaml")
+print(tarfile.open("code.tar").extractfile("settings.yaml").read(), sorted(os.listdir("scripts")))
+raise KeyError("OLD")
+""",
+    "settings.yaml": "OLD",
     "writes.py": "open('stats.json', 'w').write('made by a job')\n",
     "scripts/run.sh": """#!/bin/bash
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -41,6 +47,7 @@ sort "$here/lib.sh"
     "scripts/lib.sh": 'WORD="OLD ${BASH_SOURCE%/*}"\nsort() { echo own function; }\n',
     "scripts/inner.sh": '#!/bin/sh\necho OLD "$0" "$#"; exit 3\n',
     "settings.json": "OLD",
+    ".env": "WORD=OLD\n",
     "stats.json": "stale",
     "log.txt": "OLD\n",
 }
@@ -53,6 +60,10 @@ LINES = [
     "python calls.py",
     "cat settings.json; tr O o < settings.json; eval 'cat settings.json'; perl -pe 1 settings.json",
     "cp settings.json copy && cat copy",
+    "echo 1 | xargs ./scripts/inner.sh; flock lock sh scripts/inner.sh; setarch $(uname -m) bash scripts/run.sh",
+    "for f in scripts/lib.sh; do [ -f $f ] && [[ ! -e x$f ]] && test -r $f && . $f; done; echo $WORD runs/$(echo)",
+    "python archives.py --out runs/$(echo 1)",
+    'env -i PATH="$PATH" PYTHONPATH=. python -m pkg.model; . ./.env; echo $WORD',
 ]
 
 
@@ -65,7 +76,7 @@ def make(folder):
 
 def edit(folder):
     for name, text in PROJECT.items():
-        (folder / name).write_text(text.replace("OLD", "NEW"))
+        (folder / name).write_text(text.replace("OLD", "NEWER"))
 
 
 def run(folder, line, stored=None):
@@ -107,7 +118,7 @@ def test_the_present_code_keeps_its_own_bytecode(project, monkeypatch):
     line = "python -c 'import pkg.model; print(pkg.model.WORD)'"
     stored = take(project, line)
     edit(project)
-    assert [run(project, line, each)[1] for each in (stored, None, stored)] == ["OLD\n", "NEW\n", "OLD\n"]
+    assert [run(project, line, each)[1] for each in (stored, None, stored)] == ["OLD\n", "NEWER\n", "OLD\n"]
 
 
 @pytest.mark.parametrize(
@@ -115,14 +126,22 @@ def test_the_present_code_keeps_its_own_bytecode(project, monkeypatch):
     [
         "python writes.py",
         "printf 'made by a job' > stats.json",
-        "perl -e 'open F, q(>), $ARGV[0]; print F q(made by a job)' stats.json",
+        "perl -e 'open F, q(>), q(stats.json); print F q(made by a job)'",
     ],
 )
 def test_what_a_job_writes_is_read_as_it_is_now(project, writer):
     reader = "python -c 'import sys; print(open(sys.argv[1]).read(), end=\"\")' stats.json; cat stats.json"
     stored = take(project, writer, reader)
-    assert run(project, writer, stored)[0] == 0
-    assert run(project, reader, stored)[1] == "made by a job" * 2
+    assert run(project, f"{writer}; {reader}", stored)[1] == "made by a job" * 2
+
+
+@pytest.mark.parametrize(
+    "writer", ["echo new > settings.json", "python -c \"print('new', file=open('settings.json', 'w'))\""]
+)
+def test_so_are_settings_that_a_job_of_another_snapshot_writes(project, writer):
+    reader = take(project, "cat settings.json")
+    run(project, writer, take(project, writer))
+    assert run(project, "cat settings.json", reader)[1] == "new\n"
 
 
 def test_what_an_unknown_program_adds_to_a_copy_or_puts_beside_it_is_kept(project):
@@ -130,8 +149,9 @@ def test_what_an_unknown_program_adds_to_a_copy_or_puts_beside_it_is_kept(projec
     stored = take(project, line)
     edit(project)
     assert run(project, line, stored) == (0, "", "")
-    assert (project / "log.txt").read_text() == "NEW\nmore\n"
+    assert (project / "log.txt").read_text() == "NEWER\nmore\n"
     assert (project / "log.txt.done").exists()
+    assert not list(project.parent.glob(".gpulease*"))
 
 
 def test_data_and_environments_are_not_copied(project):
@@ -166,8 +186,17 @@ def test_a_version_changes_with_the_code_and_not_with_the_results(project, has_g
     seen = [version_of(str(project))]
     (project / "log.txt").write_text("a result")
     assert version_of(str(project)) == seen[0]
-    for name in ("pkg/model.py", "pkg/model.py", "new/file.py", "conf/model.yaml"):
+    for name in ("pkg/model.py", "pkg/model.py", "new/file.py", "conf/model.json", "settings.yaml"):
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).write_text(f"# {len(seen)}")
         seen.append(version_of(str(project)))
     assert len(set(seen)) == len(seen)
+
+
+def test_a_snapshot_of_format_1_opens_and_a_newer_one_is_refused(project):
+    stored = take(project, "true")
+    index = f"{project}/gone.py\0{8}\0{0o644}\0".encode()
+    Path(stored.folder, "files").write_bytes(b"gpulease-snapshot 1 %d\n%sprint(1)" % (len(index), index))
+    assert run(project, "python gone.py", stored) == (0, "1\n", "")
+    Path(stored.folder, "files").write_bytes(b"gpulease-snapshot 2 0\n")
+    assert "Upgrade gpulease" in run(project, "python gone.py", stored)[2]

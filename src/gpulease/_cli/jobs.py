@@ -17,6 +17,7 @@ from gpulease._jobs.results import table
 from gpulease._jobs.results.logs import cause_of_failure, last_matches
 from gpulease._jobs.store import on_end
 from gpulease._jobs.store.jobs import Jobs, JobState
+from gpulease._jobs.store.listing import as_json
 from gpulease._model.errors import InputError
 from gpulease._model.text import format_duration, plain
 from gpulease._report.output import notify, say
@@ -54,7 +55,7 @@ def jobs(parser: CommandParser) -> None:
     target = Target(run_dir)
     is_plain = not (args.failed or patterns or args.sort or args.csv)
     if is_plain and args.json:
-        _print_json(target.jobs.as_json("true ORDER BY id"))
+        _print_json(as_json(target.jobs.database, "true ORDER BY id"))
     else:
         counts = {state: count for state, count in target.jobs.counts().items() if count}
         is_cut = is_plain and not args.all and sum(counts.values()) > 5 * _MOST_SHOWN
@@ -83,6 +84,8 @@ def _parse_patterns(texts: Sequence[str]) -> dict[str, re.Pattern[str]]:
         name, _, pattern = text.partition("=")
         if not pattern or not re.fullmatch(r"\w[\w./@-]*", name):
             raise InputError(f"--grep {text!r} is not NAME=REGEX. Write it as 'loss=loss: ([0-9.]+)'.")
+        if not re.search(r"[^\W\d]", re.sub(r"\\.|\[.*?\]", "", pattern)):
+            notify(f"Note: {name} is only the column's name. To look for that word too, write {name}={text!r}.")
         if name in patterns:
             raise InputError(f"--grep names {name} twice. Give each column its own name.")
         try:
@@ -149,6 +152,7 @@ def _cells(job: table.Job, found: Sequence[str], now: float, here: str, *, with_
     took = "" if seconds is None else format_duration(seconds)
     gpus = ",".join(place.removeprefix(here) for place in job["gpus"]) if took else ""
     why = job["reason"].partition("\n")[0].partition(" (")[0].replace("exited with status", "exit").rstrip(".")
+    why = "timeout" if why.startswith("was killed at its timeout") else why
     state = job["state"] + (f" ({_shortened(why, _WIDEST_REASON)})" if why else "")
     values = [_shortened(" ".join((job["values"][name] or "-").split()), 2 * _WIDEST_NAME) for name in found]
     name = _shortened(" ".join(job["name"].split()), _WIDEST_NAME)

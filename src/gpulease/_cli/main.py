@@ -3,6 +3,7 @@
 import atexit
 import faulthandler
 import gc
+import os
 import signal
 import sys
 from importlib import import_module
@@ -45,6 +46,8 @@ def main() -> None:
     atexit.register(gc.freeze)  # Collecting all that Dask has made would only delay the exit.
     faulthandler.enable(2)  # If the GPU driver crashes, this names its function.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(INTERRUPTED))
+    if "SSH_CLIENT" in os.environ and os.environ.get("SHLVL", "0") == "0":  # As in $(gpulease ...)
+        os.environ["SHLVL"] = "1"  # Or each `bash -c` would take itself for ssh's, and read ~/.bashrc.
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

@@ -15,7 +15,8 @@ from gpulease._jobs.plan.plan import CommandOptions, Job, Plan
 from gpulease._jobs.queue import control, home
 from gpulease._jobs.queue.submission import Context, change_jobs, contexts_of, store_snapshot
 from gpulease._jobs.run.folder import read_flags
-from gpulease._jobs.store.jobs import Jobs, JobState, storable
+from gpulease._jobs.store.jobs import Jobs, JobState
+from gpulease._jobs.store.listing import storable
 from gpulease._model.errors import InputError
 from gpulease._model.text import plural
 from gpulease._report.output import notify
@@ -117,6 +118,8 @@ def _run_again(folder: Path, jobs: Jobs, ids: Sequence[int], flags: Mapping[str,
             job.options = job.options.with_flags(flags)
         return chosen
 
+    if earlier.snapshot and not takes_snapshot:
+        notify("Note: the run has ended, so these jobs get a new snapshot, of the code as it is now.")
     os.chdir(origin.pop("folder"))
     given = earlier._replace(snapshot=earlier.snapshot or takes_snapshot)
     return run_source(Source(**origin), given, Path(os.path.relpath(folder)), resume=True, choose=choose)

@@ -32,7 +32,7 @@ from gpulease._jobs.pools.pool import Choice
 from gpulease._jobs.queue.control import open_for_work
 from gpulease._jobs.queue.home import is_remote
 from gpulease._jobs.results.summary import Tally
-from gpulease._jobs.results.table import mixed_versions
+from gpulease._jobs.results.table import mixed_versions, run_twice
 from gpulease._jobs.run.folder import JOURNAL, RunFlags, RunFolder, earlier_folders, new_folder, read_flags, write_flags
 from gpulease._jobs.run.resume import Earlier, find_done, find_retried
 from gpulease._jobs.run.run import Run
@@ -233,7 +233,12 @@ def _run(
     run.close()
     if run.tally.not_run and 0 < plan.max_failures <= len(run.tally.failures):
         run.tally.advice.append(f"No job was started after {plural(plan.max_failures, 'failure')} (--max-failures).")
-    run.tally.advice += [*mixed_versions(run.jobs), *advise(run.measured), *earlier.warnings(plan, done)]
+    run.tally.advice += [
+        *mixed_versions(run.jobs),
+        *run_twice(run.jobs),
+        *advise(run.measured),
+        *earlier.warnings(plan, done),
+    ]
     return run.tally, status
 
 

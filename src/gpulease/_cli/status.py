@@ -58,7 +58,7 @@ class Target:
                 counts = self.queue.jobs.counts()
                 status |= {name: counts[JobState(name)] for name in ("succeeded", "failed")}
                 status["waiting"] = max(0, counts[JobState.WAITING] + counts[JobState.RUNNING] - status["running"])
-            status["advice"] += [*control.obstacles(self.queue), *self.queue.database.note(home.WARNINGS, ())]
+            status["advice"] += [*control.hindrances(self.queue), *self.queue.database.note(home.WARNINGS, ())]
             status["advice"] += on_end.failures(self.queue.jobs)
         return status
 

@@ -37,7 +37,7 @@ class Target:
 
     def tell_obstacles(self) -> None:
         """Say what keeps the jobs from starting, each thing once."""
-        for obstacle in control.obstacles(self.queue) if self.queue else ():
+        for obstacle in control.hindrances(self.queue) if self.queue else ():
             self._tell_once(obstacle)
 
     def goes_on(self, ids: Sequence[int], but: Sequence[int] = ()) -> bool:

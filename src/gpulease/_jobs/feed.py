@@ -326,6 +326,9 @@ class Feed(ABC):
         command = self._gates.take(row.id, terms, item.command, retries, is_retried=bool(row.round))
         assert command.batch
         batch = command.batch._replace(name=JobName(row.id, plain(row.name)), needs_folder=not item.options.moves_files)
+        if batch.snapshot:
+            span = self.jobs.progress.span_before(row.id, terms.submission)
+            batch = batch._replace(snapshot=batch.snapshot._replace(earlier_jobs=span))
         command = replace(command, batch=batch)
         self._taken.add(row.id)
         return item._replace(command=command, retries=retries)

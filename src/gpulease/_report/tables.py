@@ -97,8 +97,8 @@ def remarks_on(gpu: Mapping[str, Any]) -> list[str]:
     outsiders = gpu.get("outsiders", [])
     remarks += (f"{each['user'] or 'unknown user'}, pid {each['pid']}" for each in outsiders[:_MOST_HOLDERS])
     for holder in holders[:_MOST_HOLDERS]:
-        job = f"{JobName(**holder['job']).describe()}: " if holder.get("job") else ""
-        remarks.append(f"{_shortened(job + holder['name'])} ({format_duration(round(holder['seconds']))})")
+        job = f"{_shortened(JobName(**holder['job']).describe())}: " if holder.get("job") else ""
+        remarks.append(f"{job}{_shortened(holder['name'])} ({format_duration(round(holder['seconds']))})")
     if len(holders) > _MOST_HOLDERS:
         remarks.append(f"and {len(holders) - _MOST_HOLDERS} more")
     if gpu.get("unused_seconds"):

@@ -66,7 +66,8 @@ class Membership:
             elif self._silence[worker] > self._longest_silence:
                 del self._silence[worker]
                 self._cut_off.append(worker)
-                self.announce(f"The worker {worker} has been cut off. Its tasks will run elsewhere.")
+                name = present[worker] if isinstance(present[worker], str) else worker
+                self.announce(f"The worker {name} has been cut off. Its tasks will run elsewhere.")
                 removal = asyncio.ensure_future(self._dask.drop_worker(worker))
                 self._removals.add(removal)
                 removal.add_done_callback(self._removals.discard)

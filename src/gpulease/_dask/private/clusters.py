@@ -94,7 +94,11 @@ class ProcessCluster(OwnCluster):
 
     async def _start(self) -> None:
         self.periodic_callbacks.setdefault("gpulease", PeriodicCallback(self._fail_if_abandoned, _WATCH_MS))
-        await super()._start()
+        try:
+            await super()._start()
+        except asyncio.CancelledError:  # Dask closes it only after an error.
+            await self._close()
+            raise
 
     async def _close(self) -> None:
         with self._undo:

@@ -8,7 +8,7 @@ import os
 import re
 import stat
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -61,22 +61,34 @@ class Call(NamedTuple):
     is_inner: bool  # In a script that the text runs
 
 
-def calls_in(text: str, folder: str, variables: Mapping[str, str], mask: str = "") -> list[Call]:
-    """Return the text's calls. `variables` add to this process's, and `mask` is the one that it starts under."""
+def calls_in(
+    text: str, folder: str, variables: Mapping[str, str], mask: str = "", on_source: Callable[[str], object] = len
+) -> list[Call]:
+    """Return the text's calls. `variables` add to this process's, and `mask` is the one that it starts under.
+
+    `on_source` hears of each path that is sourced, since that is no call.
+    """
     own = dict.fromkeys(MASK_VARIABLES, "") | {MASK_VARIABLES[0]: mask, "PWD": folder, "GPULEASE_PORT": UNKNOWN}
-    reader = _Reader(ChainMap({}, own, variables, os.environ), [UNKNOWN], folder, [], 0)  # type: ignore[arg-type]
+    reader = _Reader(ChainMap({}, own, variables, os.environ), [UNKNOWN], folder, [], 0, on_source)  # type: ignore[arg-type]
     reader.read(tokens_of(text), is_inner=False)
     return reader.calls
 
 
 class _Reader:
     def __init__(
-        self, variables: ChainMap[str, str], arguments: list[str], folder: str, calls: list[Call], depth: int
+        self,
+        variables: ChainMap[str, str],
+        arguments: list[str],
+        folder: str,
+        calls: list[Call],
+        depth: int,
+        on_source: Callable[[str], object],
     ) -> None:
         self._variables = variables
         self._folder = folder
         self.calls = calls
         self._depth = depth
+        self._on_source = on_source
         self._expander = Expander(variables, arguments)
         self._in_function = self._braces = 0
 
@@ -156,9 +168,9 @@ class _Reader:
         elif name == "cd":
             self._folder = os.path.normpath(os.path.join(self._folder, arguments[0] if arguments else UNKNOWN))
         elif name in _SOURCING and arguments and self._depth < _DEEPEST:
+            self._on_source(os.path.join(self._folder, arguments[0]))
             if tokens := _script(os.path.join(self._folder, arguments[0]), shell_is_given=True):
-                sourced = _Reader(self._variables, self._expander.arguments, self._folder, self.calls, self._depth + 1)
-                sourced.read(tokens, is_inner=True)
+                self._inner(self._variables, self._expander.arguments).read(tokens, is_inner=True)
         else:
             return name in ("case", "[[", *_SOURCING) or name in programs.SET_SHELL or name in programs.JUMPS
         return True
@@ -177,8 +189,10 @@ class _Reader:
         if self._depth < _DEEPEST and is_work:
             for tokens, arguments, is_file in self._texts_run_by(call):
                 variables = self._variables.new_child(prefixes).new_child()
-                inner = _Reader(variables, arguments, self._folder, self.calls, self._depth + 1)
-                inner.read(tokens, is_inner=is_file or self._is_inner)
+                self._inner(variables, arguments).read(tokens, is_inner=is_file or self._is_inner)
+
+    def _inner(self, variables: ChainMap[str, str], arguments: list[str]) -> "_Reader":
+        return _Reader(variables, arguments, self._folder, self.calls, self._depth + 1, self._on_source)
 
     def _texts_run_by(self, call: Call) -> Iterator[tuple[Sequence[str], list[str], bool]]:
         """Yield the tokens of the shell text that a call runs, its $0 and arguments, and whether it is a file."""

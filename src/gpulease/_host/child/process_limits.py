@@ -26,6 +26,10 @@ class ProcessLimits(NamedTuple):
         ulimits = {name: _ulimit(number) for name, number in _RESOURCES.items()}
         return cls(os.getpriority(os.PRIO_PROCESS, 0), sorted(os.sched_getaffinity(0)), ulimits)
 
+    def for_other_hosts(self) -> ProcessLimits | None:
+        """Return `nice` alone, since cores and most limits follow from a machine."""
+        return ProcessLimits(self.nice, [], {}) if self.nice > 0 else None
+
     def withheld_from(self, wanted: ProcessLimits) -> list[str]:
         """Name what a process with these limits cannot give its child. Only root can undo `nice` or a hard limit."""
         lower = [name for name in self.ulimits if name in wanted.ulimits and self._hard(name) < wanted._hard(name)]
@@ -36,7 +40,7 @@ class ProcessLimits(NamedTuple):
 
         Usually only the limit on open files differs, so this process takes that one itself.
         """
-        if (self.ulimits["RLIMIT_NOFILE"][0] or 0) >= _ENOUGH_FILES:
+        if (self.ulimits.get("RLIMIT_NOFILE", [0])[0] or 0) >= _ENOUGH_FILES:
             self._apply_ulimit("RLIMIT_NOFILE")
         return None if self == self.of_this_process() else self._apply
 

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -77,13 +78,15 @@ class Submitter(NamedTuple):
 class Snapshot(NamedTuple):
     folder: str
     taken: float  # Equal snapshots share a folder, so this is not in there.
+    earlier_jobs: tuple[float, float] = (0, 0)  # From when to when those ran that this job comes after
 
     def variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         """Return what a job needs, beyond `environ`, for its Pythons and shells to read from the snapshot."""
         start_up = os.path.join(_BIN, "snapshot.bash")
+        began, ended = self.earlier_jobs
         earlier = environ.get("BASH_ENV", "")
         return {
-            gpulease_snapshot.VARIABLE: f"{self.taken} {self.folder}",
+            gpulease_snapshot.VARIABLE: f"{self.taken},{began},{ended},{time.time()} {self.folder}",
             gpulease_snapshot.HELPER_VARIABLE: os.path.join(_BIN, "gpulease-snapshot"),
             "GPULEASE_SNAPSHOT_PYTHON": sys.executable,
             "GPULEASE_SNAPSHOT_PATH": os.pathsep.join([__file__.rsplit("/", 4)[0], *filter(os.path.isabs, sys.path)]),

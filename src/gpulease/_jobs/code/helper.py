@@ -28,9 +28,11 @@ if TYPE_CHECKING:
     from gpulease._jobs.code.redirect import Redirector
 
 _SHELLS = ("sh", "bash", "dash")
-_WRAPPERS = ("env", "nohup", "time", "timeout", "nice", "ionice", "setsid", "stdbuf", "taskset", "numactl", "srun")
+_WRAPPERS = programs.PREFIXES | {"timeout", "nice", "ionice", "setsid", "stdbuf", "taskset", "numactl", "srun", "xargs"}
+_WRAPPERS |= {"flock", "mpirun", "mpiexec"}
+_LEADS_ITSELF = re.compile(rb"#!.*(sh|python[\d.]*)\b")  # Whoever starts such a script, it finds the snapshot.
 _PYTHON = re.compile(r"(.*/)?(python[\d.]*|torchrun|deepspeed|accelerate|uv|make)")  # make reads only names.
-_EDITED_BY_PEOPLE = (".py", ".sh", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".r", ".jl", ".pl", ".m")
+_OURS = (VARIABLE, "BASH_ENV", gpulease_hook.FOLDER_VARIABLE)
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 
 
@@ -45,7 +47,7 @@ def main() -> None:
         elif action == "text":
             answer = helper.redirector.rewrite(os.fsdecode(sys.stdin.buffer.read()))
         else:
-            answer = helper.script_copy(words[0]) if action == "source" else helper.path_to_read(words[0])
+            answer = " ".join(map(helper.script_copy if action == "source" else helper.path_to_read, words))
     except OSError as error:
         print(f"gpulease: cannot use the snapshot: {error.strerror}: {error.filename}", file=sys.stderr)
         sys.exit(126)
@@ -79,14 +81,17 @@ class Helper:
         return self._files.keep(f"{hashlib.sha256(text).hexdigest()[:16]}/{os.path.basename(path)}", text)
 
     def start_job(self, words: list[str]) -> NoReturn:
-        from gpulease._jobs.code.snapshot import functions_in
+        from gpulease._jobs.code.snapshot import Command, functions_in, named_in
 
-        self.redirector.functions |= functions_in(self._environ.get("GPULEASE_SET_UP", ""))
+        set_up = self._environ.get("GPULEASE_SET_UP", "")
+        self.redirector.functions |= functions_in(set_up)
+        for path in named_in([Command(f"{set_up}\n{words[2]}", os.getcwd(), {})])[1]:  # Other snapshots may have them.
+            self._files.note_written(path)
         self.run(words)
 
     def run(self, words: list[str]) -> NoReturn:
         start = self._place_of_program(words)
-        before = words[:start]
+        before = self._keeping_our_variables(words[:start])
         program, *arguments = self._with_interpreter(words[start:])
         name = os.path.basename(program)
         if name in _SHELLS:
@@ -96,7 +101,7 @@ class Helper:
             self._files.note_written(arguments[-1])
         elif name in programs.READERS:
             arguments = list(map(self.path_to_read, arguments)) if programs.is_query(name, arguments) else arguments
-        elif not _is_python(program, arguments) and any(self._files.find(_value_of(each)) for each in arguments):
+        elif not _is_python(program, arguments) and self._changed_among(arguments):
             self._run_beside_copies([*before, program], arguments)
         self._execute([*before, program, *arguments])
 
@@ -107,6 +112,17 @@ class Helper:
                 if is_program and os.path.basename(word) not in _WRAPPERS:
                     return place
         return 0
+
+    def _keeping_our_variables(self, wrappers: list[str]) -> list[str]:
+        """Undo what an `env` among the wrappers does to the variables that lead a Python to the snapshot."""
+        if "env" not in map(os.path.basename, wrappers):
+            return wrappers
+        ours = {name: value for name, value in self._environ.items() if name.startswith(_OURS)}
+        is_cleared = not {"-", "-i", "--ignore-environment"}.isdisjoint(wrappers)
+        given = [each.removeprefix("PYTHONPATH=") for each in wrappers if each.startswith("PYTHONPATH=")]
+        path = given[-1] if given else "" if is_cleared else self._environ["PYTHONPATH"]
+        variables = (ours if is_cleared else {}) | {"PYTHONPATH": gpulease_hook.python_path(path)}
+        return [*wrappers, "env", *(f"{name}={value}" for name, value in variables.items())]
 
     def _is_script(self, name: str) -> bool:
         path = self._files.find(name)
@@ -137,39 +153,37 @@ class Helper:
             return arguments
         return [*(each for each in options if each not in ("-", "--")), "-c", f". {shlex.quote(copy)}", first, *rest]
 
+    def _changed_among(self, arguments: list[str]) -> dict[str, str]:
+        """Return the files that a program needs copies of, by their words. Scripts keep their paths."""
+        changed = {value: path for value in map(_value_of, arguments) if (path := self._files.find_changed(value))}
+        return {
+            value: path
+            for value, path in changed.items()
+            if not (path.endswith((".py", ".sh", ".bash")) or _LEADS_ITSELF.match(self._files.content(path)))
+        }
+
     def _run_beside_copies(self, program: list[str], arguments: list[str]) -> NoReturn:
         """Run a program that may read or write its arguments. What it does to a copy is done to the file."""
-        files = self._files
-        paths = {value: path for value in map(_value_of, arguments) if (path := files.find(value))}
-        changed = {value: path for value, path in paths.items() if files.find_changed(value)}
-        with tempfile.TemporaryDirectory(dir=files.folder) as scratch:
-            copies = {
-                value: self._private_copy(path, Path(scratch, str(n)))
-                for n, (value, path) in enumerate(changed.items())
-            }
-            given = [word.removesuffix(value := _value_of(word)) + str(copies.get(value, value)) for word in arguments]
-            status = self._wait_for([*program, *given])
-            for value, path in paths.items():
-                if value in copies:
-                    self._write_back(copies[value], path)
-                elif files.find_changed(value) and not path.lower().endswith(_EDITED_BY_PEOPLE):
-                    files.note_written(path)
+        changed = self._changed_among(arguments)
+        copies = {value: self._private_copy(Path(path)) for value, path in changed.items()}
+        given = [word.removesuffix(value := _value_of(word)) + str(copies.get(value, value)) for word in arguments]
+        status = self._wait_for([*program, *given])
+        for value, path in changed.items():
+            self._write_back(copies[value], path)
         sys.exit(status if status >= 0 else 128 - status)
 
-    def _private_copy(self, path: str, folder: Path) -> Path:
-        """Return a copy among links to the file's neighbours, which the program may look for."""
-        folder.mkdir()
-        copy = folder / os.path.basename(path)
-        copy.write_bytes(self._files.content(path))
-        for neighbour in Path(path).parent.glob("*"):
+    def _private_copy(self, path: Path) -> Path:
+        """Return a copy in a twin of the file's folder, so that paths which the program derives from it still hold."""
+        beside = path.parent.parent if os.access(path.parent.parent, os.W_OK) else self._files.folder
+        copy = Path(tempfile.mkdtemp(prefix=".gpulease-", dir=beside), path.name)
+        copy.write_bytes(self._files.content(str(path)))
+        copy.chmod(0o700 if self._files.is_executable(str(path)) else 0o600)
+        for neighbour in path.parent.glob("*"):
             with suppress(FileExistsError):
-                (folder / neighbour.name).symlink_to(self.path_to_read(str(neighbour)))
+                (copy.parent / neighbour.name).symlink_to(self.path_to_read(str(neighbour)))
         return copy
 
     def _write_back(self, copy: Path, path: str) -> None:
-        for made in copy.parent.iterdir():
-            if made != copy and not made.is_symlink():
-                shutil.move(made, Path(path).parent / made.name)
         before = self._files.content(path)
         after = copy.read_bytes() if copy.exists() else before
         if after != before:
@@ -177,6 +191,15 @@ class Helper:
             is_appended = after.startswith(before)
             with open(path, "ab" if is_appended else "wb") as file:
                 file.write(after[len(before) * is_appended :])
+        for made in copy.parent.iterdir():
+            target = Path(path).parent / made.name
+            if made.is_symlink() or made == copy:
+                continue
+            if made.is_dir() and target.is_dir():  # Another job has made it meanwhile.
+                shutil.copytree(made, target, symlinks=True, dirs_exist_ok=True)
+            else:
+                shutil.move(made, target)
+        shutil.rmtree(copy.parent)
 
     def _wait_for(self, words: list[str]) -> int:
         earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {*_SIGNALS, signal.SIGCHLD})

@@ -18,7 +18,8 @@ _READS_NO_FILE = (programs.QUERIES | programs.FILE_TOOLS) - programs.READERS - {
 _LEFT_ALONE = _READS_NO_FILE | programs.NEUTRAL | programs.SET_SHELL | programs.SET_VARIABLES | programs.ELSEWHERE
 _LEFT_ALONE |= programs.ENVIRONMENT_TOOLS | {"sleep", "wait", "ls", "find", "stat", "du", "realpath", "readlink"}
 _PATH = re.compile(r"""/[\w.+-]+["']?$""")
-_QUERY = "(command) @command (file_redirect) @redirection"
+_WORDS = ("word", "string", "raw_string", "concatenation", "simple_expansion", "expansion")
+_QUERY = "(command) @command (file_redirect) @redirection (unary_expression (test_operator)) @test"
 
 
 class Redirector:
@@ -32,10 +33,12 @@ class Redirector:
         self.functions |= functions_in(text)
         self._source = os.fsencode(text)
         found = captures(_QUERY, parse(self._source))
-        edits = [edit for node in found.get("command", ()) for edit in self._for_command(node)]
-        for node in found.get("redirection", ()):
+        edits = [edit for node in filter(_is_sure, found.get("command", ())) for edit in self._for_command(node)]
+        for node in filter(_is_sure, found.get("redirection", ())):
             if any(child.type == "<" for child in node.children):
                 edits += self._for_path("path", node.children_by_field_name("destination")[:1])
+        for node in filter(_is_sure, found.get("test", ())):
+            edits += self._for_test(node.children)
         return os.fsdecode(splice(self._source, range(len(self._source)), edits))
 
     def rewrite_file(self, text: str, given: str) -> str:
@@ -61,6 +64,8 @@ class Redirector:
         name = self._text(first)
         if name in ("source", "."):
             yield from self._for_path("source", rest[:1])
+        elif name == "test":
+            yield from self._for_test(rest)
         elif name == "eval" and rest:
             yield rest[0].start_byte, rest[0].start_byte, '"$(printf "%s " '
             yield rest[-1].end_byte, rest[-1].end_byte, f' | {_HELPER} text)"'
@@ -72,6 +77,10 @@ class Redirector:
             return False
         return bool(_PATH.search(name) or programs.is_interpreter(name) or shutil.which(name))
 
+    def _for_test(self, words: list[Node]) -> Iterator[Edit]:
+        if len(words) == 2 and self._text(words[0]) in ("-e", "-f", "-r", "-s", "-x") and words[1].type in _WORDS:
+            yield from self._for_path("path", words[1:])
+
     def _for_path(self, action: str, words: list[Node]) -> Iterator[Edit]:
         for word in words:
             if word.type != "process_substitution" and self._may_be_ours(word):
@@ -82,3 +91,10 @@ class Redirector:
         text = self._text(word)
         parts = re.split(r"""[/=,@"']""", text)
         return bool(re.search(r"[$`*?\\]", text)) or any(part in self._names for part in parts)
+
+
+def _is_sure(node: Node | None) -> bool:
+    """Return False within what the grammar could not read, where a command may be mere text."""
+    while node and not node.is_error:
+        node = node.parent
+    return not node

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,7 +18,16 @@ from gpulease._host.calls.files import changed_by
 from gpulease._host.calls.reader import EITHER, UNKNOWN, Call, calls_in
 from gpulease._host.child.site import gpulease_snapshot
 from gpulease._host.child.submitter import Snapshot
-from gpulease._jobs.code.sources import SHELL_ENDINGS, TooSlow, Walk, git, is_source, repository_of
+from gpulease._jobs.code.sources import (
+    SHELL_ENDINGS,
+    TooSlow,
+    Walk,
+    git,
+    is_environment,
+    is_source,
+    repository_of,
+    settings_in,
+)
 from gpulease._jobs.code.version import Version, version_of
 from gpulease._model.errors import InputError
 
@@ -34,8 +44,10 @@ _LONGEST_WALK = 30  # Seconds
 _MOST_COMBINED = 1000  # Values of one word
 _INSTALLED = re.compile(r"/(proc|sys|dev|etc|usr|bin|sbin|lib\w*)/|.*/(site|dist)-packages/")
 _OUTPUT_FLAG = re.compile(r"(.*[-_.+])?(o|out(put)?|save|dump|dst|dest|export|results?|log)([-_.]?(path|file|to))?")
+_IS_SETTINGS = re.compile(
+    r"(conf|cfg|param|setting|args|option|hyper)[^/]*(/[^/]*)?$|\.(ya?ml|toml|ini|gin|env|r|jl|pl|m)$", re.IGNORECASE
+)
 _DEFINITION = re.compile(r"^\s*(?:function\s+([\w.:-]+)|([\w.:-]+)\s*\(\s*\))", re.MULTILINE)
-_SOURCED = re.compile(r"""(?:^|[\s;&(])(?:source|\.)\s+["']?([^\s"';&|)]+)""")
 _REMEDY = "Start from the project's own folder, or have git ignore the folders that hold no code."
 
 
@@ -81,21 +93,22 @@ def take(folder: str, commands: Iterable[Command]) -> Contents:
     """Read the sources of the folder's project, and the small text files that the commands name and do not write."""
     taken = time.time()
     folder = os.path.realpath(folder)
-    named: set[str] = set()
-    written: set[str] = set()
-    for command in commands:
-        named.update(_paths(_SOURCED.findall(command.text), command.folder))
-        for call in calls_in(*command):
-            named.update(_paths(_words_of(call), call.folder))
-            written.update(_paths(_written_by(call), call.folder))
-    own = f"{repository_of(folder) or folder}/"
+    top = repository_of(folder)
+    own = f"{top or folder}/"
+    named, written, sourced = named_in(commands)
+    named.update(path for path in sourced if path.startswith(own) or is_source(path))
     named = {path for path in named if path.startswith(own) or not _INSTALLED.match(path)}
+    named = {path for path in named if not _is_in_environment(os.path.dirname(path), own)}
     try:
-        sources = _sources(folder, scripts=filter(is_source, named))
+        tracked = {f"{top}/{name}" for name in (git(top, "ls-files", "-z") if top else None) or ()}
+        sources = _sources(top or folder, tracked, scripts=filter(is_source, named))
     except TooSlow:
         raise InputError(f"--snapshot has not found all sources of {folder} in {_LONGEST_WALK} s. {_REMEDY}") from None
     files = _read((sources | named) - written, sources)
-    index = "".join(f"{path}\0{len(content)}\0{mode}\0" for path, (content, mode) in files.items())
+    index = ""
+    for path, (content, mode) in files.items():
+        is_data = not (path in sources or path in tracked or is_source(path) or _IS_SETTINGS.search(path))
+        index += f"{path}\0{len(content)}\0{mode | gpulease_snapshot.DATA * is_data}\0"
     head = b"%s%d\n%s" % (gpulease_snapshot.HEADER, len(os.fsencode(index)), os.fsencode(index))
     scripts = (each for path, (each, _) in files.items() if path.endswith(SHELL_ENDINGS) or each.startswith(b"#!/bin"))
     return Contents(
@@ -105,6 +118,18 @@ def take(folder: str, commands: Iterable[Command]) -> Contents:
         version_of(folder),
         taken,
     )
+
+
+def named_in(commands: Iterable[Command]) -> tuple[set[str], set[str], set[str]]:
+    """Return the files that the commands name, those that they write, and those that they source."""
+    named: set[str] = set()
+    written: set[str] = set()
+    sourced: set[str] = set()
+    for command in commands:
+        for call in calls_in(*command, on_source=sourced.add):
+            named.update(_paths(_words_of(call), call.folder))
+            written.update(_paths(_written_by(call), call.folder))
+    return named, written, set(_paths(sourced, "/"))
 
 
 def commands_in(plan: "Plan") -> Iterator[Command]:
@@ -129,23 +154,30 @@ def remove_unused(parent: Path, in_use: Collection[str]) -> None:
                 shutil.rmtree(each, ignore_errors=True)
 
 
-def _sources(folder: str, scripts: Iterable[str]) -> set[str]:
+def _sources(top: str, tracked: set[str], scripts: Iterable[str]) -> set[str]:
     """Return the project's sources, and those beside each of the `scripts`, which it may import."""
-    top = repository_of(folder)
-    tracked = git(top, "ls-files", "-z") if top else None
-    ignored = git(top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory") if top else None
+    ignored = (
+        git(top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory") if tracked else []
+    )
     walk = Walk(_LONGEST_WALK, {f"{top}/{name[:-1]}" for name in ignored or () if name.endswith("/")})
-    found = set(walk.sources(folder if tracked is None else top))
-    found.update(filter(is_source, {f"{top}/{name}" for name in tracked or ()} - found))
+    found = set(walk.sources(top))
+    found.update(path for path in tracked - found if is_source(path, is_kept=True))
+    found.update(settings_in(top))
     for each in sorted({os.path.dirname(script) for script in scripts if script not in found}):
         found.update(walk.sources(each) if _may_be_project(each) else ())
     return found
 
 
+@cache
+def _is_in_environment(folder: str, project: str) -> bool:
+    is_outermost = project.startswith(folder.rstrip("/") + "/")
+    return not is_outermost and (is_environment(folder) or _is_in_environment(os.path.dirname(folder), project))
+
+
 def _may_be_project(folder: str) -> bool:
-    """Return False for a home, /tmp, an environment's programs and the like."""
+    """Return False for a home, /tmp and the like."""
     is_home = folder == os.path.realpath(os.path.expanduser("~"))
-    return folder.count("/") > 1 and not is_home and not os.path.exists(f"{folder}/python3")
+    return folder.count("/") > 1 and not is_home
 
 
 def _read(paths: Collection[str], sources: Collection[str]) -> dict[str, tuple[bytes, int]]:

@@ -1,6 +1,7 @@
 """Finding a project's sources, with no long walk through its data."""
 
 import os
+import re
 import subprocess
 import time
 from collections.abc import Collection, Iterator
@@ -9,8 +10,8 @@ from contextlib import suppress
 SHELL_ENDINGS = (".sh", ".bash")
 _CODE_ENDINGS = (".py", *SHELL_ENDINGS)
 _CONFIG_ENDINGS = (".yaml", ".yml", ".toml", ".gin")
+_FOR_SETTINGS = re.compile(r"(\w+_)?(conf|config|configuration|cfg)s?")
 _NOT_OURS = {"__pycache__", "site-packages", "dist-packages", "node_modules", "gpulease-runs", "wandb", "mlruns"}
-_OF_AN_ENVIRONMENT = ("pyvenv.cfg", "conda-meta")
 _MANY_FILES = 20_000  # With no source among so many, it is a folder of data.
 _MANY_FOLDERS = 100  # So is one with more folders than this...
 _SAMPLE = 20  # ...and no source in the first of them.
@@ -41,13 +42,24 @@ def repository_of(folder: str) -> str:
     return ""
 
 
-def is_source(path: str) -> bool:
-    """Return whether it is Python or shell code, or a setting in a folder such as Hydra's `conf`."""
-    if path.endswith(_CODE_ENDINGS):
+def is_environment(folder: str) -> bool:
+    return os.path.exists(f"{folder}/pyvenv.cfg") or os.path.exists(f"{folder}/conda-meta")
+
+
+def settings_in(folder: str) -> list[str]:
+    """Return those at a project's top. Deeper down, they are as often what a job has saved."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        return [each.path for each in entries if each.name.endswith(_CONFIG_ENDINGS) and each.is_file()]
+    return []
+
+
+def is_source(path: str, *, is_kept: bool = False) -> bool:
+    """Return whether it is Python or shell code, or settings that git keeps or that lie in a folder such as `conf`."""
+    if path.endswith(_CODE_ENDINGS) or (is_kept and path.endswith(_CONFIG_ENDINGS)):
         return True
-    if path.endswith(_CONFIG_ENDINGS):
-        return any(name.startswith(("conf", "cfg")) for name in path.lower().split("/")[-5:-1])
-    if "." in os.path.basename(path) or not (os.access(path, os.X_OK) and os.path.isfile(path)):
+    if path.endswith((*_CONFIG_ENDINGS, ".json")):
+        return any(map(_FOR_SETTINGS.fullmatch, path.lower().split("/")[-5:-1]))
+    if "." in os.path.basename(path) or not (os.path.isfile(path) and os.access(path, os.X_OK)):
         return False
     with suppress(OSError), open(path, "rb") as file:
         return file.read(2) == b"#!"
@@ -79,9 +91,7 @@ class Walk:
 
     def may_enter(self, folder: str) -> bool:
         name = os.path.basename(folder)
-        if folder in self._seen or name.startswith(".") or name in _NOT_OURS:
-            return False
-        return not any(os.path.exists(f"{folder}/{mark}") for mark in _OF_AN_ENVIRONMENT)
+        return not (folder in self._seen or name.startswith(".") or name in _NOT_OURS or is_environment(folder))
 
     def _list(self, folder: str) -> tuple[list[str], list[str]]:
         if time.monotonic() > self._deadline:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpulease._jobs.code.sources import TooSlow, Walk, git, is_source, repository_of
+from gpulease._jobs.code.sources import TooSlow, Walk, git, is_source, repository_of, settings_in
 
 LONGEST_WALK = 3  # Seconds
 _SETTLED = 2  # A file that is younger may change again with no new time.
@@ -31,7 +31,7 @@ def version_of(folder: str) -> Version | None:
         top = repository_of(folder)
         lines = top and git(top, "status", "--porcelain=v2", "--branch", "--no-renames", "-unormal", "-z")
         if not lines:
-            changes = _digest(folder, walk.sources(folder))
+            changes = _digest(folder, {*walk.sources(folder), *settings_in(folder)})
             return Version(None, changes) if changes else None
         commit = lines[0].removeprefix("# branch.oid ")
         return Version(commit if commit.isalnum() else None, _digest(top, _changed(top, lines, walk)))
@@ -44,7 +44,7 @@ def _changed(top: str, lines: Iterable[str], walk: Walk) -> Iterator[str]:
             name = line.split(" ", _FIELDS_BEFORE_PATH[line[0]])[-1].rstrip("/")
             path = f"{top}/{name}"
             if not os.path.isdir(path):
-                yield from filter(is_source, [path])
+                yield from [path] * is_source(path, is_kept=line[0] != "?" or "/" not in name)
             elif walk.may_enter(path):
                 yield from walk.sources(path)
 

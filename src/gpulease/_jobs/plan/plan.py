@@ -84,7 +84,7 @@ class CommandOptions:
             return f"{refusal}\n{advice}".strip()
         if limit is None or self.demand.least_gpus <= limit:
             return ""
-        remedy = "Raise that with --gpus, or in the queue with `gpulease queue limit`."
+        remedy = "Ask for fewer, or raise it with `gpulease queue limit N` or `gpulease run --gpus N`."
         return f"The task asks for {self.demand.describe()}, but the limit is {plural(limit, 'GPU')}. {remedy}"
 
     def with_gpus(self, count: int | None) -> CommandOptions:

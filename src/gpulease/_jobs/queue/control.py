@@ -15,6 +15,7 @@ from gpulease._jobs.pools.flags import limit_in, local_options
 from gpulease._jobs.queue import home
 from gpulease._jobs.queue.home import Queue, for_queue
 from gpulease._jobs.queue.restart import keep_current
+from gpulease._jobs.store import on_end
 from gpulease._jobs.store.database import is_locked
 from gpulease._jobs.store.jobs import Jobs, JobState
 from gpulease._model.errors import ClusterError, InputError
@@ -161,7 +162,8 @@ def obstacles(queue: Queue) -> list[str]:
             return []
         if queue.may_revive:  # Another command is starting it, unless only a task has looked.
             return ["The queue is not running. Any gpulease command outside a job starts it."] * is_under_lease()
-        left = plural(queue.jobs.counts()[JobState.WAITING], "unfinished job")
+        waiting = queue.jobs.counts()[JobState.WAITING]
+        left = plural(waiting, "unfinished job") if waiting or not on_end.pending(queue.jobs) else "an --on-end to run"
         return [f"The queue is stopped, with {left}. `{start_command(queue)}` starts it."]
     if queue.is_suspended:
         found.append(home.SUSPENDED)
@@ -169,12 +171,6 @@ def obstacles(queue: Queue) -> list[str]:
         found.append("The queue is paused. `gpulease queue resume` lets it go on.")
     if problem := queue.database.note(home.PROBLEM):
         found.append(f"The queue cannot work, and keeps trying: {problem}")
-    found += queue.database.note(home.HOSTS, ())
-    limit = queue.limit_with(queue.database.note(home.POOL, {}))
-    if limit is not None and (wide := _beyond_limit(queue, limit)):
-        found.append(
-            f"Job {wide} needs more than the limit of {plural(limit, 'GPU')}. `gpulease queue limit` raises that."
-        )
     disk = os.statvfs(queue.folder)
     if disk.f_bavail * disk.f_frsize < _LITTLE_ROOM:
         found.append(f"The disk of {queue.folder} is full, or nearly. Once it is, logs lose lines, and no job starts.")
@@ -184,10 +180,20 @@ def obstacles(queue: Queue) -> list[str]:
     return found
 
 
+def hindrances(queue: Queue) -> list[str]:
+    """Return what keeps all its jobs from starting, or some."""
+    found = obstacles(queue)
+    if queue.is_running:
+        found += queue.database.note(home.HOSTS, ())
+        limit = queue.database.note(home.LIMIT)  # Under --gpus, a wider job would have been refused.
+        if isinstance(limit, int) and (wide := _beyond_limit(queue, limit)):
+            remedy = "`gpulease queue limit` raises that."
+            found.append(f"Job {wide} needs more than the limit of {plural(limit, 'GPU')}. {remedy}")
+    return found
+
+
 def _beyond_limit(queue: Queue, limit: int) -> int:
     """Return a job that is ready, and that `queue limit` has left too few GPUs for; or 0."""
-    if queue.database.note(home.LIMIT) is None:  # Under --gpus, it would have been refused.
-        return 0
     from gpulease._jobs.plan.plan import CommandOptions
 
     kinds = queue.database.rows("SELECT kind, min(id) FROM jobs WHERE is_ready AND kind LIKE '{%' GROUP BY kind")
@@ -197,7 +203,7 @@ def _beyond_limit(queue: Queue, limit: int) -> int:
 
 
 def tell_obstacles(queue: Queue) -> None:
-    for obstacle in obstacles(queue):
+    for obstacle in hindrances(queue):
         notify(obstacle)
 
 

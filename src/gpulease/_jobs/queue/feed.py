@@ -155,7 +155,8 @@ class QueueFeed(Feed):
         if "module" in self._pool_flags:  # The worker has inherited the others, and its modules have added to them.
             environ = {name: value for name, value in environ.items() if value != os.environ.get(name)}
         environ = environ | {home.MARK: str(self._folder), "GPULEASE_JOB_ID": str(row.id)}
-        limits = None if self._remote else home.limits_in(context)
+        limits = home.limits_in(context)
+        limits = limits.for_other_hosts() if limits and self._remote else limits
         submitter = Submitter(environ, context["umask"], not self._remote, limits)
         shipment = options.shipment._replace(log=log if self._remote else None, is_log_lossy=True)
         queued = JobIdentity(row.id, row.round, row.submitted)

@@ -30,31 +30,25 @@ class EndCommands:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._next_start: dict[int, float] = {}
+        self._pending: list[tuple[int, range]] = []
+        self._seen_changes = -1
         self.poll: float | None = None  # No write to the list tells of one that is killed.
 
     def start_due(self) -> None:
         database = self._jobs.database
         self._processes = {id: process for id, process in self._processes.items() if process.poll() is None}
-        self.poll = _POLL if self._processes else None
-        for id, ids in on_end.pending(self._jobs):
-            tries = database.value("SELECT tries FROM jobs WHERE id = ?", id)
-            if not (tries or self._have_ended(ids)):
-                continue
-            self.poll = _POLL
+        if (changes := database.others_changes()) != self._seen_changes:  # Only others add any.
+            self._pending = on_end.pending(self._jobs)
+            self._seen_changes = changes
+        due = on_end.due(self._jobs, self._pending) if self._pending else []
+        self.poll = _POLL if due or self._processes else None
+        for id, has_begun in due:
             if id in self._processes or is_locked(database.folder, ON_END_BYTE - id):
                 continue
-            if tries:
+            if has_begun:
                 on_end.finish(self._jobs, id, _CUT_OFF)
-            elif time.monotonic() >= self._next_start.get(id, 0):
-                self._next_start[id] = time.monotonic() + _POLL
+            else:
                 self._start(id)
-
-    def _have_ended(self, ids: range) -> bool:
-        if self._jobs.progress.first_unfinished(ids.start) < ids.stop:
-            return False
-        holding = "SELECT 1 FROM jobs WHERE is_holding AND id >= ? AND id < ?"
-        return not self._jobs.database.rows(holding, ids.start, ids.stop)
 
     def _start(self, id: int) -> None:
         command = [sys.executable, "-P", "-m", QUEUE_MAIN, "on-end", str(self._jobs.database.folder), str(id)]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpulease._host.child.shell import last_lines, read_tail
 from gpulease._jobs.plan.plan import place
 from gpulease._jobs.results.logs import cause_of_failure
-from gpulease._jobs.results.table import mixed_versions, verdict
+from gpulease._jobs.results.table import mixed_versions, run_twice, verdict
 from gpulease._jobs.store.jobs import Jobs
 from gpulease._model.events import Try
 from gpulease._model.text import as_sentence, format_duration, plural, without_colour
@@ -129,7 +129,11 @@ def tally_of(jobs: Jobs, among: str, *, is_run: bool = False) -> Tally:
     times = f"SELECT min(started), max(coalesce(ended, ?)) FROM jobs WHERE started AND {among}"
     first, last = database.rows(times, time.time())[0]
     tally.seconds = max(0, last - first) if first else 0
-    tally.advice = [*mixed_versions(jobs, among), *advise(_measured(jobs, among, first) if first else [])]
+    tally.advice = [
+        *mixed_versions(jobs, among),
+        *run_twice(jobs, among),
+        *advise(_measured(jobs, among, first) if first else []),
+    ]
     return tally
 
 

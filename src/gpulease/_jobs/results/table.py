@@ -64,6 +64,16 @@ def mixed_versions(jobs: Jobs, among: str = "true") -> Sequence[str]:
     return [_describe_mixed(each) for each in submissions.values() if len(each) > 1][-_MOST_MIXED:]
 
 
+def run_twice(jobs: Jobs, among: str = "true") -> list[str]:
+    """Name the jobs that lost a try with its host or process, which may have left half its output."""
+    query = f"SELECT id FROM jobs WHERE tries > 1 AND json_extract(details, '$.used.cut_off') AND {among} ORDER BY id"
+    if not (ids := [id for (id,) in jobs.database.rows(query)]):
+        return []
+    return [
+        f"A try of {_describe_ids(ids)} was cut off, and another began. Lines that it had appended may be there twice."
+    ]
+
+
 def verdict(job: Job) -> str:
     state = JobState(job["state"])
     reason = job["reason"].rstrip(".")

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+from gpulease._host.child.process_limits import ProcessLimits
 from gpulease._host.child.shell import ShellCommand
 from gpulease._host.child.submitter import Snapshot, Submitter, for_jobs, for_other_hosts, present_umask
 from gpulease._host.files.server import file_server
@@ -23,7 +24,8 @@ class RunCommands:
         self._snapshot: Snapshot | None = None
         self._submitter = None
         if pool.has_own_environment:
-            self._submitter = Submitter(for_other_hosts(for_jobs(os.environ)), present_umask(), is_here=False)
+            limits = ProcessLimits.of_this_process().for_other_hosts()
+            self._submitter = Submitter(for_other_hosts(for_jobs(os.environ)), present_umask(), False, limits)
 
     def take_snapshot(self, plan: Plan) -> None:
         contents = snapshot.take(self._here, snapshot.commands_in(plan))

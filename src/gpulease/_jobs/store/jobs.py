@@ -12,8 +12,9 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from gpulease._jobs.store.database import WAITER_BYTE, Database, is_locked
+from gpulease._jobs.store.listing import as_json, storable
 from gpulease._jobs.store.progress import Progress
-from gpulease._jobs.store.restarts import AS_JSON, Restart, store_restart
+from gpulease._jobs.store.restarts import Restart, store_restart
 from gpulease._model.errors import InputError
 
 MOST_UNFINISHED = 1_000_000
@@ -23,13 +24,6 @@ ON_END = "on end"  # The kind of a point that stands for a command of --on-end
 _CLEARED = "cleared"  # A note for those who wait: the id, state and time of each job that was cleared without success
 _UNFINISHED = "state IN ('waiting', 'running')"
 _AMONG = "id IN (SELECT value FROM json_each(?))"
-_FROM_DETAILS = """
-    'params', json(coalesce(json_extract(details, '$.params'), '{}')),
-    'code', json(coalesce(json_extract(details, '$.code'), '[]')),
-    'folder', coalesce(
-        json_extract(details, '$.folder'),
-        (SELECT json_extract(value, '$.folder') FROM contexts WHERE contexts.id = context)
-    )"""
 
 
 class JobState(StrEnum):
@@ -232,16 +226,7 @@ class Jobs:
         return self.listed("id = ?", id)[0]
 
     def listed(self, condition: str, *values: object) -> list[dict[str, Any]]:
-        return [json.loads(text) for text in self.as_json(condition, *values)]
-
-    def as_json(self, condition: str, *values: object) -> list[str]:
-        """Return these jobs as JSON, which SQLite writes several times as fast as Python. A path may not be UTF-8."""
-        plain = ("id", "state", "name", "command", "priority", "reason", "tries", "submitted", "started", "ended")
-        fields = "".join(f"'{name}', {name}, " for name in plain)
-        fields += f"'gpus', json(gpus), 'log', ? || log, 'restarts', {AS_JSON}, {_FROM_DETAILS}"
-        query = f"SELECT CAST(json_object({fields}) AS BLOB) FROM jobs WHERE id > 0 AND {condition}"
-        rows = self.database.rows(query, storable(f"{self.database.folder}/"), *values)
-        return [text.decode(errors="replace") for (text,) in rows]
+        return [json.loads(text) for text in as_json(self.database, condition, *values)]
 
     def counts(self) -> dict[JobState, int]:
         found = dict(self.database.rows("SELECT state, count(*) FROM jobs WHERE id > 0 GROUP BY state"))
@@ -415,8 +400,3 @@ def _row(id: int, job: NewJob, now: float, *, is_ready: bool) -> tuple[object, .
     is_ready = is_ready and not job.after and job.state is JobState.WAITING
     where = job.log or f"logs/{id}.log"
     return id, job.state, *texts, job.priority, where, now, job.context, details, job.kind, job.is_needed, is_ready
-
-
-def storable(text: str) -> str:
-    """Return text for display. The command that runs is among the details, with its bytes as they were."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

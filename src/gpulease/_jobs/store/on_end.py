@@ -20,6 +20,22 @@ def pending(jobs: Jobs) -> list[tuple[int, range]]:
     return [(id, range(*json.loads(details)["ids"])) for id, details in jobs.database.rows(query, ON_END)]
 
 
+def due(jobs: Jobs, among: Sequence[tuple[int, range]]) -> list[tuple[int, bool]]:
+    """Return those that have begun and not ended, or whose jobs' processes are all gone. True is for the first."""
+    query = """
+        WITH each(id, first, stop) AS (
+            SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]')
+            FROM json_each(?)
+        ) SELECT id, tries FROM each CROSS JOIN jobs USING (id) WHERE state = 'waiting' AND (tries OR NOT (
+            EXISTS (
+                SELECT 1 FROM jobs INDEXED BY by_state
+                WHERE state IN ('waiting', 'running') AND id >= first AND id < stop
+            )
+            OR EXISTS (SELECT 1 FROM jobs INDEXED BY holding WHERE is_holding AND id >= first AND id < stop)))"""
+    rows = jobs.database.rows(query, json.dumps([(id, ids.start, ids.stop) for id, ids in among]))
+    return [(id, bool(tries)) for id, tries in rows]
+
+
 def finish(jobs: Jobs, id: int, reason: str) -> None:
     change = "UPDATE jobs SET state = ?, reason = ?, ended = ? WHERE id = ? AND state = 'waiting'"
     state = "failed" if reason else "succeeded"

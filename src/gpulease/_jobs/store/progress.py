@@ -12,6 +12,7 @@ _AMONG = "IN (SELECT value FROM json_each(?))"
 class Progress:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._first_starts: dict[range, float | None] = {}  # Of the latest submission that was asked about
 
     def name_of(self, id: int) -> str:
         return str(self._database.value("SELECT name FROM jobs WHERE id = ?", id) or f"job {id}")
@@ -55,3 +56,15 @@ class Progress:
     def followed_by(self, id: int, but: range) -> list[int]:
         query = "SELECT earlier FROM follows WHERE job = ? AND earlier > 0"
         return [earlier for (earlier,) in self._database.rows(query, id) if earlier not in but]
+
+    def span_before(self, id: int, submission: range) -> tuple[float, float]:
+        """Return from when to when the jobs ran that this one follows. The start may be any of its submission."""
+        followed = "FROM follows JOIN jobs ON id = earlier WHERE job = ?"
+        began, ended = self._database.rows(f"SELECT min(started), max(ended) {followed}", id)[0]
+        if ended and not self._first_starts.get(submission):
+            query = """
+                SELECT min(started) FROM jobs
+                WHERE id >= ?1 AND id < ?2 OR id IN (SELECT earlier FROM follows WHERE job = ?1)"""
+            self._first_starts = {submission: self._database.value(query, submission.start, submission.stop)}
+        starts = list(filter(None, [began, self._first_starts.get(submission)]))
+        return (min(starts), ended) if starts and ended else (0, 0)

@@ -62,8 +62,10 @@ class HostsCluster(ProcessCluster):
         check_pool_options(pool.get("gpus"), pool.get("devices"), pool.get("simulate"))
         self._patience = math.inf if waits_for_all else _PATIENCE
         self._on_problems = on_problems
+        self._passed_on: list[str] = []
         self._has_started = False
         self._told: set[str] = set()  # The hosts that the user knows to be missing
+        self._unneeded = ""
         self._last_seen = time.monotonic()
         with self._setting_up() as undo:
             scratch = make_folder()
@@ -77,6 +79,9 @@ class HostsCluster(ProcessCluster):
                 self.broker, settings, security, start, folder, remedy, interface, needs_own_ports, self._note_change
             )
             scheduler = scheduler_options(self.broker, security, scratch, dashboard_address)
+            if not caller:  # Only Python's clients upload files to it, and a kill would leave it behind.
+                self._unneeded = scratch
+            warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address")  # Each host finds its own way.
             if interface:
                 scheduler["interface"] = interface
             else:
@@ -86,7 +91,7 @@ class HostsCluster(ProcessCluster):
 
     @property
     def problems(self) -> dict[str, str]:
-        return {name: host.problem for name, host in self.workers.items() if host.problem}
+        return {name: host.problem for name, host in sorted(self.workers.items()) if host.problem}
 
     @property
     def is_complete(self) -> bool:
@@ -103,6 +108,7 @@ class HostsCluster(ProcessCluster):
     async def until_workers_have_started(self) -> None:
         if self._has_started:
             return
+        shutil.rmtree(self._unneeded, ignore_errors=True)
         hosts = list(self.workers.values())
         go_on_at = time.monotonic() + self._patience
         while not all(host.has_joined or host.problem for host in hosts):
@@ -130,14 +136,26 @@ class HostsCluster(ProcessCluster):
             news = host.problem
             self._told.update([] if "slow to start" in news else [host.name])
         if self._on_problems:
-            self._on_problems(list(self.problems.values()))
+            self._pass_on_problems()
         elif news:
             warnings.warn(news, GPULeaseWarning, stacklevel=1)
+
+    def _pass_on_problems(self) -> None:
+        joined = [host for host in self.workers.values() if host.has_joined]
+        problems = list(self.problems.values())
+        for folder in sorted({queue.demand.folder for queue in self.broker.ledger.waiting.set_aside}):
+            if problems and joined and all(host.lacks(folder) for host in joined):
+                remedy = "Submit from one that they share, or use --inputs and --outputs."
+                problems.append(f"The jobs of {folder} wait, as no host that has joined shares that folder. {remedy}")
+        if self._on_problems and problems != self._passed_on:
+            self._passed_on = problems
+            self._on_problems(problems)
 
     def _fail_if_abandoned(self) -> None:
         """Fail what no host can ever run, and all once no host has been seen for long."""
         if not self._has_started or not self.workers:
             return
+        self._pass_on_problems()
         if self.broker.ledger.nodes:
             self._last_seen = time.monotonic()
         if self.is_complete:

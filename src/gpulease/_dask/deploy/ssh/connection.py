@@ -13,6 +13,8 @@ from collections import deque
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from distributed.comm import get_address_host_port
+
 from gpulease import __version__
 from gpulease._model.errors import ClusterError
 
@@ -29,11 +31,10 @@ _FIND_GPULEASE = (
     "PATH=$PATH:$HOME/.local/bin; command -v gpulease >/dev/null || exit 127; "
     "gpulease --version </dev/null; exec gpulease _ssh"
 )
+_REFUSED = "Permission denied|Too many authentication"
 _REMEDIES = {
     "Host key verification failed|IDENTIFICATION HAS CHANGED": "Run `ssh {0}` once yourself, to check its key.",
-    "Permission denied|Too many authentication": (
-        "ssh must need no password: run `ssh-copy-id {0}`, or `ssh-add` if your key has a passphrase."
-    ),
+    _REFUSED: "ssh must need no password: run `ssh-copy-id {0}`, or `ssh-add` if your key has a passphrase.",
     "Could not resolve": "Check its spelling, or name it in ~/.ssh/config.",
 }
 
@@ -51,6 +52,16 @@ class Tunnel(NamedTuple):
 
 def is_this_host(name: str) -> bool:
     return name.lower() in ("localhost", socket.gethostname().lower(), socket.gethostname().lower().partition(".")[0])
+
+
+async def why_unreachable(address: str) -> str:
+    """Return why no connection to a worker's address can be made, or ""."""
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(*get_address_host_port(address)), _CONNECT_TIMEOUT)
+    except OSError as error:
+        return os.strerror(error.errno) if error.errno else "no answer"
+    writer.close()
+    return ""
 
 
 def _command(name: str, silence: float, tunnel: Tunnel | None) -> list[str]:
@@ -131,7 +142,7 @@ class Connection:
         if code == _SSH_FAILED:
             found = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, said))
             remedy = next(found, "See whether it is up, and whether `ssh {0}` works.").format(self._name)
-            kind = LoginRefusedError if "password" in remedy else ClusterError
+            kind = LoginRefusedError if re.search(_REFUSED, said) else ClusterError
             return kind(f"it cannot be reached ({said}). {remedy}")
         if code == _NOT_INSTALLED:
             return ClusterError(f"it has no gpulease. Install it there in {sys.prefix}, or on the PATH that ssh gives.")

@@ -16,7 +16,7 @@ from distributed.deploy.spec import ProcessInterface
 from gpulease._dask.broker.broker import Broker
 from gpulease._dask.client.connect import ClusterFile
 from gpulease._dask.deploy.launcher import CANNOT_START, closing_timeout
-from gpulease._dask.deploy.ssh.connection import Connection, LoginRefusedError, Tunnel, is_this_host
+from gpulease._dask.deploy.ssh.connection import Connection, LoginRefusedError, Tunnel, is_this_host, why_unreachable
 from gpulease._dask.deploy.worker import LOOPBACK
 from gpulease._dask.private import handshake
 from gpulease._model.errors import ClusterError
@@ -25,7 +25,7 @@ from gpulease._model.settings import Settings
 _POLL = 0.1
 _START_TIMEOUT = 300  # Seconds. Importing Dask from a busy shared disk can take minutes.
 _ANSWER_TIMEOUT = 30
-_PORT_TIMEOUT = 5
+_SHORT_TIMEOUT = 5
 _FIRST_PAUSE, _LONGEST_PAUSE, _PAUSE_AFTER_REFUSAL = 1, 30, 300
 _FOLDER_POLL = 30  # One that it lacks may yet be mounted.
 
@@ -98,7 +98,7 @@ class SSHHost(ProcessInterface):
                 await self._watch(connection)
             except ClusterError as error:
                 self._note(has_joined=False, problem=str(error).removeprefix(CANNOT_START))
-                await self._hang_up(_PORT_TIMEOUT)
+                await self._hang_up(_SHORT_TIMEOUT)
                 await asyncio.sleep(_PAUSE_AFTER_REFUSAL if isinstance(error, LoginRefusedError) else pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             # Only its silence tells the broker that a worker behind a cut link has stopped its tasks.
@@ -111,7 +111,7 @@ class SSHHost(ProcessInterface):
         self._plan.on_change(self)
 
     async def _connect(self, tunnel: Tunnel | None = None) -> Connection:
-        await self._hang_up(_PORT_TIMEOUT)
+        await self._hang_up(_SHORT_TIMEOUT)
         connection = self._connection = Connection(self.name, self._plan.settings.contact_timeout, tunnel)
         connection.shows_output = bool(self._plan.start["caller"])
         theirs = await connection.ask(_START_TIMEOUT, "identity")
@@ -145,9 +145,21 @@ class SSHHost(ProcessInterface):
                 raise ClusterError(f"its worker has not joined. Try `gpulease doctor --hosts {self.name}`.")
             await asyncio.sleep(_POLL)
         if plan.needs_own_ports:
-            await _check_port(worker)
+            await self._check_ports(connection, worker)
         self._shared = {}
         return connection
+
+    async def _check_ports(self, connection: Connection, worker: str) -> None:
+        """Raise unless results can travel. Dask would try for ever."""
+        remedy = "Have the firewall let the hosts reach each other. `gpulease run --hosts` needs only ssh."
+        if why := await why_unreachable(worker):
+            raise ClusterError(f"its worker at {worker} cannot be reached ({why}). {remedy}")
+        for other, node in list(self._plan.broker.ledger.nodes.items()):
+            if why := await connection.ask(_ANSWER_TIMEOUT, "reaches", address=other):
+                raise ClusterError(f"it cannot reach the worker on {node.offer.host} ({why}). {remedy}")
+
+    def lacks(self, folder: str) -> bool:
+        return self._shared.get(folder) is False
 
     async def _watch(self, connection: Connection) -> None:
         """Tell the ledger which folders it shares, until it is lost."""
@@ -163,7 +175,7 @@ class SSHHost(ProcessInterface):
             worker = broker.worker_named(self.name)
             news = worker, {folder for folder, is_shared in self._shared.items() if is_shared}
             if not worker:  # It is cut off, or its nanny is starting it again.
-                await connection.ask(_PORT_TIMEOUT, "identity")
+                await connection.ask(_SHORT_TIMEOUT, "identity")
             elif news != told and broker.ledger.checks_folders:
                 told = news
                 broker.ledger.set_folders(*news)
@@ -179,14 +191,3 @@ async def _shares(connection: Connection, folder: str) -> bool:
         with suppress(OSError):
             path = stack.enter_context(tempfile.NamedTemporaryFile(prefix=".gpulease-", dir=folder)).name
         return bool(await connection.ask(_ANSWER_TIMEOUT, "sees", path=path))
-
-
-async def _check_port(worker: str) -> None:
-    try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(*get_address_host_port(worker)), _PORT_TIMEOUT)
-    except OSError as error:
-        raise ClusterError(
-            f"its worker at {worker} cannot be reached ({error.strerror or 'no answer'}). Have the firewall let the "
-            "hosts reach each other. `gpulease run --hosts` needs only ssh."
-        ) from None
-    writer.close()

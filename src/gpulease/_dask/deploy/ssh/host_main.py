@@ -1,34 +1,42 @@
 """What ssh starts on a host. It serves until its input ends or its worker loses the scheduler, and then clears up."""
 
 import asyncio
+import hashlib
 import json
 import os
+import shutil
 import socket
 import sys
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack, closing, suppress
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import dask.config
 from distributed.comm import get_address_host_port, unparse_host_port
 
 from gpulease._dask.client.connect import ClusterFile
-from gpulease._dask.deploy.ssh.connection import MARK
+from gpulease._dask.deploy.ssh.connection import MARK, why_unreachable
 from gpulease._dask.deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe
 from gpulease._dask.private import handshake
 from gpulease._host.child.submitter import added_to_this_host
 from gpulease._host.devices.discovery import discover
+from gpulease._host.file_locks import create_lock_file, hold_lock, is_locked
 from gpulease._host.signals import until_interrupted
 from gpulease._model.errors import GPULeaseError
 from gpulease._model.settings import load_settings
 
 _SET_UP_PATIENCE = 60  # Seconds between two questions, until there is a worker to notice a cut link
 _CONNECT_TIMEOUT = 3
+_LOCK = "lock"
+_IN_USE = "in-use"
 _LONGEST_LINE = 1 << 24
 
 
 def main() -> None:
+    os.environ.pop("SSH_CLIENT", None)  # With it, a job's bash may read ~/.bashrc over the submitter's variables.
     asyncio.run(until_interrupted(_serve()))
 
 
@@ -78,6 +86,9 @@ class Host(AsyncExitStack):
     async def sees(self, path: str) -> bool:
         return await asyncio.to_thread(os.path.exists, path)
 
+    async def reaches(self, address: str) -> str:
+        return await why_unreachable(address)
+
     async def find_way(self, cluster: Mapping[str, str], host_name: str) -> tuple[str, int]:
         """Return the address at which the scheduler answers, or "" and a free port for a tunnel."""
         found = ClusterFile(**cluster)
@@ -108,12 +119,28 @@ class Host(AsyncExitStack):
         found = ClusterFile(**cluster)
         inventory = discover(settings, **pool)
         environ = added_to_this_host(caller.get("environ", {}))
+        os.environ["TMPDIR"] = tempfile.tempdir = self.enter_context(_own_temporary_folder())
         if get_address_host_port(found.address)[0] == LOOPBACK and not options["interface"]:
             options["host"] = _own_address()  # Dask would listen on loopback too, where no other host finds it.
         recipe = WorkerRecipe(inventory, settings, remote=True, environ=environ, **options)
         self.enter_context(closing(recipe))
         worker = await self.enter_async_context(WorkerProcess(found.address, name, recipe, found.security()))
         self.worker.set_result(worker)
+
+
+@contextmanager
+def _own_temporary_folder() -> Iterator[str]:
+    """Yield a new folder, and remove those that a reboot or a kill has left. Each is locked while it is in use."""
+    prefix = f"gpulease-{hashlib.sha256(f'{socket.gethostname()} {os.geteuid()}'.encode()).hexdigest()[:6]}-"
+    for earlier in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
+        with suppress(OSError):
+            if (earlier / _IN_USE).exists() and not is_locked(earlier / _LOCK, 0):
+                shutil.rmtree(earlier)
+    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
+        create_lock_file(Path(folder, _LOCK))
+        with hold_lock(Path(folder, _LOCK), 0):
+            Path(folder, _IN_USE).touch()
+            yield folder
 
 
 def _own_address() -> str:

@@ -18,11 +18,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-VARIABLE = "GPULEASE_SNAPSHOT"  # "TIME FOLDER"
+VARIABLE = (
+    "GPULEASE_SNAPSHOT"  # "TIMES FOLDER": when it was taken, the earlier jobs began and ended, and this one began
+)
 HELPER_VARIABLE = "GPULEASE_SNAPSHOT_HELPER"
 FILE = "files"  # The header and the index's size; a path, size and mode for each file, each ending in 0; the contents
 HEADER = b"gpulease-snapshot 1 "
 WRITTEN = "written"  # Beside the snapshots: when a job last wrote to each path
+DATA = 0o10000  # In a mode: the file may be some job's result.
+SMALL_FILES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".txt", ".env", ".py", ".sh")
+_MOST_NOTED = 100
 _WRITES = os.O_WRONLY | os.O_RDWR
 
 _open = io.open  # Before they are wrapped
@@ -31,8 +36,10 @@ _stat = os.stat
 
 class Files:
     def __init__(self, terms: str) -> None:
-        taken, self.folder = terms.split(" ", 1)
-        self._taken = float(taken)
+        times, self.folder = terms.split(" ", 1)
+        self._taken, self._earlier_began, self._earlier_ended, self._began = map(float, times.split(","))
+        self._noted: set[str] = set()
+        self.others_until = time.time()  # Other programs of this job may have run up to then.
         self._places: dict[str, tuple[int, int, int]] = {}  # The start, size and mode, by path
         with _open(f"{self.folder}/{FILE}", "rb") as file:
             header = file.readline()
@@ -43,20 +50,28 @@ class Files:
         for path, size, mode in zip(fields[::3], fields[1::3], fields[2::3]):  # noqa: B905
             self._places[path] = start, int(size), int(mode)
             start += int(size)
-        self.names = {path.rpartition("/")[2] for path in self._places}
+        self._by_folder: dict[str, set[str]] = {}
+        for path in self._places:
+            folder, _, name = path.rpartition("/")
+            self._by_folder.setdefault(folder, set()).add(name)
+        self.names = {name for names in self._by_folder.values() for name in names}
+
+    def names_in(self, folder: str) -> set[str]:
+        return self._by_folder.get(os.path.realpath(folder), set())
 
     def folders(self) -> set[str]:
         """Return all folders that hold its files, however deep."""
         found: set[str] = set()
-        for path in self._places:
-            while (path := path.rpartition("/")[0]) and path not in found:
-                found.add(path)
+        for folder in self._by_folder:
+            while folder and folder not in found:
+                found.add(folder)
+                folder = folder.rpartition("/")[0]
         return found
 
     def find(self, name: Any) -> str:
         """Return the path under which the snapshot has this file, or "". A file that a job has written is its own."""
         path = self._path_of(name)
-        return path if path and not self._was_written(path) else ""
+        return path if path and not (self._was_written(path) or self._may_be_result(path)) else ""
 
     def find_changed(self, name: Any) -> str:
         path = self.find(name)
@@ -76,7 +91,9 @@ class Files:
         return bool(self._places[path][2] & 0o100)
 
     def copy_of(self, path: str) -> str:
-        return self.keep(f"{self._places[path][0]}/{os.path.basename(path)}", self.content(path), self._places[path][2])
+        return self.keep(
+            f"{self._places[path][0]}/{os.path.basename(path)}", self.content(path), self._places[path][2] & 0o777
+        )
 
     def keep(self, name: str, content: bytes, mode: int = 0o600) -> str:
         """Return a file beside the snapshot that has this content, and that is whole whoever else makes it."""
@@ -86,7 +103,14 @@ class Files:
         return copy
 
     def note_written(self, name: Any) -> None:
-        if path := self.find(name):
+        """Note that a job is about to change a file of this snapshot, or one that may be in another."""
+        path = self.find(name)
+        if not path and isinstance(name, (str, bytes, os.PathLike)) and len(self._noted) < _MOST_NOTED:
+            folder, base = os.path.split(os.fsdecode(name))
+            path = os.path.join(os.path.realpath(folder), base)
+            path = path if base.endswith(SMALL_FILES) and path not in self._noted and os.access(path, os.F_OK) else ""
+        if path:
+            self._noted.add(path)
             _write(self._mark_of(path), str(max(time.time(), self._taken)).encode(), 0o600)
 
     def _path_of(self, name: Any) -> str:
@@ -98,6 +122,16 @@ class Files:
 
     def _mark_of(self, path: str) -> str:
         return f"{os.path.dirname(self.folder)}/{WRITTEN}{path}"
+
+    def _may_be_result(self, path: str) -> bool:
+        """Return whether it is data that changed while what comes before this program ran. Not every write is seen."""
+        if not self._places[path][2] & DATA:
+            return False
+        try:
+            changed = _stat(path).st_ctime
+        except OSError:  # One of them may have removed it.
+            return bool(self._earlier_ended)
+        return self._earlier_began < changed <= self._earlier_ended or self._began < changed <= self.others_until
 
     def _was_written(self, path: str) -> bool:
         try:
@@ -137,7 +171,8 @@ class _Redirector:
 
     def _guarded(self, action: Any, name: Any) -> Any:
         """Call `action` if the name may be of the snapshot, and not for the files that this opens in turn."""
-        if name.__class__ is str and name.rpartition("/")[2] not in self._files.names:
+        is_unknown = name.__class__ is str and name.rpartition("/")[2] not in self._files.names
+        if is_unknown and not (action == self._files.note_written and name.endswith(SMALL_FILES)):
             return ""
         thread = get_ident()
         if thread in self._busy:
@@ -156,7 +191,7 @@ class _Redirector:
         guarded = self._guarded
         next_open = io.open
         next_open_code = io.open_code
-        next_stat = os.stat
+        next_listdir = os.listdir
 
         def open_file(file: Any, mode: Any = "r", *arguments: Any, **options: Any) -> Any:
             only_reads = mode in ("r", "rb", "rt", "br", "tr")
@@ -168,24 +203,39 @@ class _Redirector:
         def open_code(path: str) -> Any:
             return next_open_code(guarded(self._copy_if_changed, path) or path)
 
-        def stat(path: Any, *arguments: Any, **options: Any) -> Any:
-            copy = options.get("dir_fd") is None and guarded(self._copy_if_changed, path)
-            return next_stat(copy or path, *arguments, **options)
+        def of_copy(original: Any) -> Any:
+            def call(path: Any, *arguments: Any, **options: Any) -> Any:
+                copy = options.get("dir_fd") is None and guarded(self._copy_if_changed, path)
+                return original(copy or path, *arguments, **options)
+
+            return call
+
+        def listdir(path: Any = ".") -> Any:
+            """Add what has been removed, for programs that import each module of a folder."""
+            names = next_listdir(path)
+            if not isinstance(path, (str, os.PathLike)):
+                return names
+            removed = self._files.names_in(os.fspath(path)).difference(names)
+            return names + sorted(name for name in removed if guarded(self._files.find, os.path.join(path, name)))
 
         def hear(event: str, arguments: Any) -> None:
             if event == "open":
                 if arguments[2] & _WRITES:
                     guarded(self._files.note_written, arguments[0])
+            elif event in ("subprocess.Popen", "os.system"):
+                self._files.others_until = float("inf")
             elif event in ("os.remove", "os.rename", "os.truncate"):
                 for name in arguments[: 1 + (event == "os.rename")]:
                     guarded(self._files.note_written, name)
 
         builtins.open = io.open = wrap(next_open, open_file)
         io.open_code = _io.open_code = open_code
-        os.stat = wrap(next_stat, stat)
-        for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-            if next_stat in able:
-                able.add(os.stat)
+        for name, call in (("stat", of_copy(os.stat)), ("lstat", of_copy(os.lstat)), ("listdir", listdir)):
+            original = getattr(os, name)
+            setattr(os, name, wrap(original, call))
+            for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+                if original in able:
+                    able.add(getattr(os, name))
         sys.addaudithook(hear)
 
     def take_over_imports(self) -> None:
@@ -227,6 +277,8 @@ class _Redirector:
         loader.get_code = get_code
         machinery.FileFinder.find_spec = find_spec
         sys.path_hooks.append(finder_of_removed_folder)
+        for path in [path for path, finder in sys.path_importer_cache.items() if finder is None]:
+            del sys.path_importer_cache[path]
 
     def take_over_script(self) -> None:
         """Pass a changed script off as an archive with a `__main__`, since Python opens a plain one in C."""
@@ -259,4 +311,12 @@ class _ScriptImporter:
     def prepare(self, names: dict[str, Any]) -> Any:
         loader = sys.modules["_frozen_importlib_external"].SourceFileLoader("__main__", self._script)
         names.update(__spec__=None, __package__=None, __cached__=None, __loader__=loader)
+        next_hook = sys.excepthook
+
+        def show_from_script(kind: Any, error: Any, traceback: Any) -> None:
+            while traceback and traceback.tb_frame.f_code.co_filename != self._script:
+                traceback = traceback.tb_next
+            next_hook(kind, error.with_traceback(traceback), traceback)
+
+        sys.excepthook = show_from_script
         return compile(self._source, self._script, "exec", dont_inherit=True)
