@@ -243,3 +243,6 @@ def test_status_names_outsiders_and_holders_that_leave_their_gpu_unused(cli, dri
     assert "unused for" in shown
     gate.open()
     assert "left its GPU unused for over 0.5 s" in " ".join(run.communicate()[0].split())
+    assert report_data(cli.folder / "out")["outsiders"] == [
+        f"GPU {os.uname().nodename}:0: {getpass.getuser()}, pid {stranger.pid}"
+    ]

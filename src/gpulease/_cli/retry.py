@@ -57,23 +57,30 @@ def _retry_in_queue(ids: Sequence[int], flags: Mapping[str, Any], *, takes_snaps
     if not ids:
         return
     pool = queue.database.note(home.POOL, {})
-    groups = contexts_of(queue.jobs, ids)
+    groups = [(*each, flags) for each in contexts_of(queue.jobs, ids)]
+    if takes_snapshot:  # Those that come back with them should not run the old one.
+        skipped = set(queue.jobs.ids_in(JobState.SKIPPED)).difference(ids)
+        followers = skipped and skipped.intersection(each for id in ids for each in queue.jobs.with_followers(id))
+        groups += (
+            (context, those, {}) for context, those in contexts_of(queue.jobs, followers) if "snapshot" in context
+        )
     room = (*control.ledger_of(queue, pool), queue.limit_with(pool)) if flags else None
     frozen = []
-    for context, those in groups:
-        options = CommandOptions(override(context["flags"], flags), folder=context["folder"])
+    for context, those, changes in groups:
+        options = CommandOptions(override(context["flags"], changes), folder=context["folder"])
         if room and (refusal := options.refusal(*room)):
             raise InputError(f"Job {those[0]}: {refusal.replace('this cluster', 'your queue')}")
         if options.shipment.inputs and (takes_snapshot or "snapshot" in context):
             raise InputError(snapshot.WITH_INPUTS)
         frozen.append(_take_snapshot(queue.jobs, context, those) if takes_snapshot else None)
     with queue.database.transaction():
-        for (context, those), contents in zip(groups, frozen, strict=True):
+        for (context, those, changes), contents in zip(groups, frozen, strict=True):
             more = store_snapshot(queue, contents, context["folder"], remote=home.is_remote(pool)) if contents else {}
-            change_jobs(queue.jobs, those, context | more, flags)
+            if more or changes:
+                change_jobs(queue.jobs, those, context | more, changes)
         queue.jobs.retry(ids, _priority(flags))
         was_on = control.want(queue, pool)
-    if not takes_snapshot and (those := [those[0] for context, those in groups if "snapshot" in context]):
+    if not takes_snapshot and (those := [those[0] for context, those, _ in groups if "snapshot" in context]):
         notify(f"Note: job {those[0]} runs its earlier snapshot again. For the code as it is now, add --snapshot.")
     control.launch(queue, was_on=was_on)
 

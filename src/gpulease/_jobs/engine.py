@@ -44,6 +44,7 @@ class Engine:
         self._history_due: float | None = None
         self._history_serial = 0  # As far as it is recorded
         self._gpus: set[str] = set()
+        self._outsiders: set[str] = set()
 
     async def adopt(self, tries: Sequence[tuple[Item, Sequence[Record]]], unwanted: Sequence[str]) -> None:
         """Take over tries of an earlier engine, in this order, and then cancel the keys that are `unwanted`."""
@@ -237,4 +238,8 @@ class Engine:
         tries = [each._replace(result="stopped") if each.result == "running" else each for each in tries]
         gpus = [gpu for gpu in history["gpus"] if gpu["uuid"] not in self._gpus]
         self._gpus.update(gpu["uuid"] for gpu in gpus)
-        await self._feed.record_history(gpus, tries)
+        seen = [{"event": "gpu", "gpu": gpu} for gpu in gpus]
+        new = (each for each in history["outsiders"] if each not in self._outsiders)
+        seen += ({"event": "outsider", "who": each, "end": time.time()} for each in new)
+        self._outsiders = set(history["outsiders"])
+        await self._feed.record_history(seen, tries)

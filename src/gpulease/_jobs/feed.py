@@ -91,9 +91,9 @@ def priority_with_progress(priority: int, earlier_in_pass: int) -> float:
     return priority + earlier_in_pass / (earlier_in_pass + 1)
 
 
-def history_records(gpus: Sequence[Record], tries: Sequence[Try]) -> list[Record]:
-    records: list[Record] = [{"event": "gpu", "gpu": gpu} for gpu in gpus]
-    return records + [{"event": "tried", **each.to_record(), "detail": ""} for each in tries]
+def history_records(seen: Sequence[Record], tries: Sequence[Try]) -> list[Record]:
+    """`seen` are the records of GPUs and outsiders."""
+    return [*seen, *({"event": "tried", **each.to_record(), "detail": ""} for each in tries)]
 
 
 class Feed(ABC):
@@ -125,7 +125,7 @@ class Feed(ABC):
         """Return whether the engine is to end. `last_asked` is when somebody last looked at its pool."""
 
     @abstractmethod
-    async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None: ...
+    async def record_history(self, seen: Sequence[Record], tries: Sequence[Try]) -> None: ...
 
     @abstractmethod
     def _item(self, row: Row) -> Item: ...

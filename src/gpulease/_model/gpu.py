@@ -96,6 +96,9 @@ class Outsider(NamedTuple):
     user: str | None  # None if it cannot be seen, as from a container
     pid: int
 
+    def describe(self) -> str:
+        return f"{self.user or 'unknown user'}, pid {self.pid}"
+
 
 class Use(NamedTuple):
     """What a worker last measured on a GPU. It is only shown, and decides nothing."""

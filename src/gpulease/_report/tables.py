@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpulease._model.events import JobName
+from gpulease._model.gpu import Outsider
 from gpulease._model.text import format_duration, plain, plural
 
 Table = tuple[Sequence[str], list[list[str]]]
@@ -95,7 +96,7 @@ def remarks_on(gpu: Mapping[str, Any]) -> list[str]:
     if gpu["outside_memory"]:
         remarks.append(f"outsiders hold {_gigabytes(gpu['outside_memory'])} GB")
     outsiders = gpu.get("outsiders", [])
-    remarks += (f"{each['user'] or 'unknown user'}, pid {each['pid']}" for each in outsiders[:_MOST_HOLDERS])
+    remarks += (Outsider(**each).describe() for each in outsiders[:_MOST_HOLDERS])
     for holder in holders[:_MOST_HOLDERS]:
         job = f"{_shortened(JobName(**holder['job']).describe())}: " if holder.get("job") else ""
         remarks.append(f"{job}{_shortened(holder['name'])} ({format_duration(round(holder['seconds']))})")

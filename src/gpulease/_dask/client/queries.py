@@ -46,7 +46,9 @@ def report(client: Client, path: str | os.PathLike[str] = "gpulease-report.html"
     async def write() -> Path:
         history = await ask(client, Question.HISTORY, after=0, client=None)
         tries = [Try(*each) for each in history["tries"]]
-        data = page.page_data("gpulease report", history["gpus"], tries, history["models"])
+        data = page.page_data(
+            "gpulease report", history["gpus"], tries, history["models"], outsiders=history["outsiders"]
+        )
         page.write_report(data, Path(path))
         return Path(path)
 

@@ -101,8 +101,8 @@ class QueueFeed(Feed):
     def limit(self) -> int | None:
         return self._queue.limit_with(self._pool_flags)
 
-    async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None:
-        self._history += history_records(gpus, tries)
+    async def record_history(self, seen: Sequence[Record], tries: Sequence[Try]) -> None:
+        self._history += history_records(seen, tries)
         if not (self._is_stalled or self._store_history()):
             self.stall()
 

@@ -20,6 +20,7 @@ from gpulease._model.text import as_sentence, without_colour
 from gpulease._report import page
 
 _MOST_LOGS_READ = 10_000
+_MOST_OUTSIDERS = 100
 
 
 def report_data(folder: Path) -> dict[str, Any]:
@@ -83,4 +84,7 @@ def _page_data(
     )
     counts = {"succeeded": succeeded, "failed": len(failed)}
     ordered = sorted(gpus.values(), key=lambda gpu: (gpu["host"], gpu["index"]))
-    return page.page_data(title, ordered, tries, failures=failures, counts=counts)
+    outsiders = list(dict.fromkeys(each["who"] for each in records if each.get("event") == "outsider"))
+    return page.page_data(
+        title, ordered, tries, failures=failures, counts=counts, outsiders=outsiders[-_MOST_OUTSIDERS:]
+    )

@@ -140,9 +140,9 @@ class Run(Feed):
         ):
             remove(self._watch_folder)
 
-    async def record_history(self, gpus: Sequence[Record], tries: Sequence[Try]) -> None:
+    async def record_history(self, seen: Sequence[Record], tries: Sequence[Try]) -> None:
         self.measured += (each for each in tries if each.peak_gpu_memory is not None or each.remarks)
-        self._folder.journal.append(history_records(gpus, tries))
+        self._folder.journal.append(history_records(seen, tries))
         await asyncio.to_thread(self._folder.journal.sync)
 
     def _new_jobs(self) -> list[NewJob]:

@@ -127,7 +127,7 @@ class LeaseBroker:
             case messages.ConditionChanged():
                 self._roster.note_condition(worker, news)
             case messages.Readings(gpus, unopened):
-                self.queries.readings |= gpus
+                self.queries.note_readings(gpus)
                 for lease in leases.keys() & unopened:
                     self._notices.unopened(leases[lease].task, f"has not opened its GPU in {messages.UNOPENED_AFTER} s")
             case messages.Remark(None, text):

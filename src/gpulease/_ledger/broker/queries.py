@@ -26,6 +26,7 @@ from gpulease._report.advice import advise_on_loads
 
 _MOST_EXPLAINED = 100  # Queues of waiting tasks
 _MOST_MODELS = 50
+_MOST_OUTSIDERS = 100
 _TURN = "its turn"
 _MOST_DETAILS = 1000  # Only the latest failures keep their text.
 
@@ -100,6 +101,7 @@ class Queries:
     def __post_init__(self) -> None:
         self._ledger = self._table.ledger
         self.readings: dict[str, Use] = {}  # By UUID
+        self._outsiders: FIFOCache[str, None] = FIFOCache(_MOST_OUTSIDERS)  # For reports
         self._scheduler.answer(
             {
                 Question.STATUS: self.status,
@@ -112,6 +114,13 @@ class Queries:
                 Question.PRIORITY: self._set_priority,
             }
         )
+
+    def note_readings(self, readings: Mapping[str, Use]) -> None:
+        self.readings |= readings
+        for uuid, use in readings.items():
+            if gpu := self._roster.seen.get(uuid):
+                for outsider in use.outsiders:
+                    self._outsiders[f"GPU {gpu['host']}:{gpu['index']}: {outsider.describe()}"] = None
 
     def status(self) -> dict[str, Any]:
         address, web = self._scheduler.addresses()
@@ -325,8 +334,8 @@ class Queries:
 
     def _history(self, after: int, client: str | None, running: bool = True) -> dict[str, Any]:
         tries = self.history.after(after, client) + (self.running_tries(client) if running else [])
-        gpus = list(self._roster.seen.values())
-        return {"serial": self.history.count, "tries": list(map(tuple, tries)), "gpus": gpus, "models": self.models()}
+        seen = {"gpus": list(self._roster.seen.values()), "outsiders": list(self._outsiders)}
+        return {"serial": self.history.count, "tries": list(map(tuple, tries)), **seen, "models": self.models()}
 
     def _usage(self, key: Hashable) -> tuple[Any, ...]:
         task = self._table.tasks.get(key)
