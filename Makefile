@@ -64,7 +64,8 @@ test-pythons: .venv-conda-3.11/has-packages .venv-conda-$(NEWEST_PYTHON)/has-pac
 	for each in $(^D); do $$each/bin/python -m pip install --quiet --no-deps --force-reinstall . || exit; done
 	.venv-conda-3.11/bin/python $(WHEEL_TESTS) -k "not real_gpus"
 	.venv-conda-$(NEWEST_PYTHON)/bin/python $(WHEEL_TESTS) tests/pythons/test_lazy_imports.py \
-		tests/dask_compat/test_f[ai]*.py tests/unit/test_packing.py tests/frameworks/test_hydra.py -k "not pytorch"
+		tests/dask_compat/test_f[ai]*.py tests/unit/test_packing.py tests/unit/test_snapshots.py \
+		tests/frameworks/test_hydra.py -k "not pytorch"
 
 test-types: .venv/has-lint .venv/has-test .venv-pyright/has-packages
 	PATH=$$PATH:$(CURDIR)/.venv-pyright/bin $(PYTEST) tests/types/test_types.py

@@ -103,7 +103,13 @@ def test_scancel_reaches_the_tasks_with_their_grace(slurm, cli, gate, train, tmp
 
 def test_the_manuals_script_requeues_itself_at_the_time_limit(slurm, cli, gate, train, tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_GPULEASE__MAX_JOB_ENDS", "2")
-    script = (SUPPORT.parents[1] / "docs/clusters.md").read_text().split("```")[1].removeprefix("sh\n")
+    script = (
+        (SUPPORT.parents[1] / "docs/clusters.md")
+        .read_text()
+        .partition("## Inside")[2]
+        .split("```")[1]
+        .removeprefix("sh\n")
+    )
     assert script.startswith("#!/bin/bash\n#SBATCH")
     lines = train("a", 1), "echo once | tee -a once", "#gpulease --ranks 3", train("endless$RANK", 9)
     (tmp_path / "sweep.sh").write_text("\n".join(line if line.startswith("#") else f"{line} &" for line in lines))

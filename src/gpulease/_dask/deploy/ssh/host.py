@@ -96,8 +96,9 @@ class SSHHost(ProcessInterface):
                 self._note(has_joined=True)
                 pause = _FIRST_PAUSE
                 await self._watch(connection)
-            except ClusterError as error:
-                self._note(has_joined=False, problem=str(error).removeprefix(CANNOT_START))
+            except Exception as error:  # Any other would end this task in silence, while the cluster waits for it.
+                problem = str(error).removeprefix(CANNOT_START) if isinstance(error, ClusterError) else repr(error)
+                self._note(has_joined=False, problem=problem)
                 await self._hang_up(_SHORT_TIMEOUT)
                 await asyncio.sleep(_PAUSE_AFTER_REFUSAL if isinstance(error, LoginRefusedError) else pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
