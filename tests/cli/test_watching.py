@@ -98,7 +98,7 @@ def test_looking_at_and_steering_a_run(driver, pool, cli, gate, outsider, tmp_pa
     cli.here("undrain", driver.uuids[3])
     summary, progress = run.communicate()
     assert watch.wait() == 0
-    advice = "1 task never opened its GPU, such as: job 5 line 5: sleep 1"
+    advice = "1 task never opened its GPU, such as: job 5 line 6: sleep 1"
     assert advice in summary and "would fit" not in summary
     assert "Warning: The task sleep 1 never opened its GPU" in progress
     assert "You have no run going on" in cli.here("status").stdout

@@ -59,7 +59,7 @@ LINES = [
     "sh scripts/inner.sh; . ./scripts/lib.sh; echo $WORD",
     "python calls.py",
     "cat settings.json; tr O o < settings.json; eval 'cat settings.json'; perl -pe 1 settings.json",
-    "cp settings.json copy && cat copy",
+    "cp settings.json copy; mkdir -p kept; cp -t kept settings.json; cat copy kept/settings.json",
     "echo 1 | xargs ./scripts/inner.sh; flock lock sh scripts/inner.sh; setarch $(uname -m) bash scripts/run.sh",
     "for f in scripts/lib.sh; do [ -f $f ] && [[ ! -e x$f ]] && test -r $f && . $f; done; echo $WORD runs/$(echo)",
     "python archives.py --out runs/$(echo 1)",

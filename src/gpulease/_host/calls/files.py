@@ -25,6 +25,9 @@ def changed_by(program: str, arguments: Sequence[str], folder: str) -> list[tupl
     operands = operands_in(arguments)
     if program in ("cp", "mv", "ln", "rsync") and len(operands) > 1:
         *sources, target = operands
+        if program != "rsync" and "-t" in arguments[:-1]:
+            target = arguments[arguments.index("-t") + 1]
+            sources = [each for each in operands if each != target]
         into = target.endswith("/") or len(sources) > 1 or os.path.isdir(absolute(target, folder))
         made = [os.path.join(target, os.path.basename(each.rstrip("/"))) for each in sources] if into else [target]
         files = made + sources if program == "mv" else made

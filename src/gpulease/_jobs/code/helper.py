@@ -96,6 +96,8 @@ class Helper:
         name = os.path.basename(program)
         if name in _SHELLS:
             arguments = self._for_shell(arguments)
+        elif name == "cp" and any(each.startswith(("-t", "--target")) for each in arguments):
+            arguments = list(map(self.path_to_read, arguments))
         elif name == "cp" and arguments:
             arguments = [*map(self.path_to_read, arguments[:-1]), arguments[-1]]
             self._files.note_written(arguments[-1])
