@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from gpulease._host.devices import slurm
-from gpulease._host.devices.discovery import discover
 from gpulease._host.offer import ledger_for
 from gpulease._host.out_of_service import GpuStore
 from gpulease._host.parent.folder import Tries
 from gpulease._host.settings import read_settings
 from gpulease._host.turns.locks import limits_of_locks
-from gpulease._jobs.pools.flags import local_options
+from gpulease._jobs.pools.flags import find_gpus, local_options
 from gpulease._jobs.pools.local import open_local_pool
 from gpulease._jobs.pools.pool import Choice
 from gpulease._model.text import plural
@@ -51,9 +50,7 @@ def choose_pool(
             return choice
     settings = read_settings()
     options = local_options(flags)
-    inventory = discover(settings, **options, simulated_pool=str(out_of_service or ""))
-    if flags.get("gpus", 0) > len(inventory.gpus):
-        discover(settings, **options | {"gpus": flags["gpus"]})  # It says why there are not so many.
+    inventory = find_gpus(flags, settings, simulated_pool=str(out_of_service or ""))
     if is_on_dask:
         start = partial(on_dask.open_own_node, options, inventory, own_job)
     else:

@@ -2,10 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpulease._model.errors import InputError
 from gpulease._model.text import parse_count, parse_hosts
+
+if TYPE_CHECKING:
+    from gpulease._host.devices.inventory import Inventory
+    from gpulease._model.settings import Settings
 
 LOCAL_OPTIONS = ("gpus", "devices", "simulate")
 REMOTE_KINDS = ("cluster-file", "slurm", "hosts")
@@ -49,11 +53,19 @@ def with_limit(description: str, limit: int | None) -> str:
 
 def local_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return the arguments of `discover`. A limit leaves out no GPU, except that 0 needs no driver."""
-    return {
-        "gpus": 0 if flags.get("gpus") == 0 else None,
-        "devices": flags.get("devices"),
-        "simulate": flags.get("simulate"),
-    }
+    count = 0 if flags.get("gpus") == 0 else None
+    return {"gpus": count, "devices": flags.get("devices"), "simulate": flags.get("simulate")}
+
+
+def find_gpus(flags: Mapping[str, Any], settings: "Settings", **options: Any) -> "Inventory":
+    """Return this host's GPUs, and refuse a limit above their number. `options` are for `discover`."""
+    from gpulease._host.devices.discovery import discover  # Late, for the sake of `gpulease submit`
+
+    options |= local_options(flags)
+    inventory = discover(settings, **options)
+    if flags.get("gpus", 0) > len(inventory.gpus):
+        discover(settings, **options | {"gpus": flags["gpus"]})  # It says why there are not so many.
+    return inventory
 
 
 def for_queue(flags: Mapping[str, Any]) -> dict[str, Any]:

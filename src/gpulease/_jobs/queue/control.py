@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpulease._host.child.current import is_under_lease
 from gpulease._host.settings import queue_folder, read_settings
-from gpulease._jobs.pools.flags import limit_in, local_options
+from gpulease._jobs.pools.flags import find_gpus, limit_in
 from gpulease._jobs.queue import home
 from gpulease._jobs.queue.home import Queue, for_queue
 from gpulease._jobs.queue.restart import keep_current
@@ -105,14 +105,10 @@ def ledger_of(queue: Queue, pool: Mapping[str, Any]) -> tuple[Ledger, str]:
 
         chosen = choose_pool(pool)
         return chosen.ledger, chosen.advice
-    from gpulease._host.devices.discovery import discover
     from gpulease._host.offer import ledger_for
 
     settings = read_settings()
-    environ = environ_of(queue)
-    inventory = discover(settings, **local_options(pool), environ=environ)
-    if pool.get("gpus", 0) > len(inventory.gpus):
-        discover(settings, pool["gpus"], pool.get("devices"), pool.get("simulate"), environ=environ)  # It says why not.
+    inventory = find_gpus(pool, settings, environ=environ_of(queue))
     if pool:
         advice = f"The whole queue has {as_flags(pool)}. For all GPUs: gpulease queue stop; gpulease queue start"
     else:
