@@ -30,6 +30,17 @@ if __name__ == "__main__":
     "plain/part.py": "WORD = 'OLD'\n",
     "tool": "#!/usr/bin/env python\nprint('OLD')\n",
     "calls.py": "import subprocess; subprocess.run(['bash', '-e', 'scripts/run.sh', 'x'])\n",
+    "starts.py": """import os, subprocess, sys
+own = {"PATH": os.environ["PATH"]}
+print(os.system("./scripts/inner.sh; cat settings.yaml; missing"), flush=True)
+print(subprocess.run(["./inner.sh", "a b"], cwd="scripts", capture_output=True), flush=True)
+subprocess.run("cd scripts; . ./lib.sh; echo $WORD; sh inner.sh", shell=True)
+subprocess.run(["bash", "scripts/run.sh"], env=own)
+subprocess.run([sys.executable, "-m", "pkg.model"], env=own)
+try: subprocess.run(["missing", "settings.yaml"])
+except OSError as error: print(error, flush=True)
+os.execvpe("sh", ["sh", "scripts/inner.sh"], own)
+""",
     "archives.py": """import os, sys, tarfile
 with tarfile.open("code.tar", "w") as archive: archive.add("settings.yaml")
 print(tarfile.open("code.tar").extractfile("settings.yaml").read(), sorted(os.listdir("scripts")))
@@ -58,6 +69,7 @@ LINES = [
     "timeout 60 ./scripts/run.sh one; echo $?",
     "sh scripts/inner.sh; . ./scripts/lib.sh; echo $WORD",
     "python calls.py",
+    "python starts.py",
     "cat settings.json; tr O o < settings.json; eval 'cat settings.json'; perl -pe 1 settings.json",
     "cp settings.json copy; mkdir -p kept; cp -t kept settings.json; cat copy kept/settings.json",
     "echo 1 | xargs ./scripts/inner.sh; flock lock sh scripts/inner.sh; setarch $(uname -m) bash scripts/run.sh",
@@ -111,6 +123,41 @@ def test_an_edit_or_a_removal_changes_nothing(project, line):
     for name in [name for name in PROJECT if (project / name).exists()]:
         (project / name).unlink()
     assert run(project, line, stored) == expected
+
+
+@pytest.mark.parametrize(
+    ("copy", "folder"),
+    [
+        ("cp -r pkg kept/code", "kept/code"),
+        ("cp -a pkg/ plain kept", "kept/pkg"),
+        ("cp pkg/. kept -rl", "kept"),
+        ("python -c 'import os; os.system(\"cp -r pkg kept\")'", "kept/pkg"),
+    ],
+)
+def test_a_copy_of_a_folder_has_the_code_that_ran(project, copy, folder):
+    line = f"mkdir kept; {copy}"
+    stored = take(project, line)
+    edit(project)
+    assert run(project, line, stored) == (0, "", "")
+    assert (project / folder / "model.py").read_text() == PROJECT["pkg/model.py"]
+    assert "NEWER" in (project / "pkg/model.py").read_text()
+
+
+@pytest.mark.parametrize("copy", ["cp -r plain/. pkg", "cp plain/model.py pkg", "cp plain/model.py pkg/model.py -f"])
+def test_code_that_a_job_copies_over_its_own_is_what_it_runs(project, copy):
+    (project / "plain/model.py").write_text("print('patched')")
+    line = f"{copy}; python -m pkg.model"
+    stored = take(project, "true")
+    edit(project)
+    assert run(project, line, stored) == (0, "patched\n", "")
+
+
+def test_a_tool_that_python_starts_removes_the_file_and_not_a_copy(project):
+    line = 'python -c \'import subprocess; subprocess.run(["rm", "settings.yaml"])\''
+    stored = take(project, line)
+    edit(project)
+    assert run(project, line, stored) == (0, "", "")
+    assert not (project / "settings.yaml").exists()
 
 
 def test_the_present_code_keeps_its_own_bytecode(project, monkeypatch):

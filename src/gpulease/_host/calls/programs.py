@@ -40,6 +40,11 @@ LEASE_VARIABLES = re.compile(r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER
 
 ELSEWHERE = _names("ssh docker podman sbatch gpulease")  # What they run is not under this lease's mask.
 
+# They must get a file's own path, never that of a snapshot's copy.
+NEED_NO_SNAPSHOT = (QUERIES | FILE_TOOLS) - READERS - _names("cp env base64 od xxd")
+NEED_NO_SNAPSHOT |= NEUTRAL | SET_SHELL | SET_VARIABLES | ELSEWHERE | ENVIRONMENT_TOOLS
+NEED_NO_SNAPSHOT |= _names("sleep wait ls find stat du realpath readlink")
+
 _SYSTEM_FOLDERS = _names("/bin /sbin /usr/bin /usr/sbin /usr/local/bin")
 _SCRIPT_ENDINGS = (".py", ".sh", ".R", ".jl")
 _ACTIVATING = _names("activate deactivate load unload shell use")

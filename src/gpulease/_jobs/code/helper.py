@@ -96,16 +96,44 @@ class Helper:
         name = os.path.basename(program)
         if name in _SHELLS:
             arguments = self._for_shell(arguments)
-        elif name == "cp" and any(each.startswith(("-t", "--target")) for each in arguments):
-            arguments = list(map(self.path_to_read, arguments))
         elif name == "cp" and arguments:
-            arguments = [*map(self.path_to_read, arguments[:-1]), arguments[-1]]
-            self._files.note_written(arguments[-1])
+            self._copy([*before, program], arguments)
+        elif name in programs.NEED_NO_SNAPSHOT:
+            pass
         elif name in programs.READERS:
             arguments = list(map(self.path_to_read, arguments)) if programs.is_query(name, arguments) else arguments
         elif not _is_python(program, arguments) and self._changed_among(arguments):
             self._run_beside_copies([*before, program], arguments)
         self._execute([*before, program, *arguments])
+
+    def _copy(self, cp: list[str], arguments: list[str]) -> NoReturn:
+        """Run cp, and then put the snapshot's files in the copy of each folder."""
+        flags = " ".join(word for word in arguments if word.startswith("-"))
+        operands = [place for place, word in enumerate(arguments) if not word.startswith("-")]
+        if len(operands) < 2 or re.search(r"(^| )(-t|--target)", flags):
+            self._execute([*cp, *map(self.path_to_read, arguments)])
+        *sources, target = (arguments[place] for place in operands)
+        words = [word if place == operands[-1] else self.path_to_read(word) for place, word in enumerate(arguments)]
+        copies: dict[Path, str] = {}
+        replaced = []
+        for source in sources:
+            inside = source.lstrip("/") if "--parents" in flags else os.path.basename(source.rstrip("/"))
+            made = Path(target, inside if os.path.isdir(target) and not re.search(r"(^| )-\w*T", flags) else "")
+            replaced += [made, *(made / name for name in self._files.below(made) if Path(source, name).exists())]
+            copies |= {made / name: self._files.find_changed(Path(source, name)) for name in self._files.below(source)}
+        is_sparing = re.search(r"(^| )(-\w*[nu]|--no-clobber|--update)", flags)
+        copies = {copy: path for copy, path in copies.items() if path and not (is_sparing and copy.exists())}
+        for each in replaced:
+            self._files.note_written(each)
+        if not copies:
+            self._execute([*cp, *words])
+        if status := self._wait_for([*cp, *words]):
+            sys.exit(status if status > 0 else 128 - status)
+        for copy, path in copies.items():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.unlink(missing_ok=True)  # It may be a link to the present file.
+            shutil.copy(self._files.copy_of(path), copy)
+        sys.exit(0)
 
     def _place_of_program(self, words: list[str]) -> int:
         if os.path.basename(words[0]) in _WRAPPERS:

@@ -14,9 +14,6 @@ from gpulease._jobs.code.snapshot import functions_in
 from gpulease._jobs.plan.grammar import Edit, captures, parse, splice
 
 _HELPER = f'"${HELPER_VARIABLE}"'
-_READS_NO_FILE = (programs.QUERIES | programs.FILE_TOOLS) - programs.READERS - {"cp", "env", "base64", "od", "xxd"}
-_LEFT_ALONE = _READS_NO_FILE | programs.NEUTRAL | programs.SET_SHELL | programs.SET_VARIABLES | programs.ELSEWHERE
-_LEFT_ALONE |= programs.ENVIRONMENT_TOOLS | {"sleep", "wait", "ls", "find", "stat", "du", "realpath", "readlink"}
 _PATH = re.compile(r"""/[\w.+-]+["']?$""")
 _WORDS = ("word", "string", "raw_string", "concatenation", "simple_expansion", "expansion")
 _QUERY = "(command) @command (file_redirect) @redirection (unary_expression (test_operator)) @test"
@@ -69,11 +66,11 @@ class Redirector:
         elif name == "eval" and rest:
             yield rest[0].start_byte, rest[0].start_byte, '"$(printf "%s " '
             yield rest[-1].end_byte, rest[-1].end_byte, f' | {_HELPER} text)"'
-        elif self._is_program(name) and (programs.is_interpreter(name) or any(map(self._may_be_ours, words))):
+        elif self._is_program(name) and (_may_read_unnamed(name) or any(map(self._may_be_ours, words))):
             yield first.start_byte, first.start_byte, f"{_HELPER} run "
 
     def _is_program(self, name: str) -> bool:
-        if name in _LEFT_ALONE or name in self.functions or f"BASH_FUNC_{name}%%" in os.environ:
+        if name in programs.NEED_NO_SNAPSHOT or name in self.functions or f"BASH_FUNC_{name}%%" in os.environ:
             return False
         return bool(_PATH.search(name) or programs.is_interpreter(name) or shutil.which(name))
 
@@ -91,6 +88,10 @@ class Redirector:
         text = self._text(word)
         parts = re.split(r"""[/=,@"']""", text)
         return bool(re.search(r"[$`*?\\]", text)) or any(part in self._names for part in parts)
+
+
+def _may_read_unnamed(program: str) -> bool:
+    return program == "cp" or programs.is_interpreter(program)
 
 
 def _is_sure(node: Node | None) -> bool:

@@ -68,6 +68,11 @@ class Files:
                 folder = folder.rpartition("/")[0]
         return found
 
+    def below(self, folder: Any) -> list[str]:
+        """Return the paths of its files in a folder, however deep, from that folder on."""
+        start = f"{os.path.realpath(folder)}/"
+        return [path[len(start) :] for path in self._places if path.startswith(start)]
+
     def find(self, name: Any) -> str:
         """Return the path under which the snapshot has this file, or "". A file that a job has written is its own."""
         path = self._path_of(name)
@@ -161,6 +166,7 @@ def install(wrap: Any, terms: str) -> None:
     redirector.take_over_files(wrap)
     redirector.take_over_imports()
     redirector.take_over_script()
+    __import__("gpulease_children").Children(files, os.environ[HELPER_VARIABLE]).take_over(wrap)
 
 
 class _Redirector:
