@@ -58,6 +58,7 @@ def test_a_sweep_shows_its_failures_and_its_best_and_takes_a_retry_with_new_opti
         "10.5",
     ]
     assert "Choose from acc, last, lr, id" in queue.here("jobs", *search, "--sort", "loss").stderr
+    assert r"write acc='acc=(\S+)'." in queue.here("jobs", "--grep", r"acc=(\S+)", *at).stderr
     assert "not a regular expression" in queue.here("jobs", "--grep", "a=(", *at).stderr
 
     both = queue.here("logs", "2", "4", *at).stdout
@@ -145,6 +146,8 @@ def test_a_snapshot_and_on_end_outlast_a_restart_and_other_jobs_record_the_edit(
     assert "add --snapshot" in queue("retry", 5).stderr
     queue("retry", 3, "--snapshot")
     queue("wait")
+    remarks = [line for line in queue.here("jobs").stdout.splitlines() if line.startswith("The code changed")]
+    assert [line.endswith("--snapshot prevents that.") for line in remarks] == [True, False]
     assert sorted((project / "out").read_text().splitlines()[5:]) == ["frozen1 new", "same old"]
     assert (project / "ended").read_text().count("\n") == 1
     queue("queue", "clear")

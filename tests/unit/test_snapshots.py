@@ -31,6 +31,7 @@ if __name__ == "__main__":
     "tool": "#!/usr/bin/env python\nprint('OLD')\n",
     "calls.py": "import subprocess; subprocess.run(['bash', '-e', 'scripts/run.sh', 'x'])\n",
     "starts.py": """import os, subprocess, sys
+print(open("config.json").read(), flush=True)
 own = {"PATH": os.environ["PATH"]}
 print(os.system("./scripts/inner.sh; cat settings.yaml; missing"), flush=True)
 print(subprocess.run(["./inner.sh", "a b"], cwd="scripts", capture_output=True), flush=True)
@@ -57,21 +58,22 @@ sort "$here/lib.sh"
 """,
     "scripts/lib.sh": 'WORD="OLD ${BASH_SOURCE%/*}"\nsort() { echo own function; }\n',
     "scripts/inner.sh": '#!/bin/sh\necho OLD "$0" "$#"; exit 3\n',
-    "settings.json": "OLD",
+    "args.json": "OLD",
+    "config.json": "OLD",
     ".env": "WORD=OLD\n",
     "stats.json": "stale",
     "log.txt": "OLD\n",
 }
 LINES = [
-    "python train.py --config=settings.json",
+    "python train.py --config=args.json",
     "cd scripts && PYTHONPATH=.. python -m pkg.model",
     "./tool",
     "timeout 60 ./scripts/run.sh one; echo $?",
     "sh scripts/inner.sh; . ./scripts/lib.sh; echo $WORD",
     "python calls.py",
     "python starts.py",
-    "cat settings.json; tr O o < settings.json; eval 'cat settings.json'; perl -pe 1 settings.json",
-    "cp settings.json copy; mkdir -p kept; cp -t kept settings.json; cat copy kept/settings.json",
+    "cat args.json; tr O o < args.json; eval 'cat args.json'; perl -pe 1 args.json",
+    "cp args.json copy; mkdir -p kept; cp -t kept args.json; cat copy kept/args.json",
     "echo 1 | xargs ./scripts/inner.sh; flock lock sh scripts/inner.sh; setarch $(uname -m) bash scripts/run.sh",
     "for f in scripts/lib.sh; do [ -f $f ] && [[ ! -e x$f ]] && test -r $f && . $f; done; echo $WORD runs/$(echo)",
     "python archives.py --out runs/$(echo 1)",
@@ -131,6 +133,10 @@ def test_an_edit_or_a_removal_changes_nothing(project, line):
         ("cp -r pkg kept/code", "kept/code"),
         ("cp -a pkg/ plain kept", "kept/pkg"),
         ("cp pkg/. kept -rl", "kept"),
+        ("cp -rt kept pkg", "kept/pkg"),
+        ("cp --recursive --preserve=mode --target-directory=kept pkg", "kept/pkg"),
+        ("cp --parents pkg/model.py kept", "kept/pkg"),
+        ("python -c 'import os; os.system(\"cat pkg/*.py > kept/model.py\")'", "kept"),
         ("python -c 'import os; os.system(\"cp -r pkg kept\")'", "kept/pkg"),
     ],
 )
@@ -182,13 +188,11 @@ def test_what_a_job_writes_is_read_as_it_is_now(project, writer):
     assert run(project, f"{writer}; {reader}", stored)[1] == "made by a job" * 2
 
 
-@pytest.mark.parametrize(
-    "writer", ["echo new > settings.json", "python -c \"print('new', file=open('settings.json', 'w'))\""]
-)
+@pytest.mark.parametrize("writer", ["echo new > args.json", "python -c \"print('new', file=open('args.json', 'w'))\""])
 def test_so_are_settings_that_a_job_of_another_snapshot_writes(project, writer):
-    reader = take(project, "cat settings.json")
+    reader = take(project, "cat args.json")
     run(project, writer, take(project, writer))
-    assert run(project, "cat settings.json", reader)[1] == "new\n"
+    assert run(project, "cat args.json", reader)[1] == "new\n"
 
 
 def test_what_an_unknown_program_adds_to_a_copy_or_puts_beside_it_is_kept(project):
@@ -207,9 +211,9 @@ def test_data_and_environments_are_not_copied(project):
     (project / "env").mkdir()
     for name in ("env/pyvenv.cfg", "env/library.py"):
         (project / name).touch()
-    names = Path(take(project, "python train.py big.csv weights.pt settings.json --out=log.txt").folder, "names")
+    names = Path(take(project, "python train.py big.csv weights.pt args.json --out=log.txt").folder, "names")
     assert set(names.read_text().split("/")) - {os.path.basename(name) for name in PROJECT} == {""}
-    assert "/settings.json/" in names.read_text()
+    assert "/args.json/" in names.read_text()
     assert "/log.txt/" not in names.read_text()
 
 
@@ -233,7 +237,7 @@ def test_a_version_changes_with_the_code_and_not_with_the_results(project, has_g
     seen = [version_of(str(project))]
     (project / "log.txt").write_text("a result")
     assert version_of(str(project)) == seen[0]
-    for name in ("pkg/model.py", "pkg/model.py", "new/file.py", "conf/model.json", "settings.yaml"):
+    for name in ("pkg/model.py", "pkg/model.py", "new/file.py", "conf/model.json", "settings.yaml", "config.json"):
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).write_text(f"# {len(seen)}")
         seen.append(version_of(str(project)))

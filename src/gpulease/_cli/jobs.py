@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from shlex import quote
 
 from gpulease._cli.flags import CommandParser
 from gpulease._cli.target import Target
@@ -85,7 +86,7 @@ def _parse_patterns(texts: Sequence[str]) -> dict[str, re.Pattern[str]]:
         if not pattern or not re.fullmatch(r"\w[\w./@-]*", name):
             raise InputError(f"--grep {text!r} is not NAME=REGEX. Write it as 'loss=loss: ([0-9.]+)'.")
         if not re.search(r"[^\W\d]", re.sub(r"\\.|\[.*?\]", "", pattern)):
-            notify(f"Note: {name} is only the column's name. To look for that word too, write {name}={text!r}.")
+            notify(f"Note: {name} is only the column's name. To look for that word too, write {name}={quote(text)}.")
         if name in patterns:
             raise InputError(f"--grep names {name} twice. Give each column its own name.")
         try:

@@ -17,12 +17,14 @@ import sys
 import tempfile
 from contextlib import suppress
 from functools import cached_property
+from getopt import GetoptError
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from gpulease._host.calls import programs
 from gpulease._host.child.site import gpulease_hook
 from gpulease._host.child.site.gpulease_snapshot import VARIABLE, Files
+from gpulease._jobs.code.cp import Copying
 
 if TYPE_CHECKING:
     from gpulease._jobs.code.redirect import Redirector
@@ -108,26 +110,17 @@ class Helper:
 
     def _copy(self, cp: list[str], arguments: list[str]) -> NoReturn:
         """Run cp, and then put the snapshot's files in the copy of each folder."""
-        flags = " ".join(word for word in arguments if word.startswith("-"))
-        operands = [place for place, word in enumerate(arguments) if not word.startswith("-")]
-        if len(operands) < 2 or re.search(r"(^| )(-t|--target)", flags):
-            self._execute([*cp, *map(self.path_to_read, arguments)])
-        *sources, target = (arguments[place] for place in operands)
-        words = [word if place == operands[-1] else self.path_to_read(word) for place, word in enumerate(arguments)]
-        copies: dict[Path, str] = {}
-        replaced = []
-        for source in sources:
-            inside = source.lstrip("/") if "--parents" in flags else os.path.basename(source.rstrip("/"))
-            made = Path(target, inside if os.path.isdir(target) and not re.search(r"(^| )-\w*T", flags) else "")
-            replaced += [made, *(made / name for name in self._files.below(made) if Path(source, name).exists())]
-            copies |= {made / name: self._files.find_changed(Path(source, name)) for name in self._files.below(source)}
-        is_sparing = re.search(r"(^| )(-\w*[nu]|--no-clobber|--update)", flags)
-        copies = {copy: path for copy, path in copies.items() if path and not (is_sparing and copy.exists())}
-        for each in replaced:
+        try:
+            copying = Copying(arguments, self._files)
+        except GetoptError:
+            self._execute([*cp, *arguments])
+        words = [*cp, *copying.arguments()]
+        copies = copying.to_mend()
+        for each in copying.overwritten():
             self._files.note_written(each)
         if not copies:
-            self._execute([*cp, *words])
-        if status := self._wait_for([*cp, *words]):
+            self._execute(words)
+        if status := self._wait_for(words):
             sys.exit(status if status > 0 else 128 - status)
         for copy, path in copies.items():
             copy.parent.mkdir(parents=True, exist_ok=True)

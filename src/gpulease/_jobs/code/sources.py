@@ -11,6 +11,7 @@ SHELL_ENDINGS = (".sh", ".bash")
 _CODE_ENDINGS = (".py", *SHELL_ENDINGS)
 _CONFIG_ENDINGS = (".yaml", ".yml", ".toml", ".gin")
 _FOR_SETTINGS = re.compile(r"(\w+_)?(conf|config|configuration|cfg)s?")
+_JSON_SETTINGS = re.compile(r"(conf|cfg|setting|param)[^/]*\.json$", re.IGNORECASE)
 _NOT_OURS = {"__pycache__", "site-packages", "dist-packages", "node_modules", "gpulease-runs", "wandb", "mlruns"}
 _MANY_FILES = 20_000  # With no source among so many, it is a folder of data.
 _MANY_FOLDERS = 100  # So is one with more folders than this...
@@ -49,13 +50,18 @@ def is_environment(folder: str) -> bool:
 def settings_in(folder: str) -> list[str]:
     """Return those at a project's top. Deeper down, they are as often what a job has saved."""
     with suppress(OSError), os.scandir(folder) as entries:
-        return [each.path for each in entries if each.name.endswith(_CONFIG_ENDINGS) and each.is_file()]
+        return [each.path for each in entries if _is_settings(each.name) and each.is_file()]
     return []
+
+
+def _is_settings(path: str) -> bool:
+    """JSON is as often data or a result, so there the name decides."""
+    return path.endswith(_CONFIG_ENDINGS) or bool(_JSON_SETTINGS.search(path))
 
 
 def is_source(path: str, *, is_kept: bool = False) -> bool:
     """Return whether it is Python or shell code, or settings that git keeps or that lie in a folder such as `conf`."""
-    if path.endswith(_CODE_ENDINGS) or (is_kept and path.endswith(_CONFIG_ENDINGS)):
+    if path.endswith(_CODE_ENDINGS) or (is_kept and _is_settings(path)):
         return True
     if path.endswith((*_CONFIG_ENDINGS, ".json")):
         return any(map(_FOR_SETTINGS.fullmatch, path.lower().split("/")[-5:-1]))

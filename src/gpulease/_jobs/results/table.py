@@ -5,6 +5,7 @@ import json
 import math
 import re
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
@@ -48,7 +49,7 @@ def _describe_mixed(versions: Mapping[Version, list[int]]) -> str:
     """Say which jobs of one submission ran which code."""
     parts = [f"{_describe_ids(ids)} ran {version.describe()}" for version, ids in versions.items()]
     more = f"; and {plural(len(parts) - _MOST_VERSIONS, 'more version')}" if parts[_MOST_VERSIONS:] else ""
-    return f"The code changed under these jobs: {'; '.join(parts[:_MOST_VERSIONS])}{more}. --snapshot prevents that."
+    return f"The code changed under these jobs: {'; '.join(parts[:_MOST_VERSIONS])}{more}."
 
 
 def mixed_versions(jobs: Jobs, among: str = "true") -> Sequence[str]:
@@ -56,12 +57,18 @@ def mixed_versions(jobs: Jobs, among: str = "true") -> Sequence[str]:
     place = "'$.code[' || (json_array_length(details, '$.code') - 1) || ']"
     fields = ", ".join(f"json_extract(details, {place}.{name}')" for name in Version._fields)
     query = f"""
-        SELECT submitted, {fields}, json_group_array(id) FROM jobs
+        SELECT submitted, {fields}, json_group_array(id), min(tries) FROM jobs
         WHERE tries AND json_array_length(details, '$.code') AND {among} GROUP BY 1, 2, 3 ORDER BY min(id)"""
     submissions: dict[float, dict[Version, list[int]]] = {}
-    for submitted, commit, changes, ids in jobs.database.rows(query):
+    in_first_tries: Counter[float] = Counter()  # A retry with other code is the user's own choice.
+    for submitted, commit, changes, ids, tries in jobs.database.rows(query):
+        in_first_tries[submitted] += tries == 1
         submissions.setdefault(submitted, {})[Version(commit, changes)] = sorted(json.loads(ids))
-    return [_describe_mixed(each) for each in submissions.values() if len(each) > 1][-_MOST_MIXED:]
+    return [
+        _describe_mixed(versions) + " --snapshot prevents that." * (in_first_tries[submitted] > 1)
+        for submitted, versions in submissions.items()
+        if len(versions) > 1
+    ][-_MOST_MIXED:]
 
 
 def run_twice(jobs: Jobs, among: str = "true") -> list[str]:

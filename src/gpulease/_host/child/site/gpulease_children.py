@@ -72,7 +72,8 @@ class Children:
         words = [os.fsdecode(word) for word in given]
         program = words[0]
         parts = " ".join(words).translate(_SEPARATORS).split() + [word.rpartition("/")[2] for word in words]
-        may_be_ours = "cp" in parts or not self._files.names.isdisjoint(parts)
+        has_expansion = "-c" in words and not set("*?$").isdisjoint("".join(words))
+        may_be_ours = has_expansion or "cp" in parts or not self._files.names.isdisjoint(parts)
         if os.path.basename(program).startswith("python") or not may_be_ours:
             return None
         for folder in [""] if "/" in program else os.get_exec_path(env):
