@@ -175,6 +175,7 @@ class Broker(LeaseBroker, SchedulerPlugin):
     def remove_client(self, scheduler: Any, client: str) -> None:
         self._relay.remove_client(client)
         self._nesting.remove_client(client)
+        self._notices.forget(client)
         self._next_submissions.pop(client, None)
         self._latest_state = b""
         self.table.paused.discard(client)

@@ -23,22 +23,26 @@ HOOKS = {
     "_periodic_callbacks _refcount_lock _scatter _scheduler_identity _send_to_scheduler _start scheduler_comm",
     "distributed:Future": "_result",
     "distributed:Nanny": "_on_worker_exit_sync instantiate",
-    "distributed:Scheduler": "_apply_annotations _check_unrunnable_task_timeouts _reschedule client_comms "
-    "client_send http_application stimulus_cancel stream_comms stream_handlers transitions worker_send",
+    "distributed:Scheduler": "_apply_annotations _broker _check_unrunnable_task_timeouts _reschedule "
+    "client_comms client_send http_application stimulus_cancel stream_comms stream_handlers transitions worker_send",
     "distributed:SpecCluster": "_close _correct_state _correct_state_internal _start _update_worker_status",
     "distributed:Worker": "_async_instructions _finish_async_instruction batched_stream handle_stimulus "
     "scheduler_delay stream_handlers",
     "distributed.batched:BatchedSend": "batch_count message_count next_deadline recent_message_log",
     "distributed:as_completed": "_deadline",
+    "distributed.broker:Broker": "_topics",
     "distributed.client": "_wait futures_of tokenize",
     "distributed.diagnostics.nvml": "device_get_count",
     "distributed.protocol.core": "pickle",
     "distributed.protocol.serialize": "dask_serialize families pickle_dumps pickle_loads",
     "distributed.scheduler": "_materialize_graph",
     "distributed.scheduler:WorkerState": "add_to_long_running",
+    "distributed.spans:Span": "_cumulative_worker_metrics _metadata",
+    "distributed.stealing:WorkStealing": "unknown_durations",
     "distributed.utils": "SyncMethodMixin _forkserver_preload_set",
     "distributed.worker": "_worker_cvar",
     "distributed.worker_state_machine": "Execute ExecuteFailureEvent ExecuteSuccessEvent RescheduleEvent UnpauseEvent",
+    "distributed.worker_state_machine:TaskCounter": "_cumulative_elapsed",
     "distributed.worker_state_machine:WorkerState": "_TRANSITIONS_TABLE _acquire_resources _ensure_computing "
     "_resource_restrictions_satisfied long_running",
 }

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from time import monotonic, time
 from typing import Any
 
-from gpulease._dask.private import gpu_steps
+from gpulease._dask.private import gpu_steps, records
 from gpulease._dask.private.client import client_patches
 from gpulease._dask.private.logs import ignore_hang_ups
 from gpulease._dask.private.patches import Patches
@@ -84,6 +84,7 @@ class DaskScheduler:
         patches.filter_logs(logging.getLogger("distributed.scheduler"), self._is_unexpected)
         ignore_hang_ups(patches)
         gpu_steps.keep_gpu_steps_apart(patches, scheduler)
+        records.keep_scheduler_flat(patches, scheduler)
 
     def _is_unexpected(self, record: logging.LogRecord) -> bool:
         """Filter out Dask's critical record of a message to a client that has gone, if that was a stopped task's."""

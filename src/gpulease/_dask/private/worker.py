@@ -27,7 +27,7 @@ from distributed.diagnostics.plugin import ForwardLoggingPlugin
 from distributed.protocol import to_serialize
 from distributed.sizeof import safe_sizeof
 
-from gpulease._dask.private import in_lease
+from gpulease._dask.private import in_lease, records
 from gpulease._dask.private.logs import shorten_lost_connections
 from gpulease._dask.private.patches import Patches
 from gpulease._dask.private.scheduled import is_leased, stimulus
@@ -83,6 +83,7 @@ class DaskWorker:
         sys.meta_path.append(self.callers_folders)
         self._patches.callback(sys.meta_path.remove, self.callers_folders)
         PromptStreams(self._patches).add(self._worker.batched_stream)
+        records.keep_worker_flat(self._patches, self._worker)
 
     def take_over_process(self) -> None:
         """Fail a task that cannot be unpickled, where Dask would close the worker for good."""

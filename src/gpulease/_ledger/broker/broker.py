@@ -10,8 +10,9 @@ from itertools import count
 from typing import Any, TypeVar, cast
 
 from gpulease._ledger.broker.dispatcher import Dispatcher, TurnTaking
+from gpulease._ledger.broker.history import History
 from gpulease._ledger.broker.notices import EventStreams, Notices
-from gpulease._ledger.broker.queries import History, Queries, try_of
+from gpulease._ledger.broker.queries import Queries, try_of
 from gpulease._ledger.broker.roster import Endings, OutOfServiceStore, Roster
 from gpulease._ledger.broker.scheduler import Scheduler, now_ms
 from gpulease._ledger.leases import LeaseTable, TaskRecord

@@ -48,6 +48,11 @@ class Notices:
         if task.owner not in audience.told:
             audience.untold.add(task.owner)
 
+    def forget(self, client: str) -> None:
+        for audience in self._audiences.values():
+            audience.told.discard(client)
+            audience.untold.discard(client)
+
     def unopened(self, task: TaskRecord, what: str) -> None:
         self.remark(task, f"{what}. {UNOPENED_REMEDY}", topic="unopened")
 

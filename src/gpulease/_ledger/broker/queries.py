@@ -1,19 +1,18 @@
-"""The history of tries, and the answers, as plain data, to clients that look at the tasks or steer them."""
+"""The answers, as plain data, to clients that look at the tasks or steer them."""
 
 import math
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from cachetools import FIFOCache
 
+from gpulease._ledger.broker.history import History
 from gpulease._ledger.broker.roster import Roster
 from gpulease._ledger.broker.scheduler import Scheduler, now_ms, unix_time
 from gpulease._ledger.leases import LeaseRecord, LeaseTable, TaskRecord
-from gpulease._ledger.models import Model
 from gpulease._ledger.quota import Quota
 from gpulease._ledger.records import Copy, WorkerGpu
 from gpulease._model.events import Try
@@ -28,7 +27,6 @@ _MOST_EXPLAINED = 100  # Queues of waiting tasks
 _MOST_MODELS = 50
 _MOST_OUTSIDERS = 100
 _TURN = "its turn"
-_MOST_DETAILS = 1000  # Only the latest failures keep their text.
 
 
 def try_of(lease: LeaseRecord, start: float, end: float, result: str, usage: Usage | None = None) -> Try:
@@ -51,42 +49,6 @@ def try_of(lease: LeaseRecord, start: float, end: float, result: str, usage: Usa
         asked_ram=task.demand.request.memory,
         peak_ram=usage.peak_memory if usage else 0,
     )
-
-
-class _Entry(NamedTuple):
-    serial: int
-    client: str
-    made: Try
-    loaded: Model | None  # What a function may have loaded in it. How long that took is known only from later calls.
-
-
-class History:
-    def __init__(self, length: int) -> None:
-        self._tries: deque[_Entry] = deque(maxlen=length)
-        self._details: FIFOCache[int, str] = FIFOCache(_MOST_DETAILS)
-        self.count = 0
-        self.results = dict.fromkeys(("succeeded", "failed", "stopped"), 0)
-
-    def add(self, client: str, made: Try, detail: str, loaded: Model | None = None) -> None:
-        self.count += 1
-        self.results[made.result] += 1
-        self._tries.append(_Entry(self.count, client, made, loaded))
-        if detail:
-            self._details[self.count] = detail
-
-    def after(self, serial: int, client: str | None = None) -> list[Try]:
-        latest = takewhile(lambda entry: entry.serial > serial, reversed(self._tries))
-        return list(self._complete(entry for entry in latest if client in (None, entry.client)))[::-1]
-
-    def since(self, moment: float, most: int) -> list[Try]:
-        latest = takewhile(lambda entry: entry.made.end >= moment, reversed(self._tries))
-        return list(self._complete(islice(latest, most)))[::-1]
-
-    def _complete(self, entries: Iterator[_Entry]) -> Iterator[Try]:
-        for serial, _, made, loaded in entries:
-            if loaded and loaded.is_load_sure and made.result == "succeeded":
-                made = made._replace(load=max(0, made.end - made.start - (loaded.call_ms or 0) / 1000))
-            yield made._replace(detail=self._details[serial]) if serial in self._details else made
 
 
 @dataclass(eq=False)
