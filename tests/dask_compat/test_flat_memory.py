@@ -1,6 +1,5 @@
 """Nothing grows with the number of tasks, once the bounded histories are full."""
 
-
 import dask
 import pytest
 from distributed import Client, span

@@ -33,6 +33,8 @@ from gpulease._model import messages
 from gpulease._model.errors import InputError, TransferError
 from gpulease._model.settings import Settings
 
+_COLLECT_AFTER = 10_000  # New objects. With Python's default, collecting takes a twentieth of a short task's time.
+
 
 class Agent(LeaseAgent, WorkerPlugin):
     name = messages.PLUGIN_NAME
@@ -76,6 +78,7 @@ class Agent(LeaseAgent, WorkerPlugin):
             allow_many_files()
             if not dask.has_tasks():  # All that exists lasts for life, so no collection need look at it.
                 gc.freeze()
+            gc.set_threshold(_COLLECT_AFTER)
         guard.agents[self] = self._owns_process
         await supervisor.start()
         if ending := await departure.end.read():

@@ -40,7 +40,7 @@ HOOKS = {
     "distributed.spans:Span": "_cumulative_worker_metrics _metadata",
     "distributed.stealing:WorkStealing": "unknown_durations",
     "distributed.utils": "SyncMethodMixin _forkserver_preload_set",
-    "distributed.worker": "_worker_cvar",
+    "distributed.worker": "_worker_cvar to_serialize",
     "distributed.worker_state_machine": "Execute ExecuteFailureEvent ExecuteSuccessEvent RescheduleEvent UnpauseEvent",
     "distributed.worker_state_machine:TaskCounter": "_cumulative_elapsed",
     "distributed.worker_state_machine:WorkerState": "_TRANSITIONS_TABLE _acquire_resources _ensure_computing "

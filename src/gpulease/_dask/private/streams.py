@@ -26,6 +26,8 @@ from gpulease._model.messages import PLUGIN_NAME, FromClient
 _FEW_MESSAGES = 40  # Within about _WINDOW
 _WINDOW = 0.04  # Seconds
 _serialize: Any = import_module("distributed.protocol.serialize")  # A function of the same name hides it.
+_worker: Any = import_module("distributed.worker")
+_SHORT_TEXT = 1000
 _PACKAGES = ("torch", "torchvision")
 
 scattering = ContextVar("gpulease_scattering", default=False)  # In a client, to a cluster that has gpulease
@@ -73,6 +75,20 @@ class PromptStreams:
         for stream, log in self._streams.items():
             stream.recent_message_log = log
             stream.__class__ = BatchedSend
+
+
+def send_scalars_plainly(patches: Patches) -> None:
+    """Have this worker put numbers and short texts into its answer as they are. Dask takes 0.1 ms to frame each."""
+    to_serialize = _worker.to_serialize
+
+    def unless_scalar(value: Any) -> Any:
+        kind = type(value)
+        is_small = (kind is int and abs(value) < 2**63) or (
+            kind is str and len(value) < _SHORT_TEXT and value.isascii()
+        )
+        return value if is_small or kind in (float, bool, type(None)) else to_serialize(value)
+
+    patches.replace(_worker, "to_serialize", unless_scalar)
 
 
 def tell_broker(client: Client, message: FromClient) -> None:

@@ -31,7 +31,7 @@ from gpulease._dask.private import in_lease, records
 from gpulease._dask.private.logs import shorten_lost_connections
 from gpulease._dask.private.patches import Patches
 from gpulease._dask.private.scheduled import is_leased, stimulus
-from gpulease._dask.private.streams import PromptStreams, whole_tensors_always
+from gpulease._dask.private.streams import PromptStreams, send_scalars_plainly, whole_tensors_always
 from gpulease._host.agent.transfer import Returned, RunAgain, TaskFailed
 from gpulease._host.child.pickling import fail_to_unpickle
 from gpulease._host.child.runner import call_each
@@ -96,6 +96,7 @@ class DaskWorker:
                 return DaskTask(None, Unopened(repr(error), partial(real.loads, *args, **kwargs)))
 
         self._patches.replace(distributed.protocol.core, "pickle", types.SimpleNamespace(dumps=real.dumps, loads=loads))
+        send_scalars_plainly(self._patches)
         undo = shorten_lost_connections(self.is_closing)
         self._patches.callback(lambda: None if self.is_closing() else undo.close())  # A last heartbeat may yet fail.
 
@@ -161,8 +162,11 @@ class DaskWorker:
 
     def send(self, message: ToBroker, **plain: Mapping[str, str]) -> None:
         """Send a message in order with Dask's own. Until the worker has registered, it is kept."""
+        stream = self._worker.batched_stream
+        if stream.comm:
+            stream.comm.allow_offload = False  # Dask would measure each message, though all are small.
         with suppress(CommClosedError):  # The worker is closing, and the scheduler forgets its leases.
-            self._worker.batched_stream.send({"op": PLUGIN_NAME, "message": pickle.dumps(message), **plain})
+            stream.send({"op": PLUGIN_NAME, "message": pickle.dumps(message), **plain})
 
     async def ask_broker(self, question: Question, **arguments: Any) -> Any:
         return await getattr(self._worker.scheduler, question.value)(**arguments)

@@ -249,7 +249,7 @@ class WorkerLeases:
                 detail,
                 outcome.stop,
                 rerun,
-                kept=self._supervisor.pool.kept_of(held.grant.copy),
+                kept=self._supervisor.kept_after(held.attempt),
                 was_first=held.attempt.was_first,
                 load_time=outcome.load_time,
                 load_error=transfer.pickled_error(outcome) if outcome.load_failed and not rerun else None,

@@ -69,6 +69,8 @@ class Probe(Protocol):
 
 def in_lease_order(inventory: Inventory, gpus: Sequence[GPU]) -> tuple[GPU, ...]:
     """Return the GPUs in the order for their mask."""
+    if len(gpus) < 2:
+        return tuple(gpus)
     entries = inventory.mask_entries
     numbers = {gpu: int(entries[gpu.uuid]) for gpu in gpus if entries[gpu.uuid].isdigit()}
     return tuple(in_mask_order(gpus, numbers.get))

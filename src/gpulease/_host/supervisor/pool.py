@@ -82,9 +82,11 @@ class RunnerPool:
             if len(counted) > _SPARE_IDLE_RUNNERS + 2 * self._gpu_count:
                 self.retire(counted[0])
 
-    def kept_of(self, copy: int) -> Kept | None:
-        """Return what stays of this copy's process, or None while it is at work."""
+    def kept_of(self, copy: int, *, is_awaited: bool) -> Kept | None:
+        """Return what stays of this copy's process, or None while it is at work or a call is about to take it."""
         if runner := self._idle_copy(copy):
+            if is_awaited:
+                return None
             return Kept.MEMORY if runner.gpus and runner.may_hold_gpu_memory() else Kept.PROCESS
         return None if any(use.copy == copy for use in self.busy.values()) else Kept.NOTHING
 

@@ -23,7 +23,7 @@ from gpulease._host.supervisor.runner import Runner, size_of
 from gpulease._host.supervisor.sharing import Sharing
 from gpulease._host.turns.locks import HostLocks
 from gpulease._host.turns.turns import Turns
-from gpulease._model.lease import StopReason, Usage
+from gpulease._model.lease import Kept, StopReason, Usage
 from gpulease._model.messages import Launch, Loaded, Order, Reply, ToBroker, Unloaded
 from gpulease._model.settings import Settings
 
@@ -125,6 +125,10 @@ class Supervisor:
     def is_under_way(self, attempt: Attempt) -> bool:
         """Return whether a runner has the attempt's call. One that only lies in a mailbox is taken back."""
         return bool(attempt.runner) or not self._unpost(attempt)
+
+    def kept_after(self, attempt: Attempt) -> Kept | None:
+        """Return what stays of its process, or None if its booking goes on. Only the last need look, which is slow."""
+        return self.pool.kept_of(attempt.grant.copy, is_awaited=attempt.grant.booking in self._bookings)
 
     async def run(self, attempt: Attempt, function: bytes, arguments: Sequence[wire.Buffer]) -> Outcome:
         """Run the attempt, and return once its processes are idle or gone, or its GPUs are out of service."""
