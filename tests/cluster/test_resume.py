@@ -19,6 +19,7 @@ import pytest
 from conftest import SUPPORT, as_a_script
 
 import gpulease
+from gpulease._host.child.state.file_marks import marks_of_reads
 
 
 @pytest.fixture
@@ -80,6 +81,32 @@ def test_an_item_whose_file_has_changed_runs_again_but_not_for_its_own_output(ru
     os.utime("b", ns=(0, 1))  # As a copy has it
     Path("c.out").unlink()
     assert run(items, convert) == ([items[0], items[2]], ["new", "old", "old", "old"])
+
+
+def test_a_large_file_counts_by_more_than_its_size_and_time(run):
+    def unpack(content):
+        Path("a").write_bytes(content * 2**21)
+        os.utime("a", ns=(0, 1))
+        return run("a", lambda name: Path(name).read_bytes()[:1])
+
+    assert [unpack(each) for each in (b"1", b"1", b"2")] == [(["a"], [b"1"]), ([], [b"1"]), (["a"], [b"2"])]
+
+
+@pytest.mark.parametrize(
+    ("path", "counts"),
+    [
+        ("~/.myapp/prompt.txt", True),
+        ("~/.cache/huggingface/hub/models--a--b/refs/main", True),
+        ("/usr/src/app/prompt.txt", True),
+        ("/library/a.txt", True),
+        ("/run/media/disk/a.txt", True),
+        ("~/.triton/cache/kernel", False),
+        ("~/.aws/token", False),
+        ("/etc/nothing", False),
+    ],
+)
+def test_only_caches_credentials_and_the_systems_files_are_no_inputs(path, counts):
+    assert bool(marks_of_reads({os.path.expanduser(path): None})) == counts
 
 
 @pytest.mark.parametrize("where", ["cluster", "inline"])

@@ -9,10 +9,21 @@ from functools import lru_cache
 from gpulease._host.child.sources import file_state
 from gpulease._host.child.state.reads import Files, Reads
 
-_LARGEST_READ = 1 << 20  # Up to this size a file counts by its content, and above it by its time.
-_OF_THE_SYSTEM = ("/etc/", "/usr/", "/lib", "/run/", os.path.expanduser("~/."))  # With the caches of libraries
+_LARGEST_READ = 1 << 20  # Up to this size a file counts by its content. Above it, by its time and by samples.
+_SAMPLES = 16
+_SAMPLE_SIZE = 1 << 12
+_HOME = os.path.expanduser("~/")
+_OF_THE_SYSTEM = (
+    *("/etc/", "/run/", "/lib/", "/lib64/"),
+    *(f"/usr/{each}/" for each in ("bin", "include", "lib", "lib64", "local/bin", "local/lib")),
+    *("/usr/local/cuda", "/usr/share/fonts/", "/usr/share/locale/", "/usr/share/zoneinfo/"),
+)
+_CACHES = (".cache/", ".cupy/", ".local/lib/", ".local/state/", ".nv/", ".triton/")
+_CREDENTIALS = (".aws/", ".azure/", ".config/gcloud/", ".docker/", ".kube/", ".netrc", ".ssh/")
+_NO_INPUTS = (*_OF_THE_SYSTEM, *(_HOME + each for each in (*_CACHES, *_CREDENTIALS)))  # They change by themselves.
+_INPUTS_AMONG_THOSE = ("/run/media/", f"{_HOME}.cache/huggingface/hub/models--", f"{_HOME}.cache/torch/hub/")
 
-Mark = tuple[int, int, str]  # A size, a time, and the digest of a small file
+Mark = tuple[int, int, str]  # A size, a time, and a digest. With a digest the time is of the inode, else of the content.
 Marks = dict[str, Mark]
 
 MISSING: Mark = (-1, 0, "")
@@ -28,16 +39,23 @@ def state_of(name: str) -> os.stat_result | None:
 
 
 def mark_of(name: str, state: os.stat_result) -> Mark:
-    if state.st_size > _LARGEST_READ or not stat.S_ISREG(state.st_mode):
+    if not stat.S_ISREG(state.st_mode):
         return state.st_size, state.st_mtime_ns, ""
-    return state.st_size, state.st_ctime_ns, _digest(name, state.st_ino, state.st_ctime_ns)
+    digest = _digest(name, state.st_size, state.st_mtime_ns, state.st_ino, state.st_ctime_ns)
+    return state.st_size, state.st_ctime_ns, digest
 
 
 @lru_cache(maxsize=256)
-def _digest(name: str, *_: int) -> str:
+def _digest(name: str, size: int, modified: int, *_: int) -> str:
+    """Return the digest of a file. The time alone would not do for a large one, since archives often give all the same."""
     with suppress(OSError), open(name, "rb") as file:
-        return hashlib.sha256(file.read(_LARGEST_READ)).hexdigest()[:32]
-    return ""
+        if size <= _LARGEST_READ:
+            parts = [file.read(_LARGEST_READ)]
+        else:
+            places = ((size - _SAMPLE_SIZE) * number // _SAMPLES for number in range(_SAMPLES + 1))
+            parts = [str(modified).encode(), *(os.pread(file.fileno(), _SAMPLE_SIZE, each) for each in places)]
+        return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
+    return f"unread, of {modified}"
 
 
 def still_holds(mark: Mark, name: str, state: os.stat_result) -> bool:
@@ -52,18 +70,23 @@ def still_holds(mark: Mark, name: str, state: os.stat_result) -> bool:
 def marks_of_reads(files: Files) -> Marks:
     """Return the marks of what was read or looked for in vain. A file that has changed since matches none."""
     marks = {}
-    for path, then in files.items():
-        state = None if path.startswith(_OF_THE_SYSTEM) else state_of(path)
+    for path in filter(_counts, files):
+        then = files[path]
+        state = state_of(path)
         if state and then:
             marks[path] = mark_of(path, state) if file_state(path) == then else _UNSURE
-        elif not (state or then or path.startswith(_OF_THE_SYSTEM)):
+        elif not (state or then):
             marks[path] = MISSING
     return marks
 
 
 def marks_of_call(reads: Reads) -> Marks:
-    outputs = {path: OUTPUT for path in reads.made() if not path.startswith(_OF_THE_SYSTEM) and file_state(path)}
+    outputs = {path: OUTPUT for path in reads.made() if _counts(path) and file_state(path)}
     return outputs | marks_of_reads(reads.left_unchanged() | reads.so_far())
+
+
+def _counts(path: str) -> bool:
+    return not path.startswith(_NO_INPUTS) or path.startswith(_INPUTS_AMONG_THOSE)
 
 
 def short_name(path: str) -> str:
