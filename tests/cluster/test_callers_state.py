@@ -1,6 +1,7 @@
 """A call starts from what its caller has at submission, and nothing of it reaches the next."""
 
 import functools
+import gc
 import importlib
 import logging
 import os
@@ -111,6 +112,98 @@ def test_what_is_as_imported_does_not_travel_so_the_task_imports_its_own(run, mo
     assert len(shared.cluster.scheduler.plugins["gpulease"].table.tasks[future.key].start.state) < 10**6
     config.TABLE[5] = 7
     assert run(training.mask) == [("0", 7)]
+
+
+TABLES = """
+import importlib, operator, numpy
+MEDIUM, HUGE = numpy.zeros(10**5), numpy.zeros(10**7)
+
+def first_of(owner, name):
+    return getattr(owner, name)[0]
+
+def imported(name):
+    return first_of(importlib.import_module(__name__), name)
+
+def unforeseen(name):
+    return operator.attrgetter("__globals__")(first_of)[name][0]
+"""
+
+
+@both_ways
+def test_a_large_value_that_is_reached_by_a_computed_name_is_the_callers(run, way, module):
+    tables = module("tables", TABLES)
+    helper = module("helper", "def first_of(owner, name): return getattr(owner, name)[0]")
+    config = module("config", "import numpy\nMEDIUM = numpy.zeros(10**5)")
+    for value in (0, 1, 2):
+        tables.MEDIUM[0] = config.MEDIUM[0] = value
+        assert run(tables.imported, ["MEDIUM", "HUGE"]) == [value, 0]
+        assert run(lambda name: helper.first_of(config, name), ["MEDIUM"]) == [value]
+
+
+def test_so_is_one_behind_many_functions(run, module):
+    steps = "".join(f"def f{n}(x): return f{n + 1}(x)\n" for n in range(600))
+    deep = module("deep", f"TABLE = [0] * 10**5\n{steps}def f600(x): return TABLE[x]")
+    deep.TABLE[0] = 1
+    assert run(deep.f0) == [1]
+
+
+def test_a_large_value_whose_use_was_not_foreseen_is_the_callers_or_an_error(run, module):
+    tables = module("tables", TABLES.replace("importlib.import_module(__name__)", "None"))
+    assert run(tables.unforeseen, ["MEDIUM"]) == [0]
+    tables.MEDIUM[0] = tables.HUGE[0] = 1
+    for name in ("MEDIUM", "HUGE"):
+        with pytest.raises(TransferError, match=rf"uses tables\.{name}, which was not sent"):
+            run(tables.unforeseen, [name])
+    assert run(lambda _: tables.MEDIUM[0]) == [1]
+
+
+@pytest.mark.filterwarnings("ignore::gpulease.GPULeaseWarning")
+def test_a_rare_change_to_a_large_global_reaches_no_other_call(run, module):
+    source = """
+        import numpy
+        TABLE = numpy.zeros(10**6)
+
+        def f(x):
+            found = TABLE[0]
+            TABLE[0] = x % 5 == 4
+            return found
+    """
+    assert run(module("rarely", source).f, range(30)) == [0] * 30
+
+
+def test_a_cache_that_a_call_makes_for_itself_goes_with_it(run):
+    def count_caches(_):
+        @functools.cache
+        def made_by_a_call():
+            return 1
+
+        made_by_a_call()
+        gc.collect()
+        return sum(type(each) is type(made_by_a_call) and each.__name__ == "made_by_a_call" for each in gc.get_objects())
+
+    assert run(count_caches, range(3)) == [1] * 3
+
+
+def test_a_resident_that_a_call_makes_stays_only_until_another_loads(run, module, tmp_path):
+    source = """
+        import gpulease, work
+        loaded = set()
+
+        class Model:
+            def __init__(self, folder, name):
+                work.note_load(folder, name)
+                loaded.add(name)
+                self.name = name
+
+            def __call__(self):
+                return sorted(loaded)
+
+            def close(self):
+                loaded.remove(self.name)
+    """
+    models = module("models", source)
+    assert run(lambda name: gpulease.resident(models.Model)(tmp_path, name)(), "aab") == [["a"], ["a"], ["b"]]
+    assert work.loads(tmp_path) == ["a", "b"]
 
 
 def test_what_cannot_travel_is_an_error_only_where_it_is_used(run, module):

@@ -108,10 +108,7 @@ class Fingerprinter(pickling.Pickler):
         if not self._is_lenient or issubclass(type(value), type):
             return super().reducer_override(value)
         try:
-            reduced = super().reducer_override(value)
-            if reduced is NotImplemented:
-                reducer = self.dispatch_table.get(type(value))
-                reduced = reducer(value) if reducer else value.__reduce_ex__(5)
+            reduced = self.reduce_now(value)
         except Exception:
             reduced = type(value).__qualname__
         return (str, (reduced,)) if type(reduced) is str else reduced

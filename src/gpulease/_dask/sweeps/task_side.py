@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -87,7 +87,7 @@ def present_study() -> _Remote:
     return _Remote(lambda *question: _asks[0](*question), ("study",))
 
 
-@cache
+@lru_cache(maxsize=1)
 def _queue(name: str) -> Any:
     return import_module("distributed").Queue(name)
 

@@ -169,7 +169,7 @@ class _Recipe:
     def instance(self) -> object:
         with _lock:
             if self._instance is None and lease_if_any():
-                self._instance = self.packed().instance()
+                self._instance = self.packed().instance_for(self)
             elif self._instance is None:
                 self._instance = residents.construct(self.made_by._class, *self._arguments)
         return self._instance

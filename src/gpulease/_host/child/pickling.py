@@ -218,6 +218,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return build, tuple("".join(value.co_filename) if part == "<dynamic-code>" else part for part in parts)
         return super().reducer_override(value)
 
+    def reduce_now(self, value: Any) -> Any:
+        """Reduce a value all the way, so that a subclass can catch the error of one that cannot be pickled."""
+        reduced = Pickler.reducer_override(self, value)
+        if reduced is not NotImplemented:
+            return reduced
+        reducer = self.dispatch_table.get(type(value))
+        return reducer(value) if reducer else value.__reduce_ex__(5)
+
 
 def dump(value: object, *, to_host: bool = False, kind: type[Pickler] = Pickler) -> tuple[list[Buffer], bool]:
     """Return the pickle followed by its arrays' own memory, and whether it holds only built-in types."""

@@ -1,4 +1,9 @@
-"""The data of the user's modules, as it travels to a runner."""
+"""The data of the user's modules, as it travels to a runner.
+
+Only what differs from the baseline is sent: all that the code names, and what is small of the rest. A larger value
+is withheld. Its runner keeps what importing gave it if that is known to be equal, and else has a `Missing` in its place.
+So a use that `reach.py` did not foresee gets the caller's value or an error, and never the default in the file.
+"""
 
 import io
 import pickle
@@ -12,28 +17,38 @@ from gpulease._host.child.pickling import is_imported, is_value_of
 from gpulease._host.child.state.baseline import Baseline
 from gpulease._host.child.state.packing import CodePickler
 from gpulease._host.child.state.reach import Reach
-from gpulease._host.child.state.summary import SMALL, Summary, summarise
+from gpulease._host.child.state.summary import LARGEST_UNNAMED, SMALL, Summary, summarise
 from gpulease._host.child.state.variables import Key, ModuleVariables, Variable, is_code, module_variables, user_modules
 from gpulease._model.errors import TransferError
 
 Examined = tuple[Variable, Summary]
+
+_WITHHELD = (
+    "The task uses {}, which was not sent: it is large, and the task's code is not seen to use it. "
+    "Name that variable in the function, or pass its value as an argument."
+)
+_CANNOT_TRAVEL = (
+    "The task uses {}, which was set or changed after its module was imported, and {}. "
+    "Create that object inside the task, or set it to None and let the task make it."
+)
 
 
 class Bundle(NamedTuple):
     """Variables that are pickled together, because they share objects."""
 
     checksums: dict[Key, int | None]  # None if the runner's own value will not do, even if it is equal
-    packed: bytes
+    packed: bytes = b""  # Nothing if they are withheld, or could not be pickled
     problem: str = ""  # Why they could not be pickled
 
     def open(self) -> Mapping[Key, object]:
         """Return new copies of the values. One that cannot be had raises an error when it is used."""
-        if self.problem:
-            return {key: Missing(".".join(key), self.problem) for key in self.checksums}
+        if not self.packed:
+            message = _CANNOT_TRAVEL if self.problem else _WITHHELD
+            return {key: Missing(message.format(".".join(key), self.problem)) for key in self.checksums}
         try:
             return pickle.loads(self.packed)  # type: ignore[no-any-return]
         except Exception as error:
-            return self._replace(problem=f"it could not be unpickled: {error!r}").open()
+            return self._replace(packed=b"", problem=f"it could not be unpickled: {error!r}").open()
 
 
 def bundle_of(variables: list[Examined], *, with_generators: bool = False) -> Bundle:
@@ -76,8 +91,15 @@ def changed_data(reach: Reach, baselines: Mapping[str, Baseline | None]) -> list
         module = module_variables(name)
         bundles += _changed_constants(module, baselines.get(name))
         for variable, summary in _examine(module, reach):
-            is_changed = _differs(variable, summary, baselines.get(name)) or (summary.generators and summary.can_travel)
-            (changed if is_changed else unchanged).append((variable, summary))
+            differs = _differs(variable, summary, baselines.get(name))
+            if not summary.is_whole:
+                bundles.append(Bundle({variable.key: None}))
+            elif not _may_be_sent(variable, summary, reach):
+                bundles += [Bundle({variable.key: summary.checksum})] if differs else []
+            elif differs or (summary.generators and summary.can_travel):
+                changed.append((variable, summary))
+            else:
+                unchanged.append((variable, summary))
     earlier = dict(_latest)
     _latest.clear()
     for group in sharing_objects(changed, unchanged):
@@ -87,6 +109,11 @@ def changed_data(reach: Reach, baselines: Mapping[str, Baseline | None]) -> list
         if all(summary.size < SMALL and _is_all_in_checksum(summary, is_reached) for _, summary in group):
             _latest[content] = bundles[-1]
     return bundles
+
+
+def _may_be_sent(variable: Variable, summary: Summary, reach: Reach) -> bool:
+    most = LARGEST_UNNAMED if reach.may_use_any_data and summary.can_travel else SMALL
+    return variable.key in reach.variables or summary.size <= most
 
 
 def _is_all_in_checksum(summary: Summary, is_reached: bool) -> bool:
@@ -108,17 +135,20 @@ _constants: WeakKeyDictionary[ModuleVariables, tuple[Baseline | None, list[Bundl
 
 
 def _examine(module: ModuleVariables, reach: Reach) -> Iterator[Examined]:
-    """Yield all data that the code names, and what is small of the rest."""
+    """Yield each variable of data with its summary. That is not whole for a huge one which the code cannot mean."""
     large = _too_large.setdefault(module, {})
     for variable in module.data:
         if variable.key in reach.variables:
             yield reach.variables[variable.key]
-        elif large.get(variable.key) != id(variable.get()):
-            summary = summarise(variable.get(), SMALL)
-            if summary.is_whole:
-                yield variable, summary
-            else:
+        elif reach.may_use_any_data:
+            yield variable, summarise(variable.get())
+        elif large.get(variable.key) == id(variable.get()):
+            yield variable, Summary(is_whole=False)
+        else:
+            summary = summarise(variable.get(), LARGEST_UNNAMED)
+            if not summary.is_whole:
                 large[variable.key] = id(variable.get())
+            yield variable, summary
 
 
 def _changed_constants(module: ModuleVariables, baseline: Baseline | None) -> list[Bundle]:
@@ -148,16 +178,13 @@ used: list[TransferError] = []  # The errors that `Missing` has raised in the pr
 
 
 class Missing:
-    """A runner's placeholder for a value that could not travel."""
+    """A runner's placeholder for a value that has not come with the call. Any use of it is an error."""
 
-    def __init__(self, label: str, problem: str) -> None:
-        vars(self).update(_label=label, _problem=problem)
+    def __init__(self, message: str) -> None:
+        vars(self).update(_message=message)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        error = TransferError(
-            f"The task uses {self._label}, which was set or changed after its module was imported, and "
-            f"{self._problem}. Create that object inside the task, or set it to None and let the task make it."
-        )
+        error = TransferError(self._message)
         if not sys._getframe(1).f_globals["__name__"].startswith(("gpulease.", "cloudpickle")):
             used.append(error)
         raise error
@@ -168,8 +195,9 @@ class Missing:
         self._refuse()
 
     def __reduce__(self) -> Any:
-        return Missing, (self._label, self._problem)
+        return Missing, (self._message,)
 
     __setattr__ = __call__ = __bool__ = __len__ = __iter__ = __next__ = __contains__ = __format__ = _refuse
     __getitem__ = __setitem__ = __enter__ = __exit__ = __str__ = __eq__ = __fspath__ = __index__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = __array__ = _refuse
     __hash__ = object.__hash__

@@ -6,7 +6,7 @@ import pickle
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
@@ -21,17 +21,23 @@ from gpulease._host.child.state.loads import Loads
 from gpulease._host.child.state.modules import Filling, LazyWatch, ModuleData, Watch
 from gpulease._host.child.state.randomness import Seeds, Streams
 from gpulease._host.child.state.reach import Reach, uses_in
-from gpulease._host.child.state.summary import search
+from gpulease._host.child.state.summary import SLOW_TO_READ, search
 from gpulease._host.child.state.surroundings import FOLDER, ProcessState
 from gpulease._host.child.state.variables import Key, Variable
 from gpulease._model.messages import Call, Submission
+from gpulease._model.text import format_size
 
-_QUICK_CHECK = 0.001  # Seconds. A check for changes that takes longer, and finds none, does not follow every call...
-_WORK_PER_CHECK = 10  # ...but only so many times its length of work.
+_QUICK_CHECK = 0.01  # Seconds
 _OUR_FRAMES = 1000  # Room on the stack for the runner, and for a frame of ours in each level of a cached recursion
 
 
 class Calls:
+    """What a runner does around each call, so that a warm process gives the result of a new one.
+
+    After a call it compares checksums, and unpickles anew what has changed. Variables that the code does not name
+    are compared only between submissions. What a call has loaded stays: see `_after_load`.
+    """
+
     def __init__(self, folder: str, log_event: Callable[[str, object], None]) -> None:
         self.remarks: dict[str, None] = {}  # For the client of the present task
         self._process = ProcessState(folder)
@@ -48,9 +54,9 @@ class Calls:
         self._generators = randomness.LocalGenerators()
         self._searched: object = None  # The watches in which those were found
         self._seeds = Seeds(0, 0, 0)
-        self._calls_of_submission = self._calls_at_check = 0
+        self._calls_of_submission = 0
         self._has_loaded = self._has_replaced_load = False
-        self._next_check = 0.0
+        self._began = 0.0  # When the present call did
         self._files_checked_for = -1
         self._own_umask = present_umask()
 
@@ -88,7 +94,7 @@ class Calls:
             return False
         if call.is_command or not is_new:
             return True
-        self._check_all()
+        self._undo_unnamed_changes()
         if call.submissions[0] > self._files_checked_for:
             if loads.files_have_changed():
                 return False
@@ -108,7 +114,7 @@ class Calls:
         self._mirror.follow(self._state.logging, self._submission.owner)
         self._seeds = Seeds(*self._submission.seeds or (int.from_bytes(os.urandom(7)) for _ in Seeds._fields))
         if is_new:
-            self._calls_of_submission = self._calls_at_check = self._next_check = 0
+            self._calls_of_submission = 0
         if is_other or next(iter(self._open), None) != call.function:
             self._close_functions()
         if is_other:
@@ -143,6 +149,7 @@ class Calls:
         self._generators.begin_call(self._submission.serial, index)
         self._loads.reads.clear()
         bundles.used.clear()
+        self._began = time.monotonic()
 
     def end(self, arguments: list[object]) -> None:
         """Undo what the call has changed, but for what it has loaded. Raises if it used what could not travel."""
@@ -151,8 +158,8 @@ class Calls:
         filled = self._fillings()
         if filled or self._loads.missed or residents.runner.has_built:
             self._after_load(self._loads, filled, arguments)
-        elif time.monotonic() >= self._next_check:
-            self._restore(self._changes(self._watches(named=True)))
+        else:
+            self._restore(self._changes())
         self._process.restore()
         if bundles.used:
             raise bundles.used[0]
@@ -180,25 +187,32 @@ class Calls:
                 self._by_naming[self._is_named(key)].append(watch)
         return self._by_naming[named]
 
-    def _changes(self, of_modules: Iterable[Watch]) -> list[Watch]:
+    def _changes(self) -> list[Watch]:
         """Return the watches that have changed. A resident may rely on its changes to modules, so those stay."""
-        began = time.monotonic()
-        changed = [each for function in self._open.values() for each in function.watches if each.has_changed()]
+        ended = time.monotonic()
+        watches = [each for function in self._open.values() for each in function.watches]
         if not residents.copies:
-            changed += [each for each in of_modules if each.has_changed()]
-        took = time.monotonic() - began
-        self._next_check = 0 if changed or took < _QUICK_CHECK else began + took * _WORK_PER_CHECK
-        self._calls_at_check = self._calls_of_submission
+            watches += self._watches(named=True)
+        changed = [each for each in watches if each.has_changed()]
+        if time.monotonic() - ended > max(ended - self._began, _QUICK_CHECK):
+            self._remark_on_size(watches)
         return changed
 
-    def _check_all(self) -> None:
-        """Undo, between submissions, the changes to what the code did not seem to use, or was too slow to check."""
+    def _remark_on_size(self, watches: list[Watch]) -> None:
+        for watch in watches:
+            if watch.summary and watch.summary.size > SLOW_TO_READ:
+                remark = (
+                    f"is slowed by reading the {format_size(watch.summary.size)} of {watch.variable.label} after each "
+                    "call, to see whether that has changed it. Load it in a gpulease.resident or behind functools.cache."
+                )
+                self.remarks[remark] = None
+
+    def _undo_unnamed_changes(self) -> None:
+        """Undo, between submissions, the changes to what the code did not seem to use."""
         if self._has_replaced_load:
             self._forget_loads()
-        changed = [] if self._calls_of_submission == self._calls_at_check else self._changes(self._watches(named=True))
         if not residents.copies:
-            changed += [each for each in self._watches(named=False) if each.has_changed()]
-        self._restore(changed, with_remark=False)
+            self._restore([each for each in self._watches(named=False) if each.has_changed()], with_remark=False)
 
     def _restore(self, changed: list[Watch], *, with_remark: bool = True) -> None:
         if not changed:
@@ -236,6 +250,10 @@ class Calls:
         return [(each, filling) for each, filling in checked if filling]
 
     def _after_load(self, loads: Loads, filled: list[tuple[LazyWatch, Filling]], arguments: list[object]) -> None:
+        """Keep what the call has put into a cache or into an empty variable, and note the files that it came from.
+
+        If the code that loads has also changed another variable, the load goes too: it is kept whole or not at all.
+        """
         caches, loads.missed = loads.missed, []
         has_built, residents.runner.has_built = residents.runner.has_built, False
         reach = Reach(search([*(each.value for each in self._open.values()), *arguments]).code, search)
@@ -247,12 +265,12 @@ class Calls:
             arguments = []
         if loaded or caches or has_built:
             loads.reads.note_paths([*arguments, *reach.values()])
-            loads.files = loads.reads.take() | loads.files
+            loads.add_files(loads.reads.take())
         loads.has_unseen_reads = False
         self._has_loaded |= bool(loaded)
         if loaded or caches:  # Code that was not followed may have its own part in the load.
             self._modules.accept([each.variable.key for each in self._watches(named=False) if each.has_changed()])
-        changed = self._changes(self._watches(named=True))
+        changed = self._changes()
         if changed and not residents.copies and _may_belong_to_loads(changed, reach, loaded, caches):
             self._forget_loads()
         self._restore(changed)

@@ -22,13 +22,13 @@ from gpulease._host.child.state.packing import digest
 from gpulease._host.child.state.randomness import Seeds, draw_seeds, present_seeds
 from gpulease._host.child.state.reach import Reach
 from gpulease._host.child.state.reads import files_named
+from gpulease._host.child.state.summary import SLOW_TO_READ
 from gpulease._host.child.state.surroundings import Environ, Surroundings, changed_variables, present_surroundings
 from gpulease._host.child.state.variables import Key, forget_unused, identity, is_constant, is_empty, user_modules
 from gpulease._model.errors import GPULeaseWarning
 from gpulease._model.messages import Submission
 from gpulease._model.text import format_size
 
-_SLOW_TO_READ = 10**8  # Bytes
 _ALL_DATA = ("", "")
 _PROCESS = os.urandom(8).hex()
 
@@ -62,7 +62,7 @@ def capture(code: Iterable[object], inherited: Environ | None) -> Submission:
         _warn_if_slow(reach)
         bundles = changed_data(reach, _baselines.of(reach.modules, surroundings))
         marks = _marks(reach)
-        if not reach.is_whole:  # Then a load may depend on any of the data.
+        if reach.may_use_any_data:  # Then so may a load.
             marks[_ALL_DATA] = digest(repr([bundle.checksums for bundle in bundles]).encode())
         state = CallerState(
             surroundings,
@@ -104,7 +104,7 @@ def capture_for_commands(inherited: Environ | None) -> Submission | None:
 def token_of_state(leased: object) -> str:
     """Return a token that changes when a call might give another result, because Dask runs equal calls once."""
     reach = Reach([leased])
-    if not reach.is_whole:  # It may depend on any of the data, so it equals no other.
+    if reach.may_use_any_data:  # Then it equals no other call.
         return os.urandom(12).hex()
     files = files_named(reach.values(), of_any_kind=True)
     facts = present_surroundings()[:3], _marks(reach), present_seeds(), _imports.edits(), files
@@ -122,7 +122,7 @@ def _marks(reach: Reach) -> dict[Key, object]:
 
 def _warn_if_slow(reach: Reach) -> None:
     for variable, summary in reach.variables.values():
-        if summary.size > _SLOW_TO_READ:
+        if summary.size > SLOW_TO_READ:
             warnings.warn(
                 f"Each submission reads the {format_size(summary.size)} of {variable.label}, to see whether you have "
                 "changed it. To save that time, submit many calls at once with map, or load it in a gpulease.resident "

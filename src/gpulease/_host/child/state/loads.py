@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 from gpulease._host.child.sources import is_library, is_users, users_file
 from gpulease._host.child.state.randomness import Seeds, Streams
@@ -16,6 +17,7 @@ from gpulease._host.child.state.reads import Files, Reads, have_changed
 from gpulease._host.child.state.surroundings import ProcessState
 from gpulease._host.child.state.variables import SCALARS
 
+_MOST_FILES = 100_000  # That loads have read. More come from a cache of items, which would grow for ever.
 _MOST_ISOLATED_MISSES = 100  # Of one cache. One that has more holds results, not models, and must stay quick.
 
 
@@ -32,10 +34,11 @@ class Loads:
         self.callers_modules: frozenset[str] = frozenset()
         self.files: Files = {}  # That loads read
         self.drawn: set[str] = set()  # The random streams that loads drew from
-        self.caches: dict[int, Any] = {}  # Those of the user's that have content
+        self.caches: WeakSet[Any] = WeakSet()  # Those of the user's that have content. A call may make its own.
         self.missed: list[Any] = []  # The same, for the present call
         self.has_unseen_reads = False  # In the present call, a cache was filled with its reads among the call's.
         self._imported_files: Files = {}
+        self._has_dropped_files = False
         self._marks: dict[Any, object] = {}
         self._patch_imports()
         self._patch_caches()
@@ -47,11 +50,18 @@ class Loads:
         self._marks = (self._marks if is_warm else {}) | dict(marks)
         return True
 
+    def add_files(self, files: Files) -> None:
+        """Note more files of loads. Once there are too many to follow, the loads serve no later submission."""
+        if len(self.files) < _MOST_FILES:
+            self.files = files | self.files
+        elif files:
+            self._has_dropped_files = True
+
     def files_have_changed(self) -> bool:
-        return have_changed(self.files) or have_changed(self._imported_files)
+        return self._has_dropped_files or have_changed(self.files) or have_changed(self._imported_files)
 
     def forget(self) -> None:
-        for cache in self.caches.values():
+        for cache in self.caches:
             cache.cache_clear()
         self.caches.clear()
         self.files.clear()
@@ -139,7 +149,7 @@ class _Loader:
         loads = self.loads
         self.misses += 1
         if not loads.missed or loads.missed[-1] is not self.cache:
-            loads.caches[id(self.cache)] = self.cache
+            loads.caches.add(self.cache)
             loads.missed.append(self.cache)
         if self.misses > _MOST_ISOLATED_MISSES or threading.current_thread() is not threading.main_thread():
             loads.has_unseen_reads = True

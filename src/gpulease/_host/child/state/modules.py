@@ -9,7 +9,7 @@ from typing import Any
 from gpulease._host.child.sources import users_file
 from gpulease._host.child.state import variables
 from gpulease._host.child.state.bundles import Bundle, bundle_of, sharing_objects
-from gpulease._host.child.state.summary import SMALL, summarise
+from gpulease._host.child.state.summary import LARGEST_UNNAMED, SMALL, summarise
 from gpulease._host.child.state.variables import ABSENT, SCALARS, Key, Variable, is_constant, is_empty, length_of
 
 _LARGEST_COPY = 1 << 28  # Bytes. A larger value is had again only by importing its module in a new process.
@@ -211,7 +211,7 @@ class ModuleData:
             watch.variable.set(watch.value)
             if not watch.has_changed():
                 continue
-            if source and not source.problem:
+            if source and source.packed:
                 sources[id(source)] = source
             else:
                 self._cannot_restore = True
@@ -297,6 +297,8 @@ class ModuleData:
 
     def _equals(self, key: Key, checksum: int | None) -> bool:
         """Return True if what importing gave here is what the caller has."""
+        if checksum is None:
+            return False
         value = self._from_import.get(key, ABSENT)
         watch = self.watches.get(key)
         if key in self._empty_from_import:
@@ -325,7 +327,7 @@ class ModuleData:
         if is_empty(variable.get()):
             self.lazy[key] = LazyWatch(variable, variable.get())
         else:
-            self.watches[key] = Watch(variable, None if self._is_named(key) else SMALL)
+            self.watches[key] = Watch(variable, None if self._is_named(key) else LARGEST_UNNAMED)
         self.version += 1
 
 

@@ -1,6 +1,6 @@
 """Which variables a function may use, going by the names in its code and in all the user's code that it leads to.
 
-A variable that is missed still travels if it is small. It only does not count when deciding what may stay loaded.
+This is a guess. `bundles.py` says what becomes of a variable that it misses.
 """
 
 import dis
@@ -24,7 +24,9 @@ from gpulease._model.request import Leased, Wrapper
 _MOST_FUNCTIONS = 500  # The nearest. A large library that is installed for editing counts as the user's code.
 _LONGEST_CONTAINER = 100
 _ANY_NAME = frozenset({"vars", "globals", "eval", "exec", "__dict__", "getattr", "getmembers"})
+_ANY_MODULE = frozenset({"import_module", "__import__"})
 _CALLS = frozenset({"CALL", "CALL_KW", "CALL_FUNCTION_EX"})
+_OF_AN_ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"})
 _DESCRIPTIONS = frozenset({"__name__", "__qualname__", "__module__", "__doc__"})
 _INLINE = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
 _ORDERING = frozenset({"<", "<=", ">", ">=", "min", "max"})
@@ -41,6 +43,7 @@ class Uses(NamedTuple):
     called: frozenset[str]  # By this code itself, as in `name(x)`, `module.name(x)` or `name.options()(x)`
     names: frozenset[str]  # All that it mentions, with its strings that could be names
     read: frozenset[str]  # Those that it uses for more than adding to a collection, as in `name.append(x)`
+    passed: frozenset[str]  # The globals and cells that it uses whole, and not only for one of their attributes
     imports: frozenset[str]
     assigned: frozenset[str]  # The globals and cells that this code itself rebinds
     compares: bool  # It asks which of two values is the larger.
@@ -56,14 +59,17 @@ def uses_in(code: types.CodeType) -> Uses:
     words = {each for each in code.co_consts if type(each) is str and each.isidentifier()}
     mentioned = {*code.co_names, *code.co_freevars, *words}
     read = words | _read_names(steps)
+    passed = _passed_names(steps)
     imports = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
     for each in reversed(inner):  # A local function may call one that was defined before it.
-        used |= uses_in(each).used
-        mentioned |= uses_in(each).names
-        read |= uses_in(each).read
-        imports |= uses_in(each).imports
+        uses = uses_in(each)
+        used |= uses.used
+        mentioned |= uses.names
+        read |= uses.read
+        passed |= uses.passed
+        imports |= uses.imports
         if each.co_name in _INLINE or each.co_name in called:
-            called |= uses_in(each).called
+            called |= uses.called
     names = used | set(code.co_names)
     has_own_scheduler = any(type(constant) is tuple and "scheduler" in constant for constant in code.co_consts)
     runs_a_graph = bool(names & _RUNS_A_GRAPH and names & _BUILDS_A_GRAPH) and not has_own_scheduler
@@ -72,6 +78,7 @@ def uses_in(code: types.CodeType) -> Uses:
         frozenset(called),
         frozenset(mentioned),
         frozenset(read),
+        frozenset(passed),
         frozenset(imports),
         frozenset(step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF")),
         any(step.opname in ("COMPARE_OP", "LOAD_GLOBAL") and step.argval in _ORDERING for step in steps),
@@ -96,6 +103,14 @@ def _read_names(steps: list[dis.Instruction]) -> set[str]:
         if is_load and not is_added_to:
             read.add(step.argval)
     return read
+
+
+def _passed_names(steps: list[dis.Instruction]) -> set[str]:
+    return {
+        step.argval
+        for step, following in itertools.pairwise(steps)
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and following.opname not in _OF_AN_ATTRIBUTE
+    }
 
 
 def _start(step: dis.Instruction) -> object:
@@ -133,6 +148,8 @@ def closure_of(function: types.FunctionType) -> dict[str, object]:
 
 
 class Reach:
+    """The user's functions, modules and variables that some code leads to."""
+
     def __init__(self, code: Iterable[object], examine: Callable[[object], Summary] = summarise) -> None:
         """Start from these functions, classes, modules, tasks and residents. `examine` summarises a variable."""
         self._examine = examine
@@ -153,6 +170,7 @@ class Reach:
                 self._visit(self._waiting.popleft())
             self._look_up_names()
         self.is_whole = not self._waiting
+        self.may_use_any_data = not (self.is_whole and self.names.isdisjoint(_ANY_MODULE))
 
     def values(self) -> Iterator[object]:
         """Yield the constants of its code, the values of its variables, and what those hold directly."""
@@ -216,12 +234,17 @@ class Reach:
         for module in imported:
             self._add_module(module)
         resolve_imported(function.__globals__, uses.names)
-        named = [function.__globals__.get(name, ABSENT) for name in uses.names]
-        if not uses.names.isdisjoint(_ANY_NAME):
-            modules = [each.__name__ for each in named if type(each) is types.ModuleType]
-            self._any_name_modules.update(modules, imported, [home] if uses.names & {"globals", "eval", "exec"} else [])
+        named = {name: function.__globals__.get(name, ABSENT) for name in uses.names}
+        cells = closure_of(function)
+        looks_up = not uses.names.isdisjoint(_ANY_NAME)
+        for name, value in (named | cells).items():
+            # Whatever gets a whole module, as in `lookup(config, name)`, may ask it for any name.
+            if type(value) is types.ModuleType and (looks_up or name in uses.passed):
+                self._any_name_modules.add(value.__name__)
+        if looks_up:
+            self._any_name_modules.update(imported, [home] if uses.names & {"globals", "eval", "exec"} else [])
         has_own_globals = home not in self._users and not is_imported(function)
-        held = [*closure_of(function).values(), function.__defaults__, *(named if has_own_globals else ())]
+        held = [*cells.values(), function.__defaults__, *(named.values() if has_own_globals else ())]
         self._held += held
         if objects := [each for each in held if type(each) not in SCALARS and each is not ABSENT]:
             self._add(search(objects))

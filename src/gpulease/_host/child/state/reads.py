@@ -150,7 +150,7 @@ class Reads:
         try:
             yield
         finally:
-            files |= self.take() | files
+            files |= {path: state for path, state in self.take().items() if path not in files}
             self._read, self._named, self._written, self._passed, self._made = outer
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from gpulease._host.child.state.loads import Loads
 from gpulease._host.child.state.packing import unpack, unpickling_error
@@ -47,6 +48,7 @@ class Copy(NamedTuple):
 
 runner = Runner()
 copies: dict[str, Copy] = {}  # By model
+_holders: dict[str, WeakSet[object]] = {}  # Of the copies whose residents were made in this process
 _lock = threading.RLock()
 _loading: list[str] = []
 
@@ -80,11 +82,19 @@ class Recipe(NamedTuple):
     def instance(self) -> object:
         with _lock:
             if self.id in copies and not copies[self.id].seeds.items() <= self.seeds._asdict().items():
-                copies.pop(self.id).close()  # It was made at random, from other seeds.
-                gc.collect()
+                _unload(self.id)  # It was made at random, from other seeds.
             if self.id not in copies:
                 copies[self.id] = self._build() if _loading else self._load()  # One constructor may call another's.
             return copies[self.id].instance
+
+    def instance_for(self, holder: object) -> object:
+        """Return the instance for a resident that a task has made. Those that nothing holds go before another loads."""
+        with _lock:
+            if self.id not in copies:
+                _close_unheld()
+                _holders[self.id] = WeakSet()
+            _holders.get(self.id, set()).add(holder)
+            return self.instance()
 
     def _load(self) -> Copy:
         began = time.monotonic()
@@ -119,6 +129,18 @@ class Recipe(NamedTuple):
 
 
 Recipe.__module__ = "gpulease"
+
+
+def _close_unheld() -> None:
+    for model in [model for model, holders in _holders.items() if not holders]:
+        del _holders[model]
+        _unload(model)
+
+
+def _unload(model: str) -> None:
+    if model in copies:
+        copies.pop(model).close()
+        gc.collect()
 
 
 def construct(kind: type, args: Sequence[object], kwargs: dict[str, object]) -> object:

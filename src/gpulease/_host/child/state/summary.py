@@ -3,7 +3,9 @@
 import enum
 import functools
 import io
+import itertools
 import logging
+import marshal
 import pickle
 import types
 import weakref
@@ -19,7 +21,10 @@ from gpulease._host.child.state.variables import SCALARS
 from gpulease._model.request import MARK, Wrapper
 
 SMALL = 1 << 16  # Bytes
+LARGEST_UNNAMED = 1 << 25  # Bytes that are read of a variable that the code is not seen to use
+SLOW_TO_READ = 10**8  # Bytes, past which the user is told what the reading costs
 
+_LONG = 32  # Members, from which a flat list or dict is quicker to read at once
 _WEAK = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)  # Libraries keep their caches in these.
 _SHARED_BY_ALL = (type, types.ModuleType, types.FunctionType, CACHED, logging.Logger, enum.Enum, Wrapper)
 
@@ -37,7 +42,11 @@ class Summary:
 
 
 def summarise(value: object, limit: int | None = None, *, with_cells: bool = True) -> Summary:
-    """Summarise a value. Functions count without their globals, and what cannot be pickled by its type alone."""
+    """Summarise a value. Functions count without their globals, and what cannot be pickled by its type alone.
+
+    With a `limit`, it gives up past that many bytes. Then it also gives up past `SMALL` on a value that cannot travel,
+    because a server or a client leads to ever more objects.
+    """
     return _Summariser(limit, with_cells).run(value)
 
 
@@ -125,10 +134,7 @@ class _Searcher(Pickler):
         return None
 
     def _reduce(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
-        if reduced is NotImplemented:
-            reducer = self.dispatch_table.get(type(value))
-            reduced = reducer(value) if reducer else value.__reduce_ex__(5)
+        reduced = self.reduce_now(value)
         return _placeholder(reduced) if type(reduced) is str else reduced
 
 
@@ -145,7 +151,7 @@ class _Summariser(_Searcher):
     def count(self, data: Any) -> None:
         raw = data.raw() if type(data) is pickle.PickleBuffer else data
         self.summary.size += len(raw)
-        if self._limit and self.summary.size > self._limit:
+        if self._limit and self.summary.size > (self._limit if self.summary.can_travel else SMALL):
             raise _TooLarge
         self.summary.checksum = zlib.crc32(raw, self.summary.checksum)
 
@@ -172,7 +178,17 @@ class _Summariser(_Searcher):
             self.summary.parts.add(address)
         if (kind is set or kind is frozenset) and SCALARS.issuperset(map(type, value)):
             return repr(sorted(map(repr, value)))  # Their order differs between processes.
+        if (kind is list or kind is dict) and len(value) > _LONG:
+            return self._flat_bytes(value)
         return None
+
+    def _flat_bytes(self, value: Any) -> bytes | None:
+        """Return the bytes of a list or dict that holds only scalars, which spares a call for each member."""
+        if self._limit and len(value) > self._limit:
+            raise _TooLarge
+        members = itertools.chain(value, value.values()) if type(value) is dict else value
+        # Later versions of the format depend on the identity of strings.
+        return marshal.dumps(value, 2) if SCALARS.issuperset(map(type, members)) else None
 
 
 def _placeholder(*parts: object) -> Any:
