@@ -179,7 +179,9 @@ def test_a_cache_that_a_call_makes_for_itself_goes_with_it(run):
 
         made_by_a_call()
         gc.collect()
-        return sum(type(each) is type(made_by_a_call) and each.__name__ == "made_by_a_call" for each in gc.get_objects())
+        return sum(
+            type(each) is type(made_by_a_call) and each.__name__ == "made_by_a_call" for each in gc.get_objects()
+        )
 
     assert run(count_caches, range(3)) == [1] * 3
 

@@ -8,7 +8,6 @@ import pickle
 import queue
 import time
 import uuid
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from gpulease._dask.maps.stage import Call, Ended, Item, Stage
 from gpulease._dask.private.client import ask, run_on_loop
 from gpulease._dask.private.finder import Finder
 from gpulease._dask.private.submissions import part_of
+from gpulease._dask.sweeps.setup import KILLED
 from gpulease._host.child import pickling, wire
 from gpulease._host.child.batch import (
     OPEN_FOR,
@@ -37,14 +37,7 @@ from gpulease._host.child.shell import ShellCommand
 from gpulease._host.child.state.file_marks import marks_of_reads
 from gpulease._host.child.state.reads import Files, files_in, unchanged
 from gpulease._host.child.state.variables import SCALARS
-from gpulease._model.errors import (
-    ClusterError,
-    GPULeaseError,
-    MemoryLimitError,
-    TaskCrashedError,
-    TaskTimeoutError,
-    TransferError,
-)
+from gpulease._model.errors import ClusterError, GPULeaseError, TransferError
 from gpulease._model.messages import Question, Submission
 from gpulease._model.request import Leased
 
@@ -59,7 +52,6 @@ _SPARE_BYTES = 1 << 27
 _POLL = 0.02
 _BEFORE_ALL = 1 << 40
 _PATIENCE = 1  # Seconds, with a resident's call that was cancelled
-_KILLED = (TaskCrashedError, TaskTimeoutError, MemoryLimitError, KilledWorker)
 
 
 @dataclass
@@ -88,6 +80,12 @@ class _Sent:
 
 
 class ClusterStage(Stage):
+    """A stage whose calls are Dask's tasks.
+
+    It begins with one call for each task, and puts more in one as they prove short and their results small. Each keeps
+    its own timeout and failure. If their worker is lost, the finished calls of a task run again.
+    """
+
     def __init__(self, calling: Calling, dispatch: Dispatch) -> None:
         super().__init__(calling)
         self._to = dispatch
@@ -101,8 +99,6 @@ class ClusterStage(Stage):
         # Of one call. Until there is one, few calls are sent, because results that are large would pile up.
         self._result_size = 0 if dispatch.keeps_all_results else _SPARE_BYTES // _SPARE_BATCHES
         self._running = 0  # Tasks of the whole cluster
-        self._waiting: deque[Call] = deque()
-        self._waiting_size = 0
         self._sent: dict[Future[Any], _Sent] = {}  # By the future that says how it has ended
         self._sent_size = 0
         self._done: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
@@ -136,27 +132,19 @@ class ClusterStage(Stage):
 
     def add(self, call: Call) -> None:
         self._items_per_call = max(self._items_per_call, len(call.items))
-        for item in call.items:
-            call.size += item.size
-            call.is_alone |= bool(item.for_dask)  # Calls must not share a future's value.
-        self._waiting.append(call)
-        self._waiting_size += call.size
-
-    def _repeat(self, calls: list[Call]) -> None:
-        self._waiting.extendleft(reversed(calls))
-        self._waiting_size += sum(call.size for call in calls)
+        call.is_alone |= any(item.for_dask for item in call.items)  # Calls must not share a future's value.
+        super().add(call)
 
     def send(self) -> bool:
         waiting = self._waiting
         before = len(waiting)
         while waiting and self._has_room():
-            calls = [waiting.popleft()]
+            calls = [self._next_call()]
             size = calls[0].size
             most = 1 if calls[0].is_alone else self._calls_per_task
             while waiting and len(calls) < most and size < _MOST_BYTES and not waiting[0].is_alone:
-                calls.append(waiting.popleft())
+                calls.append(self._next_call())
                 size += calls[-1].size
-            self._waiting_size -= size
             self._submit(calls, size)
         return len(waiting) < before
 
@@ -196,8 +184,7 @@ class ClusterStage(Stage):
     # Cancelling
 
     def drop_from(self, index: int) -> None:
-        self._waiting = deque(call for call in self._waiting if call.index < index)
-        self._waiting_size = sum(call.size for call in self._waiting)
+        super().drop_from(index)
         dropped = [watched for watched, sent in self._sent.items() if min(each.index for each in sent.calls) >= index]
         futures = list({*dropped, *(self._take(watched).future for watched in dropped)})
         self._cancelled += (future.key for future in futures)
@@ -340,7 +327,7 @@ class ClusterStage(Stage):
             call.is_alone = True
         self._repeat(others)
         if reached:
-            self._fail(reached, error, is_costly=isinstance(error, _KILLED))
+            self._fail(reached, error, is_costly=isinstance(error, KILLED))
 
 
 def _error_of(future: Future[Any]) -> BaseException:

@@ -1,7 +1,6 @@
 """Making a map's calls in this process, under `gpulease.inline`."""
 
 import copy
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -20,24 +19,14 @@ class InlineStage(Stage):
         self._inline = inline
         self._function = function
         self._retries = retries
-        self._waiting: deque[Call] = deque()
 
     def has_room(self) -> bool:
         return not (self._waiting or self._ended)
 
-    def add(self, call: Call) -> None:
-        self._waiting.append(call)
-
-    def _repeat(self, calls: list[Call]) -> None:
-        self._waiting.extendleft(reversed(calls))
-
-    def drop_from(self, index: int) -> None:
-        self._waiting = deque(call for call in self._waiting if call.index < index)
-
     def send(self) -> bool:
         has_calls = bool(self._waiting)
         while self._waiting and not (self._ended and self._ended[-1].has_failed):
-            self._run(self._waiting.popleft())
+            self._run(self._next_call())
         return has_calls
 
     def _run(self, call: Call) -> None:

@@ -26,6 +26,7 @@ from gpulease._dask.tasks.command import command
 from gpulease._dask.tasks.resident import Resident
 from gpulease._dask.tasks.task import Task, name_of
 from gpulease._host.child.batch import Calling
+from gpulease._host.child.state.capture import prepare_all_that_it_uses
 from gpulease._model.errors import InputError
 from gpulease._model.options import OPTIONS, merge_requests, parse_request
 from gpulease._model.text import parse_count
@@ -54,8 +55,9 @@ class Plan:
         self._batch_size = 1 if size is None else parse_count(size, "batch_size", least=1)
         prepare = options.pop("prepare", None)
         self._for_dask = take_dask_options(options)
-        self._calling = Calling(name_of(function), survives_errors, size is not None, prepare is not None)
-        self._calling = self._calling._replace(notes_reads=bool(self._folder))
+        self._calling = Calling(
+            name_of(function), survives_errors, size is not None, prepare is not None, notes_reads=bool(self._folder)
+        )
         self._is_commands = function is command
         self._bound: tuple[tuple[Any, ...], dict[str, Any]] | None = None
         self._function = self._leased(function, options)
@@ -117,11 +119,15 @@ class Plan:
         news: queue.SimpleQueue[None] = queue.SimpleQueue()
         functions = [(self._calling, self._function)]
         if self._prepare:
-            calling = Calling(name_of(self._prepare), self._calling.survives_errors, is_preparation=True)
-            functions.append((calling._replace(notes_reads=bool(store)), self._prepare))
+            calling = self._calling._replace(
+                name=name_of(self._prepare), takes_lists=False, takes_prepared=False, is_preparation=True
+            )
+            functions.append((calling, self._prepare))
         if self._inline:
             stages = [self._inline_stage(self._inline, *each) for each in functions]
         else:
+            if not self._client:
+                prepare_all_that_it_uses((self._function, self._prepare))
             client = stack.enter_context(client_for(self._caller, self._client, self._simulate))
             stages = []
             for calling, function in functions:

@@ -25,6 +25,12 @@ _MOST_SHOWN = 5
 
 
 class FunctionRecord:
+    """The file that ties a folder to one function. Deleting it keeps the results for whichever comes next.
+
+    It has the function's `name`, the digests of the `parts` of its identity, the marks of the `files` that it names or
+    loads from, the `seeds` of the streams that calls drew from, and the versions of the `packages` that they import.
+    """
+
     def __init__(self, folder: Path, identity: Identity, *, has_results: bool) -> None:
         """Raise if the stored results are not this function's."""
         self._path = folder / FUNCTION_FILE

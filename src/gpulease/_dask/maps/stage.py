@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpulease._host.child.batch import Calling
@@ -38,7 +39,10 @@ class Item:
 class Call:
     items: list[Item]  # One, but for `batch_size`
     is_alone: bool = False  # It shares its lease with no other call.
-    size: int = 0  # Of its items, once it has been added to a stage
+    size: int = field(init=False)  # Of its items
+
+    def __post_init__(self) -> None:
+        self.size = sum(item.size for item in self.items)
 
     @property
     def index(self) -> int:
@@ -61,6 +65,8 @@ class Stage:
         self.starved: list[Call] = []  # Those whose items must be prepared again
         self.dependencies: list[Dependencies] = []  # Until the store has taken them
         self._ended: list[Ended] = []
+        self._waiting: deque[Call] = deque()
+        self._waiting_size = 0
 
     def pack(self, item: Item) -> None:
         """Take a copy of the item's arguments, as far as its call needs one. Raises if that is impossible."""
@@ -73,7 +79,8 @@ class Stage:
         return 1
 
     def add(self, call: Call) -> None:
-        raise NotImplementedError
+        self._waiting.append(call)
+        self._waiting_size += call.size
 
     def send(self) -> bool:
         """Start the calls that were added, as far as there is room. Return whether there were any."""
@@ -89,7 +96,12 @@ class Stage:
 
     def drop_from(self, index: int) -> None:
         """Cancel the calls for the items from this one on."""
-        raise NotImplementedError
+        self._waiting = deque(call for call in self._waiting if call.index < index)
+        self._waiting_size = sum(call.size for call in self._waiting)
+
+    def _next_call(self) -> Call:
+        self._waiting_size -= self._waiting[0].size
+        return self._waiting.popleft()
 
     def _note_reads(self, call: Call, reads: Marks) -> None:
         for item in call.items:
@@ -127,13 +139,15 @@ class Stage:
         )
 
     def _fail(self, call: Call, error: BaseException, *, is_own: bool = True, is_costly: bool = False) -> None:
-        """Note a call's failure. If errors are returned, one of several items is split, to find the bad item."""
+        """Note a call's failure. If errors are returned, one of several items is split, to find the bad item.
+
+        What is no item's own fault ends the map: a constructor that fails, a request that nothing fits, a lost cluster.
+        """
         items = call.items
         if is_own and self.calling.survives_errors and len(items) > 1:
             # Halves need fewer calls, but the bad item would crash, or run into its timeout, in each round.
             step = 1 if is_costly else (len(items) + 1) // 2
-            parts = (items[at : at + step] for at in range(0, len(items), step))
-            self._repeat([Call(part, call.is_alone, sum(item.size for item in part)) for part in parts])
+            self._repeat([Call(items[at : at + step], call.is_alone) for at in range(0, len(items), step)])
             return
         if is_own:
             mark_error(error, self.calling.name, items[0].index, items[-1].index)
@@ -141,7 +155,8 @@ class Stage:
 
     def _repeat(self, calls: list[Call]) -> None:
         """Put these before the calls that wait."""
-        raise NotImplementedError
+        self._waiting.extendleft(reversed(calls))
+        self._waiting_size += sum(call.size for call in calls)
 
 
 def _has_length(value: object, length: int) -> bool:

@@ -1,7 +1,10 @@
 """The folder of `resume`: the results of one function, each under the digest of its item.
 
 The results are in SQLite, with a log written ahead, so that a commit needs no sync. Only one process has the folder,
-which spares that log the shared memory that NFS does not give.
+which spares that log the shared memory that NFS does not give. After a kill, the latest rows are in that log.
+
+A row of `results` has the digest of an `item`; `repeat`, which counts the earlier items that are equal; the marks of
+its `files`, as JSON; the pickle of its `result`; and the id in `batches` of the files that no item of its call names.
 """
 
 import io
@@ -63,6 +66,11 @@ _LOOK_EVERY = 1  # Seconds
 
 
 class ResultStore:
+    """The stored results of one map. Failures are not stored, so their items run again.
+
+    So does an item once a file has changed that it names or that its call has read, or one is gone that its call made.
+    """
+
     def __init__(self, folder: Path, identity: Identity) -> None:
         self._folder = folder
         self._keys = ItemKeys()

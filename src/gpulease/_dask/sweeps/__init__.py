@@ -1,1 +1,1 @@
-"""Many calls of one function: `map`, Optuna and Hydra."""
+"""Optuna and Hydra, and the set-up that they share with `map`."""

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from distributed import Client, get_client
+from distributed import Client, KilledWorker, get_client
 
 from gpulease._dask.deploy.local import LocalCluster
 from gpulease._dask.private.client import ask
@@ -24,9 +24,11 @@ from gpulease._dask.tasks.resident import Resident, ResidentClass
 from gpulease._dask.tasks.task import Task, name_of, task
 from gpulease._host.child.state.packing import pack
 from gpulease._host.child.state.residents import call_packed
-from gpulease._model.errors import GPULeaseWarning, InputError
+from gpulease._model.errors import GPULeaseWarning, InputError, MemoryLimitError, TaskCrashedError, TaskTimeoutError
 from gpulease._model.messages import Question, Submission
 from gpulease._model.options import merge_requests
+
+KILLED = (TaskCrashedError, TaskTimeoutError, MemoryLimitError, KilledWorker)  # The ends that cost a call its process
 
 _DASK_OPTIONS = ("retries", "priority", "workers")
 
@@ -119,10 +121,11 @@ def as_task(caller: str, function: Any, options: Mapping[str, Any]) -> Callable[
         function = functools.partial(_with_options(function.func, options), *function.args, **function.keywords)
     elif options or isinstance(function, Task | Resident):
         function = _with_options(function, options)
-    elif not any(each._request.gpu_count for each in Finder().find(function)):
-        helpers = Finder().find(function)
-        function = task(function)
-        function._request = functools.reduce(merge_requests, [each._request for each in (function, *helpers)])
+    else:
+        requests = [each._request for each in Finder().find(function)]
+        if not any(request.gpu_count for request in requests):
+            function = task(function)
+            function._request = functools.reduce(merge_requests, requests, function._request)
     return function  # type: ignore[no-any-return]
 
 

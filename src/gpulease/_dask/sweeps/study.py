@@ -20,16 +20,15 @@ from typing import Any
 
 import cloudpickle
 import optuna
-from distributed import Client, Future, KilledWorker, Queue
+from distributed import Client, Future, Queue
 
 from gpulease._dask.private.submissions import part_of
-from gpulease._dask.sweeps.setup import as_task, client_for, freeze, take_dask_options
+from gpulease._dask.sweeps.setup import KILLED, as_task, client_for, freeze, take_dask_options
 from gpulease._dask.sweeps.task_side import Ask, Kind, TrialCaller, present_study
 from gpulease._dask.tasks.task import name_of
-from gpulease._model.errors import InputError, MemoryLimitError, TaskCrashedError, TaskTimeoutError, TransferError
+from gpulease._model.errors import InputError, TransferError
 from gpulease._model.text import parse_count
 
-_KILLED = (TaskTimeoutError, TaskCrashedError, MemoryLimitError, KilledWorker)
 _MOST_WAITING = 32  # Tasks that have no trial yet
 _NOT_OFFERED = {
     "n_jobs": "as many trials run at once as there are GPUs for",
@@ -61,7 +60,7 @@ def optimize(
     count = math.inf if n_trials is None else parse_count(n_trials, "n_trials")
     for_dask = take_dask_options(options)
     leased = as_task("optimize", objective, options)
-    caught = (*_KILLED, *(catch if isinstance(catch, Iterable) else [catch]))
+    caught = (*KILLED, *(catch if isinstance(catch, Iterable) else [catch]))
     one_trial = functools.partial(study.optimize, n_trials=1, catch=caught, callbacks=list(callbacks or ()))
     if count:
         with client_for("optimize", client, simulate) as client:
@@ -87,6 +86,8 @@ class _Task:
 
 
 class _Search:
+    """One call of `optimize`. A trial is asked for only once its task has a GPU, so the sampler knows all it can."""
+
     def __init__(self, study: optuna.Study, one_trial: Callable[..., None], client: Client) -> None:
         self._study = study
         self._one_trial = one_trial

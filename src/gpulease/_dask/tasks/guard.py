@@ -22,6 +22,7 @@ _TRIAL_PRIORITY = 2**40
 
 
 def check_lease(name: str, request: Request) -> None:
+    """Raise unless a task may run in place: under a lease that covers it, or in a process that is no worker."""
     if lease := lease_if_any():
         if not lease.covers(request):
             held = plural(len(lease.gpus), "GPU") if lease.fraction >= 1 else f"{lease.fraction:g} of a GPU"

@@ -7,7 +7,7 @@ import socket
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
@@ -54,6 +54,8 @@ def is_from_loading(error: BaseException) -> bool:
 
 
 class Inline:
+    """One block of `inline`, with its models and its simulated leases."""
+
     def __init__(self, at_end: ExitStack) -> None:
         self._at_end = at_end
         self._models: dict[Hashable, object] = {}
@@ -105,17 +107,18 @@ class Inline:
     ) -> Any:
         """Run what a cluster would run as one task, under a lease of its own."""
         requests = [each._request for each in _finder().find(function)] or [Request(gpus=1)]
-        for restarts in itertools.count():
-            try:
-                with self._leased(functools.reduce(merge_requests, requests), restarts, is_shown=shows_lease):
-                    result = function(*args, **kwargs)
-                    if isinstance(result, types.CoroutineType):
-                        result = _run_coroutine(result)
-                    return finish(result) if finish else result
-            except Exception:
-                if restarts >= retries:
-                    raise
-        raise AssertionError
+
+        def attempt(restarts: int) -> Any:
+            with self._leased(functools.reduce(merge_requests, requests), restarts, is_shown=shows_lease):
+                result = function(*args, **kwargs)
+                if isinstance(result, types.CoroutineType):
+                    result = _run_coroutine(result)
+                return finish(result) if finish else result
+
+        for restarts in range(retries):
+            with suppress(Exception):
+                return attempt(restarts)
+        return attempt(retries)
 
     def _is_in_call(self) -> bool:
         """Return True in the thread of a call, and in those that have started during it."""

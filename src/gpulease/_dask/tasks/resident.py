@@ -143,11 +143,12 @@ class _Recipe:
         self.token = uuid.uuid4().hex
 
     def packed(self) -> residents.Recipe:
+        """Return it as it travels. Its class, arguments and options identify the model."""
         # Not cached: in a notebook, what the class refers to changes between submissions.
         packed = pack(self.made_by._class, self.name)
-        options = self.made_by._request, self.made_by._replicas, self.made_by._load_timeout
-        model = digest(packed, self._packed_arguments, repr(options).encode())
-        _, replicas, timeout = options
+        replicas = self.made_by._replicas
+        timeout = self.made_by._load_timeout
+        model = digest(packed, self._packed_arguments, repr((self.made_by._request, replicas, timeout)).encode())
         return residents.Recipe(
             model, self.name, packed, self._packed_arguments, timeout, replicas, self.methods, self._seeds
         )

@@ -1,6 +1,7 @@
 """What importing the user's modules gives, found by importing them in a new process that is set up like the caller's.
 
 A runner cannot tell that itself. Its import may rightly differ, as when a module looks at its GPUs or its rank.
+So `RANK = os.environ.get("RANK")` atop a module is the task's own, while `STAMP = time.time()` is the caller's.
 """
 
 import os
@@ -44,6 +45,8 @@ class Baseline(NamedTuple):
 
 
 class Baselines:
+    """The baselines of a caller. They hold until its folder, path or modes change, or what the imports have read."""
+
     def __init__(self) -> None:
         self._known: dict[str, Baseline] = {}
         self._valid: dict[str, Baseline | None] = {}  # None if importing it failed
@@ -63,10 +66,11 @@ class Baselines:
             if self._situation != self._situation_in(surroundings) or have_changed(self._files):
                 self._valid = {}
                 self._files = {}
+                self._situation = self._situation_in(surroundings)
             self._valid = {name: each for name, each in self._valid.items() if not each or each.is_of(name)}
             if unknown := [name for name in modules if name not in self._valid and may_import(name)]:
                 self._import(sorted(unknown, key=list(sys.modules).index), surroundings)
-            self._situation = self._situation_in(surroundings)
+                self._situation = self._situation_in(surroundings)
             return self._valid
 
     def _situation_in(self, surroundings: Surroundings) -> object:

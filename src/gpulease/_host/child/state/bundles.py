@@ -1,7 +1,7 @@
 """The data of the user's modules, as it travels to a runner.
 
 Only what differs from the baseline is sent: all that the code names, and what is small of the rest. A larger value
-is withheld. Its runner keeps what importing gave it if that is known to be equal, and else has a `Missing` in its place.
+is withheld. A runner keeps what importing gave it if that is known to be equal, and else gets a `Missing`.
 So a use that `reach.py` did not foresee gets the caller's value or an error, and never the default in the file.
 """
 

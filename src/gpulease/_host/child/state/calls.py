@@ -203,7 +203,7 @@ class Calls:
             if watch.summary and watch.summary.size > SLOW_TO_READ:
                 remark = (
                     f"is slowed by reading the {format_size(watch.summary.size)} of {watch.variable.label} after each "
-                    "call, to see whether that has changed it. Load it in a gpulease.resident or behind functools.cache."
+                    "call, to see whether it has changed. Load it in a gpulease.resident or behind functools.cache."
                 )
                 self.remarks[remark] = None
 

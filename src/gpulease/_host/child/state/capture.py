@@ -22,7 +22,7 @@ from gpulease._host.child.state.packing import digest
 from gpulease._host.child.state.randomness import Seeds, draw_seeds, present_seeds
 from gpulease._host.child.state.reach import Reach
 from gpulease._host.child.state.reads import files_named
-from gpulease._host.child.state.summary import SLOW_TO_READ
+from gpulease._host.child.state.summary import SLOW_TO_READ, search
 from gpulease._host.child.state.surroundings import Environ, Surroundings, changed_variables, present_surroundings
 from gpulease._host.child.state.variables import Key, forget_unused, identity, is_constant, is_empty, user_modules
 from gpulease._model.errors import GPULeaseWarning
@@ -90,13 +90,24 @@ def present_umask() -> int:
 
 def prepare(function: object) -> None:
     """Begin to find the baseline of a function's or class's module, so that its first submission need not wait."""
-    module = str(getattr(function.func if type(function) is partial else function, "__module__", ""))
-    if module not in _prepared and module in user_modules() and may_import(module) and not lease_if_any():
-        _prepared.add(module)
-        threading.Thread(target=_baselines.of, args=([module], present_surroundings()), daemon=True).start()
+    _prepare_modules([str(getattr(function.func if type(function) is partial else function, "__module__", ""))])
+
+
+def prepare_all_that_it_uses(function: object) -> None:
+    """Begin to find the baselines of all modules that a function leads to, as while its cluster starts."""
+    _prepare_modules(Reach(search(function).code, search).modules)
+
+
+def _prepare_modules(modules: Iterable[str]) -> None:
+    users = user_modules()
+    new = [name for name in modules if name not in _prepared and name in users and may_import(name)]
+    if new and not lease_if_any():
+        _prepared.update(new)
+        threading.Thread(target=_baselines.of, args=(new, present_surroundings()), daemon=True).start()
 
 
 def capture_for_commands(inherited: Environ | None) -> Submission | None:
+    """Capture only the caller's variables, or return None if the workers have them all."""
     variables = changed_variables(inherited)
     return Submission(b"", pickle.dumps(CallerState(Surroundings(variables)))) if variables else None
 
@@ -112,6 +123,7 @@ def token_of_state(leased: object) -> str:
 
 
 def _marks(reach: Reach) -> dict[Key, object]:
+    """Return what stands for each variable that the code names. Two empty ones differ, for each gets its own load."""
     marks: dict[Key, object] = {}
     for key, (variable, summary) in sorted(reach.variables.items()):
         value = variable.get()

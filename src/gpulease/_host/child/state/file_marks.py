@@ -23,7 +23,9 @@ _CREDENTIALS = (".aws/", ".azure/", ".config/gcloud/", ".docker/", ".kube/", ".n
 _NO_INPUTS = (*_OF_THE_SYSTEM, *(_HOME + each for each in (*_CACHES, *_CREDENTIALS)))  # They change by themselves.
 _INPUTS_AMONG_THOSE = ("/run/media/", f"{_HOME}.cache/huggingface/hub/models--", f"{_HOME}.cache/torch/hub/")
 
-Mark = tuple[int, int, str]  # A size, a time, and a digest. With a digest the time is of the inode, else of the content.
+Mark = tuple[
+    int, int, str
+]  # A size, a time, and a digest. With a digest the time is of the inode, else of the content.
 Marks = dict[str, Mark]
 
 MISSING: Mark = (-1, 0, "")
@@ -47,7 +49,7 @@ def mark_of(name: str, state: os.stat_result) -> Mark:
 
 @lru_cache(maxsize=256)
 def _digest(name: str, size: int, modified: int, *_: int) -> str:
-    """Return the digest of a file. The time alone would not do for a large one, since archives often give all the same."""
+    """Return the digest of a file. A large one's time alone would not do, since archives may give all the same."""
     with suppress(OSError), open(name, "rb") as file:
         if size <= _LARGEST_READ:
             parts = [file.read(_LARGEST_READ)]

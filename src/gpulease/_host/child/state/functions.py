@@ -18,6 +18,8 @@ Position = tuple[int, Key]  # The same for a variable in each copy of a function
 
 
 class Function:
+    """A packed function, and its present copy with a watch on each variable and object that came with it."""
+
     def __init__(self, packed: bytes, modules: ModuleData) -> None:
         self._packed = packed
         self._modules = modules

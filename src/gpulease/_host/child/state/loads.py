@@ -22,7 +22,11 @@ _MOST_ISOLATED_MISSES = 100  # Of one cache. One that has more holds results, no
 
 
 class Loads:
-    """A runner's loads. Make only one: it patches the process's imports and caches."""
+    """A runner's loads: imports, constructors of residents, and misses of the user's caches.
+
+    Each has random streams of its own, so that all copies are equal. The runner is outdated once a file that they have
+    read or looked for has changed, or a variable that the code names. Make only one: it patches imports and caches.
+    """
 
     def __init__(self, process: ProcessState, streams: Streams, importing: Callable[[str], Any]) -> None:
         """Run each import that is not part of another in the context that `importing` gives."""

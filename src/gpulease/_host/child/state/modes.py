@@ -1,4 +1,7 @@
-"""The global modes of frameworks, such as PyTorch's default dtype. Their values are plain, so they import nothing."""
+"""The global modes of frameworks, such as PyTorch's default dtype. Their values are plain, so they import nothing.
+
+Whatever else the caller sets inside an installed package does not reach its tasks.
+"""
 
 import operator
 import pickle

@@ -21,7 +21,7 @@ from cachetools import LRUCache
 from gpulease._host.child.state.variables import identity
 
 _HIGH_BIT = 1 << 31
-_WORDS = 624  # Of a Mersenne Twister, and so its position after seeding
+WORDS = 624  # Of a Mersenne Twister, and so its position after seeding
 _TORCH_FIRST_WORD = slice(24, 28)  # After the seed and three counters
 _KINDS = {
     ("random", "Random"),
@@ -98,6 +98,8 @@ def _torch() -> Any:
 
 
 class Streams:
+    """A runner's global streams. A call's numbers depend only on its seeds and index, never on its process."""
+
     _seeds = Seeds(0, 0, 0)
     _index = 0
 
@@ -144,7 +146,7 @@ def _is_seeded_anew(name: str, states: dict[str, Any], at_start: Any) -> bool:
     if name == "torch":
         return bool(states[name][0][:8] != at_start[0][:8])  # Its state begins with its seed.
     position = states[name][1][-1] if name == "python" else states[name][2]
-    return bool(position == _WORDS and states[name] != at_start)
+    return bool(position == WORDS and states[name] != at_start)
 
 
 def _seed_gpus(torch: Any) -> None:

@@ -49,8 +49,8 @@ class Reads:
         self._note_missing_files()
 
     def clear(self) -> None:
-        self._read: Files = {}
-        self._named: Files = {}
+        self._read: Files = {}  # With None for those that were looked for in vain
+        self._named: Files = {}  # By values, so that native code may have read them
         self._written: set[str] = set()
         self._passed: Files = {}  # To what may read or write them
         self._made: set[str] = set()

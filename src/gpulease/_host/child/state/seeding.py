@@ -7,9 +7,8 @@ import random
 import sys
 from typing import Any
 
-from gpulease._host.child.state.randomness import present_seeds
+from gpulease._host.child.state.randomness import WORDS, present_seeds
 
-_WORDS = 624  # And so the position after seeding
 _WORD = 1 << 32
 _FIRST_WORDS = range(1 << 31, (1 << 31) + (1 << 20))  # After seeding, with the count of submissions
 
@@ -25,7 +24,7 @@ def chosen_seeds() -> dict[str, int | None]:
     entropy = getattr(getattr(numpy, "_seed_seq", None), "entropy", None)  # `numpy.random.seed` drops it.
     torch_seed = getattr(sys.modules.get("torch"), "initial_seed", None)
     return {  # The system's seeds are longer than anyone's own.
-        "python": None if _is_unused(words) and len(set(_seed_of(words))) > _WORDS // 2 else present.python,
+        "python": None if _is_unused(words) and len(set(_seed_of(words))) > WORDS // 2 else present.python,
         "numpy": None if not numpy or (type(entropy) is int and entropy >= _WORD**2) else present.numpy,
         "torch": None if not torch_seed or torch_seed() >= _WORD else present.torch,
     }
@@ -36,7 +35,7 @@ def drawn_streams() -> set[str]:
     drawn = set() if _is_unused(random.getstate()[1]) else {"python"}
     if numpy := _numpy_bits():
         state = numpy.state["state"]
-        if state.get("pos") != _WORDS or state["key"][2] != _next_word(int(state["key"][1]), 2):
+        if state.get("pos") != WORDS or state["key"][2] != _next_word(int(state["key"][1]), 2):
             drawn.add("numpy")
     return drawn
 
@@ -47,16 +46,16 @@ def _numpy_bits() -> Any:
 
 
 def _is_unused(words: tuple[int, ...]) -> bool:
-    return words[0] in _FIRST_WORDS and words[_WORDS] == _WORDS
+    return words[0] in _FIRST_WORDS and words[WORDS] == WORDS
 
 
 def _seed_of(words: tuple[int, ...]) -> list[int]:
     """Undo the two passes that mixed a seed into Python's state. The words of a short seed come out repeated."""
     before = [19650218]
-    for place in range(1, _WORDS):
+    for place in range(1, WORDS):
         before.append(_next_word(before[-1], place))
-    between = {n: ((words[n] + n) ^ _folded(words[n - 1]) * 1566083941) % _WORD for n in range(3, _WORDS)}
-    return [(between[n] - (before[n] ^ _folded(between[n - 1]) * 1664525)) % _WORD for n in range(4, _WORDS)]
+    between = {n: ((words[n] + n) ^ _folded(words[n - 1]) * 1566083941) % _WORD for n in range(3, WORDS)}
+    return [(between[n] - (before[n] ^ _folded(between[n - 1]) * 1664525)) % _WORD for n in range(4, WORDS)]
 
 
 def _next_word(word: int, place: int) -> int:

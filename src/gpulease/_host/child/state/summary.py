@@ -50,8 +50,11 @@ def summarise(value: object, limit: int | None = None, *, with_cells: bool = Tru
     return _Summariser(limit, with_cells).run(value)
 
 
-def search(value: object) -> Summary:
+def search(value: Any) -> Summary:
     """Return a summary with only `code` and `generators`, which is quicker."""
+    is_function = type(value) is types.FunctionType and is_users(value)
+    if is_function and not (value.__defaults__ or value.__kwdefaults__ or vars(value)):  # Spares making a pickler
+        return Summary(code=[value])
     return _Searcher(None, with_cells=False).run(value)
 
 

@@ -140,7 +140,10 @@ class ProcessState:
         return PathFinder.find_spec(name, [*added, home])
 
     def suits(self, wanted: Surroundings, *, is_warm: bool) -> bool:
-        """Return False if what this process has imported or loaded might have been different in those surroundings."""
+        """Return False if what this process has imported or loaded might have been different in those surroundings.
+
+        Any library may have read a variable. The folder, path, arguments and modes matter only to the user's own code.
+        """
         now = self._entered
         if wanted is now:
             return True

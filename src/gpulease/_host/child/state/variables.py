@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+import cloudpickle
 from cachetools import LRUCache
 
 from gpulease._host.child.pickling import CACHED, LAZY, is_imported, travels_by_value
@@ -237,13 +238,15 @@ def user_modules() -> list[str]:
     latest = None
     with suppress(RuntimeError):  # Another thread is importing.
         latest = next(reversed(sys.modules.keys()))
-    names = _user_modules(len(sys.modules), latest)  # Any import changes one of these.
-    return [name for name in names if name in sys.modules and not travels_by_value(name)]
+    # Any import changes one of the first two.
+    names = _user_modules(len(sys.modules), latest, *cloudpickle.list_registry_pickle_by_value())
+    return [name for name in names if name in sys.modules]
 
 
 @functools.lru_cache(maxsize=1)
 def _user_modules(*_: object) -> list[str]:
-    return [name for name, module in sys.modules.copy().items() if users_file(name) and module.__name__ == name]
+    own = (name for name, module in sys.modules.copy().items() if users_file(name) and module.__name__ == name)
+    return [name for name in own if not travels_by_value(name)]
 
 
 def identity(value: object) -> str:
