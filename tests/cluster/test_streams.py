@@ -75,6 +75,30 @@ def test_a_module_that_only_the_task_imports_seeds_no_call(shared, tmp_path, mon
     assert "unseen" not in sys.modules
 
 
+@pytest.mark.parametrize("is_imported_here", [False, True])
+def test_a_function_that_was_taken_from_a_global_stream_stays_on_it(shared, module, recwarn, is_imported_here):
+    source = """
+        from random import gauss, seed
+        import numpy
+        from numpy.random import rand
+
+        def draw(number):
+            seed(number), numpy.random.seed(number)
+            return gauss(0, 1), rand()
+    """
+    expected = list(map(module("taken", source).draw, range(4)))
+    if not is_imported_here:
+        del sys.modules["taken"]
+
+    def draw(number):
+        import taken
+
+        return taken.draw(number)
+
+    assert gpulease.map(draw, range(4), client=shared, pin=0) == expected
+    assert not [each for each in recwarn if "stay in the task" in str(each.message)]
+
+
 def test_what_seeds_itself_gives_the_loops_numbers_and_the_caller_draws_as_before(shared):
     def seeded(number):
         random.seed(number), numpy.random.seed(number)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from gpulease._host.child import pickling, sources
 from gpulease._host.child.pickling import CACHED, Pickler, is_imported, named_as, resolve_imported
-from gpulease._host.child.state.randomness import reduce_generator
+from gpulease._host.child.state.randomness import is_generator, reduce_generator, reduce_global_stream
 from gpulease._host.child.state.reach import closure_of, uses_in
 from gpulease._host.child.state.variables import Key, identity, is_constant, is_empty, module_variables, user_modules
 from gpulease._model.errors import TransferError
@@ -118,9 +118,11 @@ class CodePickler(Pickler):
         kind = type(value)
         if issubclass(kind, Wrapper):
             return value._reduce_within_a_task()
-        if not self._with_generators and (reduced := reduce_generator(value)):
+        if stream := reduce_global_stream(value):
+            return stream
+        if not self._with_generators and is_generator(value):
             self.has_copies = True
-            return reduced
+            return reduce_generator(value)
         if kind is types.ModuleType:
             self._note_source(value.__name__)
         elif issubclass(kind, types.FunctionType | type | CACHED) and is_imported(value):

@@ -184,7 +184,11 @@ def _restore(states: dict[str, Any]) -> None:
 
 def is_generator(value: object) -> bool:
     """Return True for a random generator that is not one of the global streams."""
-    return (type(value).__module__, type(value).__name__) in _KINDS and not global_stream_name(value)
+    return _is_random(value) and not global_stream_name(value)
+
+
+def _is_random(value: object) -> bool:
+    return (type(value).__module__, type(value).__name__) in _KINDS
 
 
 def global_stream_name(value: object) -> tuple[str, str] | None:
@@ -236,13 +240,15 @@ def take_states(generators: Iterable[Any]) -> dict[str, bytes]:
     return states
 
 
+def reduce_global_stream(value: object) -> Any:
+    """Reduce a global stream to its name, so that `from random import gauss` stays on it. Return None for the rest."""
+    name = _is_random(value) and global_stream_name(value)
+    return (_global_stream, name) if name else None
+
+
 def reduce_generator(value: Any) -> Any:
-    """Reduce a generator or a global stream for pickling within a function. Return None for anything else."""
+    """Reduce a generator without its state, which travels apart."""
     kind = type(value)
-    if (kind.__module__, kind.__name__) not in _KINDS:
-        return None
-    if name := global_stream_name(value):
-        return _global_stream, name
     if kind is random.Random:
         return _unpickle_generator, (identity(value), kind, None)
     detail = str(value.device) if kind.__module__ == "torch._C" else type(_bits(value))

@@ -93,7 +93,8 @@ class Recipe(NamedTuple):
             if self.id not in copies:
                 _close_unheld()
                 _holders[self.id] = WeakSet()
-            _holders.get(self.id, set()).add(holder)
+            if self.id in _holders:
+                _holders[self.id].add(holder)
             return self.instance()
 
     def _load(self) -> Copy:

@@ -16,7 +16,7 @@ from typing import Any
 
 from gpulease._host.child.pickling import CACHED, Pickler, is_imported
 from gpulease._host.child.sources import is_users
-from gpulease._host.child.state.randomness import is_generator
+from gpulease._host.child.state.randomness import is_generator, reduce_global_stream
 from gpulease._host.child.state.variables import SCALARS
 from gpulease._model.request import MARK, Wrapper
 
@@ -134,7 +134,7 @@ class _Searcher(Pickler):
         if issubclass(kind, io.TextIOWrapper):
             self.summary.can_travel &= value.closed or not value.writable()
             return _placeholder(str(getattr(value, "name", "")))
-        return None
+        return reduce_global_stream(value)
 
     def _reduce(self, value: Any) -> Any:
         reduced = self.reduce_now(value)
