@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy
 import pytest
 import work
-from conftest import as_a_script, until_warned
+from conftest import as_a_script, until_warned, wait_for
 
 import gpulease
 from gpulease import GPULeaseWarning, TransferError, task
@@ -169,6 +169,13 @@ def test_a_rare_change_to_a_large_global_reaches_no_other_call(run, module):
             return found
     """
     assert run(module("rarely", source).f, range(30)) == [0] * 30
+
+
+def test_what_the_looks_for_such_a_change_cost_is_said(run, module):
+    lookup = module("lookup", "import numpy\nTABLE = numpy.zeros(2 * 10**7)\ndef f(x): return TABLE[x]")
+    with pytest.warns(GPULeaseWarning) as heard:
+        run(lookup.f, range(3))
+        wait_for(lambda: any("lookup.TABLE after each call" in str(each.message) for each in heard))
 
 
 def test_a_cache_that_a_call_makes_for_itself_goes_with_it(run):
