@@ -1,11 +1,11 @@
 """What keeps a job from the pool once those that it follows have succeeded: a port, failures, or a clash."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from gpulease._host.child.shell import FailureLimit, ShellCommand
 from gpulease._jobs.store.jobs import Jobs, Running
@@ -17,6 +17,17 @@ from gpulease._model.text import plural
 _EAGER_POLL, _POLL = 0.05, 0.5  # Seconds between two looks at the records of watched jobs
 _EAGER_FOR = 15  # After a start, when most files are opened
 _FAILURES = "failures"
+
+
+class _Failures(NamedTuple):
+    """How many jobs of a submission with `--max-failures` have failed."""
+
+    terms: Terms
+    failed: int
+
+    @property
+    def are_too_many(self) -> bool:
+        return self.failed >= self.terms.max_failures
 
 
 class Gates:
@@ -35,10 +46,8 @@ class Gates:
         self._remote = remote
         self._taken: dict[int, Terms] = {}
         self._referees: dict[range, Referee] = {}  # By submission
-        self._ports: defaultdict[str, dict[int, Terms]] = defaultdict(dict)
-        self._limited: dict[range, Terms] = {}  # The submissions with a limit on failures
-        self._failed: dict[range, int] = {}  # Of those, as far as it is known
-        self._given_up: dict[range, int] = {}  # Those that have reached it
+        self._ports: dict[str, dict[int, Terms]] = {}  # The jobs in the pool that name each
+        self._failures: dict[range, _Failures] = {}  # By submission
         self._unwanted: set[int] = set()
         self._running: set[int] = set()
         self._awaits_start = False
@@ -54,7 +63,7 @@ class Gates:
         if terms.max_failures and self._has_too_many_failures(terms) and not is_retried:
             return "will not start, as too many jobs have failed"
         for port, is_launchers in terms.ports.items() if not self._remote else ():
-            for other, theirs in self._ports[port].items():
+            for other, theirs in self._ports.get(port, {}).items():
                 # Within a script, one may be the other's client.
                 is_shared = terms.is_script and terms.submission == theirs.submission
                 if not is_shared or (is_launchers and theirs.ports[port]):
@@ -76,7 +85,7 @@ class Gates:
         assert command.batch
         self._taken[id] = terms
         for port in terms.ports:
-            self._ports[port][id] = terms
+            self._ports.setdefault(port, {})[id] = terms
         ports = sorted(port for port, is_launchers in terms.ports.items() if is_launchers or not terms.is_script)
         limit = FailureLimit(f"{terms.folder}/{_FAILURES}/{id}", terms.max_failures, retries)
         batch = command.batch._replace(
@@ -103,6 +112,8 @@ class Gates:
         for id in self._taken.keys() & {*ended, *unused}:
             for port in self._taken.pop(id).ports:
                 del self._ports[port][id]
+                if not self._ports[port]:
+                    del self._ports[port]
 
     def is_doomed(self, id: int) -> bool:
         return any(id in referee.books.doomed for referee in self._referees.values())
@@ -110,12 +121,12 @@ class Gates:
     def given_up(self, *, has_failures: bool) -> list[tuple[range, str]]:
         """Return the submissions whose waiting jobs are to be skipped, and why. A clash may yet undo a failure."""
         if has_failures:
-            self._failed.clear()
-            full = [ids for ids, terms in self._limited.items() if self._has_too_many_failures(terms)]
+            self._failures = {ids: self._count_failures(each.terms) for ids, each in self._failures.items()}
+        full = {ids: each.failed for ids, each in self._failures.items() if each.are_too_many}
+        if has_failures:
             self._unwanted.update(id for ids in full for id in self._taken if id in ids)
-        busy = {terms.submission for terms in self._taken.values()} if self._given_up else set()
-        due = [(ids, most) for ids, most in self._given_up.items() if ids not in busy]
-        return [(ids, f"{plural(most, 'job')} had failed (--max-failures)") for ids, most in due]
+        busy = {terms.submission for terms in self._taken.values()} if full else set()
+        return [(ids, f"{plural(full[ids], 'job')} had failed (--max-failures)") for ids in full if ids not in busy]
 
     def take_unwanted(self, under_way: Collection[int]) -> set[int]:
         """Return the jobs to take out of the pool. Those of the last call have been."""
@@ -163,8 +174,7 @@ class Gates:
             ):
                 self._referees.pop(ids).books.close()
                 remove(referee.books.folder)
-                for each in (self._limited, self._failed, self._given_up):
-                    each.pop(ids, None)
+                self._failures.pop(ids, None)
 
     def _has_background_to_start(self, id: int, terms: Terms) -> bool:
         waiting = (
@@ -180,19 +190,16 @@ class Gates:
         return self._referees[terms.submission]
 
     def _has_too_many_failures(self, terms: Terms) -> bool:
-        ids = terms.submission
-        if ids not in self._failed:
-            failed = self._jobs.progress.failed_among(ids)
-            self._failed[ids] = len(failed)
-            self._limited[ids] = terms
-            self._referee(terms)  # It makes the folder, and removes it at the end.
-            with suppress(OSError):
-                self._list_failures(Path(terms.folder, _FAILURES), failed)
-        if self._failed[ids] >= terms.max_failures:
-            self._given_up[ids] = self._failed[ids]
-        else:
-            self._given_up.pop(ids, None)
-        return ids in self._given_up
+        if terms.submission not in self._failures:
+            self._failures[terms.submission] = self._count_failures(terms)
+        return self._failures[terms.submission].are_too_many
+
+    def _count_failures(self, terms: Terms) -> _Failures:
+        failed = self._jobs.progress.failed_among(terms.submission)
+        self._referee(terms)  # It makes the folder, and removes it at the end.
+        with suppress(OSError):
+            self._list_failures(Path(terms.folder, _FAILURES), failed)
+        return _Failures(terms, len(failed))
 
     def _list_failures(self, folder: Path, failed: Collection[int]) -> None:
         """Bring the files in line with the list of jobs. One of a job in the pool is ahead of that."""

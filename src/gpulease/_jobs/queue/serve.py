@@ -129,7 +129,8 @@ def _keep_warnings(queue: home.Queue) -> None:
     def keep(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
         if category is GPULeaseWarning and " is waiting. It asks for " not in str(message):
             with suppress(StorageError):
-                kept = [*queue.database.note(home.WARNINGS, []), str(message)]
-                queue.database.set_note(home.WARNINGS, kept[-_MOST_WARNINGS:])
+                if str(message) not in (kept := queue.database.note(home.WARNINGS, [])):
+                    queue.database.set_note(home.WARNINGS, [*kept, str(message)][-_MOST_WARNINGS:])
 
+    warnings.simplefilter("always", GPULeaseWarning)  # Or Python would remember each text for ever.
     warnings.showwarning = keep
