@@ -125,7 +125,7 @@ class Jobs:
             database.many("INSERT OR IGNORE INTO follows VALUES (?, ?, ?)", links)
             points = [id for id, job in zip(ids, new, strict=True) if id < 0 and not (job.after or after)]
             done = [id for id, job in zip(ids, new, strict=True) if job.state.has_ended]
-            self._pass_on([*after, *done, *filter(self._settle, points)])
+            self._pass_on([*after, *done, *self._settle(points)])
         return [id for id in ids if id > 0]
 
     def next_id(self) -> int:
@@ -180,7 +180,7 @@ class Jobs:
             if priority is not None:
                 self._update(ids, "priority = ?", priority)
             self._pass_on(ids)
-            self._pass_on(list(filter(self._settle, sorted(ids))))
+            self._pass_on(self._settle(ids))
             if skipped := [id for id, state in self.states(ids).items() if state is JobState.SKIPPED]:
                 raise InputError(
                     f"Job {skipped[0]} would be skipped: {self.get(skipped[0])['reason']}. Retry that one."
@@ -307,8 +307,7 @@ class Jobs:
                 f"UPDATE jobs SET state = ?, is_ready = 0, reason = ?, ended = ?, tries = max(tries, ?) WHERE {ours}",
                 ((e.state, storable(e.reason), (e.ran and e.ran.ended) or now, e.tries, e.id, e.round) for e in ended),
             )
-            query = "SELECT DISTINCT earlier FROM follows WHERE earlier IN (SELECT value FROM json_each(?))"
-            self._pass_on([id for (id,) in database.rows(query, json.dumps([each.id for each in ended]))])
+            self._pass_on([each.id for each in ended])
 
     def reopen(self, ids: Sequence[int]) -> None:
         """Let jobs wait again whose results do not count, unless they were cancelled."""
@@ -317,7 +316,7 @@ class Jobs:
             f"UPDATE jobs SET {changes} WHERE state IN ('succeeded', 'failed') AND {_AMONG}", json.dumps(ids)
         )
         self._pass_on(ids)
-        self._pass_on(list(filter(self._settle, sorted(ids))))
+        self._pass_on(self._settle(ids))
 
     def skip(self, ids: range, reason: str) -> None:
         """Skip those of these jobs that wait, unless somebody has retried them."""
@@ -357,41 +356,38 @@ class Jobs:
         self.tell_engine(ids)
 
     def _pass_on(self, ids: Sequence[int]) -> None:
-        """Bring the followers of these jobs in line with their new states."""
-        database = self.database
-        changed = list(ids)
-        while changed:
-            id = changed.pop()
-            if not (followers := database.rows("SELECT job, bar FROM follows WHERE earlier = ?", id)):
-                continue
-            state, is_needed = database.rows("SELECT state, is_needed FROM jobs WHERE id = ?", id)[0]
-            has_passed = state == JobState.SUCCEEDED or (state != JobState.SKIPPED and not is_needed)
-            bar = _Bar.PENDING if not JobState(state).has_ended else _Bar.PASSED if has_passed else _Bar.BLOCKED
-            database.rows("UPDATE follows SET bar = ?1 WHERE earlier = ?2 AND bar != ?1", bar, id)
-            changed += (job for job, before in followers if before != bar and self._settle(job))
+        """Bring the followers of these jobs in line with their new states, a generation at a time."""
+        bar = f"""CASE
+            WHEN {_UNFINISHED} THEN {_Bar.PENDING}
+            WHEN state = 'succeeded' OR (state != 'skipped' AND NOT is_needed) THEN {_Bar.PASSED}
+            ELSE {_Bar.BLOCKED} END"""
+        stale = f"SELECT {bar}, earlier, job FROM jobs CROSS JOIN follows ON earlier = id WHERE {_AMONG} AND bar != {bar}"
+        while ids and (links := self.database.rows(stale, json.dumps(ids))):
+            self.database.many("UPDATE follows SET bar = ? WHERE earlier = ? AND job = ?", links)
+            ids = self._settle([job for _, _, job in links])
 
-    def _settle(self, id: int) -> bool:
-        """Bring one that has not run in line with those that it follows. Returns whether its state has changed."""
-        database = self.database
-        before, kind = database.rows("SELECT state, kind FROM jobs WHERE id = ?", id)[0]
-        is_point = id < 0 and not kind
-        if before not in (JobState.WAITING, JobState.SKIPPED) and not is_point:
-            return False
-        worst = database.rows("SELECT bar, earlier FROM follows WHERE job = ? ORDER BY bar DESC LIMIT 1", id)
-        bar, earlier = worst[0] if worst else (_Bar.PASSED, 0)
-        state = JobState.SUCCEEDED if bar == _Bar.PASSED and is_point else JobState.WAITING
-        reason = ""
-        if bar == _Bar.BLOCKED:
-            inherited = "SELECT reason FROM jobs WHERE id = ? AND (id < 0 OR state = 'skipped')"
-            state = JobState.SKIPPED
-            reason = database.value(inherited, earlier) or f"job {earlier} did not succeed"
-        is_ready = bar == _Bar.PASSED and not is_point
-        ended = time.time() if state.has_ended else None
-        database.rows(
-            "UPDATE jobs SET state = ?, is_ready = ?, reason = ?, ended = ? WHERE id = ?",
-            *(state, is_ready, reason, ended, id),
-        )
-        return bool(state != before)
+    def _settle(self, ids: Sequence[int]) -> list[int]:
+        """Bring those that have not run in line with the jobs that they follow. Returns those whose state has changed."""
+        query = f"""
+            SELECT id, state, id < 0 AND kind = '' AS is_point, coalesce(bar, {_Bar.PASSED}), earlier,
+                (SELECT reason FROM jobs WHERE id = earlier AND (id < 0 OR state = 'skipped'))
+            FROM jobs AS own LEFT JOIN follows
+            ON job = id AND earlier = (SELECT earlier FROM follows WHERE job = own.id ORDER BY bar DESC LIMIT 1)
+            WHERE {_AMONG} AND (state IN ('waiting', 'skipped') OR is_point)"""
+        now = time.time()
+        rows = []
+        changed = []
+        for id, before, is_point, bar, earlier, inherited in self.database.rows(query, json.dumps(ids)):
+            state = JobState.SUCCEEDED if bar == _Bar.PASSED and is_point else JobState.WAITING
+            reason = ""
+            if bar == _Bar.BLOCKED:
+                state = JobState.SKIPPED
+                reason = inherited or f"job {earlier} did not succeed"
+            rows.append((state, bar == _Bar.PASSED and not is_point, reason, now if state.has_ended else None, id))
+            if state != before:
+                changed.append(id)
+        self.database.many("UPDATE jobs SET state = ?, is_ready = ?, reason = ?, ended = ? WHERE id = ?", rows)
+        return changed
 
 
 def _row(id: int, job: NewJob, now: float, *, is_ready: bool) -> tuple[object, ...]:
