@@ -142,3 +142,16 @@ def test_one_task_of_srun_does_the_work_while_the_others_wait(tmp_path, name):
         with pytest.raises(subprocess.TimeoutExpired):
             second.wait(0.5)
     assert second.communicate()[0] == "False\n"
+
+
+@pytest.mark.parametrize("name", [OUT, "with-locks"])
+def test_the_claims_of_slurm_jobs_that_have_ended_are_removed(tmp_path, name):
+    source = "import pathlib, sys; from gpulease._cli.run_in_slurm import once_for_all_tasks\n"
+    source += "with once_for_all_tasks(pathlib.Path(sys.argv[1])): pass"
+    (tmp_path / "squeue").write_text("#!/bin/sh\necho '2|RUNNING|main|1:00|None|'")
+    (tmp_path / "squeue").chmod(0o755)
+    for job in "123":
+        step = {"JOB_ID": job, "STEP_ID": "0", "STEP_NUM_TASKS": "2", "NTASKS": "2", "PROCID": "0"}
+        env = os.environ | {f"SLURM_{key}": value for key, value in step.items()} | {"PATH": str(tmp_path)}
+        subprocess.run([sys.executable, "-c", source, tmp_path / name], env=env, check=True)
+    assert {path.name[:7] for path in (tmp_path / name).glob(".*")} == {".srun-2", ".srun-3"}

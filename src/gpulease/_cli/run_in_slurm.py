@@ -14,6 +14,7 @@ from gpulease._host.devices.slurm import job_status
 from gpulease._host.file_locks import SHARED, create_lock_file, hold_lock, is_locked
 from gpulease._jobs.plan.plan import Plan
 from gpulease._jobs.run.run import Run
+from gpulease._jobs.watch.logs import remove
 from gpulease._model.errors import ClusterError, EndCause, InputError, JobEndedError
 from gpulease._model.settings import load_settings
 from gpulease._model.text import format_duration
@@ -63,7 +64,7 @@ def once_for_all_tasks(folder: Path) -> Iterator[bool]:
     """Yield whether this task does the work. The others first wait, because some sites end a step with its first task.
 
     Each may have a script around it that gives it other arguments, so they agree through a claim in `folder`. It
-    stays, for a task that starts late.
+    stays for a task that starts late, until a later run finds that its Slurm job has ended.
     """
     tasks = slurm.step_tasks(os.environ)
     if tasks < 2 or is_under_lease():
@@ -91,4 +92,21 @@ def once_for_all_tasks(folder: Path) -> Iterator[bool]:
             raise InputError(
                 f"The tasks of srun cannot agree in {folder} on who runs this: {error.strerror}. Leave out srun."
             ) from None
+        if owner == me:
+            _remove_old_claims(folder)
         yield owner == me
+
+
+def _remove_old_claims(folder: Path) -> None:
+    """Remove this user's claims of the Slurm jobs that have ended."""
+    with suppress(OSError, ClusterError):
+        old = {}
+        for lock_file in folder.glob(".srun-*.lock"):
+            job = lock_file.name.removeprefix(".srun-").partition(".")[0]
+            is_own = lock_file.stat().st_uid == os.geteuid()
+            if is_own and job != slurm.job_id(os.environ) and not is_locked(lock_file, 0):
+                old[lock_file] = job
+        known = slurm.queued_jobs("") if old else {}
+        for lock_file in [lock_file for lock_file, job in old.items() if job not in known]:
+            for path in folder.glob(f"{lock_file.stem}*"):
+                remove(str(path))
