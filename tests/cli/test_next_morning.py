@@ -3,9 +3,11 @@
 import csv
 import io
 import json
+import signal
 import subprocess
 
 import pytest
+import queues
 from work import wait_for
 
 TRAIN = """import os, sys
@@ -115,7 +117,7 @@ def test_a_snapshot_and_on_end_outlast_a_restart_and_other_jobs_record_the_edit(
     queue("submit", "--snapshot", "--on-end", hook, *sweep, "frozen{n}", cwd=project, env={"MINE": "mine"})
     queue("submit", "--snapshot", "python", "train.py", "same", cwd=project)
     wait_for(lambda: (project / "out").read_text() and queue.jobs()[1]["code"])
-    (project / "lib.py").write_text("WORD = 'new'\n")
+    (project / "lib.py").write_text("WORD = 'new'  # Of another size, or Python may take the bytecode of this second\n")
     assert queue("queue", "restart").returncode == 0
     (project / "go").touch()
     wait_for((project / "ended").exists)
@@ -178,6 +180,38 @@ def test_on_end_follows_a_run_or_cancelled_jobs_and_may_submit(queue, tmp_path):
     queue("cancel", "--all")
     assert queue("wait", 1).returncode == 1
     assert (tmp_path / "last").read_text() == "1\n"
+
+
+def test_the_first_command_after_a_reboot_names_an_on_end_that_it_cut_off(queue, tmp_path):
+    queue("queue", "start", "--simulate", 1)
+    queue("submit", "--on-end", "echo $$ >> began; exec sleep 1000", "true")
+    wait_for(lambda: (tmp_path / "began").exists() and (tmp_path / "began").read_text())
+    queues.kill(queue.folder, "guardian", "engine", "template", "on-end")
+    queues.send([int((tmp_path / "began").read_text())], signal.SIGKILL)
+    assert "The --on-end command of job 1 was cut off" in queue("jobs").stdout
+    queue("wait")
+    assert len((tmp_path / "began").read_text().split()) == 1  # It may be what has shut the host down.
+
+
+def test_a_value_from_an_earlier_try_is_marked(queue):
+    queue("queue", "start", "--simulate", 1)
+    queue("submit", "--retries", 1, "[ -e tried ] || { touch tried; echo acc 0.9 loss 2; exit 1; }; echo loss 1")
+    queue("wait")
+    search = ("jobs", "--grep", r"acc=acc (\S+)", "--grep", r"loss=loss (\S+)")
+    assert "  0.9 (earlier try)  1  " in queue.here(*search).stdout
+    (job,) = json.loads(queue.here(*search, "--json").stdout)
+    assert (job["values"], job["from_earlier_try"]) == ({"acc": "0.9", "loss": "1"}, ["acc"])
+    assert "The acc of job 1 is from an earlier try" in queue.here(*search, "--csv").stderr
+
+
+def test_status_lists_the_jobs_that_come_after_others(queue):
+    queue("queue", "start", "--simulate", 1)
+    queue.here("submit", "sleep 1000")
+    queue.here("submit", "--after", 1, "--param", "n=1..2", "--", "echo", "{n}")
+    wait_for(lambda: queue.states()[1] == "running")
+    (group,) = json.loads(queue.here("status", "--json").stdout)["queue"]
+    assert (group["count"], group["job"]["id"], group["reason"]) == (2, 2, "the end of job 1")
+    assert "the end of job 1" in queue.here("status").stdout
 
 
 def test_a_limit_counts_whichever_gpus_are_free_and_changes_at_once(queue, driver, outsider, pool):

@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from shlex import quote
 
@@ -64,7 +64,7 @@ def jobs(parser: CommandParser) -> None:
         rows = target.jobs.listed(f"{chosen} ORDER BY id")
         for job in rows:
             if patterns:
-                job["values"] = last_matches(job["log"], patterns)
+                job |= _values_of(job, patterns)
             if job["state"] == JobState.FAILED and not is_plain:
                 job["why"] = cause_of_failure(job["log"], job["reason"])
         table.sort_jobs(rows, args.sort or (), list(patterns))
@@ -94,6 +94,14 @@ def _parse_patterns(texts: Sequence[str]) -> dict[str, re.Pattern[str]]:
         except (re.error, OverflowError, RecursionError) as error:
             raise InputError(f"--grep {name}: {pattern!r} is not a regular expression of Python's: {error}.") from None
     return patterns
+
+
+def _values_of(job: table.Job, patterns: Mapping[str, re.Pattern[str]]) -> dict[str, object]:
+    """Return what its log has for --grep. An earlier try's value counts, as the last may only have finished its work."""
+    values = last_matches(job["log"], patterns)
+    latest = last_matches(job["log"], patterns, in_last_try=True) if job["tries"] > 1 else values
+    earlier = [name for name in values if values[name] is not None and latest[name] is None]
+    return {"values": values, "from_earlier_try": earlier}
 
 
 def _most_telling() -> str:
@@ -126,6 +134,8 @@ def _print_remarks(jobs: Jobs, rows: Sequence[table.Job], found: Sequence[str], 
     for name in found:
         if any(job["tries"] for job in rows) and all(job["values"][name] is None for job in rows):
             notify(f"Note: no log has a match for {name}.")
+        if not to_stdout and (ids := sorted(job["id"] for job in rows if name in job["from_earlier_try"])):
+            notify(f"The {name} of {table.describe_ids(ids)} is from an earlier try. The last has no match.")
 
 
 def _print_table(jobs: Sequence[table.Job], found: Sequence[str], *, with_causes: bool) -> None:
@@ -155,23 +165,18 @@ def _cells(job: table.Job, found: Sequence[str], now: float, here: str, *, with_
     why = job["reason"].partition("\n")[0].partition(" (")[0].replace("exited with status", "exit").rstrip(".")
     why = "timeout" if why.startswith("was killed at its timeout") else why
     state = job["state"] + (f" ({_shortened(why, _WIDEST_REASON)})" if why else "")
-    values = [_shortened(" ".join((job["values"][name] or "-").split()), 2 * _WIDEST_NAME) for name in found]
+    values = [_value_cell(job, name) for name in found]
     name = _shortened(" ".join(job["name"].split()), _WIDEST_NAME)
     restarts = job["restarts"] and f"{len(job['restarts'])} ({_shortened(job['restarts'][-1]['cause'], _WIDEST_CAUSE)})"
     version = table.version_in(job) if with_version else ""
     command = job["command"].replace("\n", " ")
-    return [
-        str(job["id"]),
-        state,
-        *values,
-        str(job["priority"] or ""),
-        gpus,
-        took,
-        restarts or "",
-        version,
-        name,
-        command,
-    ]
+    priority = str(job["priority"] or "")
+    return [str(job["id"]), state, *values, priority, gpus, took, restarts or "", version, name, command]
+
+
+def _value_cell(job: table.Job, name: str) -> str:
+    value = _shortened(" ".join((job["values"][name] or "-").split()), 2 * _WIDEST_NAME)
+    return f"{value} (earlier try)" if name in job["from_earlier_try"] else value
 
 
 def _shortened(text: str, width: int) -> str:

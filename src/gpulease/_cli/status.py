@@ -58,6 +58,7 @@ class Target:
                 counts = self.queue.jobs.counts()
                 status |= {name: counts[JobState(name)] for name in ("succeeded", "failed")}
                 status["waiting"] = max(0, counts[JobState.WAITING] + counts[JobState.RUNNING] - status["running"])
+            status["queue"] += _followers(self.queue.jobs)
             status["advice"] += [*control.hindrances(self.queue), *self.queue.database.note(home.WARNINGS, ())]
             status["advice"] += on_end.failures(self.queue.jobs)
         return status
@@ -86,6 +87,17 @@ class Target:
         raise ClusterError(
             f"No run is going on in {self.run_dir}. For one that has ended, use: gpulease report {self.run_dir}"
         )
+
+
+def _followers(jobs: Jobs) -> list[dict[str, Any]]:
+    """Return a group of waiting tasks, in the broker's form, for the jobs that it lacks because they follow others."""
+    query = "SELECT count(*), min(id), name FROM jobs WHERE state = 'waiting' AND id > 0 AND NOT is_ready"
+    count, id, name = jobs.database.rows(query)[0]
+    if not count:
+        return []
+    awaited = jobs.awaited_by(id)
+    reason = f"the end of job {min(awaited)}{' and others' if awaited[1:] else ''}" if awaited else "earlier jobs"
+    return [{"count": count, "asks_for": "", "reason": reason, "first": f"job-{id}", "job": {"id": id, "name": name}}]
 
 
 def _run_here() -> Path | None:

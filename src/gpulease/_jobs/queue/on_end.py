@@ -1,7 +1,8 @@
 """The queue's `--on-end` commands. Each is a hidden row, and gets a process of its own that needs no engine.
 
 That process holds a lock, and counts its try before the command starts. So the command runs at most once, and a row
-with a try and no lock was cut off.
+with a try and no lock was cut off. That is not run again, because such a command often is what has shut the host
+down. One whose jobs were cancelled while the queue was stopped runs at its next start.
 """
 
 import json
@@ -21,7 +22,7 @@ from gpulease._jobs.store.jobs import Jobs
 from gpulease._model.lease import QUEUE_MAIN
 
 _POLL = 1
-_CUT_OFF = "was cut off, as by a restart of the host"
+_CUT_OFF = "was cut off, as by a restart of the host, and is not run again"
 
 
 class EndCommands:
@@ -43,11 +44,9 @@ class EndCommands:
         due = on_end.due(self._jobs, self._pending) if self._pending else []
         self.poll = _POLL if due or self._processes else None
         for id, has_begun in due:
-            if id in self._processes or is_locked(database.folder, ON_END_BYTE - id):
-                continue
             if has_begun:
-                on_end.finish(self._jobs, id, _CUT_OFF)
-            else:
+                _fail_if_cut_off(self._jobs, id)
+            elif id not in self._processes and not is_locked(database.folder, ON_END_BYTE - id):
                 self._start(id)
 
     def _start(self, id: int) -> None:
@@ -55,6 +54,18 @@ class EndCommands:
         environ = {name: value for name, value in os.environ.items() if name != home.MARK}
         with suppress(OSError):
             self._processes[id] = subprocess.Popen(command, env=environ, start_new_session=True)
+
+
+def fail_those_cut_off(jobs: Jobs) -> None:
+    """Do that before the engine says that it is up, so that the very command which has revived it tells the user."""
+    for id, has_begun in on_end.due(jobs, on_end.pending(jobs)):
+        if has_begun:
+            _fail_if_cut_off(jobs, id)
+
+
+def _fail_if_cut_off(jobs: Jobs, id: int) -> None:
+    if not is_locked(jobs.database.folder, ON_END_BYTE - id):
+        on_end.finish(jobs, id, _CUT_OFF)
 
 
 def run(folder: Path, id: int) -> None:

@@ -28,6 +28,7 @@ from gpulease._jobs.pools.pool import Choice
 from gpulease._jobs.queue import home
 from gpulease._jobs.queue.build import this_build
 from gpulease._jobs.queue.feed import QueueFeed
+from gpulease._jobs.queue.on_end import fail_those_cut_off
 from gpulease._jobs.queue.recovery import Adoptions, outlast_leftovers, plan_adoptions
 from gpulease._jobs.store.database import PATIENCE, StorageError
 from gpulease._jobs.store.jobs import JobState
@@ -59,6 +60,7 @@ def _serve(queue: home.Queue, settings: Settings) -> int:
     if (earlier := database.note(home.ENGINE)) and not earlier.get("keeps_jobs"):
         outlast_leftovers(queue.folder, feed.longest_grace(settings.grace), remote=earlier["is_remote"])
     adoptions = plan_adoptions(queue, feed, tries)
+    fail_those_cut_off(queue.jobs)
     engine = {"version": __version__, "pid": os.getpid(), "is_remote": home.is_remote(flags)}
     queue.set_notes({home.ENGINE: engine | {"keeps_jobs": keeps_jobs, "boot": boot_id()}})
     logging.disable(logging.ERROR)  # What matters in Dask's logs also arrives as an error or a warning.

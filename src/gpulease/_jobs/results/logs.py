@@ -13,6 +13,7 @@ _LARGEST_PIECE = 4 << 20
 _LOOKED_AT = 25  # Lines from the end, for an exception
 _LOOKED_AT_FOR_WORDS = 5
 _LONGEST_CAUSE = 500
+_NEXT_TRY = NEXT_TRY.decode().lstrip()  # A piece may begin with its line.
 _TRACEBACK = "Traceback (most recent call last):"
 _LABEL = re.compile(r"^(\[(rank ?|default)?\d+\]:? ?)+")
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(Error|Exception|Interrupt|Exit)(: |$)")
@@ -43,16 +44,19 @@ def _pieces_from_end(path: str) -> Iterator[str]:
             size = min(4 * size, _LARGEST_PIECE)
 
 
-def last_matches(path: str, patterns: Mapping[str, re.Pattern[str]]) -> dict[str, str | None]:
+def last_matches(
+    path: str, patterns: Mapping[str, re.Pattern[str]], *, in_last_try: bool = False
+) -> dict[str, str | None]:
     """Return the last match of each pattern, or its first group if it has one."""
     found: dict[str, str | None] = dict.fromkeys(patterns)
     missing = dict(patterns)
-    for text in _pieces_from_end(path) if patterns else ():
+    for piece in _pieces_from_end(path) if patterns else ():
+        _, mark, text = piece.rpartition(_NEXT_TRY) if in_last_try else ("", "", piece)
         for name, pattern in list(missing.items()):
             if matches := [match for match in pattern.finditer(text) if match[0]]:
                 found[name] = next((each for each in matches[-1].groups() if each is not None), matches[-1][0])
                 del missing[name]
-        if not missing:
+        if mark or not missing:
             break
     return found
 
@@ -61,7 +65,7 @@ def cause_of_failure(path: str, reason: str) -> str:
     """Return the line of the last try that says why it failed. If gpulease stopped it, that is the `reason`."""
     if not re.match(r"exited with|was killed by|Rank \d", reason):
         return reason.partition("\n")[0]
-    text = next(_pieces_from_end(path), "").rpartition(NEXT_TRY.decode())[2]
+    text = next(_pieces_from_end(path), "").rpartition(_NEXT_TRY)[2]
     return cause_in(text, has_last_words=not reason.startswith("was killed by")) or reason.partition("\n")[0]
 
 

@@ -37,7 +37,7 @@ def parameters_of(jobs: Iterable[Job]) -> list[str]:
     return list({name: None for job in jobs for name in job["params"]})
 
 
-def _describe_ids(ids: Sequence[int]) -> str:
+def describe_ids(ids: Sequence[int]) -> str:
     """Return sorted ids as in "jobs 1-9, 12"."""
     starts = [id for place, id in enumerate(ids) if not place or ids[place - 1] != id - 1]
     ends = [id for place, id in enumerate(ids) if ids[place + 1 : place + 2] != [id + 1]]
@@ -47,7 +47,7 @@ def _describe_ids(ids: Sequence[int]) -> str:
 
 def _describe_mixed(versions: Mapping[Version, list[int]]) -> str:
     """Say which jobs of one submission ran which code."""
-    parts = [f"{_describe_ids(ids)} ran {version.describe()}" for version, ids in versions.items()]
+    parts = [f"{describe_ids(ids)} ran {version.describe()}" for version, ids in versions.items()]
     more = f"; and {plural(len(parts) - _MOST_VERSIONS, 'more version')}" if parts[_MOST_VERSIONS:] else ""
     return f"The code changed under these jobs: {'; '.join(parts[:_MOST_VERSIONS])}{more}."
 
@@ -77,7 +77,7 @@ def run_twice(jobs: Jobs, among: str = "true") -> list[str]:
     if not (ids := [id for (id,) in jobs.database.rows(query)]):
         return []
     return [
-        f"A try of {_describe_ids(ids)} was cut off, and another began. Lines that it had appended may be there twice."
+        f"A try of {describe_ids(ids)} was cut off, and another began. Lines that it had appended may be there twice."
     ]
 
 
