@@ -26,7 +26,9 @@ _MODULES = (
     ("cancel", "priority"),
     ("queue", "queue"),
     ("commands", "scheduler worker doctor _ssh"),
-    ("status", "devices status explain drain undrain report"),
+    ("status", "devices status"),
+    ("explain", "explain"),
+    ("status", "drain undrain report"),
 )
 COMMANDS = {name: module for module, names in _MODULES for name in names.split()}
 
