@@ -48,7 +48,7 @@ def objects_of_engine(queue):
     return counts
 
 
-def test_the_engine_keeps_no_object_for_a_job_that_has_ended(queue, tmp_path):
+def test_the_engine_keeps_no_object_for_a_job_that_has_ended(queue, pool, tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/sitecustomize.py").write_text(COUNTER)
     path = os.pathsep.join(filter(None, [str(tmp_path / "lib"), os.environ.get("PYTHONPATH")]))

@@ -97,7 +97,7 @@ def _parse_patterns(texts: Sequence[str]) -> dict[str, re.Pattern[str]]:
 
 
 def _values_of(job: table.Job, patterns: Mapping[str, re.Pattern[str]]) -> dict[str, object]:
-    """Return what its log has for --grep. An earlier try's value counts, as the last may only have finished its work."""
+    """Return what its log has for --grep. An earlier try's value counts, as the last may have only resumed it."""
     values = last_matches(job["log"], patterns)
     latest = last_matches(job["log"], patterns, in_last_try=True) if job["tries"] > 1 else values
     earlier = [name for name in values if values[name] is not None and latest[name] is None]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import time
 from contextlib import ExitStack
-from itertools import groupby
 from typing import Any
 
 from gpulease._jobs.plan.plan import Job, Plan, Step, place
 from gpulease._jobs.results.summary import Failure, Tally
+from gpulease._jobs.results.table import as_ranges
 from gpulease._model.text import format_duration, plain, plural
 from gpulease._report.output import notify, print_json, terminal_bar
 
@@ -69,8 +69,7 @@ def _row(step: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _ranges(numbers: list[int]) -> str:
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    texts = [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+    texts = as_ranges(numbers)
     return ",".join(texts if len(texts) <= _MOST_RANGES else [*texts[:3], "...", texts[-1]])
 
 

@@ -110,8 +110,11 @@ def run_source(
         _sum_up(tally, path, as_json=as_json)
         if choose:
             return status or (FAILED if tally.unfinished or tally.failures else SUCCEEDED)
-        if flags.on_end and status != JOB_ENDED:
-            _run_on_end(flags.on_end, tally, path)
+        is_last = status != JOB_ENDED  # Else --on-end is left to the run that goes on in the next Slurm job.
+        if flags.on_end and is_last:
+            reason = run_on_end(flags.on_end, tally, tally.lines("line", path), os.environ, stdout=2)
+            if reason:
+                notify(f"Warning: the --on-end command {reason}.", "yellow")
         if tally.unfinished or tally.failures:
             more = [*([] if run_dir else ["--run-dir", str(path)]), *([] if resume else ["--resume"])]
             end = [*sys.argv, "--"].index("--")
@@ -233,12 +236,8 @@ def _run(
     run.close()
     if run.tally.not_run and 0 < plan.max_failures <= len(run.tally.failures):
         run.tally.advice.append(f"No job was started after {plural(plan.max_failures, 'failure')} (--max-failures).")
-    run.tally.advice += [
-        *mixed_versions(run.jobs),
-        *run_twice(run.jobs),
-        *advise(run.measured),
-        *earlier.warnings(plan, done),
-    ]
+    run.tally.advice += [*mixed_versions(run.jobs), *run_twice(run.jobs), *advise(run.measured)]
+    run.tally.advice += earlier.warnings(plan, done)
     return run.tally, status
 
 
@@ -267,11 +266,6 @@ async def _execute(run: Run, plan: Plan, folder: RunFolder, choice: Choice) -> N
                 drawing.cancel()
                 run.may_have_started = pool.is_lost
                 folder.journal.sync()
-
-
-def _run_on_end(command: str, tally: Tally, path: Path) -> None:
-    if reason := run_on_end(command, tally, tally.lines("line", path), os.environ, stdout=2):
-        notify(f"Warning: the --on-end command {reason}.", "yellow")
 
 
 def _sum_up(tally: Tally, path: Path, *, as_json: bool) -> None:

@@ -14,6 +14,8 @@ from gpulease._report.output import notify
 
 
 class Target:
+    """The jobs of the run in `run_dir`, or else of the queue."""
+
     def __init__(self, run_dir: Path | None) -> None:
         self.queue = None if run_dir else control.need_queue()
         self.jobs = self.queue.jobs if self.queue else jobs_of_run(run_dir or Path())

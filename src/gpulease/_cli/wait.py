@@ -59,7 +59,7 @@ def wait(parser: CommandParser) -> int:
 
 
 def _left_out(jobs: Jobs, own: int) -> list[int]:
-    """Return what may be waiting for this very command."""
+    """Return what may be waiting for this very command: its own job, those after it, and commands of --on-end."""
     end_commands = [id for id, _ in on_end.pending(jobs)] if own or ON_END_VARIABLE in os.environ else []
     return [*(jobs.with_followers(own) if own else ()), *end_commands]
 

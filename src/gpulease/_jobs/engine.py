@@ -1,4 +1,8 @@
-"""The engine: it gives a feed's jobs to a pool, and records what becomes of them. Runs and the queue share it."""
+"""The engine: it gives a feed's jobs to a pool, and records what becomes of them. Runs and the queue share it.
+
+Other commands give it work only by writing to the list of jobs, which it watches. So `submit` needs no running queue.
+A queue may run for months, so nothing here or in a feed may be kept for a job that has ended.
+"""
 
 import asyncio
 import time
@@ -238,8 +242,9 @@ class Engine:
         tries = [each._replace(result="stopped") if each.result == "running" else each for each in tries]
         gpus = [gpu for gpu in history["gpus"] if gpu["uuid"] not in self._gpus]
         self._gpus.update(gpu["uuid"] for gpu in gpus)
-        seen = [{"event": "gpu", "gpu": gpu} for gpu in gpus]
+        records = [{"event": "gpu", "gpu": gpu} for gpu in gpus]
         new = (each for each in history["outsiders"] if each not in self._outsiders)
-        seen += ({"event": "outsider", "who": each, "end": time.time()} for each in new)
+        records += ({"event": "outsider", "who": each, "end": time.time()} for each in new)
         self._outsiders = set(history["outsiders"])
-        await self._feed.record_history(seen, tries)
+        records += ({"event": "tried", **each.to_record(), "detail": ""} for each in tries)
+        await self._feed.record_history(records, tries)

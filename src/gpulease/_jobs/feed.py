@@ -7,9 +7,9 @@ import json
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from gpulease._jobs.code.recorder import VersionRecorder, store_versions
 from gpulease._jobs.code.version import Version
 from gpulease._jobs.gates import Gates
 from gpulease._jobs.plan.plan import CommandOptions
-from gpulease._jobs.store.database import StorageError
+from gpulease._jobs.store.database import AMONG, StorageError
 from gpulease._jobs.store.jobs import CHECK, REPLACED, Change, Ending, Jobs, JobState, Running
 from gpulease._jobs.store.journal import Record
 from gpulease._jobs.store.restarts import MOST_CUT_OFF, Restart, latest_in, store_restart, used_in
@@ -78,6 +78,18 @@ class Result(NamedTuple):
     runs_again: bool = False  # Its failure was not its own, or it has a retry left that the pool does not know of.
 
 
+@dataclass
+class _Unstored:
+    """What the list of jobs has yet to be told. It is written in one transaction, and waits here if that fails."""
+
+    endings: list[Ending] = field(default_factory=list)
+    restarts: list[Restart] = field(default_factory=list)
+    false_starts: list[Running] = field(default_factory=list)
+    reopened: dict[int, str] = field(default_factory=dict)  # With the cause, once the job has been undone
+    explanations: dict[int, str] = field(default_factory=dict)  # Of the jobs that a gate holds
+    heard: int = 0  # The serial of the last change that was acted on
+
+
 class JobCancelledError(GPULeaseError):
     reason = "was cancelled"
 
@@ -91,11 +103,6 @@ def priority_with_progress(priority: int, earlier_in_pass: int) -> float:
     return priority + earlier_in_pass / (earlier_in_pass + 1)
 
 
-def history_records(seen: Sequence[Record], tries: Sequence[Try]) -> list[Record]:
-    """`seen` are the records of GPUs and outsiders."""
-    return [*seen, *({"event": "tried", **each.to_record(), "detail": ""} for each in tries)]
-
-
 class Feed(ABC):
     def __init__(self, jobs: Jobs, *, remote: bool) -> None:
         """With `remote`, the workers may not see this disk, so logs must travel."""
@@ -103,19 +110,14 @@ class Feed(ABC):
         self._remote = remote
         self._gates = Gates(jobs, self._job_of_key, self._tell, remote=remote)
         self._held: dict[int, tuple[Terms, str]] = {}  # Ready, but for a gate; each with what it waits for
-        self._explanations: dict[int, str] = {}  # Of those, not stored yet
         self._unreviewed: list[Result] = []
-        self._reopened: dict[int, str] = {}  # Not stored yet; with the cause, once the job has been undone
         self._database = jobs.database
         self._taken: set[int] = set()  # Until their results are stored
         self._batches: list[Batch] = []
         self._may_have_more = True
         self._running: Sequence[Running] = ()
         self._stored_running: Sequence[Running] = ()
-        self._endings: list[Ending] = []  # Not stored yet
-        self._restarts: list[Restart] = []  # Likewise
-        self._false_starts: list[Running] = []  # Likewise
-        self._heard = 0  # The serial of the last change that was acted on, until that is stored
+        self._unstored = _Unstored()
         self._is_stalled = False  # The folder is full, locked or unreadable, so no job starts.
         self._next_trial = 0.0
         self.versions = VersionRecorder()
@@ -125,7 +127,8 @@ class Feed(ABC):
         """Return whether the engine is to end. `last_asked` is when somebody last looked at its pool."""
 
     @abstractmethod
-    async def record_history(self, seen: Sequence[Record], tries: Sequence[Try]) -> None: ...
+    async def record_history(self, records: Sequence[Record], tries: Sequence[Try]) -> None:
+        """Keep the records for reports. They are of GPUs, of outsiders and of these tries."""
 
     @abstractmethod
     def _item(self, row: Row) -> Item: ...
@@ -172,7 +175,7 @@ class Feed(ABC):
 
     def note_changes(self, changes: Sequence[Change], serial: int) -> None:
         """Note that another process has written, and that the engine has acted on these changes."""
-        self._heard = serial
+        self._unstored.heard = serial
         self._may_have_more = True
         self._store()
 
@@ -187,7 +190,7 @@ class Feed(ABC):
     def record(self, running: Sequence[Running], results: Sequence[Result], restarts: Sequence[Restart] = ()) -> None:
         """Store what has happened, and that just those jobs have processes. If that fails, it is done later."""
         self._running = running
-        self._restarts += restarts
+        self._unstored.restarts += restarts
         self._unreviewed += results
         try:
             self._review()
@@ -198,7 +201,7 @@ class Feed(ABC):
 
     def take_back(self, start: Running) -> None:
         """Note that a try which was listed as running never began. It is stored with the next `record`."""
-        self._false_starts.append(start)
+        self._unstored.false_starts.append(start)
 
     def flush(self) -> None:
         """Try once more, and at once, to store what could not be."""
@@ -222,19 +225,20 @@ class Feed(ABC):
 
     def _heed_verdicts(self) -> None:
         doomed, undone = self._gates.take_verdicts()
-        self._reopened = dict.fromkeys(doomed, "") | self._reopened | undone
+        self._unstored.reopened = dict.fromkeys(doomed, "") | self._unstored.reopened | undone
         self._note_doomed(doomed)
 
     def _note_endings(self, endings: Sequence[Ending]) -> None:
-        self._endings += endings
+        self._unstored.endings += endings
 
-    def _note_stored(self, endings: Sequence[Ending], restarts: Sequence[Restart]) -> None:
-        self._taken.difference_update(ending.id for ending in endings)
+    def _note_stored(self) -> None:
+        """Act on `_unstored`, which has just been written."""
+        self._taken.difference_update(ending.id for ending in self._unstored.endings)
 
     def _ending(self, result: Result) -> Ending:
         item, error, ran, runs_again = result
         state = JobState.FAILED if error else JobState.SUCCEEDED
-        is_void = item.id in self._reopened or self._gates.is_doomed(item.id) or _was_not_started(error)
+        is_void = item.id in self._unstored.reopened or self._gates.is_doomed(item.id) or _was_not_started(error)
         if runs_again or is_void or isinstance(error, JobCancelledError):  # Whoever cancelled it has written that.
             state = JobState.WAITING
         tries = ran.tries if ran else item.earlier_tries
@@ -244,56 +248,42 @@ class Feed(ABC):
         if self._is_stalled and time.monotonic() < self._next_trial:
             return
         versions = self.versions.answered()
-        if (
-            self._endings
-            or versions
-            or self._restarts
-            or self._false_starts
-            or self._reopened
-            or self._explanations
-            or self._heard
-            or self._running != self._stored_running
-        ):
+        if versions or self._unstored != _Unstored() or self._running != self._stored_running:
             try:
                 self._database.even_if_full(lambda: self._write(versions))
             except StorageError as error:
                 self.stall(error)
                 return
-            self._may_have_more |= bool(self._endings or self._reopened)
-            self._note_stored(self._endings, self._restarts)
+            self._may_have_more |= bool(self._unstored.endings or self._unstored.reopened)
+            self._note_stored()
             self.versions.forget(versions)
-            self._reopened = {}
-            self._explanations = {}
             self._stored_running = self._running
-            self._endings = []
-            self._restarts = []
-            self._false_starts = []
-            self._heard = 0
+            self._unstored = _Unstored()
         if self._is_stalled:
             self._is_stalled = not self._has_room()
             self._next_trial = time.monotonic() + _STALL_POLL
             self._may_have_more = True
 
     def _write(self, versions: Sequence[tuple[int, int, Version]]) -> None:
+        news = self._unstored
         store_versions(self._database, versions)
-        self.jobs.uncount((each.id, each.tries) for each in self._false_starts)
-        self.jobs.record(self._running, self._endings, self._restarts)
-        self.jobs.explain_waiting(self._explanations)
-        if self._reopened:
-            self.jobs.reopen(list(self._reopened))
-            self._list_restarts()
-        self.jobs.forget_changes(self._heard)
-        has_failures = bool(self._reopened) or any(each.state is not JobState.SUCCEEDED for each in self._endings)
+        self.jobs.uncount((each.id, each.tries) for each in news.false_starts)
+        self.jobs.record(self._running, news.endings, news.restarts)
+        self.jobs.explain_waiting(news.explanations)
+        if news.reopened:
+            self.jobs.reopen(list(news.reopened))
+            self._list_restarts(news.reopened)
+        self.jobs.forget_changes(news.heard)
+        has_failures = bool(news.reopened) or any(each.state is not JobState.SUCCEEDED for each in news.endings)
         for ids, reason in self._gates.given_up(has_failures=has_failures):
             self.jobs.skip(ids, reason)
 
-    def _list_restarts(self) -> None:
-        for row in self._rows([id for id, cause in self._reopened.items() if cause]):
+    def _list_restarts(self, causes: Mapping[int, str]) -> None:
+        for row in self._rows([id for id, cause in causes.items() if cause]):
             if row.tries:
-                cause = self._reopened[row.id]
-                store_restart(
-                    self._database, Restart(row.id, row.round, row.tries, time.time(), Setback(Blame.STOPPED, cause))
-                )
+                cause = causes[row.id]
+                restart = Restart(row.id, row.round, row.tries, time.time(), Setback(Blame.STOPPED, cause))
+                store_restart(self._database, restart)
                 add_to_log(str(self._database.folder / row.log), f"gpulease: this try was undone, because {cause}.")
 
     def _has_room(self) -> bool:
@@ -305,11 +295,11 @@ class Feed(ABC):
         return False
 
     def _rows(self, ids: Sequence[int]) -> list[Row]:
-        among = "id IN (SELECT value FROM json_each(?))"
-        query = f"SELECT {', '.join(Row._fields)} FROM jobs WHERE {among} ORDER BY priority DESC, id"
+        query = f"SELECT {', '.join(Row._fields)} FROM jobs WHERE id {AMONG} ORDER BY priority DESC, id"
         return [Row(*row) for row in self._database.rows(query, json.dumps(ids))]
 
     def _ready_rows(self) -> list[Row]:
+        """Return the next jobs of each kind that are not taken: the highest priority first, then the oldest."""
         database = self._database
         ready: list[int] = []
         kind = ""
@@ -337,7 +327,7 @@ class Feed(ABC):
         terms, earlier = self._held.get(row.id) or (self._terms(row), "")
         obstacle = self._gates.obstacle(row.id, terms, is_retried=bool(row.round))
         if obstacle != earlier:
-            self._explanations[row.id] = obstacle
+            self._unstored.explanations[row.id] = obstacle
         if obstacle:
             held[row.id] = terms, obstacle
             return None

@@ -132,6 +132,13 @@ async def pool_of(client: Client, folder: Path) -> AsyncIterator[ClusterPool]:
         found.remove(folder / CLUSTER_FILE)
 
 
+@asynccontextmanager
+async def pool_on(cluster: Any, folder: Path) -> AsyncIterator[ClusterPool]:
+    """Start a cluster of our own, and open the pool on it."""
+    async with cluster, Client(cluster, asynchronous=True) as client, pool_of(client, folder) as pool:
+        yield pool
+
+
 async def warn_of_missing_folder(client: Client) -> None:
     """Name the hosts that lack this folder. Workers that join later say so themselves, as a command starts."""
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask.config
-from distributed import Client
 
 from gpulease._dask.client.connect import connect
 from gpulease._dask.deploy.local import LocalCluster
@@ -19,7 +18,7 @@ from gpulease._host.child.current import is_under_lease
 from gpulease._host.devices import slurm
 from gpulease._host.devices.inventory import Inventory
 from gpulease._host.devices.slurm import JobNode, job_nodes, node_names, own_node
-from gpulease._jobs.pools.cluster import NO_PROFILE, pool_of, warn_of_missing_folder
+from gpulease._jobs.pools.cluster import NO_PROFILE, pool_of, pool_on, warn_of_missing_folder
 from gpulease._jobs.pools.flags import LOCAL_OPTIONS, SLURM_OPTIONS
 from gpulease._jobs.pools.pool import Choice, Pool
 from gpulease._ledger.ledger import Ledger
@@ -101,20 +100,14 @@ async def open_own_node(
             names = [gpu.index if gpu.simulated else gpu.uuid for gpu in inventory.gpus]
             step = StepCluster([job.here], own_pool={**options, "gpus": len(names), "devices": names or None}, **_QUIET)
             try:
-                pool = await stack.enter_async_context(_opened(step, folder))
+                pool = await stack.enter_async_context(pool_on(step, folder))
             except ClusterError as error:
                 notify(f"Note: after scancel, tasks get their grace only if this is started by exec. {error}")
         if not pool:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "This uses one of the .* nodes")
                 cluster = LocalCluster(**options, **_QUIET)
-            pool = await stack.enter_async_context(_opened(cluster, folder))
-        yield pool
-
-
-@asynccontextmanager
-async def _opened(cluster: Any, folder: Path) -> AsyncIterator[Pool]:
-    async with cluster, Client(cluster, asynchronous=True) as client, pool_of(client, folder) as pool:
+            pool = await stack.enter_async_context(pool_on(cluster, folder))
         yield pool
 
 
@@ -124,7 +117,7 @@ def _allocation(nodes: Sequence[JobNode], interface: str | None, *, needs_folder
         dask.config.set(NO_PROFILE)
         under_srun = slurm.step_tasks(os.environ) > 1
         cluster = StepCluster(nodes, interface=interface, needs_folder=needs_folder or under_srun, **_QUIET)
-        async with _opened(cluster, folder) as pool:
+        async with pool_on(cluster, folder) as pool:
             if under_srun and cluster.problems:
                 raise ClusterError("Another task of srun may run every line too. Start gpulease without srun.")
             for node in cluster.broker.ledger.nodes.values():
@@ -143,7 +136,7 @@ def _new_jobs(options: Mapping[str, Any], jobs: int) -> Choice:
     @asynccontextmanager
     async def start(folder: Path) -> AsyncIterator[Pool]:
         cluster = SLURMCluster(asynchronous=True, **options)
-        async with _opened(cluster, folder) as pool:
+        async with pool_on(cluster, folder) as pool:
             cluster.adapt(maximum_jobs=jobs)
             yield pool
 

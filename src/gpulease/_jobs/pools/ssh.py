@@ -31,18 +31,14 @@ def choose_hosts(
     @asynccontextmanager
     async def start(folder: Path) -> AsyncIterator[Pool]:
         import dask.config
-        from distributed import Client
 
         from gpulease._dask.deploy.ssh.cluster import HostsCluster
-        from gpulease._jobs.pools.cluster import NO_PROFILE, pool_of
+        from gpulease._jobs.pools.cluster import NO_PROFILE, pool_on
 
         dask.config.set(NO_PROFILE)
         options = cluster_options(flags, needs_folder=needs_folder)
-        async with (
-            HostsCluster(**options, on_problems=on_problems, asynchronous=True) as cluster,
-            Client(cluster, asynchronous=True) as client,
-            pool_of(client, folder) as pool,
-        ):
+        cluster = HostsCluster(**options, on_problems=on_problems, asynchronous=True)
+        async with pool_on(cluster, folder) as pool:
             if not needs_folder:  # As in the queue, where each job has its own
                 pool.on_folder = cluster.check_folders()
             for node in cluster.broker.ledger.nodes.values():

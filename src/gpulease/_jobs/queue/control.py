@@ -75,7 +75,7 @@ def open_for_work(pool: Mapping[str, Any], *, must_be_current: bool = False) -> 
         raise InputError("A queue that a task starts would end with that task. Run `gpulease queue start` outside it.")
     if home.is_remote(pool or stored) or is_under_lease():
         return queue
-    environ = environ_of(queue)
+    environ = environ_of(queue)  # Jobs get the queue's GPUs, so a shell that means others must not submit.
     for name in (*MASK_VARIABLES, "SLURM_JOB_ID"):
         if name in home.of_shell(os.environ) and os.environ[name] != environ.get(name):
             there = f"with {name}={environ[name]}" if name in environ else "without it"

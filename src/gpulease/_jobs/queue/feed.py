@@ -19,14 +19,13 @@ from gpulease._host.files.server import file_server
 from gpulease._host.parent.folder import Tries
 from gpulease._host.parent.record import Head
 from gpulease._jobs.code.version import Version
-from gpulease._jobs.feed import Feed, Item, Row, history_records, priority_with_progress
+from gpulease._jobs.feed import Feed, Item, Row, priority_with_progress
 from gpulease._jobs.plan.plan import CommandOptions, Look, first_changed
 from gpulease._jobs.queue import home
 from gpulease._jobs.queue.on_end import EndCommands
 from gpulease._jobs.store.database import FILE, LOCK_FILE, StorageError
-from gpulease._jobs.store.jobs import Ending, JobState, NewJob
+from gpulease._jobs.store.jobs import JobState, NewJob
 from gpulease._jobs.store.journal import Record
-from gpulease._jobs.store.restarts import Restart
 from gpulease._jobs.terms import Lane, Terms
 from gpulease._jobs.watch.logs import FOLDER, remove
 from gpulease._model.errors import GPULeaseError, GPULeaseWarning, InputError
@@ -61,6 +60,7 @@ class QueueFeed(Feed):
         return max(graces)
 
     def is_over(self, last_asked: float) -> bool:
+        """Return whether it was stopped, has lost its folder, or has had no job and no question for a while."""
         if home.was_removed():
             return True
         try:
@@ -101,8 +101,8 @@ class QueueFeed(Feed):
     def limit(self) -> int | None:
         return self._queue.limit_with(self._pool_flags)
 
-    async def record_history(self, seen: Sequence[Record], tries: Sequence[Try]) -> None:
-        self._history += history_records(seen, tries)
+    async def record_history(self, records: Sequence[Record], tries: Sequence[Try]) -> None:
+        self._history += records
         if not (self._is_stalled or self._store_history()):
             self.stall()
 
@@ -135,13 +135,18 @@ class QueueFeed(Feed):
             self.stall()
         super()._store()
 
-    def _note_stored(self, endings: Sequence[Ending], restarts: Sequence[Restart]) -> None:
-        super()._note_stored(endings, restarts)
+    def _note_stored(self) -> None:
+        """Drop the records of tries only now, so that a result is always in one place or the other."""
+        super()._note_stored()
+        news = self._unstored
         with suppress(StorageError):
-            if endings or self._heard:
+            if news.endings or news.heard:
                 self._gates.remove_finished()
-        for id, number in [*((each.id, math.inf) for each in endings), *((each.id, each.number) for each in restarts)]:
-            self._tries.forget(each for each in self._tries.by_job.get(id, ()) if each.head.number <= number)
+        for ending in news.endings:
+            self._tries.forget(self._tries.by_job.get(ending.id, ()))
+        for restart in news.restarts:
+            records = self._tries.by_job.get(restart.id, ())
+            self._tries.forget(each for each in records if each.head.number <= restart.number)
 
     def _read_context(self, id: int) -> tuple[dict[str, Any], CommandOptions]:
         context = json.loads(self._database.value("SELECT value FROM contexts WHERE id = ?", id))
@@ -201,7 +206,7 @@ class QueueFeed(Feed):
 
     def _pass_check(self, row: Row) -> str:
         details = json.loads(row.details)
-        if "spare" not in details:  # Stored by version 0.4.0 or earlier
+        if "spare" not in details:  # Stored by version 0.4.0 or earlier, such as the release 0.1.0
             word = first_changed([Look(details["word"], details["path"], details["look"], details["seen"])])
             return word and f"{details['where']} looked at {word} when it was submitted, and that has changed since"
         if word := first_changed(Look(*each) for each in details["looks"]):

@@ -2,6 +2,7 @@
 
     any command ──▶ guardian ──▶ engine ──▶ a pool, as `gpulease run` has one
 
+Each user has a private folder for each host, so a home on NFS may be shared. Its file system needs locks.
 The guardian starts the engine again whenever that dies. Both hold the folder's lock, so there is only one queue.
 Neither is needed by a job that runs on this host, which has a parent of its own (`_host/parent`).
 With no job, both end: the queue sleeps, and the next command that needs it starts them again.
@@ -47,7 +48,7 @@ LOG = "queue.log"
 
 # The names of the notes in its database
 POOL = "pool"  # The flags of `queue start`
-ENVIRON = "environ"  # What it was started in, to start it again in the same
+ENVIRON = "environ"  # What it was first started in, and starts again in. `queue restart` adds the present settings.
 IS_WANTED = "is wanted"  # False after `queue stop`
 IS_ASLEEP = "is asleep"  # It ended for lack of work, and goes on as it was.
 IS_PAUSED = "is paused"

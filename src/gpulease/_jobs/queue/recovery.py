@@ -17,7 +17,7 @@ from gpulease._host.child.shell import COMMANDS_BYTE
 from gpulease._host.parent.folder import Tries, stop_tries
 from gpulease._host.parent.record import Record, boot_id
 from gpulease._jobs.queue import home
-from gpulease._jobs.store.database import is_locked
+from gpulease._jobs.store.database import AMONG, is_locked
 from gpulease._jobs.store.jobs import JobState
 from gpulease._jobs.store.restarts import Restart, latest_in, store_restart
 from gpulease._model.events import Blame, Setback
@@ -79,8 +79,7 @@ def note_cut_off(queue: home.Queue, *, adopted: Collection[int] = (), begun: Col
             else:
                 store_restart(database, Restart(id, round, tries, time.time(), setback))
             database.rows("UPDATE jobs SET state = 'waiting', is_ready = 1 WHERE id = ?", id)
-        others = "id NOT IN (SELECT value FROM json_each(?))"
-        database.rows(f"UPDATE jobs SET is_holding = 0 WHERE is_holding AND {others}", json.dumps(list(adopted)))
+        database.rows(f"UPDATE jobs SET is_holding = 0 WHERE is_holding AND id NOT {AMONG}", json.dumps(list(adopted)))
 
     database.even_if_full(change)
 

@@ -33,7 +33,8 @@ _DO_IT_NOW = "To stop them and do it now: gpulease queue stop; gpulease queue st
 def keep_current(queue: Queue, *, is_submitting: bool = False) -> str:
     """Restart a queue that is outdated, or cannot give its jobs their submitters' limits.
 
-    If that has to wait for running jobs, return a message that says so.
+    If that has to wait for running jobs, return a message that says so. It has to on other machines, and under a
+    version before 0.4.0, where jobs have no parents of their own and end with the engine.
     """
     if not queue.is_running:
         return ""
@@ -139,7 +140,10 @@ def _has_engine(queue: Queue) -> bool:
 
 
 def _effect_on_limits(queue: Queue, *, is_submitting: bool, is_needed: bool) -> tuple[bool, bool]:
-    """Return whether any job that waits would gain by a queue that is started from here, and whether any would lose."""
+    """Return whether any job that waits would gain by a queue that is started from here, and whether any would lose.
+
+    Only root can undo `nice` or a hard `ulimit`, so a queue cannot give a job more than it has inherited itself.
+    """
     ours = ProcessLimits.of_this_process()
     theirs = ProcessLimits(*queue.database.note(home.LIMITS, ours))
     if not (theirs.withheld_from(ours) or (is_needed and ours.withheld_from(theirs))):

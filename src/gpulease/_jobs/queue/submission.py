@@ -13,6 +13,7 @@ from gpulease._host.child.process_limits import ProcessLimits
 from gpulease._host.child.submitter import for_jobs, present_umask
 from gpulease._jobs.plan.flags import NO_RESOURCES, override, priority_in
 from gpulease._jobs.queue import home
+from gpulease._jobs.store.database import AMONG
 from gpulease._jobs.store.jobs import CHECK, Jobs, NewJob
 
 if TYPE_CHECKING:
@@ -111,4 +112,4 @@ def change_jobs(jobs: Jobs, ids: Sequence[int], context: Context, flags: Mapping
     """Give the jobs this context, with these flags in place of its own."""
     merged = override(context["flags"], {name: value for name, value in flags.items() if name != "priority"})
     values = jobs.context_id(context | {"flags": merged}), kind_of(merged), json.dumps(ids)
-    jobs.database.rows("UPDATE jobs SET context = ?, kind = ? WHERE id IN (SELECT value FROM json_each(?))", *values)
+    jobs.database.rows(f"UPDATE jobs SET context = ?, kind = ? WHERE id {AMONG}", *values)

@@ -6,6 +6,7 @@ import json
 import re
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -115,10 +116,10 @@ def _list_of(failures: list[Failure], noun: str, how: str = "") -> str:
 def tally_of(jobs: Jobs, among: str, *, is_run: bool = False) -> Tally:
     """Sum up the stored jobs that meet the SQL condition `among`."""
     database = jobs.database
-    counts = dict(database.rows(f"SELECT state, count(*) FROM jobs WHERE id > 0 AND {among} GROUP BY state"))
-    tally = Tally(sum(counts.values()))
-    tally.succeeded, tally.cancelled, tally.not_run = (
-        counts.get(each, 0) for each in ("succeeded", "cancelled", "skipped")
+    query = f"SELECT state, count(*) FROM jobs WHERE id > 0 AND {among} GROUP BY state"
+    counts: Counter[str] = Counter(dict(database.rows(query)))
+    tally = Tally(
+        counts.total(), not_run=counts["skipped"], succeeded=counts["succeeded"], cancelled=counts["cancelled"]
     )
     for job in jobs.listed(f"state = 'failed' AND {among} ORDER BY id"):
         where = re.fullmatch(r"line (\d+)(?: \((.*)\))?", job["name"], re.DOTALL) if is_run else None
@@ -129,11 +130,8 @@ def tally_of(jobs: Jobs, among: str, *, is_run: bool = False) -> Tally:
     times = f"SELECT min(started), max(coalesce(ended, ?)) FROM jobs WHERE started AND {among}"
     first, last = database.rows(times, time.time())[0]
     tally.seconds = max(0, last - first) if first else 0
-    tally.advice = [
-        *mixed_versions(jobs, among),
-        *run_twice(jobs, among),
-        *advise(_measured(jobs, among, first) if first else []),
-    ]
+    measured = _measured(jobs, among, first) if first else []
+    tally.advice = [*mixed_versions(jobs, among), *run_twice(jobs, among), *advise(measured)]
     return tally
 
 

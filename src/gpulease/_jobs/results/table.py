@@ -7,6 +7,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, TextIO
 
 from gpulease._jobs.code.version import Version
@@ -37,11 +38,15 @@ def parameters_of(jobs: Iterable[Job]) -> list[str]:
     return list({name: None for job in jobs for name in job["params"]})
 
 
+def as_ranges(numbers: Sequence[int]) -> list[str]:
+    """Return sorted numbers as in ["1-9", "12"]."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return [f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs]
+
+
 def describe_ids(ids: Sequence[int]) -> str:
     """Return sorted ids as in "jobs 1-9, 12"."""
-    starts = [id for place, id in enumerate(ids) if not place or ids[place - 1] != id - 1]
-    ends = [id for place, id in enumerate(ids) if ids[place + 1 : place + 2] != [id + 1]]
-    ranges = [f"{start}-{end}" if start != end else str(start) for start, end in zip(starts, ends, strict=True)]
+    ranges = as_ranges(ids)
     return f"job{'s' * (len(ids) > 1)} {', '.join(ranges[:6])}{', ...' * (len(ranges) > 6)}"
 
 
@@ -123,18 +128,14 @@ def _sort_key(value: Any, sign: int) -> tuple[int, float, str]:
 def write_csv(jobs: Sequence[Job], found: Sequence[str], stream: TextIO) -> None:
     now = time.time()
     parameters = parameters_of(jobs)
-    taken = {*parameters, *found}
-    start, end = (
-        [f"job_{name}" if name in taken else name for name in names]
-        for names in (
-            ["id", "state", "name"],
-            ["why", "seconds", "priority", "gpus", "restarts", "code", "folder", "command"],
-        )
-    )
+
+    def own(*names: str) -> list[str]:
+        return [f"job_{name}" if name in parameters or name in found else name for name in names]
+
+    headings = [*own("id", "state", "name"), *(f"param_{name}" if name in found else name for name in parameters)]
+    headings += [*found, *own("why", "seconds", "priority", "gpus", "restarts", "code", "folder", "command")]
     writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(
-        map(_cell, [*start, *(f"param_{name}" if name in found else name for name in parameters), *found, *end])
-    )
+    writer.writerow(map(_cell, headings))
     for job in jobs:
         row = [job["id"], job["state"], job["name"], *map(job["params"].get, parameters)]
         row += [job["values"][name] for name in found]
@@ -160,13 +161,6 @@ def parameter_table(swept: Sequence[Job]) -> dict[str, Any]:
     for job in shown:
         seconds = seconds_of(job, now)
         values = [job["params"].get(name, "") for name in parameters]
-        rows.append(
-            [
-                str(job["id"]),
-                *values,
-                job["state"],
-                format_duration(seconds or 0) * (seconds is not None),
-                version_in(job),
-            ]
-        )
+        took = "" if seconds is None else format_duration(seconds)
+        rows.append([str(job["id"]), *values, job["state"], took, version_in(job)])
     return {"headings": ["Job", *parameters, "State", "Time", "Code"], "rows": rows, "total": len(swept)}

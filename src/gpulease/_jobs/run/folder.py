@@ -82,6 +82,7 @@ class RunFolder:
         return any(log.name not in self._old_logs for log in self.path.glob("logs/*"))
 
     def log_name(self, job: Job) -> str:
+        """Return a name that no earlier run has used, as in line-0007.2.log. Retries append to the same log."""
         again = "~" if job.suffix else "."  # After a value, a dot would pass for part of it.
         stem = f"line-{job.line:04}{job.suffix}"
         name = f"{stem}.log"
@@ -136,7 +137,7 @@ class RunFolder:
 
 
 class RunFlags(NamedTuple):
-    """The flags that the user gave, without defaults."""
+    """The flags that the user gave, without defaults. `flags.json` has these fields, for `--resume` and `retry`."""
 
     task: dict[str, Any]  # By the name of the Python option
     pool: dict[str, Any]  # By the flag, without its first dashes

@@ -34,7 +34,13 @@ class Done(NamedTuple):
 
 
 def find_done(plan: Plan, when_done: Callable[[Job], int]) -> Done:
-    """Return what need not run again. `when_done` is greater for a later success, and 0 for none."""
+    """Return what need not run again. `when_done` is greater for a later success, and 0 for none.
+
+    A job that has succeeded runs again if one before it does, or one that replaces a file which it names. Passes that
+    replace one file run again whole. If a job with `>>` runs again, so does the line that starts its file, and with
+    that all that add to it. Without such a line, what it added before stays, as it does when bash runs it again: the
+    file may hold anyone's lines.
+    """
     ends = {job: end for job in plan.jobs if (end := when_done(job))}
     done = set(ends)
     count = 0

@@ -14,16 +14,7 @@ from functools import cached_property
 
 from gpulease._host.calls.ports import claimed_ports
 from gpulease._host.child.shell import read_tail
-from gpulease._jobs.feed import (
-    Feed,
-    Item,
-    JobCancelledError,
-    Result,
-    Row,
-    history_records,
-    priority_with_progress,
-    reason_of,
-)
+from gpulease._jobs.feed import Feed, Item, JobCancelledError, Result, Row, priority_with_progress, reason_of
 from gpulease._jobs.plan.plan import Check, Job, Plan, Step, first_changed, place
 from gpulease._jobs.pools.flags import limit_in
 from gpulease._jobs.pools.pool import Choice
@@ -140,9 +131,9 @@ class Run(Feed):
         ):
             remove(self._watch_folder)
 
-    async def record_history(self, seen: Sequence[Record], tries: Sequence[Try]) -> None:
+    async def record_history(self, records: Sequence[Record], tries: Sequence[Try]) -> None:
         self.measured += (each for each in tries if each.peak_gpu_memory is not None or each.remarks)
-        self._folder.journal.append(history_records(seen, tries))
+        self._folder.journal.append(records)
         await asyncio.to_thread(self._folder.journal.sync)
 
     def _new_jobs(self) -> list[NewJob]:
@@ -175,16 +166,10 @@ class Run(Feed):
     def _new_job(self, job: Job) -> NewJob:
         name = f"line {place(job.line, job.label)}"
         options = job.options
+        details = {key: value for key, value in (("params", dict(job.params)), ("folder", job.shell.folder)) if value}
+        log = self._folder.log_name(job)
         return NewJob(
-            job.text,
-            name,
-            options.priority,
-            self._context,
-            {name: value for name, value in (("params", dict(job.params)), ("folder", job.shell.folder)) if value},
-            options.resources,
-            job.is_needed,
-            (),
-            self._folder.log_name(job),
+            job.text, name, options.priority, self._context, details, options.resources, job.is_needed, log=log
         )
 
     def _pass_check(self, row: Row) -> str:
@@ -299,7 +284,8 @@ class Run(Feed):
 
     def _store(self) -> None:
         super()._store()
-        if (self._may_have_skipped or self._plan.max_failures) and not (self._endings or self._reopened):
+        is_stored = not (self._unstored.endings or self._unstored.reopened)
+        if (self._may_have_skipped or self._plan.max_failures) and is_stored:
             self._may_have_skipped = False
             self.tally.not_run = self._database.value("SELECT count(*) FROM jobs WHERE state = 'skipped' AND id > 0")
         if self._unreported is not None:

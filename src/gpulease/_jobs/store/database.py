@@ -5,7 +5,11 @@ Where the file system has no locks, SQLite takes none, and the folder's lock fil
 `unix-dotfile` does not say whose its lock is, and in older versions never rolls back a killed writer's changes.
 
 A queue must be able to cancel jobs on a full disk. So its journal stays, as large as the file, and the file holds a
-reserve: a note of zeros, whose pages such a change may have.
+reserve: a note of zeros, whose pages such a change may have. A copy-on-write file system, such as ZFS or Btrfs,
+does not keep that room for it.
+
+In a queue's folder this is the record of the jobs, with their environments, so only its owner may read it. In a run's
+folder it shows the latest run, and the journal is the record.
 """
 
 import errno
@@ -29,6 +33,8 @@ WAITER_BYTE = 3  # Shared by all that run `gpulease wait`
 RESTARTABLE_BYTE = 4  # Taken before the first. The queues of earlier versions lack it.
 FIRST_JOB_BYTE = 100  # From here on, one for each job, which it holds while it runs `gpulease wait`
 ON_END_BYTE = 1 << 40  # From here on, one for each command of --on-end, which is held while it runs
+AMONG = "IN (SELECT value FROM json_each(?))"  # Takes a JSON list, which unlike a list of parameters has no limit
+UNFINISHED = "state IN ('waiting', 'running')"
 APPLICATION = 0x47504C51
 VERSION = 1
 PATIENCE = 60  # Seconds, with another process's lock

@@ -11,7 +11,7 @@ from enum import IntEnum, StrEnum
 from itertools import count
 from typing import Any, NamedTuple
 
-from gpulease._jobs.store.database import WAITER_BYTE, Database, is_locked
+from gpulease._jobs.store.database import AMONG, UNFINISHED, WAITER_BYTE, Database, is_locked
 from gpulease._jobs.store.listing import as_json, storable
 from gpulease._jobs.store.progress import Progress
 from gpulease._jobs.store.restarts import Restart, store_restart
@@ -22,8 +22,6 @@ CHECK = "check"  # The kind of a point in the order that the engine must look at
 REPLACED = "replaced"  # The kind of a job whose work another has done
 ON_END = "on end"  # The kind of a point that stands for a command of --on-end
 _CLEARED = "cleared"  # A note for those who wait: the id, state and time of each job that was cleared without success
-_UNFINISHED = "state IN ('waiting', 'running')"
-_AMONG = "id IN (SELECT value FROM json_each(?))"
 
 
 class JobState(StrEnum):
@@ -132,7 +130,7 @@ class Jobs:
         return int(self.database.note("latest ids", (0, 0))[0]) + 1
 
     def states(self, ids: Sequence[int]) -> dict[int, JobState]:
-        found = dict(self.database.rows(f"SELECT id, state FROM jobs WHERE id > 0 AND {_AMONG}", json.dumps(ids)))
+        found = dict(self.database.rows(f"SELECT id, state FROM jobs WHERE id > 0 AND id {AMONG}", json.dumps(ids)))
         if unknown := [id for id in ids if id not in found]:
             raise InputError(f"There is no job {unknown[0]}. `gpulease jobs` lists them.")
         return {id: JobState(found[id]) for id in ids}
@@ -146,7 +144,7 @@ class Jobs:
         return list(dict.fromkeys(found))
 
     def ids_in(self, *states: JobState) -> list[int]:
-        query = "SELECT id FROM jobs WHERE id > 0 AND state IN (SELECT value FROM json_each(?)) ORDER BY id"
+        query = f"SELECT id FROM jobs WHERE id > 0 AND state {AMONG} ORDER BY id"
         return [id for (id,) in self.database.rows(query, json.dumps(states))]
 
     def cancel(self, ids: Sequence[int]) -> dict[int, JobState]:
@@ -174,7 +172,7 @@ class Jobs:
             for id, state in self.states(ids).items():
                 if not state.has_ended:
                     raise InputError(f"Job {id} is still {state}. Only one that has ended can be retried.")
-            lost = "job IN (SELECT value FROM json_each(?)) AND earlier NOT IN (SELECT id FROM jobs)"
+            lost = f"job {AMONG} AND earlier NOT IN (SELECT id FROM jobs)"
             self.database.rows(f"DELETE FROM follows WHERE {lost}", json.dumps(ids))
             self._update(ids, "state = 'waiting', round = round + 1, reason = '', started = NULL, ended = NULL")
             if priority is not None:
@@ -194,7 +192,7 @@ class Jobs:
     def clear(self, ended_before: float) -> int:
         """Forget ended jobs, and remove their logs. Returns how many. One stays while it holds up another that does."""
         database = self.database
-        is_old = f"NOT {_UNFINISHED} AND NOT is_holding AND ended < ?1"
+        is_old = f"NOT {UNFINISHED} AND NOT is_holding AND ended < ?1"
         is_old += f""" AND id NOT IN (
             SELECT counted.id FROM jobs AS point JOIN jobs AS counted
             ON counted.id >= json_extract(point.details, '$.ids[0]')
@@ -233,17 +231,17 @@ class Jobs:
         return {state: found.get(state, 0) for state in JobState}
 
     def count_unfinished(self) -> int:
-        return int(self.database.value(f"SELECT count(*) FROM jobs WHERE {_UNFINISHED}"))
+        return int(self.database.value(f"SELECT count(*) FROM jobs WHERE {UNFINISHED}"))
 
     def any_going_on(self, ids: Sequence[int] = (), but: Sequence[int] = ()) -> bool:
         """Return whether one of these jobs, or of all, has not ended or may yet have to run again."""
         if ids and not but and self.progress.may_be_undone(ids):
             return True
-        among = f"AND NOT {_AMONG}" + (f" AND {_AMONG}" if ids else "")
+        among = f"AND id NOT {AMONG}" + (f" AND id {AMONG}" if ids else "")
         values = [json.dumps(but), *([json.dumps(ids)] if ids else ())]
         return any(
             self.database.rows(f"SELECT 1 FROM jobs WHERE {condition} {among} LIMIT 1", *values)
-            for condition in (_UNFINISHED, "is_holding")
+            for condition in (UNFINISHED, "is_holding")
         )
 
     def awaited_by(self, id: int) -> list[int]:
@@ -286,7 +284,7 @@ class Jobs:
     def record(self, running: Sequence[Running], endings: Sequence[Ending], restarts: Sequence[Restart] = ()) -> None:
         """Store which jobs have processes, and results. One from before a `cancel` or `retry` does not count."""
         database = self.database
-        ours = f"id = ? AND round = ? AND {_UNFINISHED}"
+        ours = f"id = ? AND round = ? AND {UNFINISHED}"
         with database.transaction():
             database.rows("UPDATE jobs SET state = 'waiting', is_ready = 1 WHERE state = 'running'")
             database.rows("UPDATE jobs SET is_holding = 0 WHERE is_holding")
@@ -313,7 +311,7 @@ class Jobs:
         """Let jobs wait again whose results do not count, unless they were cancelled."""
         changes = "state = 'waiting', reason = '', started = NULL, ended = NULL"
         self.database.rows(
-            f"UPDATE jobs SET {changes} WHERE state IN ('succeeded', 'failed') AND {_AMONG}", json.dumps(ids)
+            f"UPDATE jobs SET {changes} WHERE state IN ('succeeded', 'failed') AND id {AMONG}", json.dumps(ids)
         )
         self._pass_on(ids)
         self._pass_on(self._settle(ids))
@@ -333,12 +331,12 @@ class Jobs:
         self.database.many(
             "INSERT OR IGNORE INTO follows VALUES (?, ?, ?)", ((id, each, _Bar.PENDING) for each in followers)
         )
-        replaced = f"(id > 0 OR kind = '{CHECK}') AND {_AMONG}"
+        replaced = f"(id > 0 OR kind = '{CHECK}') AND id {AMONG}"
         self.database.rows(f"UPDATE jobs SET kind = ? WHERE {replaced}", REPLACED, json.dumps(followers))
         return id
 
     def explain_waiting(self, reasons: Mapping[int, str]) -> None:
-        query = f"UPDATE jobs SET reason = ? WHERE id = ? AND {_UNFINISHED}"
+        query = f"UPDATE jobs SET reason = ? WHERE id = ? AND {UNFINISHED}"
         self.database.many(query, ((reason, id) for id, reason in reasons.items()))
 
     def uncount(self, tries: Iterable[tuple[int, int]]) -> None:
@@ -349,31 +347,33 @@ class Jobs:
         """Cancel all that are unfinished."""
         self.database.rows("UPDATE jobs SET is_holding = 0 WHERE is_holding")
         changes = "state = 'cancelled', reason = ?, ended = max(?, coalesce(started, 0))"
-        self.database.rows(f"UPDATE jobs SET {changes} WHERE {_UNFINISHED}", reason, ended)
+        self.database.rows(f"UPDATE jobs SET {changes} WHERE {UNFINISHED}", reason, ended)
 
     def _update(self, ids: Sequence[int], changes: str, *values: object) -> None:
-        self.database.rows(f"UPDATE jobs SET {changes} WHERE {_AMONG}", *values, json.dumps(ids))
+        self.database.rows(f"UPDATE jobs SET {changes} WHERE id {AMONG}", *values, json.dumps(ids))
         self.tell_engine(ids)
 
     def _pass_on(self, ids: Sequence[int]) -> None:
         """Bring the followers of these jobs in line with their new states, a generation at a time."""
         bar = f"""CASE
-            WHEN {_UNFINISHED} THEN {_Bar.PENDING}
+            WHEN {UNFINISHED} THEN {_Bar.PENDING}
             WHEN state = 'succeeded' OR (state != 'skipped' AND NOT is_needed) THEN {_Bar.PASSED}
             ELSE {_Bar.BLOCKED} END"""
-        stale = f"SELECT {bar}, earlier, job FROM jobs CROSS JOIN follows ON earlier = id WHERE {_AMONG} AND bar != {bar}"
+        stale = f"""
+            SELECT {bar}, earlier, job FROM jobs CROSS JOIN follows ON earlier = id
+            WHERE id {AMONG} AND bar != {bar}"""
         while ids and (links := self.database.rows(stale, json.dumps(ids))):
             self.database.many("UPDATE follows SET bar = ? WHERE earlier = ? AND job = ?", links)
             ids = self._settle([job for _, _, job in links])
 
     def _settle(self, ids: Sequence[int]) -> list[int]:
-        """Bring those that have not run in line with the jobs that they follow. Returns those whose state has changed."""
+        """Bring those that have not run in line with the jobs that they follow. Returns those that have changed."""
         query = f"""
             SELECT id, state, id < 0 AND kind = '' AS is_point, coalesce(bar, {_Bar.PASSED}), earlier,
                 (SELECT reason FROM jobs WHERE id = earlier AND (id < 0 OR state = 'skipped'))
             FROM jobs AS own LEFT JOIN follows
             ON job = id AND earlier = (SELECT earlier FROM follows WHERE job = own.id ORDER BY bar DESC LIMIT 1)
-            WHERE {_AMONG} AND (state IN ('waiting', 'skipped') OR is_point)"""
+            WHERE id {AMONG} AND (state IN ('waiting', 'skipped') OR is_point)"""
         now = time.time()
         rows = []
         changed = []

@@ -1,7 +1,19 @@
 """The journal of a run: one checksummed JSON record a line, only ever appended to.
 
 It is not SQLite because run folders are often on network file systems, and because a damaged line here
-costs that line alone.
+costs that line alone. A line is the CRC-32 of a JSON object in 8 hexadecimal digits, a space, and the object. The
+first is the header. The others have an `event`, and readers skip those that they do not know:
+
+    started    `time`, `file`; optionally `run` (its id), `continued` (the first and last line of each command that has
+               several) and `to_do` (each job's line, pass and program, if the script tests for files)
+    succeeded  `command`, `repeat` (how many earlier jobs are equal) and `env` (a digest), which identify the job;
+               `line`, `time`, `log`; optionally `pass` and its task's `key`
+    failed     The same, and `reason`
+    began      A try in the run's own Slurm job: `job` (those three as a list) and `run`
+    undone     The earlier result of this `job` is void.
+    gpu        `gpu`, as in `gpulease devices --json`
+    outsider   `who` (its GPU, user and pid, as text), and as `end` when that was noted
+    tried      One try, for reports, with the fields of `Try`
 """
 
 import json

@@ -4,9 +4,7 @@ import json
 import math
 from collections.abc import Collection, Sequence
 
-from gpulease._jobs.store.database import Database
-
-_AMONG = "IN (SELECT value FROM json_each(?))"
+from gpulease._jobs.store.database import AMONG, Database
 
 
 class Progress:
@@ -23,11 +21,11 @@ class Progress:
     def end_of(self, ids: range, but: Collection[int] = ()) -> float:
         """Return when the last of these jobs ended: infinity if one has not, and 0 if all did in an earlier run."""
         end = "CASE WHEN state IN ('waiting', 'running') THEN 1e999 ELSE ended END"
-        query = f"SELECT max({end}) FROM jobs WHERE id >= ? AND id < ? AND id NOT {_AMONG}"
+        query = f"SELECT max({end}) FROM jobs WHERE id >= ? AND id < ? AND id NOT {AMONG}"
         return float(self._database.value(query, ids.start, ids.stop, json.dumps([id for id in but if id in ids])) or 0)
 
     def first_unfinished(self, start: int, but: Collection[int] = ()) -> float:
-        query = f"SELECT min(id) FROM jobs WHERE state = ? AND id >= ? AND id NOT {_AMONG}"
+        query = f"SELECT min(id) FROM jobs WHERE state = ? AND id >= ? AND id NOT {AMONG}"
         others = json.dumps([id for id in but if id >= start])
         found = (self._database.value(query, state, start, others) for state in ("waiting", "running"))
         return float(min(filter(None, found), default=math.inf))
@@ -41,7 +39,7 @@ class Progress:
         query = f"""
             WITH RECURSIVE later(id) AS (
                 SELECT ? UNION SELECT job FROM follows JOIN later ON earlier = later.id JOIN jobs ON jobs.id = job
-                WHERE state IN ('running', 'succeeded', 'failed') OR job {_AMONG}
+                WHERE state IN ('running', 'succeeded', 'failed') OR job {AMONG}
             ) SELECT id FROM later WHERE id > 0"""
         return [each for (each,) in self._database.rows(query, id, json.dumps(list(taken))) if each != id]
 
@@ -49,7 +47,7 @@ class Progress:
         """Return whether a job that bash would have run before one of these queued jobs has not ended."""
         lane = "json_extract(details, '$.terms.lanes[0][1]')"
         query = f"""
-            SELECT 1 FROM (SELECT {lane} AS first, max(id) AS last FROM jobs WHERE id {_AMONG} GROUP BY 1)
+            SELECT 1 FROM (SELECT {lane} AS first, max(id) AS last FROM jobs WHERE id {AMONG} GROUP BY 1)
             JOIN jobs ON id >= first AND id < last WHERE state IN ('waiting', 'running') AND {lane} LIMIT 1"""
         return bool(self._database.rows(query, json.dumps(ids)))
 
