@@ -111,3 +111,24 @@ def test_a_lease_is_told_once_and_only_with_the_password(mailbox):
     for _ in range(2):
         python(mailbox, "", CUDA_VISIBLE_DEVICES="0")
     assert list(mailbox.take()) == [(7, "set CUDA_VISIBLE_DEVICES=0, which was translated into its lease.")]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import subprocess; subprocess.run(words, env=own)",
+        "os.spawnve(os.P_WAIT, words[0], words, own)",
+        "os.execvpe(words[0], words, own)",
+    ],
+)
+@pytest.mark.parametrize(
+    ("own", "words", "seen"),
+    [
+        ({}, ["/bin/sh", "-c", "echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER"], "2,1 PCI_BUS_ID"),
+        ({"CUDA_VISIBLE_DEVICES": "0"}, ["/bin/sh", "-c", "echo $CUDA_VISIBLE_DEVICES"], "2"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, ["/bin/sh", "-c", "echo $CUDA_VISIBLE_DEVICES"], ""),
+        ({}, [sys.executable, "-c", f"import os; os.environ['CUDA_VISIBLE_DEVICES'] = '0'; {SHOW}"], "2 PCI_BUS_ID"),
+    ],
+)
+def test_a_child_with_an_environment_of_its_own_stays_on_the_lease(mailbox, start, own, words, seen):
+    assert python(mailbox, f"own = {own}; words = {words}; {start}") == seen

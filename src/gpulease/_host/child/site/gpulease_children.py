@@ -1,4 +1,7 @@
-"""Leading the programs that this Python starts to the job's snapshot. This runs in any Python from 3.8 on."""
+"""Keeping the programs that this Python starts on its lease, and leading them to its snapshot if it has one.
+
+A child with an environment of its own would otherwise see every GPU. This runs in any Python from 3.8 on.
+"""
 
 from __future__ import annotations
 
@@ -12,20 +15,39 @@ if TYPE_CHECKING:
     from gpulease._host.child.site.gpulease_snapshot import Files
 
 _SEPARATORS = str.maketrans(dict.fromkeys("/=,@\"';&|<>()`", " "))
+_OF_A_LEASE = ("HOOK", "MASKS", "MAILBOX", "LEASE", "PORT", "WATCH", "MEMORY_FRACTION", "MEMORY_BYTES")
 
 
 class Children:
-    def __init__(self, files: Files, helper: str) -> None:
+    def __init__(self) -> None:
+        self._files: Files | None = None
+        self._helper = ""
+        self._for_snapshot: dict[str, str] = {}
+
+    def keep_on_lease(self, hook: Any, when_imported: Any) -> None:
+        self._hook = hook
+        next_execve = os.execve
+
+        def execve(path: Any, argv: Any, env: Any) -> Any:
+            if isinstance(path, int) or _is_called_by_gpulease():
+                return next_execve(path, argv, env)
+            words = self._led([path, *argv[1:]], None, env)
+            return next_execve(words[0] if words else path, words or argv, self._with_our_variables(env))
+
+        execve.__module__ = "os"  # So that it is pickled by its name
+        execve.__qualname__ = "execve"
+        os.execve = execve
+        os.supports_fd.add(execve)
+        when_imported("subprocess", self._take_over_popen)
+
+    def lead_to(self, files: Files, helper: str, wrap: Any) -> None:
+        """Have the helper start the programs that may need a file of this snapshot."""
         self._files = files
         self._helper = helper
-        self._hook = __import__("gpulease_hook")
-        ours = ("GPULEASE_SNAPSHOT", "BASH_ENV", self._hook.FOLDER_VARIABLE)
-        self._variables = {name: value for name, value in os.environ.items() if name.startswith(ours)}
-
-    def take_over(self, wrap: Any) -> None:
+        names = (name for name in os.environ if name.startswith(("GPULEASE_SNAPSHOT", "BASH_ENV")))
+        self._for_snapshot = {name: os.environ[name] for name in names}
         next_system = os.system
         next_execv = os.execv
-        next_execve = os.execve
 
         def system(command: Any) -> Any:
             from shlex import join
@@ -37,17 +59,8 @@ class Children:
             words = self._led([path, *argv[1:]], None, None)
             return next_execv(words[0], words) if words else next_execv(path, argv)
 
-        def execve(path: Any, argv: Any, env: Any) -> Any:
-            if isinstance(path, int) or _is_called_by_gpulease():
-                return next_execve(path, argv, env)
-            words = self._led([path, *argv[1:]], None, env)
-            return next_execve(words[0] if words else path, words or argv, self._with_our_variables(env))
-
         os.system = wrap(next_system, system)
         os.execv = wrap(next_execv, execv)
-        os.execve = wrap(next_execve, execve)
-        os.supports_fd.add(os.execve)
-        __import__("gpulease_imports").when_imported("subprocess", self._take_over_popen)
 
     def _take_over_popen(self, subprocess: Any) -> None:
         """Step in below the constructor, so that `args` and errors still show the program's own command."""
@@ -57,10 +70,11 @@ class Children:
             if _is_called_by_gpulease():
                 return next_execute(process, args, executable, *more)
             preexec, close_fds, pass_fds, cwd, env, startup, flags, shell, *rest = more
-            args = [args] if isinstance(args, (str, bytes, os.PathLike)) else list(args)
-            given = [executable or "/bin/sh", "-c", *args] if shell else [executable or args[0], *args[1:]]
-            if words := self._led(given, cwd, env):
-                args, executable, shell = words, None, False
+            if self._files:
+                args = [args] if isinstance(args, (str, bytes, os.PathLike)) else list(args)
+                given = [executable or "/bin/sh", "-c", *args] if shell else [executable or args[0], *args[1:]]
+                if words := self._led(given, cwd, env):
+                    args, executable, shell = words, None, False
             env = env if env is None else self._with_our_variables(env)
             more = (preexec, close_fds, pass_fds, cwd, env, startup, flags, shell, *rest)
             return next_execute(process, args, executable, *more)
@@ -69,6 +83,8 @@ class Children:
 
     def _led(self, given: list[Any], cwd: Any, env: Any) -> list[str] | None:
         """Return the words that run a program through the helper, if it needs that. A Python finds its own way."""
+        if not self._files:
+            return None
         words = [os.fsdecode(word) for word in given]
         program = words[0]
         parts = " ".join(words).translate(_SEPARATORS).split() + [word.rpartition("/")[2] for word in words]
@@ -83,9 +99,22 @@ class Children:
                 return [self._helper, "run", *words]
         return None  # Python has its own error for a missing program.
 
-    def _with_our_variables(self, env: Any) -> dict[str, str]:
+    def _with_our_variables(self, env: Any) -> Any:
+        """Return a child's own environment, with the lease's masks and what starts the hook in a Python."""
+        hook = self._hook
+        masks = hook.masks()
+        if not (masks or self._files):
+            return env
+        names = (f"GPULEASE_{name}" for name in _OF_A_LEASE)
+        ours = {name: os.environ[name] for name in names if name in os.environ}
         given = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
-        return {**self._variables, **given, "PYTHONPATH": self._hook.python_path(given.get("PYTHONPATH"))}
+        given = {**ours, **self._for_snapshot, **given, "PYTHONPATH": hook.python_path(given.get("PYTHONPATH"))}
+        if given.get(hook.MASKS_VARIABLE) == ours.get(hook.MASKS_VARIABLE):  # Else it is for another lease.
+            given.update({name: hook.value_on_lease(name, given.get(name, masks[name])) for name in masks})
+        return given
+
+
+children = Children()
 
 
 def _is_called_by_gpulease() -> bool:

@@ -1,9 +1,18 @@
 """Keeping a Python process on its lease, whatever mask it inherits or sets.
 
 It runs at the start of any Python, 2.7 too, so it imports next to nothing, and its types are comments.
+
+A mask is translated as Python starts, and on each write. A deleted one is restored only in the next process, because
+DeepSpeed relies on deleting it. Other programs are left to the monitor: traps in bash would clobber BASH_REMATCH, and
+Landlock or namespaces would break sudo, rootless containers and NCCL.
 """
 
 import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 FOLDER_VARIABLE = "GPULEASE_HOOK"  # Where gpulease.pth finds this file
 MASKS_VARIABLE = "GPULEASE_MASKS"  # The lease's own values: "NAME=2,1 NAME=0,1"
@@ -30,8 +39,19 @@ def install():
         _translating_putenv.keeps_on_lease = True  # type: ignore[attr-defined]
         os.putenv = _translating_putenv  # type: ignore[assignment]
         os.environ.__class__.__setitem__ = _translating_set_item  # type: ignore[method-assign]
-    for name, leased in _masks().items():
+        if sys.version_info >= (3, 8):
+            when_imported = _beside("gpulease_imports").when_imported
+            _beside("gpulease_children").children.keep_on_lease(sys.modules[__name__], when_imported)
+    for name, leased in masks().items():
         os.environ[name] = os.environ.get(name, leased)
+
+
+def _beside(name):
+    # type: (str) -> Any
+    """Import a file of this folder as this one was: from PYTHONPATH, or as a part of gpulease."""
+    name = __name__.replace("gpulease_hook", name)
+    __import__(name)
+    return sys.modules[name]
 
 
 def has_caps():
@@ -59,19 +79,19 @@ def translate(wanted, leased):
     return ",".join(chosen)
 
 
-def _masks():
+def masks():
     # type: () -> dict[str, str]
     pairs = (each.partition("=") for each in os.environ.get(MASKS_VARIABLE, "").split())
     return {name: value for name, _, value in pairs}
 
 
-def _value_on_lease(name, value):
+def value_on_lease(name, value):
     # type: (str | bytes, str | bytes) -> str | bytes
     if isinstance(name, bytes) and isinstance(value, bytes) and bytes is not str:  # type: ignore[comparison-overlap]
-        return os.fsencode(_value_on_lease(os.fsdecode(name), os.fsdecode(value)))
+        return os.fsencode(value_on_lease(os.fsdecode(name), os.fsdecode(value)))
     if not (isinstance(name, str) and isinstance(value, str) and "_DEVICE" in name):
         return value
-    leased = _masks().get(name)
+    leased = masks().get(name)
     if leased is None or _names_own_gpus(value):
         return value
     if name == _ORDER:  # In any other order, the lease's numbers mean other cards.
@@ -108,9 +128,9 @@ def _report(*translation):
 
 def _translating_putenv(name, value):
     # type: (str | bytes, str | bytes) -> None
-    _putenv(name, _value_on_lease(name, value))
+    _putenv(name, value_on_lease(name, value))
 
 
 def _translating_set_item(environ, name, value):
     # type: (os._Environ[str], str, str) -> None
-    _set_item(environ, name, _value_on_lease(name, value))  # type: ignore[arg-type]
+    _set_item(environ, name, value_on_lease(name, value))  # type: ignore[arg-type]

@@ -1,7 +1,9 @@
 """Reading a snapshot, and having this Python take its script, modules and named files from there.
 
 Each keeps its own path, so what a program makes of `__file__` or of an argument is as without a snapshot. A file that
-has not changed is left to Python. This runs in any Python from 3.8 on.
+has not changed is left to Python, and so is a module that was added later. This runs in any Python from 3.8 on.
+
+A mount would do this for every program, but needs namespaces, which many hosts forbid.
 """
 
 from __future__ import annotations
@@ -18,9 +20,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-VARIABLE = (
-    "GPULEASE_SNAPSHOT"  # "TIMES FOLDER": when it was taken, the earlier jobs began and ended, and this one began
-)
+# "TIMES FOLDER": when it was taken, when the earlier jobs began and ended, and when this one began
+VARIABLE = "GPULEASE_SNAPSHOT"
 HELPER_VARIABLE = "GPULEASE_SNAPSHOT_HELPER"
 FILE = "files"  # The header and the index's size; a path, size and mode for each file, each ending in 0; the contents
 HEADER = b"gpulease-snapshot 1 "
@@ -166,7 +167,7 @@ def install(wrap: Any, terms: str) -> None:
     redirector.take_over_files(wrap)
     redirector.take_over_imports()
     redirector.take_over_script()
-    __import__("gpulease_children").Children(files, os.environ[HELPER_VARIABLE]).take_over(wrap)
+    __import__("gpulease_children").children.lead_to(files, os.environ[HELPER_VARIABLE], wrap)
 
 
 class _Redirector:
@@ -237,11 +238,7 @@ class _Redirector:
         builtins.open = io.open = wrap(next_open, open_file)
         io.open_code = _io.open_code = open_code
         for name, call in (("stat", of_copy(os.stat)), ("lstat", of_copy(os.lstat)), ("listdir", listdir)):
-            original = getattr(os, name)
-            setattr(os, name, wrap(original, call))
-            for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-                if original in able:
-                    able.add(getattr(os, name))
+            setattr(os, name, wrap(getattr(os, name), call))
         sys.addaudithook(hear)
 
     def take_over_imports(self) -> None:
