@@ -199,16 +199,64 @@ def test_a_file_that_the_user_has_edited_since_is_not_undone(cli, tmp_path):
     assert stage.under_gpulease("--resume")["notes"] == "b <mine a <>>\n"
 
 
-def test_a_job_fails_if_its_input_was_too_large_to_keep(cli, tmp_path):
-    stage = Stage(cli, tmp_path, two("open huge; write g", "update huge"), {"huge": ""})
+def test_a_file_that_is_too_large_to_keep_is_changed_only_in_turn(cli, tmp_path):
+    first = "act a [await b; sleep 0.5; start huge; write g]"
+    stage = Stage(cli, tmp_path, passes(first, "act b [mark b; update huge]"), {"huge": "old"})
     stage.reset()
     os.truncate(stage.work / "huge", 2 << 30)
-    summary, said = stage.start("--json").communicate()
-    assert "Traceback" not in said, said
-    (failure,) = json.loads(summary)["failures"]
-    assert failure["pass"] == "s=1"
-    assert "no room to keep its old content" in failure["reason"]
-    assert not (stage.work / "g").exists()
+    run = stage.start()
+    assert "no room to keep its old content" in run.communicate()[1]
+    assert run.returncode == 0
+    assert (stage.work / "g").read_text() == "a <old>\n"
+    with open(stage.work / "huge") as file:
+        assert file.readline() == "b <>\n"
+
+
+@pytest.mark.parametrize("detach", [[], ["--detach"]])
+def test_passes_that_are_not_python_and_share_a_default_output(cli, queue, tmp_path, detach):
+    # The first is the slowest.
+    files = {"train.pl": 'select undef, undef, undef, 0.5 if $ARGV[0] == 1; open F, ">model"; print F $ARGV[0];'}
+    stage = Stage(cli, tmp_path, "for s in 1 2 3; do\nperl train.pl $s > log$s\nperl -pe1 model > score$s\ndone", files)
+    if detach:
+        stage.reset()
+        stage.start("--detach").communicate()
+        assert cli.here("wait").returncode == 0
+    else:
+        stage.under_gpulease()
+        assert "seems to write model" in stage.said
+    assert stage.files() == stage.under_bash()
+
+
+@pytest.mark.parametrize(
+    ("words", "together"), [("--out own$s", "1 2 3"), ("own$s", "2 3"), ("/dev/stdout > log$s", "2 3")]
+)
+def test_passes_that_are_not_python_and_share_nothing_run_side_by_side(cli, tmp_path, words, together):
+    program = f"""$s = shift; open F, ">>$ARGV[-1]"; print F $s; open M, ">$ENV{{ACT_SIGNALS}}/$s"; @all = qw({together});
+select undef, undef, undef, 0.01 while $s >= $all[0] and grep {{ !-e "$ENV{{ACT_SIGNALS}}/$_" }} @all;"""
+    stage = Stage(cli, tmp_path, f"for s in 1 2 3; do\nperl train.pl $s {words}\ndone", {"train.pl": program})
+    stage.under_gpulease()
+    assert "take turns" not in stage.said
+
+
+def test_a_folder_that_marks_a_job_as_done_does_not_outlast_a_killed_run(cli, tmp_path):
+    text = "for s in 1 2; do\n[ -d out/$s ] && continue\nmkdir -p out/$s\nact $s [mark began; await go]\ndone"
+    stage = Stage(cli, tmp_path, text)
+    stage.reset()
+    run = stage.start()
+    wait_for((stage.signals / "began.lock").exists)
+    run.kill()
+    run.communicate()
+    wait_for(lambda: not os.listdir(stage.work / "out"))
+    (stage.signals / "go.lock").touch()
+    assert stage.under_gpulease("--resume") == stage.under_bash()
+
+
+def test_passes_that_share_a_database(cli, tmp_path):
+    stage = Stage(cli, tmp_path, two("insert db; write f", "insert db; write g"))
+    stage.reset()
+    run = stage.start()
+    assert "take turns" in run.communicate()[1]
+    assert [(stage.work / name).read_text() for name in "fg"] == ["a <a>\n", "b <a,b>\n"]
 
 
 def test_in_the_queue_and_across_its_restart(cli, queue, tmp_path):

@@ -33,6 +33,8 @@ class Terms(NamedTuple):
     ports: Mapping[str, bool] = {}  # Those that it names, and whether each is a launcher's
     max_failures: int = 0
     after: Sequence[int] = ()  # The jobs of other submissions that it follows
+    unwatched_in: Sequence[str] = ()  # Where a program of its that no watch sees may write
+    own_paths: Sequence[str] = ()  # If it has one: how the paths start that only its lane names
 
     def lane_beside(self, other: "Terms") -> Lane | None:
         """Return its lane, if gpulease has put that beside the other job's."""

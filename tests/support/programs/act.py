@@ -8,6 +8,7 @@ import glob
 import os
 import shutil
 import socket
+import sqlite3
 import struct
 import sys
 import time
@@ -50,8 +51,14 @@ def run(verb, word="", *more):
         case "update":
             with open(word, "r+") as file:
                 file.write(made())
-        case "open":
-            open(word).close()
+        case "start":
+            with open(word) as file:
+                seen.append(file.read(3))
+        case "insert":
+            database = sqlite3.connect(word, isolation_level=None)
+            database.execute("CREATE TABLE IF NOT EXISTS names (name)")
+            database.execute("INSERT INTO names VALUES (?)", [name])
+            seen.append(",".join(each for (each,) in database.execute("SELECT name FROM names")))
         case "replace":
             run("write", f"{word}.{name}.tmp")
             os.replace(f"{word}.{name}.tmp", word)

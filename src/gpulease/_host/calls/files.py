@@ -1,8 +1,9 @@
-"""The files that common tools change, going by their arguments."""
+"""The files that programs change or test for, going by their arguments."""
 
 import os
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from gpulease._host.calls import programs
 
@@ -14,6 +15,23 @@ SHARED = {
     "pkill": (".*", "which processes run"),
     "killall": (".*", "which processes run"),
 }
+EXTENSION = re.compile(r"\.[A-Za-z]\w{0,11}$")
+_WRITES = r"(o|out(put)?s?|save[ds]?|dump|dst|dest(ination)?|export|results?|logs?|work)"
+_MAY_BE_OUTPUT = re.compile(rf"(^|_){_WRITES}(dir|path|file)?(_|$)")
+_IS_OUTPUT = re.compile(rf"(^|_){_WRITES}(_\w+)?_?(dir|path|file|folder|root|name|prefix|to)$|(^|_){_WRITES}$")
+
+
+def looks_like_path(word: str) -> bool:
+    return "/" in word or bool(EXTENSION.search(word))
+
+
+def is_output(flag: str, value: str) -> bool:
+    """Return whether the value names an output. The flag has no dashes, and _ between its words."""
+    return bool((_MAY_BE_OUTPUT if looks_like_path(value) else _IS_OUTPUT).search(flag))
+
+
+def tested_by(program: str, arguments: Sequence[str], flags: Sequence[str] = ("-e", "-f", "-s")) -> list[str]:
+    return [word for flag, word in pairwise(arguments) if flag in flags] if program in ("[", "test") else []
 
 
 def absolute(word: str, folder: str) -> str:

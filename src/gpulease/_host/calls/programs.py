@@ -35,6 +35,8 @@ SHELLS = _names("sh bash dash zsh")
 ENVIRONMENT_TOOLS = _names("conda mamba micromamba pyenv spack pixi direnv brew modulecmd lmod nvm")
 # They run the command that follows, and nothing else.
 PREFIXES = _names("nohup time exec command env")
+# These too, but after words of their own
+WRAPPERS = PREFIXES | _names("timeout nice ionice setsid stdbuf taskset numactl srun xargs flock mpirun mpiexec")
 # A job has its own value of these, whatever the script saw.
 LEASE_VARIABLES = re.compile(r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPULEASE_\w+")
 

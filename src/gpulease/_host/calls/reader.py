@@ -220,6 +220,10 @@ class _Reader:
                     return
 
 
+def is_shell_script(path: str) -> bool:
+    return bool(_script(path, shell_is_given=False))
+
+
 def _script(path: str, *, shell_is_given: bool) -> Sequence[str]:
     """Return the file's tokens, if it is a shell script."""
     with suppress(OSError, ValueError):

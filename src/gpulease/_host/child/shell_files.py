@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 
 from gpulease._host.calls import programs
-from gpulease._host.calls.files import SHARED, absolute, changed_by, operands_in
+from gpulease._host.calls.files import SHARED, absolute, changed_by, operands_in, tested_by
 from gpulease._host.calls.reader import EITHER, UNKNOWN, Call, calls_in
 from gpulease._host.child.site import gpulease_watch as watch
 
@@ -60,11 +60,8 @@ def _record_reads(recorder: watch.Recorder, call: Call) -> None:
     words = [word for operator, word in call.redirections if operator == "<"]
     if call.name in programs.READERS or call.name in ("cp", "rsync", "tar", "zip"):
         words += operands_in(call.arguments)[: -1 if call.name in ("cp", "rsync") else None]
-    elif call.name in ("[", "test"):
-        tested = (
-            word for flag, word in zip(call.arguments, call.arguments[1:], strict=False) if flag in ("-e", "-f", "-s")
-        )
-        for path in (path for word in tested for path in _paths(recorder, word, call)):
+    for word in tested_by(call.name, call.arguments):
+        for path in _paths(recorder, word, call):
             recorder.test(path)
     for word in filter(_is_known, words):
         path = absolute(word, call.folder)

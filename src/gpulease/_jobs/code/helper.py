@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from gpulease._host.calls import programs
+from gpulease._host.calls.languages import is_python
 from gpulease._host.child.site import gpulease_hook
 from gpulease._host.child.site.gpulease_snapshot import VARIABLE, Files
 from gpulease._jobs.code.cp import Copying
@@ -30,10 +31,7 @@ if TYPE_CHECKING:
     from gpulease._jobs.code.redirect import Redirector
 
 _SHELLS = ("sh", "bash", "dash")
-_WRAPPERS = programs.PREFIXES | {"timeout", "nice", "ionice", "setsid", "stdbuf", "taskset", "numactl", "srun", "xargs"}
-_WRAPPERS |= {"flock", "mpirun", "mpiexec"}
 _LEADS_ITSELF = re.compile(rb"#!.*(sh|python[\d.]*)\b")  # Whoever starts such a script, it finds the snapshot.
-_PYTHON = re.compile(r"(.*/)?(python[\d.]*|torchrun|deepspeed|accelerate|uv|make)")  # make reads only names.
 _OURS = (VARIABLE, "BASH_ENV", gpulease_hook.FOLDER_VARIABLE)
 _SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 
@@ -104,7 +102,7 @@ class Helper:
             pass
         elif name in programs.READERS:
             arguments = list(map(self.path_to_read, arguments)) if programs.is_query(name, arguments) else arguments
-        elif not _is_python(program, arguments) and self._changed_among(arguments):
+        elif not _goes_to_python([program, *arguments]) and self._changed_among(arguments):
             self._run_beside_copies([*before, program], arguments)
         self._execute([*before, program, *arguments])
 
@@ -121,7 +119,7 @@ class Helper:
         if not copies:
             self._execute(words)
         if status := self._wait_for(words):
-            sys.exit(status if status > 0 else 128 - status)
+            sys.exit(status)
         for copy, path in copies.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.unlink(missing_ok=True)  # It may be a link to the present file.
@@ -129,10 +127,10 @@ class Helper:
         sys.exit(0)
 
     def _place_of_program(self, words: list[str]) -> int:
-        if os.path.basename(words[0]) in _WRAPPERS:
+        if os.path.basename(words[0]) in programs.WRAPPERS:
             for place, word in enumerate(words):
                 is_program = shutil.which(word) or ("/" in word and self._is_script(word))
-                if is_program and os.path.basename(word) not in _WRAPPERS:
+                if is_program and os.path.basename(word) not in programs.WRAPPERS:
                     return place
         return 0
 
@@ -193,7 +191,7 @@ class Helper:
         status = self._wait_for([*program, *given])
         for value, path in changed.items():
             self._write_back(copies[value], path)
-        sys.exit(status if status >= 0 else 128 - status)
+        sys.exit(status)
 
     def _private_copy(self, path: Path) -> Path:
         """Return a copy in a twin of the file's folder, so that paths which the program derives from it still hold."""
@@ -225,6 +223,7 @@ class Helper:
         shutil.rmtree(copy.parent)
 
     def _wait_for(self, words: list[str]) -> int:
+        """Run a program, pass our parent's signals on to it, and return its status as a shell would."""
         earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {*_SIGNALS, signal.SIGCHLD})
         if not (child := os.fork()):
             signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
@@ -233,7 +232,8 @@ class Helper:
             heard = signal.sigwaitinfo({*_SIGNALS, signal.SIGCHLD})
             if heard.si_signo in _SIGNALS and heard.si_pid == os.getppid():  # Our own stop reaches it by itself.
                 os.kill(child, heard.si_signo)
-        return os.waitstatus_to_exitcode(ended[1])
+        status = os.waitstatus_to_exitcode(ended[1])
+        return status if status >= 0 else 128 - status
 
     def _execute(self, words: list[str]) -> NoReturn:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them.
@@ -248,10 +248,6 @@ def _value_of(word: str) -> str:
     return word.rpartition("=")[2].removeprefix("@")
 
 
-def _is_python(program: str, arguments: list[str]) -> bool:
-    """Return whether the files go to a Python, which reads them from the snapshot under their own paths."""
-    if any(map(_PYTHON.fullmatch, [program, *arguments])):
-        return True
-    with suppress(OSError), open(shutil.which(program) or "", "rb") as file:
-        return bool(re.match(rb"#!(.*\n'''exec)?.*python", file.read(1000)))
-    return False
+def _goes_to_python(words: list[str]) -> bool:
+    """Return whether the files go to a Python, which reads them under their own paths, or to make, which reads none."""
+    return "make" in map(os.path.basename, words) or is_python(words, shutil.which(words[0]) or "")

@@ -70,6 +70,9 @@ class VersionRecorder:
             has_begun = latest.answer.running() or latest.answer.done()
             if is_over_budget or not has_begun or now < self._too_large.get(folder, 0):
                 return latest.answer
+        for old in [each for each, look in self._latest.items() if now > look.began + 2 * _AFTER_GIVING_UP]:
+            del self._latest[old]
+            self._too_large.pop(old, None)
         look = self._latest[folder] = _Look(Future(), now)
         with self._lock:
             self._requests.put((folder, look.answer))

@@ -47,6 +47,12 @@ def is_environment(folder: str) -> bool:
     return os.path.exists(f"{folder}/pyvenv.cfg") or os.path.exists(f"{folder}/conda-meta")
 
 
+def is_foreign(folder: str) -> bool:
+    """Return whether it is hidden, or belongs to a tool rather than to the project."""
+    name = os.path.basename(folder)
+    return name.startswith(".") or name in _NOT_OURS or is_environment(folder)
+
+
 def settings_in(folder: str) -> list[str]:
     """Return those at a project's top. Deeper down, they are as often what a job has saved."""
     with suppress(OSError), os.scandir(folder) as entries:
@@ -96,8 +102,7 @@ class Walk:
                     yield path
 
     def may_enter(self, folder: str) -> bool:
-        name = os.path.basename(folder)
-        return not (folder in self._seen or name.startswith(".") or name in _NOT_OURS or is_environment(folder))
+        return not (folder in self._seen or is_foreign(folder))
 
     def _list(self, folder: str) -> tuple[list[str], list[str]]:
         if time.monotonic() > self._deadline:

@@ -8,7 +8,6 @@ import json
 import os
 import re
 from collections.abc import Hashable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -20,6 +19,8 @@ from gpulease._host.calls.programs import program_of
 from gpulease._host.child.shell import BatchJob, ShellCommand
 from gpulease._host.files.shipment import plan_shipment
 from gpulease._jobs.plan.flags import NO_RESOURCES, override, read_values, spell
+from gpulease._jobs.plan.markers import Markers
+from gpulease._jobs.plan.unwatched import Unwatched
 from gpulease._jobs.terms import Lane, Terms
 from gpulease._ledger.ledger import Ledger
 from gpulease._ledger.records import Demand
@@ -153,6 +154,7 @@ class Job(Step):
     def terms(self, plan: Plan, folder: str, key: str, first_id: int = 1) -> Terms:
         """Return what the engine goes by, but for its ports."""
         is_watched = plan.has_overlap and not self.options.moves_files and (bool(self.lanes) or not self.is_progress)
+        unwatched_in, own_paths = plan.unwatched.places_of(self) if is_watched else ([], [])
         return Terms(
             submission=range(first_id, first_id + plan.size),
             folder=folder if is_watched or plan.max_failures else "",
@@ -164,6 +166,8 @@ class Job(Step):
             is_timed=self.is_timed and bool(self.lanes or self.background_depth),
             is_script=plan.is_script and not plan.all_at_once,
             max_failures=plan.max_failures,
+            unwatched_in=unwatched_in,
+            own_paths=own_paths,
         )
 
     def to_run(self, earlier_tries: int = 0) -> ShellCommand:
@@ -242,7 +246,8 @@ class Plan:
         self.all_at_once = ""  # If all jobs overlap: what they are, and how to change that
         self.job_name = ""  # From #SBATCH
         self.tests_files = False  # Set-up tests for files, and so may skip what is done.
-        self.markers: set[str] = set()  # Folders that set-up has looked for, and then made
+        self.markers = Markers()
+        self.unwatched = Unwatched(self.jobs)
         self.max_failures = 0
         self.spares = 0  # Jobs that were added while it ran
         self._suffixes: dict[Hashable, int] = {}
@@ -294,10 +299,7 @@ class Plan:
         )
 
     def remove_markers(self) -> None:
-        """Remove the marker folders that are empty. Otherwise the script's next run would skip their jobs."""
-        for folder in sorted(self.markers, reverse=True):
-            with suppress(OSError):
-                os.rmdir(folder)
+        self.markers.remove()
 
     def options(self) -> dict[CommandOptions, Job]:
         """Return the options that the jobs use, each with its first job."""

@@ -89,7 +89,7 @@ class Files:
         for path in paths if self._found_missing else ():
             chain = [path, *map(str, PurePath(path).parents)]
             depth = max((number for number, each in enumerate(chain, 1) if each in self._found_missing), default=0)
-            self._plan.markers.update(chain[:depth])
+            self._plan.markers.add(chain[:depth])
         found = [each for path in paths for each in self._writes_to(path)]
         is_harmless = all(write.program == "rm" or (write.program != "mv" and os.path.isdir(at)) for at, write in found)
         return "now" if not found else "twice" if is_harmless else "later"
@@ -169,7 +169,7 @@ class Files:
         if is_missing:
             self._found_missing.add(path)
         elif self._order.scopes[-1].kind is Kind.PASS and path not in self._found_missing and _is_empty_folder(path):
-            text = f"this finds {word}, which is empty. If a run that was killed made it, remove it."
+            text = f"this finds {word}, which is empty. If a run that was cut off made it, remove it."
             self._plan.note(line, text, "empty folder")
 
     def _read_jobs(self) -> None:

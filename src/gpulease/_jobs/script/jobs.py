@@ -8,11 +8,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 from gpulease._host.calls import programs
-from gpulease._host.calls.files import absolute, changed_by
+from gpulease._host.calls.files import absolute, changed_by, tested_by
 from gpulease._host.calls.ports import local_addresses
 from gpulease._host.calls.reader import Call, calls_in, settings_in_heredocs
 from gpulease._jobs.plan import masks
@@ -286,10 +285,10 @@ class Placer:
             writer = "echo" if call.name in programs.PRINTERS else call.name
             appended = (Change(">", word, call.folder, False) for kind, word in call.redirections if kind == ">>")
             uses.add_changes(appended, writer)
-            if call.name in ("[", "test"):  # The first pass to miss a file may make it for all.
-                tested = (word for flag, word in pairwise(call.arguments) if flag in ("-e", "-f", "-s", "-d"))
-                missing = (word for word in tested if not os.path.exists(absolute(word, call.folder)))
-                uses.add_changes((Change(call.name, word, call.folder, True) for word in missing), writer)
+            # The first pass to miss a file may make it for all.
+            tested = tested_by(call.name, call.arguments, ("-e", "-f", "-s", "-d"))
+            missing = (word for word in tested if not os.path.exists(absolute(word, call.folder)))
+            uses.add_changes((Change(call.name, word, call.folder, True) for word in missing), writer)
         if any(call.is_background for call in calls):  # It may start a server, and ask that.
             uses.add_ports(local_addresses(" ".join(word for call in calls for word in call.words)))
         uses.add_settings(settings_in_heredocs(job.text, calls[-1].variables) if calls else (), folder)

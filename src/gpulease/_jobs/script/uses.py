@@ -14,18 +14,14 @@ from itertools import chain, starmap
 from typing import NamedTuple
 
 from gpulease._host.calls import programs
-from gpulease._host.calls.files import absolute, changed_by, operands_in
+from gpulease._host.calls.files import EXTENSION, absolute, changed_by, is_output, looks_like_path, operands_in
 from gpulease._host.calls.ports import ports_of
 from gpulease._host.calls.reader import EITHER, UNKNOWN, Call
 
 _STAGE = re.compile(r"(?<![a-z])(?:pre|re)?(train|test|eval|predict|infer|load|resume)")
 _STAGES_OF_CALLS = ("mode=", "step=", "phase=")  # A loop over these is more often a sweep.
-_WRITES = r"(o|out(put)?s?|save[ds]?|dump|dst|dest(ination)?|export|results?|logs?|work)"
-_MAY_BE_OUTPUT = re.compile(rf"(^|_){_WRITES}(dir|path|file)?(_|$)")
-_IS_OUTPUT = re.compile(rf"(^|_){_WRITES}(_\w+)?_?(dir|path|file|folder|root|name|prefix|to)$|(^|_){_WRITES}$")
 _SWITCH = re.compile(r"true|false|yes|no|[01]", re.IGNORECASE)
 _NO_NAME = re.compile(rf"(?i:true|false|yes|no|none|null|auto)|[-+\d.,e]*|/dev/.*|.*[{UNKNOWN}{EITHER}\n].*", re.DOTALL)
-_EXTENSION = re.compile(r"\.[A-Za-z]\w{0,11}$")
 _SUBCOMMAND = re.compile(r"[A-Za-z][\w-]*")
 _KEY = re.compile(r"[-+]*[A-Za-z][\w./-]*(?==)")
 _INPUTS = (".sh", ".py", ".yaml", ".yml", ".toml")
@@ -143,7 +139,7 @@ class Uses:
             self._flags.add((program, flag))
             for word, writes, replaces in _files(flag, value):
                 self._add((program, flag), word, call.folder, writes=writes, replaces=replaces)
-                if not writes and _is_path(word):
+                if not writes and looks_like_path(word):
                     self._inputs.add((program, flag))
         self._stages[program] = self._stages[program].union(*starmap(_stages_of, chain(pairs, exported.items())))
 
@@ -210,14 +206,10 @@ def _flag(word: str) -> str:
 @lru_cache(maxsize=4096)
 def _files(flag: str, value: str) -> list[tuple[str, bool, bool]]:
     """Return each file that a value may name, whether as an output, and whether that is a single file."""
-    is_path = _is_path(value)
-    writes = bool((_MAY_BE_OUTPUT if is_path else _IS_OUTPUT).search(flag))
+    is_path = looks_like_path(value)
+    writes = is_output(flag, value)
     words = (word for word in (value.split(",") if is_path else [value]) if word == "." or not _NO_NAME.fullmatch(word))
-    return [(word, writes, writes and bool(_EXTENSION.search(word))) for word in words]
-
-
-def _is_path(word: str) -> bool:
-    return "/" in word or bool(_EXTENSION.search(word))
+    return [(word, writes, writes and bool(EXTENSION.search(word))) for word in words]
 
 
 def _are_related(flag: str, other: str) -> bool:
@@ -248,9 +240,9 @@ def _keys(word: str, folder: str) -> tuple[tuple[str, ...], tuple[str, ...], boo
     if _NO_NAME.fullmatch(word) and word != ".":
         return (), (), False
     path = absolute(word, folder)
-    if not _is_path(word):
+    if not looks_like_path(word):
         return (path, word), (), False
-    names = (name for part in word.split("/") for name in (part, _EXTENSION.sub("", part)))
+    names = (name for part in word.split("/") for name in (part, EXTENSION.sub("", part)))
     parts = [name for name in names if not _NO_NAME.fullmatch(name)]
     above, name = os.path.split(path)
     parts += (f"{above}/{name[: found.start()]}" for found in re.finditer(r"(?<=.)[-_.]", name))  # It may be a prefix.

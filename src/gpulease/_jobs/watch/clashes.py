@@ -44,12 +44,12 @@ def is_out_of_order(earlier: Access, later: Access, end_of_earlier: Callable[[],
 def describe(first: Access, second: Access, name_of: Callable[[int], str]) -> str:
     """Return a sentence without its full stop."""
     path = max(first.path, second.path, key=len)
-    what = _shown(path) if path.startswith("/") else path.partition(" of ")[0]
+    what = shown(path) if path.startswith("/") else path.partition(" of ")[0]
     ours, theirs = (next(verb for kinds, verb in _VERBS.items() if each.kind in kinds) for each in (first, second))
     return f"{name_of(first.job)} {ours} {what}, which {name_of(second.job)} {theirs}{' too' * (ours == theirs)}"
 
 
-def _shown(path: str) -> str:
+def shown(path: str) -> str:
     try:
         return path.removeprefix(os.getcwd() + "/")
     except OSError:

@@ -85,6 +85,9 @@ class Index:
     def of(self, job: int, kinds: str) -> list[Access]:
         return self._select("job = ?", [job], kinds, 0)
 
+    def has_change(self, path: str) -> bool:
+        return bool(self.at(path, CHANGES))
+
     def has_within(self, job: int, path: str, kinds: str) -> bool:
         start = os.fsencode(path)
         query = "SELECT 1 FROM accesses WHERE job = ? AND instr(?, kind) AND (path = ? OR path > ? AND path < ?)"

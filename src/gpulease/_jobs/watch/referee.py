@@ -2,6 +2,8 @@
 
 Of two jobs that clash, the loser is the one that bash would run later. A job asks before it touches what another has
 changed. The earlier then goes on once the later is undone, and loses too only if it could not ask.
+
+Records are judged before any result counts, and until the passes before it have ended, a success may still be undone.
 """
 
 import math
@@ -21,6 +23,7 @@ from gpulease._jobs.watch.index import APPENDS, CHANGES, FOLDERS, TESTS, WRITES
 from gpulease._jobs.watch.logs import Access, JobLog, keys_in
 from gpulease._jobs.watch.remedies import Remedies
 from gpulease._jobs.watch.starts import Starts
+from gpulease._jobs.watch.trials import Trials
 
 _MOST_UNDONE = 20  # Tries of one job
 _MOST_STAGGERED = 5
@@ -33,6 +36,7 @@ class Referee:
         self.books = Books(folder, progress, remote=remote)
         self.starts = Starts(self.books.in_pool, self.books.first_unfinished)
         self._remedies = Remedies(self.books, self.starts, tell)
+        self._trials = Trials(folder, tell)
         self._asking: dict[int, list[Access]] = {}
         self._held: dict[int, str] = {}  # Those that have waited for their turn in this try, each with the cause
         self._hopeless: dict[int, str] = {}
@@ -61,7 +65,11 @@ class Referee:
         self.starts.is_timing = False
 
     def obstacle(self, id: int, terms: Terms) -> str:
-        return "waits for a clash to be undone" if self.books.doomed else self.starts.obstacle(id, terms)
+        if self.books.doomed:
+            return "waits for a clash to be undone"
+        if self._trials.keeps_order(id, terms) and not self.starts.is_first(terms.lanes):
+            return "takes turns with those before it, as its program is not watched"
+        return self.starts.obstacle(id, terms)
 
     def why_hopeless(self, id: int) -> str:
         """Return why the job must fail instead of running again, or "" if it may run."""
@@ -76,6 +84,7 @@ class Referee:
         books.unwanted.update({id} & books.doomed.keys())
         books.background.update([id] * terms.is_background)
         self.starts.note_taken(id, terms)
+        self._trials.begin(id, terms)
         in_turns = [lane for lane in terms.lanes if lane.line in self.starts.in_turns]
         rivals = [f"{lane.first}-{lane.start}" for lane in terms.lanes if lane not in in_turns]
         rivals += (f"{lane.stop}-{lane.end}" for lane in terms.lanes)
@@ -105,6 +114,7 @@ class Referee:
             self.starts.note_gone(id, books.in_pool[id], has_run=id in ended)
             books.note_gone(id)
             self._remedies.pulled.discard(id)
+            self._trials.abandon(id)
             self._asking.pop(id, None)
             self._held.pop(id, None)
         self._settle_doubts()
@@ -112,7 +122,7 @@ class Referee:
         if books.can_undo:
             self._read_all()
             self._note_losses()
-        if books.can_undo:
+        if books.can_undo:  # Unless those two have doomed more
             undone = books.undo([each.path for asked in self._asking.values() for each in asked])
             self._doubts = [pair for pair in self._doubts if undone.isdisjoint(each.job for each in pair)]
             self._answer()
@@ -205,6 +215,8 @@ class Referee:
             books.doom(id, self._held[id])
         elif output is not None and id not in books.doomed:
             self._remedies.for_failure(id, output)
+        elif books.terms[id].unwatched_in and id not in books.doomed:
+            self._trials.judge(id, books.terms[id], books.progress.name_of(id), books.index.has_change)
 
     def _settle_doubts(self) -> None:
         """Judge tests for shared folders and appended files, once both jobs have ended.
@@ -235,9 +247,24 @@ class Referee:
             may_wait = self._may_wait(asked[-1], is_last=id == asking[-1])
             for each in asked:
                 self._judge(each, may_wait=may_wait)
+                if each.detail == watch.UNSAVED and id not in books.doomed:
+                    self._keep_order_for(each, may_wait=may_wait)
             waits = may_wait and id in self._held and not self.starts.is_its_turn(books.terms[id])
             if not waits and not books.doomed and books.logs[id].answer(str(books.logs[id].offset)):
                 del self._asking[id]
+
+    def _keep_order_for(self, change: Access, *, may_wait: bool) -> None:
+        """Let a change that cannot be undone happen only in its turn, since an earlier job may yet need the file."""
+        books = self.books
+        for lane in books.terms[change.job].lanes:
+            if not self.starts.is_first([lane]):
+                name = books.progress.name_of(change.job)
+                cause = f"{name} changes {clashes.shown(change.path)}, and there is no room to keep its old content"
+                self._remedies.impose_turns(lane.line, cause, "end their lines in &")
+                if may_wait:
+                    self._held[change.job] = cause
+                else:
+                    books.doom(change.job, cause)
 
     def _may_wait(self, asked: Access, *, is_last: bool) -> bool:
         """A job may wait for its turn as long as it has worked, unless it keeps those before it from their GPUs."""

@@ -36,16 +36,16 @@ class Remedies:
         lane = self._books.terms[later.job].lane_beside(self._books.terms[earlier.job])
         assert lane
         cause = self._books.describe(later, earlier)
-        self._impose_turns(lane.line, cause)
+        self.impose_turns(lane.line, cause)
         return cause
 
-    def _impose_turns(self, line: int, cause: str) -> None:
+    def impose_turns(self, line: int, cause: str, advice: str = "give each its own files and ports") -> None:
         if line in self._starts.in_turns:
             return
         self._starts.in_turns.add(line)
         self._tell(
             f"{cause}. So the passes or calls from line {line} now take turns, and what has gone wrong runs again. "
-            "To have them side by side, give each its own files and ports."
+            f"To have them side by side, {advice}."
         )
         self._pull(id for id, terms in self._books.in_pool.items() if not self._starts.is_its_turn(terms))
 
@@ -108,7 +108,7 @@ class Remedies:
         cause = f"{self._books.progress.name_of(id)} found its port in use"
         lanes = (terms.lane_beside(self._books.terms[each]) for each in self._books.running)
         if lane := next(filter(None, lanes), None):
-            self._impose_turns(lane.line, cause)
+            self.impose_turns(lane.line, cause)
             others = [each for each in self._books.running if each != id]
         if lane or time.time() < self._books.running.get(id, 0) + watch.FIRST_SECONDS_OF_NAMES:
             self._wait_for_port(id, others, cause)

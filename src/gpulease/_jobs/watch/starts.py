@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from gpulease._jobs.terms import Terms
+from gpulease._jobs.terms import Lane, Terms
 
 _SECOND = 1.1  # Between two starts, so that each job sees another time of day
 
@@ -25,7 +25,10 @@ class Starts:
         self._unnamed: dict[int, Terms] = {}  # The staggered jobs in the pool
 
     def is_its_turn(self, terms: Terms) -> bool:
-        lanes = (lane for lane in terms.lanes if lane.line in self.in_turns)
+        return self.is_first(lane for lane in terms.lanes if lane.line in self.in_turns)
+
+    def is_first(self, lanes: Iterable[Lane]) -> bool:
+        """Return whether all lanes before these have ended."""
         return all(self._first_unfinished(lane.first) >= lane.start for lane in lanes)
 
     def obstacle(self, id: int, terms: Terms) -> str:

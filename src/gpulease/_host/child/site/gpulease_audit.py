@@ -1,6 +1,7 @@
 """Watching the files and ports that this Python process uses, through audit events and a few wrappers.
 
 It must cost next to nothing for each file, so once a process has read many, it records a pattern in their place.
+seccomp would see every program and library, but makes opens fail with EINTR.
 This runs in any Python from 3.8 on.
 """
 
@@ -100,9 +101,13 @@ class _Wrapper(partial):  # type: ignore[type-arg]
 
 
 def wrap(original: Any, call: Any) -> Any:
+    """Return `call` in the guise of a built-in function of `os` or `io`."""
     wrapper = _Wrapper(call)
     wrapper.__dict__.update({name: getattr(original, name) for name in ("__name__", "__qualname__", "__doc__")})
     wrapper.__dict__.update(__wrapped__=original, __module__="os" if original.__module__ == "posix" else "builtins")
+    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+        if original in able:
+            able.add(wrapper)
     return wrapper
 
 
@@ -135,6 +140,7 @@ class Watcher:
             self._handlers["glob.glob"] = lambda pattern, _: self._glob(pattern)
             self._handlers["pathlib.Path.glob"] = lambda folder, pattern: self._glob(f"{folder}/{pattern}")
             self._handlers["pathlib.Path.rglob"] = lambda folder, pattern: self._glob(f"{folder}/**/{pattern}")
+            self._handlers["sqlite3.connect"] = self._open_database
             self._handlers["socket.connect"] = lambda _, address: self._use_address(watch.CONNECTED, address)
 
     def install(self) -> None:
@@ -255,6 +261,25 @@ class Watcher:
         else:
             self._change(self._append, name)
 
+    def _open_database(self, name: Any) -> None:
+        """Take it for a write unless it is read-only, since SQLite's own reads and writes are not seen."""
+        name = os.fsdecode(name)
+        options = ""
+        if name.startswith("file:"):
+            from urllib.parse import unquote, urlsplit
+
+            address = urlsplit(name)
+            name = unquote(address.path)
+            options = address.query
+        path = self._absolute(name)
+        if name in ("", ":memory:") or "mode=memory" in options or self._recorder.is_shared(path):
+            return
+        self.read(path)
+        is_protected = os.path.exists(path) and not os.access(path, os.W_OK)
+        if not (is_protected or "mode=ro" in options or "immutable=1" in options):
+            for ending in ("", "-journal", "-wal", "-shm"):  # Left by an undone try, they would spoil the database.
+                self.write(os.path.realpath(path) + ending)
+
     def _append(self, path: str) -> None:
         if path not in self._appended:
             self._recorder.append(path)
@@ -321,11 +346,7 @@ class Watcher:
                 self.report(self._test, path)
             return original(path, *arguments, **options)
 
-        wrapper = wrap(original, call)
-        for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
-            if original in able:
-                able.add(wrapper)
-        return wrapper
+        return wrap(original, call)
 
     def _test(self, name: Any) -> None:
         path = self._absolute(name)

@@ -2,6 +2,9 @@
 
 A run's jobs share one folder. There each has a log, and copies of what it has overwritten. A table says who last wrote
 and who first read each file. The table may forget: it only lets a job ask before a clash, and the logs decide.
+All of this is files, so that it works across hosts and restarts.
+
+A record is its kind, its time in nanoseconds, its detail and its path, with the byte 1 between them and 0 at its end.
 
 This runs in any Python from 3.8 on, so it imports next to nothing.
 """
@@ -62,7 +65,7 @@ _IN_HOME = (".cache", ".config", ".local", ".triton", ".nv", ".keras", ".cupy", 
 _CACHE_VARIABLES = ("_CACHE", "_CACHE_DIR", "_CACHE_HOME", "HF_HOME", "TORCH_HOME", "_EXTENSIONS_DIR", "MPLCONFIGDIR")
 # Libraries, caches and experiment trackers are made to be shared.
 _SHARED_PARTS = ("/__pycache__/", "-packages/", "/.cache/", "/torchinductor_", "/models--", "/wandb/", "/mlruns/")
-_LOCKS = (".lock", "/lock", "_lock", ".lck", "/LOCK", "lockfile", "/__pycache__", "/wandb", "/mlruns")
+_LOCKS = (".lock", "/lock", "_lock", ".lck", "/LOCK", "lockfile", "/__pycache__", "/wandb", "/mlruns", "/mlflow.db")
 _DIGITS_ONLY = {code: " " for code in range(128) if not chr(code).isdigit()}
 
 _lstat = os.lstat  # Before they are wrapped
@@ -325,9 +328,9 @@ class Recorder:
         rivals = {other for other in others if any(other in ids for ids in self._rivals)}
         return rivals | (others & {writer} if is_early_change else set())
 
-    def _ask(self, kind: str, path: str) -> None:
+    def _ask(self, kind: str, path: str, detail: str = "") -> None:
         """Wait until the engine lets the job go on. If it has stopped the job instead, there is nothing to save."""
-        self.add(ASKING + kind, path)
+        self.add(ASKING + kind, path, detail)
         os.fsync(self._log)  # For an engine on another host
         asked = os.lseek(self._log, 0, os.SEEK_CUR)
         began = time.monotonic()
@@ -344,7 +347,13 @@ class Recorder:
             time.sleep(min(1, _POLL + (time.monotonic() - began) / 10))
 
     def _save(self, path: str, status: os.stat_result, *, empties: bool = False, unlinks: bool = False) -> str:
-        """Keep what is about to be lost, and return the name of the copy. Without room for one, that is `UNSAVED`."""
+        """Keep what is about to be lost, and return the name of the copy, or `UNSAVED` once the job has its turn."""
+        name = self._keep(path, status, empties=empties, unlinks=unlinks)
+        if name == UNSAVED and self._may_ask and any(ids and ids.start < self._id for ids in self._rivals):
+            self._ask(REPLACED, path, UNSAVED)
+        return name
+
+    def _keep(self, path: str, status: os.stat_result, *, empties: bool, unlinks: bool) -> str:
         is_plain = status.st_nlink == 1 and status.st_uid == os.geteuid() and _access(path, os.W_OK)
         try:
             saved = self.new_file() + (IN_PLACE if status.st_nlink > 1 and not unlinks else "")
