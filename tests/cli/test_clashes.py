@@ -231,7 +231,8 @@ def test_passes_that_are_not_python_and_share_a_default_output(cli, queue, tmp_p
     ("words", "together"), [("--out own$s", "1 2 3"), ("own$s", "2 3"), ("/dev/stdout > log$s", "2 3")]
 )
 def test_passes_that_are_not_python_and_share_nothing_run_side_by_side(cli, tmp_path, words, together):
-    program = f"""$s = shift; open F, ">>$ARGV[-1]"; print F $s; open M, ">$ENV{{ACT_SIGNALS}}/$s"; @all = qw({together});
+    program = f"""$s = shift; @all = qw({together});
+open F, ">>$ARGV[-1]"; print F $s; open M, ">$ENV{{ACT_SIGNALS}}/$s";
 select undef, undef, undef, 0.01 while $s >= $all[0] and grep {{ !-e "$ENV{{ACT_SIGNALS}}/$_" }} @all;"""
     stage = Stage(cli, tmp_path, f"for s in 1 2 3; do\nperl train.pl $s {words}\ndone", {"train.pl": program})
     stage.under_gpulease()

@@ -46,6 +46,7 @@ def as_option(count: int) -> str:
 
 
 def gpus_for(calls: Iterable[Call]) -> int:
+    """Return the most that any call uses, or that those in the background use together. All branches count."""
     counts = [0]
     side_by_side: set[str] = set()
     for call in calls:

@@ -11,7 +11,7 @@ from tree_sitter import Node
 from gpulease._host.calls import programs
 from gpulease._host.child.site.gpulease_snapshot import HELPER_VARIABLE
 from gpulease._jobs.code.snapshot import functions_in
-from gpulease._jobs.plan.grammar import Edit, captures, parse, splice
+from gpulease._jobs.plan.grammar import Edit, ancestors, captures, parse, splice
 
 _HELPER = f'"${HELPER_VARIABLE}"'
 _PATH = re.compile(r"""/[\w.+-]+["']?$""")
@@ -94,8 +94,6 @@ def _may_read_unnamed(program: str) -> bool:
     return program == "cp" or programs.is_interpreter(program)
 
 
-def _is_sure(node: Node | None) -> bool:
+def _is_sure(node: Node) -> bool:
     """Return False within what the grammar could not read, where a command may be mere text."""
-    while node and not node.is_error:
-        node = node.parent
-    return not node
+    return not any(each.is_error for each in ancestors(node))

@@ -107,6 +107,7 @@ def take(folder: str, commands: Iterable[Command]) -> Contents:
     files = _read((sources | named) - written, sources)
     index = ""
     for path, (content, mode) in files.items():
+        # Only Python's writes are seen, so a file that is not plainly an input may turn out to be a job's result.
         is_data = not (path in sources or path in tracked or is_source(path) or _IS_SETTINGS.search(path))
         index += f"{path}\0{len(content)}\0{mode | gpulease_snapshot.DATA * is_data}\0"
     head = b"%s%d\n%s" % (gpulease_snapshot.HEADER, len(os.fsencode(index)), os.fsencode(index))
@@ -136,9 +137,8 @@ def commands_in(plan: "Plan") -> Iterator[Command]:
     if any(options.shipment.inputs for options in plan.options()):
         raise InputError(WITH_INPUTS)
     for job in plan.jobs:
-        variables = {**dict(job.options.request.env), **job.shell.env}
         for text in {f"{job.set_up}\n{job.command}".strip(), job.text}:
-            yield Command(text, job.shell.folder or os.getcwd(), variables)
+            yield Command(text, job.shell.folder or os.getcwd(), job.variables)
 
 
 def functions_in(text: str) -> set[str]:

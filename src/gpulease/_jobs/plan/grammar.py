@@ -127,6 +127,16 @@ def statements(parent: Node) -> Iterator[tuple[Node, Node | None]]:
             yield child, following if following is not None and following.type == "&" else None
 
 
+def ancestors(node: Node) -> Iterator[Node]:
+    while parent := node.parent:
+        yield parent
+        node = parent
+
+
+def lies_in(node: Node, outer: Iterable[Node]) -> bool:
+    return any(each.start_byte < node.start_byte < each.end_byte for each in outer)
+
+
 def literal(word: Node) -> str:
     """Return a word's text without quotes. That is good for names and options, not for values."""
     return as_str(word.text).replace('"', "").replace("'", "").lstrip("\\")
@@ -164,6 +174,14 @@ class Command(NamedTuple):
     @property
     def arguments(self) -> list[str]:
         return [literal(word) for word in self.words[1:]]
+
+    @property
+    def is_work(self) -> bool:
+        return programs.is_work(self.name, self.arguments)
+
+    @property
+    def is_query(self) -> bool:
+        return programs.is_query(self.name, self.arguments)
 
     @property
     def leading_names(self) -> set[str]:
@@ -209,6 +227,16 @@ class Contents:
     def changes(self) -> list[Command]:
         """The commands that change the shell for what follows."""
         return [each for each in self.commands if not each.is_contained and each.changes_shell]
+
+    @property
+    def lasting_names(self) -> set[str]:
+        """The variables that it assigns for what follows."""
+        return {each.name for each in self.assignments if each.lasts}
+
+    @property
+    def counters(self) -> set[str]:
+        """The variables of its `for` loops."""
+        return {as_str(name.text) for loop in self.loops if (name := loop.child_by_field_name("variable"))}
 
     def targets(self) -> Iterator[tuple[Node, bool]]:
         """Yield the files that it is redirected to, and whether it appends to each."""
@@ -326,7 +354,7 @@ def status_behind_tee(last: Operand, contents: Contents) -> str:
     if not final or final.name != "tee" or not final.is_contained:
         return ""
     stages = (contents_of(stage).commands for stage in last.stages)
-    works = [any(programs.is_work(each.name, each.arguments) for each in stage) for stage in stages]
+    works = [any(each.is_work for each in stage) for stage in stages]
     place = max((number for number, is_work in enumerate(works) if is_work), default=None)
     return "" if place is None else f"\nexit ${{BASH:+$(($? ? $? : PIPESTATUS[{place}]))}}"
 

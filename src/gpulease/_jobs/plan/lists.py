@@ -11,14 +11,24 @@ from tree_sitter import Node
 from gpulease._host.calls import programs
 from gpulease._jobs.plan import masks
 from gpulease._jobs.plan.flags import FLAGS, FlagParser, override, spell
-from gpulease._jobs.plan.grammar import NAME, Contents, contents_of, ending_of_line, parse, statements, syntax_error
+from gpulease._jobs.plan.grammar import (
+    NAME,
+    Contents,
+    contents_of,
+    ending_of_line,
+    lies_in,
+    parse,
+    statements,
+    syntax_error,
+)
 from gpulease._jobs.plan.plan import CommandOptions, Job, Plan
 from gpulease._jobs.plan.text import as_str
 from gpulease._model.errors import InputError
 from gpulease._model.text import check_length
 
 SPACE_AFTER_BACKSLASH = "There is a space after the backslash. Remove it to continue the line."
-_MOST_SYNTAX_CHECKS = _MOST_FORMS = 1000
+_MOST_SYNTAX_CHECKS = 1000  # Each starts a bash. A later line that is incomplete fails as a job.
+_MOST_FORMS = 1000
 # What cannot change a line's meaning: its numbers, and the plain values of its flags
 _VALUES = re.compile(rb"(?<=[\w-])[0-9]+|(?<= )[0-9]+|( --[\w-]+)[ =][\w./:,@%+-]+(?= |$)")
 _ARGUMENT = re.compile(rb"\s*\$(#|\{#\}|\{?[#!]?(\d|[@*]|BASH_SOURCE))")
@@ -111,8 +121,9 @@ class ListReader:
                 raise IsScript
         found = list(statements(root))
         is_parsed = found and not root.has_error
-        is_script = is_parsed and (_is_set_up(found, contents) or _starts_several_jobs(found, contents))
-        if is_script or (is_parsed and self._uses_other_lines(contents)):
+        if is_parsed and (
+            _is_set_up(found, contents) or _starts_several_jobs(found, contents) or self._uses_other_lines(contents)
+        ):
             raise IsScript
         self._assigned.update(each.name for each in contents.assignments if each.lasts or not is_parsed)
         for comment in contents.comments:
@@ -145,21 +156,19 @@ def _is_set_up(found: list[tuple[Node, Node | None]], contents: Contents) -> boo
     first = found[0][0]
     commands = [each for each in contents.commands if not each.is_substituted]
     others = [each for each in commands if each.is_contained or not (each.changes_shell or each.name in _SET_UP)]
-    sets_something = len(others) < len(commands) or any(each.lasts for each in contents.assignments)
+    sets_something = len(others) < len(commands) or contents.lasting_names
     if sets_something and all(each.name in programs.TESTS for each in others):
         return True
     guards = first.type == "list" and first.children[1].type == "||" and contents_of(first.children[:1]).changes
-    if guards and all(programs.is_query(each.name, each.arguments) for each in others):  # As in `cd x || echo no`
+    if guards and all(each.is_query for each in others):  # As in `cd x || echo no`
         return True
     return bool(contents.functions) and len(found) == 1
 
 
 def _starts_several_jobs(found: list[tuple[Node, Node | None]], contents: Contents) -> bool:
     """Return whether a line uses `&` in a loop, or for commands side by side that nothing waits for."""
-    if found[0][0].type != "subshell":
-        for loop in contents.loops:
-            if any(loop.start_byte < mark.start_byte < loop.end_byte for mark in contents.backgrounds):
-                return True
+    if found[0][0].type != "subshell" and any(lies_in(mark, contents.loops) for mark in contents.backgrounds):
+        return True
     waits = any(each.name in ("wait", "kill") and not each.is_substituted for each in contents.commands)
     return len(found) > 1 and any(mark for _, mark in found) and not waits
 

@@ -17,6 +17,12 @@ for folder in () if last_word else sorted(folders, reverse=True):
 """
 
 
+def remove_if_empty(folders: Iterable[str]) -> None:
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
 class Markers:
     def __init__(self) -> None:
         self._folders: set[str] = set()
@@ -32,10 +38,7 @@ class Markers:
                 self._guard.stdin.write(os.fsencode(folder) + b"\0")
 
     def remove(self) -> None:
-        """Remove those that are empty."""
-        for folder in sorted(self._folders, reverse=True):
-            with suppress(OSError):
-                os.rmdir(folder)
+        remove_if_empty(self._folders)
 
     def _start_guard(self) -> subprocess.Popen[bytes]:
         guard = subprocess.Popen(

@@ -151,6 +151,11 @@ class Job(Step):
     def identity(self) -> tuple[str, int, str]:
         return self.text, self.repeat, self.digest
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """Those that its options and its script add to the run's."""
+        return {**dict(self.options.request.env), **self.shell.env}
+
     def terms(self, plan: Plan, folder: str, key: str, first_id: int = 1) -> Terms:
         """Return what the engine goes by, but for its ports."""
         is_watched = plan.has_overlap and not self.options.moves_files and (bool(self.lanes) or not self.is_progress)

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from gpulease._host.calls.launchers import gpus_of_slurm, says_how_many
 from gpulease._jobs.plan.plan import MOST_JOBS, CommandOptions, Job, Plan, Shell
-from gpulease._jobs.plan.text import as_str, read_text, with_plain_line_ends
+from gpulease._jobs.plan.text import as_str, options_of_shebang, read_text, with_plain_line_ends
 from gpulease._model.errors import InputError
 
 _SHORT = {"a": "array", "G": "gpus", "J": "job-name", "o": "output", "e": "error", "N": "nodes"}
@@ -56,12 +56,10 @@ class Sbatch:
     def plan_whole(self, options: CommandOptions, arguments: Sequence[str]) -> Plan:
         """Plan one job that runs all of the script, or one for each index of its array."""
         plan = Plan(self.name, is_script=True)
-        source = as_str(self.source)
         indices, at_once = self._indices() if self.is_array else ([None], 0)
         # As under sbatch, it runs as it is now, whatever becomes of the file.
-        set_up = f"__gl_script={shlex.quote(source)}; set -- {shlex.join(arguments)}"
-        flags = re.match(r"#!.*sh +-l?([aefux]+)", source)
-        command = (f"set -{flags[1]}; " if flags else "") + 'eval "$__gl_script"'
+        set_up = f"__gl_script={shlex.quote(as_str(self.source))}; set -- {shlex.join(arguments)}"
+        command = options_of_shebang(self.source) + 'eval "$__gl_script"'
         text = shlex.join(["bash", self.name, *arguments])
         count = self.gpus(options)
         options = options.for_command(text) if count is None else options.with_gpus(count)

@@ -15,8 +15,15 @@ from tree_sitter import Node
 from gpulease._host.calls import programs
 from gpulease._jobs.plan import masks
 from gpulease._jobs.plan.flags import spell
-from gpulease._jobs.plan.grammar import command_of, contents_of, ending_of_line, ending_of_text, literal, parse
-from gpulease._jobs.plan.masks import note_misfits
+from gpulease._jobs.plan.grammar import (
+    ancestors,
+    command_of,
+    contents_of,
+    ending_of_line,
+    ending_of_text,
+    literal,
+    parse,
+)
 from gpulease._jobs.plan.plan import LONGEST_LABEL, MOST_JOBS, CommandOptions, Job, Plan
 from gpulease._jobs.plan.text import count_assignments, line_of, read_text
 from gpulease._model.errors import InputError
@@ -60,10 +67,10 @@ def plan_sweep(words: Sequence[str], params: Sequence[str], files: Sequence[str]
     for line, rows in enumerate(itertools.product(*(table.rows for table in tables)), 1):
         values = dict(zip(names, itertools.chain(*rows), strict=True))
         label = ", ".join(f"{name}={value}"[:LONGEST_LABEL] for name, value in values.items())
-        _add(plan, line, label, command.filled(values), command.ending, options, command.sets_mask)
+        _add(plan, line, label, command.filled(values), command.ending, options)
         plan.jobs[-1].params = tuple(values.items())
     plan.all_at_once = "all combinations."
-    note_misfits(plan)
+    masks.note_misfits(plan)
     return plan
 
 
@@ -71,13 +78,13 @@ def plan_one(words: Sequence[str], options: CommandOptions) -> Plan:
     """Plan a single command. With no parameters, braces mean nothing."""
     plan = Plan("The command")
     text = line_of(words)
-    _add(plan, 0, "", text, ending_of_text(text), options, "_VISIBLE_DEVICES=" in text)
+    _add(plan, 0, "", text, ending_of_text(text), options)
     return plan
 
 
-def _add(plan: Plan, line: int, label: str, text: str, ending: str, options: CommandOptions, sets_mask: bool) -> None:
+def _add(plan: Plan, line: int, label: str, text: str, ending: str, options: CommandOptions) -> None:
     job = Job(line=line, label=label, text=text, command=text, options=options, digest=options.env_digest)
-    if sets_mask:
+    if "_VISIBLE_DEVICES=" in text:
         source = os.fsencode(text)
         masks.lease(job, source, contents_of([parse(source)]), plan)
     else:
@@ -135,7 +142,6 @@ class _Command:
         name = "|".join([*map(re.escape, names), _NAME])
         self._placeholder = re.compile(rf"\{{(\{{(?:{name})\}})\}}|(?<!\$)\{{({name})\}}")
         self._words = words
-        self.sets_mask = any("_VISIBLE_DEVICES=" in word for word in words)
         self._check_names(names)
         has_shell = [os.path.basename(word) in programs.SHELLS for word in words]
         self._quotes = [
@@ -204,11 +210,10 @@ class _Command:
 
 def _is_read_again(node: Node) -> bool:
     """Return whether the shell reads this place twice, so that one level of quotes is not enough."""
-    while outer := node.parent:
+    for outer in ancestors(node):
         runs_text = outer.type == "command" and command_of(outer).name in masks.RUN_TEXT
         if runs_text or outer.type in ("expansion", "arithmetic_expansion") or outer.children[0].type == "`":
             return True
-        node = outer
     return False
 
 

@@ -51,6 +51,12 @@ def as_str(text: bytes | None) -> str:
     return text.decode(_ENCODING, "surrogateescape") if text else ""
 
 
+def options_of_shebang(source: bytes) -> str:
+    """Return the code that does what a first line such as `#!/bin/bash -e` would."""
+    flags = re.match(rb"#!.*sh +-l?([aefux]+)", source)
+    return f"set -{flags[1].decode()}; " if flags else ""
+
+
 def count_assignments(words: Sequence[str]) -> int:
     return len(list(itertools.takewhile(re.compile(r"[A-Za-z_]\w*=").match, words)))
 

@@ -46,8 +46,7 @@ class Unwatched:
 
 
 def _calls_of(job: Job) -> list[Call]:
-    variables = {**dict(job.options.request.env), **job.shell.env}
-    return calls_in(f"{job.set_up}\n{job.command}", job.shell.folder or os.getcwd(), variables)
+    return calls_in(f"{job.set_up}\n{job.command}", job.shell.folder or os.getcwd(), job.variables)
 
 
 def _paths(call: Call) -> list[str]:

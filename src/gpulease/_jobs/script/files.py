@@ -127,11 +127,13 @@ class Files:
         if is_test:
             self._note_test(lines.start, word, path, is_missing=is_missing)
         writer = next((write.line for _, write in self._writes_to(path)), 0) or self._line_adding_to(word, folder, look)
-        if not writer and is_missing and look is not FileAccess.IS_FOLDER:
-            writer = self._line_naming(word, look)
+        is_mere_word = look is FileAccess.MAY_READ and is_missing and not re.search(r"/|\.[a-z]", word)
+        if not writer and is_missing and look is not FileAccess.IS_FOLDER and not is_mere_word:
+            self._read_jobs()
+            writer = self._named.get(word, 0)
         if writer:
             raise CannotSpread(f"it looks at {word}, which line {writer} may write")
-        if look is FileAccess.MAY_READ and is_missing and not re.search(r"/|\.[a-z]", word):
+        if is_mere_word:
             return
         top, *inner = self._order.scopes
         if any(scope.has_worked for scope in inner if scope.kind is not Kind.LOOP):
@@ -188,11 +190,6 @@ class Files:
         named = self._named_in.get(os.path.dirname(pattern), "")
         is_new = named and fnmatchcase(named, pattern) and not glob.glob(absolute(named, folder))
         return self._named[named] if is_new else 0
-
-    def _line_naming(self, word: str, look: FileAccess) -> int:
-        self._read_jobs()
-        is_surely_a_file = look is not FileAccess.MAY_READ or re.search(r"/|\.[a-z]", word)
-        return self._named.get(word, 0) if is_surely_a_file else 0
 
     def _writes_to(self, path: str) -> Iterator[tuple[str, Write]]:
         """Yield the writes to a path, or to a folder that it lies in."""

@@ -21,7 +21,7 @@ from gpulease._jobs.script.bash import Bash, ShellState
 from gpulease._jobs.script.files import Files
 from gpulease._jobs.script.obstacles import KILLS, CannotSpread, check_function
 from gpulease._jobs.script.order import Kind, Order, Role
-from gpulease._jobs.script.sites import MENTION, Facts, Function, JobText, Site, functions_named
+from gpulease._jobs.script.sites import MENTION, WORD, Facts, Function, JobText, Site, functions_named
 from gpulease._jobs.script.uses import Change, Uses, copied_by, program_called
 from gpulease._model.errors import InputError
 
@@ -47,12 +47,13 @@ NO_NEEDS = Needs()
 def ask_for_needs(
     bash: Bash, text: JobText, values: Sequence[str], functions: Mapping[str, Function], facts: Facts
 ) -> Needs:
+    """Ask bash, which waits at the job's line, for the functions, variables and arguments that the job may use."""
     _, *arguments = bash.event()
     is_open = any("$" in name or name in (*masks.RUN_TEXT, "trap") for name, _ in text.commands)
     code = " ".join([text.code, *(values if is_open else ())])
     names = [name for name, _ in text.commands]
     if is_open:  # Any word may turn out to be a function.
-        names += re.findall(r"[\w.:-]+", code)
+        names += WORD.findall(code)
     used = functions_named(names, functions)
     variables: dict[str, str] = {}
     unread = " ".join([code, *(each.text for each in used.values())])
@@ -171,6 +172,7 @@ class FilledJob:
         return "".join(lines)
 
     def digest(self, of_options: str) -> str:
+        """Return what a resumed run knows it by, beside its text. Inherited variables and files do not count."""
         needs = self.needs
         parts = [self.state.key, *(each.text for each in self._functions.values())]
         parts += map(self._values.__getitem__, self.text.secrets)

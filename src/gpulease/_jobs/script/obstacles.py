@@ -7,7 +7,7 @@ from tree_sitter import Node
 
 from gpulease._host.calls import programs
 from gpulease._jobs.plan import grammar
-from gpulease._jobs.plan.grammar import NAME, Command, Contents, Edit, Operand, contents_of, has_side_effect
+from gpulease._jobs.plan.grammar import NAME, Command, Contents, Edit, Operand, contents_of, has_side_effect, lies_in
 from gpulease._jobs.plan.text import as_str
 from gpulease._jobs.script.sites import Facts, Function
 
@@ -17,6 +17,7 @@ FOR_ONE_FUNCTION = frozenset({"local", "declare", "typeset", "shift", "getopts"}
 SETS_NAMES = ("read", "let", "mapfile", "readarray", "printf", "declare", "local")
 _TIME_OF_DAY = re.compile(r"%[sHMSTNrRX]")
 _CLOCK_VARIABLE = re.compile(rb"SECONDS\b|EPOCHREALTIME")
+_TAKE_A_VALUE = ("command", "variable_assignment", "file_redirect", "arithmetic_expansion")
 _ONLY_STOPS = frozenset({*KILLS, "jobs", "wait", "exit", "echo", "printf", "trap", "xargs", ":", "true"})
 
 
@@ -53,17 +54,13 @@ def is_failing_exit(jump: Command) -> bool:
     return jump.name == "exit" and bool(re.fullmatch(r"[1-9]\d*", "".join(jump.arguments)))
 
 
-def lies_in(node: Node, outer: list[Node]) -> bool:
-    return any(each.start_byte < node.start_byte < each.end_byte for each in outer)
-
-
 def check_function(function: Function, facts: Facts) -> None:
     """Check a function that runs inside a job."""
     _check_changes(function.contents, function.text, facts, is_function=True)
 
 
 def _check_changes(contents: Contents, text: str, facts: Facts, *, is_function: bool) -> None:
-    names = {each.name for each in contents.assignments if each.lasts}
+    names = contents.lasting_names
     if len(contents.commands) > 1 and not any(each.is_contained for each in contents.commands):
         names |= assigned_in_expansions(contents)
     local: set[str] = set()
@@ -122,9 +119,7 @@ def is_timing(contents: Contents, source: bytes) -> bool:
 def names_by_clock(contents: Contents, source: bytes) -> bool:
     """Return whether a job may put the time of day into the name of a file."""
     for date in (each for each in _dates(contents) if each.is_substituted):
-        node = date.node.parent
-        while node and node.type not in ("command", "variable_assignment", "file_redirect", "arithmetic_expansion"):
-            node = node.parent
+        node = next((each for each in grammar.ancestors(date.node) if each.type in _TAKE_A_VALUE), None)
         if node and node.type == "variable_assignment":
             if not _is_subtracted(grammar.leading_name(as_str(node.text)), source):
                 return True

@@ -134,17 +134,18 @@ class Order:
         program: tuple[str, ...] | None = None,
     ) -> None:
         """Add a job. A guard's failure would end the script. With a `program`, it may overlap other calls of that."""
-        self.scopes[-1].has_changed_files |= role not in (Role.PROGRESS, Role.PAUSE)
+        job.is_progress = role in (Role.PROGRESS, Role.PAUSE)
+        self.scopes[-1].has_changed_files |= not job.is_progress
         self.scopes[-1].has_worked |= role in (Role.WORK, Role.CHORE)
-        self.changes_at_top += len(self.scopes) == 1 and role not in (Role.PROGRESS, Role.PAUSE)
+        self.changes_at_top += len(self.scopes) == 1 and not job.is_progress
         kinds = [*(each.kind for each in self.scopes), *[Kind.BACKGROUND] * background]
         job.background_depth = max((depth for depth, kind in enumerate(kinds) if kind is Kind.BACKGROUND), default=0)
+        # Under bash, a job with `&` would have started before the file tool or `sleep` after it.
         job.awaits_background = (
             self.has_background and role in (Role.PAUSE, Role.CHORE, Role.NOTE) and not job.background_depth
         )
         self.has_background |= background
         scope = self.scopes[self._depth]
-        job.is_progress = role in (Role.PROGRESS, Role.PAUSE)
         if role is Role.WORK and scope.kind is not Kind.TOP and not background:
             job.earlier_in_pass = sum(each.work for each in self.scopes)
             scope.work += 1

@@ -13,16 +13,10 @@ from tree_sitter import Node
 
 from gpulease._host.calls import programs
 from gpulease._jobs.plan import grammar
-from gpulease._jobs.plan.grammar import LOOPS, Command, Contents, contents_of
+from gpulease._jobs.plan.grammar import LOOPS, Command, Contents, ancestors, contents_of, lies_in
 from gpulease._jobs.plan.text import as_str
-from gpulease._jobs.script.obstacles import (
-    FOR_ONE_FUNCTION,
-    SETS_NAMES,
-    assigned_in_expansions,
-    is_failing_exit,
-    lies_in,
-)
-from gpulease._jobs.script.sites import Facts, functions_named
+from gpulease._jobs.script.obstacles import FOR_ONE_FUNCTION, SETS_NAMES, assigned_in_expansions, is_failing_exit
+from gpulease._jobs.script.sites import WORD, Facts, functions_named
 
 Listed = tuple[Node, Node | None]  # A statement, and the `&` after it
 
@@ -104,7 +98,7 @@ class Block:
         contents.backgrounds += (mark for _, mark in listed if mark and not is_background)
         is_final = node.parent == self._root and last == len(self._statements) - 1
         text = self._source[span.start : span.stop]
-        functions = functions_named(re.findall(r"[\w.:-]+", as_str(text)), self._facts.functions)
+        functions = functions_named(WORD.findall(as_str(text)), self._facts.functions)
         text += os.fsencode("".join(f"\n{each.text}" for each in functions.values()))
         return Part(first, last, span, contents, text, why, is_background, is_final)
 
@@ -142,13 +136,12 @@ class Block:
         part = part._replace(functions=frozenset(called))
         if part.is_final:
             return part
-        names = {each.name for each in contents.assignments if each.lasts} | assigned_in_expansions(contents)
-        names.update(as_str(name.text) for loop in contents.loops if (name := loop.child_by_field_name("variable")))
+        names = contents.lasting_names | contents.counters | assigned_in_expansions(contents)
         names = set() if part.is_background else names
         for function in called.values():
             own = [each for each in function.contents.changes if each.name in FOR_ONE_FUNCTION]
             local = {name for each in own for name in each.leading_names}
-            names.update(each.name for each in function.contents.assignments if each.lasts and each.name not in local)
+            names |= function.contents.lasting_names - local
             if any(each not in own and each.name not in programs.JUMPS for each in function.contents.changes):
                 return None
         if any(each.name == "eval" and not each.is_contained for each in contents.commands):
@@ -188,7 +181,7 @@ class Block:
     def _is_live(self, name: str, part: Part) -> bool:
         """Return whether anything but this run of the part may read the value that it gives the variable."""
         inside = self._statements[part.first][0]
-        repeats = [each for each in _ancestors(inside) if each.type in LOOPS or each.type == "function_definition"]
+        repeats = [each for each in ancestors(inside) if each.type in LOOPS or each.type == "function_definition"]
         is_in_function = any(each.type == "function_definition" for each in repeats)
         start = 0 if is_in_function else repeats[-1].start_byte if repeats else part.span.stop
         outside = self._source[start : part.span.start] + b"\n" + self._source[part.span.stop :]
@@ -199,7 +192,7 @@ class Block:
             later = (
                 each for each in commands if each.node.start_byte >= start and each.node.start_byte not in sees_new
             )
-            if any(programs.is_work(each.name, each.arguments) for each in later):
+            if any(each.is_work for each in later):
                 return True
         if _READS_MORE.search(outside) or b"${!" in outside:
             return True
@@ -220,18 +213,12 @@ class Block:
             return False
         if node.type == "variable_name":
             return node.parent is None or node.parent.type not in ("for_statement", "declaration_command")
-        for each in _ancestors(node):
+        for each in ancestors(node):
             if each.type in _ARITHMETIC or grammar.is_arithmetic(each):
                 return True
             if each.type == "command":
                 return grammar.command_of(each).name in _TAKE_NAMES
         return False
-
-
-def _ancestors(node: Node) -> Iterator[Node]:
-    while parent := node.parent:
-        yield parent
-        node = parent
 
 
 def _is_set_anew(name: str, read: Node, part: range, *, repeats: bool, is_in_function: bool) -> bool:
@@ -240,17 +227,14 @@ def _is_set_anew(name: str, read: Node, part: range, *, repeats: bool, is_in_fun
     if is_inside and not repeats:
         return True
     node = read
-    for parent in _ancestors(read):
+    for parent in ancestors(read):
+        is_other_branch = node.type in ("elif_clause", "else_clause")
+        is_in_sequence = not is_other_branch and parent.type not in ("list", "pipeline", "command")
         earlier = node.prev_named_sibling
         while earlier:
             if not is_inside and earlier.start_byte < part.stop and earlier.end_byte > part.start:
                 return False
-            is_other_branch = node.type in ("elif_clause", "else_clause") or parent.type in (
-                "list",
-                "pipeline",
-                "command",
-            )
-            if not is_other_branch and _sets(name, earlier):
+            if is_in_sequence and _sets(name, earlier):
                 return True
             earlier = earlier.prev_named_sibling
         counter = parent.child_by_field_name("variable") if parent.type == "for_statement" else None
@@ -276,7 +260,7 @@ def _sets(name: str, statement: Node) -> bool:
 def wrapping(part: Part, last: Node, text: str, *, is_in_function: bool) -> tuple[str, str]:
     """Return the code to put around a part, so that it ends as its last statement does, or as a program that failed."""
     contents = part.contents
-    names = {each.name.removeprefix("./") for each in contents.commands if programs.is_work(each.name, each.arguments)}
+    names = {each.name.removeprefix("./") for each in contents.commands if each.is_work}
     patterns = "|".join(f"*{shlex.quote(name)}*" for name in sorted({*names, "cp ", "mv "}))
     action = f"__gl_latest=$?; case $BASH_COMMAND in {_MAY_FAIL}) ;; {patterns}) __gl_failed=$__gl_latest;; esac"
     handles_failures = re.search(r"\$\{?(\?|PIPESTATUS)|\bERR\b", text)
@@ -290,7 +274,7 @@ def wrapping(part: Part, last: Node, text: str, *, is_in_function: bool) -> tupl
         closing += '\n}; __gl_part "$@"'
     head = grammar.operands_of(last)[0].contents().commands[:1]
     is_telling = last.type not in (*LOOPS, "if_statement") and not _KILLS.search(last.text or b"")
-    is_telling &= all(programs.is_work(each.name, each.arguments) and each.name != "wait" for each in head)
+    is_telling &= all(each.is_work and each.name != "wait" for each in head)
     is_telling &= bool(head)
     closing += "\n__gl_ending=$?" if is_telling or (handles_failures and last.type == "test_command") else ""
     kills = _KILLS.search(part.text)

@@ -1,4 +1,10 @@
-"""Running a script's set-up, and making a plan of what it reports."""
+"""Running a script's set-up, and making a plan of what it reports.
+
+    draft ──▶ rewrite ──▶ bash ──▶ planner ──▶ jobs ──▶ order
+
+Each job in the text is replaced by code that reports its values, and what cannot be spread by code that reports an
+obstacle, so it counts only if it is reached. `Planner._on_KIND` handles each kind of event that `recorder.bash` sends.
+"""
 
 import os
 import re
@@ -11,9 +17,10 @@ from pathlib import PurePath
 
 from gpulease._host.calls.files import absolute
 from gpulease._host.child.shell import describe_exit
+from gpulease._jobs.plan.markers import remove_if_empty
 from gpulease._jobs.plan.plan import LONGEST_LABEL, CommandOptions, FileAccess, Job, Plan, Shell
 from gpulease._jobs.plan.sbatch import Sbatch
-from gpulease._jobs.plan.text import read_text, with_plain_line_ends
+from gpulease._jobs.plan.text import options_of_shebang, read_text, with_plain_line_ends
 from gpulease._jobs.script.bash import Bash, Ended, ShellStates
 from gpulease._jobs.script.draft import Draft
 from gpulease._jobs.script.files import Files
@@ -101,9 +108,8 @@ class Planner:
 
     def run(self, source: bytes, arguments: Sequence[str]) -> None:
         code = rewrite(Draft(source, self._plan.name, self._facts, self._plan, self._options, is_main=True))
-        if flags := re.match(rb"#!.*sh +-l?([aefux]+)", source):
-            code = b"set -%s; %s" % (flags[1], code)
-        self._bash.start(code + b"\n__gl_tell end; exit 0\n", self._plan.name, arguments, self._env)
+        code = options_of_shebang(source).encode() + code + b"\n__gl_tell end; exit 0\n"
+        self._bash.start(code, self._plan.name, arguments, self._env)
         try:
             while True:
                 kind, *fields = self._bash.event()
@@ -125,9 +131,7 @@ class Planner:
         """Remove what set-up has made, because a job may now have to make it."""
         for path in self._temporary:
             remove(path)
-        for folder in sorted(self._folders, reverse=True):
-            with suppress(OSError):
-                os.rmdir(folder)
+        remove_if_empty(self._folders)
 
     def _finish(self, status: int) -> None:
         plan = self._plan
@@ -331,10 +335,11 @@ class Planner:
         self._bash.answer("")
 
     def _on_note(self, number: str) -> None:
-        text = self._site(number).text
+        text = self._site(number).text  # First, as it sets the line
         self._plan.note(self._line, text)
 
     def _on_first(self, number: str) -> None:
+        """Let set-up run something only while no job comes before it."""
         if self._order.follows_jobs:
             self._on_obstacle(number)
         self._bash.answer("")

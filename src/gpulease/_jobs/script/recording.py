@@ -17,7 +17,7 @@ from gpulease._jobs.plan.text import as_str
 from gpulease._jobs.script.draft import Context, Draft
 from gpulease._jobs.script.obstacles import check_job, names_by_clock
 from gpulease._jobs.script.parts import Part, wrapping
-from gpulease._jobs.script.sites import Facts, JobText, Site
+from gpulease._jobs.script.sites import WORD, Facts, JobText, Site
 
 ENTER_SUBSHELL = "__gl_level=$((__gl_level + 1)); "  # Starts a subshell whose output nobody captures
 _ANSWER_IS_NEEDED = "it needs the answer of a function that holds a job"
@@ -56,7 +56,7 @@ def record_job(
             directly = f"{checks(contents, site.line, facts)}builtin eval {_on_one_line(text)}"
         else:
             directly = _for_the_caller(site.line, facts)
-        code = f"case $((BASH_SUBSHELL > __gl_level)) in 1) {directly};; *) {code};; esac"
+        code = _if_captured(directly, code)
     draft.replace(span.start, span.stop, code)
 
 
@@ -78,9 +78,12 @@ def record_part(draft: Draft, part: Part, first: Node, last: Node, context: Cont
     job.checked = None if part.is_final else part.functions
     site.job = job
     code = _recording(draft, site, Contents())
-    if context.function is None:
-        return code
-    return f"case $((BASH_SUBSHELL > __gl_level)) in 1) {_for_the_caller(site.line, facts)};; *) {code};; esac"
+    return code if context.function is None else _if_captured(_for_the_caller(site.line, facts), code)
+
+
+def _if_captured(then: str, otherwise: str) -> str:
+    """Return code that tells whether its output is being captured, as in `$(f)`, and leaves `$?` as it was."""
+    return f"case $((BASH_SUBSHELL > __gl_level)) in 1) {then};; *) {otherwise};; esac"
 
 
 def _for_the_caller(line: int, facts: Facts) -> str:
@@ -101,7 +104,7 @@ def _note_on_job(draft: Draft, contents: Contents, line: int) -> None:
 
 def _recording(draft: Draft, site: Site, contents: Contents) -> str:
     assert site.job
-    names = dict.fromkeys(each.name for each in contents.commands if _is_name(each.name))
+    names = dict.fromkeys(each.name for each in contents.commands if WORD.fullmatch(each.name))
     lookups = "".join(f"${{__gl_functions[x{name}]-}}" for name in names) if draft.facts.may_have_functions else ""
     asks = "1" if site.job.needs_variables else lookups
     values = "".join(f' "{value.expression}"' for value in site.job.values)
@@ -125,7 +128,7 @@ def _or_call(
     if not draft.facts.may_have_functions or not words or is_redirected:
         return code
     name = as_str(words[0].text)
-    if not (_is_name(name) or re.fullmatch(r'"?\$\{?\w+\}?"?', name)):
+    if not (WORD.fullmatch(name) or re.fullmatch(r'"?\$\{?\w+\}?"?', name)):
         return code
     text = as_str(draft.source[operand.start : operand.end])
     site = draft.facts.add(replace(draft.site(operand.head, context), is_entry=True))
@@ -190,7 +193,7 @@ def _before_command(command: Command, line: int, facts: Facts) -> str:
     is_ours = name in ("mkdir", "wait", "eval", "exec") and not command.is_substituted
     if name in ("ps", "pgrep") and facts.uses_process_ids:
         return f"{obstacle('it looks for the process of a job', line, facts)}; "
-    if is_ours or command.changes_shell or name == "mktemp" or programs.is_query(name, arguments):
+    if is_ours or command.changes_shell or name == "mktemp" or command.is_query:
         return ""
     if "hook" in arguments[:2] or (name, *arguments[:1]) == ("eval", "echo"):  # As in "$CONDA_EXE" shell.bash hook
         return ""
@@ -199,11 +202,7 @@ def _before_command(command: Command, line: int, facts: Facts) -> str:
         return f"__gl_ask first {facts.add(Site(line, text=message))} && :; "
     what = "output" if command.is_substituted else "status"
     code = obstacle(f"it needs the {what} of {name}", line, facts)
-    return f"__gl_is_function {name} {len(facts.sites) - 1} || {code}; " if _is_name(name) else f"{code}; "
-
-
-def _is_name(text: str) -> bool:
-    return bool(re.fullmatch(r"[\w.:-]+", text))
+    return f"__gl_is_function {name} {len(facts.sites) - 1} || {code}; " if WORD.fullmatch(name) else f"{code}; "
 
 
 def has_looks(node: Node) -> bool:

@@ -92,8 +92,7 @@ class _Rewriter:
                 place = part.last
             elif place in found:
                 code = obstacle(facts.obstacles[node.start_byte], draft.line(node), facts)
-                draft.replace(node.start_byte, (ampersand or node).end_byte, code)
-                draft.insert((ampersand or node).end_byte, "; " * bool(ampersand))
+                self._replace_up_to(node.start_byte, listed[place], code)
             else:
                 if can_have_parts:
                     is_loop = grammar.operands_of(node)[0].head.type in LOOPS
@@ -106,12 +105,16 @@ class _Rewriter:
         facts.statement = outer
 
     def _part(self, part: Part, listed: list[Listed], context: Context) -> None:
-        last, ampersand = listed[part.last]
-        code = recording.record_part(self._draft, part, listed[part.first][0], last, context)
-        self._draft.replace(part.span.start, (ampersand or last).end_byte, code)
-        self._draft.insert((ampersand or last).end_byte, "; " * bool(ampersand))
+        code = recording.record_part(self._draft, part, listed[part.first][0], listed[part.last][0], context)
+        self._replace_up_to(part.span.start, listed[part.last], code)
         self._status_is_a_jobs = not part.is_background
         self._jobs_so_far += 1
+
+    def _replace_up_to(self, start: int, last: Listed, code: str) -> None:
+        node, ampersand = last
+        end = (ampersand or node).end_byte
+        self._draft.replace(start, end, code)
+        self._draft.insert(end, "; " * bool(ampersand))
 
     def _offer_spare(self, block: Block, listed: list[Listed], place: int, context: Context) -> None:
         """Let the planner ask for the rest of the script as one job, in case that a file which it looks at changes."""
@@ -121,12 +124,9 @@ class _Rewriter:
         elif b"$?" not in (node.text or b"") and (self._functions_look or recording.has_looks(node)):
 
             def spare() -> str:
-                part = block.rest(place)
-                return (
-                    recording.record_part(self._draft, part, node, listed[-1][0], context, is_spare=True)
-                    if part
-                    else ""
-                )
+                if not (part := block.rest(place)):
+                    return ""
+                return recording.record_part(self._draft, part, node, listed[-1][0], context, is_spare=True)
 
             site = self._facts.add(Site(self._draft.line(node), spare=spare))
             self._draft.insert(node.start_byte, f'__gl_ask spare {site} && :; builtin eval "$__gl_code"; ')

@@ -13,7 +13,7 @@ from tree_sitter import Node
 
 from gpulease._host.calls import programs
 from gpulease._jobs.plan import masks
-from gpulease._jobs.plan.grammar import NAME, Contents, Edit, contents_of, has_side_effect, splice
+from gpulease._jobs.plan.grammar import NAME, Contents, Edit, contents_of, has_side_effect, lies_in, splice
 from gpulease._jobs.plan.plan import CommandOptions, FileAccess
 from gpulease._jobs.plan.text import as_str
 from gpulease._jobs.script.order import Role
@@ -21,6 +21,7 @@ from gpulease._model.lease import MASK_VARIABLES
 
 Template = list[str | int]  # Text, and the numbers of the values that go between
 
+WORD = re.compile(r"[\w.:-]+")  # That may be the name of a function
 MENTION = re.compile(r"\$\{?[#!]?([A-Za-z_]\w*)", re.ASCII)
 _SET_FOR_A_JOB = re.compile(
     r"(LOCAL_|GROUP_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|SLURMD?_\w+|HOSTNAME|\w+_NUM_THREADS"
@@ -56,7 +57,7 @@ def functions_named(names: Iterable[str], functions: Mapping[str, Function]) -> 
         name = pending.pop()
         if name in functions and name not in found:
             found[name] = functions[name]
-            pending += re.findall(r"[\w.:-]+", functions[name].text)
+            pending += WORD.findall(functions[name].text)
     return found
 
 
@@ -116,7 +117,7 @@ class Facts:
         parts = [contents, *(each.contents for each in called.values())]
         return not any(any(part.targets()) for part in parts) and all(
             each.name in self.functions
-            or programs.is_query(each.name, each.arguments)
+            or each.is_query
             or each.changes_shell
             or (not strictly and each.name in ("mkdir", "wait"))
             for part in parts
@@ -218,9 +219,8 @@ def _quoted(place: Value, value: str) -> str:
 def _values(
     source: bytes, contents: Contents, facts: Facts, mask_words: list[Node], is_background: bool, is_whole: bool
 ) -> list[Value]:
-    own = {each.name for each in contents.assignments}
-    counters = (loop.child_by_field_name("variable") for loop in contents.loops)
-    own.update(as_str(name.text) for name in counters if name)
+    """Return the expansions that set-up can evaluate for the job. The others are left to the job itself."""
+    own = {each.name for each in contents.assignments} | contents.counters
     changing = [each for each in contents.commands if each.changes_shell and each.name not in programs.JUMPS]
     for each in changing:
         own.update(NAME.findall(" ".join(each.arguments)) if each.name == "let" else each.leading_names)
@@ -241,7 +241,7 @@ def _values(
         # As in `--out runs/$CUDA_VISIBLE_DEVICES`, where the script's own number tells the jobs apart
         is_scripts_mask = text.strip("${}") in facts.exported.intersection(MASK_VARIABLES) and not is_closed
         is_scripts_mask &= not _SETS_MASK.search(source, max(0, start - 30), start)
-        lasts = is_builtin or (is_alone and not any(r.start_byte < start < r.end_byte for r in contents.redirects))
+        lasts = is_builtin or (is_alone and not lies_in(node, contents.redirects))
         if (
             re.search(r"\$\((?!\()|`", text)
             or any(name in own or (facts.is_left_to_the_job(name) and not is_scripts_mask) for name in names)

@@ -1,6 +1,13 @@
 """What jobs name and change, going by their command lines, and whether that keeps them from running side by side.
 
-A false alarm costs only speed, so where the words leave a doubt, the jobs keep bash's order.
+A false alarm costs only speed, so where the words leave a doubt, the jobs keep bash's order. They do so if:
+
+- both replace one file, or run a tool that changes something for all, such as `git checkout`
+- one names a path that the other writes, or names under another flag: `--out a.pt`, and then `--init a.pt`
+- they are calls with one output folder. Passes often share the folder above their own files.
+- both name one port
+- they differ in a word for a stage, such as train and eval
+- only the later is given some path
 """
 
 from __future__ import annotations

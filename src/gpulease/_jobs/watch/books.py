@@ -72,6 +72,7 @@ class Books:
         return self.logs[id]
 
     def note_gone(self, id: int) -> None:
+        """Note that it has left the pool. Only a job in a lane can still be undone, so only its log is kept."""
         terms = self.in_pool.pop(id)
         self._just_gone.add(id)
         self.running.pop(id, None)
@@ -106,6 +107,7 @@ class Books:
             self._pruned = lane.start
 
     def doom(self, id: int, cause: str) -> None:
+        """Have the job stopped and undone, with its followers and those that may have met their changes."""
         if id in self.doomed:
             return
         jobs = [id, *self.progress.begun_followers(id, {*self.in_pool, *self._just_gone})]

@@ -19,7 +19,7 @@ LISTINGS = watch.LISTED + watch.TESTED_MANY
 CHANGES = WRITES + APPENDS + watch.MADE_FOLDER + watch.TIMED_FOLDER + watch.BOUND
 _TREES = watch.CREATED_TREE + watch.REMOVED_TREE
 _PATTERNS = LISTINGS + watch.READ_MANY
-_CONFLICTS = [
+_CONFLICTS = [  # So files that are only read, or only appended to, are no clash.
     (WRITES, WRITES + APPENDS + READS),
     (APPENDS, READS + LISTINGS + watch.MISSED),
     (CREATIONS + REMOVALS + watch.MADE_FOLDER, TESTS + LISTINGS),

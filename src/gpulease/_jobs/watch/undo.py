@@ -1,4 +1,8 @@
-"""Taking back what jobs have done to files, so that they can run again as if for the first time."""
+"""Taking back what jobs have done to files, so that they can run again as if for the first time.
+
+Appended lines are cut out of their file in place. A Python lists where each of its writes lands; of other programs,
+only the file's size at their start and end is known, so all jobs whose lines may lie in that span are undone together.
+"""
 
 import json
 import math

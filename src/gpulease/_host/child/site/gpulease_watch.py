@@ -53,7 +53,7 @@ FIRST_SECONDS_OF_NAMES = 60  # For ports, and folders named by the time. Imports
 
 _SLOTS = 1 << 18
 _SLOT = Struct("<III")  # A fingerprint, the latest writer and the first reader
-_LARGEST_COPY = 1 << 30
+_LARGEST_COPY = 1 << 30  # Links and moves, on one file system, have no limit.
 _MOST_REMEMBERED = 10_000
 _MOST_ENTERED = 1000  # New files of one process
 _HIGH_DESCRIPTOR = 512  # A program that closes all its files would give a low number to one of its own.
