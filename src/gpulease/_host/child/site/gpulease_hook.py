@@ -12,7 +12,7 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    pass
+    from typing import Any  # noqa: F401  For a type comment
 
 FOLDER_VARIABLE = "GPULEASE_HOOK"  # Where gpulease.pth finds this file
 MASKS_VARIABLE = "GPULEASE_MASKS"  # The lease's own values: "NAME=2,1 NAME=0,1"
