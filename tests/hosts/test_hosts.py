@@ -5,6 +5,7 @@ import os
 import stat
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import distributed
 import psutil
@@ -194,3 +195,13 @@ def test_bad_flags_and_a_scheduler_that_stops_give_no_tracebacks(cli, tmp_path):
     assert (run.returncode, "--resume" in stderr) == (1, True), stderr
     assert (worker.wait(), scheduler.wait()) == (0, 0)
     assert "Traceback" not in stderr + scheduler.log.read_text()
+
+
+def test_a_job_on_another_host_has_its_submitters_ulimit_and_the_next_has_its_own(cli, tmp_path):
+    cli.serve("scheduler", *HERE, "--with-worker", "--simulate", 1, until="On each machine")
+    show = "echo $(ulimit -Sn) $(ulimit -Hn) $(ulimit -Sv) $(ulimit -Ht) $(ulimit -Ss)"
+    for number, limits in enumerate(["ulimit -n 200 -t 500; ulimit -Sv 64000000 -s 9000", "ulimit -Sn 300"]):
+        shell = SimpleNamespace(prefix=["bash", "-c", f'{limits}; "$@"', "bash"], env={})
+        done = cli("run", cli.file(f"{show} > seen"), *FILE, "--run-dir", number, on=shell)
+        assert done.returncode == 0, done.stderr
+        assert (tmp_path / "seen").read_bytes() == subprocess.check_output([*shell.prefix, "bash", "-c", show])

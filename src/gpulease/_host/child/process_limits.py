@@ -12,13 +12,15 @@ from typing import NamedTuple
 _RESOURCES = {name: number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
 _RESOURCES.pop("RLIMIT_OFILE", None)  # Another name of RLIMIT_NOFILE
 _ENOUGH_FILES = 64  # For a job's parent
+# Those that bound one program. The others count for all of a user, or suit a machine, as locked memory does its network.
+_OF_A_PROGRAM = {f"RLIMIT_{name}" for name in ("AS", "CORE", "CPU", "DATA", "FSIZE", "NOFILE", "STACK")}
 
 
 class ProcessLimits(NamedTuple):
     """Plain data, which the list of jobs stores as JSON."""
 
     nice: int
-    cores: list[int]
+    cores: list[int]  # Empty if they come from another host
     ulimits: dict[str, list[int | None]]  # Soft and hard. None is no limit.
 
     @classmethod
@@ -26,9 +28,10 @@ class ProcessLimits(NamedTuple):
         ulimits = {name: _ulimit(number) for name, number in _RESOURCES.items()}
         return cls(os.getpriority(os.PRIO_PROCESS, 0), sorted(os.sched_getaffinity(0)), ulimits)
 
-    def for_other_hosts(self) -> ProcessLimits | None:
-        """Return `nice` alone, since cores and most limits follow from a machine."""
-        return ProcessLimits(self.nice, [], {}) if self.nice > 0 else None
+    def for_other_hosts(self) -> ProcessLimits:
+        """Return those that mean the same on any machine."""
+        ulimits = {name: limit for name, limit in self.ulimits.items() if name in _OF_A_PROGRAM}
+        return ProcessLimits(self.nice, [], ulimits)
 
     def withheld_from(self, wanted: ProcessLimits) -> list[str]:
         """Name what a process with these limits cannot give its child. Only root can undo `nice` or a hard limit."""
@@ -38,11 +41,23 @@ class ProcessLimits(NamedTuple):
     def prepare(self) -> Callable[[], None] | None:
         """Return what a child must call to have these limits, if anything. Without that, it starts much sooner.
 
-        Usually only the limit on open files differs, so this process takes that one itself.
+        Usually only the limit on open files differs, so this process takes that one itself. But it does not for another
+        host's job, whose runner goes on to serve other submitters.
         """
+        if not self.cores:
+            return self._prepare_from_other_host()
         if (self.ulimits.get("RLIMIT_NOFILE", [0])[0] or 0) >= _ENOUGH_FILES:
             self._apply_ulimit("RLIMIT_NOFILE")
         return None if self == self.of_this_process() else self._apply
+
+    def _prepare_from_other_host(self) -> Callable[[], None] | None:
+        """As `prepare`. In a Slurm job the site has chosen the ulimits, since a login node's would end most jobs."""
+        own = self.of_this_process()
+        wanted = {} if "SLURM_JOB_ID" in os.environ else self.ulimits
+        differing = {name: limit for name, limit in wanted.items() if limit != own.ulimits.get(name)}
+        if not differing and self.nice <= max(own.nice, 0):
+            return None
+        return ProcessLimits(max(self.nice, own.nice), own.cores, differing)._apply
 
     def _apply(self) -> None:
         """Give this process the limits, as far as it may."""
