@@ -8,7 +8,7 @@ import pytest
 from gpulease._host.child.shell import ShellCommand
 from gpulease._host.files.scratch import CommandFiles, InputCache
 from gpulease._host.files.server import file_server
-from gpulease._host.files.shipment import Shipment
+from gpulease._host.files.shipment import Entry, Shipment
 
 
 @pytest.mark.parametrize("was_written", [True, False])
@@ -31,3 +31,17 @@ def test_the_last_piece_is_there_once(tmp_path, was_written):
 
     asyncio.run(run())
     assert log.read_text() == "saved\nsaved\n"
+
+
+def test_the_cache_of_inputs_is_bounded_also_if_they_are_empty(tmp_path, monkeypatch):
+    async def fetch_all():
+        for number in range(10):
+            entry = Entry("input", 0o600, 0, f"version {number}")
+            await cache.copy(file_server.sign(Shipment({}, {})), entry, tmp_path / "copy")
+            cache.trim()
+
+    monkeypatch.setattr("gpulease._host.files.scratch.MOST_FILES", 3)
+    cache = InputCache(tmp_path / "worker", None, 10**9)
+    cache.make_folder()
+    asyncio.run(fetch_all())
+    assert len(list(cache.folder.iterdir())) == 3

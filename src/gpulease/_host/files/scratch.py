@@ -18,7 +18,7 @@ from typing import Any
 from gpulease._host.child.log import NEXT_TRY
 from gpulease._host.child.shell import ShellCommand
 from gpulease._host.files.server import SignedShipment, list_within_limit, walk
-from gpulease._host.files.shipment import CHUNK, Entry, FileRequest, root_of
+from gpulease._host.files.shipment import CHUNK, MOST_FILES, Entry, FileRequest, root_of
 from gpulease._model.errors import TransferError
 
 Ask = Callable[[FileRequest], Awaitable[Any]]
@@ -68,9 +68,10 @@ class InputCache:
                 self._evict(key)
 
     def trim(self) -> None:
+        """Evict the least recently used inputs, down to the cache's size and `MOST_FILES`. The latest always stays."""
         size = sum(size for _, size, _ in self._cache.values())
         for key in [key for key in self._cache if key not in self._users][:-1]:
-            if size > self._cache_size:
+            if size > self._cache_size or len(self._cache) > MOST_FILES:
                 size -= self._cache[key][1]
                 self._evict(key)
 
@@ -123,7 +124,6 @@ class CommandFiles:
                     (self._scratch / entry.name).mkdir(exist_ok=True)
                 else:
                     await self._cache.copy(self._signed, entry, self._scratch / entry.name)
-            self._cache.trim()
         except OSError as error:
             if error.errno is None:
                 raise  # The connection, not the disk
@@ -131,6 +131,9 @@ class CommandFiles:
                 f"The command's inputs cannot be written to {self._cache.folder} on {socket.gethostname()}: "
                 f"{error.strerror}. Make room there, or choose another folder with TMPDIR or --local-directory."
             ) from None
+        finally:
+            with suppress(OSError):
+                self._cache.trim()
         if shipment.log:
             self._following_log = asyncio.create_task(self._follow_log())
 

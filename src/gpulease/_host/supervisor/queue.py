@@ -83,6 +83,7 @@ class QueueSupervisor(Supervisor):
             ours.callback(os.close, file)
             undo.callback(record.path.unlink)
             locks = self._queue_locks.hand_over(record.head.tag, attempt.gpus)
+            undo.callback(self._queue_locks.tries.pop, record.head.tag)
             for fd in locks:
                 ours.callback(os.close, fd)
             fds = Descriptors(their_channel.fileno(), listener.fileno(), file, log, *locks)

@@ -158,11 +158,12 @@ class JobWatch(SchedulerPlugin):
         self.failure: ClusterError | None = None  # The latest job that could not give a worker
         self.retiring: set[str] = set()
         self._failed_at = 0.0
-        self._joined: set[str] = set()
+        self._joined: set[str] = set()  # Those of the present jobs that have had a worker
         self._told: set[str] = set()
         self._may_start: set[QueuedJob] = set()  # All jobs are alike, so Slurm is asked once for each reason.
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
+        self._joined &= self._cluster.worker_spec.keys()
         self._joined.add(self._cluster.broker.dask.worker_names()[worker])
 
     def holds_back(self) -> bool:
