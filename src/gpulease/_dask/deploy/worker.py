@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import shutil
 import tempfile
 import warnings
 from collections.abc import Mapping
@@ -21,6 +20,7 @@ from gpulease._host.child.shell import describe_exit
 from gpulease._host.devices import nvml
 from gpulease._host.devices.inventory import Inventory, mask_for
 from gpulease._host.offer import usable_cpus, usable_memory
+from gpulease._host.temporary import OwnFolder
 from gpulease._host.turns.locks import HostLocks, limits_of_locks
 from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import Settings
@@ -32,6 +32,8 @@ LOOPBACK = "127.0.0.1"
 _POLL = 0.1
 _LEAST_TIME_TO_JOIN = 120  # Seconds
 _TIME_TO_JOIN_HERE = 600  # Seconds
+
+_kept_for_life: list[OwnFolder] = []
 
 
 class WorkerRecipe:
@@ -53,7 +55,8 @@ class WorkerRecipe:
         if any(not gpu.simulated for gpu in inventory.gpus):
             for warning in limits_of_locks(settings.lock_file):
                 warnings.warn(warning, GPULeaseWarning, stacklevel=3)
-        self.folder = make_folder(nanny_options.pop("local_directory", None))
+        self._scratch = scratch_folder(nanny_options.pop("local_directory", None))
+        self.folder = self._scratch.path
         self._env = _environment(inventory)
         self._spare = [Launcher(self._env, self.folder)]
         self._close_timeout = closing_timeout(settings.grace)
@@ -77,7 +80,7 @@ class WorkerRecipe:
     def close(self) -> None:
         while self._spare:
             self._spare.pop().abandon()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._scratch.close()
         nvml.let_go()
 
 
@@ -141,12 +144,18 @@ def worker_config() -> dict[str, Any]:
     return {key: value for key, value in dask.config.config.items() if key not in ("scheduler", "shuffle")}
 
 
-def make_folder(parent: str | None = None) -> str:
+def make_folder() -> str:
+    """Make a scratch folder that the caller removes. It stays locked for as long as this process lives."""
+    _kept_for_life.append(scratch_folder())
+    return _kept_for_life[-1].path
+
+
+def scratch_folder(parent: str | None = None) -> OwnFolder:
     """Make a private folder for spilled data and other scratch files."""
     parent = parent or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
     try:
         os.makedirs(parent, exist_ok=True)
-        return tempfile.mkdtemp(prefix="gpulease-", dir=parent)
+        return OwnFolder(parent)
     except OSError as error:
         remedy = "Choose another, with TMPDIR, Dask's setting temporary-directory or a worker's --local-directory."
         raise InputError(f"Cannot make a scratch folder in {parent}: {error.strerror}. {remedy}") from None

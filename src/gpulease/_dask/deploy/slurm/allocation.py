@@ -4,10 +4,8 @@ import asyncio
 import logging
 import os
 import pickle
-import shutil
 import socket
 import subprocess
-import tempfile
 import time
 import warnings
 from collections.abc import Mapping, Sequence
@@ -22,10 +20,11 @@ from gpulease._dask.client.connect import ClusterFile
 from gpulease._dask.deploy.launcher import python_command
 from gpulease._dask.deploy.local import scheduler_options
 from gpulease._dask.deploy.slurm.step_main import StepPlan
-from gpulease._dask.deploy.worker import LOOPBACK, make_folder, worker_config
+from gpulease._dask.deploy.worker import LOOPBACK, scratch_folder, worker_config
 from gpulease._dask.private.clusters import ProcessCluster
 from gpulease._host.devices import slurm
 from gpulease._host.devices.slurm import JobNode, address_seen_from, job_nodes, node_address, step_on
+from gpulease._host.temporary import marked
 from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import load_settings
 from gpulease._model.text import parse_count, plural
@@ -134,8 +133,7 @@ class StepCluster(ProcessCluster):
         self._nodes = nodes
         self._has_started = False
         with self._setting_up() as undo:
-            folder = make_folder()
-            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder = undo.enter_context(scratch_folder())
             security = Security.temporary()
             self.broker = Broker(load_settings(), workers_may_join=False)
             scheduler = scheduler_options(self.broker, security, folder, dashboard_address)
@@ -149,7 +147,7 @@ class StepCluster(ProcessCluster):
                 worker_config(),
                 own_pool or {},
                 worker_options | {"interface": interface, "silence_logs": silence_logs},
-                _mark_folder(self._marker) if needs_folder else "",
+                self._marker.enter_context(marked(os.getcwd())) if needs_folder else "",
                 os.readlink("/proc/self/ns/mnt") if own_pool else "",
             )
             options = {"plan": plan, "security": security, "broker": self.broker}
@@ -224,11 +222,3 @@ def _address_towards(job: str, node: JobNode) -> str:
             return str(probe.getsockname()[0])
     except OSError as error:
         raise ClusterError(f"There is no way to the node {address}: {error.strerror}. Name an interface.") from None
-
-
-def _mark_folder(undo: ExitStack) -> str:
-    """Return a path that only the nodes with this very folder have. Each may have a /tmp of its own."""
-    try:
-        return str(undo.enter_context(tempfile.NamedTemporaryFile(prefix=".gpulease-", dir=os.getcwd())).name)
-    except OSError:
-        return os.getcwd()

@@ -4,8 +4,6 @@ import asyncio
 import math
 import os
 import re
-import shutil
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -21,13 +19,14 @@ from gpulease._dask.client.connect import ClusterFile
 from gpulease._dask.deploy.local import scheduler_options
 from gpulease._dask.deploy.slurm.directives import JobOptions, directives_of_variables, read_directives
 from gpulease._dask.deploy.slurm.job import JobWatch, SlurmJob
-from gpulease._dask.deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe, make_folder
+from gpulease._dask.deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe, scratch_folder
 from gpulease._dask.doctor.checks import check_required, parse_required
 from gpulease._dask.private.clusters import SchedulerWithoutGpuMetrics
 from gpulease._dask.private.jobqueue import LOCAL_WORKER, BaseCluster, GPUAdaptive
 from gpulease._host.devices.discovery import discover
 from gpulease._host.devices.slurm import hands_out_gpus, parse_time
 from gpulease._host.job_end import closing_time
+from gpulease._host.temporary import OwnFolder
 from gpulease._ledger.scaling import PlannedWorker
 from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import Settings, load_settings
@@ -119,8 +118,7 @@ class SLURMCluster(BaseCluster):
             self.broker = Broker(settings, workers_may_join=True, planned=planned)
             self.watch = JobWatch(self)
             self.broker.expects_workers = self._expects_workers
-            folder = make_folder()
-            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            folder = undo.enter_context(scratch_folder())
             scheduler = scheduler_options(self.broker, options["security"], folder, f"{LOOPBACK}:0")
             given = options.pop("scheduler_options", None) or {}
             scheduler |= given | {"plugins": [self.broker, self.watch, *given.get("plugins", ())]}
@@ -153,10 +151,9 @@ class SLURMCluster(BaseCluster):
             options["security"] = Security.temporary()
         parent = Path(os.path.expandvars(options["shared_temp_directory"] or ".")).expanduser().absolute()
         try:
-            shared = tempfile.mkdtemp(prefix=".gpulease-", dir=parent)
+            shared = undo.enter_context(OwnFolder(parent, ".gpulease-"))
         except OSError as error:
             raise InputError(f"Cannot write to {parent}: {error.strerror}. Set shared_temp_directory.") from None
-        undo.callback(shutil.rmtree, shared, ignore_errors=True)
         try:
             os.makedirs(options["log_directory"] or parent, exist_ok=True)
         except OSError as error:

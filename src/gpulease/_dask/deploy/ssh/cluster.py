@@ -5,7 +5,6 @@ import json
 import logging
 import math
 import os
-import shutil
 import sys
 import time
 import warnings
@@ -19,7 +18,7 @@ from gpulease._dask.broker.broker import Broker
 from gpulease._dask.deploy.local import scheduler_options
 from gpulease._dask.deploy.ssh.connection import is_this_host
 from gpulease._dask.deploy.ssh.host import HostPlan, SSHHost
-from gpulease._dask.deploy.worker import LOOPBACK, make_folder, worker_config
+from gpulease._dask.deploy.worker import LOOPBACK, scratch_folder, worker_config
 from gpulease._dask.private.clusters import ProcessCluster
 from gpulease._host.child.submitter import for_jobs, for_other_hosts
 from gpulease._host.devices.discovery import check_pool_options
@@ -30,6 +29,7 @@ from gpulease._model.text import parse_count, parse_hosts
 _POLL = 0.05
 _PATIENCE = 12  # Seconds, after which the hosts that have joined begin without the others
 _TIMEOUTS_TO_RETURN = 5  # Times the contact timeout, for which it waits with no host at all
+_FOLDER_MEMORY = 600  # Seconds for which a folder with no job is remembered, at least
 _OF_ONE_HOST = ("lock-file", "system-root", "queue-dir")
 
 
@@ -65,11 +65,12 @@ class HostsCluster(ProcessCluster):
         self._passed_on: list[str] = []
         self._has_started = False
         self._told: set[str] = set()  # The hosts that the user knows to be missing
-        self._unneeded = ""
+        self._named_folders: set[str] = set()  # Since the unused ones were last forgotten
+        self._forget_folders_at = 0.0
         self._last_seen = time.monotonic()
         with self._setting_up() as undo:
-            scratch = make_folder()
-            undo.callback(shutil.rmtree, scratch, ignore_errors=True)
+            self._scratch = scratch_folder()
+            undo.enter_context(self._scratch)
             settings = load_settings()
             self.broker = Broker(settings, workers_may_join=True)
             options = {"threads": None, "interface": interface, "silence_logs": silence_logs} | worker_options
@@ -78,9 +79,7 @@ class HostsCluster(ProcessCluster):
             self._plan = HostPlan(
                 self.broker, settings, security, start, folder, remedy, interface, needs_own_ports, self._note_change
             )
-            scheduler = scheduler_options(self.broker, security, scratch, dashboard_address)
-            if not caller:  # Only Python's clients upload files to it, and a kill would leave it behind.
-                self._unneeded = scratch
+            scheduler = scheduler_options(self.broker, security, self._scratch.path, dashboard_address)
             warnings.filterwarnings("ignore", "Couldn't detect a suitable IP address")  # Each host finds its own way.
             if interface:
                 scheduler["interface"] = interface
@@ -103,12 +102,24 @@ class HostsCluster(ProcessCluster):
         ledger.checks_folders = True
         for worker in ledger.nodes:
             ledger.set_folders(worker, set())
-        return self._plan.job_folders.add
+        return self._note_folder
+
+    def _note_folder(self, folder: str) -> None:
+        """Have the hosts asked about this folder, and from time to time forget those that no job needs any more."""
+        if time.monotonic() > self._forget_folders_at:
+            self._forget_folders_at = time.monotonic() + _FOLDER_MEMORY
+            # The jobs of those that were named lately may still be on their way to the broker.
+            needed = self._named_folders | {task.demand.folder for task in self.broker.table.tasks.values()}
+            self._plan.job_folders &= needed
+            self._named_folders = set()
+        self._named_folders.add(folder)
+        self._plan.job_folders.add(folder)
 
     async def until_workers_have_started(self) -> None:
         if self._has_started:
             return
-        shutil.rmtree(self._unneeded, ignore_errors=True)
+        if not self._plan.start["caller"]:  # Only Python's clients upload files to it, and a kill would leave it.
+            self._scratch.close()
         hosts = list(self.workers.values())
         go_on_at = time.monotonic() + self._patience
         while not all(host.has_joined or host.problem for host in hosts):

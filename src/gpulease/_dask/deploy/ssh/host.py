@@ -2,10 +2,9 @@
 
 import asyncio
 import socket
-import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -19,6 +18,7 @@ from gpulease._dask.deploy.launcher import CANNOT_START, closing_timeout
 from gpulease._dask.deploy.ssh.connection import Connection, LoginRefusedError, Tunnel, is_this_host, why_unreachable
 from gpulease._dask.deploy.worker import LOOPBACK
 from gpulease._dask.private import handshake
+from gpulease._host.temporary import marked
 from gpulease._model.errors import ClusterError
 from gpulease._model.settings import Settings
 
@@ -168,6 +168,8 @@ class SSHHost(ProcessInterface):
         told: tuple[str, set[str]] | None = None
         look_again = 0.0
         while not connection.has_ended:
+            for folder in self._shared.keys() - self._plan.job_folders:
+                del self._shared[folder]
             is_due = time.monotonic() > look_again
             for folder in list(self._plan.job_folders):
                 if folder not in self._shared or (is_due and not self._shared[folder]):
@@ -186,9 +188,5 @@ class SSHHost(ProcessInterface):
 
 
 async def _shares(connection: Connection, folder: str) -> bool:
-    """Return whether the host has this very folder. A namesake would have other code, and keep the outputs."""
-    with ExitStack() as stack:
-        path = folder
-        with suppress(OSError):
-            path = stack.enter_context(tempfile.NamedTemporaryFile(prefix=".gpulease-", dir=folder)).name
+    with marked(folder) as path:
         return bool(await connection.ask(_ANSWER_TIMEOUT, "sees", path=path))

@@ -1,17 +1,14 @@
 """What ssh starts on a host. It serves until its input ends or its worker loses the scheduler, and then clears up."""
 
 import asyncio
-import hashlib
 import json
 import os
-import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, closing, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import dask.config
@@ -23,15 +20,13 @@ from gpulease._dask.deploy.worker import LOOPBACK, WorkerProcess, WorkerRecipe
 from gpulease._dask.private import handshake
 from gpulease._host.child.submitter import added_to_this_host
 from gpulease._host.devices.discovery import discover
-from gpulease._host.file_locks import create_lock_file, hold_lock, is_locked
 from gpulease._host.signals import until_interrupted
+from gpulease._host.temporary import OwnFolder
 from gpulease._model.errors import GPULeaseError
 from gpulease._model.settings import load_settings
 
 _SET_UP_PATIENCE = 60  # Seconds between two questions, until there is a worker to notice a cut link
 _CONNECT_TIMEOUT = 3
-_LOCK = "lock"
-_IN_USE = "in-use"
 _LONGEST_LINE = 1 << 24
 
 
@@ -119,28 +114,13 @@ class Host(AsyncExitStack):
         found = ClusterFile(**cluster)
         inventory = discover(settings, **pool)
         environ = added_to_this_host(caller.get("environ", {}))
-        os.environ["TMPDIR"] = tempfile.tempdir = self.enter_context(_own_temporary_folder())
+        os.environ["TMPDIR"] = tempfile.tempdir = self.enter_context(OwnFolder(tempfile.gettempdir()))
         if get_address_host_port(found.address)[0] == LOOPBACK and not options["interface"]:
             options["host"] = _own_address()  # Dask would listen on loopback too, where no other host finds it.
         recipe = WorkerRecipe(inventory, settings, remote=True, environ=environ, **options)
         self.enter_context(closing(recipe))
         worker = await self.enter_async_context(WorkerProcess(found.address, name, recipe, found.security()))
         self.worker.set_result(worker)
-
-
-@contextmanager
-def _own_temporary_folder() -> Iterator[str]:
-    """Yield a new folder, and remove those that a reboot or a kill has left. Each is locked while it is in use."""
-    prefix = f"gpulease-{hashlib.sha256(f'{socket.gethostname()} {os.geteuid()}'.encode()).hexdigest()[:6]}-"
-    for earlier in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
-        with suppress(OSError):
-            if (earlier / _IN_USE).exists() and not is_locked(earlier / _LOCK, 0):
-                shutil.rmtree(earlier)
-    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
-        create_lock_file(Path(folder, _LOCK))
-        with hold_lock(Path(folder, _LOCK), 0):
-            Path(folder, _IN_USE).touch()
-            yield folder
 
 
 def _own_address() -> str:
