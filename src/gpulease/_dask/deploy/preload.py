@@ -1,4 +1,4 @@
-"""What the nanny and its fork server import before they start."""
+"""What a nanny imports before it starts, for itself and for its fork server."""
 
 import faulthandler
 import gc

@@ -9,17 +9,13 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 from contextlib import suppress
-from importlib import import_module
-from multiprocessing import forkserver
 
+from gpulease._dask.deploy.fork_server import fork_server
 from gpulease._dask.deploy.launcher import Exit, Plan, closing_timeout, hang_up_event
 
-_PRELOAD = "gpulease._dask.deploy.preload"
 _PARENT_POLL = 1
 _ANSWER_TIMEOUT = 2
-_LONGEST_TEMP_PATH = 70  # The fork server's socket goes in there, and its path may have 107 bytes.
 
 
 def main() -> None:
@@ -27,31 +23,26 @@ def main() -> None:
     parent = int(sys.argv[2])
     folder = sys.argv[3]
     channel.set_inheritable(False)
-    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_PATH:
-        tempfile.tempdir = "/tmp"
     try:
-        # The fork server imports what the worker needs while this process does the same for the nanny.
-        multiprocessing.set_forkserver_preload([_PRELOAD])
-        forkserver.ensure_running()
-        import_module(_PRELOAD)
-        if plan := _prepare(channel):
-            sys.exit(asyncio.run(_serve(plan, channel, parent)))
+        with fork_server(channel):
+            if plan := _prepare(channel):
+                sys.exit(asyncio.run(_serve(plan, channel, parent)))
     except Exception as error:
         _report(channel, f"{type(error).__name__}: {error}")
         sys.exit(Exit.CANNOT_START)
     finally:
         if os.getppid() != parent:
             shutil.rmtree(folder, ignore_errors=True)
-        with suppress(AttributeError, OSError):  # It would notice our end only after our parent has heard of that.
-            forkserver._forkserver._stop()  # type: ignore[attr-defined]
 
 
 def _report(channel: socket.socket, news: str | float) -> None:
+    """Send the launcher the problem of a start ("" for none), or the seconds that closing may take."""
     with suppress(OSError):
         channel.sendall(pickle.dumps(news))
 
 
 def _prepare(channel: socket.socket) -> Plan | None:
+    """Wait for the plan, and configure Dask by it. Return None if no worker is wanted after all."""
     import dask.config
 
     from gpulease._dask.private.logs import shorten_lost_connections
@@ -69,6 +60,7 @@ def _prepare(channel: socket.socket) -> Plan | None:
 
 
 async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None:
+    """Run the nanny until it ends or is no longer wanted, and return why it has no worker any more."""
     from gpulease._dask.agent.departure import CONNECTION_BROKEN, FORGOTTEN, LOST_CONTACT, SCHEDULER_CLOSED
     from gpulease._dask.private.clusters import ExplainingNanny, cause_of
 
