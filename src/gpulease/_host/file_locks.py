@@ -39,6 +39,7 @@ def unlock_all(fd: int) -> None:
 
 
 def is_locked_by_another(fd: int, byte: int) -> bool:
+    """Return whether the byte is locked through another opening of the file, even by this process."""
     answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(EXCLUSIVE, os.SEEK_SET, byte, 1, 0))
     return bool(_FLOCK.unpack(answer)[0] != UNLOCKED)
 

@@ -29,7 +29,8 @@ from gpulease._model.request import ALL, Request, fewer_than_wanted
 from gpulease._model.settings import Settings
 
 _KEY = "exec"
-_QUIET_WAIT, _RETELL_AFTER = 0.3, 10  # Seconds
+_QUIET_WAIT = 0.3  # Seconds before it says what the command waits for
+_RETELL_AFTER = 10
 _LINGER = 0.5  # For helpers that end by themselves soon after their program
 
 

@@ -17,11 +17,16 @@ _SLURM_TIMEOUT = 20
 
 
 def closing_time(settings: Settings) -> float:
-    """Return how long before its job's end a worker leaves, so that Slurm's own signal reaches no task."""
+    """Return how long before its job's end a worker leaves, so that Slurm's own signal reaches no task.
+
+    A task that is just exiting then runs again: nothing tells its exit from one after a checkpoint.
+    """
     return HANDOVER + settings.grace + 2
 
 
 class JobEnd:
+    """When the job ends, and why. Slurm is asked, and only if it does not answer is the job's variable used."""
+
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         self._settings = settings
         self._environ = environ

@@ -152,6 +152,7 @@ class LocalScheduler:
             await asyncio.to_thread(stop_tries, missed, StopReason.WORKER_CLOSING)
 
     async def _lease_again(self, task: _Task, ranks: Sequence[Record]) -> None:
+        """Lease the try the GPUs that it has. From there it is like any other, so retries need no second way."""
         assert task.command.batch
         restarts = task.record.restarts = ranks[0].head.number - 1 - task.command.batch.earlier_tries
         parts = [Adopted(tuple(r.head.gpus), r.head.fraction, r.head.gpu_memory, bool(r.ended)) for r in ranks]
@@ -194,11 +195,13 @@ class LocalScheduler:
         signal.raise_signal(signal.SIGTERM)
 
     def _has_gpu_to_wait_for(self) -> bool:
+        """Return whether a task waits while a GPU has room, so that the monitor's next sample could start it."""
         ledger = self.broker.ledger
         devices = (device for node in ledger.nodes.values() for device in node.devices)
         return bool(ledger.waiting.tickets) and any(device.state.booked < device.state.capacity for device in devices)
 
     async def _try(self, task: _Task) -> None:
+        """Run one try. One that was cut off is left to the engine, and uses none of the retries."""
         error: BaseException | None = None
         try:
             await self.agent.run(task.record.key, task.pack)

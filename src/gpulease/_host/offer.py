@@ -19,12 +19,14 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable_cpus(environ: Mapping[str, str]) -> int:
+    """Return the cores of our Slurm job, or else the fewest that our affinity and cgroups allow."""
     quotas = [*_limits("cpu.max"), *_limits("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
     counts = (math.ceil(quota / period) for quota, period in quotas if quota > 0)
     return slurm.job_cpus(environ) or min([len(os.sched_getaffinity(0)), *counts])
 
 
 def usable_memory(environ: Mapping[str, str]) -> int:
+    """Return the RAM of our Slurm job, or else the least of the host's, our cgroups' and our `ulimit -m`."""
     names = ("memory.max", "memory.high", "memory/memory.limit_in_bytes", "memory/memory.soft_limit_in_bytes")
     limits = [size for name in names for (size,) in _limits(name)]
     limits += (os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), resource.getrlimit(resource.RLIMIT_RSS)[1])

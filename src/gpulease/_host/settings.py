@@ -18,6 +18,7 @@ SETTINGS_PREFIX = "DASK_GPULEASE__"
 
 
 def read_settings() -> Settings:
+    """Return the settings, from the variables alone unless Dask's configuration may hold some."""
     from gpulease._model.settings import load_settings, parse_settings
 
     if _may_be_set_elsewhere() or SETTINGS_PREFIX.rstrip("_") in os.environ:
@@ -48,6 +49,7 @@ def queue_folder() -> Path:
 
 
 def _may_be_set_elsewhere() -> bool:
+    """Return whether code, or one of the files that Dask reads, may have changed a setting of ours."""
     if "dask.config" in sys.modules or "DASK_INTERNAL_INHERIT_CONFIG" in os.environ:
         return True
     places = [os.environ.get("DASK_ROOT_CONFIG", "/etc/dask"), os.path.expanduser("~/.config/dask")]

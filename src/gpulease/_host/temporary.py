@@ -1,4 +1,4 @@
-"""Temporary folders that do not pile up after kills and reboots, and marks that tell a shared folder from a namesake."""
+"""Temporary folders that do not pile up after kills, and marks that tell a shared folder from a namesake."""
 
 import hashlib
 import os

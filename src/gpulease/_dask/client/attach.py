@@ -47,6 +47,7 @@ def attach(
 
 
 async def _attach(client: Client, options: AttachOptions) -> list[str]:
+    """Add the broker and the agents, and return what the user should know."""
     has_broker, missing = await client.run_on_scheduler(bootstrap.check_scheduler, PLUGIN_NAME)
     if missing:
         raise GPULeaseError(missing)

@@ -100,6 +100,7 @@ class Launcher:
             raise ClusterError(f"{CANNOT_START}{problem}")
 
     async def close(self, timeout: float) -> None:
+        """Hang up, at which the worker closes. Kill the process if that takes too long."""
         # Not just close(): a child that the user forked may hold a copy of this socket.
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)

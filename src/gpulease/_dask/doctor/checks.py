@@ -49,6 +49,7 @@ class Finding(NamedTuple):
 
 
 def check_host(inventory: Inventory, environ: Mapping[str, str]) -> list[Finding]:
+    """Return the findings on the driver, the mask, the Slurm job and the versions."""
     offered = len(inventory.gpus)
     total = offered + len(inventory.left_out)
     if any(gpu.simulated for gpu in inventory.gpus):

@@ -53,6 +53,7 @@ def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoRetur
 
 
 def _serve(channel: socket.socket, mailbox: socket.socket, link: Link) -> None:
+    """Run commands until told to stop. After a success, the next may already lie in the mailbox."""
     following = None
     while True:
         call, arguments = following() if following else wire.receive(channel)

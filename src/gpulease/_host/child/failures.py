@@ -10,6 +10,7 @@ _OUR_FOLDER = __file__.rpartition("_host")[0]
 
 
 def drop_our_frames(error: BaseException) -> None:
+    """Let the traceback begin in the user's code."""
     while (
         (frame := error.__traceback__) and frame.tb_next and frame.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER)
     ):
@@ -24,6 +25,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def pack_error(error: BaseException, text: str) -> list[Buffer]:
+    """Pickle it with its traceback: else without its causes, and else a `TransferError` with its `text`."""
     from tblib import pickling_support
 
     for _ in range(2):

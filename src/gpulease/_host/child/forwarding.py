@@ -32,6 +32,7 @@ class _Forwarder(logging.Handler):
 
 
 def forward(wanted: Sequence[Forwarded], log_event: LogEvent) -> None:
+    """Forward the loggers that `client.forward_logging` has named, and no others."""
     for each in _handlers.keys() - wanted:
         logging.getLogger(each.logger).removeHandler(_handlers.pop(each))
     for each in wanted:

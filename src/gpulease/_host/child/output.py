@@ -20,7 +20,8 @@ from gpulease._host.child.link import CommandOutput, Link
 from gpulease._model.messages import KEPT_OUTPUT, EventPiece, Launch, Printed
 
 _REPORT_EVERY = 0.2
-_LARGEST_REPORT, _LONGEST_UNFINISHED = 1 << 15, 1000
+_LARGEST_REPORT = 1 << 15
+_LONGEST_UNFINISHED = 1000
 _LARGEST_READ = 1 << 16
 _FIRST_BAR_PAUSE, _LONGEST_BAR_PAUSE = 2, 60  # Seconds between the lines that show a progress bar
 _ERASE_LINE = b"\r\x1b[K"  # A progress bar of the user's own process may stand there.
@@ -91,6 +92,7 @@ class Output:
             self._poller.unregister(source)
 
     def _follow_the_runner(self) -> None:
+        """Note whose output comes next. A runner that has printed waits for a flush, so no line is mislabelled."""
         lease, label = self._link.present_call()
         if lease != self._lease:
             self._end_lines()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 _RESOURCES = {name: number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
 _RESOURCES.pop("RLIMIT_OFILE", None)  # Another name of RLIMIT_NOFILE
 _ENOUGH_FILES = 64  # For a job's parent
-# Those that bound one program. The others count for all of a user, or suit a machine, as locked memory does its network.
+# Those that bound one program. The others count for all of a user, or suit a machine, as that on locked memory does.
 _OF_A_PROGRAM = {f"RLIMIT_{name}" for name in ("AS", "CORE", "CPU", "DATA", "FSIZE", "NOFILE", "STACK")}
 
 

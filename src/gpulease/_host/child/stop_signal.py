@@ -69,6 +69,7 @@ class StopSignal:
             tree.send([shell], self._number, signal.SIGCONT)
 
     def count_all_as_told(self) -> None:
+        """Send no signal any more, because Slurm has sent it to all. A second would cut a save short."""
         own = (process for process in tree.descendants() if process != self._runner or not self._spare_runner)
         self._handlers.update(process for process in own if _handles(process, self._number))
         self._is_over = True

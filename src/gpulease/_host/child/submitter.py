@@ -26,10 +26,12 @@ _BIN = os.path.join(os.path.dirname(__file__), "bin")
 
 
 def for_jobs(environ: Mapping[str, str]) -> dict[str, str]:
+    """Leave out our own variables, and those that a lease sets."""
     return {name: value for name, value in environ.items() if not name.startswith(("GPULEASE_", *SET_BY_LEASE))}
 
 
 def for_other_hosts(environ: Mapping[str, str]) -> dict[str, str]:
+    """Leave out the variables of one machine or login."""
     return {name: value for name, value in environ.items() if not _OF_ONE_HOST.fullmatch(name)}
 
 

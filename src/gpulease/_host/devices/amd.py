@@ -73,6 +73,7 @@ def _can_open(root: Path, render: str) -> bool:
 
 
 def _filtered(mask: str | None, cards: list[_Card]) -> list[_Card]:
+    """Return the cards that a mask shows, as the runtime reads it."""
     if mask is None:
         return cards
     shown: list[_Card] = []

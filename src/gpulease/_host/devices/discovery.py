@@ -33,6 +33,11 @@ def discover(
     environ: Mapping[str, str] = os.environ,
     simulated_pool: str = "",
 ) -> Inventory:
+    """Return the GPUs to use: those that inherited masks and Slurm allow, narrowed by `devices` and then by `gpus`.
+
+    A broken driver is an error, never zero GPUs, unless none is wanted. `devices` overrides what a Slurm job with no
+    mask was granted, and can name an integrated GPU, which is otherwise left out beside a discrete one.
+    """
     count, names = check_pool_options(gpus, devices, simulate)
     host = socket.gethostname()
     root = Path(settings.system_root)

@@ -68,7 +68,11 @@ class Probe(Protocol):
 
 
 def in_lease_order(inventory: Inventory, gpus: Sequence[GPU]) -> tuple[GPU, ...]:
-    """Return the GPUs in the order for their mask."""
+    """Return the GPUs in the order for their mask.
+
+    An index below the lease's size stands at its own place, as in "2,1". So it means the same GPU whether a program
+    counts in the host or in the lease.
+    """
     if len(gpus) < 2:
         return tuple(gpus)
     entries = inventory.mask_entries
@@ -79,7 +83,8 @@ def in_lease_order(inventory: Inventory, gpus: Sequence[GPU]) -> tuple[GPU, ...]
 def mask_for(inventory: Inventory, gpus: Sequence[GPU] = (), *, by_uuid: bool = False) -> dict[str, str]:
     """Show `gpus`, which are of one vendor, and hide all others.
 
-    `by_uuid` is for a host that has lost a GPU, after which CUDA may count differently.
+    They are named by index where they can be, because some libraries fail on UUIDs. `by_uuid` is for a host that has
+    lost a GPU, after which CUDA may count differently.
     """
     by_uuid = by_uuid and all(gpu.uuid.startswith("GPU-") and PARTITION_MARK not in gpu.uuid for gpu in gpus)
     entries = ",".join(gpu.uuid if by_uuid else inventory.mask_entries[gpu.uuid] for gpu in gpus)

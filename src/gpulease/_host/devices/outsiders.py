@@ -66,6 +66,7 @@ class Outsiders:
         return tuple(Outsider(_user_of(pid), pid) for pid in sorted(self.pids)[:_MOST_NAMED])
 
     def _set(self, listed: int, unlisted: int, working: bool) -> None:
+        """Set the figures. Others count as working there once they hold more than the tolerance, graphics apart."""
         if self._within:  # What works there is our own caller, or has another share.
             self.pids = frozenset()
             share = self._within.gpu_memory

@@ -43,6 +43,7 @@ def is_job_without_mask(environ: Mapping[str, str]) -> bool:
 
 
 def job_cpus(environ: Mapping[str, str]) -> int:
+    """Return the job's cores on this node, or this task's if srun has started several. 0 outside a job."""
     own = _number(environ, "SLURM_CPUS_PER_TASK")
     all_tasks = _number(environ, "SLURM_CPUS_ON_NODE")
     return (own or all_tasks) if step_tasks(environ) > 1 else (all_tasks or own)
@@ -210,6 +211,7 @@ def error_log(job: str, cluster: str) -> str:
 
 
 def job_status(job: str, patience: float) -> JobStatus:
+    """Return whether the job lives, when it ends, and why. A living one ends at its time limit, unless pre-empted."""
     rows = _squeue([f"--jobs={job}"], "JobID State EndTime PreemptTime Reason", patience)
     for id, state, end, preempted, reason in rows:
         if id == job:  # An array's id lists all its jobs.

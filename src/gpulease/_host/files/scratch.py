@@ -50,6 +50,7 @@ class InputCache:
         self.folder.mkdir(exist_ok=True)
 
     async def copy(self, signed: SignedShipment, entry: Entry, target: Path) -> None:
+        """Copy an input to `target`, and first fetch it if the cache lacks that version."""
         key = signed.server, entry.version
         if (earlier := self._cache.get(key)) and earlier[2].done() and not earlier[0].exists():
             self._evict(key)  # The folder was cleaned, as /tmp often is.
@@ -88,6 +89,8 @@ class InputCache:
 
 
 class CommandFiles:
+    """The files of one try. Outputs travel only after a success, and its log as it grows."""
+
     def __init__(
         self, cache: InputCache, command: ShellCommand, rank: int | None, delivery: str, scratch: str = ""
     ) -> None:

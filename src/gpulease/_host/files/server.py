@@ -33,6 +33,8 @@ class SignedShipment(NamedTuple):
 
 
 class FileServer:
+    """Answers each `FileRequest` by the method `do_` and its action."""
+
     def __init__(self) -> None:
         self.id = secrets.token_hex(16)
         self._key = secrets.token_bytes(32)
@@ -111,6 +113,7 @@ class FileServer:
             file.write(data)
 
     def do_commit(self, shipment: Shipment, delivery: str) -> None:
+        """Move a delivery's outputs into place, now that all have arrived."""
         try:
             drafts = ((self._drafts.get((delivery, root)), path) for root, path in shipment.outputs.items())
             # Planned in full first, so that an obstacle moves nothing.

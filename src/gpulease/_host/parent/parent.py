@@ -129,6 +129,7 @@ class Parent:
         self._woken = wake_on_child_exit()
 
     def run(self) -> None:
+        """Run the try, and stay until its end is in the record, or an engine has stored it."""
         try:
             with socket.socket(fileno=self._fds.channel) as channel:
                 call, arguments = wire.receive(channel)
@@ -228,6 +229,7 @@ class Parent:
         return code, left
 
     def _obey(self, order: Order) -> None:
+        """Begin to stop the command. The first reason is the one that is recorded."""
         head = self._head
         if not self._shutdown:
             self._stop = self._stop or order.stop

@@ -72,6 +72,7 @@ class Parent(Runner):
         return max(self._attempt.started, _monotonic(ended.time)) if ended else time.monotonic()
 
     async def _follow(self) -> None:
+        """Wait until all processes of the try are gone, whether or not its parent lives to say so."""
         record = self._record
         if self._connection:
             self._beat()
@@ -104,6 +105,7 @@ class Parent(Runner):
             record.take(line)
 
     async def _outlast_survivors(self) -> None:
+        """End what a lost parent has left running, and keep its GPUs locked meanwhile."""
         head = self._record.head
         self.pids = None
         if head.boot != boot_id():

@@ -51,6 +51,7 @@ class QueueSupervisor(Supervisor):
         return Parent(attempt, self._launch_for(attempt), record, self._queue_locks)
 
     async def _start(self, attempt: Attempt) -> Runner | None:
+        """Claim the GPUs and start a parent. Return None if that cannot be done just now, as on a full disk."""
         in_the_way = self.pool.leaving_from(attempt.gpus)
         if not (await self.pool.wait_until_gone(in_the_way) and await self._claim(attempt)):
             return None

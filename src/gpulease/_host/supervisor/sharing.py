@@ -48,6 +48,7 @@ class Sharing:
         self._turns.board.close()
 
     def show_owner(self, pid: int) -> None:
+        """Name this process to the other runs as the one that holds our GPUs."""
         self._turns.entry = self._turns.entry._replace(pid=pid)
 
     def freeze_while(self, is_stopped: Callable[[], bool]) -> None:
@@ -86,6 +87,7 @@ class Sharing:
         self._update()
 
     def _update(self) -> None:
+        """Exchange entries, tell the scheduler who else waits, and stop the preemptible tasks that must give way."""
         turns = self._turns
         before = self._turns.standings
         if self._is_closed:
@@ -115,6 +117,7 @@ class Sharing:
             self._stop(attempt, StopReason.PREEMPTED)
 
     def _holds(self) -> tuple[list[Hold], dict[int, list[Attempt]]]:
+        """Return a hold for each task, and its attempts by its id. A group's ranks are one hold, and yield together."""
         tasks: dict[int, list[Attempt]] = {}
         for attempt in self._granted:
             tasks.setdefault((attempt.members[0].lease if attempt.members else attempt.lease.id), []).append(attempt)

@@ -1,7 +1,8 @@
 """The board on which all users' runs on one host show each other their entries.
 
 Each run listens on an abstract Unix socket, and connects to all that are there before it. Such sockets need no folder
-and no permission, go with their process, and give each side the other's user id from the kernel.
+and no permission, go with their process, and give each side the other's user id from the kernel. They belong to a
+network namespace, so containers take turns only on the host's network.
 """
 
 import json
@@ -18,7 +19,7 @@ from gpulease._model.turns import Entry, Hold, Want
 
 VERSION = 1  # Of an entry. Runs of different versions still share the locks, but take no turns with each other.
 MOST_RUNS = 256
-FROZEN_AFTER = 3.0  # Seconds of silence
+FROZEN_AFTER = 3.0  # Seconds of silence, as in a paused container, after which a run loses its turn
 _BEAT = 1.0
 _LARGEST_ENTRY = 1 << 17
 

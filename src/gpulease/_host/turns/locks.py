@@ -6,6 +6,9 @@ every Linux host and is shared even by jobs that have a private /tmp. Apptainer'
 out but passes the host's /dev/zero in, so that stands in for it. Under gVisor neither takes locks, so a
 file in /tmp does.
 
+Only these locks keep two runs off one GPU, so runs that disagree on turns never book one twice. Containers have a
+/dev of their own, and need one file that is mounted into all.
+
 A queued job has the same locks on /dev/null too, as its standard input: Python's subprocess closes all above 2.
 """
 
@@ -41,6 +44,7 @@ def limits_of_locks(path: str) -> list[str]:
 
 
 def _open(path: str) -> int:
+    """Open the lock file, or what stands in for a default one that is missing or takes no locks."""
     fd = os.open(_SPARE_DEVICE if limits_of_locks(path) else path, os.O_RDWR)
     try:
         set_lock(fd, _offset("trial"), SHARED)
@@ -103,6 +107,7 @@ class HostLocks:
         self._set(f"{uuid} warm", UNLOCKED)
 
     def claimed_by_another(self, uuid: str) -> bool:
+        """Return whether anyone else has the claim, be it a worker of our own cluster."""
         return self._held_by_another(uuid)
 
     def claimed_by_another_run(self, uuid: str) -> bool:

@@ -1,4 +1,7 @@
-"""One process's part in the turns of its host: what it shows the others, and what they mean for each of its GPUs."""
+"""One process's part in the turns of its host: what it shows the others, and what they mean for each of its GPUs.
+
+No process is in charge. All apply the rule in `_model/turns.py` to the same entries.
+"""
 
 import hashlib
 import math

@@ -39,6 +39,7 @@ _SBATCH_VARIABLES = {"queue": "SBATCH_PARTITION", "account": "SBATCH_ACCOUNT", "
 
 
 def _option(options: Mapping[str, Any], name: str) -> Any:
+    """Return the argument, or else dask-jobqueue's setting of that name."""
     configured = dask.config.get(f"jobqueue.{options.get('config_name') or 'slurm'}.{name}", None)
     return configured if options.get(name) is None else options[name]
 
@@ -69,6 +70,7 @@ def plan_job(options: Mapping[str, Any], settings: Settings) -> tuple[PlannedWor
 
 
 def _site_has_gres(job: JobOptions) -> bool:
+    """Return whether Slurm knows of a GPU anywhere. If not, each job asks for a whole node."""
     try:
         return hands_out_gpus(cluster=job.clusters or os.environ.get("SBATCH_CLUSTERS", ""))
     except ClusterError:

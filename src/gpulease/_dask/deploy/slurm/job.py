@@ -151,6 +151,12 @@ def _is_barred_from(partition: str, job: SlurmJob, queued: QueuedJob, states: li
 
 
 class JobWatch(SchedulerPlugin):
+    """Asks Slurm about the jobs that have no worker.
+
+    One that was pre-empted, or has ended after its worker joined, is replaced. One that has ended before, or can never
+    start, fails the tasks that no other worker can run. One that waits for busy or drained nodes goes on waiting.
+    """
+
     name = "gpulease-slurm"
 
     def __init__(self, cluster: Any) -> None:

@@ -1,4 +1,7 @@
-"""`SSHCluster`: a scheduler in this process, and a worker on each of some hosts that ssh reaches."""
+"""`SSHCluster`: a scheduler in this process, and a worker on each of some hosts that ssh reaches.
+
+Dask's own class uses asyncssh in place of the user's ssh, and puts its configuration on the command line.
+"""
 
 import asyncio
 import json
@@ -116,6 +119,7 @@ class HostsCluster(ProcessCluster):
         self._plan.job_folders.add(folder)
 
     async def until_workers_have_started(self) -> None:
+        """Wait until each host has joined or failed, but for slow ones only a while. With none, raise."""
         if self._has_started:
             return
         if not self._plan.start["caller"]:  # Only Python's clients upload files to it, and a kill would leave it.

@@ -47,6 +47,8 @@ class HostPlan:
 
 
 class SSHHost(ProcessInterface):
+    """A host is tried again at growing pauses, and seldom after a refused login, which could get us banned."""
+
     has_exited = False  # It never gives up.
 
     def __init__(self, scheduler: str, name: str, plan: HostPlan) -> None:
@@ -121,6 +123,7 @@ class SSHHost(ProcessInterface):
         return connection
 
     async def _join(self) -> Connection:
+        """Start its worker, through a tunnel if it cannot reach the scheduler. Raise `ClusterError` with a remedy."""
         plan = self._plan
         connection = await self._connect()
         if plan.folder and not await _shares(connection, plan.folder):
