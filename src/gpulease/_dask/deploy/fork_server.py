@@ -17,7 +17,7 @@ from gpulease._host.temporary import OwnFolder
 
 _PRELOAD = "gpulease._dask.deploy.preload"
 _LONGEST_TEMP_PATH = 60  # The server's socket goes in a folder in there, and its path may have 107 bytes.
-_server: Any = forkserver._forkserver  # type: ignore[attr-defined]
+_server: Any = forkserver._forkserver
 
 
 @contextmanager
