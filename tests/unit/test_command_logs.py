@@ -8,7 +8,7 @@ import pytest
 from gpulease._host.child.shell import ShellCommand
 from gpulease._host.files.scratch import CommandFiles, InputCache
 from gpulease._host.files.server import file_server
-from gpulease._host.files.shipment import Entry, Shipment
+from gpulease._host.files.shipment import Entry, FileRequest, Shipment
 
 
 @pytest.mark.parametrize("was_written", [True, False])
@@ -45,3 +45,15 @@ def test_the_cache_of_inputs_is_bounded_also_if_they_are_empty(tmp_path, monkeyp
     cache.make_folder()
     asyncio.run(fetch_all())
     assert len(list(cache.folder.iterdir())) == 3
+
+
+def test_the_next_try_removes_the_outputs_that_a_lost_worker_has_half_sent(tmp_path):
+    def ask(job, *request):
+        signed = file_server.sign(Shipment({}, {"result": str(tmp_path / "out" / job)}, str(tmp_path / f"{job}.log")))
+        assert file_server.serve(FileRequest(signed, request[0], request[1:])).problem == ""
+
+    for job in ("lost", "other"):
+        ask(job, "write", f"delivery of {job}", "result", 0o100644, 0, b"data")
+    ask("lost", "log", True, b"")
+    ask("other", "commit", "delivery of other")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["other"]

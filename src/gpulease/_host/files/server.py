@@ -14,7 +14,7 @@ import shutil
 import stat
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,11 @@ class SignedShipment(NamedTuple):
         return pickle.loads(self.body)  # type: ignore[no-any-return]
 
 
+class _Draft(NamedTuple):
+    folder: Path
+    log: str | None  # Of its job, which is the same for all tries
+
+
 class FileServer:
     """Answers each `FileRequest` by the method `do_` and its action."""
 
@@ -39,7 +44,7 @@ class FileServer:
         self.id = secrets.token_hex(16)
         self._key = secrets.token_bytes(32)
         # Outputs gather in a hidden folder beside their place, until all have arrived.
-        self._drafts: dict[tuple[str, str], Path] = {}  # By delivery and output
+        self._drafts: dict[tuple[str, str], _Draft] = {}  # By delivery and output
         self.draft_prefix = ".gpulease-"
         self._logs_behind: dict[str, LossyLog] = {}  # By path
         self._logs_lock = threading.Lock()
@@ -77,6 +82,8 @@ class FileServer:
 
     def do_log(self, shipment: Shipment, is_new_try: bool, data: bytes) -> None:
         assert shipment.log
+        if is_new_try:  # An earlier one may have lost its worker while its outputs were on their way.
+            self._discard(key for key, draft in self._drafts.copy().items() if draft.log == shipment.log)
         if not shipment.is_log_lossy:
             with open(shipment.log, "ab") as file:
                 file.write(NEXT_TRY * bool(file.tell() and is_new_try) + data)
@@ -103,8 +110,9 @@ class FileServer:
         if (delivery, root) not in self._drafts:
             parent = Path(shipment.outputs[root]).parent
             parent.mkdir(parents=True, exist_ok=True)
-            self._drafts[delivery, root] = Path(tempfile.mkdtemp(prefix=self.draft_prefix, dir=parent))
-        draft = Path(f"{self._drafts[delivery, root]}/output{name[len(root) :]}")
+            folder = Path(tempfile.mkdtemp(prefix=self.draft_prefix, dir=parent))
+            self._drafts[delivery, root] = _Draft(folder, shipment.log)
+        draft = Path(f"{self._drafts[delivery, root].folder}/output{name[len(root) :]}")
         if stat.S_ISDIR(mode):
             draft.mkdir(exist_ok=True)
             return
@@ -115,22 +123,26 @@ class FileServer:
     def do_commit(self, shipment: Shipment, delivery: str) -> None:
         """Move a delivery's outputs into place, now that all have arrived."""
         try:
-            drafts = ((self._drafts.get((delivery, root)), path) for root, path in shipment.outputs.items())
-            # Planned in full first, so that an obstacle moves nothing.
-            moves = [move for draft, path in drafts if draft for move in _moves(draft / "output", Path(path).resolve())]
+            moves: list[tuple[Path, Path]] = []  # Planned in full first, so that an obstacle moves nothing
+            for root, path in shipment.outputs.items():
+                if draft := self._drafts.get((delivery, root)):
+                    moves += _moves(draft.folder / "output", Path(path).resolve())
             for source, target in moves:
                 os.replace(source, target)
         finally:
             self.do_discard(shipment, delivery)
 
     def do_discard(self, shipment: Shipment, delivery: str) -> None:
-        for root in shipment.outputs:
-            if draft := self._drafts.pop((delivery, root), None):
-                shutil.rmtree(draft, ignore_errors=True)
+        self._discard((delivery, root) for root in shipment.outputs)
+
+    def _discard(self, keys: Iterable[tuple[str, str]]) -> None:
+        for key in keys:
+            if draft := self._drafts.pop(key, None):
+                shutil.rmtree(draft.folder, ignore_errors=True)
 
     def _discard_all(self, pid: int) -> None:
-        for draft in list(self._drafts.values()) if pid == os.getpid() else ():
-            shutil.rmtree(draft, ignore_errors=True)
+        if pid == os.getpid():  # Not at the exit of a fork
+            self._discard(list(self._drafts))
 
 
 def walk(name: str, path: Path, *, within: Path | None = None, parents: tuple[str, ...] = ()) -> Iterator[Entry]:
