@@ -4,6 +4,7 @@ Dask's own way, a nanny in the user's process, changes that process's environmen
 """
 
 import asyncio
+import math
 import os
 import pickle
 import signal
@@ -11,7 +12,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from gpulease._model.lease import LEASE_VARIABLE
 
 CANNOT_START = "The worker could not start: "
 _MARGIN = 5  # Seconds
+_POLL = 0.02
 
 
 class Exit(IntEnum):
@@ -37,6 +39,16 @@ class Exit(IntEnum):
 def closing_timeout(grace: float) -> float:
     """Return how long a worker may take to close. A nanny kills it at 80% of this."""
     return 1.25 * grace + 3
+
+
+async def until(condition: Callable[[], object], seconds: float = math.inf) -> bool:
+    """Return whether the condition is met in time. It polls: clusters also close at exit, when no thread can start."""
+    give_up = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() >= give_up:
+            return False
+        await asyncio.sleep(_POLL)
+    return True
 
 
 def python_command(module: str) -> list[str]:

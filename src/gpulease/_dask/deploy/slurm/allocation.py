@@ -6,7 +6,6 @@ import os
 import pickle
 import socket
 import subprocess
-import time
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -17,7 +16,7 @@ from distributed.deploy.spec import ProcessInterface
 
 from gpulease._dask.broker.broker import Broker
 from gpulease._dask.client.connect import ClusterFile
-from gpulease._dask.deploy.launcher import python_command
+from gpulease._dask.deploy.launcher import python_command, until
 from gpulease._dask.deploy.local import scheduler_options
 from gpulease._dask.deploy.slurm.step_main import StepPlan
 from gpulease._dask.deploy.worker import LOOPBACK, scratch_folder, worker_config
@@ -29,7 +28,6 @@ from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import load_settings
 from gpulease._model.text import parse_count, plural
 
-_POLL = 0.05
 _START_TIMEOUT = 300  # Seconds. Importing Dask from a busy shared disk can take minutes.
 _END_TIMEOUT = 60
 
@@ -84,15 +82,18 @@ class Step(ProcessInterface):
         with suppress(BrokenPipeError):
             await asyncio.to_thread(self._srun.stdin.write, self._message)
             await asyncio.to_thread(self._srun.stdin.flush)
-        deadline = time.monotonic() + _START_TIMEOUT
-        while not self._broker.has_worker(self._node.label):
-            if reason := self._broker.membership.withdrawn.get(self._node.label):
-                raise ClusterError(reason)
-            if self.has_exited:
-                raise ClusterError(f"srun exited with status {self._srun.returncode}, and has printed why.")
-            if time.monotonic() > deadline:
-                raise ClusterError(f"it has not joined in {_START_TIMEOUT} s.")
-            await asyncio.sleep(_POLL)
+        if not await until(self._has_joined, _START_TIMEOUT):
+            raise ClusterError(f"it has not joined in {_START_TIMEOUT} s.")
+
+    def _has_joined(self) -> bool:
+        """Return whether its worker has joined. Raise `ClusterError` if it never will."""
+        if self._broker.has_worker(self._node.label):
+            return True
+        if reason := self._broker.membership.withdrawn.get(self._node.label):
+            raise ClusterError(reason)
+        if self._srun and self.has_exited:
+            raise ClusterError(f"srun exited with status {self._srun.returncode}, and has printed why.")
+        return False
 
     async def close(self) -> None:
         await self._end(self._broker.endings.longest_grace() + _END_TIMEOUT)
@@ -104,11 +105,8 @@ class Step(ProcessInterface):
         assert self._srun.stdin
         with suppress(BrokenPipeError):
             self._srun.stdin.close()
-        # Polled, because clusters are also closed at exit, when no thread can be started.
         for seconds, send_signal in ((timeout + 2, self._srun.terminate), (10, self._srun.kill)):
-            deadline = time.monotonic() + seconds
-            while not self.has_exited and time.monotonic() < deadline:
-                await asyncio.sleep(_POLL)
+            await until(lambda: self.has_exited, seconds)
             send_signal()
         self._srun.wait()
 

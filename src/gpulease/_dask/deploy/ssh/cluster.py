@@ -3,7 +3,6 @@
 Dask's own class uses asyncssh in place of the user's ssh, and puts its configuration on the command line.
 """
 
-import asyncio
 import json
 import logging
 import math
@@ -18,6 +17,7 @@ import dask.config
 from distributed import Security
 
 from gpulease._dask.broker.broker import Broker
+from gpulease._dask.deploy.launcher import until
 from gpulease._dask.deploy.local import scheduler_options
 from gpulease._dask.deploy.ssh.connection import is_this_host
 from gpulease._dask.deploy.ssh.host import HostPlan, SSHHost
@@ -29,7 +29,6 @@ from gpulease._model.errors import ClusterError, GPULeaseWarning, InputError
 from gpulease._model.settings import load_settings
 from gpulease._model.text import parse_count, parse_hosts
 
-_POLL = 0.05
 _PATIENCE = 12  # Seconds, after which the hosts that have joined begin without the others
 _TIMEOUTS_TO_RETURN = 5  # Times the contact timeout, for which it waits with no host at all
 _FOLDER_MEMORY = 600  # Seconds for which a folder with no job is remembered, at least
@@ -125,11 +124,8 @@ class HostsCluster(ProcessCluster):
         if not self._plan.start["caller"]:  # Only Python's clients upload files to it, and a kill would leave it.
             self._scratch.close()
         hosts = list(self.workers.values())
-        go_on_at = time.monotonic() + self._patience
-        while not all(host.has_joined or host.problem for host in hosts):
-            if time.monotonic() > go_on_at and any(host.has_joined for host in hosts):
-                break
-            await asyncio.sleep(_POLL)
+        await until(lambda: all(host.has_joined or host.problem for host in hosts), self._patience)
+        await until(lambda: any(host.has_joined for host in hosts) or all(host.problem for host in hosts))
         if not any(host.has_joined for host in hosts):
             error = NoHostError("\n".join(["No host can be used.", *self.problems.values()]))
             error.problems = self.problems

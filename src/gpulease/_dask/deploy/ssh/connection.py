@@ -8,7 +8,6 @@ import shlex
 import socket
 import subprocess
 import sys
-import time
 from collections import deque
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -16,13 +15,13 @@ from typing import Any, NamedTuple
 from distributed.comm import get_address_host_port
 
 from gpulease import __version__
+from gpulease._dask.deploy.launcher import until
 from gpulease._model.errors import ClusterError
 
 MARK = "gpulease-ssh "  # Starts each of its lines, among whatever the host's shell prints
 _NOT_INSTALLED = 127
 _SSH_FAILED = 255
 _CONNECT_TIMEOUT = 10  # Seconds
-_POLL = 0.02
 _LINES_KEPT = 3
 # For any login shell, so it is one line, with no single quote and no exclamation mark.
 _FIND_GPULEASE = (
@@ -118,16 +117,16 @@ class Connection:
         """Return the host's answer. Raise `ClusterError` with the cause and the remedy if it gives none."""
         async with self._one_at_a_time:
             self._is_asking = True
-            give_up = time.monotonic() + patience
             with suppress(OSError):
                 line = json.dumps([question, arguments]).encode() + b"\n"
                 await asyncio.wait_for(asyncio.get_running_loop().sock_sendall(self._input, line), patience)
-            while not self._answers:
-                if self.has_ended and not any([self._read(pipe.fileno()) for pipe in self._pipes]):  # noqa: C419
-                    raise self.why_ended()
-                if time.monotonic() > give_up:
-                    raise ClusterError(f"it has not answered in {patience:g} s. See whether `ssh {self._name}` works.")
-                await asyncio.sleep(_POLL)
+            if not await until(lambda: self._answers or self.has_ended, patience):
+                raise ClusterError(f"it has not answered in {patience:g} s. See whether `ssh {self._name}` works.")
+            for pipe in self._pipes:
+                while not self._answers and self._read(pipe.fileno()):  # Its last words
+                    pass
+            if not self._answers:
+                raise self.why_ended()
             self._is_asking = False
             problem, answer = self._answers.popleft()
         if problem:
@@ -154,10 +153,8 @@ class Connection:
         """Hang up, at which the host stops its tasks and clears up."""
         with suppress(OSError):
             self._input.shutdown(socket.SHUT_WR)  # Not just close(): a child that the user forked may hold a copy.
-        give_up = time.monotonic() + patience
         try:
-            while not self.has_ended and time.monotonic() < give_up:
-                await asyncio.sleep(_POLL)
+            await until(lambda: self.has_ended, patience)
         finally:
             self._process.terminate()
             with suppress(subprocess.TimeoutExpired):

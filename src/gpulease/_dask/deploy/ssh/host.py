@@ -14,7 +14,7 @@ from distributed.deploy.spec import ProcessInterface
 
 from gpulease._dask.broker.broker import Broker
 from gpulease._dask.client.connect import ClusterFile
-from gpulease._dask.deploy.launcher import CANNOT_START, closing_timeout
+from gpulease._dask.deploy.launcher import CANNOT_START, closing_timeout, until
 from gpulease._dask.deploy.ssh.connection import Connection, LoginRefusedError, Tunnel, is_this_host, why_unreachable
 from gpulease._dask.deploy.worker import LOOPBACK
 from gpulease._dask.private import handshake
@@ -105,8 +105,7 @@ class SSHHost(ProcessInterface):
                 await asyncio.sleep(_PAUSE_AFTER_REFUSAL if isinstance(error, LoginRefusedError) else pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
             # Only its silence tells the broker that a worker behind a cut link has stopped its tasks.
-            while self._plan.broker.has_worker(self.name):
-                await asyncio.sleep(_POLL)
+            await until(lambda: not self._plan.broker.has_worker(self.name))
 
     def _note(self, *, has_joined: bool, problem: str = "") -> None:
         self.has_joined = has_joined
@@ -143,13 +142,10 @@ class SSHHost(ProcessInterface):
         await connection.ask(
             _START_TIMEOUT, "start", name=self.name, cluster=asdict(replace(found, address=address)), **plan.start
         )
-        give_up = time.monotonic() + _ANSWER_TIMEOUT
-        while not (worker := plan.broker.worker_named(self.name)):
-            if time.monotonic() > give_up:
-                raise ClusterError(f"its worker has not joined. Try `gpulease doctor --hosts {self.name}`.")
-            await asyncio.sleep(_POLL)
+        if not await until(lambda: plan.broker.has_worker(self.name), _ANSWER_TIMEOUT):
+            raise ClusterError(f"its worker has not joined. Try `gpulease doctor --hosts {self.name}`.")
         if plan.needs_own_ports:
-            await self._check_ports(connection, worker)
+            await self._check_ports(connection, plan.broker.worker_named(self.name))
         self._shared = {}
         return connection
 
