@@ -13,9 +13,13 @@ import gpulease
 from gpulease import task
 
 
-def test_a_frozen_workers_task_is_dead_before_it_runs_elsewhere(cli, gate, tmp_path):
+@pytest.mark.parametrize(
+    ("of_workers", "of_task"), [({}, {"grace": "4s"}), ({"CONTACT_TIMEOUT": "9s", "GRACE": "6s"}, {})]
+)
+def test_a_frozen_workers_task_is_dead_before_it_runs_elsewhere(cli, gate, tmp_path, of_workers, of_task):
     env = TESTS | {"DASK_GPULEASE__CONTACT_TIMEOUT": "3s"}
     cli.serve("scheduler", *HERE, env=env, until="On each machine")
+    env |= {f"DASK_GPULEASE__{name}": value for name, value in of_workers.items()}
     for name in "ab":
         cli.serve("worker", *HERE, "--simulate", 1, "--name", name, env=env, until="Joined")
 
@@ -26,7 +30,7 @@ def test_a_frozen_workers_task_is_dead_before_it_runs_elsewhere(cli, gate, tmp_p
         return gate.hold("first")
 
     with gpulease.connect(tmp_path / "cluster.json", set_as_default=False) as client:
-        future = client.submit(task(train, grace="4s"))
+        future = client.submit(task(train, **of_task))
         gate.expect("first")
         (address,) = (address for address, keys in client.processing().items() if keys)
         with frozen(client.run(os.getpid, workers=[address])[address]):

@@ -17,7 +17,7 @@ from gpulease._ledger.leases import LONGEST_STORY, LeaseState
 from gpulease._model.errors import EndCause
 from gpulease._model.gpu import GPU, Offer
 from gpulease._model.lease import Rerun, StopReason, Usage
-from gpulease._model.messages import Depart, Granted, Join, LeaseEnded, Pong, Question, Revoke, WillLeave
+from gpulease._model.messages import Depart, Granted, Join, LeaseEnded, Ping, Pong, Question, Revoke, WillLeave
 from gpulease._model.settings import Settings
 
 GB = 10**9
@@ -154,6 +154,19 @@ def test_a_lost_workers_task_rests_for_its_grace(stage):
         assert len(stage.granted()) == tries
     assert stage.sent[-1].restarts == 1
     assert stage.story("task")[2:] == ["stopped: its worker was lost", "queued", "leased b:0"]
+
+
+@pytest.mark.parametrize(("silence", "rest"), [(4, 10), (30, 590)])
+def test_a_silent_worker_that_dask_gives_up_on_has_its_own_time_to_stop_its_task(stage, silence, rest):
+    stage.submit("task", grace=10)
+    stage.join("b")
+    stage.say(Ping(timeout=600))
+    stage.do(stage.broker.membership.tick, silence)
+    stage.do(stage.broker.remove_worker, None, "a")
+    stage.do(stage.move, "task", "no-worker")
+    for stage.now, tries in ((1000 * rest - 1000, 1), (1000 * rest + 1000, 2)):
+        stage.do(stage.broker._tick)
+        assert len(stage.granted()) == tries
 
 
 def test_a_task_grows_and_its_story_stays_short(stage):

@@ -309,7 +309,7 @@ def test_an_adopted_task_holds_what_it_had_as_far_as_that_is_still_there():
 
 class Table:
     def __init__(self, *sizes):
-        self.table, self.now = LeaseTable(Ledger(), 3), itertools.count()
+        self.table, self.now = LeaseTable(Ledger()), itertools.count()
         self.table.ledger.add_worker(offer("a", *sizes))
 
     def submit(self, key, priority=0, **options):

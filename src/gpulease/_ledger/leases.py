@@ -111,9 +111,8 @@ class Observer(Protocol):
 
 
 class LeaseTable:
-    def __init__(self, ledger: Ledger, grace: float) -> None:
+    def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self._grace = grace
         self.tasks: dict[Hashable, TaskRecord] = {}
         self.quotas: dict[str, Quota] = {}  # By client
         self.models = Models()
@@ -221,14 +220,18 @@ class LeaseTable:
             self._start_if_first(following)
         return lease
 
-    def lose_worker(self, worker: str, now: int) -> None:
-        """Close a lost worker's leases. Nobody will report their end, so their tasks rest until their grace is over."""
+    def lose_worker(self, worker: str, now: int, runs_on: float = 0) -> None:
+        """Close a lost worker's leases. Nobody will report their end, so their tasks rest until their grace is over.
+
+        That is the worker's own grace, and begins only after `runs_on` seconds.
+        """
         for lease in [lease for lease in self.leases.values() if lease.grant.worker == worker]:
             task = lease.task
             if self._is_first(lease):
-                grace = max(request.grace(self._grace) for request, _ in task.demand.requests())
+                usual = self.ledger.nodes[worker].offer.grace_ms / 1000
+                grace = max(request.grace(usual) for request, _ in task.demand.requests())
                 task.restarts = max(task.restarts, lease.restarts + 1)
-                task.not_before = now + int(grace * 1000) + _KILL_MS
+                task.not_before = now + int((runs_on + grace) * 1000) + _KILL_MS
                 if self.tasks.get(task.key) is task and task.key in self.ledger.waiting.tickets:
                     self.enqueue(task, now)
             task.leases = tuple(each for each in task.leases if each != lease.grant.lease)

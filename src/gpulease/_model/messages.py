@@ -10,7 +10,7 @@ from gpulease._model.lease import Kept, Rerun, StopReason, Usage
 from gpulease._model.request import Member, ModelSpec, Request
 from gpulease._model.turns import Want
 
-PROTOCOL = "17"  # Raise it with any change to these, or to what they hold.
+PROTOCOL = "18"  # Raise it with any change to these, or to what they hold.
 PLUGIN_NAME = "gpulease"
 BOOTSTRAP_NAME = "gpulease-bootstrap"  # The plugin by which `attach` gives each worker an agent
 TASKS_CLIENT = "gpulease-task"  # The name of a client inside a lease
@@ -127,6 +127,13 @@ class GiveWay(NamedTuple):
 
 class Ping(NamedTuple):
     """A check that the scheduler lives, sent only where that is on its own and could be lost."""
+
+    timeout: float  # The worker's own: after so many seconds with no answer, it stops its tasks.
+
+    @property
+    def interval(self) -> float:
+        """The seconds until the next. They are few, so that a ping is missed before TCP gives up on a cut link."""
+        return min(self.timeout / PINGS_PER_TIMEOUT, 5)
 
 
 class Leave(NamedTuple):

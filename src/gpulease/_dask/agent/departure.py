@@ -18,7 +18,7 @@ from gpulease._host.agent.leases import WorkerLeases
 from gpulease._host.job_end import HANDOVER, JobEnd
 from gpulease._host.supervisor.attempt import Outcome
 from gpulease._model.errors import EndCause
-from gpulease._model.messages import PINGS_PER_TIMEOUT, Ping, Question, WillLeave
+from gpulease._model.messages import Ping, Question, WillLeave
 from gpulease._model.settings import Settings
 
 logger = logging.getLogger("gpulease")
@@ -55,10 +55,11 @@ class Departure:
 
     async def keep_contact(self) -> None:
         timeout = self._settings.contact_timeout
-        while self.missed_pings < PINGS_PER_TIMEOUT:
+        ping = Ping(timeout)
+        while self.missed_pings < round(timeout / ping.interval):
             self.missed_pings += 1
-            self._dask.send(Ping())
-            await asyncio.sleep(timeout / PINGS_PER_TIMEOUT)
+            self._dask.send(ping)
+            await asyncio.sleep(ping.interval)
         logger.error("The scheduler has not answered for %g s. Killing this worker's tasks, and closing.", timeout)
         await asyncio.shield(self._dask.close(LOST_CONTACT))
 

@@ -56,7 +56,7 @@ class Broker(LeaseBroker, SchedulerPlugin):
         self.dask = dask = DaskScheduler(scheduler)
         settings = self._settings
         ledger = Ledger(most_passes=settings.max_passes, workers_may_join=self._workers_may_join, planned=self.planned)
-        self.membership = members = Membership(dask, settings, may_return=bool(self._store))
+        self.membership = members = Membership(dask, may_return=bool(self._store))
         self.open(dask, ledger, settings, members.announce, self._store, members.refusals, slurm.job_id(os.environ))
         self._relay = Relay(dask)
         self._feeder = Feeder(dask.graph, self.table)
@@ -163,7 +163,7 @@ class Broker(LeaseBroker, SchedulerPlugin):
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
         is_lost = worker in self.ledger.nodes and not self.endings.is_leaving(worker)
         self.endings.forget(worker)
-        self.table.lose_worker(worker, now_ms())
+        self.table.lose_worker(worker, now_ms(), self.membership.lose(worker))
         self._turns.note_rivals(worker, None)
         if is_lost:
             self.dispatcher.fail_groups_on(worker)
@@ -233,10 +233,9 @@ class Broker(LeaseBroker, SchedulerPlugin):
             case messages.Rescued(lease) if lease in self.table.leases:
                 self.table.leases[lease].task.rescued += (news,)
             case messages.Ping():
-                self.membership.answer_ping(worker)
+                self.membership.answer_ping(worker, news)
             case messages.Leave():
                 keys = [each.task.key for each in self.table.leases.values() if each.grant.worker == worker]
-                self.membership.forget(worker)
                 self.remove_worker(None, worker)
                 for key in self.table.tasks.keys() & keys:
                     self.dask.reschedule(key)

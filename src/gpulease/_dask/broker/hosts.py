@@ -12,8 +12,8 @@ from gpulease._dask.private import handshake
 from gpulease._dask.private.scheduler import DaskScheduler
 from gpulease._host.files.server import file_server
 from gpulease._host.files.shipment import FileAnswer
-from gpulease._model.messages import PINGS_PER_TIMEOUT, Pong, Question
-from gpulease._model.settings import Settings
+from gpulease._model.messages import Ping, Pong, Question
+from gpulease._model.text import format_duration
 
 logger = logging.getLogger("gpulease")
 
@@ -26,19 +26,36 @@ _GONE = (
 _Answer = asyncio.Future[bytes]
 
 
+@dataclass
+class _Contact:
+    """A worker's latest ping. Its own timeout counts, because the settings of two machines may differ."""
+
+    name: str
+    ping: Ping
+    silence: float = 0  # Seconds
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.silence > self.ping.interval + _MARGIN
+
+    @property
+    def time_left(self) -> float:
+        """The seconds until the worker, if it hears nothing, has begun to stop its tasks, or their keepers have."""
+        return self.ping.timeout + 1.5 * self.ping.interval + _MARGIN - self.silence
+
+
 class Membership:
-    def __init__(self, dask: DaskScheduler, settings: Settings, *, may_return: bool) -> None:
+    def __init__(self, dask: DaskScheduler, *, may_return: bool) -> None:
         self._dask = dask
         self._about = {"may_return": may_return, "id": uuid.uuid4().hex}
-        # By then a worker that hears nothing from us has begun to stop its tasks, or their keepers have.
-        self._longest_silence = settings.contact_timeout * (1 + 1 / PINGS_PER_TIMEOUT) + _MARGIN
-        self._silence: dict[str, float] = {}  # Seconds, by worker
+        self._contacts: dict[str, _Contact] = {}  # By worker
         self._removals: set[asyncio.Future[None]] = set()
         self._cut_off: deque[str] = deque(maxlen=_MOST_CUT_OFF)
         self.refusals: deque[str] = deque(maxlen=5)
         self.withdrawn: dict[str, str] = {}  # Why, by name, for the workers that a cluster is waiting for
         dask.answer({Question.HANDSHAKE: self._handshake, Question.WITHDRAW: self._withdraw})
-        dask.answer({Question.WAS_CUT_OFF: lambda worker: worker in self._cut_off})
+        dask.answer({Question.WAS_CUT_OFF: self._is_cut_off})
+        dask.hide_warnings_of_loss(self._is_cut_off)
 
     def admits(self, identity: Mapping[str, str]) -> bool:
         if problem := handshake.incompatibility("worker", identity, handshake.identity()):
@@ -58,16 +75,10 @@ class Membership:
 
     def tick(self, seconds: float) -> None:
         """Drop the silent workers. Silence is counted in ticks, so that a stall of our own is not held against them."""
-        present = self._dask.worker_names()
-        for worker in list(self._silence):
-            self._silence[worker] += seconds
-            if worker not in present:
-                del self._silence[worker]
-            elif self._silence[worker] > self._longest_silence:
-                del self._silence[worker]
-                self._cut_off.append(worker)
-                name = present[worker] if isinstance(present[worker], str) else worker
-                self.announce(f"The worker {name} has been cut off. Its tasks will run elsewhere.")
+        for worker, contact in list(self._contacts.items()):
+            contact.silence += seconds
+            if contact.time_left < 0:
+                self.lose(worker)
                 removal = asyncio.ensure_future(self._dask.drop_worker(worker))
                 self._removals.add(removal)
                 removal.add_done_callback(self._removals.discard)
@@ -84,12 +95,28 @@ class Membership:
         names = [str(name) for name in self._dask.worker_names().values()]
         return {"identity": handshake.identity(), "refusals": list(self.refusals), "names": names, **self._about}
 
-    def answer_ping(self, worker: str) -> None:
-        self._silence[worker] = 0
+    def answer_ping(self, worker: str, ping: Ping) -> None:
+        name = self._dask.worker_names().get(worker)
+        self._contacts[worker] = _Contact(name if isinstance(name, str) else worker, ping)
         self._dask.send(worker, Pong())
 
-    def forget(self, worker: str) -> None:
-        self._silence.pop(worker, None)
+    def lose(self, worker: str) -> float:
+        """Forget a worker, and return for how many seconds it may yet run its tasks before it begins to stop them.
+
+        One that has pinged until now has hung up. A silent one may not know that it is lost: TCP and Dask have
+        timeouts of their own, which can end its connection sooner here than there.
+        """
+        contact = self._contacts.pop(worker, None)
+        if not (contact and contact.is_overdue):
+            return 0
+        self._cut_off.append(worker)
+        left = max(contact.time_left, 0)
+        when = f" in {format_duration(left)}, when it has stopped them" if left else ""
+        self.announce(f"The worker {contact.name} has been cut off. Its tasks will run elsewhere{when}.")
+        return left
+
+    def _is_cut_off(self, worker: str) -> bool:
+        return worker in self._cut_off or (worker in self._contacts and self._contacts[worker].is_overdue)
 
 
 @dataclass

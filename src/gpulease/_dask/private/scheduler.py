@@ -3,6 +3,7 @@
 import itertools
 import logging
 import pickle
+import re
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from gpulease._model.errors import GPULeaseWarning, PickledError
 from gpulease._model.messages import PLUGIN_NAME, PROTOCOL, TASKS_CLIENT, Question, ToAgent
 
 _CANCELLED_AT_ONCE = 50
+_ABOUT_LOSS = re.compile(r"(?:Removing|Received heartbeat from unregistered) worker '(.+?)'")
 
 
 class DaskScheduler:
@@ -92,6 +94,15 @@ class DaskScheduler:
             return True
         streams = self._scheduler.client_comms.items()
         return not any(TASKS_CLIENT in name and stream in record.args for name, stream in streams)
+
+    def hide_warnings_of_loss(self, is_told: Callable[[str], bool]) -> None:
+        """Drop Dask's warnings about the lost workers that users hear of from us. Its errors, as of lost data, stay."""
+
+        def is_news(record: logging.LogRecord) -> bool:
+            found = _ABOUT_LOSS.match(str(record.msg))
+            return not (found and record.levelno == logging.WARNING and is_told(found[1]))
+
+        self._patches.filter_logs(logging.getLogger("distributed.scheduler"), is_news)
 
     def answer(self, handlers: Mapping[Question, Callable[..., Any]]) -> None:
         self._patches.update(self._scheduler.handlers, {name.value: each for name, each in handlers.items()})

@@ -60,7 +60,7 @@ class LeaseBroker:
         self._announce = announce
         self.ledger = ledger
         ledger.keep_out_of_service(store.gpus if store else {})
-        self.table = LeaseTable(ledger, settings.grace)
+        self.table = LeaseTable(ledger)
         self.history = History(settings.history)
         self.events = EventStreams(scheduler, self.table)
         self.dispatcher = Dispatcher(scheduler, self.table, settings.idle_timeout)

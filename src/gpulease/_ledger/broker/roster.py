@@ -88,7 +88,8 @@ class Endings:
 
     def longest_grace(self) -> float:
         requests = (each for lease in self._table.leases.values() for each, _ in lease.task.demand.requests())
-        return max([self._settings.grace, *(request.grace(0) for request in requests)])
+        usual = (node.offer.grace_ms / 1000 for node in self._ledger.nodes.values())
+        return max([self._settings.grace, *usual, *(request.grace(0) for request in requests)])
 
     def _stop(self, lease: LeaseRecord, record: _Worker) -> None:
         task = lease.task
