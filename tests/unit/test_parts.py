@@ -22,6 +22,11 @@ def loop(body, before="", after=""):
 # Each with the lines of its jobs, wave by wave, and why
 SCRIPTS = {
     "output": ("train\nBEST=$(score)\ntrain $BEST\nscore", "1 | 2-3 | 4", "output of score"),
+    "paths and flags that are no wait or kill": (
+        "train &\nB=$(score --jobs 2 my/jobs/a ps/b)\ntrain $B",
+        "1 2-3",
+        "output of score",
+    ),
     "output after a loop": (loop("train $s", after="\nB=$(score)\ntrain $B"), "2 2 | 4-5", "output of score"),
     "output in a pass": (loop('train $s\nB=$(score $s)\necho "$B" > r$s'), "2 2 | 3-4 3-4", "output of score"),
     "one name in two loops": (

@@ -24,7 +24,7 @@ print(f"If it fails, the cluster's log stays in {folder}.")
 driver = standin.Driver(folder / "gpus", standin.build(folder))
 os.environ.pop("CUDA_VISIBLE_DEVICES", None)
 os.environ.update(driver.env)
-found = run(options.tasks, options.seed, driver, folder, options.pause, partial(print, flush=True))
+found = run(options.tasks, options.seed, driver, folder, options.pause, {}, partial(print, flush=True))
 for title, counts in (("Tasks", found.kinds), ("Endings", found.endings), ("Harms", found.harms)):
     print(f"{title}:", ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.most_common()))
 print(

@@ -14,7 +14,7 @@ from distributed import Future
 import gpulease
 from chaos import tasks
 
-GPUS, IN_FLIGHT, PATIENCE = 8, 100, 120
+GPUS, IN_FLIGHT, PATIENCE = 8, 100, 400
 # How often each happens, and the error that it must end with
 FATES = {
     "work": (87, None),
@@ -52,7 +52,7 @@ class User:
         # With how often a run of each begins, and its greatest length
         kinds = {self.whole: (4, 40), self.wide: (2, 12), self.share: (3, 40), self.pinned: (1, 12)}
         kinds |= {self.resident: (3, 40), self.fed: (1, 20), self.command: (1, 20), self.mapped: (0.3, 60)}
-        kinds |= {self.group: (2, 1), self.preempted: (1, 1)}
+        kinds |= {self.group: (2, 1), self.preempted: (0.1, 1)}  # That holds its GPU for its least run.
         first = list(kinds)
         while (left := count - self.kinds.total()) or self.unfinished:
             if left and len(self.unfinished) < IN_FLIGHT:

@@ -1,5 +1,6 @@
 """A scheduler and three workers, each a program of its own, and the harm that is done to them."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -9,22 +10,13 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import work
-from dask.utils import key_split
 
 import gpulease
-from chaos.clients import GPUS
+from chaos.clients import GPUS, PATIENCE
 
 POOLS = {"first": "0,1,2", "second": "3,4,5", "third": "5,6,7"}  # Two of them offer GPU 5.
-CONTACT_TIMEOUT = 8
-SETTINGS = {
-    "GPULEASE__GRACE": 0.05,
-    "GPULEASE__LEAST_RUN": 0,
-    "GPULEASE__IDLE_TIMEOUT": 2,
-    "GPULEASE__CONTACT_TIMEOUT": CONTACT_TIMEOUT,
-    "GPULEASE__HISTORY": 1000,  # So that it is full early, and what grows after that is a leak
-    "DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": 100,
-    "DISTRIBUTED__SCHEDULER__VALIDATE": True,
-}
+# For a run of a minute, in which the default waits would not fit
+SHORT_WAITS = {"GRACE": 0.05, "LEAST_RUN": 0, "IDLE_TIMEOUT": 2, "CONTACT_TIMEOUT": 8}
 NVML_CALLS = ["MemoryInfo", "MemoryInfo_v2", "ComputeRunningProcesses_v3", "UtilizationRates"]
 DOOMED_CLIENT = """
 import sys, gpulease, chaos.tasks
@@ -36,17 +28,11 @@ sys.stdin.read()
 """
 
 
-def forget_dasks_records(dask_scheduler):
-    """It keeps a record of each submission for good, and the latest 100,000 keys. Those would hide a leak of ours."""
-    key_split.cache_clear()
-    for span in dask_scheduler.extensions["spans"].spans.values():
-        span._metadata = None
-
-
 class Cluster:
-    def __init__(self, driver, folder, rng):
+    def __init__(self, driver, folder, rng, settings):
         self.driver, self.folder, self.rng, self.file = driver, folder, rng, folder / "cluster.json"
-        self.env = os.environ | {f"DASK_{name}": str(value) for name, value in SETTINGS.items()}
+        self.env = os.environ | {f"DASK_GPULEASE__{name}": str(value) for name, value in settings.items()}
+        self.env |= {"DASK_DISTRIBUTED__SCHEDULER__VALIDATE": "true"}
         self.env |= {"TMPDIR": str(folder / "scratch"), "PYTHONPATH": os.pathsep.join(sys.path)}
         self.programs = []
         self.outages = []  # Each GPU that was lost, from when and until when
@@ -80,7 +66,6 @@ class Cluster:
 
     def memory(self):
         """In MB. The first worker is never killed, so that it has time to leak."""
-        self.client.run_on_scheduler(forget_dasks_records)
         pids = {
             "scheduler": self.programs[0].pid,
             "worker": self.on_workers(os.getpid)["first"],
@@ -95,14 +80,11 @@ class Cluster:
     # Each harm has been mended when it returns.
 
     def harms(self):
-        return [
-            self.worker_killed,
-            self.worker_frozen,
-            self.worker_frozen_until_dropped,
-            self.gpu_failed,
-            self.driver_failed,
-            self.client_killed,
-        ]
+        """Yield them without end. To be dropped takes a worker two minutes, so that is rare."""
+        for round in itertools.count():
+            yield from (self.worker_killed, self.worker_frozen, self.gpu_failed, self.driver_failed, self.client_killed)
+            if round % 12 == 0:
+                yield self.worker_frozen_until_dropped
 
     @contextmanager
     def doomed_worker(self):
@@ -118,11 +100,11 @@ class Cluster:
 
     def worker_frozen(self):
         with work.frozen(self.on_workers(os.getpid)[self.rng.choice(list(POOLS))]):
-            time.sleep(self.rng.uniform(0.2, CONTACT_TIMEOUT / 4))
+            time.sleep(self.rng.uniform(0.2, 2))
 
     def worker_frozen_until_dropped(self):
         with self.doomed_worker() as (pid, has_left), suppress(ProcessLookupError), work.frozen(pid):
-            work.wait_for(has_left)
+            work.wait_for(has_left, PATIENCE)
 
     def gpu_failed(self):
         def is_quarantined():

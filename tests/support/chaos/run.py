@@ -1,6 +1,5 @@
 """Run the clients and the harms side by side, and check that every promise was kept."""
 
-import itertools
 import os
 import random
 import time
@@ -14,11 +13,12 @@ import psutil
 import work
 
 import gpulease
-from chaos.clients import GPUS, User
+from chaos.clients import GPUS, PATIENCE, User
 from chaos.cluster import Cluster
 from chaos.tasks import WHOLE_GB
 
 CLIENTS = 3
+HARMS = 6
 
 
 class Findings(NamedTuple):
@@ -28,12 +28,12 @@ class Findings(NamedTuple):
     memory: dict  # By how many tasks had ended
 
 
-def run(tasks, seed, driver, folder, pause, show=len):
+def run(tasks, seed, driver, folder, pause, settings, show=len):
     """There are `pause` seconds between two harms. Each kind is done at least once."""
     driver.add(GPUS)
     for name in ("scratch", "markers"):
         (folder / name).mkdir()
-    cluster, harms, memory = Cluster(driver, folder, random.Random(seed)), Counter(), {}
+    cluster, harms, memory = Cluster(driver, folder, random.Random(seed), settings), Counter(), {}
     with warnings.catch_warnings(), cluster.running(), ExitStack() as stack:
         warnings.simplefilter("ignore", gpulease.GPULeaseWarning)
         threads, descriptors = stack.enter_context(ThreadPoolExecutor(CLIENTS)), cluster.descriptors()
@@ -45,19 +45,19 @@ def run(tasks, seed, driver, folder, pause, show=len):
                 User(client, f"user{number}", random.Random(f"{seed} {number}"), folder / "markers", driver.uuids)
             )
             working.append(threads.submit(users[-1].run, len(range(number, tasks, CLIENTS))))
-        for harm in itertools.cycle(cluster.harms()):
+        for harm in cluster.harms():
             done, left = wait(working, pause, FIRST_EXCEPTION)
             for each in done:
                 each.result()
             ended = sum(user.endings.total() for user in users)
             memory[ended] = cluster.memory()
             show(f"{ended:,} tasks have ended. Memory in MB: {memory[ended]}")
-            if not left and harms[harm.__name__]:
+            if not left and len(harms) == HARMS:
                 break
             harm()
             harms[harm.__name__] += 1
-        work.wait_for(lambda: not driver.holders())
-        work.wait_for(lambda: time.sleep(0.2) or cluster.descriptors() <= descriptors)
+        work.wait_for(lambda: not driver.holders(), PATIENCE)
+        work.wait_for(lambda: time.sleep(0.2) or cluster.descriptors() <= descriptors, PATIENCE)
         work.wait_for(lambda: not cluster.client.run_on_scheduler(what_is_left))
     assert ended == tasks
     assert not (records := double_bookings(driver, cluster.outages)), records

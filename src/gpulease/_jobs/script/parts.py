@@ -22,8 +22,9 @@ Listed = tuple[Node, Node | None]  # A statement, and the `&` after it
 
 STATUS = re.compile(rb"\s*\$\{?(\?|PIPESTATUS)")
 _MOST_TRIED = 50  # Statements after an obstacle, before the rest of its block is taken
-_KILLS = re.compile(rb"\b(p?kill|killall|ps|pgrep)\b")
-_WAITS = re.compile(rb"\b(wait|jobs)\b")
+# Whole words, and no part of a flag or a path such as `--jobs` or `runs/ps/out`
+_KILLS = re.compile(rb"(?<![\w.=-])(p?kill|killall|ps|pgrep)(?![\w./=-])")
+_WAITS = re.compile(rb"(?<![\w./=-])(wait|jobs)(?![\w./=-])")
 _ARITHMETIC = ("arithmetic_expansion", "test_command", "subscript", "c_style_for_statement", "expansion")
 _TAKE_NAMES = ("let", "eval", "export", "declare", "typeset")
 _READS_MORE = re.compile(rb"(^|[\s;&|(])(source|eval|\.)\s")
