@@ -5,18 +5,18 @@ import itertools
 import os
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
-from simulation import CALL_MS, GPUS, LOAD_MS, lower_bound, model_works
+from model_works import CALL_MS, GPUS, LOAD_MS, calls_of, even, lower_bound, next_model, pools_for, sorted_runs
 from systems import on_stand_in, started
 
 LOAD, CALL = LOAD_MS / 1000, CALL_MS / 1000
 
 
 def arriving(calls, start):
-    for name, at in calls:
-        time.sleep(max(0, start + at / 1000 - time.monotonic()))
-        yield name
+    for call in calls:
+        time.sleep(max(0, start + call.at / 1000 - time.monotonic()))
+        yield call
 
 
 # gpulease gets the calls as they come.
@@ -54,10 +54,10 @@ def with_gpulease(calls, *, as_residents):
     import gpulease
 
     make = gpulease.resident(Model) if as_residents else lambda name: gpulease.task(functools.partial(plain, name))
-    tasks = {name: make(name) for name in dict(calls)}
+    tasks = {name: make(name) for name in {call.name for call in calls}}
     with on_stand_in(GPUS) as client:
         start = time.monotonic()
-        return start, client.gather([client.submit(tasks[name], pure=False) for name in arriving(calls, start)])
+        return start, client.gather([client.submit(tasks[call.name], pure=False) for call in arriving(calls, start)])
 
 
 # A peer has a process for each GPU, already started, and its user chooses one for each call.
@@ -94,69 +94,43 @@ def process_for_each_gpu(peer, system):
 
 
 def in_pools(calls, start, gpus, gather):
-    """Each model keeps its GPUs. The spare ones go to the models with the most calls."""
-    counts = Counter(name for name, _ in calls)
-    pools = {name: deque([gpus.pop()]) for name in counts}
-    while gpus:
-        pools[max(counts, key=lambda name: counts[name] / len(pools[name]))].append(gpus.pop())
+    """Each model keeps its GPUs."""
+    pools = pools_for(calls)
     futures = []
-    for name in arriving(calls, start):
-        pools[name].rotate()
-        futures.append(pools[name][0](name))
+    for call in arriving(calls, start):
+        pools[call.name].rotate()
+        futures.append(gpus[pools[call.name][0]](call.name))
     return gather(futures)
-
-
-def cut(names, seconds):
-    """Into runs that each take a GPU no longer than that."""
-    runs, left = [], 0
-    for name in names:
-        left -= CALL + LOAD * bool(runs and runs[-1][-1] != name)
-        if left < 0:
-            runs.append([])
-            left = seconds - LOAD - CALL
-        runs[-1].append(name)
-    return runs
 
 
 def sorted_by_hand(calls, start, gpus, gather):
     """All calls are known, and so are the times of a load and a call. Each GPU gets one run of the sorted list."""
-    names, seconds = sorted(name for name, _ in calls), len(calls) * CALL / GPUS
-    while len(runs := cut(names, seconds)) > GPUS:
-        seconds += CALL
-    turns = sorted((turn, gpu, name) for gpu, run in enumerate(runs) for turn, name in enumerate(run))
-    return gather([gpus[gpu](name) for _, gpu, name in turns])
+    turns = sorted((turn, gpu, call) for gpu, run in enumerate(sorted_runs(calls)) for turn, call in enumerate(run))
+    return gather([gpus[gpu](call.name) for _, gpu, call in turns])
 
 
 def sorted_as_they_come(calls, start, gpus, gather):
-    """A GPU keeps its model while calls of it wait. Then it takes one that no GPU has, or that is a load behind."""
-    waiting, loaded, results, news = Counter(), dict.fromkeys(gpus), [], threading.Condition()
-
-    def choose(gpu):
-        copies = Counter(loaded.values())
-        worthwhile = [name for name in +waiting if waiting[name] * CALL > LOAD * copies[name]]
-        if waiting[loaded[gpu]]:
-            return loaded[gpu]
-        return max(worthwhile, key=lambda name: waiting[name] / (copies[name] + 1), default=None)
+    waiting, loaded, results, news = defaultdict(deque), [None] * GPUS, [], threading.Condition()
 
     def feed(gpu):
         sent = deque()
         while True:
             with news:
-                news.wait_for(lambda: sent or choose(gpu))
-                name = choose(gpu)
+                news.wait_for(lambda: sent or next_model(waiting, loaded, gpu))
+                name = next_model(waiting, loaded, gpu)
                 if name and (name == loaded[gpu] or not sent):
-                    waiting[name] -= 1
+                    waiting[name].popleft()
                     loaded[gpu] = name
-                    sent.append(gpu(name))
+                    sent.append(gpus[gpu](name))
                     if len(sent) < 2:  # The second hides the way there and back.
                         continue
             results.extend(gather([sent.popleft()]))
 
-    for gpu in gpus:
+    for gpu in range(GPUS):
         threading.Thread(target=feed, args=[gpu], daemon=True).start()
-    for name in arriving(calls, start):
+    for call in arriving(calls, start):
         with news:
-            waiting[name] += 1
+            waiting[call.name].append(call)
             news.notify_all()
     while len(results) < len(calls):
         time.sleep(0.1)
@@ -172,14 +146,14 @@ def with_peer(peer, calls, way):
 
 
 def measure(work, system):
-    calls = model_works(int(os.environ["BENCHMARK_ROUND"]))[work]
+    calls = calls_of(work, int(os.environ["BENCHMARK_ROUND"]), even())
     if system.startswith("gpulease"):
         start, results = with_gpulease(calls, as_residents=system == "gpulease")
     elif system == "ray-pools":
         start, results = with_peer("ray", calls, in_pools)
     else:
-        start, results = with_peer(system, calls, sorted_as_they_come if calls[-1][1] else sorted_by_hand)
-    assert Counter(name for (name, _), _ in results) == Counter(name for name, _ in calls)
+        start, results = with_peer(system, calls, sorted_as_they_come if calls[-1].at else sorted_by_hand)
+    assert Counter(name for (name, _), _ in results) == Counter(call.name for call in calls)
     seconds = max(end for _, end in results) - start
     return {
         f"{work}: useful GPU time, %": 100 * len(calls) * CALL / GPUS / seconds,

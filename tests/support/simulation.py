@@ -2,8 +2,9 @@
 
 import heapq
 import itertools
-import random
 from collections import Counter, defaultdict, deque
+
+from model_works import CALL_MS, GPUS, LOAD_MS, WAY_MS
 
 from gpulease._ledger.ledger import Ledger
 from gpulease._ledger.models import CallTiming, Models
@@ -14,33 +15,16 @@ from gpulease._model.options import parse_request
 from gpulease._model.request import ModelKind, ModelSpec
 
 GB = 10**9
-LOAD_MS, CALL_MS, CALLS, GPUS = 2000, 50, 1200, 4
-_WAY_MS, _POLL_MS = 3, 50  # From an agent to the ledger; between two decisions while that depends on time
+_POLL_MS = 50  # Between two decisions while that depends on time
 _PATIENCE_MS = 250  # Of a call that was sent ahead
 
 
-def model_works(seed):
-    """By name, each call's model and when it is submitted. The last two come at 70% of what the GPUs can do."""
-    rng = random.Random(seed)
-    halving = rng.choices("ABCDEF", [32, 16, 8, 4, 2, 1], k=CALLS)
-    arrivals = list(map(round, itertools.accumulate(rng.expovariate(0.7 * GPUS / CALL_MS) for _ in halving)))
-    shuffled = rng.sample("ABC" * (CALLS // 3), CALLS)
-    changing = rng.choices("ABC", [4, 1, 1], k=CALLS // 2) + rng.choices("ABC", [1, 1, 4], k=CALLS // 2)
-    return {
-        "3 models": [(name, 0) for name in shuffled],
-        "6 models": [(name, 0) for name in halving],
-        "stream": list(zip(halving, arrivals, strict=True)),
-        "changing mix": list(zip(changing, arrivals, strict=True)),
-    }
-
-
-def lower_bound(calls):
-    """In milliseconds, for models that each take a whole GPU."""
-    last_calls = sorted(dict(calls).values(), reverse=True)
-    none_idles = (len(calls) * CALL_MS + max(len(last_calls), GPUS) * LOAD_MS) / GPUS
-    # Of the last calls of five models, two are on one GPU, with a load between them.
-    one_more_load = last_calls[GPUS] + 2 * CALL_MS + LOAD_MS if len(last_calls) > GPUS else 0
-    return max(none_idles, last_calls[0] + CALL_MS, one_more_load)
+def time_for(calls, kind=ModelKind.RESIDENT):
+    """Return when the last of these calls ends. The ledger gets them one by one, and knows none of their times."""
+    made = Simulation(kind=kind, validate=False)
+    for call in calls:
+        made.submit(call.name, call.at, ms=call.ms, load=call.load)
+    return made.run()
 
 
 class Simulation:
@@ -89,7 +73,7 @@ class Simulation:
             elif isinstance(decision, Grant):
                 self._bookings[decision.booking].append(decision)
                 if len(self._bookings[decision.booking]) == 1:
-                    self._begin(decision, self.now + _WAY_MS)
+                    self._begin(decision, self.now + WAY_MS)
                 else:
                     self._at(self.now + _PATIENCE_MS, self._recall, decision.lease)
             elif isinstance(decision, Recall):
