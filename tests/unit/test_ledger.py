@@ -1,5 +1,6 @@
 """The ledger alone: worked cases, and seeded random histories judged by a model that shares no code with it."""
 
+import gc
 import heapq
 import itertools
 import random
@@ -10,7 +11,7 @@ import pytest
 from gpulease._ledger.ledger import Ledger
 from gpulease._ledger.models import CallTiming, Models
 from gpulease._ledger.records import Demand, Grant, Recall, Refusal, Ticket
-from gpulease._model.gpu import GPU, Cause, Condition, Offer
+from gpulease._model.gpu import GPU, Cause, Condition, Offer, OutOfService
 from gpulease._model.lease import Kept
 from gpulease._model.options import parse_request
 from gpulease._model.request import ModelSpec, Request, Role
@@ -58,6 +59,45 @@ class Desk:
 
     def gpus(self, key):
         return [gpu.index for gpu in self.running[key].gpus]
+
+
+def objects_in(root):
+    seen, found = set(), [root]
+    while found:
+        each = found.pop()
+        if id(each) not in seen and gc.is_tracked(each) and not callable(each):
+            seen.add(id(each))
+            found += gc.get_referents(each)
+    return len(seen)
+
+
+def test_nothing_stays_of_workers_tasks_and_models_that_have_gone():
+    def come_and_go(numbers):
+        for number in numbers:
+            host = f"host{number}"
+            desk.ledger.add_worker(offer(host, 16, 16))
+            desk.submit(f"done{number}", function_id="f", gpu_memory=f"{number + 1}MB")
+            desk.end(f"done{number}", ran_ms=10)
+            desk.submit(f"lost{number}", priority=number)
+            desk.submit(f"withdrawn{number}", gpus=2)
+            desk.ledger.withdraw(f"withdrawn{number}")
+            desk.ledger.remove_worker(host)
+            desk.decide()
+        gc.collect()
+        return objects_in(desk.ledger)
+
+    desk = Desk(workers_may_join=True)
+    desk.submit("waits", model="h100")
+    assert come_and_go(range(10)) == come_and_go(range(10, 50))
+
+
+def test_a_gpu_stays_out_of_service_while_its_worker_is_away():
+    desk = Desk(offer("a", 16, 16))
+    desk.ledger.set_drained("GPU-a-00", True)
+    desk.ledger.remove_worker("a")
+    assert desk.ledger.out_of_service() == {"GPU-a-00": OutOfService(drained=True, fault="")}
+    desk.ledger.add_worker(offer("a", 16, 16))
+    assert [desk.submit(key) for key in "xy"] == [["x"], []]
 
 
 def test_priority_then_age():

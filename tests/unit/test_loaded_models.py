@@ -3,7 +3,8 @@
 import random
 
 import pytest
-from simulation import CALL_MS, LOAD_MS, Simulation, lower_bound, model_works
+from model_works import CALL_MS, LOAD_MS, WORKS, Call, calls_of, even, lower_bound, sorted_peer, uneven, unsorted_peer
+from simulation import Simulation, time_for
 
 from gpulease._model.gpu import Condition
 from gpulease._model.request import ModelKind
@@ -11,6 +12,11 @@ from gpulease._model.request import ModelKind
 TURN = 10 * LOAD_MS
 LATER = 100_000
 both_kinds = pytest.mark.parametrize("kind", [ModelKind.RESIDENT, ModelKind.MIXED])
+
+
+def one_a_millisecond(calls):
+    """As fast as a client submits them."""
+    return [call._replace(at=call.at or number) for number, call in enumerate(calls)]
 
 
 def measured(names, gpus=4, kind=ModelKind.RESIDENT, **options):
@@ -25,30 +31,80 @@ def measured(names, gpus=4, kind=ModelKind.RESIDENT, **options):
 
 
 @both_kinds
-@pytest.mark.parametrize("work", ["3 models", "6 models", "stream", "changing mix"])
+@pytest.mark.parametrize("work", WORKS)
 @pytest.mark.parametrize("seed", range(2))
 def test_four_works_come_close_to_their_lower_bounds(kind, work, seed):
-    made, calls = Simulation(kind=kind, validate=False), model_works(seed)[work]
-    for number, (name, at) in enumerate(calls):
-        made.submit(name, at or number)
-    assert 1 <= made.run() / lower_bound(calls) <= 1.17
+    calls = calls_of(work, seed, even())
+    assert 1 <= time_for(one_a_millisecond(calls), kind) / lower_bound(calls) <= 1.17
 
 
 @both_kinds
 def test_when_another_model_becomes_popular_one_gpu_changes_over_and_the_others_stay(kind):
     made = Simulation(kind=kind, validate=False)
-    for name, at in model_works(0)["changing mix"]:
-        made.submit(name, at)
+    for call in calls_of("changing mix", 0, even()):
+        made.submit(call.name, call.at)
     made.run()
     assert made.loads == {"A": 2, "B": 1, "C": 2}
 
 
-@pytest.mark.parametrize("work", ["3 models", "6 models", "stream", "changing mix"])
+@pytest.mark.parametrize("work", WORKS)
 def test_a_functions_slow_first_call_is_taken_for_a_load(work):
-    made, calls = Simulation(kind=ModelKind.FUNCTION, validate=False), model_works(0)[work]
-    for number, (name, at) in enumerate(calls):
-        made.submit(name, at or number)
-    assert made.run() / lower_bound(calls) <= 1.2
+    calls = calls_of(work, 0, even())
+    assert time_for(one_a_millisecond(calls), ModelKind.FUNCTION) / lower_bound(calls) <= 1.2
+
+
+@pytest.mark.parametrize(
+    ("calls", "best"),
+    [
+        ([Call(name, 0, 50, 2000) for name in "ABC" * 400], 18_000),  # One GPU helps each model in turn.
+        ([Call(name, 0, 5, 2000) for name in "ABCDE"], 4010),  # Two share a GPU.
+        ([Call(name, 9000, 5, 2000) for name in "ABCDE"], 11_010),  # Four may be loaded by then.
+    ],
+)
+def test_the_lower_bound_is_nearly_the_best_time_in_worked_cases(calls, best):
+    assert 0.999 * best <= lower_bound(calls) <= best
+
+
+def test_short_calls_get_no_second_copy_on_a_guess_at_their_length():
+    made = Simulation()
+    for _ in range(300):
+        made.submit("A", ms=5)
+    made.run()
+    assert made.loads == {"A": 1}
+
+
+def test_a_backlog_that_shrinks_gets_no_second_copy():
+    made = Simulation()
+    for at in range(0, 10_000, 80):  # The backlog from the load lasts for more than another.
+        made.submit("A", at)
+    made.run()
+    assert made.loads == {"A": 1}
+
+
+def test_a_model_that_gives_way_throws_out_no_other_at_once():
+    made = Simulation(2, validate=False)
+    keys = [made.submit(name) for name in "ABC" * 800]
+    made.run()
+    in_two_turns = {(key % 3, *made.places[key]) for key in keys if made.started[key] < 2 * TURN}
+    assert len(in_two_turns) == 3  # A and B, and C in the place of one
+
+
+def test_a_copy_is_not_kept_for_a_burst_of_calls_that_is_over():
+    made = Simulation(2, validate=False)
+    for name in "A" * 20 + "B" * 400:
+        made.submit(name, ms=500, load=20_000)
+    made.run()
+    on_first_gpu = sorted(start for key, start in made.started.items() if made.places[key] == [0])
+    assert on_first_gpu[20] < 20_000 + 20 * 500 + 1000
+
+
+def test_of_two_idle_models_the_one_that_loads_faster_leaves():
+    made = Simulation(2)
+    made.submit("slow", 0, load=20_000)
+    made.submit("fast", 25_000, load=500)
+    made.submit("new", 30_000)
+    made.run()
+    assert made.loaded() == ["new", "slow"]
 
 
 @both_kinds

@@ -1,4 +1,8 @@
-"""Keeping calls with their loaded models: when another copy pays, and when a call may pass older ones."""
+"""Keeping calls with their loaded models: when another copy pays, and when a call may pass older ones.
+
+Loads are avoided, but no task waits for ever: a copy keeps its GPU against tasks of equal priority for one turn, and
+never against a higher one. `benchmarks/model_grid.py` shows what a change to these rules does.
+"""
 
 import math
 from collections.abc import Iterable
@@ -9,9 +13,10 @@ from gpulease._ledger.placement import Placement, competes, has_own_copy, matchi
 from gpulease._ledger.records import Booking, Copy, DemandQueue, Head, Node, Ticket
 from gpulease._model.request import ModelKind
 
-LOADS_PER_TURN = 10  # So that at most a tenth of a GPU's time goes to taking turns
+LOADS_PER_TURN = 10  # Of the longer load of the two, so that at most a tenth of a GPU's time goes to taking turns
 _LOADS_PER_MOVE = 3  # The backlog for which a model takes another's needed copy, which must then be loaded again
 _LEAST_USE = 0.1  # Of its time, for a copy to count as needed
+_BUSY_USE = 0.8  # Of their time, for copies to count as unable to catch up
 _GUESSED_CALL_MS = 50
 _SLACK_MS = 250
 _SETTLE_MS = 100
@@ -37,7 +42,8 @@ def waits_for_a_copy(queue: DemandQueue, nodes: Iterable[Node], now: int) -> boo
     if any(not copy.booking and _can_use(copy, queue) for copy in model.copies):
         return False
     if not model.is_load_sure:
-        return model.is_resident and bool(busy)  # It loads alone at first, so that it fails only once.
+        # The first copy loads alone. Its constructor may fail, or download a file that a second would read half of.
+        return model.is_resident and bool(busy)
     busy = [booking for booking in busy if _can_use(booking.copy, queue)]
     return bool(busy) and not (_another_copy_pays(queue, model, busy, now) and _has_a_gpu_without_it(queue, nodes))
 
@@ -45,7 +51,7 @@ def waits_for_a_copy(queue: DemandQueue, nodes: Iterable[Node], now: int) -> boo
 def _another_copy_pays(queue: DemandQueue, model: Model, busy: list[Booking], now: int) -> bool:
     """Return whether the work that there is for each copy outlasts a load."""
     load = model.load_ms
-    call = _call_ms(model)
+    call = model.call_ms or 1  # Until one has ended, only the time that it has taken so far is known.
     working = [now - booking.since for booking in busy if booking.copy.is_loaded]
     loading = [now - booking.since for booking in busy if not booking.copy.is_loaded]
     longest = max([call, *working, *(spent - 2 * load for spent in loading)])
@@ -57,10 +63,15 @@ def _another_copy_pays(queue: DemandQueue, model: Model, busy: list[Booking], no
         # A client that keeps a few calls in flight shows its backlog only by keeping the queue from emptying.
         has_calls_coming = now - model.latest_call_came <= call + _SLACK_MS
         is_full = now - max(queue.filled_at, *(booking.copy.since + load for booking in busy)) > load
-        if has_calls_coming and is_full:
+        if has_calls_coming and is_full and _copies_in_use(model, now) > _BUSY_USE * len(busy):
             return True
     left = (sum(max(0, call - spent) for spent in working) + call * len(loading)) // len(busy)
     return left + math.ceil(calls / len(busy)) * longest > load
+
+
+def _copies_in_use(model: Model, now: int) -> float:
+    """Return how many copies the calls that are coming would keep busy."""
+    return model.calls_per_ms(now) * _call_ms(model)
 
 
 def _has_a_gpu_without_it(queue: DemandQueue, nodes: Iterable[Node]) -> bool:
@@ -77,6 +88,7 @@ def may_pass(ticket: Ticket, booking: Booking, copy: Copy, ahead: Iterable[Head]
 
 
 def _lets_pass(older: Ticket, queue: DemandQueue, ticket: Ticket, copy: Copy, now: int) -> bool:
+    """Return whether a call may use this copy before an older task: during its turn, and until that has waited one."""
     model = copy.model
     other = older.model
     if not (model and model.is_worth_keeping) or other is model or older.order[0] < ticket.order[0]:
@@ -87,30 +99,43 @@ def _lets_pass(older: Ticket, queue: DemandQueue, ticket: Ticket, copy: Copy, no
     turn = LOADS_PER_TURN * max(model.load_ms, other.load_ms if other and other.is_worth_keeping else 0)
     if now - copy.since < turn:
         return True
-    # One whose model is at work elsewhere is moving, so it is only kept from falling far behind.
-    is_served = queue.model and any(each.booking and _can_use(each, queue) for each in queue.model.copies)
-    return (ticket.since if is_served else now) - older.since < turn
+    if not queue.model:
+        return now - older.since < turn
+    if any(each.booking and _can_use(each, queue) for each in queue.model.copies):
+        return ticket.since - older.since < turn  # It is moving, so it is only kept from falling far behind.
+    # A model that has just given way waits anew. Else it would throw out the next, and so on round all GPUs.
+    return now - max(older.since, queue.served_at) < turn
 
 
 def evicts_a_needed_copy(queue: DemandQueue, placement: Placement, now: int) -> bool:
     """Return whether this load would evict a copy between calls that keep coming."""
+    return any(
+        _is_needed(copy, queue, now)
+        for device, size in zip(placement.devices, placement.sizes, strict=True)
+        for copy in copies_to_evict(device, placement.node, size)
+    )
+
+
+def _is_needed(copy: Copy, queue: DemandQueue, now: int) -> bool:
+    """Return whether the idle copy is to stay, rather than make way for the queue's model.
+
+    It stays through a gap of a tenth of its load. If its model has work for it, it also stays until the other's
+    backlog would outlast the loads that the move costs. Neither keeps a task waiting for more than a turn.
+    """
     ticket = queue.tickets[0]
-    model = ticket.model_worth_keeping
-    if not model:
+    wanted = ticket.model_worth_keeping
+    kept = copy.model
+    if not (wanted and kept and kept.is_load_sure) or kept is wanted or ticket.order[0] < copy.priority:
         return False
-    is_keeping_up = len(queue.tickets) * _call_ms(model) < _LOADS_PER_MOVE * model.load_ms * len(model.copies)
-    for device, size in zip(placement.devices, placement.sizes, strict=True):
-        for copy in copies_to_evict(device, placement.node, size):
-            other = copy.model
-            if other and other is not model and other.is_load_sure and ticket.order[0] >= copy.priority:
-                gap = other.load_ms // LOADS_PER_TURN
-                turn = other.load_ms * LOADS_PER_TURN
-                has_calls_coming = other.upcoming or other.latest_call_came > copy.since + other.load_ms
-                is_in_gap = now - copy.last_used < gap and now - max(ticket.since, copy.since) < turn
-                is_needed = other.calls_per_ms(now) * _call_ms(other) > len(other.copies) - 1 + _LEAST_USE
-                if (has_calls_coming and is_in_gap) or (is_needed and is_keeping_up and now - ticket.since < turn):
-                    return True
-    return False
+    turn = kept.load_ms * LOADS_PER_TURN
+    has_calls_coming = kept.upcoming or kept.latest_call_came > copy.since + kept.load_ms
+    is_in_gap = now - copy.last_used < kept.load_ms // LOADS_PER_TURN
+    if has_calls_coming and is_in_gap and now - max(ticket.since, copy.since) < turn:
+        return True
+    has_work = _copies_in_use(kept, now) > len(kept.copies) - 1 + _LEAST_USE
+    move_ms = _LOADS_PER_MOVE * max(wanted.load_ms, kept.load_ms)
+    is_keeping_up = len(queue.tickets) * _call_ms(wanted) < move_ms * len(wanted.copies)
+    return has_work and is_keeping_up and now - ticket.since < turn
 
 
 def waits_for_other_models(ticket: Ticket, behind: Iterable[Head], now: int) -> bool:
@@ -124,7 +149,10 @@ def waits_for_other_models(ticket: Ticket, behind: Iterable[Head], now: int) -> 
 
 
 def busier_models(queue: DemandQueue, behind: Iterable[Head], now: int) -> list[Head]:
-    """Return the younger tasks whose models have more work for each copy, and so deserve the load. Best first."""
+    """Return the younger tasks whose models have more work for each copy, and so deserve the load. Best first.
+
+    Once the queue's first task has waited a turn, there are none.
+    """
     ticket = queue.tickets[0]
     model = ticket.model_worth_keeping
     if not (model and (model.copies or model.is_load_sure)):

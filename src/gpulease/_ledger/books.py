@@ -27,7 +27,7 @@ class Books:
         self.copies = Copies()
         self.checks_folders = False  # If so, a worker shares no folder until `set_folders` says that it does.
         self._gpu_states: dict[str, GpuState] = {}
-        self._unclaimed: dict[str, OutOfService] = {}  # From an earlier scheduler, for GPUs that are not back yet
+        self._unclaimed: dict[str, OutOfService] = {}  # Of GPUs that are not back yet
         self._hosts: dict[str, list[Node]] = {}
         self._with_room: dict[Node, None] = {}  # Workers with a GPU that is not fully booked
         self._changed: dict[Node, None] = {}
@@ -138,6 +138,7 @@ class Books:
         for queue in self.waiting.queues.values():
             queue.reserved_on.pop(node, None)
         self._rematch([node])
+        self._forget_gpus_of(node)
         for other in node.neighbours:
             self._mark_changed(other)
 
@@ -298,6 +299,7 @@ class Books:
         request = booking.queue.demand.request
         if not booking.group:
             self._dequeue(booking.queue, ticket, booking.node)
+        booking.queue.served_at = now
         lease = next(self._ids)
         self.bookings[lease] = booking
         booking.leases[lease] = ticket
@@ -322,6 +324,14 @@ class Books:
             for each, node in product([queue, *(role for role, _ in queue.roles)], nodes):
                 each.matches.pop(node, None)
         self._new.update(self.waiting.queues.values())
+
+    def _forget_gpus_of(self, gone: Node) -> None:
+        """Forget the GPUs that no worker has any more, but for whether they are out of service."""
+        remaining = {device.state for node in self.nodes.values() for device in node.devices}
+        for uuid in {device.gpu.uuid for device in gone.devices if device.state not in remaining}:
+            state = self._gpu_states.pop(uuid)
+            if state.drained or state.fault:
+                self._unclaimed[uuid] = OutOfService(state.drained, state.fault)
 
     def _give_queues(self, model: Model) -> None:
         """Give a model its own queues. This waits for its load, so that a thousand models cost a decision as one."""

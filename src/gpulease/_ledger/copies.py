@@ -6,7 +6,10 @@ from gpulease._model.lease import Kept
 
 
 def copies_to_evict(device: WorkerGpu, node: Node, size: int) -> list[Copy]:
-    """Return the idle copies that must leave if `size` more is booked here. No two workers have one GPU at once."""
+    """Return the idle copies that must leave if `size` more is booked here, the least recently used first.
+
+    Those of other workers always leave, because no two workers have one GPU at once.
+    """
     state = device.state
     foreign = [copy for copy in state.idle if copy.node is not node]
     staying = {copy: held for copy, held in state.idle.items() if copy.node is node}
@@ -24,6 +27,8 @@ def _first_that_free(excess: int, sizes: dict[Copy, int]) -> list[Copy]:
 
 
 class Copies:
+    """The copies of all workers. An idle one holds its share until it is evicted, so only the ledger allocates."""
+
     def __init__(self) -> None:
         self.by_id: dict[int, Copy] = {}
 
@@ -114,6 +119,7 @@ class Copies:
 
 
 def _beyond_ram(node: Node) -> list[Copy]:
+    """Return the idle copies that must leave for the RAM that is booked on this worker's host."""
     counter = node.counters["memory"]
     sharing = (other for other in node.neighbours if other.counters["memory"] is counter)
     idle = sorted((copy for other in sharing for copy in other.idle if copy.ram), key=lambda copy: copy.last_used)

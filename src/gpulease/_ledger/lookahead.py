@@ -1,4 +1,8 @@
-"""Putting the next task on its worker shortly before the present one ends, so that no GPU waits for the network."""
+"""Putting the next task on its worker shortly before the present one ends, so that no GPU waits for the network.
+
+The next task of the same queue gets a lease on the same booking. Its agent gives that back if it does not start soon,
+and it is recalled for a higher priority.
+"""
 
 import heapq
 from collections.abc import Iterable
@@ -48,6 +52,7 @@ class Lookahead:
             self.mark_if_short(booking, ticket)
 
     def mark_if_short(self, booking: Booking, ticket: Ticket) -> None:
+        """Let the booking take a next task: now if this one is short, or near its end if its length is steady."""
         if self._durations.get(ticket.function_id, NEVER) <= _SHORT_MS:
             self.short_bookings.setdefault(booking.queue, {})[booking] = None
         elif (end := self._steady_end(booking)) != NEVER:
@@ -81,6 +86,7 @@ class Lookahead:
         return recalls
 
     def may_follow(self, booking: Booking, ticket: Ticket, ahead: Iterable[Head], now: int) -> bool:
+        """Return whether the task may be sent to wait behind the booking's leases."""
         work = sum(self._durations.get(earlier.function_id, NEVER) for earlier in booking.leases.values())
         request = booking.queue.demand.request
         devices = booking.devices

@@ -19,6 +19,7 @@ _MOST_REMEMBERED = 1000
 _LOADS_COMPARED = 3
 _WORTH_AVOIDING_MS = 200
 _LEAST_WINDOW_MS = 1000
+_MOST_MISSING_CALLS = 12  # A silence in which more should have come is no chance: they have stopped.
 # A function's load is only inferred, from a first call that may have been long for other reasons.
 _LONGEST_INFERRED_MS = {ModelKind.FUNCTION: 10_000, ModelKind.MIXED: 300_000}
 
@@ -84,6 +85,10 @@ class Model:
 
     def calls_per_ms(self, now: int) -> float:
         """Return how fast calls have been coming of late."""
+        silence = now - self.latest_call_came
+        return 0 if silence * self._pace > _MOST_MISSING_CALLS else self._pace_at(now)
+
+    def _pace_at(self, now: int) -> float:
         return self._pace * math.exp((self.latest_call_came - now) / self._window_ms)
 
     @property
@@ -92,7 +97,7 @@ class Model:
 
     def note_arrival(self, now: int) -> None:
         if now >= self.latest_call_came:  # Else it only moves to another queue.
-            self._pace = self.calls_per_ms(now) + 1 / self._window_ms
+            self._pace = self._pace_at(now) + 1 / self._window_ms
             self.latest_call_came = now
 
     def note_load(self, ms: int) -> None:

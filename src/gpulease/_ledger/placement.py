@@ -118,6 +118,7 @@ def matching_devices(queue: DemandQueue, node: Node) -> tuple[WorkerGpu, ...] | 
 
 
 def size_on(request: Request, device: WorkerGpu) -> int:
+    """Return how much of this GPU the task books."""
     capacity = device.state.capacity
     if request.gpus or device.gpu.exclusive_process:
         return capacity
@@ -159,6 +160,7 @@ def has_own_copy(queue: DemandQueue, device: WorkerGpu) -> bool:
 
 
 def device_obstacle(request: Request, device: WorkerGpu, node: Node, holds: Holds) -> Cause | None:
+    """Return what keeps the task off this GPU now. Memory that other programs hold is never handed out."""
     if cause := outside_obstacle(request, device):
         return cause
     state = device.state
@@ -169,6 +171,7 @@ def device_obstacle(request: Request, device: WorkerGpu, node: Node, holds: Hold
 
 
 def node_obstacle(queue: DemandQueue, node: Node, holds: Holds) -> tuple[Cause, str] | None:
+    """Return what keeps the task off this worker now, its GPUs aside, with the counter's name if one is short."""
     exclusive = queue.demand.request.exclusive
     if node.paused:
         return Cause.PAUSED, ""
@@ -197,7 +200,10 @@ def within_limit(queue: DemandQueue, devices: list[WorkerGpu], holds: Holds) -> 
 
 
 def place(queue: DemandQueue, ticket: Ticket, node: Node, holds: Holds) -> Placement | None:
-    """Return the best way to start the task on this worker now."""
+    """Return the best way to start the task on this worker now.
+
+    An idle copy of its model is best. Then come the fit of the GPUs, the host with its inputs, and a warm process.
+    """
     devices = matching_devices(queue, node)
     if devices is None:
         return None
@@ -236,7 +242,7 @@ def place(queue: DemandQueue, ticket: Ticket, node: Node, holds: Holds) -> Place
 class _Loss(NamedTuple):
     """What taking a GPU would cost. Each is the higher, the more recently the copies that must leave were used."""
 
-    of_models: int
+    of_models: int  # And the longer they take to load
     of_processes: int  # 0 if the task's own is there
 
 
@@ -249,7 +255,7 @@ def _loss(request: Request, device: WorkerGpu, node: Node) -> _Loss:
         return _Loss(1, 1) if device.condition.other_idle else _NO_LOSS
     leaving = copies_to_evict(device, node, size_on(request, device))
     return _Loss(
-        max((copy.last_used + 2 for copy in leaving if copy.is_worth_keeping), default=0),
+        max((copy.worth + 2 for copy in leaving if copy.is_worth_keeping), default=0),
         max((copy.last_used + 2 for copy in leaving), default=1),
     )
 

@@ -143,6 +143,7 @@ class DemandQueue:
     matches: dict[Node, tuple[WorkerGpu, ...] | None] = field(default_factory=dict)  # A cache
     possible: bool = False  # Known to fit some worker, once it is free
     filled_at: int = 0  # Since when it has not been empty
+    served_at: int = 0  # When one of its tasks last got a lease
     passes: int = 0  # How often its first task has been passed, since it became the first
     reserved_on: dict[Node, None] = field(default_factory=dict)  # A reservation for each of its first tasks
     booking_count: int = 0
@@ -180,6 +181,11 @@ class Copy:
     @property
     def is_worth_keeping(self) -> bool:
         return bool(self.model and self.model.is_worth_keeping)
+
+    @property
+    def worth(self) -> int:
+        """Its rank among idle copies: that of its last use, which counts as later by the time of a load."""
+        return self.last_used + (self.model.load_ms if self.model else 0)
 
 
 @dataclass(eq=False, slots=True)

@@ -1,4 +1,9 @@
-"""When a task may pass one that does not fit yet, and what is kept for the one that waits."""
+"""When a task may pass one that does not fit yet, and what is kept for the one that waits.
+
+So that GPUs do not idle, a task may be passed `most_passes` times, but never by a lower priority. Then it reserves the
+GPUs that are closest to free. Of equal requests only the first counts its passes, or a long queue would reserve
+everything at once. Reserved GPUs still go to a task whose timeout ends it in time, and to those that may borrow them.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -70,6 +75,7 @@ class Passing:
         return 0
 
     def count(self, bookings: Sequence[Booking]) -> None:
+        """Count a pass against each task ahead that could have used any of these bookings."""
         most = self.most_passes
         for queue in [queue for _, queue in self.ahead if queue.passes < most]:
             for booking in bookings:
@@ -78,7 +84,10 @@ class Passing:
                     break
 
     def _may_borrow(self, queue: DemandQueue, reservation: Reservation) -> bool:
-        """Return whether this task may borrow it. No borrower is a reason to lend more, so the wait is bounded."""
+        """Return whether this task may borrow it. No borrower is a reason to lend more, so the wait is bounded.
+
+        A short task may if one in the way can run for longer than `SHORT`, which is thus the most that it delays.
+        """
         if self.request.is_short and reservation.firm_until > self.now + SHORT * 1000:
             return True
         is_outranked = queue.tickets[0].order[0] < self.ticket.order[0]  # So it is stopped when the rest is free.

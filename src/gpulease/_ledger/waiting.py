@@ -1,7 +1,8 @@
 """The waiting tasks, grouped by demand and kept in the order that they should run.
 
 Demands that differ only in their amounts form a family. However many queues it has, a decision sees only its oldest
-few, and the least of each amount: where that one does not fit, no other would.
+few, and the least of each amount: where that one does not fit, no other would. So if those few do not fit, the smallest
+goes first, whatever its age or priority.
 """
 
 from bisect import bisect_left, insort
