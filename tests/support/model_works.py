@@ -51,13 +51,12 @@ def calls_of(work, seed, times):
     return [Call(name, round(at), *times[name]) for name, at in zip(names, arrivals, strict=True)]
 
 
-def grid():
-    """Yield each cell's work, its times in words, and its calls for each seed."""
-    for work in WORKS:
-        seeds = range(1 if work == "3 models" else 3)  # Its counts are the same for all.
-        for load, ms in itertools.product(LOADS_MS, CALLS_MS):
-            yield work, f"{load / 1000:g} s, {ms} ms", [calls_of(work, seed, even(load, ms)) for seed in seeds]
-        yield work, "uneven", [calls_of(work, seed, uneven(seed)) for seed in range(6)]
+def grid(work):
+    """Yield the times of each cell in words, with its calls for each seed."""
+    seeds = range(1 if work == "3 models" else 3)  # Its counts are the same for all.
+    for load, ms in itertools.product(LOADS_MS, CALLS_MS):
+        yield f"{load / 1000:g} s, {ms} ms", [calls_of(work, seed, even(load, ms)) for seed in seeds]
+    yield "uneven", [calls_of(work, seed, uneven(seed)) for seed in range(6)]
 
 
 # The lower bound
@@ -76,6 +75,8 @@ def _least_time(calls, *, are_loaded):
     """Return the least time for calls that are all there. If models `are_loaded`, each GPU's first load is free.
 
     Any schedule falls into groups of models and GPUs, which are linked by who runs what. This tries all groupings.
+    Linking a group takes a load for each model, and one for each GPU but the first. A further load would close a
+    ring, round which work can be shifted at no cost until one link is gone.
     """
     works = frozenset((call.name, call.ms * count, call.load) for call, count in _counted(calls).items())
 
@@ -92,18 +93,15 @@ def _least_time(calls, *, are_loaded):
     def of_group(models, gpus):
         loads = sorted(load for _, _, load in models)
         work = sum(work for _, work, _ in models)
-        links = len(models) + gpus - 1  # It takes that many loads to link them all.
         if are_loaded:
             certain = loads[:-gpus]
-            return (work + sum(certain) + (links - gpus - len(certain)) * loads[0]) / gpus
+            return (work + sum(certain) + (len(models) - 1 - len(certain)) * loads[0]) / gpus
 
-        def with_copies(counts):
-            pairs = list(zip(models, counts, strict=True))
-            spread = (work + sum(load * count for (_, _, load), count in pairs)) / gpus
-            return max(spread, *(load + work / count for (_, work, load), count in pairs))
+        def with_further(copies):
+            spread = (work + sum(loads) + sum(load for _, _, load in copies)) / gpus
+            return max(spread, *(each[2] + each[1] / (1 + copies.count(each)) for each in models))
 
-        choices = itertools.product(range(1, gpus + 1), repeat=len(models))
-        return min(with_copies(counts) for counts in choices if sum(counts) >= links)
+        return min(map(with_further, itertools.combinations_with_replacement(models, gpus - 1)))
 
     return best(works, GPUS)
 
