@@ -3,7 +3,9 @@
 import os
 import random
 import statistics
+import sys
 import time
+from subprocess import check_call
 
 from systems import GB, memory_in_use, started, timed
 
@@ -34,6 +36,15 @@ def small_tasks(name):
         "No-op GPU tasks/s": rate,
         "Round trip, ms": 1000 * statistics.median(trips),
     }
+
+
+def map_of_two(name):
+    """A whole program, from the start of its Python to its exit."""
+    program = "import gpulease; assert gpulease.map(abs, [-1, -2], simulate=2, progress=False) == [1, 2]"
+    if name != "gpulease":
+        program = f"import systems\nwith systems.started({name!r}) as ray:\n"
+        program += "    assert ray.gather(ray.map(ray.wrap(lambda x: abs(x)), [-1, -2])) == [1, 2]"
+    return {"A map of two items, start and end included, s": timed(lambda: check_call([sys.executable, "-c", program]))}
 
 
 def mapped(name):

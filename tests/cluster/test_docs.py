@@ -24,7 +24,7 @@ NOT_HERE = ("pip install", "#SBATCH", "--slurm", "--hosts")  # Those have tests 
 
 # For each page, how many GPUs each call of the reader's programs must see
 CALLS = {
-    "README.md": [1] * 4,
+    "README.md": [1] * 5,
     "clusters.md": [1] * 8,
     "groups.md": [4] * 4,
     "placement.md": [1, 1, 1, 2],

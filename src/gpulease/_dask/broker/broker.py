@@ -176,6 +176,7 @@ class Broker(LeaseBroker, SchedulerPlugin):
         self._relay.remove_client(client)
         self._nesting.remove_client(client)
         self._notices.forget(client)
+        self._interruptions.forget(client)
         self._next_submissions.pop(client, None)
         self._latest_state = b""
         self.table.paused.discard(client)

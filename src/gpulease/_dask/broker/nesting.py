@@ -1,4 +1,9 @@
-"""Leased tasks that submit others, and the deadlock when all that hold the GPUs wait for tasks that need one."""
+"""Leased tasks that submit others, and the deadlock when all that hold the GPUs wait for tasks that need one.
+
+A wait for futures, with no timeout, is a deadlock within about 2 s. A wait at a Queue, Variable, Event or Lock counts
+as one for the task's children once nothing else has run for 10 s. A task that waits in a loop or thread of its own only
+gets a warning. There is no deadlock while another worker may come, or another run may leave a GPU.
+"""
 
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field

@@ -59,6 +59,10 @@ class Interruptions:
         self._latest_before[client] = submission
         self._first_after.pop(client, None)
 
+    def forget(self, client: str) -> None:
+        self._latest_before.pop(client, None)
+        self._first_after.pop(client, None)
+
     def waiting(self, task: TaskRecord, now: int) -> None:
         if task.submission > self._latest_before.get(task.owner, task.submission):
             first = self._first_after.get(task.owner)

@@ -4,7 +4,9 @@ In the client: Dask drops `dask.annotate(resources={"GPU": n})` when one kind of
 step's function is wrapped in a `partial` that carries the count. To a cluster without gpulease, that means nothing.
 
 On the scheduler: Dask's optimiser fuses steps, which drops annotations, and would make a GPU wait while CPU steps run.
-So we step in there, but only for graphs that have a GPU step.
+So we step in there, but only for graphs that have a GPU step. Such a graph fuses only blockwise, and never a GPU step
+with one that has another request or model. Steps that the client has fused already, as `dask.optimize` does, get one
+lease that satisfies them all.
 """
 
 import copy

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import re
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,6 +22,7 @@ from gpulease._model.messages import FindPorts, Revoke, RunRank, ToRank
 from gpulease._model.request import Member
 
 _GRANT_PATIENCE = 30  # Seconds. A leader's request can overtake the scheduler's grant.
+_MOST_EXCUSED = 10_000
 Ask = Callable[[str, ToRank], Awaitable[Any]]  # Takes the worker to ask
 
 # What a rank says when it is only another rank that has failed
@@ -37,7 +38,7 @@ class Ranks:
         self._worker = worker
         self._leases = leases
         self.to_lead: dict[Hashable, list[Member]] = {}
-        self._excused: set[int] = set()  # Leases that were stopped for the end of some rank's job
+        self._excused: deque[int] = deque(maxlen=_MOST_EXCUSED)  # Leases stopped for the end of some rank's job
         self._leading: dict[Hashable, asyncio.Task[list[object]]] = {}
 
     async def lead(self, key: Hashable, packing: Awaitable[transfer.Packed]) -> transfer.Returned:
@@ -76,7 +77,7 @@ class Ranks:
 
     def excuse(self, lease: int) -> None:
         """Note that this lease's group is not to blame if it fails now."""
-        self._excused.add(lease)
+        self._excused.append(lease)
 
     def disband(self, key: Hashable) -> None:
         self.to_lead.pop(key, None)

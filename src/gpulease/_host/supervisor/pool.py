@@ -1,4 +1,9 @@
-"""The runners of one worker. The ledger says which to use, and which must make room."""
+"""The runners of one worker. The ledger says which to use, and which must make room.
+
+A runner is reused by tasks with the same GPUs and `env`. One that has loaded the GPU driver, or has a thread or handler
+left, serves only its own model. It is retired when the ledger needs its room, after its `keep_warm`, and when its reply
+says so: for outdated code or data, a CUDA error, a changed mask, or processes that it has left running.
+"""
 
 import asyncio
 import errno
@@ -18,6 +23,7 @@ from gpulease._model.request import ModelKind, ModelSpec
 from gpulease._model.settings import Settings
 
 _SPARE_IDLE_RUNNERS = 16  # On top of two for each GPU
+_MOST_MODELS = 10_000  # Different functions in one runner, each of which leaves a little behind
 
 
 class Use(NamedTuple):
@@ -74,7 +80,7 @@ class RunnerPool:
         use = self.busy.pop(runner)
         if runner.gone.done():
             runner.close()
-        elif not reusable or not self.is_current(runner):
+        elif not reusable or not self.is_current(runner) or len(runner.models) >= _MOST_MODELS:
             self.retire(runner)
         else:
             self.idle[runner] = use._replace(since=time.monotonic())
