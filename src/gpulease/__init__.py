@@ -4,7 +4,7 @@ import sys
 
 import lazy_loader
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 
 # The names are in __init__.pyi. Each is imported on first use: task processes and `--help` must not pay for Dask.
 # Each class there has `__module__ = "gpulease"`, so that users' pickles still load after its code has moved.
