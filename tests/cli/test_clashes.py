@@ -228,6 +228,23 @@ def test_passes_that_are_not_python_and_share_a_default_output(cli, queue, tmp_p
 
 
 @pytest.mark.parametrize(
+    "writer",
+    [
+        "awk -v s=$s 'BEGIN { print s > \"model\" }'",
+        "echo $s | sed -n 'w model'",
+        "tar xf $s.tar",
+        "perl train.pl $s --out log$s",
+    ],
+)
+def test_a_file_that_a_tool_writes_unnamed_reaches_its_own_pass(cli, tmp_path, writer):
+    archives = "mkdir -p in\n" + "".join(f"(echo {s} > in/model; tar cf {s}.tar -C in model)\n" for s in "123")
+    text = f"{archives}for s in 1 2 3; do\n{writer}\n(sleep 0.3; cat model) > score$s\ndone\nrm *.tar"
+    stage = Stage(cli, tmp_path, text, {"train.pl": 'open F, ">model"; print F "$ARGV[0]\\n";'})
+    stage.under_gpulease()
+    assert [stage.files()[f"score{s}"] for s in "123"] == ["1\n", "2\n", "3\n"]
+
+
+@pytest.mark.parametrize(
     ("words", "together"), [("--out own$s", "1 2 3"), ("own$s", "2 3"), ("/dev/stdout > log$s", "2 3")]
 )
 def test_passes_that_are_not_python_and_share_nothing_run_side_by_side(cli, tmp_path, words, together):

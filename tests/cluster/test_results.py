@@ -112,3 +112,24 @@ def test_restarts_count_earlier_tries_whatever_ended_them(shared):
     ranks = gpulease.run_group(shared, line, size=2, retries=2).result()
     assert [rank.stdout for rank in ranks] == ["2\n"] * 2
     assert shared.submit(command("echo $GPULEASE_RESTARTS")).result().stdout == "0\n"
+
+
+@pytest.mark.parametrize("source", [r"b'a\xff'.decode()", r"'aé'.encode('ascii')", "compile('1 +', 'x.py', 'eval')"])
+def test_a_builtin_error_keeps_its_text_and_fields(shared, source):
+    def fail(_):
+        eval(source)
+
+    def seen(error):
+        return type(error), str(error), getattr(error, "start", None), getattr(error, "lineno", None)
+
+    with pytest.raises((UnicodeError, SyntaxError)) as in_the_loop:
+        fail(0)
+    errors = gpulease.map(fail, range(30), client=shared, errors="return")
+    errors.append(shared.submit(gpulease.task(fail), 0).exception())
+    assert set(map(seen, errors)) == {seen(in_the_loop.value)}
+
+
+def test_scalar_results_arrive_as_they_were(shared):
+    values = [None, True, 0, -(2**63), 2**63 - 1, 2**64, 0.1, float("inf"), "", "text", "é\udcff", b"bytes", (1,)]
+    futures = shared.map(gpulease.task(lambda value: value), values, pure=False)
+    assert [(type(each), each) for each in shared.gather(futures)] == [(type(each), each) for each in values]

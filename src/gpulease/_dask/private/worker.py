@@ -33,6 +33,7 @@ from gpulease._dask.private.patches import Patches
 from gpulease._dask.private.scheduled import is_leased, stimulus
 from gpulease._dask.private.streams import PromptStreams, send_scalars_plainly, whole_tensors_always
 from gpulease._host.agent.transfer import Returned, RunAgain, TaskFailed
+from gpulease._host.child.failures import keep_fields_of_builtin_errors
 from gpulease._host.child.pickling import fail_to_unpickle
 from gpulease._host.child.runner import call_each
 from gpulease._model.errors import InputError
@@ -97,6 +98,7 @@ class DaskWorker:
 
         self._patches.replace(distributed.protocol.core, "pickle", types.SimpleNamespace(dumps=real.dumps, loads=loads))
         send_scalars_plainly(self._patches)
+        keep_fields_of_builtin_errors()
         undo = shorten_lost_connections(self.is_closing)
         self._patches.callback(lambda: None if self.is_closing() else undo.close())  # A last heartbeat may yet fail.
 

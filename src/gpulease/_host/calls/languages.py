@@ -23,8 +23,10 @@ def is_python(words: list[str], path: str) -> bool:
 
 def is_unwatched(call: Call) -> bool:
     """Return whether it may use files that neither a Python nor the text of a shell shows."""
-    if not call.is_work or call.name in programs.ELSEWHERE:
-        return call.is_work
+    if not call.is_work:
+        return programs.writes_unnamed(call.name, call.arguments)
+    if call.name in programs.ELSEWHERE:
+        return True
     words = call.words[-len(call.arguments) - 1 :]
     if any(map(_PYTHON.fullmatch, words)) or words[0].endswith(".py"):
         return False

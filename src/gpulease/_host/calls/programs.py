@@ -47,6 +47,13 @@ NEED_NO_SNAPSHOT = (QUERIES | FILE_TOOLS) - READERS - _names("cp env base64 od x
 NEED_NO_SNAPSHOT |= NEUTRAL | SET_SHELL | SET_VARIABLES | ELSEWHERE | ENVIRONMENT_TOOLS
 NEED_NO_SNAPSHOT |= _names("sleep wait ls find stat du realpath readlink")
 
+_SIGNS_OF_WRITING = {  # In a tool's arguments
+    **dict.fromkeys(("awk", "gawk"), r"[>|]|system|(^| )-(f|i|-file)"),
+    "sed": r"[wW] +\S|(^| )-(\w*f|-file)",
+    "tar": r"^\w*x|(^| )-(\w*x|-extract|-get)",
+    "curl": r"(^| )-(\w*O|-remote-name)",
+    **dict.fromkeys(("unzip", "gzip", "gunzip", "wget"), ""),
+}
 _SYSTEM_FOLDERS = _names("/bin /sbin /usr/bin /usr/sbin /usr/local/bin")
 _SCRIPT_ENDINGS = (".py", ".sh", ".R", ".jl")
 _ACTIVATING = _names("activate deactivate load unload shell use")
@@ -119,6 +126,12 @@ def _is_git_query(words: list[str]) -> bool:
 
 def edits_in_place(name: str, arguments: Sequence[str]) -> bool:
     return name in EDITORS and any(re.match(r"-[0-9a-zE]*i|--in-?place", word) for word in arguments)
+
+
+def writes_unnamed(name: str, arguments: Sequence[str]) -> bool:
+    """Return whether this tool may write files that are not among its arguments."""
+    pattern = _SIGNS_OF_WRITING.get(name)
+    return pattern is not None and bool(re.search(pattern, " ".join(arguments)))
 
 
 def is_chore(name: str, arguments: Sequence[str]) -> bool:

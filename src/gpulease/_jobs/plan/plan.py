@@ -248,6 +248,7 @@ class Plan:
         self.jobs: list[Job] = []
         self.wholes: list[range] = []  # The numbers of jobs that are run again together or not at all
         self.side_by_side: dict[str, None] = {}  # The parts of a script that overlap, in words
+        self.has_lanes = False  # Also passes of mere tools, which are not worth those words
         self.all_at_once = ""  # If all jobs overlap: what they are, and how to change that
         self.job_name = ""  # From #SBATCH
         self.tests_files = False  # Set-up tests for files, and so may skip what is done.
@@ -265,7 +266,7 @@ class Plan:
 
     @property
     def has_overlap(self) -> bool:
-        return self.size > 1 and bool(self.all_at_once or self.side_by_side or not self.is_ordered)
+        return self.size > 1 and bool(self.all_at_once or self.side_by_side or self.has_lanes or not self.is_ordered)
 
     def add(self, job: Job) -> None:
         if len(self.jobs) >= MOST_JOBS:

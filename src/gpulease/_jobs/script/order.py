@@ -209,6 +209,7 @@ class Order:
         for line, depth, bounds in sorted(self._overlaps, key=lambda each: each[1]):
             for start, stop in pairwise(bounds) if len(bounds) > 2 else ():
                 lane = Lane(line, bounds[0], start, stop, bounds[-1])
+                self._plan.has_lanes = True
                 for job in self._plan.jobs[start:stop]:
                     job.lanes += (lane,) * (job.background_depth <= depth)
 

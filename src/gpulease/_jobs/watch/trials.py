@@ -57,7 +57,7 @@ class Trials:
         if cause:
             self._tell(
                 f"{cause}. Only Python is watched, so the passes or calls from line {terms.lanes[-1].line} take turns. "
-                "To have them side by side, give each its own --out, or end their lines in &."
+                "To have them side by side, have each write files of its own."
             )
 
     def _survey(self, places: Iterable[str]) -> Survey | None:
