@@ -179,11 +179,10 @@ def test_leases_outside_use_and_a_lost_card(root, start):
         client.submit(gpulease.task(masks, gpus=3)).result()
 
 
-def test_the_stand_in_answers_as_cudas_documents_say(driver):
+def test_the_stand_in_answers_as_a_real_driver_did(driver):
     driver.add(1, reserved=500 * 10**6)
     facts = json.loads(subprocess.check_output([sys.executable, SUPPORT / "programs/driver_facts.py"]))
-    assert facts["allocation with no context"] == 201
-    assert facts["CUDA's total leaves out the reserve"]
+    assert facts == json.loads((SUPPORT / "standin/real_answers.json").read_text())  # 580.178.04, on an H200
 
 
 def test_fresh_tasks_get_their_gpu_if_the_import_of_pytorch_starts_cuda(driver, script):

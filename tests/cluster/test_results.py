@@ -133,3 +133,21 @@ def test_scalar_results_arrive_as_they_were(shared):
     values = [None, True, 0, -(2**63), 2**63 - 1, 2**64, 0.1, float("inf"), "", "text", "é\udcff", b"bytes", (1,)]
     futures = shared.map(gpulease.task(lambda value: value), values, pure=False)
     assert [(type(each), each) for each in shared.gather(futures)] == [(type(each), each) for each in values]
+
+
+@pytest.mark.parametrize(("name", "folder"), [("json.generated", "cache"), ("launcher", "torchinductor_user/triton")])
+def test_code_that_a_library_generates_keeps_its_process_warm(shared, tmp_path, name, folder):
+    def compile_and_run(_):
+        """As torch.compile loads a kernel, which then tunes itself."""
+        if name not in sys.modules:
+            path = tmp_path / folder / "kernel.py"
+            path.parent.mkdir(parents=True)
+            path.write_text("launches = [0]")
+            sys.modules[name] = module = type(sys)(name)
+            module.__file__ = str(path)
+            exec(path.read_text(), vars(module))
+        sys.modules[name].launches[0] += 1
+        return os.getpid(), sys.modules[name].launches[0]
+
+    (first, _), (second, launches) = (shared.submit(task(compile_and_run, pin=0), n).result() for n in range(2))
+    assert (second, launches) == (first, 2)

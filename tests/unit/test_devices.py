@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, SUPPORT
 from standin import GB
 
 import gpulease
@@ -49,11 +49,24 @@ def cuda_sees(env):
         ("GPU-", []),
         ("0,{1},2", [0]),
         ("{1},2", [1]),
+        ("-0", [0]),
+        ("{1}x", [1]),
+        ("{1} ", [1]),
+        (" {1}", []),
     ],
 )
 def test_the_mask_is_read_as_cuda_reads_it(driver, mask, expected):
     mask = mask.format(*driver.add(8).uuids)
     assert indices(found(mask)) == cuda_sees({"CUDA_VISIBLE_DEVICES": mask}) == expected
+
+
+def test_masks_show_what_they_did_on_a_real_driver(driver):
+    (uuid,) = driver.add(1).uuids
+    answers = json.loads((SUPPORT / "standin/real_answers.json").read_text())
+    counts = {name[6:-1]: answer[2] for name, answer in answers.items() if name.startswith("mask '")}
+    spellings = uuid, uuid.upper(), uuid.removeprefix("GPU-")
+    assert len(counts) > 20
+    assert {mask: len(found(mask.format(*spellings)).gpus) for mask in counts} == counts
 
 
 def test_an_inherited_mask_counts_fastest_first_and_ours_in_bus_order(driver):

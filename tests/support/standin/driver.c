@@ -280,7 +280,7 @@ int nvmlEventSetWait_v2(struct event_set *set, struct event *event, unsigned mil
 
 #else /* CUDA */
 
-static int visible[MOST], visible_count = -1, current = -1, use_fd[MOST];
+static int visible[MOST], visible_count = -1, current = -1, use_fd[MOST], driver_fd;
 static u64 held[MOST];
 static pid_t owner;
 
@@ -293,12 +293,14 @@ static int by_speed(const void *a, const void *b) {
 static int by_uuid(const char *prefix) {
     char text[TEXT];
     int match = -1;
-    for (int gpu = 0; text_of(gpu, "uuid", text); gpu++)
-        if (!strncmp(text, prefix, strlen(prefix))) { if (match >= 0) return -1; match = gpu; }
+    size_t length = strlen(prefix); /* What follows a whole UUID is ignored. */
+    for (int gpu = 0; length > 4 && text_of(gpu, "uuid", text); gpu++)
+        if (!strncasecmp(text, prefix, length < strlen(text) ? length : strlen(text))) { if (match >= 0) return -1; match = gpu; }
     return match;
 }
 
-static void read_mask(void) {
+/* Returns whether the mask names a GPU twice. */
+static int read_mask(void) {
     int all[MOST], total = 0;
     const char *order = getenv("CUDA_DEVICE_ORDER"), *mask = getenv("CUDA_VISIBLE_DEVICES");
     for (int gpu = 0; gpu < card_count(); gpu++) /* A card that was lost while in service keeps its number. */
@@ -311,18 +313,23 @@ static void read_mask(void) {
     while ((entry = strsep(&rest, ","))) {
         long ordinal = strtol(entry, &end, 10);
         int gpu = uuids ? by_uuid(entry) : end != entry && ordinal >= 0 && ordinal < total ? all[ordinal] : -1;
-        if (gpu < 0) return;
+        if (gpu < 0) break;
         for (int i = 0; i < visible_count; i++)
-            if (visible[i] == gpu) { visible_count = 0; return; }
+            if (visible[i] == gpu) { visible_count = 0; return 1; }
         visible[visible_count++] = gpu;
     }
+    return 0;
 }
 
 int cuInit(unsigned flags) {
     (void)flags;
     MAY_FAIL(-1);
-    if (visible_count < 0) { owner = getpid(); open_driver(); read_mask(); }
-    return owner != getpid() ? CU_NOT_INITIALIZED : visible_count ? 0 : CU_NO_DEVICE;
+    if (visible_count > 0) return owner == getpid() ? 0 : CU_NOT_INITIALIZED;
+    /* After a start that found no GPU, it reads the mask again, and relies on what it had opened. */
+    if (visible_count < 0) driver_fd = open_driver();
+    else if (driver_fd >= 0 && fcntl(driver_fd, F_GETFD) < 0) raise(SIGSEGV);
+    owner = getpid();
+    return read_mask() ? CU_INVALID_DEVICE : visible_count ? 0 : CU_NO_DEVICE;
 }
 
 /* After a cuInit that failed, CUDA is as good as never started. */

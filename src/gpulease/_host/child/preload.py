@@ -3,8 +3,10 @@
 TensorFlow and JAX start threads when they are imported, so a fork of them is not safe.
 """
 
+import faulthandler
 import gc
 import os
+import resource
 import signal
 import sys
 import weakref
@@ -12,6 +14,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 
+from gpulease._host.child import tree
 from gpulease._host.child.site.gpulease_imports import when_imported
 from gpulease._host.devices.inventory import loaded_cuda
 
@@ -31,12 +34,15 @@ def preload(path: list[str]) -> bool:
         finalizer.atexit = False
     gc.freeze()  # Otherwise each fork's collector would touch, and so copy, every page.
     open_files = {os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()}
-    # AMD's runtime opens /dev/kfd when it starts, and reads its mask then.
-    return "/dev/kfd" not in open_files and _can_a_fork_start_cuda()
+    # A runtime opens its device when it starts, and reads its mask then.
+    return not any(path.startswith(("/dev/kfd", "/dev/nvidia")) for path in open_files) and _can_a_fork_start_cuda()
 
 
 def _can_a_fork_start_cuda() -> bool:
-    """Try that, with no context. An import that started CUDA here found no GPU, which shows in no other way."""
+    """Try that as a runner would, with no context.
+
+    An import that started CUDA here found no GPU. The driver then starts again, or crashes without its descriptors.
+    """
     cuda = loaded_cuda()
     if not cuda:
         return True
@@ -44,6 +50,9 @@ def _can_a_fork_start_cuda() -> bool:
         return not os.waitpid(pid, 0)[1]
     try:
         signal.alarm(_CUDA_TIMEOUT)
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        tree.close_all_but()
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         os._exit(bool(cuda.cuInit(0)))
     finally:

@@ -22,16 +22,33 @@ edited: list[str] = []  # Files that `note_edits` found to differ from what was 
 
 def is_library(module_name: str, path: str) -> bool:
     ours = module_name.partition(".")[0] in ("gpulease", "dask", "distributed")  # Wherever they are installed
-    return ours or path.startswith(_LIBRARIES) or "-packages/" in path
+    return ours or _is_installed(path) or _is_generated(module_name, path)
+
+
+def _is_installed(path: str) -> bool:
+    return path.startswith(_LIBRARIES) or "-packages/" in path
+
+
+def _is_generated(module_name: str, path: str) -> bool:
+    """Return whether a library has written this code as it ran, as `torch.compile` and Triton do."""
+    if "/torchinductor_" in path or "/.triton/" in path:
+        return True
+    package, dot, _ = module_name.partition(".")
+    is_unimported = bool(dot) and _attribute_of(module_name, "__spec__", "") is None
+    return is_unimported and _is_installed(str(_attribute_of(package, "__file__", "")))
+
+
+def _attribute_of(module_name: str, name: str, default: object) -> object:
+    try:  # Plain getattr would make a lazy module load.
+        return object.__getattribute__(sys.modules[module_name], "__dict__")[name]
+    except (AttributeError, KeyError):
+        return default
 
 
 def users_file(module_name: str) -> str | None:
     if module_name == "__main__":
         return None
-    try:  # Plain getattr would make a lazy module load.
-        path = object.__getattribute__(sys.modules[module_name], "__dict__")["__file__"]
-    except (AttributeError, KeyError):
-        return None
+    path = _attribute_of(module_name, "__file__", None)
     return path if isinstance(path, str) and not is_library(module_name, path) else None
 
 

@@ -34,12 +34,11 @@ def main() -> None:
         from gpulease._host.child.runner import run
 
         if path and not preload.preload(path):
-            return
+            os._exit(0)
     serve(socket.socket(fileno=int(requests_fd)), int(lock_fd), run)
     if os.path.isdir(scratch):
         shutil.rmtree(scratch, ignore_errors=True)
-    if kind == "commands":  # It has nothing to finalise, and the end of a run waits for it.
-        os._exit(0)
+    os._exit(0)  # The end of a worker waits for this, and a framework may take seconds to finalise.
 
 
 def serve(requests: socket.socket, lock_fd: int, run: keeper.Run | Terminal) -> None:

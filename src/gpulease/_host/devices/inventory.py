@@ -13,7 +13,8 @@ from gpulease._model.gpu import GPU
 from gpulease._model.lease import in_mask_order
 
 PARTITION_MARK = "-node"  # In the UUID that we make up for a partition of an AMD card
-_LEADING_INTEGER = re.compile(r"\s*\+?(\d+)")
+_NAMED = re.compile(r"(GPU|MIG)-[^,]")
+_LEADING_INTEGER = re.compile(r"\s*(?:\+|-(?=0+(?!\d)))?(\d+)")
 
 # Run in a process of its own, because CUDA reads its mask once and must not be opened in ours.
 _LIST_UUIDS = """
@@ -111,7 +112,7 @@ def uses_ordinals(mask: str) -> bool:
 
 def hides_all(mask: str | None) -> bool:
     """Return whether the mask leaves nothing, whatever GPUs there are."""
-    return mask is not None and not uses_ordinals(mask) and not mask.strip().startswith(("GPU-", "MIG-"))
+    return mask is not None and not uses_ordinals(mask) and not _NAMED.match(mask)
 
 
 def resolve(mask: str, by_ordinal: Sequence[str], names: Mapping[str, str]) -> list[str]:
@@ -123,16 +124,23 @@ def resolve(mask: str, by_ordinal: Sequence[str], names: Mapping[str, str]) -> l
             number = _LEADING_INTEGER.match(entry)
             matches = set(by_ordinal[int(number[1]) :][:1]) if number else set()
         else:
-            prefix = entry.strip()
-            named = prefix.startswith(("GPU-", "MIG-"))
-            matches = {uuid for name, uuid in names.items() if named and name.startswith(prefix)}
-            matches = {names[prefix]} if prefix in names else matches
+            matches = _named_by(entry, names)
         if len(matches) != 1:
             break  # An invalid entry ends the list.
         if matches.issubset(shown):
             return []  # A repeated one voids it.
         shown += matches
     return shown
+
+
+def _named_by(entry: str, names: Mapping[str, str]) -> set[str]:
+    """Return the UUIDs that an entry may mean. CUDA takes the start of one, in any case, and ignores what follows."""
+    if not _NAMED.match(entry):
+        return set()
+    text = entry.lower()
+    starting = {uuid for name, uuid in names.items() if name.lower().startswith(text)}
+    whole = [name for name in names if text.startswith(name.lower())]
+    return {names[max(whole, key=len)]} if entry in names or (whole and not starting) else starting
 
 
 def loaded_cuda() -> ctypes.CDLL | None:
