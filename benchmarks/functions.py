@@ -107,6 +107,18 @@ def mix(name):
     return {"Mix of 1,000 tasks, times the lower bound": total / bound}
 
 
+def endurance(name):
+    """400,000 tasks in submissions of 50. The bounded histories are full after the first half."""
+    figures = {}
+    with started(name) as system:
+        no_op = system.wrap(nothing)
+        for done in range(50, 400_001, 50):
+            system.gather(system.map(no_op, range(50)))
+            if done % 100_000 == 0:
+                figures[f"Memory after {done:,} tasks, MB"] = memory_in_use() / 10**6
+    return figures
+
+
 def long_queue(name):
     def wait_for_file(path):
         while not os.path.exists(path):

@@ -32,6 +32,7 @@ WORKS = {
     "map_of_two": ("functions", ("ray-warm",)),
     "mapped": ("functions", ("ray-warm",)),
     "fresh_torch": ("functions", ("ray",)),
+    "endurance": ("functions", ("dask",)),
     "long_queue": ("functions", ("dask",)),
     "long_script": ("commands", ()),
     "watched_import": ("watching", ()),

@@ -1,4 +1,4 @@
-"""The latest tries, for reports. All but the newest few are compressed, to a tenth of their size."""
+"""The latest tries, for reports. All but the newest few are compressed."""
 
 import pickle
 import zlib
@@ -26,7 +26,8 @@ class History:
     def __init__(self, length: int) -> None:
         self._length = length
         self._newest: list[_Entry] = []
-        self._blocks: deque[bytes] = deque(maxlen=length // _BLOCK + 1)
+        self._block = max(1, min(_BLOCK, length))
+        self._blocks: deque[bytes] = deque(maxlen=length // self._block + 1)
         self._details: FIFOCache[int, str] = FIFOCache(_MOST_DETAILS)
         # What a function may have loaded in a try. How long that took is known only from later calls.
         self._loaded: FIFOCache[int, Model] = FIFOCache(_MOST_DETAILS)
@@ -41,10 +42,10 @@ class History:
             self._details[self.count] = detail
         if loaded and made.result == "succeeded":
             self._loaded[self.count] = loaded
-        if len(self._newest) == 2 * _BLOCK:  # The half that stays serves those who ask often.
-            rows = [(each.serial, each.client, tuple(self._with_load(each))) for each in self._newest[:_BLOCK]]
+        if len(self._newest) == 2 * self._block:  # The half that stays serves those who ask often.
+            rows = [(each.serial, each.client, tuple(self._with_load(each))) for each in self._newest[: self._block]]
             self._blocks.append(zlib.compress(pickle.dumps(rows), level=1))
-            del self._newest[:_BLOCK]
+            del self._newest[: self._block]
 
     def after(self, serial: int, client: str | None = None) -> list[Try]:
         latest = islice(self._backwards(), max(0, self.count - serial))
