@@ -30,7 +30,7 @@ class History:
         self._blocks: deque[bytes] = deque(maxlen=length // self._block + 1)
         self._details: FIFOCache[int, str] = FIFOCache(_MOST_DETAILS)
         # What a function may have loaded in a try. How long that took is known only from later calls.
-        self._loaded: FIFOCache[int, Model] = FIFOCache(_MOST_DETAILS)
+        self._loaded: FIFOCache[int, Model] = FIFOCache(2 * self._block)
         self.count = 0
         self.results = dict.fromkeys(("succeeded", "failed", "stopped"), 0)
 
