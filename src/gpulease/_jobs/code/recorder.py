@@ -17,6 +17,7 @@ _LONGEST_WAIT = 0.3  # Seconds, for the engine, which stores a later answer when
 _SHARE_OF_TIME = 0.02  # When jobs start so fast that looking would take more, an answer is used again...
 _BURST = 0.5  # ...once it has taken this many seconds more...
 _OLDEST_ANSWER = 2  # ...and for this long.
+_OVERHEAD = 0.005  # Seconds that any look counts for, since the engine waits for its thread to start and to answer
 _AFTER_GIVING_UP = 600
 
 
@@ -92,7 +93,8 @@ class VersionRecorder:
             began = time.monotonic()
             found = version_of(folder)
             now = time.monotonic()
-            self._paid_until = max(self._paid_until, now) + min(now - began, _BURST) / _SHARE_OF_TIME
+            cost = min(_OVERHEAD + now - began, _BURST)
+            self._paid_until = max(self._paid_until, now) + cost / _SHARE_OF_TIME
             if not found and now - began >= LONGEST_WALK:
                 self._too_large[folder] = now + _AFTER_GIVING_UP
             answer.set_result(found)
