@@ -65,6 +65,21 @@ def test_clients_that_have_left_and_tasks_that_never_succeed_are_forgotten(clien
     wait_for(lambda: max(client.sync(sizes, client)) < 30)
 
 
+def test_a_runner_keeps_no_copy_of_its_earlier_leases(script):
+    source = """
+import os, psutil, subprocess
+from gpulease._host.child.current import enter_lease
+before = psutil.Process().memory_info().rss
+for number in range(100_000):
+    enter_lease(f"{number:0300}")
+print(psutil.Process().memory_info().rss - before, int(os.environ["GPULEASE_LEASE"]))
+print(int(subprocess.check_output(["printenv", "GPULEASE_LEASE"])))
+"""
+    grown, *seen = map(int, script(source).split())
+    assert grown < 5 * 10**6
+    assert seen == [99_999] * 2
+
+
 def test_a_worker_that_reports_on_a_pruned_span_stays(client):
     (worker,) = client.cluster.workers.values()
     worker.digest_metric(("execute", "a span that is gone", "train", "other", "seconds"), 1)

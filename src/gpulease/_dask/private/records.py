@@ -16,6 +16,7 @@ from gpulease._dask.private.patches import Patches
 _INTERVAL_MS = 5000
 _MOST_SPANS = 100  # Finished ones
 _MOST_ENTRIES = 1000  # Of each other table
+_MOST_TRANSFERS = 10  # That keep their keys
 _MOST_SPLIT_KEYS = 10_000
 
 
@@ -66,6 +67,9 @@ def prune_worker(worker: Any) -> None:
     for table in (worker.digests_total, worker.digests_max, worker.digests or {}):
         _keep_latest(table, _is_about_tasks)
     _keep_latest(worker.state.task_counter._cumulative_elapsed, _is_about_tasks)
+    for log in (worker.transfer_incoming_log, worker.transfer_outgoing_log):
+        for transfer in list(log)[:-_MOST_TRANSFERS]:
+            transfer["keys"] = {}  # One may have a million.
     _prune_split_keys()
 
 

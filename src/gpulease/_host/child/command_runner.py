@@ -10,10 +10,11 @@ from contextlib import suppress
 from typing import NoReturn
 
 from gpulease._host.child import shell, tree, wire
+from gpulease._host.child.current import enter_lease
 from gpulease._host.child.link import Link
 from gpulease._host.child.submitter import note_lease_variables
 from gpulease._model.errors import CommandFailedError, GPULeaseError
-from gpulease._model.lease import LEASE_VARIABLE, RESTARTS_VARIABLE, Usage
+from gpulease._model.lease import RESTARTS_VARIABLE, Usage
 from gpulease._model.messages import Launch, Reply
 
 
@@ -57,7 +58,7 @@ def _serve(channel: socket.socket, mailbox: socket.socket, link: Link) -> None:
     following = None
     while True:
         call, arguments = following() if following else wire.receive(channel)
-        os.environ[LEASE_VARIABLE] = call.lease
+        enter_lease(call.lease)
         os.environ[RESTARTS_VARIABLE] = str(call.restarts)
         untimed = call.limits._replace(lease=0, timeout=0)
         if call.limits.timeout or link.limits != untimed:  # Each change wakes the keeper.

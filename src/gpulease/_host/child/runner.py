@@ -21,6 +21,7 @@ from gpulease._host.child import call_checks, forwarding, no_script, pickling, p
 from gpulease._host.child.batch import Caller, Dumped
 from gpulease._host.child.call_checks import Leftovers, left_processes, wait_for_kernels
 from gpulease._host.child.command_runner import evidence_in, outlive_the_command, prepare_process
+from gpulease._host.child.current import enter_lease
 from gpulease._host.child.failures import describe_error, drop_our_frames, pack_error
 from gpulease._host.child.link import Link
 from gpulease._host.child.site import gpulease_caps, gpulease_hook
@@ -28,7 +29,7 @@ from gpulease._host.child.site.gpulease_imports import when_imported
 from gpulease._host.child.state import residents
 from gpulease._host.child.state.calls import Calls
 from gpulease._model.errors import CommandFailedError
-from gpulease._model.lease import LEASE_VARIABLE, RESTARTS_VARIABLE
+from gpulease._model.lease import RESTARTS_VARIABLE
 from gpulease._model.messages import Call, Launch, Limits, Reply
 
 
@@ -102,7 +103,7 @@ def _serve(
     with suppress(EOFError, ConnectionError):
         while True:
             call, arguments = following() if following else wire.receive(channel)
-            os.environ[LEASE_VARIABLE] = call.lease
+            enter_lease(call.lease)
             os.environ[RESTARTS_VARIABLE] = str(call.restarts)
             if not (imports.suit(*call.submissions) and calls.enter(call)):
                 wire.send(channel, Reply(outdated=True, must_retire=True), [])
