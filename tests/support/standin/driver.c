@@ -19,6 +19,7 @@
 #define _GNU_SOURCE
 #include <dirent.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -280,7 +281,7 @@ int nvmlEventSetWait_v2(struct event_set *set, struct event *event, unsigned mil
 
 #else /* CUDA */
 
-static int visible[MOST], visible_count = -1, current = -1, use_fd[MOST], driver_fd;
+static int visible[MOST], visible_count = -1, current = -1, use_fd[MOST];
 static u64 held[MOST];
 static pid_t owner;
 
@@ -321,15 +322,26 @@ static int read_mask(void) {
     return 0;
 }
 
+static void *idle(void *nothing) {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, NULL);
+    for (;;) pause();
+    return nothing;
+}
+
 int cuInit(unsigned flags) {
     (void)flags;
     MAY_FAIL(-1);
     if (visible_count > 0) return owner == getpid() ? 0 : CU_NOT_INITIALIZED;
-    /* After a start that found no GPU, it reads the mask again, and relies on what it had opened. */
-    if (visible_count < 0) driver_fd = open_driver();
-    else if (driver_fd >= 0 && fcntl(driver_fd, F_GETFD) < 0) raise(SIGSEGV);
+    /* After a start that found no GPU, the real one started in a fork, but crashed in a runner. Why is not known. */
+    if (visible_count < 0) open_driver();
+    else if (owner != getpid() && owner != getppid()) raise(SIGSEGV);
     owner = getpid();
-    return read_mask() ? CU_INVALID_DEVICE : visible_count ? 0 : CU_NO_DEVICE;
+    int code = read_mask() ? CU_INVALID_DEVICE : visible_count ? 0 : CU_NO_DEVICE;
+    pthread_t thread; /* The real one leaves it, even if it has found no GPU. */
+    if (code && !pthread_create(&thread, NULL, idle, NULL)) pthread_setname_np(thread, "cuda00001400006");
+    return code;
 }
 
 /* After a cuInit that failed, CUDA is as good as never started. */

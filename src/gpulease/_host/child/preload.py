@@ -3,18 +3,16 @@
 TensorFlow and JAX start threads when they are imported, so a fork of them is not safe.
 """
 
-import faulthandler
 import gc
 import os
-import resource
 import signal
 import sys
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from gpulease._host.child import tree
 from gpulease._host.child.site.gpulease_imports import when_imported
 from gpulease._host.devices.inventory import loaded_cuda
 
@@ -34,15 +32,21 @@ def preload(path: list[str]) -> bool:
         finalizer.atexit = False
     gc.freeze()  # Otherwise each fork's collector would touch, and so copy, every page.
     open_files = {os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()}
-    # A runtime opens its device when it starts, and reads its mask then.
-    return not any(path.startswith(("/dev/kfd", "/dev/nvidia")) for path in open_files) and _can_a_fork_start_cuda()
+    # AMD's runtime opens /dev/kfd when it starts, and reads its mask then.
+    return "/dev/kfd" not in open_files and not _has_cuda_thread() and _can_a_fork_start_cuda()
+
+
+def _has_cuda_thread() -> bool:
+    """Return whether the import has tried to start CUDA. That found no GPU, but left a thread, and forks may crash."""
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            if (thread / "comm").read_bytes().startswith(b"cuda"):
+                return True
+    return False
 
 
 def _can_a_fork_start_cuda() -> bool:
-    """Try that as a runner would, with no context.
-
-    An import that started CUDA here found no GPU. The driver then starts again, or crashes without its descriptors.
-    """
+    """Try that, with no context. Some drivers refuse a fork of a process that has tried to start them."""
     cuda = loaded_cuda()
     if not cuda:
         return True
@@ -50,9 +54,6 @@ def _can_a_fork_start_cuda() -> bool:
         return not os.waitpid(pid, 0)[1]
     try:
         signal.alarm(_CUDA_TIMEOUT)
-        faulthandler.disable()
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        tree.close_all_but()
         os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         os._exit(bool(cuda.cuInit(0)))
     finally:
