@@ -1,8 +1,7 @@
 """Recording what a job does to files and ports, so that its engine can find clashes and take the changes back.
 
-A run's jobs share one folder. There each has a log, and copies of what it has overwritten. A table says who last wrote
-and who first read each file. The table may forget: it only lets a job ask before a clash, and the logs decide.
-All of this is files, so that it works across hosts and restarts.
+A run's jobs share one folder. There each has a log, and copies of what it has overwritten. The table of
+`gpulease_table` lets a job ask before a clash. All of this is files, so that it works across hosts and restarts.
 
 A record is its kind, its time in nanoseconds, its detail and its path, with the byte 1 between them and 0 at its end.
 
@@ -16,8 +15,12 @@ import fcntl
 import os
 import stat
 import time
-import zlib
-from _struct import Struct
+
+TYPE_CHECKING = False
+if TYPE_CHECKING or __package__:
+    from gpulease._host.child.site.gpulease_table import Slot
+else:
+    from gpulease_table import Slot
 
 # The kinds of record, each with what its detail is
 READ = "r"
@@ -51,8 +54,6 @@ STOP = "stop"  # Any other answer is how much of the log the engine has accepted
 FIRST_SECONDS = 10
 FIRST_SECONDS_OF_NAMES = 60  # For ports, and folders named by the time. Imports alone may take long.
 
-_SLOTS = 1 << 18
-_SLOT = Struct("<III")  # A fingerprint, the latest writer and the first reader
 _LARGEST_COPY = 1 << 30  # Links and moves, on one file system, have no limit.
 _MOST_REMEMBERED = 10_000
 _MOST_ENTERED = 1000  # New files of one process
@@ -159,9 +160,10 @@ class Recorder:
     def test(self, path: str) -> None:
         """Record whether a file exists, once no job that bash would run later has a hand in that."""
         if path not in self._own:
-            self._claim(FOUND, path)
-            status = _status(path)
-            self.add(FOUND if status else MISSED, path)
+            with self._slot(path) as slot:
+                self._claim(slot, FOUND, path)
+                status = _status(path)
+                self.add(FOUND if status else MISSED, path)
             if status and not status.st_size and stat.S_ISREG(status.st_mode):
                 self.add(MISSED, path, EMPTY)
 
@@ -175,14 +177,15 @@ class Recorder:
             status = _status(path)
         if status and not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return
-        writer = self._claim(REPLACED, path)
-        status = _status(path) if writer else status
-        if not status:
-            self._note_change(CREATED, path)
-        elif self._has_written(writer, status):
-            self._note_change(REPLACED, path)
-        else:
-            self._note_change(REPLACED, path, self._save(path, status, empties=empties, unlinks=unlinks))
+        with self._slot(path) as slot:
+            writer = self._claim(slot, REPLACED, path)
+            status = _status(path) if writer else status
+            if not status:
+                self._note_change(CREATED, path)
+            elif self._has_written(writer, status):
+                self._note_change(REPLACED, path)
+            else:
+                self._note_change(REPLACED, path, self._save(slot, path, status, empties=empties, unlinks=unlinks))
 
     def create_quickly(self, name: str) -> bool:
         """Record a new file with one or two system calls, if it lies in a busy folder. Returns whether it has.
@@ -215,22 +218,24 @@ class Recorder:
         """Record that a file, or a folder with all in it, is about to go."""
         if path in self._own:  # Undoing its first change undoes this one too.
             return
-        writer = self._claim(REMOVED, path)
-        if not (status := _status(path)):
-            self.add(MISSED, path)
-            return
-        is_folder = stat.S_ISDIR(status.st_mode)
-        is_own = path in self._own_folders if is_folder else self._has_written(writer, status)
-        saved = "" if is_own else self._save(path, status, unlinks=True)
-        self._note_change(REMOVED_TREE if is_folder else REMOVED, path, saved)
+        with self._slot(path) as slot:
+            writer = self._claim(slot, REMOVED, path)
+            if not (status := _status(path)):
+                self.add(MISSED, path)
+                return
+            is_folder = stat.S_ISDIR(status.st_mode)
+            is_own = path in self._own_folders if is_folder else self._has_written(writer, status)
+            saved = "" if is_own else self._save(slot, path, status, unlinks=True)
+            self._note_change(REMOVED_TREE if is_folder else REMOVED, path, saved)
 
     def put(self, path: str, *, unlinks: bool) -> None:
         """Record that a file or a whole folder is about to be moved or copied here."""
-        self._claim(CREATED_TREE, path)
-        if _status(path):
-            self.write(path, unlinks=unlinks)
-        else:
-            self._note_change(CREATED_TREE, path)
+        with self._slot(path) as slot:
+            self._claim(slot, CREATED_TREE, path)
+            if _status(path):
+                self.write(path, unlinks=unlinks)
+            else:
+                self._note_change(CREATED_TREE, path)
 
     def append(self, path: str, kind: str = APPENDED) -> None:
         path = os.path.realpath(path)
@@ -279,8 +284,9 @@ class Recorder:
             os.close(fd)
 
     def _announce(self, kind: str, path: str) -> None:
-        self._claim(kind, path)
-        self.add(kind, path)
+        with self._slot(path) as slot:
+            self._claim(slot, kind, path)
+            self.add(kind, path)
 
     def _note_change(self, kind: str, path: str, saved: str = "") -> None:
         self.add(kind, path, saved)
@@ -293,33 +299,38 @@ class Recorder:
         """Return whether another process of this try has written the file."""
         return writer == self._id and status.st_mtime >= self.began
 
-    def _claim(self, kind: str, path: str) -> int:
-        """Enter the job in the table, after asking if another is there. Returns the file's latest writer, or 0."""
+    def _slot(self, path: str) -> Slot:
+        """A job holds it until the record is in its log, so the engine knows of what the next job asks about."""
+        if self._table < 0:
+            self._table = self._open_table()
+        return Slot(self._table, path)
+
+    def _open_table(self) -> int:
         try:
-            return self._enter(kind, path)
+            return open_high(f"{os.path.dirname(self._base)}/{TABLE}", os.O_RDWR | os.O_CREAT)
         except OSError as error:
             if error.errno not in _DISK_FULL:
                 raise
-            return 0  # The logs decide.
+            return open_high(os.devnull, os.O_RDWR)  # The logs decide.
 
-    def _enter(self, kind: str, path: str) -> int:
-        if self._table < 0:
-            self._table = open_high(f"{os.path.dirname(self._base)}/{TABLE}", os.O_RDWR | os.O_CREAT)
-        name = path.encode("utf-8", "surrogateescape")
-        place = zlib.crc32(name) % _SLOTS * _SLOT.size
-        fingerprint = zlib.adler32(name)
+    def _claim(self, slot: Slot, kind: str, path: str) -> int:
+        """Enter the job in the slot, after asking if another is there. Returns the file's latest writer, or 0."""
         is_change = kind not in (READ, FOUND, CONNECTED)
-        found, writer, reader = _SLOT.unpack(os.pread(self._table, _SLOT.size, place).ljust(_SLOT.size, b"\0"))
-        if found != fingerprint:
-            writer = reader = 0
-        elif others := self._contenders(kind, writer, reader if is_change else 0):
+        asked: set[int] = set()
+        writer, reader = slot.read()
+        while others := self._contenders(kind, writer, reader if is_change else 0) - asked:
+            slot.unlock()
             self._ask(kind, path)
-            self._cleared |= others if kind != FOUND else set()  # A test may be in order where a read is not.
+            asked |= others
+            slot.lock()
+            writer, reader = slot.read()  # The engine may have let several go on at once.
+        if kind != FOUND:  # A test may be in order where a read is not.
+            self._cleared |= asked
         if is_change:
-            os.pwrite(self._table, _SLOT.pack(fingerprint, self._id, reader), place)
+            slot.write(self._id, reader)
         elif kind != FOUND and not 0 < reader <= self._id:
-            os.pwrite(self._table, _SLOT.pack(fingerprint, writer, self._id), place)
-        return int(writer)
+            slot.write(writer, self._id)
+        return writer
 
     def _contenders(self, kind: str, writer: int, reader: int) -> set[int]:
         others = {writer, reader} - self._cleared if self._may_ask else set()
@@ -346,10 +357,11 @@ class Recorder:
                 break
             time.sleep(min(1, _POLL + (time.monotonic() - began) / 10))
 
-    def _save(self, path: str, status: os.stat_result, *, empties: bool = False, unlinks: bool = False) -> str:
+    def _save(self, slot: Slot, path: str, status: os.stat_result, *, empties: bool = False, unlinks: bool) -> str:
         """Keep what is about to be lost, and return the name of the copy, or `UNSAVED` once the job has its turn."""
         name = self._keep(path, status, empties=empties, unlinks=unlinks)
         if name == UNSAVED and self._may_ask and any(ids and ids.start < self._id for ids in self._rivals):
+            slot.unlock()
             self._ask(REPLACED, path, UNSAVED)
         return name
 
