@@ -18,8 +18,10 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING or __package__:
+    from gpulease._host.child.site.gpulease_saving import save, status_of
     from gpulease._host.child.site.gpulease_table import Slot
 else:
+    from gpulease_saving import save, status_of
     from gpulease_table import Slot
 
 # The kinds of record, each with what its detail is
@@ -54,7 +56,6 @@ STOP = "stop"  # Any other answer is how much of the log the engine has accepted
 FIRST_SECONDS = 10
 FIRST_SECONDS_OF_NAMES = 60  # For ports, and folders named by the time. Imports alone may take long.
 
-_LARGEST_COPY = 1 << 30  # Links and moves, on one file system, have no limit.
 _MOST_REMEMBERED = 10_000
 _MOST_ENTERED = 1000  # New files of one process
 _HIGH_DESCRIPTOR = 512  # A program that closes all its files would give a low number to one of its own.
@@ -69,9 +70,7 @@ _SHARED_PARTS = ("/__pycache__/", "-packages/", "/.cache/", "/torchinductor_", "
 _LOCKS = (".lock", "/lock", "_lock", ".lck", "/LOCK", "lockfile", "/__pycache__", "/wandb", "/mlruns", "/mlflow.db")
 _DIGITS_ONLY = {code: " " for code in range(128) if not chr(code).isdigit()}
 
-_lstat = os.lstat  # Before they are wrapped
-_stat = os.stat
-_access = os.access
+_access = os.access  # Before it is wrapped
 
 
 def timed_part(path: str, since: float, until: float) -> str:
@@ -162,7 +161,7 @@ class Recorder:
         if path not in self._own:
             with self._slot(path) as slot:
                 self._claim(slot, FOUND, path)
-                status = _status(path)
+                status = status_of(path)
                 self.add(FOUND if status else MISSED, path)
             if status and not status.st_size and stat.S_ISREG(status.st_mode):
                 self.add(MISSED, path, EMPTY)
@@ -171,15 +170,15 @@ class Recorder:
         """Record that a file is about to be written. With `unlinks`, another takes its place."""
         if path in self._own:
             return
-        status = _status(path)
+        status = status_of(path)
         if status and stat.S_ISLNK(status.st_mode) and not unlinks:
             path = os.path.realpath(path)
-            status = _status(path)
+            status = status_of(path)
         if status and not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return
         with self._slot(path) as slot:
             writer = self._claim(slot, REPLACED, path)
-            status = _status(path) if writer else status
+            status = status_of(path) if writer else status
             if not status:
                 self._note_change(CREATED, path)
             elif self._has_written(writer, status):
@@ -220,7 +219,7 @@ class Recorder:
             return
         with self._slot(path) as slot:
             writer = self._claim(slot, REMOVED, path)
-            if not (status := _status(path)):
+            if not (status := status_of(path)):
                 self.add(MISSED, path)
                 return
             is_folder = stat.S_ISDIR(status.st_mode)
@@ -232,21 +231,21 @@ class Recorder:
         """Record that a file or a whole folder is about to be moved or copied here."""
         with self._slot(path) as slot:
             self._claim(slot, CREATED_TREE, path)
-            if _status(path):
+            if status_of(path):
                 self.write(path, unlinks=unlinks)
             else:
                 self._note_change(CREATED_TREE, path)
 
     def append(self, path: str, kind: str = APPENDED) -> None:
         path = os.path.realpath(path)
-        status = _status(path)
+        status = status_of(path)
         if path not in self._own and (not status or stat.S_ISREG(status.st_mode)):
             self.add(kind, path, status.st_size if status else -1)
 
     def make_folder(self, path: str, *, is_timed: bool) -> None:
         if is_timed and (timed := timed_part(path, self.began, time.time())):
             self._announce(TIMED_FOLDER, timed)
-        is_new = not _status(path)
+        is_new = not status_of(path)
         self.add(MADE_FOLDER if is_new else WANTED_FOLDER, path)
         if is_new and len(self._own_folders) < _MOST_REMEMBERED:
             self._own_folders.add(path)
@@ -345,7 +344,7 @@ class Recorder:
         os.fsync(self._log)  # For an engine on another host
         asked = os.lseek(self._log, 0, os.SEEK_CUR)
         began = time.monotonic()
-        while _status(self._base + LOG):
+        while status_of(self._base + LOG):
             try:
                 with open(self._base + ANSWER) as file:
                     answer = file.read()
@@ -366,54 +365,8 @@ class Recorder:
         return name
 
     def _keep(self, path: str, status: os.stat_result, *, empties: bool, unlinks: bool) -> str:
-        is_plain = status.st_nlink == 1 and status.st_uid == os.geteuid() and _access(path, os.W_OK)
         try:
             saved = self.new_file() + (IN_PLACE if status.st_nlink > 1 and not unlinks else "")
         except OSError:
             return UNSAVED
-        try:
-            if unlinks and not stat.S_ISDIR(status.st_mode):
-                os.link(path, saved, follow_symlinks=False)
-            elif empties and is_plain and status.st_size > 1 << 20:  # Moving it costs nothing.
-                os.rename(path, saved)
-                os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-                os.chmod(path, stat.S_IMODE(status.st_mode))
-        except OSError:  # Such as another file system
-            pass
-        if not _status(saved):
-            _copy(path, saved, status)
-        return os.path.basename(saved) if _status(saved) else UNSAVED
-
-
-def _status(path: str) -> os.stat_result | None:
-    try:
-        return _lstat(path)
-    except OSError:
-        return None
-
-
-def _copy(path: str, saved: str, status: os.stat_result) -> None:
-    import shutil
-
-    def copy_file(source: str, target: str) -> None:
-        room = os.statvfs(os.path.dirname(target))
-        if _stat(source).st_size > min(_LARGEST_COPY, room.f_bavail * room.f_frsize // 4):
-            raise OSError
-        shutil.copy2(source, target)
-
-    def link_or_copy(source: str, target: str) -> None:
-        try:
-            os.link(source, target)
-        except OSError:
-            copy_file(source, target)
-
-    try:
-        if stat.S_ISDIR(status.st_mode):
-            shutil.copytree(path, saved + "~", symlinks=True, copy_function=link_or_copy)
-        elif stat.S_ISLNK(status.st_mode):
-            os.symlink(os.readlink(path), saved + "~")
-        else:
-            copy_file(path, saved + "~")
-        os.rename(saved + "~", saved)
-    except OSError:
-        pass
+        return os.path.basename(saved) if save(path, saved, status, empties=empties, unlinks=unlinks) else UNSAVED
