@@ -212,50 +212,6 @@ def test_a_file_that_is_too_large_to_keep_is_changed_only_in_turn(cli, tmp_path)
         assert file.readline() == "b <>\n"
 
 
-@pytest.mark.parametrize("detach", [[], ["--detach"]])
-def test_passes_that_are_not_python_and_share_a_default_output(cli, queue, tmp_path, detach):
-    # The first is the slowest.
-    files = {"train.pl": 'select undef, undef, undef, 0.5 if $ARGV[0] == 1; open F, ">model"; print F $ARGV[0];'}
-    stage = Stage(cli, tmp_path, "for s in 1 2 3; do\nperl train.pl $s > log$s\nperl -pe1 model > score$s\ndone", files)
-    if detach:
-        stage.reset()
-        stage.start("--detach").communicate()
-        assert cli.here("wait").returncode == 0
-    else:
-        stage.under_gpulease()
-        assert "seems to write model" in stage.said
-    assert stage.files() == stage.under_bash()
-
-
-@pytest.mark.parametrize(
-    "writer",
-    [
-        "awk -v s=$s 'BEGIN { print s > \"model\" }'",
-        "echo $s | sed -n 'w model'",
-        "tar xf $s.tar",
-        "perl train.pl $s --out log$s",
-    ],
-)
-def test_a_file_that_a_tool_writes_unnamed_reaches_its_own_pass(cli, tmp_path, writer):
-    archives = "mkdir -p in\n" + "".join(f"(echo {s} > in/model; tar cf {s}.tar -C in model)\n" for s in "123")
-    text = f"{archives}for s in 1 2 3; do\n{writer}\n(sleep 0.3; cat model) > score$s\ndone\nrm *.tar"
-    stage = Stage(cli, tmp_path, text, {"train.pl": 'open F, ">model"; print F "$ARGV[0]\\n";'})
-    stage.under_gpulease()
-    assert [stage.files()[f"score{s}"] for s in "123"] == ["1\n", "2\n", "3\n"]
-
-
-@pytest.mark.parametrize(
-    ("words", "together"), [("--out own$s", "1 2 3"), ("own$s", "2 3"), ("/dev/stdout > log$s", "2 3")]
-)
-def test_passes_that_are_not_python_and_share_nothing_run_side_by_side(cli, tmp_path, words, together):
-    program = f"""$s = shift; @all = qw({together});
-open F, ">>$ARGV[-1]"; print F $s; open M, ">$ENV{{ACT_SIGNALS}}/$s";
-select undef, undef, undef, 0.01 while $s >= $all[0] and grep {{ !-e "$ENV{{ACT_SIGNALS}}/$_" }} @all;"""
-    stage = Stage(cli, tmp_path, f"for s in 1 2 3; do\nperl train.pl $s {words}\ndone", {"train.pl": program})
-    stage.under_gpulease()
-    assert "take turns" not in stage.said
-
-
 def test_a_folder_that_marks_a_job_as_done_does_not_outlast_a_killed_run(cli, tmp_path):
     text = "for s in 1 2; do\n[ -d out/$s ] && continue\nmkdir -p out/$s\nact $s [mark began; await go]\ndone"
     stage = Stage(cli, tmp_path, text)

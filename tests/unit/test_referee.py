@@ -30,7 +30,7 @@ def doomed_after(tmp_path):
             return set(referee.books.doomed)
 
         yield doomed_after
-        referee.books.close()
+        referee.close()
 
 
 def test_a_job_runs_again_if_a_doomed_one_may_have_taken_its_port(doomed_after):

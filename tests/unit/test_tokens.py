@@ -13,6 +13,8 @@ from gpulease._host.calls.reader import tokens_of
     [
         ("""a "b c" 'd;e'>f # g""", ["a", '"b c"', "'d;e'", ">", "f"]),
         ("a $(b (c) d)e ${f:-${g} h};i", ["a", "$(b (c) d)e", "${f:-${g} h}", ";", "i"]),
+        ("a <<E\nb $(c d) \\$(e)\nE\nf", ["a", "<<", "E", "\n", "_=$(c d)", "\n", "\n", "f"]),
+        ("a <<'E'\n$(c d)\nE", ["a", "<<", "'E'", "\n"]),
         ("echo it's here", ["echo", "it", "s", "here"]),
     ],
 )

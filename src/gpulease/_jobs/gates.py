@@ -163,7 +163,7 @@ class Gates:
 
     def close(self) -> None:
         while self._referees:
-            self._referees.popitem()[1].books.close()
+            self._referees.popitem()[1].close()
 
     def remove_finished(self) -> None:
         """Remove the records of the submissions that have no job left."""
@@ -172,7 +172,7 @@ class Gates:
                 not (referee.books.in_pool or referee.books.doomed)
                 and self._jobs.progress.first_unfinished(ids.start) >= ids.stop
             ):
-                self._referees.pop(ids).books.close()
+                self._referees.pop(ids).close()
                 remove(referee.books.folder)
                 self._failures.pop(ids, None)
 

@@ -4,11 +4,12 @@ It reads every branch and loop once, from top to bottom, so a variable holds eac
 enough for counting GPUs and comparing paths, and quick enough for `submit`, which cannot wait for a grammar.
 """
 
+import glob
 import os
 import re
 import stat
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -31,6 +32,8 @@ BRACED = r"\$\{(?>[^{}]|\{(?>[^{}]|\{[^{}]*+\})*+\})*+\}"
 
 _QUOTED = rf'"(?>[^"\\$`]++|\\.|{SUBSTITUTION}|{BRACED}|[$`])*+"'
 _WORD = rf"""(?>[^\s"'\\;&|<>()`$]++|\\.|'[^']*+'|{_QUOTED}|{SUBSTITUTION}|{BRACED}|\$)++"""
+_IN_QUOTES = re.compile(rf"\\.|'[^']*+'|{_QUOTED}|{SUBSTITUTION}")
+_LITERAL = re.compile(rf"({_QUOTED}|{SUBSTITUTION})|\\.|'[^']*+'")  # All but its group is.
 _REDIRECTION = r"(?:\d|&)?(?:>>|>[&|]?|<<<|<<-?|<&?)"
 _TOKEN = re.compile(rf"#[^\n]*|(\w+\+?=\([^()]*+\)|{_REDIRECTION}|{_WORD}|&&|\|[|&]?|\(\)|[;&()\n])", re.DOTALL)
 _HEREDOC = re.compile(r"""(?<!<)(<<-?[ \t]*["'\\]?([A-Za-z_]\w*)[^\n]*\n)(.*?)^[ \t]*\2$""", re.DOTALL | re.MULTILINE)
@@ -61,15 +64,19 @@ class Call(NamedTuple):
     is_inner: bool  # In a script that the text runs
 
 
-def calls_in(
-    text: str, folder: str, variables: Mapping[str, str], mask: str = "", on_source: Callable[[str], object] = len
-) -> list[Call]:
-    """Return the text's calls. `variables` add to this process's, and `mask` is the one that it starts under.
+class Paths(NamedTuple):
+    """What the shell itself looks at, which is no call."""
 
-    `on_source` hears of each path that is sourced, since that is no call.
-    """
+    sourced: set[str]
+    globs: set[str]
+
+
+def calls_in(
+    text: str, folder: str, variables: Mapping[str, str], mask: str = "", paths: Paths | None = None
+) -> list[Call]:
+    """Return the text's calls, and add to `paths`. `variables` add to this process's; it starts under `mask`."""
     own = dict.fromkeys(MASK_VARIABLES, "") | {MASK_VARIABLES[0]: mask, "PWD": folder, "GPULEASE_PORT": UNKNOWN}
-    reader = _Reader(ChainMap({}, own, variables, os.environ), [UNKNOWN], folder, [], 0, on_source)  # type: ignore[arg-type]
+    reader = _Reader(ChainMap({}, own, variables, os.environ), [UNKNOWN], folder, [], 0, paths)  # type: ignore[arg-type]
     reader.read(tokens_of(text), is_inner=False)
     return reader.calls
 
@@ -82,13 +89,13 @@ class _Reader:
         folder: str,
         calls: list[Call],
         depth: int,
-        on_source: Callable[[str], object],
+        paths: Paths | None,
     ) -> None:
         self._variables = variables
         self._folder = folder
         self.calls = calls
         self._depth = depth
-        self._on_source = on_source
+        self._paths = paths
         self._expander = Expander(variables, arguments)
         self._in_function = self._braces = 0
 
@@ -116,6 +123,9 @@ class _Reader:
         if not tokens or len(self.calls) >= _MOST_CALLS:
             return
         self._expander.knows_arguments = not self._in_function
+        self._read_substitutions(tokens)
+        if self._paths:
+            self._paths.globs.update(os.path.join(glob.escape(self._folder), each) for each in self._globs_in(tokens))
         prefixes: dict[str, str] = {}
         words: list[str] = []
         redirections: list[tuple[str, str]] = []
@@ -136,6 +146,23 @@ class _Reader:
             prefixes = {}
         if (words or redirections) and not (words and self._changes_shell(words)):
             self._call(words, prefixes, redirections, is_background=is_background)
+
+    def _read_substitutions(self, tokens: list[str]) -> None:
+        arguments = [UNKNOWN] * 10 if self._in_function else self._expander.arguments
+        for token in tokens if self._depth < _DEEPEST else ():
+            for text in _substitutions_in(token):
+                self._inner(self._variables.new_child(), arguments).read(tokens_of(text), is_inner=True)
+
+    def _globs_in(self, tokens: list[str]) -> Iterator[str]:
+        """Yield the words that bash expands to file names. One in a command's place is a pattern of a `case`."""
+        if tokens[0] in ("case", "[["):
+            return
+        for place, token in enumerate(tokens):
+            if assignment := ASSIGNMENT.match(token):
+                value = token[assignment.end() :]
+                yield from self._globs_in([":", *tokens_of(value[1:-1])]) if value.startswith("(") else ()
+            elif (place or "/" in token) and glob.has_magic(self._expander.value(_IN_QUOTES.sub("", token))):
+                yield from filter(glob.has_magic, self._expander.words(token))
 
     def _without_keywords(self, tokens: list[str]) -> list[str]:
         while tokens:
@@ -168,7 +195,8 @@ class _Reader:
         elif name == "cd":
             self._folder = os.path.normpath(os.path.join(self._folder, arguments[0] if arguments else UNKNOWN))
         elif name in _SOURCING and arguments and self._depth < _DEEPEST:
-            self._on_source(os.path.join(self._folder, arguments[0]))
+            if self._paths:
+                self._paths.sourced.add(os.path.join(self._folder, arguments[0]))
             if tokens := _script(os.path.join(self._folder, arguments[0]), shell_is_given=True):
                 self._inner(self._variables, self._expander.arguments).read(tokens, is_inner=True)
         else:
@@ -192,7 +220,7 @@ class _Reader:
                 self._inner(variables, arguments).read(tokens, is_inner=is_file or self._is_inner)
 
     def _inner(self, variables: ChainMap[str, str], arguments: list[str]) -> "_Reader":
-        return _Reader(variables, arguments, self._folder, self.calls, self._depth + 1, self._on_source)
+        return _Reader(variables, arguments, self._folder, self.calls, self._depth + 1, self._paths)
 
     def _texts_run_by(self, call: Call) -> Iterator[tuple[Sequence[str], list[str], bool]]:
         """Yield the tokens of the shell text that a call runs, its $0 and arguments, and whether it is a file."""
@@ -242,9 +270,26 @@ def _read(path: str, inode: int, changed: int, shell_is_given: bool) -> Sequence
 
 
 def tokens_of(text: str) -> list[str]:
-    """Return the words and operators, without comments and the bodies of heredocs."""
+    """Return the words and operators, without comments. Of a heredoc's body, only its substitutions are left."""
     text = text.replace("\\\n", "")
-    return list(filter(None, _TOKEN.findall(_HEREDOC.sub(r"\1", text) if "<<" in text else text)))
+    return list(filter(None, _TOKEN.findall(_HEREDOC.sub(_without_body, text) if "<<" in text else text)))
+
+
+def _without_body(heredoc: re.Match[str]) -> str:
+    is_literal = re.match(r"""<<-?[ \t]*["'\\]""", heredoc[1])
+    substitutions = () if is_literal else re.findall(rf"(?<!\\)(?:{SUBSTITUTION})", heredoc[3])
+    return heredoc[1] + "".join(f"_={each}\n" for each in substitutions)
+
+
+def _substitutions_in(token: str) -> Iterator[str]:
+    """Yield the text of each `$(...)` that bash would run."""
+    if "$(" not in token and "`" not in token:
+        return
+    for each in re.findall(SUBSTITUTION, _LITERAL.sub(r"\1", token)):
+        if each.startswith("$(("):
+            yield from _substitutions_in(each[3:-2])
+        else:
+            yield each.removeprefix("$")[1:-1]
 
 
 def is_redirection(token: str) -> bool:

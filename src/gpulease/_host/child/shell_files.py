@@ -8,18 +8,20 @@ from contextlib import closing, suppress
 
 from gpulease._host.calls import programs
 from gpulease._host.calls.files import SHARED, absolute, changed_by, operands_in, tested_by
-from gpulease._host.calls.reader import EITHER, UNKNOWN, Call, calls_in
+from gpulease._host.calls.reader import EITHER, SUBSTITUTION, UNKNOWN, Call, Paths, calls_in
 from gpulease._host.child.site import gpulease_watch as watch
 
 _TOOLS = programs.READERS | programs.FILE_TOOLS | programs.EDITORS | programs.SHELLS | {"test"}
-_WORTH_READING = re.compile(rf"[<>\[]|\b({'|'.join(_TOOLS)})\b|(^|[\s;&|(])\./")
+_WORTH_READING = re.compile(rf"[<>\[*?]|\b({'|'.join(_TOOLS)})\b|(^|[\s;&|(])\./")
 _COMPARISON = re.compile(r"(?<!\$)\(\(.*?\)\)|\[\[.*?\]\]")  # A > in there is no redirection.
+_LOOKS = re.compile(rf"""{SUBSTITUTION}|(?<=\s)-[efs]\s+(?:"[^"]*"|[^\s"';&|()<>])+""")
 
 
 def record_shell_files(terms: str, text: str, folder: str, variables: Mapping[str, str]) -> None:
     if not _WORTH_READING.search(text):
         return
-    calls = calls_in(_COMPARISON.sub(":", text), folder, variables)
+    paths = Paths(set(), set())
+    calls = calls_in(_COMPARISON.sub(_as_test, text), folder, variables, paths=paths)
     # What a lone Python appends is listed by that Python, write by write.
     appending = watch.APPENDED if len(calls) == 1 else watch.SHELL_APPENDED
     with suppress(OSError), closing(watch.Recorder(terms, may_ask=False)) as recorder:
@@ -27,6 +29,13 @@ def record_shell_files(terms: str, text: str, folder: str, variables: Mapping[st
             _record_changes(recorder, call, appending)
         for call in calls if recorder.has_rivals else ():
             _record_reads(recorder, call)
+        for pattern in paths.globs if recorder.has_rivals else ():
+            _record_glob(recorder, pattern)
+
+
+def _as_test(comparison: re.Match[str]) -> str:
+    """Return a `test` with the parts of a comparison that look at files."""
+    return " ".join(["test", *_LOOKS.findall(comparison[0][2:-2])])
 
 
 def _record_changes(recorder: watch.Recorder, call: Call, appending: str) -> None:
@@ -60,20 +69,34 @@ def _record_reads(recorder: watch.Recorder, call: Call) -> None:
     words = [word for operator, word in call.redirections if operator == "<"]
     if call.name in programs.READERS or call.name in ("cp", "rsync", "tar", "zip"):
         words += operands_in(call.arguments)[: -1 if call.name in ("cp", "rsync") else None]
+    if _lists_its_folder(call):
+        words.append(".")
     for word in tested_by(call.name, call.arguments):
         for path in _paths(recorder, word, call):
             recorder.test(path)
     for word in filter(_is_known, words):
         path = absolute(word, call.folder)
-        names = path.split("/")
-        fixed = next((place for place, name in enumerate(names) if glob.has_magic(name)), len(names))
-        root = os.path.realpath("/".join(names[:fixed]))
-        if recorder.is_shared(path):
-            continue
-        if names[fixed:] or os.path.isdir(path):
-            recorder.add(watch.READ_MANY, root, "/".join(names[fixed:]) or "**/*")
-        else:
-            recorder.read(root)
+        if glob.has_magic(word):
+            _record_glob(recorder, absolute(word, glob.escape(call.folder)))
+        elif not recorder.is_shared(path):
+            recorder.read(os.path.realpath(path))
+            if not os.path.isfile(path):  # The job may yet make a folder there.
+                _record_glob(recorder, f"{glob.escape(path)}/**/*")
+
+
+def _record_glob(recorder: watch.Recorder, pattern: str) -> None:
+    """Record that the job goes by which files and folders fit, and may read them."""
+    names = [re.sub(r"\{.*\}", "*", name) if _is_known(name or "/") else "*" for name in pattern.split("/")]
+    fixed = next(place for place, name in enumerate(names) if glob.has_magic(name))
+    if not recorder.is_shared(pattern):
+        for kind in (watch.TESTED_MANY, watch.READ_MANY):
+            recorder.add(kind, os.path.realpath("/".join(names[:fixed]) or "/"), "/".join(names[fixed:]))
+
+
+def _lists_its_folder(call: Call) -> bool:
+    if call.name == "find":
+        return all(word.startswith("-") for word in call.arguments[:1])
+    return call.name in ("ls", "du", "tree") and not operands_in(call.arguments)
 
 
 def _paths(recorder: watch.Recorder, word: str, call: Call) -> Iterator[str]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpulease._host.calls.files import changed_by
-from gpulease._host.calls.reader import EITHER, UNKNOWN, Call, calls_in
+from gpulease._host.calls.reader import EITHER, UNKNOWN, Call, Paths, calls_in
 from gpulease._host.child.site import gpulease_snapshot
 from gpulease._host.child.submitter import Snapshot
 from gpulease._jobs.code.sources import (
@@ -125,12 +125,12 @@ def named_in(commands: Iterable[Command]) -> tuple[set[str], set[str], set[str]]
     """Return the files that the commands name, those that they write, and those that they source."""
     named: set[str] = set()
     written: set[str] = set()
-    sourced: set[str] = set()
+    paths = Paths(set(), set())
     for command in commands:
-        for call in calls_in(*command, on_source=sourced.add):
+        for call in calls_in(*command, paths=paths):
             named.update(_paths(_words_of(call), call.folder))
             written.update(_paths(_written_by(call), call.folder))
-    return named, written, set(_paths(sourced, "/"))
+    return named, written, set(_paths(paths.sourced, "/"))
 
 
 def commands_in(plan: "Plan") -> Iterator[Command]:

@@ -62,5 +62,6 @@ def _calls_of(job: Job) -> list[Call]:
 
 
 def _paths(call: Call) -> list[str]:
-    values = (word.rpartition("=")[2] for word in call.arguments)
+    values = [word.rpartition("=")[2] for word in call.arguments]
+    values += (word for _, word in call.redirections)
     return [absolute(value, call.folder) for value in values if value and UNKNOWN not in value]

@@ -85,8 +85,9 @@ class Index:
     def of(self, job: int, kinds: str) -> list[Access]:
         return self._select("job = ?", [job], kinds, 0)
 
-    def has_change(self, path: str) -> bool:
-        return bool(self.at(path, CHANGES))
+    def explains(self, job: int, path: str) -> bool:
+        """Return whether records account for a change. What the job replaces or removes, it may have made unseen."""
+        return bool(self.at(path, CHANGES, but=job) or self.at(path, CREATIONS + APPENDS + watch.MADE_FOLDER))
 
     def has_within(self, job: int, path: str, kinds: str) -> bool:
         start = os.fsencode(path)

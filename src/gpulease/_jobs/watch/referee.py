@@ -60,6 +60,10 @@ class Referee:
             self._read(log)
         self._asking = {id: asked for id, asked in self._asking.items() if books.progress.is_running(id)}
 
+    def close(self) -> None:
+        self.books.close()
+        self._trials.close()
+
     def begin_round(self) -> None:
         self.books.refresh(is_stored=True)
         self.starts.is_timing = False
@@ -114,7 +118,7 @@ class Referee:
             self.starts.note_gone(id, books.in_pool[id], has_run=id in ended)
             books.note_gone(id)
             self._remedies.pulled.discard(id)
-            self._trials.abandon(id)
+            self._trials.end(id)
             self._asking.pop(id, None)
             self._held.pop(id, None)
         self._settle_doubts()
@@ -216,7 +220,7 @@ class Referee:
         elif output is not None and id not in books.doomed:
             self._remedies.for_failure(id, output)
         elif books.terms[id].unwatched_in and id not in books.doomed:
-            self._trials.judge(id, books.terms[id], books.progress.name_of(id), books.index.has_change)
+            self._trials.judge(id, books.terms[id], books.progress.name_of(id), partial(books.index.explains, id))
 
     def _settle_doubts(self) -> None:
         """Judge tests for shared folders and appended files, once both jobs have ended.
