@@ -77,3 +77,9 @@ def test_a_pass_that_looks_up_the_latest_folder_finds_its_own(cli, tmp_path, loo
     text = f"for s in 1 2 3; do\nact $s [write runs/@/m; mark @; await 3]\n{lookup}\ndone"
     stage = Stage(cli, tmp_path, text)
     assert stage.under_gpulease() == stage.under_bash()
+
+
+@pytest.mark.parametrize("lookup", ["ls runs > res$s", "python3 -c 'import sys; print(sys.argv)' runs/*/ > res$s"])
+def test_a_pass_sees_no_folder_that_a_later_one_makes(cli, tmp_path, lookup):
+    stage = Stage(cli, tmp_path, f"for s in 1 2 3; do\nmkdir -p runs/$s\nact $s [write runs/@/m]\n{lookup}\ndone")
+    assert stage.under_gpulease() == stage.under_bash()

@@ -21,10 +21,11 @@ class Notebook:
         env = {name: value for name, value in (os.environ | TESTS).items() if name != "PYTEST_CURRENT_TEST"}
         self.manager, self.kernel = start_new_kernel(startup_timeout=120, cwd=folder, env=env)
         self.text, self.displays = "", []
+        self.text_of_cell = ""
 
     def start(self, cell):
         self._cell = self.kernel.execute(cell, stop_on_error=False)
-        self._is_done, self.error = False, None
+        self._is_done, self.error, self.text_of_cell = False, None, ""
 
     def until(self, condition):
         while not condition():
@@ -33,7 +34,9 @@ class Notebook:
             self.displays += filter(None, [message.content.get("data", {}).get("text/html")])
             self.error = message.content.get("ename", self.error)
             is_idle = message.content.get("execution_state") == "idle"
-            self._is_done |= is_idle and message.parent_header.get("msg_id") == self._cell
+            if message.parent_header.get("msg_id") == self._cell:
+                self._is_done |= is_idle
+                self.text_of_cell += message.content.get("text", "")
 
     def run(self, *cells):
         for cell in cells:
@@ -69,6 +72,12 @@ def test_map_shows_a_bar_and_labelled_lines_and_sees_new_globals(notebook):
     notebook.until(lambda: re.search(r"\[scale-\w{6}\] got 3\n", notebook.text))
     notebook.run("factor = 5\nassert client.submit(scale, 3).result() == 15")
     notebook.run("assert 'A100' in cluster._repr_html_() + repr(cluster)\nclient.shutdown()")
+
+
+def test_a_warning_shows_in_the_cell_that_runs(notebook):
+    notebook.run("n = 0\ndef count(_):\n    global n\n    n += 1", "gpulease.map(count, [0])")
+    notebook.until(lambda: "changes n" in notebook.text)
+    assert "changes n" in notebook.text_of_cell
 
 
 @pytest.mark.oldest

@@ -97,7 +97,8 @@ for name in ("pointer", "large", "linked", "é \\udcff", *(f"renamed/{number}" f
 assert os.stat("large").st_mode & 0o777 == 0o640
 with open("edited", "r+") as file: file.write("new")
 os.replace("moved", "small"); os.remove("pointer"); os.symlink("large", "pointer")
-os.chdir("renamed"); open("0", "a").write("more"); open("../new.all", "a").write("line")"""
+os.chdir("renamed"); open("0", "a").write("more"); open("../new.all", "a").write("line")
+os.makedirs("../logs/today"); open("../logs/today/log", "a").write("line")"""
     undo(work, [watched(work, code)], 1)
     assert state_of(work) == before
 

@@ -8,6 +8,8 @@ import sys
 import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import Context
+from functools import partial
 from typing import Any
 
 from distributed import Client
@@ -42,8 +44,9 @@ def client_patches(patches: Patches) -> None:
     keep_annotations(patches)
     send_callers_state(patches, _has_gpulease)
     if shell := _shell():
-        shell.events.register("post_run_cell", _release_interrupted_cell)
-        patches.callback(shell.events.unregister, "post_run_cell", _release_interrupted_cell)
+        for action in (_release_interrupted_cell, _warn_in_later_cells):
+            shell.events.register("post_run_cell", action)
+            patches.callback(shell.events.unregister, "post_run_cell", action)
         patches.filter_logs(logging.getLogger("asyncio"), _is_unexpected)
 
 
@@ -239,6 +242,18 @@ def _release_interrupted_cell(result: Any) -> None:
     for client in clients:
         tell_broker(client, Interrupted())
         client.loop.add_callback(client.loop.call_later, 0.1, gc.collect)  # After the wait's cancelling
+
+
+def _warn_in_later_cells(_: object) -> None:
+    """Show warnings in the cell that runs. By its context, a client's would go to the cell that made it, or be lost."""
+    for client in open_clients():
+        handler = client._event_handlers.get("warn")
+        if handler and getattr(handler, "func", None) is not _without_context:
+            client._event_handlers["warn"] = partial(_without_context, handler)
+
+
+def _without_context(handler: Callable[[object], object], event: object) -> object:
+    return Context().run(handler, event)
 
 
 def _is_unexpected(record: logging.LogRecord) -> bool:

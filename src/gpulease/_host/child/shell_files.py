@@ -8,7 +8,8 @@ from contextlib import closing, suppress
 
 from gpulease._host.calls import programs
 from gpulease._host.calls.files import SHARED, absolute, changed_by, operands_in, tested_by
-from gpulease._host.calls.reader import EITHER, SUBSTITUTION, UNKNOWN, Call, Paths, calls_in
+from gpulease._host.calls.listings import is_known, listings_of, read_by
+from gpulease._host.calls.reader import SUBSTITUTION, Call, Paths, calls_in
 from gpulease._host.child.site import gpulease_watch as watch
 
 _TOOLS = programs.READERS | programs.FILE_TOOLS | programs.EDITORS | programs.SHELLS | {"test"}
@@ -29,8 +30,8 @@ def record_shell_files(terms: str, text: str, folder: str, variables: Mapping[st
             _record_changes(recorder, call, appending)
         for call in calls if recorder.has_rivals else ():
             _record_reads(recorder, call)
-        for pattern in paths.globs if recorder.has_rivals else ():
-            _record_glob(recorder, pattern)
+        for listing in set(listings_of(calls, paths.globs)) if recorder.has_rivals else ():
+            _record_listing(recorder, *listing)
 
 
 def _as_test(comparison: re.Match[str]) -> str:
@@ -66,45 +67,23 @@ def _record_changes(recorder: watch.Recorder, call: Call, appending: str) -> Non
 
 
 def _record_reads(recorder: watch.Recorder, call: Call) -> None:
-    words = [word for operator, word in call.redirections if operator == "<"]
-    if call.name in programs.READERS or call.name in ("cp", "rsync", "tar", "zip"):
-        words += operands_in(call.arguments)[: -1 if call.name in ("cp", "rsync") else None]
-    if _lists_its_folder(call):
-        words.append(".")
     for word in tested_by(call.name, call.arguments):
         for path in _paths(recorder, word, call):
             recorder.test(path)
-    for word in filter(_is_known, words):
-        path = absolute(word, call.folder)
-        if glob.has_magic(word):
-            _record_glob(recorder, absolute(word, glob.escape(call.folder)))
-        elif not recorder.is_shared(path):
+    for path in (absolute(word, call.folder) for word in read_by(call) if not glob.has_magic(word)):
+        if not recorder.is_shared(path):
             recorder.read(os.path.realpath(path))
-            if not os.path.isfile(path):  # The job may yet make a folder there.
-                _record_glob(recorder, f"{glob.escape(path)}/**/*")
 
 
-def _record_glob(recorder: watch.Recorder, pattern: str) -> None:
+def _record_listing(recorder: watch.Recorder, folder: str, pattern: str) -> None:
     """Record that the job goes by which files and folders fit, and may read them."""
-    names = [re.sub(r"\{.*\}", "*", name) if _is_known(name or "/") else "*" for name in pattern.split("/")]
-    fixed = next(place for place, name in enumerate(names) if glob.has_magic(name))
-    if not recorder.is_shared(pattern):
+    if not recorder.is_shared(f"{folder}/{pattern}"):
         for kind in (watch.TESTED_MANY, watch.READ_MANY):
-            recorder.add(kind, os.path.realpath("/".join(names[:fixed]) or "/"), "/".join(names[fixed:]))
-
-
-def _lists_its_folder(call: Call) -> bool:
-    if call.name == "find":
-        return all(word.startswith("-") for word in call.arguments[:1])
-    return call.name in ("ls", "du", "tree") and not operands_in(call.arguments)
+            recorder.add(kind, os.path.realpath(folder), pattern)
 
 
 def _paths(recorder: watch.Recorder, word: str, call: Call) -> Iterator[str]:
-    path = absolute(word, call.folder) if _is_known(word) and _is_known(call.folder) else ""
+    path = absolute(word, call.folder) if is_known(word) and is_known(call.folder) else ""
     for each in glob.glob(path) if glob.has_magic(word) else [path]:
         if each and not recorder.is_shared(each):
             yield recorder.resolve(each)
-
-
-def _is_known(word: str) -> bool:
-    return word[:1] not in ("", "<", ">") and UNKNOWN not in word and EITHER not in word

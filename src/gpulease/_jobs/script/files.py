@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Files:
         self._patterns: defaultdict[str, dict[str, Write]] = defaultdict(dict)  # By folder
         self._added_to: dict[tuple[int, str], Job] = {}  # By line and path
         self._makers: dict[str, tuple[Job, tuple[Scope, ...]]] = {}  # By the file as it was written
+        self._listed: defaultdict[str, set[str]] = defaultdict(set)  # By folder, the patterns that jobs look for
         self._found_missing: set[str] = set()
         self._named: dict[str, int] = {}
         self._named_in: dict[str, str] = {}  # The latest in each folder
@@ -63,6 +65,10 @@ class Files:
         if self._makers:
             job.made_from = self._makers_of(job)
 
+    def job_lists(self, listings: Iterable[tuple[str, str]]) -> None:
+        for folder, pattern in listings:
+            self._listed[folder].add(pattern.replace("**/", "*"))
+
     def _add_to(self, path: str, word: str, job: Job, role: Role) -> None:
         earlier = self._added_to.get((job.line, path))
         self._added_to[job.line, path] = job
@@ -90,9 +96,21 @@ class Files:
             chain = [path, *map(str, PurePath(path).parents)]
             depth = max((number for number, each in enumerate(chain, 1) if each in self._found_missing), default=0)
             self._plan.markers.add(chain[:depth])
+        if self._listed and any(map(self._would_be_listed, paths)):
+            return "later"
         found = [each for path in paths for each in self._writes_to(path)]
         is_harmless = all(write.program == "rm" or (write.program != "mv" and os.path.isdir(at)) for at, write in found)
         return "now" if not found else "twice" if is_harmless else "later"
+
+    def _would_be_listed(self, path: str) -> bool:
+        """Return whether an earlier job would see this folder, or a new one above it, if set-up made it now."""
+        chain = [PurePath(path), *PurePath(path).parents]
+        return any(
+            fnmatchcase(str(new.relative_to(above)), pattern)
+            for new in takewhile(lambda each: not os.path.lexists(each), chain)
+            for above in new.parents
+            for pattern in self._listed.get(str(above), ())
+        )
 
     def offer_spare(self, spare: Job) -> None:
         """Take the rest of the script as one job, which can run instead if a file changes that set-up looks at."""

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from gpulease._host.calls import programs
 from gpulease._host.calls.files import absolute, changed_by, tested_by
+from gpulease._host.calls.listings import listings_of
 from gpulease._host.calls.ports import local_addresses
-from gpulease._host.calls.reader import Call, calls_in, settings_in_heredocs
+from gpulease._host.calls.reader import Call, Paths, calls_in, settings_in_heredocs
 from gpulease._jobs.plan import masks
 from gpulease._jobs.plan.grammar import NAME
 from gpulease._jobs.plan.plan import CommandOptions, Job, Plan, Step
@@ -262,7 +263,10 @@ class Placer:
         changes = list(filled.changes(folder, follows_work=scope.kind is Kind.PASS and scope.work > 0))
         uses = program = None
         if self._order.implied and not text.is_background and not filled.only_prints:
-            calls = calls_in(filled.readable, folder, job.shell.env)
+            paths = Paths(set(), set())
+            calls = calls_in(filled.readable, folder, job.shell.env, paths=paths)
+            if role is not Role.PROGRESS:
+                self._files.job_lists(listings_of(calls, paths.globs))
             uses = self._uses_of(job, role, calls, changes, folder)
             if scope.kind is Kind.TOP and not self._continues(job, site, role) and role is Role.WORK and not job.whole:
                 program = program_called(calls)

@@ -67,13 +67,19 @@ class Undo:
         kept = {path for path, end in latest.items() if _changed_at(path) > end + _SLACK}
         above = {str(folder) for path in asked_for for folder in Path(path).parents}
         kept.update(each.path for each in changes if each.kind == watch.MADE_FOLDER and each.path in above)
+        full_folders = []
         for change in sorted(changes, key=lambda each: -each.time):
             if change.path not in kept and not self._is_needed(change, jobs):
-                with suppress(OSError):
+                try:
                     self._take_back(change)
+                except OSError:
+                    full_folders += [change.path] if change.kind == watch.MADE_FOLDER else []
         for path in self._appended_by(jobs):
             with suppress(OSError):
                 self._take_out(path, jobs)
+        for path in sorted(full_folders, reverse=True):  # They may have held only appended files, such as a log.
+            with suppress(OSError):
+                os.rmdir(path)
 
     def _is_needed(self, change: Access, jobs: Collection[int]) -> bool:
         """Return whether a job that goes on counts on the folder, or has changed the file later."""

@@ -1,0 +1,48 @@
+"""What a shell and its tools read or list, going by their words."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+from gpulease._host.calls import programs
+from gpulease._host.calls.files import absolute, operands_in
+from gpulease._host.calls.reader import EITHER, UNKNOWN, Call
+
+
+def is_known(word: str) -> bool:
+    return word[:1] not in ("", "<", ">") and UNKNOWN not in word and EITHER not in word
+
+
+def read_by(call: Call) -> list[str]:
+    """Return the words that may name what it reads: files, folders or globs."""
+    words = [word for operator, word in call.redirections if operator == "<"]
+    if call.name in programs.READERS or call.name in ("cp", "rsync", "tar", "zip"):
+        words += operands_in(call.arguments)[: -1 if call.name in ("cp", "rsync") else None]
+    if _lists_its_folder(call):
+        words.append(".")
+    return list(filter(is_known, words))
+
+
+def listings_of(calls: Iterable[Call], globs: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yield each folder that is looked into, with the pattern below it. `globs` are those of the calls' text."""
+    yield from map(_split, globs)
+    for call in calls:
+        for word in read_by(call):
+            path = absolute(word, call.folder)
+            if glob.has_magic(word):
+                yield _split(absolute(word, glob.escape(call.folder)))
+            elif not os.path.isfile(path):  # A job may yet make a folder there.
+                yield path, "**/*"
+
+
+def _split(pattern: str) -> tuple[str, str]:
+    names = [re.sub(r"\{.*\}", "*", name) if not name or is_known(name) else "*" for name in pattern.split("/")]
+    fixed = next((place for place, name in enumerate(names) if glob.has_magic(name)), len(names) - 1)
+    return os.path.normpath("/".join(names[:fixed]) or "/"), "/".join(names[fixed:]).rstrip("/")
+
+
+def _lists_its_folder(call: Call) -> bool:
+    if call.name == "find":
+        return all(word.startswith("-") for word in call.arguments[:1])
+    return call.name in ("ls", "du", "tree") and not operands_in(call.arguments)
