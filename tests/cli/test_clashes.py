@@ -27,6 +27,7 @@ STALE = {"f": "stale\n", "d/old": "old\n", "big": "x" * (2 << 20)}
 CLASHES = {
     "both write": (two("write out/m", "write out/m"), "b"),
     "both replace": (two("replace f", "replace f"), "b"),
+    "both link": (two("link latest", "link latest"), "b"),
     "a stale input": (two("write f", "read f; write g"), "b"),
     "an input that is overwritten": (two("read f; write g", "write f"), "b"),
     "a large input that is overwritten": (two("read big; write g", "write big"), "b"),

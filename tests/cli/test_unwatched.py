@@ -83,3 +83,38 @@ def test_a_pass_that_looks_up_the_latest_folder_finds_its_own(cli, tmp_path, loo
 def test_a_pass_sees_no_folder_that_a_later_one_makes(cli, tmp_path, lookup):
     stage = Stage(cli, tmp_path, f"for s in 1 2 3; do\nmkdir -p runs/$s\nact $s [write runs/@/m]\n{lookup}\ndone")
     assert stage.under_gpulease() == stage.under_bash()
+
+
+LOOKUPS = [
+    "cd runs\nfound=$(ls | tail -1)\ncd ..",
+    "found=$(cd runs && ls -R)",
+    "found=$(cd runs; cd $s && cat m)",
+    "found=$(cd runs/$s && pwd)",
+    "found=$(echo runs/*/m)",
+    "set -- runs/*/m\nfound=$#",
+    "found=$(find runs -name m | sort)",
+    "found=$(grep -rl '<' runs | sort)",
+]
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.parametrize("folders", ["runs", "runs/1 runs/2"])
+@pytest.mark.parametrize("around", ["s=1\n{}", "for s in 1 2; do\n{}\ndone"], ids=["once", "loop"])
+def test_a_variable_gets_what_the_job_before_it_has_left(cli, tmp_path, around, folders, lookup):
+    body = f'act $s [write runs/@/m]\n{lookup}\necho "$found" > res$s'
+    stage = Stage(cli, tmp_path, f"mkdir -p {folders}\n{around.format(body)}")
+    assert stage.under_gpulease() == stage.under_bash()
+
+
+@pytest.mark.parametrize("lookup", ["cat runs/*/m", "ls -t runs/*/m", "grep -h . runs/*/m", "grep -rh . runs | sort"])
+def test_a_variable_gets_no_result_of_an_earlier_run(cli, tmp_path, lookup):
+    text = f'act 1 [sleep 0.1; write runs/@/m]\nfound=$({lookup})\necho "$found" > res'
+    stage = Stage(cli, tmp_path, text, {"runs/1/m": "old\n", "runs/2/m": "old\n"})
+    assert stage.under_gpulease() == stage.under_bash()
+
+
+def test_passes_that_are_not_python_overlap_in_folders_of_their_own(cli, tmp_path):
+    text = "for s in 1 2 3; do\nmkdir -p work/$s\n(cd work/$s && perl ../../train.pl)\ndone"
+    stage = Stage(cli, tmp_path, text, {"train.pl": 'open F, ">model";'})
+    assert stage.under_gpulease() == stage.under_bash()
+    assert "take turns" not in stage.said

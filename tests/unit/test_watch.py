@@ -135,7 +135,8 @@ def test_a_watched_program_behaves_as_any_other(work):
     code = """import inspect, io, os, pickle, shutil
 class Holder: opener = open; stat = os.stat
 Holder().opener("a", "w").close(); Holder().stat("a")
-assert pickle.loads(pickle.dumps([open, os.stat])) == [open, os.stat] and io.open is open
+wrapped = [open, os.stat, os.path.islink, os.path.lexists]
+assert pickle.loads(pickle.dumps(wrapped)) == wrapped and io.open is open
 assert shutil.rmtree.avoids_symlink_attacks and "mode" in inspect.signature(open).parameters
 os.closerange(3, 2000); own = [open(f"f{number}", "w") for number in range(5)]; open("last", "w")"""
     paths = {os.path.basename(each.path) for each in watched(work, code)}

@@ -64,6 +64,11 @@ def run(verb, word="", *more):
             os.replace(f"{word}.{name}.tmp", word)
         case "remove":
             shutil.rmtree(word) if os.path.isdir(word) else os.remove(word)
+        case "link":
+            if os.path.islink(word):
+                os.remove(word)
+            os.symlink(f"{name}.pt", word)
+            run("write", f"{name}.pt")
         case "mkdir":
             os.mkdir(word)
         case "number":

@@ -19,7 +19,7 @@ def read_by(call: Call) -> list[str]:
     words = [word for operator, word in call.redirections if operator == "<"]
     if call.name in programs.READERS or call.name in ("cp", "rsync", "tar", "zip"):
         words += operands_in(call.arguments)[: -1 if call.name in ("cp", "rsync") else None]
-    if _lists_its_folder(call):
+    if programs.lists_its_folder(call.name, call.arguments):
         words.append(".")
     return list(filter(is_known, words))
 
@@ -40,9 +40,3 @@ def _split(pattern: str) -> tuple[str, str]:
     names = [re.sub(r"\{.*\}", "*", name) if not name or is_known(name) else "*" for name in pattern.split("/")]
     fixed = next((place for place, name in enumerate(names) if glob.has_magic(name)), len(names) - 1)
     return os.path.normpath("/".join(names[:fixed]) or "/"), "/".join(names[fixed:]).rstrip("/")
-
-
-def _lists_its_folder(call: Call) -> bool:
-    if call.name == "find":
-        return all(word.startswith("-") for word in call.arguments[:1])
-    return call.name in ("ls", "du", "tree") and not operands_in(call.arguments)

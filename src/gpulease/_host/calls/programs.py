@@ -134,6 +134,12 @@ def writes_unnamed(name: str, arguments: Sequence[str]) -> bool:
     return pattern is not None and bool(re.search(pattern, " ".join(arguments)))
 
 
+def lists_its_folder(name: str, arguments: Sequence[str]) -> bool:
+    """Return whether it looks into the current folder because it is given no other."""
+    places = arguments[:1] if name == "find" else arguments
+    return name in ("ls", "du", "tree", "find") and all(word.startswith("-") for word in places)
+
+
 def is_chore(name: str, arguments: Sequence[str]) -> bool:
     if edits_in_place(name, arguments):
         return True

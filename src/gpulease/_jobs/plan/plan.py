@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import glob
 import hashlib
 import json
 import os
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -19,6 +17,7 @@ from gpulease._host.calls.programs import program_of
 from gpulease._host.child.shell import BatchJob, ShellCommand
 from gpulease._host.files.shipment import plan_shipment
 from gpulease._jobs.plan.flags import NO_RESOURCES, override, read_values, spell
+from gpulease._jobs.plan.looks import Look
 from gpulease._jobs.plan.markers import Markers
 from gpulease._jobs.plan.unwatched import Unwatched
 from gpulease._jobs.terms import Lane, Terms
@@ -179,43 +178,6 @@ class Job(Step):
         folder, env, script = self.shell
         batch = BatchJob(self.text if self.text != self.command else None, script, self.set_up, None, earlier_tries)
         return ShellCommand(self.command, env, folder, batch=batch)
-
-
-class FileAccess(Enum):
-    """How set-up uses a file."""
-
-    EXISTS = auto()
-    IS_FOLDER = auto()
-    ENTERS = auto()
-    READS = auto()
-    MAY_READ = auto()  # A word that is a file only if there is one of that name
-    LISTS = auto()  # A pattern
-
-    def state_of(self, path: str) -> object:
-        """Return what set-up can have learnt, in a form that JSON keeps."""
-        if self is FileAccess.LISTS:
-            return sorted(glob.glob(path))
-        try:
-            status = os.stat(path)
-        except OSError:
-            return None
-        if self in (FileAccess.READS, FileAccess.MAY_READ):
-            return [status.st_size, status.st_mtime_ns]
-        return bool(status.st_size)
-
-
-class Look(NamedTuple):
-    word: str
-    path: str
-    access: str  # The name of a `FileAccess`
-    seen: object = None
-
-    def state(self) -> object:
-        return FileAccess[self.access].state_of(self.path)
-
-
-def first_changed(looks: Iterable[Look]) -> str:
-    return next((look.word for look in looks if look.state() != look.seen), "")
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

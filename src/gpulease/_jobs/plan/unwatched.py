@@ -63,5 +63,5 @@ def _calls_of(job: Job) -> list[Call]:
 
 def _paths(call: Call) -> list[str]:
     values = [word.rpartition("=")[2] for word in call.arguments]
-    values += (word for _, word in call.redirections)
+    values += [*(word for _, word in call.redirections), call.folder]
     return [absolute(value, call.folder) for value in values if value and UNKNOWN not in value]

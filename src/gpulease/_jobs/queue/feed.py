@@ -20,7 +20,8 @@ from gpulease._host.parent.folder import Tries
 from gpulease._host.parent.record import Head
 from gpulease._jobs.code.version import Version
 from gpulease._jobs.feed import Feed, Item, Row, priority_with_progress
-from gpulease._jobs.plan.plan import CommandOptions, Look, first_changed
+from gpulease._jobs.plan.looks import Look, first_changed
+from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.queue import home
 from gpulease._jobs.queue.on_end import EndCommands
 from gpulease._jobs.store.database import FILE, LOCK_FILE, StorageError

@@ -15,7 +15,8 @@ from functools import cached_property
 from gpulease._host.calls.ports import claimed_ports
 from gpulease._host.child.shell import read_tail
 from gpulease._jobs.feed import Feed, Item, JobCancelledError, Result, Row, priority_with_progress, reason_of
-from gpulease._jobs.plan.plan import Check, Job, Plan, Step, first_changed, place
+from gpulease._jobs.plan.looks import first_changed
+from gpulease._jobs.plan.plan import Check, Job, Plan, Step, place
 from gpulease._jobs.pools.flags import limit_in
 from gpulease._jobs.pools.pool import Choice
 from gpulease._jobs.results.summary import Failure, Tally

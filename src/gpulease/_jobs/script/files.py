@@ -11,12 +11,14 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from gpulease._host.calls.files import absolute
-from gpulease._jobs.plan.plan import Check, FileAccess, Job, Look, Plan
+from gpulease._jobs.plan.looks import FileAccess, Look
+from gpulease._jobs.plan.plan import Check, Job, Plan
 from gpulease._jobs.script.obstacles import CannotSpread
 from gpulease._jobs.script.order import Kind, Order, Role, Scope
 from gpulease._jobs.script.uses import Change
 
 _BETWEEN_WORDS = re.compile(r"""[\s='"<>]+""")
+_PATTERNS = (FileAccess.LISTS, FileAccess.READS_MANY, FileAccess.SEARCHES)
 
 
 class Write(NamedTuple):
@@ -130,9 +132,13 @@ class Files:
 
     def set_up_looks(self, look: FileAccess, word: str, folder: str, lines: range, values: Sequence[str]) -> None:
         """Raise if jobs may change what set-up sees. `lines` are of the loop that it heads, `values` of its pass."""
-        if look is FileAccess.LISTS and not glob.has_magic(word):
+        if look in (FileAccess.LISTS, FileAccess.READS_MANY) and not glob.has_magic(word):
             return
-        look = FileAccess.LISTS if glob.has_magic(word) and look is FileAccess.MAY_READ else look
+        if glob.has_magic(word) and look is FileAccess.MAY_READ:
+            look = FileAccess.READS_MANY
+        later = Look(word, absolute(word, glob.escape(folder) if look in _PATTERNS else folder), look.name)
+        if look in _PATTERNS:
+            look = FileAccess.LISTS if glob.has_magic(word) else FileAccess.MAY_READ
         path = absolute(word, glob.escape(folder) if look is FileAccess.LISTS else folder)
         is_missing = not (glob.glob(path) if look is FileAccess.LISTS else os.path.exists(path))
         may_write = CannotSpread(f"it looks at {word}, which the jobs before it may write")
@@ -170,7 +176,7 @@ class Files:
         if top.has_changed_files:
             check = self.place_check(after_all=top.has_sure_work or not is_test)
             if check:
-                check.looks.append(Look(word, path, look.name))
+                check.looks.append(later)
             elif top.has_worked:
                 raise may_write
 

@@ -17,8 +17,9 @@ from pathlib import PurePath
 
 from gpulease._host.calls.files import absolute
 from gpulease._host.child.shell import describe_exit
+from gpulease._jobs.plan.looks import FileAccess
 from gpulease._jobs.plan.markers import remove_if_empty
-from gpulease._jobs.plan.plan import LONGEST_LABEL, CommandOptions, FileAccess, Job, Plan, Shell
+from gpulease._jobs.plan.plan import LONGEST_LABEL, CommandOptions, Job, Plan, Shell
 from gpulease._jobs.plan.sbatch import Sbatch
 from gpulease._jobs.plan.text import options_of_shebang, read_text, with_plain_line_ends
 from gpulease._jobs.script.bash import Bash, Ended, ShellStates

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tree_sitter import Node
@@ -10,20 +10,17 @@ from tree_sitter import Node
 from gpulease._host.calls import programs
 from gpulease._host.child.site.gpulease_hook import PORT_VARIABLE
 from gpulease._jobs.plan import grammar
-from gpulease._jobs.plan.grammar import Command, Contents, Operand, contents_of, has_side_effect, literal
+from gpulease._jobs.plan.grammar import Command, Contents, Operand, contents_of, has_side_effect
 from gpulease._jobs.plan.lists import check_remark, note_shared_lease
-from gpulease._jobs.plan.plan import FileAccess
 from gpulease._jobs.plan.text import as_str
 from gpulease._jobs.script.draft import Context, Draft
+from gpulease._jobs.script.looks import looks_in
 from gpulease._jobs.script.obstacles import check_job, names_by_clock
 from gpulease._jobs.script.parts import Part, wrapping
 from gpulease._jobs.script.sites import WORD, Facts, JobText, Site
 
 ENTER_SUBSHELL = "__gl_level=$((__gl_level + 1)); "  # Starts a subshell whose output nobody captures
 _ANSWER_IS_NEEDED = "it needs the answer of a function that holds a job"
-_FILE_TESTS = dict.fromkeys(("-e", "-f", "-s", "-r", "-L", "-h", "-x", "-nt", "-ot"), FileAccess.EXISTS)
-_FILE_TESTS["-d"] = FileAccess.IS_FOLDER
-_ONLY_READ = frozenset({"cat", "wc", "ls", "stat", "md5sum", "sha1sum", "sha256sum", "paste", "tac"})
 _MAY_LOOK = re.compile(rb"[<(`]|^(\.|source|eval|cd|pushd|test)\s")  # A plain command is otherwise a job.
 _RUNS_A_PROGRAM = re.compile(rb"[<>]\(|(\$\((?!\()|`)(?!dirname|basename|pwd|realpath)")
 
@@ -160,8 +157,7 @@ def _on_one_line(text: str) -> str:
 def checks(contents: Contents, line: int, facts: Facts, listed: Sequence[Node] = ()) -> str:
     """Return the code to put before a piece of set-up. `listed` are the words of a `for`."""
     code = [_before_command(command, line, facts) for command in contents.commands]
-    for look, word in _looks(contents, listed):
-        text = word.text or b""
+    for look, text in looks_in(contents, listed):
         # Evaluating it once more must do no harm, and cost little.
         if not has_side_effect(text) and not _RUNS_A_PROGRAM.search(text):
             site = facts.add(Site(line, look=look))
@@ -211,49 +207,7 @@ def has_looks(node: Node) -> bool:
         return False
     contents = contents_of([node])
     listed = [word for loop in contents.loops for word in loop.children_by_field_name("value")]
-    return any(_looks(contents, listed)) or any(each.name in ("source", ".", "eval") for each in contents.commands)
-
-
-def _looks(contents: Contents, listed: Sequence[Node]) -> Iterator[tuple[FileAccess, Node]]:
-    values = (each.node.child_by_field_name("value") for each in contents.assignments)
-    in_arrays = (word for value in values if value and value.type == "array" for word in value.named_children)
-    for word in [*listed, *in_arrays]:
-        unquoted = re.sub(rb"""\$\{[^}]*\}|\$\(.*\)|"[^"]*"|'[^']*'|\$.""", b"", word.text or b"")
-        if word.type != "comment" and re.search(rb"[*?]", unquoted):
-            yield FileAccess.LISTS, word
-    for test in contents.tests:
-        yield from _tested(test)
-    for redirect in contents.redirects:
-        if redirect.children[0].type == "<" and (target := redirect.child_by_field_name("destination")):
-            yield FileAccess.READS, target
-    for command in contents.commands:
-        operands = [word for word in command.words[1:] if not literal(word).startswith("-")]
-        if command.name in ("cd", "pushd") and not command.is_substituted:
-            yield from ((FileAccess.ENTERS, word) for word in operands)
-        elif command.name == "test":
-            pairs = zip(command.arguments, command.words[2:], strict=False)
-            yield from ((_FILE_TESTS[option], word) for option, word in pairs if option in _FILE_TESTS)
-        elif command.name in programs.READERS:
-            for word in operands:
-                is_pattern = word.type != "raw_string" and b"*" in (word.text or b"")
-                if command.name in _ONLY_READ:
-                    yield FileAccess.LISTS if is_pattern else FileAccess.READS, word
-                elif is_pattern and word.type != "string":  # In quotes, it is for grep or the like.
-                    yield FileAccess.LISTS, word
-                elif not is_pattern and word.type != "raw_string":
-                    yield FileAccess.MAY_READ, word
-
-
-def _tested(test: Node) -> Iterator[tuple[FileAccess, Node]]:
-    stack = [test]
-    while stack:
-        node = stack.pop()
-        stack += node.named_children
-        look = _FILE_TESTS.get(literal(node)) if node.type == "test_operator" else None
-        if look and (word := node.next_named_sibling):
-            while word.type == "binary_expression":
-                word = word.named_children[0]
-            yield look, word
+    return any(looks_in(contents, listed)) or any(each.name in ("source", ".", "eval") for each in contents.commands)
 
 
 def goes_back(operand: Operand) -> bool:

@@ -14,7 +14,8 @@ from tree_sitter import Node
 from gpulease._host.calls import programs
 from gpulease._jobs.plan import masks
 from gpulease._jobs.plan.grammar import NAME, Contents, Edit, contents_of, has_side_effect, lies_in, splice
-from gpulease._jobs.plan.plan import CommandOptions, FileAccess
+from gpulease._jobs.plan.looks import FileAccess
+from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.plan.text import as_str
 from gpulease._jobs.script.order import Role
 from gpulease._model.lease import MASK_VARIABLES

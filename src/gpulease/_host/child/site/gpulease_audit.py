@@ -36,6 +36,7 @@ _MAY_CREATE = os.O_CREAT | os.O_APPEND
 _IMPORTERS = ("importlib", "_frozen_importlib", "zipimport", "pkgutil", "pkg_resources")
 _GLOBBERS = ("glob", "pathlib")
 _SIZE_OF_PATH = 4096
+_HOMES = {"posix": "os", "posixpath": "os.path", "genericpath": "os.path"}  # Where a wrapper is put, for pickle
 
 
 def install(module: Any, terms: str) -> Watcher | None:
@@ -101,10 +102,10 @@ class _Wrapper(partial):  # type: ignore[type-arg]
 
 
 def wrap(original: Any, call: Any) -> Any:
-    """Return `call` in the guise of a built-in function of `os` or `io`."""
+    """Return `call` in the guise of a function of `os`, `os.path` or `io`."""
     wrapper = _Wrapper(call)
     wrapper.__dict__.update({name: getattr(original, name) for name in ("__name__", "__qualname__", "__doc__")})
-    wrapper.__dict__.update(__wrapped__=original, __module__="os" if original.__module__ == "posix" else "builtins")
+    wrapper.__dict__.update(__wrapped__=original, __module__=_HOMES.get(original.__module__, "builtins"))
     for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         if original in able:
             able.add(wrapper)
@@ -164,6 +165,8 @@ class Watcher:
         if self._recorder.has_rivals:  # Python has no audit event for these.
             os.stat = self._testing(os.stat)
             os.access = self._testing(os.access)
+            os.path.islink = self._testing(os.path.islink)
+            os.path.lexists = self._testing(os.path.lexists)
         for stream in (sys.stdout, sys.stderr):
             report(self._track_stream, stream)
 
