@@ -163,7 +163,8 @@ def test_a_folder_that_is_named_by_the_second_only_needs_a_later_start(cli, tmp_
     )
     stage = Stage(cli, tmp_path, text, name="run.sh" if form == "loop" else "list")
     stage.under_gpulease()
-    assert sorted(os.listdir(folder) for folder in stage.work.glob("outputs/*/*")) == [["a"], ["b"], ["c"]]
+    by_time = [os.listdir(folder) for folder in sorted(stage.work.glob("outputs/*/*"))]
+    assert (by_time if form == "loop" else sorted(by_time)) == [["a"], ["b"], ["c"]]
     assert max(stage.tries.values()) == 2
     assert "take turns" not in stage.said
 

@@ -67,8 +67,8 @@ main()
 def test_hydra(cli, tmp_path, folder):
     text = f"for s in 1 2 3 4; do\n{sys.executable} app.py +seed=$s {folder}\ndone"
     stage = Stage(cli, tmp_path, text, {"app.py": HYDRA})
-    results = [text for name, text in stage.under_gpulease().items() if name.endswith("/result")]
-    assert sorted(results) == (["4"] if folder.endswith("=out") else list("1234"))
+    results = [text for name, text in sorted(stage.under_gpulease().items()) if name.endswith("/result")]
+    assert results == (["4"] if folder.endswith("=out") else list("1234"))
     assert folder.endswith("=out") or set(stage.tries.values()) == {1}
 
 

@@ -42,9 +42,7 @@ class Stage:
             (self.work / name).write_text(text)
 
     def files(self):
-        """Passes that append to one file may do so in any order."""
-        texts = {str(path.relative_to(self.work)): path.is_file() and path.read_text() for path in self.work.rglob("*")}
-        return {name: sorted(text.splitlines()) if name.endswith(".all") else text for name, text in texts.items()}
+        return {str(path.relative_to(self.work)): path.is_file() and path.read_text() for path in self.work.rglob("*")}
 
     def under_bash(self):
         self.reset()

@@ -103,6 +103,16 @@ os.makedirs("../logs/today"); open("../logs/today/log", "a").write("line")"""
     assert state_of(work) == before
 
 
+def test_an_undone_job_leaves_a_folder_with_the_time_that_the_others_gave_it(work):
+    for name in ("alone", "shared"):
+        (work / name).mkdir()
+        os.utime(work / name, (1000, 1000))
+    other = watched(work, "open('shared/a', 'w')", 1)
+    changed = (work / "shared").stat().st_mtime
+    undo(work, [other, watched(work, "open('alone/b', 'w'); open('shared/b', 'a')", 2)], 2)
+    assert [(work / name).stat().st_mtime for name in ("alone", "shared")] == [1000, changed]
+
+
 def test_only_its_own_lines_are_taken_out_and_so_again(work):
     (work / "r.all").write_text("old\n")
     code = """import os; file = open('r.all', 'a'); print({0}, file=file, flush=True)
@@ -128,7 +138,8 @@ def test_on_a_full_disk_a_job_waits_rather_than_go_unwatched(work, monkeypatch):
         patch.setattr(os, "write", write_what_fits)
         patch.setattr(time, "sleep", lambda _: room.extend([1000, 5]))
         recorder.write(f"{work}/model")
-    assert [(each.kind, each.path) for each in JobLog(f"{work.parent}/watch", "1", 1)] == [("c", f"{work}/model")]
+    records = [(each.kind, each.path) for each in JobLog(f"{work.parent}/watch", "1", 1)]
+    assert records == [(watch.FOLDER_TIME, str(work)), (watch.CREATED, f"{work}/model")]
 
 
 def test_a_watched_program_behaves_as_any_other(work):

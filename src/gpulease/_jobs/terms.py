@@ -36,6 +36,14 @@ class Terms(NamedTuple):
     unwatched_in: Sequence[str] = ()  # Where a program of its that no watch sees may write
     own_paths: Sequence[str] = ()  # If it has one: how the paths start that only its lane names
 
+    def counterpart_before(self, id: int) -> int | None:
+        """Return the job at this one's place in the lane before its own, supposing that lanes are alike."""
+        for lane in reversed(self.lanes):
+            if lane.start > lane.first:
+                return max(lane.first, id - (lane.stop - lane.start))
+            id += lane.end - lane.stop
+        return None
+
     def lane_beside(self, other: "Terms") -> Lane | None:
         """Return its lane, if gpulease has put that beside the other job's."""
         for ours in self.lanes:

@@ -98,6 +98,8 @@ def run(verb, word="", *more):
         case "mark" if SIGNALS:
             with open(signal_path(word), "a") as file:
                 file.write(f"{name}\n")
+        case "release":  # The job whose name is the number before
+            run("mark", f"after{int(name) - 1}")
         case "await" if SIGNALS:
             while not os.path.exists(signal_path(word)):
                 time.sleep(0.01)

@@ -219,12 +219,13 @@ class ShellCommand:
             stack.enter_context(reserved[1])
         cwd = self.cwd or (self.caller_cwd if self.caller_cwd and os.path.isdir(self.caller_cwd) else None)
         if self.batch:
+            set_up = self.batch.set_up
             if self.batch.watch:
                 terms = env[gpulease_hook.WATCH_VARIABLE] = f"{time.time()} {self.batch.watch}"
-                text = f"{self.batch.set_up}\n{self.command}"
-                record_shell_files(terms, text, cwd or os.getcwd(), ChainMap(env, inherited))
-            if self.batch.set_up:  # It may hold secrets, and every user can read a process's arguments.
-                env["GPULEASE_SET_UP"] = self.batch.set_up
+                text = f"{set_up}\n{self.command}"
+                set_up = record_shell_files(terms, text, cwd or os.getcwd(), ChainMap(env, inherited)) + set_up
+            if set_up:  # It may hold secrets, and every user can read a process's arguments.
+                env["GPULEASE_SET_UP"] = set_up
                 arguments[-1] = f'eval "$GPULEASE_SET_UP"; unset GPULEASE_SET_UP; {arguments[-1]}'
             if self.batch.earlier_tries:
                 env[RESTARTS_VARIABLE] = str(int(os.environ.get(RESTARTS_VARIABLE, 0)) + self.batch.earlier_tries)

@@ -3,24 +3,29 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 
 from gpulease._host.calls import programs
 from gpulease._host.calls.files import SHARED, absolute, changed_by, operands_in, tested_by
+from gpulease._host.calls.languages import is_unwatched
 from gpulease._host.calls.listings import is_known, listings_of, read_by
 from gpulease._host.calls.reader import SUBSTITUTION, Call, Paths, calls_in
+from gpulease._host.child import shell_copies
 from gpulease._host.child.site import gpulease_watch as watch
 
+_MOST_COPIES = 32
 _TOOLS = programs.READERS | programs.FILE_TOOLS | programs.EDITORS | programs.SHELLS | {"test"}
 _WORTH_READING = re.compile(rf"[<>\[*?]|\b({'|'.join(_TOOLS)})\b|(^|[\s;&|(])\./")
 _COMPARISON = re.compile(r"(?<!\$)\(\(.*?\)\)|\[\[.*?\]\]")  # A > in there is no redirection.
 _LOOKS = re.compile(rf"""{SUBSTITUTION}|(?<=\s)-[efs]\s+(?:"[^"]*"|[^\s"';&|()<>])+""")
 
 
-def record_shell_files(terms: str, text: str, folder: str, variables: Mapping[str, str]) -> None:
+def record_shell_files(terms: str, text: str, folder: str, variables: Mapping[str, str]) -> str:
+    """Record them, and return the code that the job must start with."""
     if not _WORTH_READING.search(text):
-        return
+        return ""
     paths = Paths(set(), set())
     calls = calls_in(_COMPARISON.sub(_as_test, text), folder, variables, paths=paths)
     # What a lone Python appends is listed by that Python, write by write.
@@ -32,6 +37,23 @@ def record_shell_files(terms: str, text: str, folder: str, variables: Mapping[st
             _record_reads(recorder, call)
         for listing in set(listings_of(calls, paths.globs)) if recorder.has_rivals else ():
             _record_listing(recorder, *listing)
+        if recorder.has_rivals and recorder.appended and (len(calls) > 1 or _is_not_python(calls[0])):
+            return _prepare_copies(recorder, calls, variables)
+    return ""
+
+
+def _is_not_python(call: Call) -> bool:
+    return not call.is_work or is_unwatched(call)
+
+
+def _prepare_copies(recorder: watch.Recorder, calls: Sequence[Call], variables: Mapping[str, str]) -> str:
+    if not (stand_ins := shell_copies.stand_ins_for(calls, variables)):
+        return ""
+    copies = {path: recorder.copy_of(path) for path in sorted(recorder.appended)[:_MOST_COPIES]}
+    for copy in map(Path, copies.values()):
+        copy.parent.mkdir(0o700, exist_ok=True)
+        copy.touch(0o600)
+    return shell_copies.code_for(stand_ins, copies, exports=any(call.is_inner for call in calls))
 
 
 def _as_test(comparison: re.Match[str]) -> str:

@@ -62,8 +62,8 @@ class Files:
                 written[path] = Write(job.line, change.program)
                 if change.replaces:
                     self._makers[change.word.rstrip("/")] = job, tuple(self._order.scopes)
-            if not change.replaces:
-                self._add_to(path, change.word, job, role)
+            if not change.replaces and role is Role.CHORE and self._order.implied:
+                self._follow_earlier_part(path, job)
         if self._makers:
             job.made_from = self._makers_of(job)
 
@@ -71,15 +71,12 @@ class Files:
         for folder, pattern in listings:
             self._listed[folder].add(pattern.replace("**/", "*"))
 
-    def _add_to(self, path: str, word: str, job: Job, role: Role) -> None:
+    def _follow_earlier_part(self, path: str, job: Job) -> None:
+        """Have tools add to a file one after the other. They may join large parts, which sorting would copy again."""
         earlier = self._added_to.get((job.line, path))
         self._added_to[job.line, path] = job
-        if not earlier or earlier is job:
-            return
-        if role is Role.CHORE and self._order.implied:  # Such as joining the parts of a result
+        if earlier and earlier is not job:
             job.after += (earlier,)
-        else:
-            self._plan.note(job.line, f"passes that overlap add to {word} side by side, so in any order.", "adding")
 
     def _makers_of(self, job: Job) -> tuple[Job, ...]:
         """Return the jobs that last replaced a file that this one names, or a folder above one, other passes aside."""

@@ -18,6 +18,9 @@ class Progress:
     def is_running(self, id: int) -> bool:
         return bool(self._database.rows("SELECT 1 FROM jobs WHERE id = ? AND state = 'running'", id))
 
+    def command_of(self, id: int) -> str:
+        return str(self._database.value("SELECT command FROM jobs WHERE id = ?", id) or "")
+
     def end_of(self, ids: range, but: Collection[int] = ()) -> float:
         """Return when the last of these jobs ended: infinity if one has not, and 0 if all did in an earlier run."""
         end = "CASE WHEN state IN ('waiting', 'running') THEN 1e999 ELSE ended END"

@@ -18,6 +18,7 @@ TESTS = watch.FOUND + watch.MISSED
 LISTINGS = watch.LISTED + watch.TESTED_MANY
 CHANGES = WRITES + APPENDS + watch.MADE_FOLDER + watch.TIMED_FOLDER + watch.BOUND
 _TREES = watch.CREATED_TREE + watch.REMOVED_TREE
+_ONLY_IN_LOGS = (watch.ENDED, watch.TRACKED, watch.SORTED)
 _PATTERNS = LISTINGS + watch.READ_MANY
 _CONFLICTS = [  # So files that are only read, or only appended to, are no clash.
     (WRITES, WRITES + APPENDS + READS),
@@ -52,7 +53,7 @@ class Index:
         self._database.close()
 
     def add(self, accesses: Iterable[Access]) -> None:
-        kept = [each for each in accesses if not each.is_asked and each.kind not in (watch.ENDED, watch.TRACKED)]
+        kept = [each for each in accesses if not each.is_asked and each.kind not in _ONLY_IN_LOGS]
         self._has_wide = self._has_wide or any(each.kind in _TREES + _PATTERNS for each in kept)
         rows = ((each.job, each.kind, each.time, os.fsencode(each.detail), os.fsencode(each.path)) for each in kept)
         self._database.execute("BEGIN")

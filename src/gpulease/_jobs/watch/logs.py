@@ -64,6 +64,13 @@ class JobLog:
                 with suppress(OSError):
                     file.write(watch.encode(watch.ENDED, path, os.path.getsize(path)))
 
+    def add(self, kind: str, path: str, detail: str) -> None:
+        with open(self.base + watch.LOG, "ab") as file:
+            file.write(watch.encode(kind, path, detail))
+
+    def copy_of(self, path: str) -> str:
+        return watch.copy_of(self.base, path)
+
     def saved(self, name: str) -> str:
         return f"{self.base}{watch.SAVED}/{name}"
 

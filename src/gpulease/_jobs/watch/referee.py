@@ -14,10 +14,12 @@ from contextlib import suppress
 from functools import partial
 
 from gpulease._host.child.site import gpulease_watch as watch
+from gpulease._jobs.store.database import StorageError
 from gpulease._jobs.store.jobs import Running
 from gpulease._jobs.store.progress import Progress
 from gpulease._jobs.terms import Terms
 from gpulease._jobs.watch import clashes
+from gpulease._jobs.watch.aftermath import Aftermath
 from gpulease._jobs.watch.books import Books
 from gpulease._jobs.watch.index import APPENDS, CHANGES, FOLDERS, TESTS, WRITES
 from gpulease._jobs.watch.logs import Access, JobLog, keys_in
@@ -34,9 +36,10 @@ _DEADLOCK_PATIENCE = 3
 class Referee:
     def __init__(self, folder: str, progress: Progress, tell: Callable[[str], object], *, remote: bool) -> None:
         self.books = Books(folder, progress, remote=remote)
-        self.starts = Starts(self.books.in_pool, self.books.first_unfinished)
+        self.starts = Starts(self.books.in_pool, self.books.first_unfinished, progress.command_of)
         self._remedies = Remedies(self.books, self.starts, tell)
         self._trials = Trials(folder, tell)
+        self._aftermath = Aftermath(self.books, tell)
         self._asking: dict[int, list[Access]] = {}
         self._held: dict[int, str] = {}  # Those that have waited for their turn in this try, each with the cause
         self._hopeless: dict[int, str] = {}
@@ -61,12 +64,15 @@ class Referee:
         self._asking = {id: asked for id, asked in self._asking.items() if books.progress.is_running(id)}
 
     def close(self) -> None:
+        with suppress(StorageError):
+            self.begin_round()
         self.books.close()
         self._trials.close()
 
     def begin_round(self) -> None:
         self.books.refresh(is_stored=True)
         self.starts.is_timing = False
+        self._aftermath.catch_up((), self._read_all)
 
     def obstacle(self, id: int, terms: Terms) -> str:
         if self.books.doomed:
@@ -89,6 +95,7 @@ class Referee:
         books.background.update([id] * terms.is_background)
         self.starts.note_taken(id, terms)
         self._trials.begin(id, terms)
+        self._aftermath.note_taken(terms)
         in_turns = [lane for lane in terms.lanes if lane.line in self.starts.in_turns]
         rivals = [f"{lane.first}-{lane.start}" for lane in terms.lanes if lane not in in_turns]
         rivals += (f"{lane.stop}-{lane.end}" for lane in terms.lanes)
@@ -130,7 +137,9 @@ class Referee:
             undone = books.undo([each.path for asked in self._asking.values() for each in asked])
             self._doubts = [pair for pair in self._doubts if undone.isdisjoint(each.job for each in pair)]
             self._answer()
-        if ended:
+        if ended:  # Before they are stored, as whoever waits for them then goes on
+            succeeded = [id for id, output in ended.items() if output is None and id not in books.newly_doomed]
+            self._aftermath.catch_up(succeeded, self._read_all)
             books.drop_copies()
 
     def _note_losses(self) -> None:
@@ -154,6 +163,7 @@ class Referee:
         while (chunk := log.read(log.offset))[1] > log.offset:
             accesses, offset = chunk
             for access in accesses:
+                self._aftermath.note(access)
                 if access.is_asked:
                     self._asking.setdefault(log.job, []).append(access)
                 elif log.job not in books.doomed:
@@ -171,6 +181,8 @@ class Referee:
         terms = books.terms[access.job]
         if access.kind == watch.TIMED_FOLDER and not access.is_asked:
             self.starts.note_named(access.job, terms)
+        elif access.kind == watch.TIMED_FOLDER and books.times_undone[access.job] < _MOST_STAGGERED:
+            self._remedies.keep_order_of_names(access)
         for other in books.index.conflicts(access):
             if access.job in books.doomed:
                 return

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 
 from gpulease._host.child.site import gpulease_watch as watch
 from gpulease._jobs.watch.books import Books
+from gpulease._jobs.watch.clashes import shown
 from gpulease._jobs.watch.index import CHANGES, FOLDERS, WRITES
 from gpulease._jobs.watch.logs import Access
 from gpulease._jobs.watch.starts import Starts
 
 _JUST_BEFORE_FAILING = 10  # Seconds
 _PORT_IN_USE = re.compile("address already in use|EADDRINUSE", re.IGNORECASE)
+_WORD = re.compile(r"[A-Za-z]+|\d+")
+_DATE_OR_TIME = re.compile(r"\d{2,4}([-_:.T]?\d\d){2,5}")
 _EXISTS = re.compile("FileExistsError|File exists")
 
 
@@ -56,15 +59,29 @@ class Remedies:
             return False
         if not watch.timed_part(second.path, began - 1, second.time):
             return False
-        cause = self._books.describe(second, first)
-        program = self._books.terms[second.job].program
+        self._stagger(second, self._books.describe(second, first), [] if second.is_asked else [first.job])
+        return True
+
+    def keep_order_of_names(self, asked: Access) -> None:
+        """Start a job again later, if only the time tells its folder from one that an earlier job has yet to make."""
+        books = self._books
+        before = self._starts.unnamed_before(asked.job, books.terms[asked.job])
+        began = books.running.get(asked.job, 0)
+        if not before or asked.job in books.doomed or asked.time > began + watch.FIRST_SECONDS_OF_NAMES:
+            return
+        ours, theirs = (set(_WORD.findall(books.progress.command_of(id))) for id in (asked.job, before))
+        if (ours - theirs).isdisjoint(_WORD.findall(_DATE_OR_TIME.sub("", shown(asked.path)))):
+            names = [books.progress.name_of(id) for id in (asked.job, before)]
+            self._stagger(asked, f"{names[0]} makes {shown(asked.path)} before {names[1]} has made its folder", [])
+
+    def _stagger(self, access: Access, cause: str, others: Iterable[int]) -> None:
+        program = self._books.terms[access.job].program
         if program not in self._starts.staggered:
             self._tell(f"{cause}: its name is the time. So one starts again, and such jobs start a second apart.")
             self._pull(id for id, terms in self._books.in_pool.items() if terms.program == program)
-        self._starts.stagger(program, 2 * (second.time - began) + 2)
-        for job in [second.job] if second.is_asked else [second.job, first.job]:
+        self._starts.stagger(program, 2 * (access.time - self._books.running[access.job]) + 2)
+        for job in [access.job, *others]:
             self._start_again(job, cause)
-        return True
 
     def on_users_word(self, second: Access, first: Access) -> None:
         """Mend a clash between jobs that the user has put side by side: only in its first seconds, and only once."""

@@ -4,15 +4,20 @@ import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 
+from gpulease._host.calls.programs import program_of
+from gpulease._host.child.site.gpulease_watch import FIRST_SECONDS_OF_NAMES
 from gpulease._jobs.terms import Lane, Terms
 
 _SECOND = 1.1  # Between two starts, so that each job sees another time of day
 
 
 class Starts:
-    def __init__(self, in_pool: Mapping[int, Terms], first_unfinished: Callable[[int], float]) -> None:
+    def __init__(
+        self, in_pool: Mapping[int, Terms], first_unfinished: Callable[[int], float], command_of: Callable[[int], str]
+    ) -> None:
         self._in_pool = in_pool
         self._first_unfinished = first_unfinished  # Of the jobs from this id on
+        self._command_of = command_of
         self.in_turns: set[int] = set()  # The lines of loops and calls
         self.staggered: dict[str, float] = {}  # By program: how long it may take to name its folder
         self.alone: dict[int, set[str]] = {}  # By job: the programs that it cannot run beside
@@ -46,6 +51,14 @@ class Starts:
 
     def is_staggered(self, terms: Terms) -> bool:
         return terms.is_timed or terms.program in self.staggered
+
+    def unnamed_before(self, id: int, terms: Terms) -> int | None:
+        """Return this job's counterpart in the pass before, if that may yet name a folder by the time."""
+        other = terms.counterpart_before(id)
+        if not other or other in self._named or self._first_unfinished(other) != other:
+            return None
+        is_late = time.time() > self._started.get(other, math.inf) + FIRST_SECONDS_OF_NAMES
+        return None if is_late or program_of(self._command_of(other)) != terms.program else other
 
     def note_taken(self, id: int, terms: Terms) -> None:
         if self.is_staggered(terms):
@@ -81,4 +94,7 @@ class Starts:
             patience = self.staggered.get(terms.program, 0) if is_strict else 0
             if theirs.program == terms.program and now < self._started.get(other, math.inf) + patience:
                 return True
-        return now < self._latest.get(terms.program, 0) + _SECOND
+        if now < self._latest.get(terms.program, 0) + _SECOND:
+            return True
+        before = self.unnamed_before(id, terms)
+        return bool(before) and (id in self.restarted or before not in self._started)

@@ -9,25 +9,22 @@ from __future__ import annotations
 
 import builtins
 import errno
-import fcntl
 import io
 import os
 import sys
 import time
-from _struct import pack
 from _thread import get_ident
-from _weakref import ref
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from functools import partial
     from typing import Any
 
+    from gpulease._host.child.site import gpulease_appends as appends
     from gpulease._host.child.site import gpulease_watch as watch
 else:
     from _functools import partial  # The module around it takes milliseconds to import.
 
-WRITE_FORMAT = "<dqq"  # Of each write to a shared file: its time, and where it starts and ends
 _MOST_NAMED = 256  # Files of one kind of use, before some become a pattern
 _MOST_PATTERNS = 64
 _MOST_SIBLINGS = 7  # Patterns in one folder, before that becomes one
@@ -39,9 +36,9 @@ _SIZE_OF_PATH = 4096
 _HOMES = {"posix": "os", "posixpath": "os.path", "genericpath": "os.path"}  # Where a wrapper is put, for pickle
 
 
-def install(module: Any, terms: str) -> Watcher | None:
-    global watch
-    watch = module
+def install(terms: str) -> Watcher | None:
+    global appends, watch  # A snapshot needs only `wrap`, and so need not import these.
+    appends, watch = __import__("gpulease_appends"), __import__("gpulease_watch")
     try:
         watcher = Watcher(terms)
     except (OSError, ValueError):  # Its folder is gone.
@@ -122,8 +119,6 @@ class Watcher:
         self._busy: set[int] = set()  # The threads that are in this code, whose own files are none of the job's
         self._stems: dict[str, str] = {}  # A path that it has found, by what is left without the number at its end
         self._ports: set[tuple[str, int]] = set()
-        self._appended: set[str] = set()
-        self._lists_of_writes: dict[str, int] = {}  # A descriptor for each file that others may add to as well
         self._handlers: dict[str, Any] = {
             "open": self._open,
             "os.remove": lambda path, fd: self._change(recorder.remove, path, fd),
@@ -161,14 +156,15 @@ class Watcher:
                 report(handlers[event], *arguments)
 
         sys.addaudithook(hear)
-        builtins.open = io.open = wrap(io.open, self._tracking(io.open))
+        tracker = appends.Tracker(self._recorder, report)
+        builtins.open = io.open = wrap(io.open, tracker.tracking(io.open))
         if self._recorder.has_rivals:  # Python has no audit event for these.
             os.stat = self._testing(os.stat)
             os.access = self._testing(os.access)
             os.path.islink = self._testing(os.path.islink)
             os.path.lexists = self._testing(os.path.lexists)
         for stream in (sys.stdout, sys.stderr):
-            report(self._track_stream, stream)
+            report(tracker.track, stream)
 
     def report(self, handler: Any, *arguments: Any) -> None:
         """Call a handler. No error of ours may reach the program."""
@@ -284,11 +280,8 @@ class Watcher:
                 self.write(os.path.realpath(path) + ending)
 
     def _append(self, path: str) -> None:
-        if path not in self._appended:
+        if path not in self._recorder.appended:
             self._recorder.append(path)
-            if len(self._appended) > 100 * _MOST_NAMED:
-                self._appended.clear()
-            self._appended.add(path)
 
     def _link(self, path: str) -> None:
         self._recorder.write(path, unlinks=True)
@@ -364,55 +357,3 @@ class Watcher:
             tests.count(path)
             if exists and len(self._stems) < _MOST_NAMED:
                 self._stems.setdefault(real.rstrip("0123456789"), real)
-
-    def _tracking(self, original: Any) -> Any:
-        def call(file: Any, mode: Any = "r", *arguments: Any, **options: Any) -> Any:
-            opened = original(file, mode, *arguments, **options)
-            if "a" in mode:
-                self.report(self._track_stream, opened)
-            return opened
-
-        return call
-
-    def _track_stream(self, stream: Any) -> None:
-        """List where each write to an appended file lands, so that the job's lines can be taken out again."""
-        buffer = getattr(stream, "buffer", stream)
-        raw = getattr(buffer, "raw", buffer)
-        fd = raw.fileno()
-        path = os.readlink(f"/proc/self/fd/{fd}")
-        is_appended = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND and os.path.isfile(path)
-        if not is_appended or self._recorder.is_shared(path):
-            return
-        if path not in self._lists_of_writes:
-            if len(self._lists_of_writes) >= _MOST_PATTERNS:
-                return
-            listed = self._recorder.new_file()
-            self._lists_of_writes[path] = watch.open_high(listed, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-            self._recorder.add(watch.TRACKED, path, os.path.basename(listed))
-        writes = self._lists_of_writes[path]
-
-        def note(count: int) -> None:
-            end = os.lseek(fd, 0, os.SEEK_CUR)
-            os.write(writes, pack(WRITE_FORMAT, time.time(), end - count, end))
-
-        def write(data: Any) -> int | None:
-            count = os.write(fd, data) if reference() is None else io.FileIO.write(reference(), data)
-            self.report(note, count)
-            return count
-
-        reference: Any = ref(raw)  # A strong one would keep the file open. It is gone if garbage is being collected.
-        raw.write = write
-        if self._recorder.has_rivals and stream not in (sys.stdout, sys.stderr):
-            self._watch_position(stream, path)
-
-    def _watch_position(self, stream: Any, path: str) -> None:
-        """Take `tell` for a test of the file, as programs write a header if it gives 0."""
-        reference: Any = ref(stream)
-
-        def tell() -> Any:
-            opened = reference()
-            del opened.tell
-            self.report(self._recorder.test, path)
-            return opened.tell()
-
-        stream.tell = tell

@@ -10,7 +10,7 @@ if _hook.has_caps() and sys.version_info[0] > 2:
 if _hook.PORT_VARIABLE in os.environ and sys.version_info >= (3, 8):
     _watcher = None
     if _hook.WATCH_VARIABLE in os.environ:
-        _watcher = __import__("gpulease_audit").install(__import__("gpulease_watch"), os.environ[_hook.WATCH_VARIABLE])
+        _watcher = __import__("gpulease_audit").install(os.environ[_hook.WATCH_VARIABLE])
     __import__("gpulease_imports").when_each_is_imported(__import__("gpulease_libraries").actions(_watcher))
 if "GPULEASE_SNAPSHOT" in os.environ:
     if sys.version_info >= (3, 8):

@@ -15,6 +15,7 @@ import fcntl
 import os
 import stat
 import time
+import zlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING or __package__:
@@ -42,6 +43,8 @@ TIMED_FOLDER = "T"
 APPENDED = "a"  # Its size before, or -1
 SHELL_APPENDED = "A"  # Likewise. Programs that are not Python may write there too.
 TRACKED = "k"  # The name of the file that lists where each write has landed
+SORTED = "s"  # The engine adds this: where the job's lines now start and end, and their CRC-32
+FOLDER_TIME = "d"  # When it was last modified, before the job changed something in it
 BOUND = "p"
 CONNECTED = "n"
 ENDED = "e"  # The engine adds this, and one with the size of each file that the job has appended to.
@@ -93,6 +96,11 @@ def encode(kind: str, path: str, detail: object = "") -> bytes:
     return f"{kind}\1{time.time_ns()}\1{detail}\1{path}\0".encode("utf-8", "surrogateescape")
 
 
+def copy_of(base: str, path: str) -> str:
+    """Return where a job keeps a copy of what it appends to this file, if its shell does."""
+    return f"{base}{SAVED}/copy-{zlib.crc32(path.encode('utf-8', 'surrogateescape'))}"
+
+
 def open_high(path: str, flags: int) -> int:
     fd = os.open(path, flags, 0o600)
     try:
@@ -114,13 +122,17 @@ class Recorder:
         self.began = float(began)
         self._rivals = [range(*map(int, each.split("-"))) for each in rivals.split(",") if each != "-"]
         self.has_rivals = bool(self._rivals)
+        self._has_earlier_rivals = any(ids and ids.start < self._id for ids in self._rivals)
         self._may_ask = may_ask
+        self._has_named = False
         self._log = self._table = -1
         self._changes = 0
         self.busy_folders: dict[str, tuple[str, bool]] = {}  # Each without links, and whether it held others' files
         self._cleared = {0, self._id}  # The jobs that it need not ask about
         self._own: set[str] = set()  # Files that it has changed, and need not save again
+        self.appended: set[str] = set()
         self._own_folders: set[str] = set()
+        self._timed_folders: set[str] = set()
         self._folders: dict[str, str] = {}  # Without links
         here = os.getcwd() + "/"
         home = os.environ.get("HOME", "")
@@ -179,6 +191,7 @@ class Recorder:
         with self._slot(path) as slot:
             writer = self._claim(slot, REPLACED, path)
             status = status_of(path) if writer else status
+            self._note_folder_time(path)
             if not status:
                 self._note_change(CREATED, path)
             elif self._has_written(writer, status):
@@ -222,6 +235,7 @@ class Recorder:
             if not (status := status_of(path)):
                 self.add(MISSED, path)
                 return
+            self._note_folder_time(path)
             is_folder = stat.S_ISDIR(status.st_mode)
             is_own = path in self._own_folders if is_folder else self._has_written(writer, status)
             saved = "" if is_own else self._save(slot, path, status, unlinks=True)
@@ -234,18 +248,25 @@ class Recorder:
             if status_of(path):
                 self.write(path, unlinks=unlinks)
             else:
+                self._note_folder_time(path)
                 self._note_change(CREATED_TREE, path)
 
     def append(self, path: str, kind: str = APPENDED) -> None:
         path = os.path.realpath(path)
         status = status_of(path)
         if path not in self._own and (not status or stat.S_ISREG(status.st_mode)):
+            self._note_folder_time(path)
             self.add(kind, path, status.st_size if status else -1)
+            if len(self.appended) > _MOST_REMEMBERED:
+                self.appended.clear()
+            self.appended.add(path)
 
     def make_folder(self, path: str, *, is_timed: bool) -> None:
         if is_timed and (timed := timed_part(path, self.began, time.time())):
+            self._await_earlier_names(timed)
             self._announce(TIMED_FOLDER, timed)
-        is_new = not status_of(path)
+        if is_new := not status_of(path):
+            self._note_folder_time(path)
         self.add(MADE_FOLDER if is_new else WANTED_FOLDER, path)
         if is_new and len(self._own_folders) < _MOST_REMEMBERED:
             self._own_folders.add(path)
@@ -271,6 +292,9 @@ class Recorder:
         os.makedirs(self._base + SAVED, 0o700, exist_ok=True)
         return f"{self._base}{SAVED}/{os.urandom(8).hex()}"
 
+    def copy_of(self, path: str) -> str:
+        return copy_of(self._base, path)
+
     def forget_closed(self) -> bool:
         """Forget the descriptors if the program has closed them, and return whether it has."""
         is_closed = any(fd >= 0 and not _access(f"/proc/self/fd/{fd}", 0) for fd in (self._log, self._table))
@@ -293,6 +317,21 @@ class Recorder:
         if len(self._own) > _MOST_REMEMBERED:
             self._own.clear()
         self._own.add(path)
+
+    def _note_folder_time(self, path: str) -> None:
+        folder = os.path.dirname(path)
+        if self.has_rivals and folder not in self._timed_folders and folder not in self._own_folders:
+            if len(self._timed_folders) > _MOST_REMEMBERED:
+                self._timed_folders.clear()
+            if status := status_of(folder):
+                self._timed_folders.add(folder)
+                self.add(FOLDER_TIME, folder, status.st_mtime_ns)
+
+    def _await_earlier_names(self, folder: str) -> None:
+        """Ask before the first folder that is named by the time, as those of earlier jobs must sort before it."""
+        if self._may_ask and self._has_earlier_rivals and not self._has_named:
+            self._has_named = True
+            self._ask(TIMED_FOLDER, folder)
 
     def _has_written(self, writer: int, status: os.stat_result) -> bool:
         """Return whether another process of this try has written the file."""
@@ -359,7 +398,7 @@ class Recorder:
     def _save(self, slot: Slot, path: str, status: os.stat_result, *, empties: bool = False, unlinks: bool) -> str:
         """Keep what is about to be lost, and return the name of the copy, or `UNSAVED` once the job has its turn."""
         name = self._keep(path, status, empties=empties, unlinks=unlinks)
-        if name == UNSAVED and self._may_ask and any(ids and ids.start < self._id for ids in self._rivals):
+        if name == UNSAVED and self._may_ask and self._has_earlier_rivals:
             slot.unlock()
             self._ask(REPLACED, path, UNSAVED)
         return name
