@@ -6,6 +6,7 @@ from distributed import Client, span
 from work import wait_for
 
 import gpulease
+from gpulease._dask.broker import outputs
 from gpulease._dask.private import records
 from gpulease._ledger.broker.history import History
 from gpulease._model.events import Try
@@ -63,6 +64,37 @@ def test_clients_that_have_left_and_tasks_that_never_succeed_are_forgotten(clien
         with Client(client.cluster, set_as_default=False) as visitor:
             assert visitor.submit(gpulease.task(divmod), number, 0).exception()
     wait_for(lambda: max(client.sync(sizes, client)) < 30)
+
+
+def test_a_worker_that_has_left_is_forgotten(client):
+    scheduler = client.cluster.scheduler
+    stealing, (worker,) = scheduler.extensions["stealing"], scheduler.workers.values()
+    stealing.in_flight_occupancy[worker] = stealing.in_flight_tasks[worker] = 0  # As each round of stealing does
+    client.retire_workers([worker.address])
+    wait_for(lambda: not (stealing.in_flight_occupancy or stealing.in_flight_tasks))
+
+
+def test_only_the_latest_released_tasks_keep_their_output(start_here, monkeypatch):
+    monkeypatch.setattr(outputs, "_MOST_FORGOTTEN", 5)
+    client = start_here(simulate=2)
+    held = client.submit(gpulease.task(print), "held")
+    for number in range(60):
+        assert not client.submit(gpulease.task(print), number).exception()
+    assert len(client.cluster.scheduler.plugins["gpulease"]._outputs._kept) < 30
+    assert gpulease.logs(held) == "held\n"
+
+
+def test_holes_in_the_heap_go_back_to_the_system(script):
+    source = """
+import psutil
+from gpulease._dask.private.records import trim_heap
+blocks = [b"x" * 50_000 for _ in range(2000)]
+del blocks[:-1]
+before = psutil.Process().memory_info().rss
+trim_heap()
+print(before - psutil.Process().memory_info().rss)
+"""
+    assert int(script(source)) > 50 * 10**6
 
 
 def test_a_runner_keeps_no_copy_of_its_earlier_leases(script):

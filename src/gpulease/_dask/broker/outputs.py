@@ -18,6 +18,7 @@ from gpulease._model.text import without_colour
 
 _KEPT_IN_ALL = 64 << 20
 _OVERHEAD = 1000  # Bytes for each task
+_MOST_FORGOTTEN = 1000  # Tasks whose output is kept although Dask no longer knows them
 _LONGEST_WAIT = 5
 _POLL = 0.05
 _MOST_SHOWN = 64
@@ -41,6 +42,7 @@ class Outputs:
         self._table = table
         # By key, so that what a cancelled task has printed outlives it
         self._kept: LRUCache[Hashable, _Output] = LRUCache(_KEPT_IN_ALL, lambda each: len(each.lines) + _OVERHEAD)
+        self._next_pruning = 2 * _MOST_FORGOTTEN
         dask.answer({Question.LOGS: self._read})
 
     def forget(self, key: Hashable) -> None:
@@ -66,6 +68,15 @@ class Outputs:
         del output.lines[:-KEPT_OUTPUT]
         output.unfinished[printed.lease] = labelled(printed.unfinished, printed.label)
         self._kept[task.key] = output
+        if len(self._kept) >= self._next_pruning:
+            self._prune()
+
+    def _prune(self) -> None:
+        wanted = {lease.task.key for lease in self._table.leases.values()}
+        forgotten = [key for key in self._kept if key not in self._table.tasks and key not in wanted]
+        for key in forgotten[:-_MOST_FORGOTTEN]:
+            del self._kept[key]
+        self._next_pruning = 2 * max(_MOST_FORGOTTEN, len(self._kept))
 
     def of_running_tasks(self) -> list[dict[str, Any]]:
         """Return the end of each running task's output."""

@@ -4,6 +4,7 @@ The latest stay, so the dashboard still shows recent work. Removing the extensio
 heartbeat then fails, and the worker closes.
 """
 
+import ctypes
 from collections.abc import Callable, Container, Hashable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from tornado.ioloop import PeriodicCallback
 from gpulease._dask.private.patches import Patches
 
 _INTERVAL_MS = 5000
+_TRIM_INTERVAL_MS = 60_000
 _MOST_SPANS = 100  # Finished ones
 _MOST_ENTRIES = 1000  # Of each other table
 _MOST_TRANSFERS = 10  # That keep their keys
@@ -22,15 +24,27 @@ _MOST_SPLIT_KEYS = 10_000
 
 def keep_scheduler_flat(patches: Patches, scheduler: Any) -> None:
     _ignore_pruned_spans(scheduler)
-    _repeat(patches, partial(prune_scheduler, scheduler))
+    _repeat(patches, partial(prune_scheduler, scheduler), _INTERVAL_MS)
+    _repeat(patches, trim_heap, _TRIM_INTERVAL_MS)
 
 
 def keep_worker_flat(patches: Patches, worker: Any) -> None:
-    _repeat(patches, partial(prune_worker, worker))
+    _repeat(patches, partial(prune_worker, worker), _INTERVAL_MS)
+    _repeat(patches, trim_heap, _TRIM_INTERVAL_MS)
 
 
-def _repeat(patches: Patches, action: Callable[[], None]) -> None:
-    timer = PeriodicCallback(action, _INTERVAL_MS)
+def trim_heap() -> None:
+    """Give the holes in glibc's heap back to the system.
+
+    Python interns the keys in Dask's messages, and so moves its table of such strings again and again. Each old place
+    is a hole of some MB, which a few small and lasting blocks make too short for the next move.
+    """
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
+
+
+def _repeat(patches: Patches, action: Callable[[], None], interval_ms: int) -> None:
+    timer = PeriodicCallback(action, interval_ms)
     timer.start()
     patches.callback(timer.stop)
 
@@ -58,7 +72,7 @@ def prune_scheduler(scheduler: Any) -> None:
     _keep_latest(prefixes, lambda name: not prefixes[name].groups)
     _keep_latest(scheduler.cumulative_worker_metrics, _is_about_tasks)
     if stealing := scheduler.extensions.get("stealing"):
-        _prune_unknown_durations(stealing.unknown_durations)
+        _prune_stealing(stealing, scheduler.workers)
     _prune_topics(scheduler._broker._topics, scheduler.clients)
     _prune_split_keys()
 
@@ -108,8 +122,12 @@ def _prune_groups(groups: set[Any], is_forgotten: Callable[[Any], bool]) -> None
         groups.difference_update(forgotten[:-_MOST_ENTRIES])
 
 
-def _prune_unknown_durations(by_prefix: dict[str, set[Any]]) -> None:
-    """Drop the tasks that have ended without success. Dask keeps them until one of their kind has succeeded."""
+def _prune_stealing(stealing: Any, workers: Mapping[str, Any]) -> None:
+    """Drop the workers that have left, and the failed tasks, which Dask keeps until one of their kind has succeeded."""
+    for table in (stealing.in_flight_occupancy, stealing.in_flight_tasks):
+        for worker in [each for each in table if workers.get(each.address) is not each]:
+            del table[worker]
+    by_prefix = stealing.unknown_durations
     for prefix in list(by_prefix):
         by_prefix[prefix] = {task for task in by_prefix[prefix] if task.processing_on}
         if not by_prefix[prefix]:
