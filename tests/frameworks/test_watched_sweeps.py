@@ -92,26 +92,73 @@ WAYS = {
     "ipc": (with_ipc, pa.ipc.open_file),
     "file": (with_file, pa.memory_map),
 }
-import os
+with_file("file")
+assert isinstance(pa.OSFile("file"), pa.OSFile)
+os.remove("file")
+"""
+TREES_AND_TABLES = """
+import lightgbm, numpy, polars as pl, xgboost
+x, y, frame = numpy.eye(2), numpy.ones(2), pl.DataFrame({"a": [1]})
+xgb, lgb = xgboost.XGBRegressor(n_estimators=1).fit(x, y), lightgbm.train({"verbose": -1}, lightgbm.Dataset(x, y))
+WAYS = {
+    "xgb.json": (xgb.save_model, lambda name: xgboost.Booster(model_file=name)),
+    "lgb": (lgb.save_model, lambda name: lightgbm.Booster(model_file=name)),
+    "parquet": (frame.write_parquet, pl.read_parquet),
+    "csv": (frame.write_csv, pl.read_csv),
+    "lazy": (frame.lazy().sink_ipc, lambda name: pl.scan_ipc(name).collect()),
+}
+"""
+TENSORFLOW = """
+import tensorflow as tf
+def with_file(name):
+    with tf.io.gfile.GFile(name, "w") as file: file.write("a")
+def moved(name): with_file("old"), tf.io.gfile.rename("old", name)
+WAYS = {
+    "gfile": (with_file, lambda name: tf.io.gfile.GFile(name).read()),
+    "moved": (moved, lambda name: tf.io.gfile.copy(name, "new")),
+    "records": (lambda name: tf.io.TFRecordWriter(name).close(), tf.data.TFRecordDataset),
+}
+"""
+IN_EACH_WAY = """
 for name, (write, read) in WAYS.items():
     write(name)
     os.system(f"cp {name} copy-{name}")
     read(f"copy-{name}")
-assert isinstance(pa.OSFile("file"), pa.OSFile)
 print(*WAYS)
 """
 
 
-def test_the_usual_writers_and_readers_are_seen(tmp_path):
+@pytest.mark.parametrize("ways", [NATIVE, TREES_AND_TABLES, TENSORFLOW], ids=["arrays", "trees and tables", "tf"])
+def test_the_usual_writers_and_readers_are_seen(tmp_path, ways):
     (tmp_path / "watch").mkdir()
     env = {"PYTHONPATH": gpulease_hook.python_path(None), "GPULEASE_PORT": "1"}
     env["GPULEASE_WATCH"] = f"0 1 2-3 {tmp_path}/watch/job"
     done = subprocess.run(
-        [sys.executable, "-c", NATIVE], cwd=tmp_path, env=os.environ | env, stdout=subprocess.PIPE, check=True
+        [sys.executable, "-c", f"import os{ways}{IN_EACH_WAY}"],
+        cwd=tmp_path,
+        env=os.environ | env,
+        stdout=subprocess.PIPE,
+        check=True,
     )
     seen = {(each.kind, os.path.basename(each.path)) for each in JobLog(f"{tmp_path}/watch", "job", 1)}
     names = done.stdout.decode().split()
     assert {("c", name) for name in names} | {("r", f"copy-{name}") for name in names} <= seen
+
+
+CHECKPOINTS = """import sys, tensorflow as tf
+value = tf.Variable(0)
+manager = tf.train.CheckpointManager(tf.train.Checkpoint(value=value), "checkpoints", max_to_keep=1)
+manager.restore_or_initialize()
+value.assign(10 * value + int(sys.argv[1]))
+print(manager.save(), value.numpy())
+"""
+
+
+def test_passes_that_share_tensorflows_checkpoints(cli, tmp_path):
+    stage = Stage(cli, tmp_path, f"for s in 1 2; do\n{sys.executable} a.py $s > out$s\ndone", {"a.py": CHECKPOINTS})
+    stage.files = lambda: [(stage.work / f"out{s}").read_text() for s in "12"]
+    assert stage.under_gpulease() == ["checkpoints/ckpt-1 1\n", "checkpoints/ckpt-2 12\n"]
+    assert not list(stage.work.glob("checkpoints/ckpt-1*"))
 
 
 RANK = """import os, sys, time

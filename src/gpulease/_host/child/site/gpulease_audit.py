@@ -133,9 +133,9 @@ class Watcher:
         }
         if recorder.has_rivals:
             self._handlers.update(dict.fromkeys(("os.listdir", "os.scandir"), self._list))
-            self._handlers["glob.glob"] = lambda pattern, _: self._glob(pattern)
-            self._handlers["pathlib.Path.glob"] = lambda folder, pattern: self._glob(f"{folder}/{pattern}")
-            self._handlers["pathlib.Path.rglob"] = lambda folder, pattern: self._glob(f"{folder}/**/{pattern}")
+            self._handlers["glob.glob"] = lambda pattern, _: self.glob(pattern)
+            self._handlers["pathlib.Path.glob"] = lambda folder, pattern: self.glob(f"{folder}/{pattern}")
+            self._handlers["pathlib.Path.rglob"] = lambda folder, pattern: self.glob(f"{folder}/**/{pattern}")
             self._handlers["sqlite3.connect"] = self._open_database
             self._handlers["socket.connect"] = lambda _, address: self._use_address(watch.CONNECTED, address)
 
@@ -206,7 +206,9 @@ class Watcher:
 
     def read_all(self, name: Any) -> None:
         """Record the reading of a file, or of all that is in a folder."""
-        if os.path.isdir(name) and self._recorder.has_rivals:
+        if isinstance(name, str) and "*" in name and self._recorder.has_rivals:
+            self.glob(name, watch.READ_MANY)
+        elif os.path.isdir(name) and self._recorder.has_rivals:
             self._change(lambda path: self._recorder.add(watch.READ_MANY, path, "**/*"), name)
         else:
             self.read(name)
@@ -219,6 +221,18 @@ class Watcher:
 
     def put(self, name: Any) -> None:
         self._change(lambda path: self._recorder.put(path, unlinks=False), name)
+
+    def replace(self, name: Any) -> None:
+        self._change(self._link, name)
+
+    def remove(self, name: Any) -> None:
+        self._change(self._recorder.remove, name)
+
+    def make_folder(self, name: Any) -> None:
+        self._change(self._make_folder, name)
+
+    def list_folder(self, name: Any) -> None:
+        self._note_listing(self._absolute(name), "*")
 
     def bind(self, port: int) -> None:
         self._use_address(watch.BOUND, ("", port))
@@ -300,7 +314,7 @@ class Watcher:
         stem = path.rstrip("0123456789")
         has_counted = stem != path and not stem.endswith("/") and self._stems.get(stem, path) != path
         if has_counted and not os.path.lexists(path):  # As in exp, exp2, exp3
-            self._glob(f"{stem}*")
+            self.glob(f"{stem}*")
         name = os.path.basename(watch.timed_part(path, self._recorder.began, time.time()))
         is_given = name and any(name in text for text in (*sys.argv, *os.environ.values()))
         self._recorder.make_folder(path, is_timed=not is_given)
@@ -312,15 +326,15 @@ class Watcher:
         if not is_glob and not module.startswith(_IMPORTERS):  # A glob has an event of its own, with the pattern.
             self._note_listing(self._absolute("." if name is None else name), "*")
 
-    def _glob(self, pattern: Any) -> None:
+    def glob(self, pattern: Any, kind: str = "") -> None:
         names = self._absolute(pattern).split("/")
         fixed = next((place for place, name in enumerate(names) if set(name) & set("*?[")), len(names) - 1)
-        self._note_listing("/".join(names[:fixed]), "/".join(names[fixed:]))
+        self._note_listing("/".join(names[:fixed]), "/".join(names[fixed:]), kind)
 
-    def _note_listing(self, folder: str, pattern: str) -> None:
+    def _note_listing(self, folder: str, pattern: str, kind: str = "") -> None:
         path = f"{folder}/"
-        if folder and not self._tests.fits(path) and not self._recorder.is_shared(path):
-            self._recorder.add(watch.LISTED, os.path.realpath(folder), pattern)
+        if folder and self._recorder.has_rivals and not self._tests.fits(path) and not self._recorder.is_shared(path):
+            self._recorder.add(kind or watch.LISTED, os.path.realpath(folder), pattern)
             self._tests.count(path)
 
     def _use_address(self, kind: str, address: Any) -> None:
@@ -339,12 +353,12 @@ class Watcher:
         def call(path: Any, *arguments: Any, **options: Any) -> Any:
             is_passed = path.__class__ is str and (path.startswith(shared) or fits(path))
             if not is_passed and options.get("dir_fd") is None:
-                self.report(self._test, path)
+                self.report(self.test, path)
             return original(path, *arguments, **options)
 
         return wrap(original, call)
 
-    def _test(self, name: Any) -> None:
+    def test(self, name: Any) -> None:
         path = self._absolute(name)
         tests = self._tests
         if not path or tests.fits(path) or path.endswith(".py") or self._recorder.is_shared(path):

@@ -5,6 +5,7 @@ Some open files and ports from native code, where no audit event sees them. Laun
 
 from __future__ import annotations
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -17,6 +18,7 @@ _FIRST = (0, "source", "path", "filename", "name")
 _SECOND = (1, "where", "dest", "f", "filename", "output_file", "base_dir")
 _SINK = (0, "sink", "where", "filename")
 _BY_MODE = "by mode"
+_TABLES = ("parquet", "csv", "ipc", "ndjson", "json")
 # By module: the function, what it does, and the place and possible names of its argument
 _NATIVE: dict[str, list[tuple[str, str, tuple[Any, ...]]]] = {
     "torch.serialization": [("save", "overwrite", _SECOND)],
@@ -50,7 +52,33 @@ _NATIVE: dict[str, list[tuple[str, str, tuple[Any, ...]]]] = {
     "soundfile": [("SoundFile.__init__", _BY_MODE, (1, "file"))],
     "av": [("open", _BY_MODE, (0, "file"))],
     "torchvision.io.image": [("read_file", "read", _FIRST)],
+    "tensorflow.python.lib.io.file_io": [("FileIO.__init__", _BY_MODE, (1, "name"))],
+    "tensorflow.python.lib.io._pywrap_file_io": [
+        *((name, "test", _FIRST) for name in ("FileExists", "IsDirectory", "Stat")),
+        *((name, "make_folder", _FIRST) for name in ("CreateDir", "RecursivelyCreateDir")),
+        *((name, "remove", _FIRST) for name in ("DeleteFile", "DeleteRecursively", "RenameFile")),
+        ("RenameFile", "replace", _SECOND),
+        ("CopyFile", "read", _FIRST),
+        ("CopyFile", "write", _SECOND),
+        ("GetChildren", "list_folder", _FIRST),
+        ("GetMatchingFiles", "glob", _FIRST),
+    ],
+    "tensorflow.python.checkpoint.checkpoint": [("TrackableSaver.save", "replace", (1, "file_prefix"))],
+    "tensorflow.python.training.py_checkpoint_reader": [("NewCheckpointReader", "read", (0, "filepattern"))],
+    "tensorflow.python.lib.io.tf_record": [("TFRecordWriter.__init__", "write", (1, "path"))],
+    "tensorflow.python.data.ops.readers": [
+        (f"{name}DatasetV2.__init__", "read", (1, "filenames")) for name in ("TFRecord", "TextLine")
+    ],
+    "xgboost.core": [("Booster.save_model", "write", (1, "fname")), ("Booster.load_model", "read", (1, "fname"))],
+    "lightgbm.basic": [("Booster.save_model", "write", _SECOND), ("Booster.__init__", "read", (3, "model_file"))],
+    "polars": [
+        *((f"DataFrame.write_{each}", "write", (1, "file")) for each in _TABLES),
+        *((f"LazyFrame.sink_{each}", "write", (1, "path")) for each in _TABLES),
+        *((f"{verb}_{each}", "read_all", _FIRST) for verb in ("read", "scan") for each in _TABLES),
+    ],
 }
+# By function, if its argument is only how the names of its files start
+_ENDINGS = dict.fromkeys(("TrackableSaver.save", "NewCheckpointReader"), (".index", ".data-00000-of-00001"))
 
 
 def actions(watcher: Any) -> dict[str, Any]:
@@ -116,14 +144,16 @@ def _class_for(original: Any, call: Any, action: Any) -> Any:
 def _watch(module: Any, hear: Any) -> None:
     for path, use, argument in _NATIVE[module.__name__]:
         owner, _, name = path.rpartition(".")
-        _before(getattr(module, owner, None) if owner else module, name, _reporter(hear, use, *argument))
+        _before(getattr(module, owner, None) if owner else module, name, _reporter(hear, use, path, *argument))
 
 
-def _reporter(hear: Any, use: str, place: int, *names: str) -> Any:
+def _reporter(hear: Any, use: str, function: str, place: int, *names: str) -> Any:
     def report(arguments: Any, options: Any) -> None:
         value = arguments[place] if len(arguments) > place else next((options[n] for n in names if n in options), None)
         mode = arguments[place + 1] if len(arguments) > place + 1 else options.get("mode")
         method = use if use != _BY_MODE else "read" if mode in (None, "r", "rb") else "write"
+        if function in _ENDINGS and isinstance(value, (str, os.PathLike)):
+            value = [f"{value}{ending}" for ending in _ENDINGS[function]]
         for each in value if isinstance(value, list) else [value]:
             hear(method, each)
 

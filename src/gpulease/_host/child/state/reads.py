@@ -95,10 +95,11 @@ class Reads:
         if isinstance(name, str | bytes | os.PathLike) and len(self._read) + len(self._made) < _MOST_NOTED:
             with suppress(OSError, ValueError):
                 path = os.path.abspath(os.fsdecode(name))
-                if use.startswith("read"):
-                    for each in filter(_is_data, [path, *_entries_below(path)]):
+                if use.startswith(("read", "list", "glob")):
+                    matches = itertools.islice(glob.iglob(path), _MOST_ENTRIES) if "*" in path else ()
+                    for each in filter(_is_data, [path, *matches, *_entries_below(path)]):
                         self._read.setdefault(each, file_state(each))
-                elif _is_data(path):
+                elif use not in ("test", "remove", "make_folder") and _is_data(path):
                     self._made.add(path)
                     self._passed.setdefault(path, file_state(path))  # A mode such as "r+" may only read.
 
