@@ -30,6 +30,8 @@ WAYS = {
     "a function": f'run() {{ act $1 [{BACKWARDS}] && echo "ran $1" >> r; }}\nrun $s > /dev/null',
     "an inner script": "bash inner.sh $s",
     "an inner script's output": "bash inner.sh $s >> s",
+    "a heading through tee": f'echo "== $s" | tee -a r; act $s [{BACKWARDS}] | tee -a r',
+    "a Python's shell": f"act $s [{BACKWARDS}; system >> r]",
     "no newline": f"act $s [{BACKWARDS}] | tr -d '\\n' >> r",
     "under set -eux": f"set -eux\nact $s [{BACKWARDS}] | head -1 >> r",
 }
@@ -102,6 +104,17 @@ def test_in_the_queue_they_are_in_order_when_wait_returns(cli, queue, tmp_path):
     assert stage.files()["r"] == "1\n2\n3\n"
 
 
+def test_in_the_queue_a_retried_pass_gets_its_place(cli, queue, tmp_path):
+    stage = Stage(cli, tmp_path, "for s in 1 2 3; do\nact $s [read in@; append r]\ndone", {"in1": "", "in3": ""})
+    stage.reset()
+    stage.start("--detach").communicate()
+    assert cli.here("wait").returncode == 1
+    (stage.work / "in2").touch()
+    cli.here("retry", "--failed")
+    assert cli.here("wait").returncode == 0
+    assert stage.files()["r"] == "1 <>\n2 <>\n3 <>\n"
+
+
 def test_a_file_that_the_user_has_edited_meanwhile_is_left_as_it_is(cli, tmp_path):
     stage = Stage(cli, tmp_path, "for s in 1 22 333; do\nact $s [await @; append r]\ndone")
     stage.reset()
@@ -123,15 +136,23 @@ def test_the_latest_file_after_a_loop_is_the_last_passes(cli, tmp_path):
     assert found["files"].split() == found["changed"].split() == ["runs/3/m", "runs/2/m", "runs/1/m"]
 
 
-def test_folders_that_only_the_time_tells_apart_are_in_the_order_of_the_passes(cli, tmp_path):
-    first = "act 101 [await b; await c; sleep 1.5; stamp outputs]"
-    stage = Stage(cli, tmp_path, f"{first}\nact 102 [mark b; stamp outputs]\nact 103 [mark c; stamp outputs]")
+def test_so_is_the_latest_archive_and_also_with_no_job_after_the_loop(cli, tmp_path):
+    stage = backwards(cli, tmp_path, f"act $s [{BACKWARDS}; write runs/@/m]\ntar cf runs/$s.tar runs/$s")
+    stage.files = dict
     stage.under_gpulease()
-    assert [os.listdir(folder) for folder in sorted(stage.work.glob("outputs/*/*"))] == [["101"], ["102"], ["103"]]
+    assert [path.stem for path in sorted(stage.work.glob("runs/*.tar"), key=os.path.getmtime)] == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("step", ["stamp out", "dated out/%Y%m%d-%H%M%S_@/result", "dated out/result_%s.json"])
+def test_names_that_sort_by_the_time_are_in_the_order_of_the_passes(cli, tmp_path, step):
+    calls = f"act 101 [await b; await c; sleep 1.5; {step}]\nact 102 [mark b; {step}]\nact 103 [mark c; {step}]"
+    stage = Stage(cli, tmp_path, calls)
+    texts = [text for name, text in sorted(stage.under_gpulease().items()) if text and name.startswith("out")]
+    assert texts == ["101 <>\n", "102 <>\n", "103 <>\n"]
     assert stage.tries["101"] == 1
 
 
-def test_a_folder_with_the_time_and_a_value_of_its_pass_needs_no_later_start(cli, tmp_path):
+def test_a_folder_with_a_value_of_its_pass_before_the_time_needs_no_later_start(cli, tmp_path):
     stage = Stage(cli, tmp_path, "act 1 [await b; stamp runs/@]\nact 2 [stamp runs/@; mark b]")
     stage.under_gpulease()
     assert stage.tries == {"1": 1, "2": 1}

@@ -124,3 +124,15 @@ def test_a_grid_search_uses_all_gpus(shared, gate):
         search = GridSearchCV(LogisticRegression(), grid, scoring=score, n_jobs=-1, error_score="raise").fit(x, y)
     assert search.best_score_ == pytest.approx(GridSearchCV(LogisticRegression(), grid).fit(x, y).best_score_)
     assert not shared.driver.double_bookings()
+
+
+def test_optuna_tries_each_point_of_a_grid_once(shared):
+    def objective(trial):
+        x = trial.suggest_int("x", 1, 3)
+        while len(trial.study.trials) < 3:
+            time.sleep(0.01)
+        return x
+
+    study = optuna.create_study(sampler=optuna.samplers.GridSampler({"x": [1, 2, 3]}))
+    optimize(study, objective, n_trials=10, client=shared, gpus=0.25)
+    assert sorted(trial.value for trial in study.trials) == [1, 2, 3]

@@ -241,7 +241,7 @@ def test_a_fixed_mask_asks_for_that_many_gpus_and_never_reaches_the_program(tmp_
         ("for g in 0 1; do\ntrain --gpu_id $g\ndone", "--gpu_id 1, but the job leases 1 GPU"),
         ("docker run -e CUDA_VISIBLE_DEVICES=1 image", "the lease does not reach"),
         ("seq 4 | xargs -P 4 train", "shares its lease"),
-        ("for s in 1 2; do\ntrain $s >> all\ndone", "add to all side by side"),
+        ("for s in 1 2; do\ntrain $s >> all\ndone", None),
         ("for s in 1 2; do\ngit checkout v$s\ntrain\ndone", "because both change the working tree"),
         ("for s in 1 2; do\nperl -pi -e s/a/$s/ c\ntrain\ndone", "because both change c"),
         ("for s in 1 2; do\n(cd $s && train > log)\ncp run.sh $s/\ndone", None),

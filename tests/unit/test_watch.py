@@ -116,7 +116,7 @@ def test_an_undone_job_leaves_a_folder_with_the_time_that_the_others_gave_it(wor
 def test_only_its_own_lines_are_taken_out_and_so_again(work):
     (work / "r.all").write_text("old\n")
     code = """import os; file = open('r.all', 'a'); print({0}, file=file, flush=True)
-os.system('echo other{0} >> r.all'); print({0}, file=file)"""
+os.system('echo other{0} | tee -a r.all'); print({0}, file=file)"""
     logs = [watched(work, code.format(job), job) for job in (1, 2, 3)]
     undo(work, logs, 2)
     assert (work / "r.all").read_text().split() == ["old", "1", "other1", "1", "other2", "3", "other3", "3"]

@@ -12,7 +12,7 @@ from gpulease._host.settings import SETTINGS_PREFIX, queue_folder, read_settings
 from gpulease._jobs.pools.flags import for_queue, limit_in, with_limit
 from gpulease._jobs.queue import control, home
 from gpulease._jobs.queue import restart as processes
-from gpulease._jobs.queue.submission import remove_unused_snapshots
+from gpulease._jobs.queue.submission import remove_unused_records, remove_unused_snapshots
 from gpulease._jobs.store.database import StorageError
 from gpulease._jobs.store.jobs import JobState
 from gpulease._model.errors import ClusterError, InputError
@@ -157,5 +157,7 @@ def clear(parser: CommandParser) -> None:
     queue.set_notes({home.WARNINGS: None})
     with suppress(StorageError):
         remove_unused_snapshots(queue)
+        with queue.database.transaction():
+            remove_unused_records(queue.jobs)
         queue.database.shrink()
     print(f"Cleared {plural(count, 'job')} that had ended, with the logs.")

@@ -166,14 +166,15 @@ class Gates:
             self._referees.popitem()[1].close()
 
     def remove_finished(self) -> None:
-        """Remove the records of the submissions that have no job left."""
+        """Remove the records of the submissions that have no job left. A retry on this host may still need them."""
         for ids, referee in list(self._referees.items()):
             if (
                 not (referee.books.in_pool or referee.books.doomed)
                 and self._jobs.progress.first_unfinished(ids.start) >= ids.stop
             ):
                 self._referees.pop(ids).close()
-                remove(referee.books.folder)
+                if self._remote or not self._jobs.progress.folders_for_retries(ids):
+                    remove(referee.books.folder)
                 self._failures.pop(ids, None)
 
     def _has_background_to_start(self, id: int, terms: Terms) -> bool:

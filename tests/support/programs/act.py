@@ -48,6 +48,14 @@ def run(verb, word="", *more):
             is_new = not more and not os.path.exists(word)
             with open(word, "a") as file:
                 file.write("header\n" * (is_new or bool(more and not file.tell())) + f"{name}\n")
+        case "system":
+            os.system(f"echo {name} {word} {more[0]}")
+        case "lend":  # As NumPy does
+            with open(word, "ab") as file:
+                file.tell()
+                os.write(file.fileno(), made().encode())
+        case "dated":
+            run("write", time.strftime(word))
         case "update":
             with open(word, "r+") as file:
                 file.write(made())

@@ -98,6 +98,7 @@ class _Search:
         self._turn = threading.Lock()  # A thread lets go of it only while it waits for its task.
         self._errors: list[BaseException] = []
         self._is_stopped = False
+        self._grid_points: set[int | None] = set()  # Of its trials
 
     def run(self, submit: Callable[[int, TrialCaller], Future[Any]], name: str, count: float) -> None:
         numbers = itertools.takewhile(lambda number: number < count, itertools.count())
@@ -165,6 +166,7 @@ class _Search:
     def _run_trial(self, task: _Task) -> None:
         with self._turn:
             try:
+                self._is_stopped |= self._has_begun_whole_grid()
                 if not (self._is_stopped or self._errors):
                     self._one_trial(functools.partial(self._serve, task))
                     self._is_stopped |= self._study._stop_flag
@@ -173,9 +175,17 @@ class _Search:
         task.is_told = True
         self._news.put(None)
 
+    def _has_begun_whole_grid(self) -> bool:
+        """A grid's sampler would go on to repeat the points that are still running."""
+        sampler = self._study.sampler
+        if not (isinstance(sampler, optuna.samplers.GridSampler) and self._grid_points):
+            return False
+        return self._grid_points.issuperset(sampler._get_unvisited_grid_ids(self._study))
+
     def _serve(self, task: _Task, trial: optuna.Trial) -> Any:
         """Answer a task until it ends. One that runs again, as after a pre-emption, goes on with the same trial."""
         replies: dict[str, Queue] = {}  # One for each try
+        self._grid_points.add(self._study._storage.get_trial_system_attrs(trial._trial_id).get("grid_id"))
         try:
             while ask := self._next_ask(task):
                 if ask.replies not in replies:

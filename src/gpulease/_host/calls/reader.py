@@ -45,6 +45,7 @@ _EXPANSION = rf"{SUBSTITUTION}|{BRACED}|\$(?:[A-Za-z_]\w*|[\d@*#?!$])"
 _PART = re.compile(rf"""\\.|["']|{_EXPANSION}|[^\\"'$`]+|.""", re.DOTALL)
 _SPECIAL = re.compile(r"""[\\"'$`]|^~""")
 _REFERENCE = re.compile(r"\$\{?(#?)([A-Za-z_]\w*|\d+|[@*])(?:\[(.*?)\])?(?::?([-=?])(.*?))?\}?", re.DOTALL)
+_KEYED_VALUE = re.compile(r"\[[^]]*\]=")  # Of an associative array
 _SETTING = re.compile(r"\b(\w+) *[:=] *([^\s,]+)")
 _RANGE = re.compile(r"\{(\d{1,3})\.\.(\d{1,3})\}")
 _OWN_FOLDER = re.compile(r"\$\((cd|dirname|realpath|readlink)\b.*\bdirname\b|\$\(dirname\b")
@@ -162,7 +163,8 @@ class _Reader:
                 value = token[assignment.end() :]
                 yield from self._globs_in([":", *tokens_of(value[1:-1])]) if value.startswith("(") else ()
             elif (place or "/" in token) and glob.has_magic(self._expander.value(_IN_QUOTES.sub("", token))):
-                yield from filter(glob.has_magic, self._expander.words(token))
+                words = filter(glob.has_magic, self._expander.words(token))
+                yield from (word for word in words if not _KEYED_VALUE.match(word))
 
     def _without_keywords(self, tokens: list[str]) -> list[str]:
         while tokens:

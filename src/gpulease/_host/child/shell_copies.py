@@ -46,8 +46,8 @@ __gl_tool() {
 def stand_ins_for(calls: Sequence[Call], environ: Mapping[str, str]) -> dict[str, str]:
     """Return the commands to stand in for, each with the function that runs it."""
     found = {call.name: "__gl_builtin" for call in calls if call.name in _BUILTINS}
-    has_work = any(call.is_work for call in calls)  # Jobs of mere tools append one after the other.
-    if has_work and not any(call.is_background for call in calls):  # `$!` must stay the user's.
+    joins_parts = [call.name for call in calls] == ["cat"]  # They may be large, and come one after the other.
+    if not joins_parts and not any(call.is_background for call in calls):  # `$!` must stay the user's.
         found |= {call.name: "__gl_tool" for call in calls if call.name in _TOOLS or _is_appending_tee(call)}
         if any(call.name == "tee" and not _is_appending_tee(call) for call in calls):  # It would empty the copy.
             found.pop("tee", None)

@@ -16,6 +16,8 @@ from gpulease._host.child import shell_copies
 from gpulease._host.child.site import gpulease_watch as watch
 
 _MOST_COPIES = 32
+_MOST_NAMES = 100
+_ARCHIVERS = ("tar", "zip")
 _TOOLS = programs.READERS | programs.FILE_TOOLS | programs.EDITORS | programs.SHELLS | {"test"}
 _WORTH_READING = re.compile(rf"[<>\[*?]|\b({'|'.join(_TOOLS)})\b|(^|[\s;&|(])\./")
 _COMPARISON = re.compile(r"(?<!\$)\(\(.*?\)\)|\[\[.*?\]\]")  # A > in there is no redirection.
@@ -24,7 +26,8 @@ _LOOKS = re.compile(rf"""{SUBSTITUTION}|(?<=\s)-[efs]\s+(?:"[^"]*"|[^\s"';&|()<>
 
 def record_shell_files(terms: str, text: str, folder: str, variables: Mapping[str, str]) -> str:
     """Record them, and return the code that the job must start with."""
-    if not _WORTH_READING.search(text):
+    has_rivals = terms.split(" ", 3)[2] != "-"
+    if not (has_rivals or _WORTH_READING.search(text)):
         return ""
     paths = Paths(set(), set())
     calls = calls_in(_COMPARISON.sub(_as_test, text), folder, variables, paths=paths)
@@ -35,6 +38,7 @@ def record_shell_files(terms: str, text: str, folder: str, variables: Mapping[st
             _record_changes(recorder, call, appending)
         for call in calls if recorder.has_rivals else ():
             _record_reads(recorder, call)
+            _record_names(recorder, call)
         for listing in set(listings_of(calls, paths.globs)) if recorder.has_rivals else ():
             _record_listing(recorder, *listing)
         if recorder.has_rivals and recorder.appended and (len(calls) > 1 or _is_not_python(calls[0])):
@@ -70,7 +74,7 @@ def _record_changes(recorder: watch.Recorder, call: Call, appending: str) -> Non
                 recorder.write(path)
     if call.name == "mkdir":
         for path in (path for word in operands_in(call.arguments) for path in _paths(recorder, word, call)):
-            recorder.make_folder(path, is_timed=False)
+            recorder.make_folder(path)
     if call.is_work or call.name in SHARED:
         return
     removed = operands_in(call.arguments)[: -1 if call.name == "mv" else None]
@@ -95,6 +99,13 @@ def _record_reads(recorder: watch.Recorder, call: Call) -> None:
     for path in (absolute(word, call.folder) for word in read_by(call) if not glob.has_magic(word)):
         if not recorder.is_shared(path):
             recorder.read(os.path.realpath(path))
+
+
+def _record_names(recorder: watch.Recorder, call: Call) -> None:
+    if call.name in _ARCHIVERS or is_unwatched(call):
+        values = (word.rpartition("=")[2] for word in call.arguments[:_MOST_NAMES] if not glob.has_magic(word))
+        for path in (path for word in operands_in(list(values)) for path in _paths(recorder, word, call)):
+            recorder.add(watch.NAMED, path)
 
 
 def _record_listing(recorder: watch.Recorder, folder: str, pattern: str) -> None:

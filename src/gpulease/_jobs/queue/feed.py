@@ -24,11 +24,11 @@ from gpulease._jobs.plan.looks import Look, first_changed
 from gpulease._jobs.plan.plan import CommandOptions
 from gpulease._jobs.queue import home
 from gpulease._jobs.queue.on_end import EndCommands
+from gpulease._jobs.queue.submission import remove_unused_records
 from gpulease._jobs.store.database import FILE, LOCK_FILE, StorageError
 from gpulease._jobs.store.jobs import JobState, NewJob
 from gpulease._jobs.store.journal import Record
 from gpulease._jobs.terms import Lane, Terms
-from gpulease._jobs.watch.logs import FOLDER, remove
 from gpulease._model.errors import GPULeaseError, GPULeaseWarning, InputError
 from gpulease._model.events import Try
 
@@ -86,7 +86,7 @@ class QueueFeed(Feed):
             if not self.jobs.any_going_on():
                 self._database.set_note(home.IS_ASLEEP, True)
                 self._database.set_note(home.DESCRIPTION, None)
-                remove(str(self._folder / FOLDER))
+                remove_unused_records(self.jobs)
         self._idle_since = time.monotonic()
         return bool(self._database.note(home.IS_ASLEEP))
 

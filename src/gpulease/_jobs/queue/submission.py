@@ -100,6 +100,17 @@ def remove_unused_snapshots(queue: home.Queue) -> None:
                 remove_unused(Path(parent), in_use)
 
 
+def remove_unused_records(jobs: Jobs) -> None:
+    """Remove what watched jobs have recorded, unless a retry would need it. Call it in a transaction."""
+    from gpulease._jobs.watch.logs import FOLDER, remove
+
+    if not jobs.any_going_on():
+        needed = set(map(os.path.basename, jobs.progress.folders_for_retries()))
+        for folder in (jobs.database.folder / FOLDER).glob("*"):
+            if folder.name not in needed:
+                remove(str(folder))
+
+
 def contexts_of(jobs: Jobs, ids: Collection[int]) -> list[tuple[Context, list[int]]]:
     """Return each context of these jobs, with the jobs that have it."""
     query = """

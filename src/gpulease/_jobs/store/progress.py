@@ -37,6 +37,14 @@ class Progress:
         query = "SELECT id FROM jobs WHERE state = 'failed' AND id >= ? AND id < ?"
         return [id for (id,) in self._database.rows(query, ids.start, ids.stop)]
 
+    def folders_for_retries(self, ids: range = range(1, 1 << 62)) -> set[str]:
+        """Return the folders of records that a queued job would need, as it ran beside others and has not succeeded."""
+        query = """
+            SELECT DISTINCT json_extract(details, '$.terms.folder') FROM jobs
+            WHERE state IN ('waiting', 'running', 'failed', 'cancelled') AND id >= ? AND id < ?
+            AND json_extract(details, '$.terms.lanes') IS NOT NULL"""
+        return {folder for (folder,) in self._database.rows(query, ids.start, ids.stop)}
+
     def begun_followers(self, id: int, taken: Collection[int]) -> list[int]:
         """Return the jobs that follow this one, and have run, do run or are among those `taken`."""
         query = f"""

@@ -3,14 +3,18 @@
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 
 from gpulease._jobs.terms import Lane, Terms
+from gpulease._jobs.watch.appends import size_of
 from gpulease._jobs.watch.books import Books
 from gpulease._jobs.watch.clashes import shown
 from gpulease._jobs.watch.index import APPENDS
-from gpulease._jobs.watch.logs import Access
+from gpulease._jobs.watch.logs import Access, remove
 from gpulease._jobs.watch.sorting import CannotSort, finish_sorting, sort_lines
 from gpulease._jobs.watch.times import order_times
+
+_LARGEST_SPARE_COPY = 1 << 20
 
 
 @dataclass
@@ -41,15 +45,21 @@ class Aftermath:
         self._tell = tell
         self._appenders: dict[str, _Appenders] = {}  # By file
         self._unsorted: set[str] = set()  # The files that have several, and news
-        self._untimed: set[range] = set()  # The jobs of each loop that others follow
+        self._untimed: set[range] = set()  # The jobs of each outermost loop, and of inner ones that a job follows
         self._told: set[str] = set()
         with suppress(OSError):
             finish_sorting(books.folder)
 
     def note_taken(self, terms: Terms) -> None:
-        stops = [terms.submission.stop, *(lane.stop for lane in terms.lanes)]
-        followed = (lane for lane, stop in zip(terms.lanes, stops, strict=False) if lane.end < stop)
-        self._untimed.update(range(lane.first, lane.end) for lane in followed)
+        followed = (inner for outer, inner in pairwise(terms.lanes) if inner.end < outer.stop)
+        self._untimed.update(range(lane.first, lane.end) for lane in (*terms.lanes[:1], *followed))
+
+    def note_end(self, id: int) -> None:
+        """Free the room of the job's large copies, where no other job has appended."""
+        for access in self._books.index.of(id, APPENDS) if self._appenders else ():
+            copy = self._books.logs[id].copy_of(access.path)
+            if access.path not in self._unsorted and size_of(copy) > _LARGEST_SPARE_COPY:
+                remove(copy)
 
     def note(self, access: Access) -> None:
         if access.kind in APPENDS and (lanes := self._books.terms[access.job].lanes):
@@ -81,7 +91,7 @@ class Aftermath:
                     del self._appenders[path]
         for jobs in sorted(filter(have_ended, self._untimed), key=len):
             self._untimed.remove(jobs)
-            for id in order_times(books.index, jobs) & books.logs.keys():
+            for id in order_times(books.index, jobs, books.progress.end_of) & books.logs.keys():
                 books.logs[id].note_end([])  # Or undoing it would take the new times for somebody's edits.
 
     def _sort(self, path: str, ids: list[int]) -> None:

@@ -225,6 +225,7 @@ class Referee:
         log = books.logs[id]
         if log.offset:
             log.note_end(sorted({each.path for each in books.index.of(id, APPENDS)}))
+            self._aftermath.note_end(id)
         if id in self._remedies.pulled:
             books.doom(id, "it had just started, and was to wait")
         elif output is not None and id in self._held:  # Such as by a timeout, its own or its other ranks'

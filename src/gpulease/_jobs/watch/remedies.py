@@ -15,7 +15,7 @@ from gpulease._jobs.watch.starts import Starts
 _JUST_BEFORE_FAILING = 10  # Seconds
 _PORT_IN_USE = re.compile("address already in use|EADDRINUSE", re.IGNORECASE)
 _WORD = re.compile(r"[A-Za-z]+|\d+")
-_DATE_OR_TIME = re.compile(r"\d{2,4}([-_:.T]?\d\d){2,5}")
+_DATE_OR_TIME = re.compile(r"\d{2,4}(?:[-_:.T]?\d\d){2,5}")
 _EXISTS = re.compile("FileExistsError|File exists")
 
 
@@ -63,16 +63,21 @@ class Remedies:
         return True
 
     def keep_order_of_names(self, asked: Access) -> None:
-        """Start a job again later, if only the time tells its folder from one that an earlier job has yet to make."""
+        """Start a job again later, if its folder sorts by the time, and an earlier job has yet to make its own."""
         books = self._books
         before = self._starts.unnamed_before(asked.job, books.terms[asked.job])
         began = books.running.get(asked.job, 0)
-        if not before or asked.job in books.doomed or asked.time > began + watch.FIRST_SECONDS_OF_NAMES:
+        if (
+            not (before and asked.detail)
+            or asked.job in books.doomed
+            or asked.time > began + watch.FIRST_SECONDS_OF_NAMES
+        ):
             return
         ours, theirs = (set(_WORD.findall(books.progress.command_of(id))) for id in (asked.job, before))
-        if (ours - theirs).isdisjoint(_WORD.findall(_DATE_OR_TIME.sub("", shown(asked.path)))):
+        before_time = "".join(_DATE_OR_TIME.split(asked.detail)[:-1])
+        if (ours - theirs).isdisjoint(_WORD.findall(before_time)):
             names = [books.progress.name_of(id) for id in (asked.job, before)]
-            self._stagger(asked, f"{names[0]} makes {shown(asked.path)} before {names[1]} has made its folder", [])
+            self._stagger(asked, f"{names[0]} makes {shown(asked.path)} before {names[1]} has made its own", [])
 
     def _stagger(self, access: Access, cause: str, others: Iterable[int]) -> None:
         program = self._books.terms[access.job].program

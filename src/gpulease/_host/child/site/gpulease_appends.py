@@ -48,6 +48,7 @@ class Tracker:
     def track(self, stream: Any) -> None:
         buffer = getattr(stream, "buffer", stream)
         raw = getattr(buffer, "raw", buffer)
+        is_binary = stream is buffer
         fd = raw.fileno()
         path = os.readlink(f"/proc/self/fd/{fd}")
         is_appended = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND and os.path.isfile(path)
@@ -70,10 +71,21 @@ class Tracker:
             self._report(note, data, count)
             return count
 
+        def lend() -> int:
+            """Native code or another program may now write there, unlisted. Text is mostly just locked or synced."""
+            if is_binary or sys._getframe(1).f_globals.get("__name__") == "subprocess":
+                self._report(self._recorder.append, path, watch.SHELL_APPENDED)
+            if (lent := reference()) is None:
+                return int(fd)
+            del lent.fileno
+            return int(lent.fileno())
+
         reference: Any = ref(raw)  # A strong one would keep the file open. It is gone if garbage is being collected.
         raw.write = write
+        if stream not in (sys.stdout, sys.stderr):
+            raw.fileno = lend
         if self._recorder.has_rivals and stream not in (sys.stdout, sys.stderr):
-            self._watch_position(stream, path, self._recorder.read if stream is buffer else self._recorder.test)
+            self._watch_position(stream, path, self._recorder.read if is_binary else self._recorder.test)
 
     def _open_list(self, path: str) -> None:
         listed = self._recorder.new_file()
@@ -90,6 +102,7 @@ class Tracker:
             opened = reference()
             del opened.tell
             self._report(record, path)
+            opened.seek(0, os.SEEK_END)  # Others may have added lines since it was opened, or lost theirs.
             return opened.tell()
 
         stream.tell = tell

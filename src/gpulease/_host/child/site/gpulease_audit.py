@@ -136,6 +136,7 @@ class Watcher:
             self._handlers["glob.glob"] = lambda pattern, _: self.glob(pattern)
             self._handlers["pathlib.Path.glob"] = lambda folder, pattern: self.glob(f"{folder}/{pattern}")
             self._handlers["pathlib.Path.rglob"] = lambda folder, pattern: self.glob(f"{folder}/**/{pattern}")
+            self._handlers.update({"os.system": self._run_shell, "subprocess.Popen": self._start_program})
             self._handlers["sqlite3.connect"] = self._open_database
             self._handlers["socket.connect"] = lambda _, address: self._use_address(watch.CONNECTED, address)
 
@@ -269,6 +270,7 @@ class Watcher:
             if path and not self._recorder.is_shared(path):
                 empties = flags & (os.O_TRUNC | os.O_EXCL) == os.O_TRUNC
                 real = self._recorder.resolve(path)
+                self._note_name_of_file(real)
                 self._recorder.write(real, empties=empties)
                 self._recorder.note_busy(os.fsdecode(name), real)
         else:
@@ -295,6 +297,7 @@ class Watcher:
 
     def _append(self, path: str) -> None:
         if path not in self._recorder.appended:
+            self._note_name_of_file(path)
             self._recorder.append(path)
 
     def _link(self, path: str) -> None:
@@ -315,9 +318,38 @@ class Watcher:
         has_counted = stem != path and not stem.endswith("/") and self._stems.get(stem, path) != path
         if has_counted and not os.path.lexists(path):  # As in exp, exp2, exp3
             self.glob(f"{stem}*")
-        name = os.path.basename(watch.timed_part(path, self._recorder.began, time.time()))
-        is_given = name and any(name in text for text in (*sys.argv, *os.environ.values()))
-        self._recorder.make_folder(path, is_timed=not is_given)
+        self._note_name(path)
+        self._recorder.make_folder(path)
+
+    def _note_name(self, path: str) -> None:
+        timed = watch.timed_part(path, self._recorder.began, time.time())
+        if timed and not any(os.path.basename(timed) in text for text in (*sys.argv, *os.environ.values())):
+            self._recorder.name_by_time(timed)
+
+    def _note_name_of_file(self, path: str) -> None:
+        """Only a job's first such file counts, early and in its own folder, since each costs time."""
+        recorder = self._recorder
+        is_early = recorder.has_rivals and time.time() < recorder.began + watch.FIRST_SECONDS_OF_NAMES
+        if is_early and not recorder.has_named and path.startswith(f"{os.getcwd()}/"):
+            self._note_name(path)
+
+    def _run_shell(self, command: Any, folder: Any = None) -> None:
+        """Record the redirections of a command that the program gives to a shell."""
+        import shlex
+
+        words = shlex.shlex(os.fsdecode(command), posix=True, punctuation_chars=True)
+        words.whitespace_split = True
+        tokens = list(words) if ">" in os.fsdecode(command) else []
+        for operator, word in zip(tokens, tokens[1:]) if "cd" not in tokens else ():  # noqa: B905, RUF007
+            name = os.path.join(os.fsdecode(folder or ""), os.path.expanduser(word))
+            if operator in (">", "&>") and "$" not in word:
+                self.write(name)
+            elif operator in (">>", "&>>") and "$" not in word:
+                self._change(lambda path: self._recorder.append(path, watch.SHELL_APPENDED), name)
+
+    def _start_program(self, _: object, words: Any, folder: Any, __: object) -> None:
+        if list(words[:2]) in (["/bin/sh", "-c"], ["/bin/bash", "-c"], ["sh", "-c"], ["bash", "-c"]):
+            self._run_shell(words[2], folder)
 
     def _list(self, name: Any) -> None:
         caller = sys._getframe(3)  # Above `report` and `hear`

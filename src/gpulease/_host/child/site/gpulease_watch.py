@@ -39,7 +39,8 @@ CREATED_TREE = "t"  # All below it too
 REMOVED_TREE = "X"
 MADE_FOLDER = "m"
 WANTED_FOLDER = "M"  # It was there already.
-TIMED_FOLDER = "T"
+TIMED_FOLDER = "T"  # Or file. In a first question, its path from the job's folder
+NAMED = "N"  # To a program that no watch sees, which may write there
 APPENDED = "a"  # Its size before, or -1
 SHELL_APPENDED = "A"  # Likewise. Programs that are not Python may write there too.
 TRACKED = "k"  # The name of the file that lists where each write has landed
@@ -124,7 +125,7 @@ class Recorder:
         self.has_rivals = bool(self._rivals)
         self._has_earlier_rivals = any(ids and ids.start < self._id for ids in self._rivals)
         self._may_ask = may_ask
-        self._has_named = False
+        self.has_named = False
         self._log = self._table = -1
         self._changes = 0
         self.busy_folders: dict[str, tuple[str, bool]] = {}  # Each without links, and whether it held others' files
@@ -261,10 +262,14 @@ class Recorder:
                 self.appended.clear()
             self.appended.add(path)
 
-    def make_folder(self, path: str, *, is_timed: bool) -> None:
-        if is_timed and (timed := timed_part(path, self.began, time.time())):
-            self._await_earlier_names(timed)
-            self._announce(TIMED_FOLDER, timed)
+    def name_by_time(self, path: str) -> None:
+        """Record such a name. Before its first, a job asks, as those of earlier jobs must sort before it."""
+        if self._may_ask and self._has_earlier_rivals and not self.has_named:
+            self._ask(TIMED_FOLDER, path, os.path.relpath(path))
+        self.has_named = True
+        self._announce(TIMED_FOLDER, path)
+
+    def make_folder(self, path: str) -> None:
         if is_new := not status_of(path):
             self._note_folder_time(path)
         self.add(MADE_FOLDER if is_new else WANTED_FOLDER, path)
@@ -326,12 +331,6 @@ class Recorder:
             if status := status_of(folder):
                 self._timed_folders.add(folder)
                 self.add(FOLDER_TIME, folder, status.st_mtime_ns)
-
-    def _await_earlier_names(self, folder: str) -> None:
-        """Ask before the first folder that is named by the time, as those of earlier jobs must sort before it."""
-        if self._may_ask and self._has_earlier_rivals and not self._has_named:
-            self._has_named = True
-            self._ask(TIMED_FOLDER, folder)
 
     def _has_written(self, writer: int, status: os.stat_result) -> bool:
         """Return whether another process of this try has written the file."""
