@@ -136,6 +136,11 @@ def test_the_latest_file_after_a_loop_is_the_last_passes(cli, tmp_path):
     assert found["files"].split() == found["changed"].split() == ["runs/3/m", "runs/2/m", "runs/1/m"]
 
 
+def test_so_is_the_latest_folder_that_only_set_up_has_made(cli, tmp_path):
+    stage = Stage(cli, tmp_path, "for s in $(seq 20); do\nmkdir job$s\ndone\nact 1 [write m]\nls -dtr job* > order")
+    assert stage.under_gpulease()["order"].split() == [f"job{number}" for number in range(1, 21)]
+
+
 def test_so_is_the_latest_archive_and_also_with_no_job_after_the_loop(cli, tmp_path):
     stage = backwards(cli, tmp_path, f"act $s [{BACKWARDS}; write runs/@/m]\ntar cf runs/$s.tar runs/$s")
     stage.files = dict

@@ -250,3 +250,9 @@ def test_resuming_tells_lines_apart_by_their_variables(cli, tmp_path):
         cli.here("run", file, *SIMULATED, "--resume")
     assert (tmp_path / "ran").read_text().split() == ["secret2", "secret1"]
     assert "secret" not in (tmp_path / "out/journal").read_text()
+
+
+def test_the_orphans_of_jobs_do_not_pile_up(cli, tmp_path):
+    lines = ["(true &)"] * 30 + ["cat /proc/$PPID/task/*/children > children"]
+    cli("run", cli.file(*lines), "--simulate", 1)
+    assert len((tmp_path / "children").read_text().split()) == 1

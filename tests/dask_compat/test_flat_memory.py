@@ -1,6 +1,9 @@
 """Nothing grows with the number of tasks, once the bounded histories are full."""
 
+import os
+
 import dask
+import psutil
 import pytest
 from distributed import Client, span
 from work import wait_for
@@ -95,6 +98,15 @@ trim_heap()
 print(before - psutil.Process().memory_info().rss)
 """
     assert int(script(source)) > 50 * 10**6
+
+
+def test_ended_orphans_do_not_pile_up_in_a_warm_process(client):
+    def leave_one(_):
+        os.system("true &")
+        wait_for(lambda: all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.Process().children()))
+        return len(psutil.Process().children())
+
+    assert max(client.gather(client.map(gpulease.task(leave_one, gpus=2), range(40)))) < 30
 
 
 def test_a_runner_keeps_no_copy_of_its_earlier_leases(script):

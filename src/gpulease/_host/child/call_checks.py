@@ -19,6 +19,7 @@ from gpulease._model.lease import SET_BY_LEASE
 from gpulease._model.options import STOP_SIGNALS
 
 # Long-lived helpers of libraries. They never open a GPU, so they may stay with a warm process.
+_MOST_ZOMBIES = 20
 _PYTHON_HELPERS = (  # Where each module keeps its helper's process id
     ("multiprocessing.resource_tracker", "_resource_tracker", "_pid"),
     ("multiprocessing.forkserver", "_forkserver", "_forkserver_pid"),
@@ -62,7 +63,7 @@ class Leftovers:
     def bar_all(self) -> bool:
         closed = getattr(sys.stdout, "closed", False) or getattr(sys.stderr, "closed", False)
         # A resident's processes, such as an inference engine's, are part of it, and leave with it.
-        return self._masks != self._present_masks() or closed or (not residents.copies and bool(left_processes()))
+        return self._masks != self._present_masks() or closed or (not residents.copies and _has_left_processes())
 
     def _present_masks(self) -> list[bytes | None]:
         return [self._live.get(name) for name in _MASKS]
@@ -70,7 +71,17 @@ class Leftovers:
 
 def left_processes() -> list[str]:
     """Return the names of the processes that a task has left running."""
-    return [tree.name_of(pid) for pid in tree.descendants() if not tree.is_zombie(pid) and not _is_helper(pid)]
+    return [tree.name_of(pid) for pid in tree.descendants() if _is_left(pid)]
+
+
+def _has_left_processes() -> bool:
+    """Ended orphans count once they pile up. Collecting them here could take a status that the user's code awaits."""
+    found = tree.descendants()
+    return sum(map(tree.is_zombie, found)) > _MOST_ZOMBIES or any(map(_is_left, found))
+
+
+def _is_left(pid: int) -> bool:
+    return not tree.is_zombie(pid) and not _is_helper(pid)
 
 
 def helpers() -> set[int]:

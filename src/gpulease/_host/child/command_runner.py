@@ -44,13 +44,19 @@ def run(launch: Launch, channel_fd: int, mailbox_fd: int, link: Link) -> NoRetur
     try:
         prepare_process(launch, link, channel_fd, mailbox_fd)
         signal.signal(signal.SIGTERM, outlive_the_command)
-        shell.supervision.left_processes = tree.names_of_descendants
+        shell.supervision.left_processes = _left_processes
         with suppress(EOFError, ConnectionError):
             _serve(socket.socket(fileno=channel_fd), socket.socket(fileno=mailbox_fd), link)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
+
+
+def _left_processes() -> list[str]:
+    """Name them, once the command has been waited for. Its orphans are this process's to collect."""
+    tree.reap()
+    return tree.names_of_descendants()
 
 
 def _serve(channel: socket.socket, mailbox: socket.socket, link: Link) -> None:
@@ -89,7 +95,7 @@ def _answer(command: shell.ShellCommand) -> tuple[Reply, object]:
         reason=value.reason if isinstance(value, GPULeaseError) else "",
         plain=True,
         out_of_memory=isinstance(value, CommandFailedError) and shell.is_out_of_memory(evidence_in(value)),
-        must_retire=bool(tree.names_of_descendants()),
+        must_retire=bool(_left_processes()),
         wall_time=used.wall_time,
         cpu_time=used.cpu_time,
         peak_memory=used.peak_memory,

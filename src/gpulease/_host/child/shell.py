@@ -266,11 +266,11 @@ def left_running(name: str) -> str:
 
 
 def _unfinished_background() -> str:
-    give_up = time.monotonic() + BACKGROUND_PATIENCE
+    began = time.monotonic()
     while names := supervision.left_processes():
-        if time.monotonic() > give_up:
+        if (waited := time.monotonic() - began) > BACKGROUND_PATIENCE:
             return left_running(names[0])
-        time.sleep(_POLL_MS / 1000)
+        time.sleep(min(waited + 0.001, _POLL_MS / 1000))
     return ""
 
 

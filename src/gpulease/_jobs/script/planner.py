@@ -31,6 +31,7 @@ from gpulease._jobs.script.order import Kind, Order, Role
 from gpulease._jobs.script.rewrite import rewrite
 from gpulease._jobs.script.sites import Facts, Site, functions_named
 from gpulease._jobs.watch.logs import remove
+from gpulease._jobs.watch.times import tell_times_apart
 from gpulease._model.errors import CommandFailedError, InputError
 
 MOST_SCRIPT_BYTES = 32 << 20
@@ -61,6 +62,7 @@ def plan_script(
             planner = Planner(plan, bash, options, sbatch, obstacles)
             try:
                 planner.run(sbatch.source, arguments)
+                tell_times_apart(planner.folders)
                 break
             except CannotSpread as why:
                 bash.discard_output()
@@ -102,7 +104,7 @@ class Planner:
         self._trap: Site | None = None  # It kills what is left in the background.
         self._has_read_clock = False
         self._spares = 0
-        self._folders: list[str] = []  # Those that set-up has made
+        self.folders: list[str] = []  # Those that set-up has made
         self._temporary: list[str] = []
         self._placer = Placer(plan, self._facts, self._order, self._files, self._frames, sbatch.gpus(options))
         self._env = os.environ | sbatch.variables | sbatch.shell_variables() | dict(options.request.env)
@@ -132,7 +134,7 @@ class Planner:
         """Remove what set-up has made, because a job may now have to make it."""
         for path in self._temporary:
             remove(path)
-        remove_if_empty(self._folders)
+        remove_if_empty(self.folders)
 
     def _finish(self, status: int) -> None:
         plan = self._plan
@@ -315,7 +317,7 @@ class Planner:
         options = self._site(number).options or self._frames[-1].options
         paths = [absolute(word, folder) for word in words if not word.startswith("-")]
         chains = (map(str, [PurePath(path), *PurePath(path).parents]) for path in paths)
-        self._folders += (each for chain in chains for each in takewhile(lambda path: not os.path.lexists(path), chain))
+        self.folders += (each for chain in chains for each in takewhile(lambda path: not os.path.lexists(path), chain))
         when = self._files.when_to_make(paths)
         if when != "now":
             text = shlex.join(["mkdir", "-p", *(word for word in words if word != "-p")])

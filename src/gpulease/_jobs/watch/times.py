@@ -55,6 +55,16 @@ def order_times(index: Index, jobs: range, end_of: Callable[[range], float]) -> 
     return touched
 
 
+def tell_times_apart(paths: Iterable[str]) -> None:
+    """Make each newer than the one before. Set-up makes in one tick of the clock what bash makes jobs apart."""
+    latest = 0
+    for modified, accessed, path in _times_since(0, paths):
+        latest = max(latest + _STEP_NS, modified)
+        if latest != modified:
+            with suppress(OSError):
+                os.utime(path, ns=(accessed, latest))
+
+
 def restore_folder_times(index: Index, undone: Collection[int]) -> None:
     """Give the folders that these jobs have changed the times that they would have without them."""
     records = sorted((each for id in undone for each in index.of(id, watch.FOLDER_TIME)), key=lambda each: -each.time)
