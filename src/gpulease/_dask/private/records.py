@@ -18,6 +18,7 @@ _INTERVAL_MS = 5000
 _TRIM_INTERVAL_MS = 60_000
 _MOST_SPANS = 100  # Finished ones
 _MOST_ENTRIES = 1000  # Of each other table
+_MOST_SUBMISSIONS = 20  # That each span describes
 _MOST_TRANSFERS = 10  # That keep their keys
 _MOST_SPLIT_KEYS = 10_000
 
@@ -105,7 +106,7 @@ def _prune_spans(extension: Any, is_forgotten: Callable[[Any], bool]) -> None:
         _prune_groups(span.groups, is_forgotten)
         _keep_latest(span._cumulative_worker_metrics, _is_about_tasks)
         if span._metadata:
-            del span._metadata["collections"][:-_MOST_ENTRIES]
+            del span._metadata["collections"][:-_MOST_SUBMISSIONS]
 
 
 def _remove_span(extension: Any, span: Any) -> None:
