@@ -35,6 +35,20 @@ def test_this_dask_is_an_end_of_the_supported_range():
         assert divmod(tested.major * 12 + tested.minor, 12) == (bounds["<"].major, bounds["<"].minor - 1)
 
 
+def test_a_client_can_join_just_as_another_cancels(shared):
+    class CancelsAtOnce(distributed.SchedulerPlugin):
+        def add_client(self, scheduler, client):
+            asyncio.get_running_loop().call_soon(scheduler.stimulus_cancel, ["any"], shared.id, False, "", "")
+
+    scheduler = shared.cluster.scheduler
+    scheduler.add_plugin(CancelsAtOnce(), name="cancels")
+    try:
+        with distributed.Client(shared.cluster, set_as_default=False) as joined:
+            assert joined.submit(task(abs), -1).result() == 1
+    finally:
+        scheduler.remove_plugin("cancels")
+
+
 def test_held_tasks_rest_in_no_worker_and_leased_ones_take_no_thread(shared, gate):
     futures = shared.map(task(gate.hold, gpus=4), "ab", workers=["nowhere"], allow_other_workers=True)
     gate.expect("a")

@@ -2,13 +2,14 @@
 
 import os
 import re
+import uuid
 from types import SimpleNamespace
 
 import project_maker
 import pytest
 import work
 from conftest import TESTS
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
 from work import is_alive, wait_for
 
 IMPORTS = "import gpulease, distributed, work; gate = work.Gate('gate'); hold = gpulease.task(work.hold)"
@@ -19,7 +20,12 @@ class Notebook:
     def __init__(self, folder):
         # ipykernel shows the output of other processes, unless it thinks that it is under test.
         env = {name: value for name, value in (os.environ | TESTS).items() if name != "PYTEST_CURRENT_TEST"}
-        self.manager, self.kernel = start_new_kernel(startup_timeout=120, cwd=folder, env=env)
+        # Over TCP, another process may take a port between its choice and the kernel's start.
+        self.manager = KernelManager(transport="ipc", ip=f"@gpulease-kernel-{uuid.uuid4().hex}")
+        self.manager.start_kernel(cwd=folder, env=env)
+        self.kernel = self.manager.client()
+        self.kernel.start_channels()
+        self.kernel.wait_for_ready(timeout=120)
         self.text, self.displays = "", []
         self.text_of_cell = ""
 

@@ -15,7 +15,7 @@ from gpulease._dask.private.client import client_patches
 from gpulease._dask.private.logs import ignore_hang_ups
 from gpulease._dask.private.patches import Patches
 from gpulease._dask.private.scheduled import Graph, ScheduledTask, in_parts, is_leased, stimulus
-from gpulease._dask.private.streams import PromptStreams
+from gpulease._dask.private.streams import PromptStreams, spare_joining_clients
 from gpulease._model import events
 from gpulease._model.errors import GPULeaseWarning, PickledError
 from gpulease._model.messages import PLUGIN_NAME, PROTOCOL, TASKS_CLIENT, Question, ToAgent
@@ -85,6 +85,7 @@ class DaskScheduler:
         patches.enter_context(client_patches.held_by(scheduler.id))  # Its clients may be in this process.
         patches.filter_logs(logging.getLogger("distributed.scheduler"), self._is_unexpected)
         ignore_hang_ups(patches)
+        spare_joining_clients(patches, scheduler)
         gpu_steps.keep_gpu_steps_apart(patches, scheduler)
         records.keep_scheduler_flat(patches, scheduler)
 

@@ -77,6 +77,23 @@ class PromptStreams:
             stream.__class__ = BatchedSend
 
 
+def spare_joining_clients(patches: Patches, scheduler: Any) -> None:
+    """Keep news for all clients, as of a cancelling, from one whose greeting is not sent. It must get that alone."""
+    report = scheduler.report
+
+    def report_to_the_greeted(message: dict[str, Any], ts: Any = None, client: str | None = None) -> None:
+        streams = scheduler.client_comms
+        joining = {} if ts or client else {name: each for name, each in streams.items() if not each.batch_count}
+        for name in joining:
+            del streams[name]
+        try:
+            report(message, ts, client)
+        finally:
+            streams.update(joining)
+
+    patches.replace(scheduler, "report", report_to_the_greeted)
+
+
 def send_scalars_plainly(patches: Patches) -> None:
     """Have this worker put numbers and short texts into its answer as they are. Dask takes 0.1 ms to frame each."""
     to_serialize = _worker.to_serialize
