@@ -78,7 +78,8 @@ class Engine:
         except asyncio.CancelledError:
             with suppress(ClusterError, TimeoutError):  # The scheduler may be gone or frozen.
                 self._record_events()
-                await asyncio.wait_for(self._record_history(stopping=True), _PARTING_PATIENCE)
+                async with asyncio.timeout(_PARTING_PATIENCE):
+                    await self._record_history(stopping=True)
             raise
 
     async def stop_all(self) -> None:

@@ -142,8 +142,8 @@ class Departure:
     async def _was_cut_off(self) -> bool:
         """Return True if it was cut off, as after a freeze. It is then to join again, unlike one that was removed."""
         with suppress(OSError):
-            asking = self._dask.ask_broker(Question.WAS_CUT_OFF, worker=self._dask.address)
-            return bool(await asyncio.wait_for(asking, _PARTING_TIMEOUT))
+            async with asyncio.timeout(_PARTING_TIMEOUT):
+                return bool(await self._dask.ask_broker(Question.WAS_CUT_OFF, worker=self._dask.address))
         return False
 
     async def _hand_over(self, leases: WorkerLeases) -> None:

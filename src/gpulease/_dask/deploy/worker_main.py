@@ -74,7 +74,8 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None
     async def until_unwanted() -> None:
         while os.getppid() == parent and not told_to_go.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(told_to_go.wait(), _PARENT_POLL)
+                async with asyncio.timeout(_PARENT_POLL):
+                    await told_to_go.wait()
 
     async def run() -> None:
         try:
@@ -96,8 +97,9 @@ async def _serve(plan: Plan, channel: socket.socket, parent: int) -> Exit | None
     timeout = plan.timeout
     with suppress(OSError, ValueError):  # It has not started, has gone, or is frozen.
         if nanny.worker_address and nanny.is_alive():
-            asking = nanny.rpc(nanny.worker_address).gpulease_longest_grace()
-            timeout = max(timeout, closing_timeout(await asyncio.wait_for(asking, _ANSWER_TIMEOUT)))
+            async with asyncio.timeout(_ANSWER_TIMEOUT):
+                grace = await nanny.rpc(nanny.worker_address).gpulease_longest_grace()
+            timeout = max(timeout, closing_timeout(grace))
             _report(channel, timeout)
     killing = asyncio.create_task(nanny.kill(timeout=timeout))
     while not (await asyncio.wait([killing], timeout=_PARENT_POLL))[0]:

@@ -156,7 +156,8 @@ class CommandFiles:
                 await self._ask("commit", self._id)
         except BaseException:
             with suppress(Exception):
-                await asyncio.wait_for(self._ask("discard", self._id), 5)
+                async with asyncio.timeout(5):
+                    await self._ask("discard", self._id)
             raise
 
     def leave_log(self) -> None:
@@ -197,7 +198,8 @@ class CommandFiles:
         last = False
         while not last:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._finished.wait(), _LOG_INTERVAL)
+                async with asyncio.timeout(_LOG_INTERVAL):
+                    await self._finished.wait()
             last = self._finished.is_set()
             while self._log.exists():
                 data = _read(self._log, self._log_sent or 0)

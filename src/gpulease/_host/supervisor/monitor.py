@@ -128,7 +128,8 @@ class Monitor:
                     self._tell(None, f"cannot check on its GPUs and tasks, so limits on memory may not hold: {told}")
             woken.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(woken.wait(), pause())
+                async with asyncio.timeout(pause()):
+                    await woken.wait()
 
     async def look(self) -> None:
         """Bring `conditions` up to date, and stop the tasks that must stop."""

@@ -102,7 +102,8 @@ async def _execute(
             if not pool.is_lost:
                 patience = None if pool.keeps_jobs else feed.longest_grace(settings.grace) + settings.kill_timeout
                 with suppress(OSError, ClusterError):
-                    await asyncio.wait_for(engine.stop_all(), patience)
+                    async with asyncio.timeout(patience):
+                        await engine.stop_all()
 
 
 def _leave_jobs_running(queue: home.Queue, error: BaseException) -> NoReturn:

@@ -56,7 +56,8 @@ def is_this_host(name: str) -> bool:
 async def why_unreachable(address: str) -> str:
     """Return why no connection to a worker's address can be made, or ""."""
     try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(*get_address_host_port(address)), _CONNECT_TIMEOUT)
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
+            _, writer = await asyncio.open_connection(*get_address_host_port(address))
     except OSError as error:
         return os.strerror(error.errno) if error.errno else "no answer"
     writer.close()
@@ -119,7 +120,8 @@ class Connection:
             self._is_asking = True
             with suppress(OSError):
                 line = json.dumps([question, arguments]).encode() + b"\n"
-                await asyncio.wait_for(asyncio.get_running_loop().sock_sendall(self._input, line), patience)
+                async with asyncio.timeout(patience):
+                    await asyncio.get_running_loop().sock_sendall(self._input, line)
             if not await until(lambda: self._answers or self.has_ended, patience):
                 raise ClusterError(f"it has not answered in {patience:g} s. See whether `ssh {self._name}` works.")
             for pipe in self._pipes:

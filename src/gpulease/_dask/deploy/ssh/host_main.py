@@ -46,7 +46,8 @@ async def _serve() -> None:
     async def answer() -> None:
         with suppress(OSError):  # A timeout too
             while True:
-                line = await asyncio.wait_for(questions.get(), None if host.worker.done() else _SET_UP_PATIENCE)
+                async with asyncio.timeout(None if host.worker.done() else _SET_UP_PATIENCE):
+                    line = await questions.get()
                 question, arguments = json.loads(line)
                 try:
                     reply = "", await getattr(host, question)(**arguments)
