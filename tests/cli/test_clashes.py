@@ -44,7 +44,7 @@ CLASHES = {
     "a header of the undone try": (two("row r.all; write f", "row r.all; read f"), "ab"),
     "a header in a file that was empty": (two("row r.all tell; write f", "row r.all tell; read f"), "ab"),
     "bytes that native code appends": (two("lend r", "lend r"), "ab"),
-    "a redirection in a Python's shell": (two("system > f; read f; write g", "system > f"), "b"),
+    "a redirection in a Python's shell": (two("shell echo @ > f; read f; write g", "shell echo @ > f"), "b"),
     "a missing input": (
         passes("act a [await b; sleep 0.5; write new]", "act b [mark b; read new; write g]"),
         "b",

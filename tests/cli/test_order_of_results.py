@@ -31,7 +31,7 @@ WAYS = {
     "an inner script": "bash inner.sh $s",
     "an inner script's output": "bash inner.sh $s >> s",
     "a heading through tee": f'echo "== $s" | tee -a r; act $s [{BACKWARDS}] | tee -a r',
-    "a Python's shell": f"act $s [{BACKWARDS}; system >> r]",
+    "a Python's shell": f"act $s [{BACKWARDS}; shell echo @ >> r]",
     "no newline": f"act $s [{BACKWARDS}] | tr -d '\\n' >> r",
     "under set -eux": f"set -eux\nact $s [{BACKWARDS}] | head -1 >> r",
 }

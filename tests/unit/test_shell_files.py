@@ -18,7 +18,7 @@ def minds(request, tmp_path):
     (tmp_path / "watch").mkdir()
 
     def minds(text):
-        record_shell_files(f"0 1 2-3 {tmp_path}/watch/1", text, str(work), {})
+        record_shell_files(watch.Terms(f"0 1 2-3 {tmp_path}/watch/1"), text, str(work), {})
         made = {"runs/2": watch.MADE_FOLDER, "runs/2/m": watch.CREATED}
         with closing(Index()) as index:
             index.add(JobLog(f"{tmp_path}/watch", "1", 1))

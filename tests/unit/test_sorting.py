@@ -10,6 +10,7 @@ from work import wait_for
 
 from gpulease._host.child.shell_files import record_shell_files
 from gpulease._host.child.site import gpulease_hook
+from gpulease._host.child.site.gpulease_watch import Terms
 from gpulease._jobs.watch import sorting
 from gpulease._jobs.watch.logs import JobLog
 
@@ -31,7 +32,7 @@ def work(tmp_path):
 def run(work, jobs):
     """Run the jobs in the given order, but as if all had been there throughout. Returns their logs."""
     terms = {job: f"{time.time()} {job} 98-99 {work.parent}/watch/{job}" for job in jobs}
-    code = {job: record_shell_files(terms[job], text, str(work), os.environ) for job, text in jobs.items()}
+    code = {job: record_shell_files(Terms(terms[job]), text, str(work), os.environ) for job, text in jobs.items()}
     for job, text in jobs.items():
         env = {"PYTHONPATH": gpulease_hook.python_path(None), "GPULEASE_PORT": "1", "GPULEASE_WATCH": terms[job]}
         subprocess.run(["bash", "-c", code[job] + text], cwd=work, env=os.environ | env, check=True)

@@ -18,7 +18,7 @@ JOB = """import sys, time
 from gpulease._host.child.site import gpulease_watch as watch
 sleep = time.sleep
 time.sleep = lambda seconds: print("waits", flush=True) or sleep(seconds)
-watch.Recorder(sys.argv[1]).write(sys.argv[2])
+watch.Recorder(watch.Terms(sys.argv[1])).write(sys.argv[2])
 """
 
 
@@ -29,7 +29,7 @@ class Jobs:
         self.folder, self.stack, self.path = folder, stack, f"{folder}/model"
 
     def recorder(self, id):
-        return self.stack.enter_context(closing(watch.Recorder(f"0 {id} 1-4 {self.folder}/{id}")))
+        return self.stack.enter_context(closing(watch.Recorder(watch.Terms(f"0 {id} 1-4 {self.folder}/{id}"))))
 
     def start(self, id):
         """Return once the job waits or has ended."""

@@ -133,7 +133,10 @@ def test_on_a_full_disk_a_job_waits_rather_than_go_unwatched(work, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(fd, data[: room.pop()])
 
-    with closing(watch.Recorder(f"0 1 2-3 {work.parent}/watch/1")) as recorder, monkeypatch.context() as patch:
+    with (
+        closing(watch.Recorder(watch.Terms(f"0 1 2-3 {work.parent}/watch/1"))) as recorder,
+        monkeypatch.context() as patch,
+    ):
         patch.setattr(os, "pwrite", write_what_fits)
         patch.setattr(os, "write", write_what_fits)
         patch.setattr(time, "sleep", lambda _: room.extend([1000, 5]))
@@ -142,11 +145,23 @@ def test_on_a_full_disk_a_job_waits_rather_than_go_unwatched(work, monkeypatch):
     assert records == [(watch.FOLDER_TIME, str(work)), (watch.CREATED, f"{work}/model")]
 
 
+def test_programs_start_as_ever_where_no_runner_answers(work):
+    code = """import asyncio, os, pathlib, subprocess
+assert os.system("exit 3") == 3 << 8 and os.popen("echo a").read() == "a\\n"
+assert subprocess.check_output(iter([b"echo", pathlib.Path("it's")])) == b"it's\\n"
+async def wait(): return await (await asyncio.create_subprocess_exec("false")).wait()
+assert asyncio.run(wait()) == 1
+try: subprocess.run(["no-such-program"])
+except FileNotFoundError: open("done", "w")"""
+    watched(work, code)
+    assert (work / "done").exists()
+
+
 def test_a_watched_program_behaves_as_any_other(work):
     code = """import inspect, io, os, pickle, shutil
 class Holder: opener = open; stat = os.stat
 Holder().opener("a", "w").close(); Holder().stat("a")
-wrapped = [open, os.stat, os.path.islink, os.path.lexists]
+wrapped = [open, os.system, os.waitpid, os.stat, os.path.islink, os.path.lexists]
 assert pickle.loads(pickle.dumps(wrapped)) == wrapped and io.open is open
 assert shutil.rmtree.avoids_symlink_attacks and "mode" in inspect.signature(open).parameters
 os.closerange(3, 2000); own = [open(f"f{number}", "w") for number in range(5)]; open("last", "w")"""

@@ -10,6 +10,7 @@ import shutil
 import socket
 import sqlite3
 import struct
+import subprocess
 import sys
 import time
 
@@ -48,8 +49,12 @@ def run(verb, word="", *more):
             is_new = not more and not os.path.exists(word)
             with open(word, "a") as file:
                 file.write("header\n" * (is_new or bool(more and not file.tell())) + f"{name}\n")
-        case "system":
-            os.system(f"echo {name} {word} {more[0]}")
+        case "shell":
+            os.system(" ".join([word, *more]))
+        case "spawn":
+            seen.append(subprocess.run([word, *more], stdout=subprocess.PIPE, text=True).stdout.strip())
+        case "move":
+            os.rename(word, more[0])
         case "lend":  # As NumPy does
             with open(word, "ab") as file:
                 file.tell()

@@ -19,8 +19,9 @@ from gpulease._host.child.current import lease_if_any
 from gpulease._host.child.lines import WholeLines, rank_label
 from gpulease._host.child.log import Log, LossyLog
 from gpulease._host.child.ports import reserve_free_port, wait_for_port
+from gpulease._host.child.shell_answers import answering
 from gpulease._host.child.shell_files import record_shell_files
-from gpulease._host.child.site import gpulease_hook, gpulease_snapshot
+from gpulease._host.child.site import gpulease_hook, gpulease_snapshot, gpulease_watch
 from gpulease._host.child.submitter import Snapshot, Submitter
 from gpulease._host.file_locks import SHARED, hold_lock
 from gpulease._model.errors import CommandFailedError, GPULeaseError
@@ -221,7 +222,10 @@ class ShellCommand:
         if self.batch:
             set_up = self.batch.set_up
             if self.batch.watch:
-                terms = env[gpulease_hook.WATCH_VARIABLE] = f"{time.time()} {self.batch.watch}"
+                env[gpulease_hook.WATCH_VARIABLE] = f"{time.time()} {self.batch.watch}"
+                terms = gpulease_watch.Terms(env[gpulease_hook.WATCH_VARIABLE])
+                if terms.rivals:
+                    stack.enter_context(answering(terms))
                 text = f"{set_up}\n{self.command}"
                 set_up = record_shell_files(terms, text, cwd or os.getcwd(), ChainMap(env, inherited)) + set_up
             if set_up:  # It may hold secrets, and every user can read a process's arguments.

@@ -12,6 +12,7 @@ _VERBS = {
     WRITES: "writes",
     APPENDS: "adds to",
     READS: "reads",
+    watch.NAMED + watch.RAN_UNWATCHED: "may use",
     TESTS + LISTINGS + watch.WANTED_FOLDER: "looks for",
     watch.MADE_FOLDER + watch.TIMED_FOLDER: "makes",
     watch.BOUND: "listens on",

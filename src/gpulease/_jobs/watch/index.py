@@ -48,6 +48,7 @@ class Index:
         self._database = sqlite3.connect("", isolation_level=None)
         self._database.executescript(_SCHEMA)
         self._has_wide = False  # Trees or patterns, which concern the paths below them
+        self.has_unwatched = False
 
     def close(self) -> None:
         self._database.close()
@@ -55,6 +56,7 @@ class Index:
     def add(self, accesses: Iterable[Access]) -> None:
         kept = [each for each in accesses if not each.is_asked and each.kind not in _ONLY_IN_LOGS]
         self._has_wide = self._has_wide or any(each.kind in _TREES + _PATTERNS for each in kept)
+        self.has_unwatched = self.has_unwatched or any(each.kind == watch.RAN_UNWATCHED for each in kept)
         rows = ((each.job, each.kind, each.time, os.fsencode(each.detail), os.fsencode(each.path)) for each in kept)
         self._database.execute("BEGIN")
         self._database.executemany("INSERT INTO accesses VALUES (?, ?, ?, ?, ?)", rows)
@@ -85,6 +87,12 @@ class Index:
 
     def of(self, job: int, kinds: str) -> list[Access]:
         return self._select("job = ?", [job], kinds, 0)
+
+    def unwatched(self, jobs: range, since: float, until: float) -> Access | None:
+        """Return the latest unwatched program of these jobs that ran between these times, and has ended."""
+        condition = "job >= ? AND job < ? AND time < ? AND CAST(CAST(detail AS TEXT) AS REAL) > ?"
+        found = self._select(condition, [jobs.start, jobs.stop, until, since], watch.RAN_UNWATCHED, 0)
+        return max(found, default=None)
 
     def explains(self, job: int, path: str) -> bool:
         """Return whether records account for a change. What the job replaces or removes, it may have made unseen."""

@@ -9,7 +9,7 @@ Records are judged before any result counts, and until the passes before it have
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -18,7 +18,7 @@ from gpulease._jobs.store.database import StorageError
 from gpulease._jobs.store.jobs import Running
 from gpulease._jobs.store.progress import Progress
 from gpulease._jobs.terms import Terms
-from gpulease._jobs.watch import clashes
+from gpulease._jobs.watch import clashes, unseen
 from gpulease._jobs.watch.aftermath import Aftermath
 from gpulease._jobs.watch.books import Books
 from gpulease._jobs.watch.index import APPENDS, CHANGES, FOLDERS, TESTS, WRITES
@@ -132,8 +132,9 @@ class Referee:
         self._answer()
         if books.can_undo:
             self._read_all()
+            unseen.doom_unwatched(books)
             self._note_losses()
-        if books.can_undo:  # Unless those two have doomed more
+        if books.can_undo:  # Unless those have doomed more
             undone = books.undo([each.path for asked in self._asking.values() for each in asked])
             self._doubts = [pair for pair in self._doubts if undone.isdisjoint(each.job for each in pair)]
             self._answer()
@@ -169,6 +170,7 @@ class Referee:
                 elif log.job not in books.doomed:
                     self._judge(access)
             books.index.add(accesses)
+            self._judge_unseen(each for each in accesses if not each.is_asked)
             if log.job in books.doomed:
                 books.doom_users_of(accesses)
             log.offset = offset
@@ -192,6 +194,11 @@ class Referee:
                 self._remedies.on_users_word(access, other)
             elif self._is_out_of_order(*sorted([access, other])):
                 self._mend(access, other, may_wait=may_wait)
+
+    def _judge_unseen(self, accesses: Iterable[Access]) -> None:
+        for write in unseen.writes_behind(self.books, accesses):
+            self.books.index.add([write])
+            self._judge(write)
 
     def _is_out_of_order(self, earlier: Access, later: Access) -> bool:
         books = self.books
@@ -262,6 +269,7 @@ class Referee:
         for id in asking:
             asked = self._asking[id]
             may_wait = self._may_wait(asked[-1], is_last=id == asking[-1])
+            self._judge_unseen(asked)
             for each in asked:
                 self._judge(each, may_wait=may_wait)
                 if each.detail == watch.UNSAVED and id not in books.doomed:

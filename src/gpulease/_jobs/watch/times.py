@@ -31,7 +31,7 @@ def order_times(index: Index, jobs: range, end_of: Callable[[range], float]) -> 
     for id in reversed(jobs):
         changes = index.of(id, _CHANGES)
         paths = {*(each.path for each in changes), *map(_folder_changed_by, changes)} - {""}
-        names = [each for each in index.of(id, watch.NAMED) if each.path not in searched]
+        names = [each for each in index.of(id, watch.NAMED) if not each.detail and each.path not in searched]
         searched.update(each.path for each in names)
         if names:
             paths.update(_written_unseen(index, names, end_of(range(id, id + 1))))

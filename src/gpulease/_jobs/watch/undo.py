@@ -45,7 +45,7 @@ class Undo:
     def undo(self, jobs: Collection[int], asked_for: Iterable[str]) -> None:
         """Undo the jobs, whose processes are gone. What others have changed since stays, as do their folders."""
         accesses = [each for job in jobs for each in self._logs[job] if not each.is_asked]
-        ends = {each.job: each.time for each in accesses}
+        ends = {each.job: each.time for each in sorted(accesses, key=lambda each: each.time)}
         changes = [each for each in accesses if each.kind in WRITES + watch.MADE_FOLDER]
         latest: defaultdict[str, float] = defaultdict(float)
         for change in changes:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from gpulease._host.child.site import gpulease_appends as appends
+    from gpulease._host.child.site import gpulease_programs as programs
     from gpulease._host.child.site import gpulease_watch as watch
 else:
     from _functools import partial  # The module around it takes milliseconds to import.
@@ -37,8 +38,8 @@ _HOMES = {"posix": "os", "posixpath": "os.path", "genericpath": "os.path"}  # Wh
 
 
 def install(terms: str) -> Watcher | None:
-    global appends, watch  # A snapshot needs only `wrap`, and so need not import these.
-    appends, watch = __import__("gpulease_appends"), __import__("gpulease_watch")
+    global appends, programs, watch  # A snapshot needs only `wrap`, and so need not import these.
+    appends, programs, watch = map(__import__, ("gpulease_appends", "gpulease_programs", "gpulease_watch"))
     try:
         watcher = Watcher(terms)
     except (OSError, ValueError):  # Its folder is gone.
@@ -112,7 +113,8 @@ def wrap(original: Any, call: Any) -> Any:
 class Watcher:
     def __init__(self, terms: str) -> None:
         libraries = (os.path.dirname(os.__file__), os.path.dirname(__file__), f"{sys.prefix}/lib", f"{sys.prefix}/bin")
-        self._recorder = recorder = watch.Recorder(terms, libraries)
+        self._recorder = recorder = watch.Recorder(watch.Terms(terms), libraries)
+        self._programs = programs.Programs(recorder, self.report)
         self._reads = _Many(watch.READ_MANY, recorder)
         self._tests = _Many(watch.TESTED_MANY, recorder)
         self._folder = ""
@@ -136,7 +138,6 @@ class Watcher:
             self._handlers["glob.glob"] = lambda pattern, _: self.glob(pattern)
             self._handlers["pathlib.Path.glob"] = lambda folder, pattern: self.glob(f"{folder}/{pattern}")
             self._handlers["pathlib.Path.rglob"] = lambda folder, pattern: self.glob(f"{folder}/**/{pattern}")
-            self._handlers.update({"os.system": self._run_shell, "subprocess.Popen": self._start_program})
             self._handlers["sqlite3.connect"] = self._open_database
             self._handlers["socket.connect"] = lambda _, address: self._use_address(watch.CONNECTED, address)
 
@@ -164,35 +165,37 @@ class Watcher:
             os.access = self._testing(os.access)
             os.path.islink = self._testing(os.path.islink)
             os.path.lexists = self._testing(os.path.lexists)
+            self._programs.install(wrap, __import__("gpulease_imports").when_imported)
         for stream in (sys.stdout, sys.stderr):
             report(tracker.track, stream)
 
-    def report(self, handler: Any, *arguments: Any) -> None:
-        """Call a handler. No error of ours may reach the program."""
+    def report(self, handler: Any, *arguments: Any) -> Any:
+        """Return what a handler does, or None. No error of ours may reach the program."""
         thread = get_ident()
         if thread in self._busy:
-            return
+            return None
         recorder = self._recorder
         if not recorder.has_rivals and time.time() > recorder.began + watch.FIRST_SECONDS_OF_NAMES:
             self._handlers.clear()
-            return
+            return None
         self._busy.add(thread)
-        is_lost = False
         try:
-            handler(*arguments)
+            return handler(*arguments)
         except Exception as error:
             is_lost = getattr(error, "errno", None) == errno.EBADF and recorder.forget_closed()
         finally:
             self._busy.discard(thread)
-        if is_lost:
-            self.report(handler, *arguments)
+        return self.report(handler, *arguments) if is_lost else None
 
     # For libraries that open files from native code
 
     def read(self, name: Any) -> None:
         path = self._absolute(name)
         reads = self._reads
-        if not self._recorder.has_rivals or not path or reads.fits(path) or path in reads.known:
+        if not self._recorder.has_rivals or not path:
+            return
+        self._programs.note_input(path)
+        if reads.fits(path) or path in reads.known:
             return
         reads.known.add(path)
         if self._recorder.is_shared(path):
@@ -304,7 +307,9 @@ class Watcher:
         self._recorder.write(path, unlinks=True)
 
     def _rename(self, source: Any, target: Any, source_fd: int, target_fd: int) -> None:
-        is_folder = os.path.isdir(self._absolute(source, source_fd))
+        moved = self._absolute(source, source_fd)
+        self._programs.note_input(moved)
+        is_folder = os.path.isdir(moved)
         put = self._recorder.put if is_folder else self._recorder.write
         self._change(lambda path: put(path, unlinks=True), target, target_fd)
         self._change(self._recorder.remove, source, source_fd)
@@ -332,24 +337,6 @@ class Watcher:
         is_early = recorder.has_rivals and time.time() < recorder.began + watch.FIRST_SECONDS_OF_NAMES
         if is_early and not recorder.has_named and path.startswith(f"{os.getcwd()}/"):
             self._note_name(path)
-
-    def _run_shell(self, command: Any, folder: Any = None) -> None:
-        """Record the redirections of a command that the program gives to a shell."""
-        import shlex
-
-        words = shlex.shlex(os.fsdecode(command), posix=True, punctuation_chars=True)
-        words.whitespace_split = True
-        tokens = list(words) if ">" in os.fsdecode(command) else []
-        for operator, word in zip(tokens, tokens[1:]) if "cd" not in tokens else ():  # noqa: B905, RUF007
-            name = os.path.join(os.fsdecode(folder or ""), os.path.expanduser(word))
-            if operator in (">", "&>") and "$" not in word:
-                self.write(name)
-            elif operator in (">>", "&>>") and "$" not in word:
-                self._change(lambda path: self._recorder.append(path, watch.SHELL_APPENDED), name)
-
-    def _start_program(self, _: object, words: Any, folder: Any, __: object) -> None:
-        if list(words[:2]) in (["/bin/sh", "-c"], ["/bin/bash", "-c"], ["sh", "-c"], ["bash", "-c"]):
-            self._run_shell(words[2], folder)
 
     def _list(self, name: Any) -> None:
         caller = sys._getframe(3)  # Above `report` and `hear`

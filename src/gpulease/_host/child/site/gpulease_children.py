@@ -120,6 +120,6 @@ children = Children()
 def _is_called_by_gpulease() -> bool:
     """A gpulease inside the job may start another's jobs, and gives each the variables that it is to have."""
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__") in ("subprocess", "os"):
+    while frame.f_back and frame.f_globals.get("__name__") in ("subprocess", "os", "gpulease_programs"):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")).startswith("gpulease.")

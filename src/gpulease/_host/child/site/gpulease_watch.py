@@ -40,7 +40,8 @@ REMOVED_TREE = "X"
 MADE_FOLDER = "m"
 WANTED_FOLDER = "M"  # It was there already.
 TIMED_FOLDER = "T"  # Or file. In a first question, its path from the job's folder
-NAMED = "N"  # To a program that no watch sees, which may write there
+NAMED = "N"  # To a program that no watch sees, which may write there. UNSEEN, if the job will look itself
+RAN_UNWATCHED = "u"  # When such a program ended, if it has. It has no path.
 APPENDED = "a"  # Its size before, or -1
 SHELL_APPENDED = "A"  # Likewise. Programs that are not Python may write there too.
 TRACKED = "k"  # The name of the file that lists where each write has landed
@@ -55,6 +56,7 @@ LOG, ANSWER, SAVED = ".log", ".answer", ".saved"  # After the job's key
 IN_PLACE = ".linked"  # Ends the name of a saved file that was written under its other names too
 EMPTY = "empty"
 UNSAVED = "unsaved"
+UNSEEN = "unseen"  # The detail of what an unwatched program is taken to have done. Nothing was saved.
 TABLE = "table"
 STOP = "stop"  # Any other answer is how much of the log the engine has accepted.
 FIRST_SECONDS = 10
@@ -93,8 +95,8 @@ def timed_part(path: str, since: float, until: float) -> str:
     return ""
 
 
-def encode(kind: str, path: str, detail: object = "") -> bytes:
-    return f"{kind}\1{time.time_ns()}\1{detail}\1{path}\0".encode("utf-8", "surrogateescape")
+def encode(kind: str, path: str, detail: object = "", when: float = 0) -> bytes:
+    return f"{kind}\1{int(when * 1e9) or time.time_ns()}\1{detail}\1{path}\0".encode("utf-8", "surrogateescape")
 
 
 def copy_of(base: str, path: str) -> str:
@@ -112,18 +114,24 @@ def open_high(path: str, flags: int) -> int:
     return high
 
 
-class Recorder:
-    def __init__(self, terms: str, libraries: tuple[str, ...] = (), *, may_ask: bool = True) -> None:
-        """`terms` are the job's start, its id, the ids of its rivals as "1-3,5-9" or "-", and its path in the folder.
+class Terms:
+    def __init__(self, text: str) -> None:
+        """`text` has the job's start, its id, the ids of its rivals as "1-3,5-9" or "-", and its path in the folder.
 
         Its rivals are the jobs that gpulease has put beside it. With none, only its first seconds are watched.
         """
-        began, id, rivals, self._base = terms.split(" ", 3)
-        self._id = int(id)
+        began, id, rivals, self.base = text.split(" ", 3)
         self.began = float(began)
-        self._rivals = [range(*map(int, each.split("-"))) for each in rivals.split(",") if each != "-"]
-        self.has_rivals = bool(self._rivals)
-        self._has_earlier_rivals = any(ids and ids.start < self._id for ids in self._rivals)
+        self.id = int(id)
+        self.rivals = [range(*map(int, each.split("-"))) for each in rivals.split(",") if each != "-"]
+
+
+class Recorder:
+    def __init__(self, terms: Terms, libraries: tuple[str, ...] = (), *, may_ask: bool = True) -> None:
+        self.terms = terms
+        self.began, self._id, self._base = terms.began, terms.id, terms.base
+        self.has_rivals = bool(terms.rivals)
+        self._has_earlier_rivals = any(ids and ids.start < self._id for ids in terms.rivals)
         self._may_ask = may_ask
         self.has_named = False
         self._log = self._table = -1
@@ -279,9 +287,12 @@ class Recorder:
     def use_port(self, kind: str, port: int) -> None:
         self._announce(kind, f"port {port} of {os.uname().nodename}")
 
-    def add(self, kind: str, path: str, detail: object = "") -> None:
-        """Append a record. On a full disk, a job with rivals waits for room, as a clash might otherwise go unseen."""
-        record = encode(kind, path, detail)
+    def add(self, kind: str, path: str, detail: object = "", when: float = 0) -> None:
+        """Append a record, of now unless `when` is given.
+
+        On a full disk, a job with rivals waits for room, as a clash might otherwise go unseen.
+        """
+        record = encode(kind, path, detail, when)
         while record:
             try:
                 if self._log < 0:
@@ -373,7 +384,7 @@ class Recorder:
         others = {writer, reader} - self._cleared if self._may_ask else set()
         seconds = FIRST_SECONDS_OF_NAMES if kind in (TIMED_FOLDER, BOUND) else FIRST_SECONDS
         is_early_change = kind not in (READ, FOUND, CONNECTED) and time.time() < self.began + seconds
-        rivals = {other for other in others if any(other in ids for ids in self._rivals)}
+        rivals = {other for other in others if any(other in ids for ids in self.terms.rivals)}
         return rivals | (others & {writer} if is_early_change else set())
 
     def _ask(self, kind: str, path: str, detail: str = "") -> None:
