@@ -13,6 +13,9 @@ from work import wait_for
 BACKWARDS = "mark in@; await in1; await in2; await in3; await after@"
 INNER = {
     "inner.sh": hide(f'best=$(act $1 [{BACKWARDS}])\necho "$best" >> r\nprintf "%s\\n" more$1 | tr a-z A-Z >> r\n'),
+    "posix.sh": hide(
+        f'#!/bin/sh\nset -eu\necho "$0\\t$1" >> r\nact $1 [{BACKWARDS}] >> r\ngrep absent fed >> r || echo $? >> r\n'
+    ),
     "fed": "one\ntwo\n",
 }
 WAYS = {
@@ -29,6 +32,8 @@ WAYS = {
     "a heading in the same job": f'{{ echo "== $s"; act $s [{BACKWARDS}]; cat fed; }} >> r',
     "a function": f'run() {{ act $1 [{BACKWARDS}] && echo "ran $1" >> r; }}\nrun $s > /dev/null',
     "an inner script": "bash inner.sh $s",
+    "an sh script": "sh inner.sh $s",
+    "a script with sh's shebang": "./posix.sh $s",
     "an inner script's output": "bash inner.sh $s >> s",
     "a heading through tee": f'echo "== $s" | tee -a r; act $s [{BACKWARDS}] | tee -a r',
     "a Python's shell": f"act $s [{BACKWARDS}; shell echo @ >> r]",

@@ -90,11 +90,12 @@ def test_a_pass_whose_file_an_earlier_pass_has_taken_and_gone_with(cli, tmp_path
     assert stage.files() == stage.under_bash()
 
 
-def test_in_the_queue(cli, queue, tmp_path):
+@pytest.mark.parametrize("flags", [(), ("--snapshot",)])
+def test_in_the_queue(cli, queue, tmp_path, flags):
     steps = "write m@; shell cp m@ latest"
     stage = stage_of(cli, tmp_path, f"await b; {steps}", f"{steps}; mark b")
     stage.reset()
-    stage.start("--detach").communicate()
+    stage.start("--detach", *flags).communicate()
     assert cli.here("wait").returncode == 0
     assert stage.files() == stage.under_bash()
 

@@ -40,6 +40,7 @@ class Stage:
         for name, text in self._files.items():
             (self.work / name).parent.mkdir(parents=True, exist_ok=True)
             (self.work / name).write_text(text)
+            (self.work / name).chmod(0o755 if text.startswith("#!") else 0o644)
 
     def files(self):
         return {str(path.relative_to(self.work)): path.is_file() and path.read_text() for path in self.work.rglob("*")}

@@ -19,6 +19,13 @@ is_new = not os.path.exists("r")
 with open("r", "a") as file:
     file.write((sys.argv[1] * is_new + sys.argv[2]).replace("/", "\\n"))
 """
+SH_SCRIPT = """set -u
+echo "$0 $# $1\\tend" >> r
+printf '%s\\n' b a | sort >> r
+grep absent script.sh >> r; echo $?
+echo both | tee -a r
+exit 3
+"""
 
 
 @pytest.fixture
@@ -95,10 +102,13 @@ def test_the_next_engine_finishes_what_one_was_killed_in(work, monkeypatch):
         "python3 -c 'print(1)' | grep 2 >> r || echo none >> r; printf -v x %s 5 >> r; echo $x > status",
         "exec >> r 2>&1; python3 -c 'print(1)'; cat missing; echo $? > status",
         "python3 -c 'print(1)' | tee -a r missing/folder; echo $? > status",
+        "sh script.sh 'a b' > status; echo $? >> status",
         "perl -e 'print wait; print STDERR 1' >> r 2> status",
     ],
 )
 def test_a_command_does_the_same_while_its_lines_are_copied(work, text):
+    (work / "script.sh").write_text(SH_SCRIPT)
+
     def results():
         found = [(work / name).read_text() for name in ("r", "status")]
         (work / "r").unlink()

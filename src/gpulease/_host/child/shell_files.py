@@ -45,4 +45,4 @@ def _prepare_copies(recorder: watch.Recorder, calls: Sequence[Call], variables: 
     for copy in map(Path, copies.values()):
         copy.parent.mkdir(0o700, exist_ok=True)
         copy.touch(0o600)
-    return shell_copies.code_for(stand_ins, copies, exports=any(call.is_inner for call in calls))
+    return shell_copies.code_for(stand_ins, copies, calls)

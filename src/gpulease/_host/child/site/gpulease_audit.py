@@ -165,9 +165,13 @@ class Watcher:
             os.access = self._testing(os.access)
             os.path.islink = self._testing(os.path.islink)
             os.path.lexists = self._testing(os.path.lexists)
-            self._programs.install(wrap, __import__("gpulease_imports").when_imported)
         for stream in (sys.stdout, sys.stderr):
             report(tracker.track, stream)
+
+    def watch_programs(self) -> None:
+        """Call this last, so that commands are seen before a snapshot changes them."""
+        if self._recorder.has_rivals:
+            self._programs.install(wrap, __import__("gpulease_imports").when_imported)
 
     def report(self, handler: Any, *arguments: Any) -> Any:
         """Return what a handler does, or None. No error of ours may reach the program."""
