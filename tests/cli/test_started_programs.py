@@ -8,6 +8,8 @@ from work import wait_for
 FILES = {
     "solve.pl": '($how, $name, $file) = @ARGV; open F, $how eq "add" ? ">>" : ">", $file // "out"; print F "$name\\n";',
     "show.pl": "print while <>;",
+    "bump.pl": 'open F, "+<", shift; $n = <F>; seek F, 0, 0; print F ++$n; print $n;',
+    "count": "0",
     "inner.sh": "echo $1 > scratch",
     "old": "stale\n",
     "empty": "",
@@ -22,6 +24,16 @@ CLASHES = {
     "an inner script's file": ("spawn bash inner.sh @; read scratch; write g@",) * 2,
     "a new file that a program is given": ("spawn perl solve.pl put @ new",) * 2,
     "an old file that a program is given": ("spawn perl solve.pl put @ old",) * 2,
+    "a file that a program goes on from": ("spawn perl bump.pl count; write g@",) * 2,
+    "a file that a compressor makes": (
+        "write m; spawn gzip m; spawn gunzip -k m.gz",
+        "test m.gz; write g; shell rm m.gz",
+    ),
+    "a file that a compressor removes": (
+        "read old; write g",
+        "spawn gzip old; spawn gunzip old.gz; spawn gzip old; remove old.gz",
+    ),
+    "the input of a program that nobody waits for": ("write old", "pipe perl show.pl old; write g"),
     "a program's input": ("write old", "spawn perl show.pl old; write g"),
     "a program's missing input": ("write new", "spawn perl show.pl new; write g"),
     "lines that a program adds to a new file": ("spawn perl solve.pl add @ new",) * 2,
@@ -48,6 +60,23 @@ def test_a_clash_gives_the_result_of_bash(cli, tmp_path, name):
     stage = stage_of(cli, tmp_path, f"await b; {first}", f"{second}; mark b")
     assert stage.under_gpulease() == stage.under_bash()
     assert stage.said.count("take turns") == 1
+    assert "cannot be undone" not in stage.said
+
+
+def test_a_change_that_cannot_be_undone_is_told(cli, tmp_path):
+    bump = "spawn perl bump.pl large"
+    stage = Stage(
+        cli, tmp_path, f"act 1 [await b; {bump}]\nact 2 [{bump}; mark b]", FILES | {"large": "0\n" * 5_000_000}
+    )
+    stage.under_gpulease()
+    assert "has changed large, and that cannot be undone" in stage.said
+
+
+def test_no_file_is_removed_that_is_all_that_is_left_of_an_input(cli, tmp_path):
+    calls = "act 1 [await b; write f]\nact 2 [spawn perl -e rename(shift,shift) large moved; try f; mark b]"
+    stage = Stage(cli, tmp_path, calls, {"large": "0\n" * 5_000_000})
+    assert len(stage.under_gpulease()["moved"]) == 10_000_000
+    assert stage.tries["2"] == 2
 
 
 def test_a_pass_whose_file_an_undone_pass_has_overwritten_runs_again(cli, tmp_path):

@@ -34,6 +34,8 @@ def minds(request, tmp_path):
         "./train; ls -t runs",
         "cd runs; ls -t | head -1",
         "find -name m",
+        "tar czf all.tgz -C runs .",
+        "tar -C other -xf runs/2/m",
         'cp "$(ls -t runs | head -1)/m" best',
         "last=`ls runs`",
         "./eval --from ${from:-$(echo $(ls runs))}",
@@ -62,6 +64,7 @@ def test_a_look_at_another_jobs_output(minds, text):
     "text",
     [
         "python eval.py runs/1/* data/*.csv",
+        "tar czf 1.tgz -C runs/1 .",
         'cp "$(ls -t runs/1 | head -1)" best',
         "echo '$(ls runs)' \\$\\(ls\\) 'runs/*' \"runs/*\" runs/\\*",
         "cat > config <<'E'\ninit: $(ls runs)\nE",

@@ -3,7 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 
 from gpulease._host.calls import programs
 from gpulease._host.calls.files import absolute, operands_in
@@ -17,11 +18,23 @@ def is_known(word: str) -> bool:
 def read_by(call: Call) -> list[str]:
     """Return the words that may name what it reads: files, folders or globs."""
     words = [word for operator, word in call.redirections if operator == "<"]
-    if call.name in programs.READERS or call.name in ("cp", "rsync", "tar", "zip"):
+    if call.name == "tar":
+        words += _read_by_tar(call.arguments)
+    elif call.name in programs.READERS or call.name in ("cp", "rsync", "zip"):
         words += operands_in(call.arguments)[: -1 if call.name in ("cp", "rsync") else None]
     if programs.lists_its_folder(call.name, call.arguments):
         words.append(".")
     return list(filter(is_known, words))
+
+
+def _read_by_tar(arguments: Sequence[str]) -> Iterator[str]:
+    """`-C` names the folder of the members that follow, but not of the archive."""
+    folder = ""
+    for before, word in pairwise(["", *arguments]):
+        if before in ("-C", "--directory") or word.startswith("--directory="):
+            folder = os.path.join(folder, word.removeprefix("--directory="))
+        elif word and not word.startswith("-"):
+            yield word if re.fullmatch(r"-\w*f|--file", before) else os.path.join(folder, word)
 
 
 def listings_of(calls: Iterable[Call], globs: Iterable[str]) -> Iterator[tuple[str, str]]:

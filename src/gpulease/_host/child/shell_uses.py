@@ -13,6 +13,8 @@ from gpulease._host.child.site import gpulease_programs as uses
 
 _MOST_NAMES = 100
 _ARCHIVERS = ("tar", "zip")
+_COMPRESSORS = {".gz": "gzip gunzip pigz", ".bz2": "bzip2 bunzip2", ".xz": "xz unxz", ".zst": "zstd unzstd"}
+_ENDINGS = {name: ending for ending, names in _COMPRESSORS.items() for name in names.split()}
 _COMPARISON = re.compile(r"(?<!\$)\(\(.*?\)\)|\[\[.*?\]\]")  # A > in there is no redirection.
 _LOOKS = re.compile(rf"""{SUBSTITUTION}|(?<=\s)-[efs]\s+(?:"[^"]*"|[^\s"';&|()<>])+""")
 
@@ -45,7 +47,7 @@ class ShellText:
             if call.name in _ARCHIVERS or is_unwatched(call):
                 yield uses.RUNS_UNWATCHED, "", ""
                 values = [word.rpartition("=")[2] for word in call.arguments[:_MOST_NAMES] if not glob.has_magic(word)]
-                for word in operands_in(values):
+                for word in _with_implied(call.name, operands_in(values)):
                     yield from _each(uses.NAMES, word, call)
         yield from ((uses.LISTS, *listing) for listing in set(listings_of(self.calls, self._paths.globs)))
 
@@ -53,6 +55,14 @@ class ShellText:
 def _as_test(comparison: re.Match[str]) -> str:
     """Return a `test` with the parts of a comparison that look at files."""
     return " ".join(["test", *_LOOKS.findall(comparison[0][2:-2])])
+
+
+def _with_implied(program: str, names: list[str]) -> list[str]:
+    """Add the files that a compressor makes of these, either way."""
+    if program not in _ENDINGS:
+        return names
+    ending = _ENDINGS[program]
+    return names + [name.removesuffix(ending) if name.endswith(ending) else name + ending for name in names]
 
 
 def _changes_of_tool(call: Call) -> Iterator[Use]:

@@ -134,6 +134,7 @@ class Referee:
             self._read_all()
             unseen.doom_unwatched(books)
             self._note_losses()
+            self._remedies.tell_of_losses(unseen.losses(books))
         if books.can_undo:  # Unless those have doomed more
             undone = books.undo([each.path for asked in self._asking.values() for each in asked])
             self._doubts = [pair for pair in self._doubts if undone.isdisjoint(each.job for each in pair)]

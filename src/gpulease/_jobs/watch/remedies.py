@@ -110,6 +110,14 @@ class Remedies:
             self._starts.not_before[second.job] = time.time() + 1
             self._start_again(second.job, cause)
 
+    def tell_of_losses(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self._tell_once(
+                "loss",
+                f"A program that is not watched has changed {shown(path)}, and that cannot be undone. If it goes on "
+                "from what the file holds, restore that and run again with 'wait' at the end of the loop's body.",
+            )
+
     def _wait_for_port(self, id: int, holders: Sequence[int], cause: str) -> None:
         terms = self._books.terms[id]
         if holders := [each for each in holders if terms.is_background or each not in self._books.background]:

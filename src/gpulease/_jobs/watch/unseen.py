@@ -51,12 +51,20 @@ def doom_unwatched(books: Books) -> None:
         for change in changes:
             for named in books.index.at(change.path, watch.NAMED):
                 books.doom_if_misled(named, change)
-        # Each job's first
-        unseen = {
-            each.job: each for each in sorted(changes, key=lambda each: -each.time) if each.detail == watch.UNSEEN
-        }
+        unseen = [each for each in changes if each.detail.endswith(watch.UNSEEN)]
+        firsts = {each.job: each for each in sorted(unseen, key=lambda each: -each.time)}
         for ran in {each.job: each for each in books.index.at("", watch.RAN_UNWATCHED)}.values() if unseen else ():
-            for change in unseen.values():
+            for change in firsts.values():
                 lane = books.terms[ran.job].lane_beside(books.terms[change.job])
                 if lane and books.progress.end_of(range(lane.start, lane.stop), books.background) > change.time:
                     books.doom(ran.job, books.describe(ran, change))
+
+
+def losses(books: Books) -> Iterator[str]:
+    """Yield the files that a doomed job's program was given and has changed, whose old content was not kept."""
+    for id in books.doomed:
+        named = {each.path for each in books.index.of(id, watch.NAMED)}
+        firsts = {each.path: each for each in sorted(books.index.of(id, WRITES), key=lambda each: -each.time)}
+        for path in named & firsts.keys():
+            if firsts[path].kind != watch.CREATED and firsts[path].detail == watch.UNSEEN:
+                yield path

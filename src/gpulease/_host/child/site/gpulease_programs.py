@@ -1,16 +1,15 @@
 """Watching the programs that this Python starts, where they are not Python.
 
 The job's runner reads each command as it does the job's own text. A program whose words do not tell, such as a
-compiled one, is judged once it has ended: it has written the files that changed while it ran, if it was given their
-names or the job goes on to read or move them. Their old content is then lost, but for what it has only appended to.
+compiled one, has written the files that changed while it ran, if it was given them or the job goes on to use them.
 
 This runs in any Python from 3.8 on, so it imports next to nothing.
 """
 
 from __future__ import annotations
 
+import atexit
 import os
-import stat
 import sys
 import time
 
@@ -19,20 +18,19 @@ if TYPE_CHECKING:
     from typing import Any
 if TYPE_CHECKING or __package__:
     from gpulease._host.child.site import gpulease_watch as watch
-    from gpulease._host.child.site.gpulease_saving import status_of
+    from gpulease._host.child.site.gpulease_unwatched import TICK, Run, file_status
 else:
     import gpulease_watch as watch
-    from gpulease_saving import status_of
+    from gpulease_unwatched import TICK, Run, file_status
 
 # What a command does to a path
 WRITES, APPENDS, APPENDS_UNLISTED, REMOVES = "writes", "appends", "appends unlisted", "removes"
 MAKES_FOLDER, MOVES_TO, COPIES_TO = "makes folder", "moves to", "copies to"
 TESTS, READS, LISTS, NAMES, RUNS_UNWATCHED = "tests", "reads", "lists", "names", "runs unwatched"
 
+_CHANGES = (watch.CREATED, watch.REMOVED, watch.SHELL_APPENDED)
 _MOST_RUNS = 256  # That are remembered once they have ended
 _MOST_REMEMBERED = 10_000
-_TAIL = 4096  # Bytes. If a file has grown and still has these in their place, it was appended to.
-_TICK = 0.02  # Seconds by which the kernel's clock for files may be behind
 
 
 def address_of(terms: watch.Terms) -> str:
@@ -65,20 +63,12 @@ def record(recorder: watch.Recorder, use: str, path: str, pattern: str) -> None:
         recorder.add(watch.READ_MANY, path, pattern)
 
 
-class _Run:
-    """An unwatched program, with the state of its files as it starts."""
-
-    def __init__(self, paths: set[str]) -> None:
-        self.began = time.time()
-        self.before = {path: (status, _tail(path, status)) for path in paths for status in [status_of(path)]}
-
-
 class Programs:
     def __init__(self, recorder: watch.Recorder, report: Any) -> None:
         """`report` calls a function where the watch does not see its files, and returns its result."""
         self._recorder = recorder
         self._report = report
-        self._running: dict[int, _Run] = {}  # By pid
+        self._running: dict[int, Run] = {}  # By pid
         self._ended: list[tuple[float, float]] = []  # From when to when each has run
         self._noted: set[tuple[str, str]] = set()
 
@@ -102,6 +92,7 @@ class Programs:
         os.system = wrap(next_system, system)
         os.waitpid = wrap(next_waitpid, waitpid)
         when_imported("subprocess", self._take_over_popen)
+        atexit.register(self._report, self._end_all)
 
     def _take_over_popen(self, subprocess: Any) -> None:
         next_execute = subprocess.Popen._execute_child
@@ -118,14 +109,20 @@ class Programs:
 
     def note_input(self, path: str) -> None:
         """Take a file that the job is about to read or move for a program's work, if it changed while that ran."""
-        status = status_of(path) if self._ended and not self._recorder.is_shared(path) else None
-        if status and _version(status) and status.st_ctime > self._recorder.began:
-            for began, ended in self._ended:
-                if began - _TICK < status.st_ctime < ended:
-                    self._note(watch.REPLACED, self._recorder.resolve(path), began)
-                    return
+        recorder = self._recorder
+        status = file_status(path) if (self._ended or self._running) and not recorder.is_shared(path) else None
+        if not status or status.st_ctime < recorder.began:
+            return
+        path = recorder.resolve(path)
+        if recorder.has_changed(path) or any((kind, path) in self._noted for kind in _CHANGES):
+            return
+        running = [(run.began, time.time()) for run in list(self._running.values()) if not run.is_helper]
+        for began, ended in self._ended + running:
+            if began - TICK < status.st_ctime < ended:
+                self._note(watch.REPLACED, path, watch.UNSEEN, began)
 
-    def _start(self, given: list[Any], is_shell: bool, folder: Any, env: Any) -> _Run | None:
+    def _start(self, given: list[Any], is_shell: bool, folder: Any, env: Any) -> Run | None:
+        recorder = self._recorder
         words = [os.fsdecode(word) for word in given]
         if not is_shell and os.path.basename(words[0]).startswith("python"):  # It watches itself.
             return None
@@ -136,18 +133,17 @@ class Programs:
         for use, path, pattern in uses:
             if use in (READS, REMOVES, NAMES):
                 self.note_input(path)
-            if is_unwatched and use == REMOVES and not status_of(path):  # The program is to make it first.
-                use = WRITES
             if use != NAMES:
-                record(self._recorder, use, path, pattern)
+                record(recorder, use, path, pattern)
+            if use == REMOVES and is_unwatched and not recorder.is_shared(path):  # The program may make it first.
+                self._note(watch.REPLACED, recorder.resolve(path), watch.UNSEEN)
         if not is_unwatched:
             return None
         self._note(watch.RAN_UNWATCHED, "")
-        paths = (path for use, path, _ in uses if use in (NAMES, READS) and not self._recorder.is_shared(path))
-        named = set(map(os.path.realpath, paths))
-        for path in named:
-            self._note(watch.NAMED, path)
-        return _Run(named)
+        paths = (path for use, path, _ in uses if use in (NAMES, READS))
+        named = {os.path.realpath(path) for path in paths if not recorder.is_shared(path)}
+        new = {path for path in named if self._note(watch.NAMED, path, watch.UNSEEN)}
+        return Run(recorder, named, new, is_helper=not is_shell and "-packages/" in words[0])
 
     def _ask(self, fields: list[str]) -> list[tuple[str, str, str]]:
         import _socket
@@ -166,47 +162,27 @@ class Programs:
             runner.close()
         return list(zip(answer[::3], answer[1::3], answer[2::3]))  # noqa: B905
 
-    def _end(self, run: _Run | None) -> None:
-        if run:
+    def _end(self, run: Run | None) -> None:
+        if not run:
+            return
+        if not run.is_helper:
             ended = time.time()
             self._ended = [*self._ended[-_MOST_RUNS:], (run.began, ended)]
             self._recorder.add(watch.RAN_UNWATCHED, "", ended, run.began)
-            for path, (before, tail) in run.before.items():
-                self._judge(path, before, tail, run.began)
+        for kind, path, detail in run.uses():
+            self._note(kind, path, detail, run.began)
 
-    def _judge(self, path: str, before: os.stat_result | None, tail: bytes, began: float) -> None:
-        now = status_of(path)
-        if _version(now) == _version(before):
-            self._note(watch.READ, path, began)
-        elif not (before and now):
-            self._note(watch.CREATED if now else watch.REMOVED, path, began)
-        else:
-            has_grown = now.st_ino == before.st_ino and now.st_size > before.st_size and _tail(path, before) == tail
-            if has_grown:
-                self._recorder.add(watch.SHELL_APPENDED, path, before.st_size, began)
-            if not (has_grown and tail):  # What it has done to an empty file may be either.
-                self._note(watch.REPLACED, path, began)
+    def _end_all(self) -> None:
+        """Judge the programs that nobody has waited for, as after `os.popen(...).read()`."""
+        while self._running:
+            self._end(self._running.popitem()[1])
 
-    def _note(self, kind: str, path: str, when: float = 0) -> None:
-        """Add a record, once."""
-        if (kind, path) not in self._noted:
-            if len(self._noted) > _MOST_REMEMBERED:
-                self._noted.clear()
-            self._noted.add((kind, path))
-            self._recorder.add(kind, path, watch.UNSEEN, when)
-
-
-def _version(status: os.stat_result | None) -> tuple[int, int, int] | None:
-    """Return what shows a write. A folder or a device counts as no file."""
-    return (status.st_ino, status.st_size, status.st_mtime_ns) if status and stat.S_ISREG(status.st_mode) else None
-
-
-def _tail(path: str, status: os.stat_result | None) -> bytes:
-    """Return the bytes that are where the file ended when it had this status."""
-    if not (status and _version(status)):
-        return b""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return os.pread(file.fileno(), min(_TAIL, status.st_size), max(0, status.st_size - _TAIL))
-    except OSError:
-        return b""
+    def _note(self, kind: str, path: str, detail: object = "", when: float = 0) -> bool:
+        """Add a record unless there is one, and return whether it is new."""
+        if (kind, path) in self._noted:
+            return False
+        if len(self._noted) > _MOST_REMEMBERED:
+            self._noted.clear()
+        self._noted.add((kind, path))
+        self._recorder.add(kind, path, detail, when)
+        return True

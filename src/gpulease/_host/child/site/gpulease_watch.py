@@ -56,7 +56,7 @@ LOG, ANSWER, SAVED = ".log", ".answer", ".saved"  # After the job's key
 IN_PLACE = ".linked"  # Ends the name of a saved file that was written under its other names too
 EMPTY = "empty"
 UNSAVED = "unsaved"
-UNSEEN = "unseen"  # The detail of what an unwatched program is taken to have done. Nothing was saved.
+UNSEEN = "unseen"  # Ends the detail of a change that an unwatched program is taken to have made
 TABLE = "table"
 STOP = "stop"  # Any other answer is how much of the log the engine has accepted.
 FIRST_SECONDS = 10
@@ -161,6 +161,9 @@ class Recorder:
             if part in path:
                 return True
         return False
+
+    def has_changed(self, path: str) -> bool:
+        return path in self._own
 
     def resolve(self, path: str) -> str:
         """Return an absolute path without links among its folders."""
