@@ -34,6 +34,7 @@ CLASHES = {
         "spawn gzip old; spawn gunzip old.gz; spawn gzip old; remove old.gz",
     ),
     "the input of a program that nobody waits for": ("write old", "pipe perl show.pl old; write g"),
+    "a log that a program gets as its output": ("log results echo @",) * 2,
     "a program's input": ("write old", "spawn perl show.pl old; write g"),
     "a program's missing input": ("write new", "spawn perl show.pl new; write g"),
     "lines that a program adds to a new file": ("spawn perl solve.pl add @ new",) * 2,

@@ -53,6 +53,9 @@ def run(verb, word="", *more):
             os.system(" ".join([word, *more]))
         case "spawn":
             seen.append(subprocess.run([word, *more], stdout=subprocess.PIPE, text=True).stdout.strip())
+        case "log":
+            with open(word, "a") as file:
+                subprocess.run(more, stdout=file)
         case "pipe":  # With no wait for its end
             seen.append((pipe := os.popen(" ".join([word, *more]))).read().strip())
             listeners.append(pipe)

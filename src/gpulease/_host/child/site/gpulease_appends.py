@@ -73,7 +73,10 @@ class Tracker:
 
         def lend() -> int:
             """Native code or another program may now write there, unlisted. Text is mostly just locked or synced."""
-            if is_binary or sys._getframe(1).f_globals.get("__name__") == "subprocess":
+            is_for_program = sys._getframe(1).f_globals.get("__name__") == "subprocess"
+            if is_for_program and self._recorder.has_rivals:  # Its lines could not be sorted, so it needs its turn.
+                self._report(self._recorder.read, path)
+            if is_binary or is_for_program:
                 self._report(self._recorder.append, path, watch.SHELL_APPENDED)
             if (lent := reference()) is None:
                 return int(fd)
