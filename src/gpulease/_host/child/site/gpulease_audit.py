@@ -198,7 +198,8 @@ class Watcher:
         reads = self._reads
         if not self._recorder.has_rivals or not path:
             return
-        self._programs.note_input(path)
+        if self._programs.has_started_unwatched:
+            self._programs.note_input(path)
         if reads.fits(path) or path in reads.known:
             return
         reads.known.add(path)

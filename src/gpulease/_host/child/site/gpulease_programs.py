@@ -68,6 +68,7 @@ class Programs:
         """`report` calls a function where the watch does not see its files, and returns its result."""
         self._recorder = recorder
         self._report = report
+        self.has_started_unwatched = False
         self._running: dict[int, Run] = {}  # By pid
         self._ended: list[tuple[float, float]] = []  # From when to when each has run
         self._noted: set[tuple[str, str]] = set()
@@ -110,7 +111,7 @@ class Programs:
     def note_input(self, path: str) -> None:
         """Take a file that the job is about to read or move for a program's work, if it changed while that ran."""
         recorder = self._recorder
-        status = file_status(path) if (self._ended or self._running) and not recorder.is_shared(path) else None
+        status = None if recorder.is_shared(path) else file_status(path)
         if not status or status.st_ctime < recorder.began:
             return
         path = recorder.resolve(path)
@@ -139,6 +140,7 @@ class Programs:
                 self._note(watch.REPLACED, recorder.resolve(path), watch.UNSEEN)
         if not is_unwatched:
             return None
+        self.has_started_unwatched = True
         self._note(watch.RAN_UNWATCHED, "")
         paths = (path for use, path, _ in uses if use in (NAMES, READS))
         named = {os.path.realpath(path) for path in paths if not recorder.is_shared(path)}
