@@ -64,6 +64,22 @@ def test_a_clash_gives_the_result_of_bash(cli, tmp_path, name):
     assert "cannot be undone" not in stage.said
 
 
+@pytest.mark.parametrize("edited", ["another\n", "stale\nand more\n"])
+def test_an_edit_to_a_programs_input_is_not_undone(cli, tmp_path, edited):
+    waiting = 'chdir $ENV{ACT_SIGNALS}; open F, ">began.lock"; select $a, $a, $a, 0.01 until -e "go.lock";'
+    calls = "act 1 [spawn perl show.pl old; mark a; await end]\nact 2 [await a; spawn perl wait.pl old]"
+    stage = Stage(cli, tmp_path, calls, FILES | {"wait.pl": waiting})
+    stage.reset()
+    run = stage.start()
+    wait_for((stage.signals / "began.lock").exists)
+    (stage.work / "old").write_text(edited)
+    (stage.signals / "go.lock").touch()
+    wait_for(lambda: stage.tries["1"] == 2)
+    (stage.signals / "end.lock").touch()
+    assert run.wait() == 0, run.communicate()
+    assert stage.files()["old"] == edited
+
+
 def test_a_change_that_cannot_be_undone_is_told(cli, tmp_path):
     bump = "spawn perl bump.pl large"
     stage = Stage(

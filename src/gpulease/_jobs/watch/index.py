@@ -94,6 +94,10 @@ class Index:
         found = self._select(condition, [jobs.start, jobs.stop, until, since], watch.RAN_UNWATCHED, 0)
         return max(found, default=None)
 
+    def is_input(self, path: str) -> bool:
+        """Return whether an unwatched program has left the file as it was. Then a change may be the user's edit."""
+        return any(each.detail == watch.UNSEEN for each in self.at(path, watch.READ))
+
     def explains(self, job: int, path: str) -> bool:
         """Return whether records account for a change. What the job replaces or removes, it may have made unseen."""
         return bool(self.at(path, CHANGES, but=job) or self.at(path, CREATIONS + APPENDS + watch.MADE_FOLDER))

@@ -51,6 +51,7 @@ class Undo:
         for change in changes:
             latest[change.path] = max(latest[change.path], ends[change.job])
         kept = {path for path, end in latest.items() if _changed_at(path) > end + CLOCK_SLACK}
+        kept.update(each.path for each in changes if self._may_be_edit(each))
         above = {str(folder) for path in asked_for for folder in Path(path).parents}
         kept.update(each.path for each in changes if each.kind == watch.MADE_FOLDER and each.path in above)
         full_folders = []
@@ -60,13 +61,21 @@ class Undo:
                     self._take_back(change)
                 except OSError:
                     full_folders += [change.path] if change.kind == watch.MADE_FOLDER else []
-        for path in self._appended_by(jobs):
+        for path in {each.path for each in accesses if each.kind in APPENDS and not self._may_be_edit(each)}:
             with suppress(OSError):
                 self._take_out(path, jobs)
         for path in sorted(full_folders, reverse=True):  # They may have held only appended files, such as a log.
             with suppress(OSError):
                 os.rmdir(path)
         restore_folder_times(self._index, jobs)
+
+    def _may_be_edit(self, change: Access) -> bool:
+        """Return whether an unwatched program was only taken to have changed a file that existed."""
+        if change.kind == watch.SHELL_APPENDED:
+            is_guess = self._index.has_within(change.job, change.path, watch.NAMED)
+        else:
+            is_guess = change.kind != watch.CREATED and change.detail.endswith(watch.UNSEEN)
+        return is_guess and self._index.is_input(change.path)
 
     def _is_needed(self, change: Access, jobs: Collection[int]) -> bool:
         """Return whether a job that goes on counts on the folder, or has changed the file later."""

@@ -61,10 +61,12 @@ def doom_unwatched(books: Books) -> None:
 
 
 def losses(books: Books) -> Iterator[str]:
-    """Yield the files that a doomed job's program was given and has changed, whose old content was not kept."""
+    """Yield the files that a doomed job's program was given and has changed, and that will not be restored."""
     for id in books.doomed:
         named = {each.path for each in books.index.of(id, watch.NAMED)}
         firsts = {each.path: each for each in sorted(books.index.of(id, WRITES), key=lambda each: -each.time)}
         for path in named & firsts.keys():
-            if firsts[path].kind != watch.CREATED and firsts[path].detail == watch.UNSEEN:
+            kind, detail = firsts[path].kind, firsts[path].detail
+            is_left = detail == watch.UNSEEN or (detail.endswith(watch.UNSEEN) and books.index.is_input(path))
+            if kind != watch.CREATED and is_left:
                 yield path

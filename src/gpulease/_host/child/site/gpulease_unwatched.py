@@ -50,7 +50,7 @@ class Run:
 
     def uses(self) -> Iterator[tuple[str, str, object]]:
         """Yield the kind, path and detail of a record for each file, once it has ended."""
-        if time.time() > self.began + _SHORT:
+        if is_long := time.time() > self.began + _SHORT:
             self._kept.clear()
         after = {path: file_status(path) for path in self._before}
         gone = [path for path, status in self._before.items() if status and not after[path]]
@@ -58,9 +58,10 @@ class Run:
         for path, now in after.items():
             before = self._before[path]
             if _version(now) == _version(before):
-                yield watch.READ, path, ""
+                yield watch.READ, path, watch.UNSEEN
             elif before and now and self._has_grown(path, before, now):
-                yield watch.SHELL_APPENDED, path, before.st_size
+                if not is_long:  # Undoing would cut these lines out.
+                    yield watch.SHELL_APPENDED, path, before.st_size
             elif before:
                 yield watch.REPLACED if now else watch.REMOVED, path, self._save(path, before)
             else:  # Undoing removes a new file, unless it may be all that is left of an old one.
