@@ -234,8 +234,8 @@ with gpulease.LocalCluster(simulate=1) as cluster, distributed.Client(cluster) a
         for greeting in (b"", b"GET / HTTP/1.1"):
             with socket.create_connection(get_address_host_port(address)) as peer:
                 peer.sendall(greeting)
-                peer.shutdown(socket.SHUT_WR)
-                with contextlib.suppress(ConnectionError):
+                with contextlib.suppress(OSError):  # The server may have reset the connection already.
+                    peer.shutdown(socket.SHUT_WR)
                     peer.makefile("rb").read()
     client.run(int), client.run(int, nanny=True)  # Each has logged by now."""
     failures = [line for line in script(source).splitlines() if "TLS handshake failed" in line]
